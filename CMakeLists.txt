@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.22)
+project(headrace VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Header-only transfers that place payload at its final address")
+
+option(HEADRACE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(HEADRACE_BUILD_BENCH "Build pingpong, throughput and the other benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(HEADRACE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(HEADRACE_INSTALL "Install the headers and the CMake package" ${PROJECT_IS_TOP_LEVEL})
+
+include(GNUInstallDirs)
+
+find_package(Threads REQUIRED)
+find_package(Boost 1.74 CONFIG QUIET)
+if(NOT Boost_FOUND)
+  message(FATAL_ERROR "headrace needs the headers of Boost 1.74 or later: install libboost-dev, or set Boost_DIR")
+endif()
+
+add_library(headrace INTERFACE)
+add_library(headrace::headrace ALIAS headrace)
+target_include_directories(headrace INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                              $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(headrace INTERFACE cxx_std_20)
+target_link_libraries(headrace INTERFACE Boost::headers Threads::Threads)
+
+include(cmake/headraceBackends.cmake)
+foreach(backend IN LISTS headrace_BACKENDS)
+  if(NOT headrace_${backend}_FOUND)
+    message(STATUS "${headrace_${backend}_MISSING}")
+  endif()
+endforeach()
+
+if(HEADRACE_INSTALL)
+  include(cmake/Install.cmake)
+endif()
+
+if(HEADRACE_BUILD_TESTS OR HEADRACE_BUILD_BENCH OR HEADRACE_BUILD_EXAMPLES)
+  include(cmake/Programs.cmake)
+endif()
+if(HEADRACE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(tests/package)
+endif()
+if(HEADRACE_BUILD_BENCH)
+  add_subdirectory(bench)
+endif()
+if(HEADRACE_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()

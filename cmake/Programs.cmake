@@ -1,0 +1,30 @@
+# Settings for the programs in this tree. None of them reaches a user of the library.
+
+if(NOT headrace_tcp_FOUND)
+  message(FATAL_ERROR "${headrace_tcp_MISSING} The tests, tools and examples need it; for the library alone, "
+                      "turn off HEADRACE_BUILD_TESTS, HEADRACE_BUILD_BENCH and HEADRACE_BUILD_EXAMPLES.")
+endif()
+
+set(CMAKE_CXX_EXTENSIONS OFF)
+
+# Tools built without optimisation would print misleading figures.
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_program(HEADRACE_CCACHE ccache)
+if(HEADRACE_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${HEADRACE_CCACHE})
+endif()
+
+add_library(headrace_warnings INTERFACE)
+target_compile_options(headrace_warnings INTERFACE -Wall -Wextra -Wconversion -Werror)
+
+# Registers one class of a Python unittest file with CTest. PROGRAM_DIR tells it where the programs are.
+function(headrace_add_program_test file class)
+  find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+  get_filename_component(suite ${file} NAME_WE)
+  add_test(NAME ${suite}.${class} COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${file} ${class})
+  set_tests_properties(${suite}.${class} PROPERTIES LABELS tools TIMEOUT 180
+                       ENVIRONMENT PROGRAM_DIR=${CMAKE_CURRENT_BINARY_DIR})
+endfunction()

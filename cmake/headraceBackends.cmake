@@ -1,0 +1,55 @@
+# The optional back ends. The source tree and the installed package both read this file, so a vendor's
+# library is looked up where the user builds, whatever the machine that installed the headers had.
+
+# Defines headrace::<name> if the vendor's header and libraries are found, and sets headrace_<name>_FOUND.
+# Otherwise headrace_<name>_MISSING gives the cause and the remedy.
+function(_headrace_backend name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "HEADER;PACKAGE" "LIBRARIES")
+  string(TOUPPER "HEADRACE_${name}_INCLUDE_DIR" include_dir)
+  set(absent "")
+  set(libraries "")
+
+  find_path(${include_dir} ${arg_HEADER})
+  mark_as_advanced(${include_dir})
+  if(NOT ${include_dir})
+    list(APPEND absent ${arg_HEADER})
+  endif()
+  foreach(library IN LISTS arg_LIBRARIES)
+    string(TOUPPER "HEADRACE_${library}_LIBRARY" path)
+    find_library(${path} ${library})
+    mark_as_advanced(${path})
+    if(${path})
+      list(APPEND libraries "${${path}}")
+    else()
+      list(APPEND absent lib${library})
+    endif()
+  endforeach()
+
+  set(headrace_BACKENDS ${headrace_BACKENDS} ${name} PARENT_SCOPE)
+  if(absent)
+    list(JOIN absent " or " absent)
+    set(headrace_${name}_FOUND FALSE PARENT_SCOPE)
+    set(headrace_${name}_MISSING
+        "headrace::${name} is not available: cannot find ${absent}. Install ${arg_PACKAGE}, or add its prefix to CMAKE_PREFIX_PATH."
+        PARENT_SCOPE)
+    return()
+  endif()
+
+  set(headrace_${name}_FOUND TRUE PARENT_SCOPE)
+  if(TARGET headrace::${name})
+    return()
+  endif()
+  # The back end must be visible wherever the core is: everywhere after add_subdirectory, and in the
+  # calling directory after find_package.
+  get_target_property(installed headrace::headrace IMPORTED)
+  if(installed)
+    add_library(headrace::${name} INTERFACE IMPORTED)
+  else()
+    add_library(headrace::${name} INTERFACE IMPORTED GLOBAL)
+  endif()
+  target_include_directories(headrace::${name} INTERFACE "${${include_dir}}")
+  target_link_libraries(headrace::${name} INTERFACE headrace::headrace ${libraries})
+endfunction()
+
+set(headrace_BACKENDS "")
+_headrace_backend(tcp HEADER liburing.h LIBRARIES uring PACKAGE liburing-dev)
