@@ -1,0 +1,28 @@
+# An outside project. It sets no C++ standard, since linking headrace must be enough.
+cmake_minimum_required(VERSION 3.22)
+project(user LANGUAGES CXX)
+
+if(HEADRACE_SOURCE)
+  add_subdirectory(${HEADRACE_SOURCE} headrace)
+elseif(HEADRACE_GIT_URL)
+  include(FetchContent)
+  FetchContent_Declare(headrace GIT_REPOSITORY ${HEADRACE_GIT_URL} GIT_TAG origin/main)
+  FetchContent_MakeAvailable(headrace)
+elseif(TRANSPORT STREQUAL "shm")
+  find_package(headrace 0.1 REQUIRED)
+else()
+  find_package(headrace 0.1 REQUIRED COMPONENTS ${TRANSPORT})
+endif()
+
+if(TARGET headrace_warnings)
+  message(FATAL_ERROR "headrace's own programs became part of a user's build")
+endif()
+
+add_executable(user main.cpp)
+if(TRANSPORT STREQUAL "shm")
+  target_include_directories(user PRIVATE ${POISON_DIR})
+  target_link_libraries(user PRIVATE headrace::headrace)
+else()
+  target_compile_definitions(user PRIVATE USE_TCP)
+  target_link_libraries(user PRIVATE headrace::tcp)
+endif()
