@@ -1,0 +1,11 @@
+add_executable(hello hello.cpp)
+add_executable(stream_files stream_files/main.cpp)
+foreach(example hello stream_files)
+  target_link_libraries(${example} PRIVATE headrace::tcp headrace_warnings)
+endforeach()
+
+if(HEADRACE_BUILD_TESTS)
+  foreach(class Hello StreamFiles)
+    headrace_add_program_test(tests/examples_test.py ${class})
+  endforeach()
+endif()
