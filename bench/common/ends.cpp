@@ -1,0 +1,150 @@
+#include "ends.hpp"
+
+#include <sched.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <iostream>
+#include <optional>
+#include <system_error>
+#include <thread>
+
+#include "report.hpp"
+
+namespace bench {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Scripts start both ends together, so the listener may be a moment late.
+constexpr auto redial_for = 2s;
+
+void pin_to(unsigned cpu) {
+  cpu_set_t set{};
+  CPU_SET(cpu, &set);  // ignores a core past the set's end, and an empty set is refused
+  if (sched_setaffinity(0, sizeof set, &set) != 0) {
+    throw std::invalid_argument("--cpu: this process may not run on core " + std::to_string(cpu));
+  }
+}
+
+Link dial(hr::AnyNode& node, const std::string& address) {
+  const auto give_up = Clock::now() + redial_for;
+  for (;;) {
+    Link link{node, node.connect(address)};
+    const hr::Result ready = link.channel().ready().wait();
+    if (ready.error != std::errc::connection_refused || Clock::now() >= give_up) {
+      link.check(ready);
+      return link;
+    }
+    std::this_thread::sleep_for(50ms);
+  }
+}
+
+int run_connector(const Settings& settings, const std::string& address, const Roles& roles) {
+  if (!settings.cpus.empty()) pin_to(settings.cpus.back());
+  hr::AnyNode node = make_node(settings);
+  Link link = dial(node, address);
+  roles.connector(link);
+  link.check(link.channel().close().wait());
+  return EXIT_SUCCESS;
+}
+
+void serve(Link& link, const Roles& roles) {
+  roles.listener(link);
+  // The connector's close needs this end to keep polling.
+  const hr::Result last = link.channel().recv(signal_tag, std::span<std::byte>{}).wait();
+  if (last.error != hr::Errc::closed) link.check(last);
+}
+
+/// A process that is killed if it is still running when this object goes.
+class Child {
+ public:
+  explicit Child(const std::function<int()>& body) : pid_{fork()} {
+    if (pid_ < 0) throw std::system_error(errno, std::generic_category(), "cannot start the connecting end");
+    if (pid_ == 0) std::_Exit(body());
+  }
+  Child(const Child&) = delete;
+  Child& operator=(const Child&) = delete;
+  ~Child() {
+    if (status_) return;
+    kill(pid_, SIGKILL);
+    reap(0);
+  }
+
+  bool running() { return !reap(WNOHANG); }
+
+  /// Waits for the exit status. Throws for death by a signal, which the child could not report itself.
+  int finish() {
+    reap(0);
+    const int status = status_.value_or(0);
+    if (WIFEXITED(status)) return WEXITSTATUS(status);
+    throw std::runtime_error("the connecting end was killed by signal " + std::to_string(WTERMSIG(status)));
+  }
+
+ private:
+  bool reap(int flags) {
+    int status = 0;
+    if (!status_ && waitpid(pid_, &status, flags) != 0) status_ = status;
+    return status_.has_value();
+  }
+
+  pid_t pid_;
+  std::optional<int> status_;
+};
+
+int run_both(const std::string& program, const Settings& settings, hr::AnyNode& node, const Roles& roles) {
+  hr::Listener listener = node.listen("127.0.0.1:0");
+  const std::string address = listener.address();
+  // An ignored SIGCHLD is inherited, and would discard the child's status.
+  std::signal(SIGCHLD, SIG_DFL);
+  // Declared before the child: when this end throws, the child dies before it can see the channel end and
+  // print a second line.
+  std::optional<Link> link;
+  Child child{[&] {
+    return run_reporting_failure(program, [&] { return run_connector(settings, address, roles); });
+  }};
+
+  while (!link && child.running()) {
+    if (auto channel = listener.try_accept(50ms)) link.emplace(node, std::move(*channel));
+  }
+  try {
+    if (link) serve(*link, roles);
+  } catch (const LinkError&) {
+    link.reset();
+    if (child.finish() == EXIT_SUCCESS) throw;
+  }
+  return child.finish();
+}
+
+}  // namespace
+
+int run_ends(const std::string& program, const Settings& settings, const Roles& roles) {
+  if (!settings.connect.empty()) return run_connector(settings, settings.connect, roles);
+
+  if (!settings.cpus.empty()) pin_to(settings.cpus.front());
+  hr::AnyNode node = make_node(settings);
+  if (settings.listen.empty()) return run_both(program, settings, node, roles);
+
+  hr::Listener listener = node.listen(settings.listen);
+  print_listening(settings, listener.address());
+  Link link{node, listener.accept()};
+  serve(link, roles);
+  return EXIT_SUCCESS;
+}
+
+int run_reporting_failure(const std::string& program, const std::function<int()>& body) {
+  try {
+    return body();
+  } catch (const std::exception& error) {
+    std::string line = program + ": " + error.what();
+    std::ranges::replace(line, '\n', ' ');
+    std::cerr << line + '\n';
+    return EXIT_FAILURE;
+  }
+}
+
+}  // namespace bench

@@ -1,0 +1,132 @@
+#include "report.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <iomanip>
+#include <iostream>
+#include <sstream>
+#include <stdexcept>
+
+namespace bench {
+namespace {
+
+void print(const std::string& text) {
+  if (!(std::cout << text << std::flush)) throw std::runtime_error("cannot write to standard output");
+}
+
+std::string json_string(const std::string& text) {
+  std::string quoted = "\"";
+  for (const char c : text) {
+    if (c == '"' || c == '\\') quoted += '\\';
+    quoted += static_cast<unsigned char>(c) < ' ' ? ' ' : c;
+  }
+  return quoted + '"';
+}
+
+std::string json_line(const Settings& settings, const Row& row) {
+  std::ostringstream out;
+  out << std::setprecision(9) << std::boolalpha;
+  out << R"({"transport": )" << json_string(settings.transport) << R"(, "size": )" << row.size;
+  for (const Figure& figure : row.figures) {
+    out << ", " << json_string(figure.key) << ": ";
+    // A cost per byte has no value for empty messages.
+    if (std::isfinite(figure.value)) {
+      out << figure.value;
+    } else {
+      out << "null";
+    }
+  }
+  out << R"(, "messages": )" << row.messages << R"(, "verified": )" << settings.verify;
+  out << R"(, "bytes_copied": )" << row.bytes_copied << R"(, "rails": [)";
+  const char* separator = "";
+  for (const RailShare& rail : row.rails) {
+    out << separator << R"({"transport": )" << json_string(rail.transport) << R"(, "address": )"
+        << json_string(rail.address) << R"(, "detail": )" << json_string(rail.detail) << R"(, "bytes": )"
+        << rail.bytes << '}';
+    separator = ", ";
+  }
+  out << R"(], "fallbacks": [)";
+  separator = "";
+  for (const auto& [what, reason] : row.fallbacks) {
+    out << separator << R"({"what": )" << json_string(what) << R"(, "reason": )" << json_string(reason)
+        << '}';
+    separator = ", ";
+  }
+  out << "]}\n";
+  return out.str();
+}
+
+std::string size_text(std::size_t size) {
+  const char* unit = "B";
+  for (const char* larger : {"KiB", "MiB", "GiB"}) {
+    if (size == 0 || size % 1024 != 0) break;
+    size /= 1024;
+    unit = larger;
+  }
+  return std::to_string(size) + ' ' + unit;
+}
+
+std::string number_text(double value, int decimals) {
+  if (!std::isfinite(value)) return "-";
+  std::ostringstream out;
+  out << std::fixed << std::setprecision(decimals) << value;
+  return out.str();
+}
+
+struct TableLines {
+  std::string headings;
+  std::string cells;
+
+  void add(const std::string& heading, const std::string& cell) {
+    const std::size_t width = std::max<std::size_t>(heading.size(), 9);
+    const auto aligned = [&](const std::string& text) {
+      return std::string(2 + width - std::min(width, text.size()), ' ') + text;
+    };
+    headings += aligned(heading);
+    cells += aligned(cell);
+  }
+};
+
+}  // namespace
+
+void Report::add(const Row& row) {
+  if (settings_->json) {
+    print(json_line(*settings_, row));
+    return;
+  }
+
+  TableLines lines;
+  lines.add("size", size_text(row.size));
+  for (const Figure& figure : row.figures)
+    lines.add(figure.heading, number_text(figure.value, figure.decimals));
+  const auto payload = static_cast<double>(row.messages * row.size);
+  lines.add("copies/byte", number_text(static_cast<double>(row.bytes_copied) / payload, 2));
+  if (settings_->verify) lines.add("verified", "yes");
+  if (!headed_) print(lines.headings + '\n');
+  headed_ = true;
+  print(lines.cells + '\n');
+
+  for (const RailShare& rail : row.rails) {
+    const std::string detail = rail.detail.empty() ? "" : " (" + rail.detail + ")";
+    rail_bytes_[rail.transport + ' ' + rail.address + detail] += rail.bytes;
+  }
+  fallbacks_.insert(row.fallbacks.begin(), row.fallbacks.end());
+}
+
+void Report::finish() const {
+  if (settings_->json) return;
+  std::ostringstream out;
+  out << '\n';
+  for (const auto& [rail, bytes] : rail_bytes_) {
+    out << "rail " << rail << ": " << number_text(static_cast<double>(bytes) / 1e6, 1) << " MB\n";
+  }
+  for (const auto& [what, reason] : fallbacks_) out << "not in use: " << what << ": " << reason << '\n';
+  print(out.str());
+}
+
+void print_listening(const Settings& settings, const std::string& address) {
+  print(settings.json ? R"({"listening": )" + json_string(address) + "}\n"
+                      : "listening on " + address + '\n');
+}
+
+}  // namespace bench

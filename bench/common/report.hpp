@@ -1,0 +1,59 @@
+// What the tools print: a table, or JSON lines.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "settings.hpp"
+
+namespace bench {
+
+struct Figure {
+  std::string key;
+  std::string heading;
+  double value;
+  int decimals;
+};
+
+struct RailShare {
+  std::string transport;
+  std::string address;
+  std::string detail;
+  std::uint64_t bytes;
+};
+
+/// The measured phase of one size.
+struct Row {
+  std::size_t size = 0;
+  std::vector<Figure> figures;
+  /// Both directions together.
+  std::uint64_t messages = 0;
+  /// Both ends together.
+  std::uint64_t bytes_copied = 0;
+  std::vector<RailShare> rails;
+  /// Each faster path that the connecting end did not use, with the reason.
+  std::map<std::string, std::string> fallbacks;
+};
+
+class Report {
+ public:
+  explicit Report(const Settings& settings) : settings_{&settings} {}
+
+  /// Prints at once, so that a long sweep shows progress.
+  void add(const Row& row);
+  /// Prints what belongs under the table.
+  void finish() const;
+
+ private:
+  const Settings* settings_;
+  bool headed_ = false;
+  std::map<std::string, std::uint64_t> rail_bytes_;
+  std::map<std::string, std::string> fallbacks_;
+};
+
+void print_listening(const Settings& settings, const std::string& address);
+
+}  // namespace bench

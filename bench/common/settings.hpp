@@ -1,0 +1,42 @@
+// The command line that the tools share.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <headrace/headrace.hpp>
+
+namespace bench {
+
+namespace hr = headrace;
+
+/// What tells one tool from another on the command line.
+struct Identity {
+  std::string name;
+  std::string summary;
+  std::string default_sizes;
+};
+
+struct Settings {
+  std::string transport = "auto";
+  std::string listen;
+  std::string connect;
+  std::vector<std::size_t> sizes;
+  double seconds = 1;
+  std::vector<unsigned> cpus;
+  bool pinned = false;
+  std::size_t working_set = 0;
+  bool verify = false;
+  bool json = false;
+  hr::Options options;
+};
+
+/// Gives nothing once it has printed the help. Throws for a flag that cannot be used.
+std::optional<Settings> parse_settings(const Identity& tool, int argc, char** argv);
+
+/// Throws for a transport that is unknown, not built in, or unusable on this machine.
+hr::AnyNode make_node(const Settings& settings);
+
+}  // namespace bench

@@ -1,0 +1,169 @@
+// The sweep over sizes. A phase is fenced by empty signals, and values cross only outside them, so the
+// difference of two readings of a channel's stats counts that phase's payload and nothing else:
+//
+//   listener                       connector
+//   start meter, signal   ---->    start meter
+//   follow                <====>   lead
+//   stop meter            <----    signal
+//   signal                ---->    stop meter
+//                         <----    signal
+//   usage                 ---->
+#include "tool.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <ctime>
+#include <string>
+
+#include "ends.hpp"
+
+namespace bench {
+namespace {
+
+/// The first message of a run.
+struct Greeting {
+  std::array<char, 16> tool{};
+  std::uint64_t sizes = 0;
+};
+
+Greeting greeting_of(const Tool& tool, std::size_t sizes) {
+  Greeting greeting{.sizes = sizes};
+  tool.identity().name.copy(greeting.tool.data(), greeting.tool.size());
+  return greeting;
+}
+
+class Meter {
+ public:
+  Meter(Link& link, const Inbox& inbox)
+      : link_{&link}, inbox_{&inbox}, stats_{link.channel().stats()}, received_{inbox.received()} {}
+
+  Usage usage() const {
+    return {.seconds = Seconds{Clock::now() - start_}.count(),
+            .cpu_seconds = process_cpu_seconds() - cpu_seconds_,
+            .messages_received = inbox_->received() - received_,
+            .bytes_copied = link_->channel().stats().bytes_copied - stats_.bytes_copied};
+  }
+
+  /// Counts each byte once: what this end sent, and what it received.
+  std::vector<RailShare> rails() const {
+    std::vector<RailShare> shares;
+    for (const auto& rail : link_->channel().stats().rails) {
+      shares.push_back({rail.transport, rail.address, rail.detail, rail.bytes_sent + rail.bytes_received});
+    }
+    for (std::size_t i = 0; i < std::min(shares.size(), stats_.rails.size()); ++i) {
+      shares[i].bytes -= stats_.rails[i].bytes_sent + stats_.rails[i].bytes_received;
+    }
+    return shares;
+  }
+
+ private:
+  Link* link_;
+  const Inbox* inbox_;
+  hr::Stats stats_;
+  std::uint64_t received_;
+  double cpu_seconds_ = process_cpu_seconds();
+  Clock::time_point start_ = Clock::now();
+};
+
+struct Phase {
+  Usage connector;
+  std::vector<RailShare> rails;
+  Usage listener;
+};
+
+Phase lead_phase(Tool& tool, Link& link, Traffic& traffic, Seconds duration) {
+  link.await_signal();
+  const Meter meter{link, traffic.in};
+  traffic.in.open();
+  tool.lead(traffic, duration);
+  traffic.in.close();
+  link.signal();
+  link.await_signal();
+  Phase phase{meter.usage(), meter.rails(), {}};
+  link.signal();
+  phase.listener = link.receive<Usage>();
+  return phase;
+}
+
+void follow_phase(Tool& tool, Link& link, Traffic& traffic) {
+  traffic.in.open();
+  const Meter meter{link, traffic.in};
+  link.signal();
+  tool.follow(traffic);
+  const Usage usage = meter.usage();
+  traffic.in.close();
+  link.signal();
+  link.await_signal();
+  link.send(usage);
+}
+
+Row lead_size(Tool& tool, Link& link, const Plan& plan, Seconds duration) {
+  const std::size_t in_flight = tool.in_flight(plan.size);
+  Traffic traffic{{link, plan, in_flight}, tool.replies() ? Inbox{link, plan, in_flight} : Inbox{}};
+  link.send(plan);
+  lead_phase(tool, link, traffic, std::min(duration / 5, Seconds{0.5}));
+  const Phase phase = lead_phase(tool, link, traffic, duration);
+
+  Row row{.size = plan.size,
+          .figures = tool.figures(link, {plan.size, phase.connector, phase.listener}),
+          .messages = phase.connector.messages_received + phase.listener.messages_received,
+          .bytes_copied = phase.connector.bytes_copied + phase.listener.bytes_copied,
+          .rails = phase.rails,
+          .fallbacks = {}};
+  for (const auto& fallback : link.channel().stats().fallbacks)
+    row.fallbacks[fallback.what] = fallback.reason;
+  return row;
+}
+
+void lead_run(Tool& tool, Link& link, const Settings& settings) {
+  link.send(greeting_of(tool, settings.sizes.size()));
+  Report report{settings};
+  for (const std::size_t size : settings.sizes) {
+    const Plan plan{size, settings.working_set, settings.pinned ? 1U : 0U, settings.verify ? 1U : 0U};
+    report.add(lead_size(tool, link, plan, Seconds{settings.seconds}));
+  }
+  report.finish();
+}
+
+void follow_run(Tool& tool, Link& link, const Settings& settings) {
+  const auto greeting = link.receive<Greeting>();
+  if (greeting.tool != greeting_of(tool, 0).tool) {
+    throw std::runtime_error("the connecting end is not " + tool.identity().name);
+  }
+  for (std::uint64_t i = 0; i < greeting.sizes; ++i) {
+    auto plan = link.receive<Plan>();
+    // This end's flags can ask for more than the plan does, and must not be dropped in silence.
+    if (settings.pinned) plan.pinned = 1;
+    if (settings.verify && plan.verify == 0)
+      throw std::runtime_error("--verify is needed at the connecting end");
+
+    const std::size_t in_flight = tool.in_flight(plan.size);
+    Traffic traffic{tool.replies() ? Outbox{link, plan, in_flight} : Outbox{}, {link, plan, in_flight}};
+    follow_phase(tool, link, traffic);
+    follow_phase(tool, link, traffic);
+    tool.tell(link);
+  }
+}
+
+}  // namespace
+
+int run_tool(Tool& tool, int argc, char** argv) {
+  const Identity identity = tool.identity();
+  return run_reporting_failure(identity.name, [&] {
+    const std::optional<Settings> parsed = parse_settings(identity, argc, argv);
+    if (!parsed) return EXIT_SUCCESS;
+    const Settings& settings = *parsed;
+    return run_ends(identity.name, settings,
+                    {.connector = [&](Link& link) { lead_run(tool, link, settings); },
+                     .listener = [&](Link& link) { follow_run(tool, link, settings); }});
+  });
+}
+
+double process_cpu_seconds() {
+  timespec time{};
+  clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + (static_cast<double>(time.tv_nsec) / 1e9);
+}
+
+}  // namespace bench

@@ -1,0 +1,123 @@
+// The two halves of a flow of equal messages. All their memory is taken when they are made, and what runs
+// per message is inline: the tools' own cost has to be small beside a 30 ns message.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "link.hpp"
+#include "pattern.hpp"
+
+namespace bench {
+
+/// What the connecting end asks for at one size. It crosses the wire, so every field is a plain number.
+struct Plan {
+  std::uint64_t size = 0;
+  std::uint64_t working_set = 0;
+  std::uint64_t pinned = 0;
+  std::uint64_t verify = 0;
+};
+
+/// A buffer cut into places for messages: one, or enough for the working set, and under --verify one for
+/// each message in flight.
+class Slots {
+ public:
+  Slots() = default;
+  Slots(hr::AnyNode& node, const Plan& plan, std::size_t in_flight, hr::Memory memory);
+
+  /// The slot at `cursor`, which starts from 0 and is moved on to the next.
+  hr::Slice next(std::size_t& cursor) {
+    const std::size_t offset = cursor;
+    cursor = offset == last_ ? 0 : offset + stride_;
+    return buffer_.slice(offset, size_);
+  }
+
+ private:
+  std::size_t size_ = 0;
+  std::size_t stride_ = 0;
+  std::size_t last_ = 0;
+  hr::Buffer buffer_;
+};
+
+class Outbox {
+ public:
+  Outbox() = default;
+  Outbox(Link& link, const Plan& plan, std::size_t in_flight);
+
+  /// Sends one message and waits until its source is free.
+  void send() { link_->check(post().wait()); }
+
+  /// Keeps the window of sends full for `duration`, and waits for the last of them.
+  void stream(Seconds duration);
+
+ private:
+  hr::Request post() {
+    const hr::Slice slot = slots_.next(cursor_);
+    if (verify_) fill_pattern(slot.bytes(), sent_++);
+    return link_->channel().send(data_tag, slot);
+  }
+
+  Link* link_ = nullptr;
+  bool verify_ = false;
+  std::size_t burst_ = 0;
+  Slots slots_;
+  std::size_t cursor_ = 0;
+  std::uint64_t sent_ = 0;
+  std::vector<hr::Request> window_;
+};
+
+/// Keeps receives posted ahead of their messages. They take any tag, so that the signal which ends a phase
+/// arrives in line behind the last message.
+class Inbox {
+ public:
+  Inbox() = default;
+  Inbox(Link& link, const Plan& plan, std::size_t in_flight);
+
+  void open();
+  /// Cancels the receives that no message matched.
+  void close();
+
+  /// Waits for the next message and checks it. False if the peer signalled instead.
+  bool take() {
+    const hr::Result got = window_[oldest_].wait();
+    link_->check(got);
+    if (got.tag != data_tag) return false;
+    if (got.size != size_) [[unlikely]]
+      fail_size(got.size);
+    if (verify_) check_pattern(slots_.next(check_cursor_).bytes(), received_);
+    ++received_;
+    return true;
+  }
+
+  /// Replaces the receive that `take` used. It is a call of its own so that a reply can go first.
+  void repost() {
+    window_[oldest_] = link_->channel().recv(hr::any_tag, slots_.next(post_cursor_));
+    if (++oldest_ == window_.size()) oldest_ = 0;
+  }
+
+  /// Takes messages until the peer signals. Gives the longest time between two readings of the clock, which
+  /// is read once for each large message or batch of small ones.
+  Seconds drain();
+
+  std::uint64_t received() const { return received_; }
+
+ private:
+  [[noreturn]] void fail_size(std::size_t size) const;
+
+  Link* link_ = nullptr;
+  std::size_t size_ = 0;
+  bool verify_ = false;
+  std::size_t in_flight_ = 0;
+  Slots slots_;
+  std::size_t post_cursor_ = 0;
+  std::size_t check_cursor_ = 0;
+  std::uint64_t received_ = 0;
+  std::size_t oldest_ = 0;
+  std::vector<hr::Request> window_;
+};
+
+/// How many messages of `size` a stream keeps in flight.
+std::size_t stream_window(std::size_t size);
+
+}  // namespace bench

@@ -1,0 +1,191 @@
+"""Runs the tools as a user would. Nothing here asserts a speed. PROGRAM_DIR names where they are."""
+import json
+import os
+import signal
+import socket
+import subprocess
+import unittest
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+PROGRAMS = Path(os.environ["PROGRAM_DIR"])
+TOOLS = ("pingpong", "throughput")
+LIMIT_S = 60
+MIB = 1 << 20
+# Prints its first row at once and then keeps going, for tests that interrupt a run.
+LONG_SWEEP = "--json --seconds 0.05 --size " + ",".join(["8", "1M"] * 200)
+
+Row = dict[str, Any]
+
+
+class ToolTest(unittest.TestCase):
+    def start(self, command: str) -> subprocess.Popen[str]:
+        tool, *flags = command.split()
+        process = subprocess.Popen([PROGRAMS / tool, *flags], text=True,
+                                   stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        self.addCleanup(process.__exit__, None, None, None)
+        self.addCleanup(process.kill)
+        return process
+
+    def succeeds(self, process: subprocess.Popen[str]) -> str:
+        out, errors = process.communicate(timeout=LIMIT_S)
+        self.assertEqual((process.returncode, errors), (0, ""))
+        return out
+
+    def fails(self, process: subprocess.Popen[str], cause: str) -> None:
+        _, errors = process.communicate(timeout=LIMIT_S)
+        self.assertEqual(process.returncode, 1, errors)
+        self.assertEqual(len(errors.splitlines()), 1, errors)
+        self.assertRegex(errors, cause)
+
+    def rows(self, command: str) -> list[Row]:
+        out = self.succeeds(self.start(f"{command} --json --seconds 0.05"))
+        return [json.loads(line) for line in out.splitlines()]
+
+    def next_row(self, process: subprocess.Popen[str]) -> Row:
+        assert process.stdout
+        row: Row = json.loads(process.stdout.readline())
+        return row
+
+    def listen(self, command: str) -> tuple[subprocess.Popen[str], str]:
+        listener = self.start(f"{command} --json --listen 127.0.0.1:0")
+        return listener, self.next_row(listener)["listening"]
+
+
+class Output(ToolTest):
+    def test_pingpong_json(self) -> None:
+        rows = self.rows("pingpong --transport tcp --size 8,64k,1M")
+        self.assertEqual([row["size"] for row in rows], [8, 65536, MIB])
+        for row in rows:
+            self.assertEqual((row["transport"], row["verified"]), ("tcp", False))
+            self.assertTrue(0 < row["p50_us"] <= row["p99_us"] <= row["p999_us"], row)
+            self.assertRegex(row["rails"][0]["address"], r"127\.0\.0\.1:\d+")
+
+    def test_throughput_json(self) -> None:
+        empty, row = self.rows("throughput --transport shm --size 0,4K")
+        self.assertIsNone(empty["sender_cpu_s_per_gb"])
+        self.assertGreater(empty["messages_per_s"], 0)
+        for key in ("gbit_per_s", "max_stall_ms", "sender_cpu_s_per_gb", "receiver_cpu_s_per_gb"):
+            self.assertGreater(row[key], 0, key)
+        self.assertAlmostEqual(row["gbit_per_s"] / (row["messages_per_s"] * 4096 * 8e-9), 1, places=5)
+
+    def test_table(self) -> None:
+        for tool, heading in zip(TOOLS, ("p50 us", "Gbit/s")):
+            lines = self.succeeds(self.start(f"{tool} --size 8,1M --seconds 0.05")).splitlines()
+            self.assertIn(heading, lines[0])
+            self.assertEqual([line.split()[:2] for line in lines[1:3]], [["8", "B"], ["1", "MiB"]])
+            self.assertIn("rail shm", "\n".join(lines[3:]))
+
+    def test_help(self) -> None:
+        for tool in TOOLS:
+            self.assertIn("--working-set", self.succeeds(self.start(f"{tool} --help")))
+
+
+class Payload(ToolTest):
+    def test_verified_and_counted_to_the_byte(self) -> None:
+        for tool, path in product(TOOLS, ("shm", "tcp", "tcp --tcp-io epoll")):
+            with self.subTest(tool=tool, path=path):
+                rows = self.rows(f"{tool} --transport {path} --verify --size 0,1,61,4099,70001,3M")
+                self.assertEqual(len(rows), 6)
+                for row in rows:
+                    self.assertIs(row["verified"], True)
+                    self.assertGreater(row["messages"], 0)
+                    self.assertEqual([(rail["transport"], rail["bytes"]) for rail in row["rails"]],
+                                     [(path[:3], row["messages"] * row["size"])])
+                self.assertEqual(rows[0]["bytes_copied"], 0)
+
+    def test_shared_memory_copies_a_large_message_once(self) -> None:
+        for tool in TOOLS:
+            row, = self.rows(f"{tool} --transport shm --size 1M")
+            self.assertEqual(row["bytes_copied"], row["messages"] * MIB)
+
+    def test_pinned_memory_and_a_working_set(self) -> None:
+        cpu = min(os.sched_getaffinity(0))
+        for tool, flags in product(TOOLS, ("--memory pinned", f"--working-set 20M --cpu {cpu}")):
+            with self.subTest(tool=tool, flags=flags):
+                self.assertEqual(len(self.rows(f"{tool} --transport tcp --verify --size 100,1M {flags}")), 2)
+
+
+class SeparateEnds(ToolTest):
+    def test_the_listener_serves_one_run(self) -> None:
+        for tool, transport in product(TOOLS, ("tcp", "auto")):
+            listener, address = self.listen(f"{tool} --transport {transport}")
+            rows = self.rows(f"{tool} --transport {transport} --connect {address} --size 8,1M --verify")
+            self.assertEqual([row["size"] for row in rows], [8, MIB])
+            self.assertEqual(self.succeeds(listener), "")
+
+    def test_a_fallback_is_reported(self) -> None:
+        listener, address = self.listen("pingpong --transport tcp")
+        row, = self.rows(f"pingpong --transport auto --connect {address} --size 8 --bind 127.0.0.2")
+        self.assertEqual(row["rails"][0]["transport"], "tcp")
+        self.assertIn("shm", [fallback["what"] for fallback in row["fallbacks"]])
+        self.succeeds(listener)
+
+    def test_either_end_fails_when_the_other_is_killed(self) -> None:
+        for tool, transport, victim in product(TOOLS, ("tcp", "shm"), (0, 1)):
+            with self.subTest(tool=tool, transport=transport, victim=victim):
+                command = f"{tool} --transport {transport}"
+                listener, address = self.listen(command)
+                ends = [listener, self.start(f"{command} --connect {address} {LONG_SWEEP}")]
+                self.next_row(ends[1])
+                ends[victim].kill()
+                self.fails(ends[1 - victim], r"127\.0\.0\.1")
+
+    def test_different_tools_refuse_each_other(self) -> None:
+        listener, address = self.listen("pingpong")
+        self.fails(self.start(f"throughput --connect {address}"), "the other end stopped")
+        self.fails(listener, "not pingpong")
+
+
+class Failures(ToolTest):
+    def test_bad_flags(self) -> None:
+        causes = {
+            "--transport pigeon": "pigeon is unknown",
+            "--transport rdma+tcp": "not in this version",
+            "--memory cuda": "not in this version",
+            "--key-file key": "not in this version",
+            "--memory tape": "--memory",
+            "--tcp-io select": "--tcp-io",
+            "--size 8,lots": "--size.*lots",
+            "--size 8,": "--size",
+            "--size 2000G": "--size",
+            "--working-set -1": "--working-set",
+            "--seconds 0": "--seconds",
+            "--seconds nan": "--seconds",
+            "--cpu 0,0,0": "--cpu",
+            "--cpu 99999": "core 99999",
+            f"--cpu {min(os.sched_getaffinity(0))},99999": "core 99999",
+            "--listen nonsense": "nonsense",
+            "--listen 127.0.0.1:0 --connect 127.0.0.1:1": "excludes",
+            "--frobnicate": "--frobnicate",
+        }
+        for tool, (flags, cause) in product(TOOLS, causes.items()):
+            with self.subTest(tool=tool, flags=flags):
+                self.fails(self.start(f"{tool} {flags}"), cause)
+
+    def test_a_port_that_refuses_or_is_taken(self) -> None:
+        with socket.socket() as holder:
+            holder.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{holder.getsockname()[1]}"
+            self.fails(self.start(f"pingpong --connect {address}"), "refused")
+            holder.listen()
+            self.fails(self.start(f"pingpong --listen {address}"), "in use")
+
+    def test_the_second_process_is_killed(self) -> None:
+        both = self.start(f"throughput {LONG_SWEEP}")
+        self.next_row(both)
+        child = Path(f"/proc/{both.pid}/task/{both.pid}/children").read_text()
+        os.kill(int(child), signal.SIGKILL)
+        self.fails(both, "killed by signal 9")
+
+
+class Footprint(ToolTest):
+    def test_a_stream_does_not_allocate_per_message(self) -> None:
+        for transport in ("tcp", "shm"):
+            out = self.succeeds(self.start(f"footprint --transport {transport} --size 64 --json"))
+            self.assertLess(json.loads(out)["allocations_per_message"], 0.01, out)
+
+
+if __name__ == "__main__":
+    unittest.main()
