@@ -1,0 +1,90 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "headrace/transport/seam.hpp"
+
+// Transports deliver into the channel by static calls. Calls the other way go through these two
+// interfaces, one indirect call each, so that channels and requests are plain types and the protocol is
+// compiled once however many node types a program has.
+namespace headrace::detail {
+
+class Lane;
+
+class AnyRail {
+ public:
+  virtual ~AnyRail() = default;
+  virtual bool post(FrameHead head, ConstBytes body) = 0;
+  virtual std::size_t post(ChunkPlace place, Piece source) = 0;
+  virtual void adopt(Fd socket) = 0;
+  [[nodiscard]] virtual RailReport report() const = 0;
+};
+
+class AnyDriver {
+ public:
+  virtual ~AnyDriver() = default;
+  virtual std::unique_ptr<AnyRail> offer(Lane& sink, const RailPlan& plan, std::string& offer) = 0;
+  virtual std::unique_ptr<AnyRail> dial(Lane& sink, const RailPlan& plan) = 0;
+  virtual void flush() = 0;
+  virtual bool poll() = 0;
+  virtual bool arm() = 0;
+  [[nodiscard]] virtual std::string describe() const = 0;
+};
+
+template <Rail R>
+class RailOf final : public AnyRail {
+ public:
+  explicit RailOf(std::unique_ptr<R> rail) noexcept : rail_{std::move(rail)} {}
+
+  bool post(FrameHead head, ConstBytes body) override { return rail_->post(head, body); }
+  std::size_t post(ChunkPlace place, Piece source) override { return rail_->post(place, source); }
+  [[nodiscard]] RailReport report() const override { return rail_->report(); }
+
+  void adopt([[maybe_unused]] Fd socket) override {
+    if constexpr (requires { rail_->adopt(Fd{}); }) rail_->adopt(std::move(socket));
+  }
+
+ private:
+  std::unique_ptr<R> rail_;
+};
+
+template <class D>
+class DriverOf final : public AnyDriver {
+ public:
+  explicit DriverOf(DriverContext context) : driver_{context} {}
+
+  std::unique_ptr<AnyRail> offer(Lane& sink, const RailPlan& plan, std::string& offer) override {
+    return std::make_unique<RailOf<typename D::Rail>>(driver_.offer(sink, plan, offer));
+  }
+  std::unique_ptr<AnyRail> dial(Lane& sink, const RailPlan& plan) override {
+    return std::make_unique<RailOf<typename D::Rail>>(driver_.dial(sink, plan));
+  }
+  void flush() override { driver_.flush(); }
+  bool poll() override { return driver_.poll(); }
+  bool arm() override { return driver_.arm(); }
+  [[nodiscard]] std::string describe() const override { return driver_.describe(); }
+
+ private:
+  D driver_;
+};
+
+/// One of the transports that a node's type names.
+struct TransportSlot {
+  Capabilities capabilities;
+  /// Null when the transport is not usable here.
+  std::unique_ptr<AnyDriver> driver;
+  Failure why_not;
+};
+
+template <Transport<Lane> T>
+TransportSlot open_transport(DriverContext context) {
+  try {
+    return {T::capabilities, std::make_unique<DriverOf<typename T::template Driver<Lane>>>(context), {}};
+  } catch (const Error& error) {
+    return {T::capabilities, nullptr, Failure{error}};
+  }
+}
+
+}  // namespace headrace::detail

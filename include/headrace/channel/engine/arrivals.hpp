@@ -1,0 +1,92 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <new>
+
+#include "headrace/core/bytes.hpp"
+#include "headrace/core/list.hpp"
+#include "headrace/core/size.hpp"
+
+namespace headrace::detail {
+
+struct OfTag;
+struct OfChannel;
+
+/// A message that came before its receive: all of a small one, or the announcement of a large one.
+struct Arrival : Hook<OfTag>, Hook<OfChannel> {
+  std::uint64_t tag = 0;
+  std::uint64_t size = 0;
+  /// Its place among the channel's messages.
+  std::uint64_t number = 0;
+  /// The announced transfer, or zero when the payload is stored behind this header.
+  std::uint64_t transfer = 0;
+
+  [[nodiscard]] Bytes payload() noexcept {
+    return {reinterpret_cast<std::byte*>(this + 1), transfer == 0 ? size : 0};
+  }
+};
+
+/// The memory that holding a small message takes, which is also its price in credit. There are four
+/// sizes to each power of two.
+constexpr std::size_t footprint(std::size_t payload) noexcept {
+  const std::size_t bytes = payload + 64;
+  const std::size_t step = std::max<std::size_t>(64, std::bit_floor(bytes) / 4);
+  return (bytes + step - 1) & ~(step - 1);
+}
+
+/// Recycles arrivals, so that early messages stop allocating once the node is warm.
+class ArrivalStore {
+ public:
+  /// No transport's eager limit is above this.
+  static constexpr std::size_t max_payload = 64 * kib;
+
+  ArrivalStore() = default;
+  ArrivalStore(const ArrivalStore&) = delete;
+  ArrivalStore& operator=(const ArrivalStore&) = delete;
+
+  ~ArrivalStore() {
+    for (auto& spare : spare_) {
+      while (Arrival* const arrival = spare.pop_front()) destroy(*arrival);
+    }
+  }
+
+  Arrival& take(std::size_t payload) {
+    const std::size_t bytes = footprint(payload);
+    if (Arrival* const spare = spare_[index(bytes)].pop_front()) {
+      spare_bytes_ -= bytes;
+      return *spare;
+    }
+    return *new (::operator new(bytes)) Arrival;
+  }
+
+  /// The arrival is in no list.
+  void give_back(Arrival& arrival) noexcept {
+    const std::size_t bytes = footprint(arrival.payload().size());
+    if (spare_bytes_ + bytes > max_spare_bytes) return destroy(arrival);
+    spare_bytes_ += bytes;
+    spare_[index(bytes)].push_front(arrival);
+  }
+
+ private:
+  static_assert(sizeof(Arrival) <= footprint(0));
+  static constexpr std::size_t max_spare_bytes = 16 * mib;
+
+  static constexpr std::size_t index(std::size_t bytes) noexcept {
+    const auto power = static_cast<std::size_t>(63 - std::countl_zero(bytes));
+    return 4 * (power - 6) + (bytes >> (power - 2)) % 4;
+  }
+
+  static void destroy(Arrival& arrival) noexcept {
+    arrival.~Arrival();
+    ::operator delete(&arrival);
+  }
+
+  std::array<List<Arrival, OfChannel>, 44> spare_;
+  std::size_t spare_bytes_ = 0;
+};
+
+}  // namespace headrace::detail

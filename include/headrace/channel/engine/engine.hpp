@@ -1,0 +1,251 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "headrace/channel/engine/any_driver.hpp"
+#include "headrace/channel/engine/arrivals.hpp"
+#include "headrace/channel/engine/op.hpp"
+#include "headrace/core/cpu.hpp"
+#include "headrace/core/id_map.hpp"
+#include "headrace/core/poller.hpp"
+#include "headrace/core/recycler.hpp"
+
+namespace headrace::detail {
+
+class Session;
+
+/// Work to do later, outside any transport's callback.
+struct Task : Hook<> {
+  explicit Task(Callback<> callback) noexcept : run{callback} {}
+  Callback<> run;
+};
+
+/// What a node is: its transports, and the loop that drives them. It lives on, shut down, for as long as
+/// any handle refers to it.
+class Engine {
+ public:
+  using Opener = TransportSlot (*)(DriverContext);
+  enum class Outcome : std::uint8_t { done, timed_out, interrupted };
+
+  Engine(Options chosen, std::initializer_list<Opener> openers) : options{std::move(chosen)} {
+    check_options(options);
+    poller_.emplace();
+    std::string reasons;
+    for (const Opener open : openers) {
+      const TransportSlot& slot = transports_.emplace_back(open({options, *poller_}));
+      if (slot.driver) drivers_.push_back(slot.driver.get());
+      append_item(reasons, std::string{slot.capabilities.name} + ": " + slot.why_not.reason, "; ");
+    }
+    if (drivers_.empty()) throw Error{Errc::no_transport, "no transport is usable: " + reasons};
+  }
+
+  const Options options;
+  const Secret identity = make_secret();
+  ArrivalStore arrivals;
+  /// Accepted sessions, by the first word of their secret, for further paths and rails to find.
+  IdMap<Session> sessions;
+
+  [[nodiscard]] Poller& poller() noexcept { return *poller_; }
+  [[nodiscard]] Timers& timers() noexcept { return poller_->timers(); }
+  [[nodiscard]] const std::vector<TransportSlot>& transports() const noexcept { return transports_; }
+  [[nodiscard]] bool forked() const noexcept { return birth_.forked(); }
+  [[nodiscard]] bool usable() const noexcept { return poller_ && !forked(); }
+  [[nodiscard]] std::uint64_t round_number() const noexcept { return rounds_; }
+  /// Goes up whenever a request ends.
+  [[nodiscard]] std::uint64_t endings() const noexcept { return endings_; }
+
+  [[nodiscard]] TransportSlot* find_transport(std::string_view name) noexcept {
+    const auto named = [&](const TransportSlot& slot) {
+      return slot.driver && slot.capabilities.name == name;
+    };
+    const auto found = std::find_if(transports_.begin(), transports_.end(), named);
+    return found != transports_.end() ? &*found : nullptr;
+  }
+
+  Op& new_op(Op::Kind kind, Link* link) {
+    Op& op = ops_.take();
+    op.kind = kind;
+    op.stage = Op::Stage::waiting;
+    op.awaits_done = false;
+    op.link = link;
+    op.tag = op.size = op.id = op.started = op.finished = 0;
+    return op;
+  }
+
+  /// The one place where an op ends. No rail refers to it by now.
+  void end(Op& op, std::error_code error) noexcept {
+    op.Hook<Queued>::unlink();
+    op.Hook<Tracked>::unlink();
+    op.memory.clear();
+    op.pool = {};
+    if (error) op.lease = {};
+    op.error = error;
+    op.stage = Op::Stage::ended;
+    op.serves() ? recycle(op) : static_cast<void>(++endings_);
+  }
+
+  void recycle(Op& op) noexcept { ops_.give_back(op); }
+
+  /// Runs the task in the next round, once.
+  void schedule(Task& task) noexcept {
+    if (!task.linked()) tasks_.push_back(task);
+    unflushed_ = true;
+  }
+
+  /// Runs the task when the node is destroyed.
+  void at_shutdown(Task& task) noexcept { residents_.push_back(task); }
+  void note_posted() noexcept { unflushed_ = true; }
+
+  /// Puts posted work on its way, for a wait that has nothing to wait for.
+  void send_off() {
+    if (!unflushed_) return;
+    flush();
+    if (unflushed_ || clock_moved()) round();
+  }
+
+  bool poll() {
+    clock_moved();
+    return round();
+  }
+
+  /// Progresses the node until `done`: it spins first, and then sleeps.
+  template <class Done>
+  Outcome wait(Done done, Timeout timeout, bool wakeable = true) {
+    clock_moved();
+    Instant deadline{};
+    Instant idle_since{};
+    bool slept = false;
+    for (std::uint64_t seen_ticks = ticks_;;) {
+      const bool worked = round();
+      if (worked && std::exchange(idle_since, {}) != Instant{} && !std::exchange(slept, false))
+        spin_shift_ = 0;
+      if (done(worked)) return Outcome::done;
+      if (wakeable && poller_->take_wake()) return Outcome::interrupted;
+      if (timeout.duration() == Duration::zero()) return Outcome::timed_out;
+      if (idle_since != Instant{}) relax();
+      // The clock is read only now and then, and not at all in a wait that is soon over.
+      if (std::exchange(seen_ticks, ticks_) == ticks_) continue;
+      if (deadline == Instant{}) deadline = after(now_, timeout.duration());
+      if (now_ >= deadline) return Outcome::timed_out;
+      if (worked) continue;
+      if (idle_since == Instant{}) idle_since = now_;
+      if (now_ - idle_since < spin_time() || !arm_drivers()) continue;
+      slept = true;
+      spin_shift_ = std::min(spin_shift_ + 1, 5);
+      ++sleeps_;
+      woke_to_work_ = poller_->dispatch(deadline);
+      effort_ = effort_per_tick;
+    }
+  }
+
+  bool arm() {
+    flush();
+    poller_->check_soon();
+    if (poller_->take_wake() || !arm_drivers()) return false;
+    poller_->set_alarm();
+    return true;
+  }
+
+  void shut_down() noexcept {
+    while (Task* const resident = residents_.pop_front()) resident->run();
+    drivers_.clear();
+    transports_.clear();
+    poller_.reset();
+    unflushed_ = false;
+  }
+
+ private:
+  friend class EngineRef;
+
+  static constexpr unsigned effort_per_tick = 128;
+  static constexpr Duration dispatch_interval = std::chrono::microseconds{100};
+
+  bool round() {
+    ++rounds_;
+    bool worked = std::exchange(woke_to_work_, false);
+    if (unflushed_) worked |= flush();
+    if (poller_->check_wanted()) worked |= poller_->dispatch();
+    for (AnyDriver* const driver : drivers_) worked |= driver->poll();
+    if (unflushed_) worked |= flush();
+    if ((effort_ += worked ? 8 : 1) >= effort_per_tick) [[unlikely]] {
+      tick();
+    }
+    return worked;
+  }
+
+  /// Tells whether any task ran.
+  bool flush() {
+    const bool any = !tasks_.empty();
+    if (any) run_tasks();
+    unflushed_ = false;
+    for (AnyDriver* const driver : drivers_) driver->flush();
+    unflushed_ |= !tasks_.empty();
+    return any;
+  }
+
+  void run_tasks() {
+    // A task that schedules itself again waits for the next flush.
+    List<Task> due;
+    while (Task* const task = tasks_.pop_front()) due.push_back(*task);
+    while (Task* const task = due.pop_front()) task->run();
+  }
+
+  /// Set-up sockets and timers are looked at between rounds, seldom enough to cost nothing.
+  void tick() noexcept {
+    effort_ = 0;
+    ++ticks_;
+    now_ = timers().now();
+    if (now_ - last_dispatch_ < dispatch_interval && now_ < timers().earliest()) return;
+    last_dispatch_ = now_;
+    poller_->check_soon();
+  }
+
+  /// Catches a caller who has been away, and who may poll too seldom ever to reach a tick.
+  bool clock_moved() noexcept {
+    const std::int64_t tick = coarse_tick();
+    if (std::exchange(coarse_tick_, tick) == tick) return false;
+    poller_->check_soon();
+    return true;
+  }
+
+  /// Spinning that keeps ending in sleep is cut short, since the peer may need this very core. Every
+  /// so often it gets its full time again.
+  [[nodiscard]] Duration spin_time() const noexcept {
+    return sleeps_ % 16 == 0 ? options.spin : Duration{options.spin.count() >> spin_shift_};
+  }
+
+  bool arm_drivers() {
+    bool idle = true;
+    for (AnyDriver* const driver : drivers_) idle &= driver->arm();
+    return idle && !unflushed_;
+  }
+
+  std::size_t references_ = 0;
+  Birth birth_;
+  std::optional<Poller> poller_;
+  std::vector<TransportSlot> transports_;
+  std::vector<AnyDriver*> drivers_;
+  Recycler<Op> ops_;
+  List<Task> tasks_;
+  List<Task> residents_;
+  bool unflushed_ = false;
+  bool woke_to_work_ = false;
+  unsigned effort_ = 0;
+  int spin_shift_ = 0;
+  unsigned sleeps_ = 0;
+  std::uint64_t rounds_ = 0;
+  std::uint64_t endings_ = 0;
+  std::uint64_t ticks_ = 0;
+  std::int64_t coarse_tick_ = 0;
+  Instant now_;
+  Instant last_dispatch_;
+};
+
+}  // namespace headrace::detail

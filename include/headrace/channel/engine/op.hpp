@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <system_error>
+
+#include "headrace/core/list.hpp"
+#include "headrace/core/tag.hpp"
+#include "headrace/memory/block.hpp"
+#include "headrace/memory/segments.hpp"
+
+namespace headrace::detail {
+
+class Link;
+
+/// The list that an op waits in: for room, for a message, for a rail, or for the channel's state.
+struct Queued;
+/// The list that an op counts in: the sends that a flush must follow, or a window's users.
+struct Tracked;
+
+/// One request in progress, or the serving of one of the peer's. Ops are recycled.
+struct Op : Hook<Queued>, Hook<Tracked> {
+  enum class Kind : std::uint8_t { send, recv, write, read, serve_write, serve_read, flush, close, ready };
+  enum class Stage : std::uint8_t {
+    /// The peer knows nothing of it.
+    waiting,
+    /// The peer knows of it, and no payload has moved.
+    announced,
+    /// It has begun: ending it early takes the channel down.
+    moving,
+    ended,
+  };
+
+  Kind kind = Kind::send;
+  Stage stage = Stage::ended;
+  /// It ends only once the peer says `done`.
+  bool awaits_done = false;
+  Link* link = nullptr;
+  std::error_code error;
+  /// What a receive accepts; and, once known, the message's tag.
+  TagFilter filter;
+  std::uint64_t tag = 0;
+  std::uint64_t size = 0;
+  /// A receive's place among receives.
+  std::uint64_t sequence = 0;
+  /// The transfer's number, or zero while it has none.
+  std::uint64_t id = 0;
+  /// Bytes given to rails or claimed by them, and bytes that they are done with.
+  std::uint64_t started = 0;
+  std::uint64_t finished = 0;
+  /// A matched receive: its message's place among messages.
+  std::uint64_t message = 0;
+  std::uint64_t window = 0;
+  std::uint64_t window_offset = 0;
+  Segments memory;
+  BlockRef pool;
+  BlockRef lease;
+
+  [[nodiscard]] bool ended() const noexcept { return stage == Stage::ended; }
+  [[nodiscard]] bool serves() const noexcept { return kind == Kind::serve_write || kind == Kind::serve_read; }
+  [[nodiscard]] bool receives() const noexcept {
+    return kind == Kind::recv || kind == Kind::read || kind == Kind::serve_write;
+  }
+};
+
+}  // namespace headrace::detail

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "headrace/core/bytes.hpp"
+#include "headrace/core/error.hpp"
+#include "headrace/transport/seam.hpp"
+
+// The frames that the two ends of a channel exchange over its rails. A frame's head holds its type, an
+// error code, and one word, whose meaning is given with each type.
+namespace headrace::detail {
+
+enum class FrameType : std::uint8_t {
+  /// tag; the body is the whole message.
+  message = 1,
+  /// transfer; the body is an `Announcement`.
+  announce,
+  /// transfer: it has a destination, so send its chunks.
+  grant,
+  /// transfer; the body is all of a granted transfer that is too short to be worth a chunk.
+  payload,
+  /// transfer: the announced send or write is cancelled.
+  withdraw,
+  /// transfer; the body is a `WindowRange`. Answered by `grant`.
+  write,
+  /// transfer; the body is a `WindowRange` and the bytes.
+  write_inline,
+  /// transfer; the body is a `WindowRange`. Answered by chunks.
+  read,
+  /// transfer: it is complete, or refused with the head's code.
+  done,
+  /// The bytes of credit returned.
+  credit,
+  /// transfer: answered by `done`, which shows that all earlier frames have arrived.
+  flush,
+  /// No messages follow, and no announced send will be granted.
+  closing,
+};
+
+struct Announcement {
+  std::uint64_t tag;
+  std::uint64_t size;
+};
+
+struct WindowRange {
+  std::uint64_t window;
+  std::uint64_t offset;
+  std::uint64_t size;
+};
+static_assert(sizeof(WindowRange) <= frame_slack);
+
+/// The longest body of a `payload` frame.
+inline constexpr std::size_t max_short_payload = 64;
+
+constexpr FrameHead frame_head(FrameType type, std::uint64_t word, Errc code = {}) noexcept {
+  return {static_cast<std::uint64_t>(type) | static_cast<std::uint64_t>(code) << 8, word};
+}
+
+constexpr FrameType type_of(FrameHead head) noexcept { return static_cast<FrameType>(head.control & 0xff); }
+constexpr Errc code_of(FrameHead head) noexcept { return static_cast<Errc>(head.control >> 8 & 0xff); }
+
+/// Nothing unless the body is exactly a `T`.
+template <WireValue T>
+std::optional<T> body_as(ConstBytes body) noexcept {
+  if (body.size() != sizeof(T)) return std::nullopt;
+  return load<T>(body.data());
+}
+
+}  // namespace headrace::detail

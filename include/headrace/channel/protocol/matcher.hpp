@@ -1,0 +1,122 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "headrace/channel/engine/arrivals.hpp"
+#include "headrace/channel/engine/op.hpp"
+#include "headrace/core/id_map.hpp"
+#include "headrace/core/list.hpp"
+#include "headrace/core/recycler.hpp"
+
+namespace headrace::detail {
+
+/// Holds receives that wait for a message and messages that wait for a receive. Every step is O(1),
+/// and a run of one tag does not even hash.
+class Matcher {
+ public:
+  /// The earliest waiting receive that fits the tag. It stays until it is removed.
+  Op* receive_for(std::uint64_t tag) noexcept {
+    const Bucket* const bucket = find(tag);
+    Op* const exact = bucket != nullptr ? bucket->receives.front() : nullptr;
+    Op* const any = any_receives_.front();
+    return any == nullptr || (exact != nullptr && exact->sequence < any->sequence) ? exact : any;
+  }
+
+  /// The earliest waiting message that the filter accepts. It stays until it is removed.
+  Arrival* arrival_for(TagFilter filter) noexcept {
+    if (arrivals_.empty() || filter.any) return arrivals_.front();
+    const Bucket* const bucket = find(filter.tag);
+    return bucket != nullptr ? bucket->arrivals.front() : nullptr;
+  }
+
+  /// Its `sequence` is the highest so far.
+  void add(Op& receive) { queue_of(receive).push_back(receive); }
+
+  /// Puts a receive back in the place that it had.
+  void restore(Op& receive) {
+    List<Op, Queued>& queue = queue_of(receive);
+    Op* later = queue.front();
+    while (later != nullptr && later->sequence < receive.sequence) later = queue.next(*later);
+    later != nullptr ? List<Op, Queued>::insert_before(*later, receive) : queue.push_back(receive);
+  }
+
+  void remove(Op& receive) noexcept {
+    receive.Hook<Queued>::unlink();
+    if (!receive.filter.any) tidy(receive.filter.tag);
+  }
+
+  void add(Arrival& arrival) {
+    obtain(arrival.tag).arrivals.push_back(arrival);
+    arrivals_.push_back(arrival);
+  }
+
+  void remove(Arrival& arrival) noexcept {
+    arrival.Hook<OfTag>::unlink();
+    arrival.Hook<OfChannel>::unlink();
+    tidy(arrival.tag);
+  }
+
+  /// `visit` must remove the receive that it is given.
+  template <class Visit>
+  void drain_receives(Visit visit) {
+    any_receives_.for_each(visit);
+    for (Bucket* const bucket : buckets_.values()) {
+      while (Op* const receive = bucket->receives.front()) visit(*receive);
+    }
+  }
+
+  /// `visit` may remove the arrival that it is given.
+  template <class Visit>
+  void for_each_arrival(Visit visit) {
+    arrivals_.for_each(visit);
+  }
+
+ private:
+  struct Bucket {
+    std::uint64_t tag = 0;
+    List<Op, Queued> receives;
+    List<Arrival, OfTag> arrivals;
+  };
+
+  List<Op, Queued>& queue_of(const Op& receive) {
+    return receive.filter.any ? any_receives_ : obtain(receive.filter.tag).receives;
+  }
+
+  Bucket* find(std::uint64_t tag) noexcept {
+    return recent_ != nullptr && recent_->tag == tag ? recent_ : buckets_.find(tag);
+  }
+
+  Bucket& obtain(std::uint64_t tag) {
+    if (recent_ == nullptr || recent_->tag != tag) [[unlikely]] {
+      make_recent(tag);
+    }
+    return *recent_;
+  }
+
+  void make_recent(std::uint64_t tag) {
+    Bucket* bucket = buckets_.find(tag);
+    if (bucket == nullptr) {
+      bucket = &spare_.take();
+      bucket->tag = tag;
+      buckets_.insert(tag, bucket);
+    }
+    if (const Bucket* const previous = std::exchange(recent_, bucket)) tidy(previous->tag);
+  }
+
+  /// An empty bucket goes, unless it is the recent one.
+  void tidy(std::uint64_t tag) noexcept {
+    Bucket* const bucket = find(tag);
+    if (bucket == recent_ || !bucket->receives.empty() || !bucket->arrivals.empty()) return;
+    buckets_.erase(tag);
+    spare_.give_back(*bucket);
+  }
+
+  Bucket* recent_ = nullptr;
+  List<Op, Queued> any_receives_;
+  List<Arrival, OfChannel> arrivals_;
+  IdMap<Bucket> buckets_;
+  Recycler<Bucket> spare_;
+};
+
+}  // namespace headrace::detail

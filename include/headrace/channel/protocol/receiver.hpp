@@ -1,0 +1,199 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <system_error>
+
+#include "headrace/channel/protocol/matcher.hpp"
+#include "headrace/channel/protocol/transfers.hpp"
+#include "headrace/memory/arena.hpp"
+
+namespace headrace::detail {
+
+/// Brings the peer's messages and this end's receives together.
+class Receiver {
+ public:
+  enum class Verdict : std::uint8_t { taken, later, invalid };
+
+  Receiver(Engine& engine, Bundle& bundle, Transfers& transfers) noexcept
+      : engine_{engine}, bundle_{bundle}, transfers_{transfers}, budget_{engine.options.unread_bytes} {}
+  Receiver(const Receiver&) = delete;
+  Receiver& operator=(const Receiver&) = delete;
+
+  ~Receiver() {
+    matcher_.for_each_arrival([&](Arrival& arrival) { discard(arrival); });
+  }
+
+  void submit(Op& op) {
+    op.sequence = ++receives_seen_;
+    if (!take_arrival(op)) matcher_.add(op);
+  }
+
+  /// Ends a receive that has not matched.
+  void end_waiting(Op& op, std::error_code error) noexcept {
+    matcher_.remove(op);
+    engine_.end(op, error);
+  }
+
+  /// No more messages will come. Waiting receives end with `now`, and later ones that find no message
+  /// with `later`.
+  void stop(std::error_code now, std::error_code later) {
+    stopped_ = later;
+    matcher_.drain_receives([&](Op& op) { end_waiting(op, now); });
+  }
+
+  /// No announced message will be granted, now or later.
+  void refuse_announcements() noexcept {
+    refuses_announcements_ = true;
+    matcher_.for_each_arrival([&](Arrival& arrival) {
+      if (arrival.transfer != 0) discard(arrival);
+    });
+  }
+
+  Verdict on_message(std::uint64_t tag, ConstBytes payload) {
+    const std::size_t price = footprint(payload.size());
+    if (price > budget_ - unpaid_) return Verdict::invalid;
+    if (Op* const op = match(tag, payload.size())) {
+      unpaid_ += price;
+      matched_in_round_ = engine_.round_number();
+      deliver(*op, payload, ++messages_seen_);
+    } else {
+      // The caller has results to act on, and may post the receive that spares this message a copy.
+      if (matched_in_round_ == engine_.round_number()) return Verdict::later;
+      unpaid_ += price;
+      copy_bytes(hold(tag, payload.size(), 0).payload().data(), payload.data(), payload.size());
+      transfers_.bytes_staged += payload.size();
+    }
+    ++transfers_.messages_received;
+    return Verdict::taken;
+  }
+
+  // These give false for an invalid frame.
+
+  bool on_announce(std::uint64_t id, const Announcement& message) {
+    if (!transfers_.admit(id) || announced_.size() >= engine_.options.max_announcements) return false;
+    if (refuses_announcements_) return true;
+    if (Op* const op = match(message.tag, message.size)) {
+      grant(*op, id, ++messages_seen_);
+    } else {
+      announced_.insert(id, &hold(message.tag, message.size, id));
+    }
+    return true;
+  }
+
+  bool on_withdraw(std::uint64_t id) {
+    if (Arrival* const arrival = announced_.find(id)) discard(*arrival);
+    Op* const op = transfers_.find(id);
+    if (op == nullptr) return true;
+    if (transfers_.ours(id) || !op->receives() || op->started != 0) return false;
+    if (op->kind == Op::Kind::serve_write || op->message != last_matched_) {
+      // Waiting again, it would get a later message than a receive that was posted after it.
+      transfers_.end(*op, Errc::withdrawn);
+      return true;
+    }
+    transfers_.remove(*op);
+    op->stage = Op::Stage::waiting;
+    op->tag = op->size = 0;
+    if (op->pool) op->memory.clear();
+    op->lease = {};
+    if (!take_arrival(*op)) matcher_.restore(*op);
+    return true;
+  }
+
+ private:
+  /// Tells whether the receive found a message, or ended for want of one.
+  bool take_arrival(Op& op) {
+    Arrival* const arrival = matcher_.arrival_for(op.filter);
+    if (arrival == nullptr) {
+      if (stopped_) engine_.end(op, stopped_);
+      return op.ended();
+    }
+    if (!make_room(op, arrival->tag, arrival->size)) return true;
+    arrival->transfer == 0 ? deliver(op, arrival->payload(), arrival->number)
+                           : grant(op, arrival->transfer, arrival->number);
+    discard(*arrival);
+    return true;
+  }
+
+  /// The earliest receive that fits the tag and can hold the message. Those that cannot, fail.
+  Op* match(std::uint64_t tag, std::uint64_t size) {
+    while (Op* const op = matcher_.receive_for(tag)) {
+      matcher_.remove(*op);
+      if (make_room(*op, tag, size)) return op;
+    }
+    return nullptr;
+  }
+
+  bool make_room(Op& op, std::uint64_t tag, std::uint64_t size) {
+    op.tag = tag;
+    op.size = size;
+    if (op.pool) [[unlikely]] {
+      return lease_room(op);
+    }
+    if (size <= op.memory.size()) return true;
+    engine_.end(op, Errc::short_buffer);
+    return false;
+  }
+
+  bool lease_room(Op& op) {
+    auto& arena = static_cast<Arena&>(*op.pool.get());
+    op.lease = arena.lease(op.size);
+    if (op.lease) {
+      op.memory.assign({op.lease.get()->bytes.data(), op.size, op.lease.get()});
+      return true;
+    }
+    engine_.end(op, op.size > arena.capacity() ? Errc::short_buffer : Errc::pool_exhausted);
+    return false;
+  }
+
+  void deliver(Op& op, ConstBytes payload, std::uint64_t number) {
+    op.memory.scatter(payload);
+    engine_.end(op, no_error());
+    last_matched_ = std::max(last_matched_, number);
+    // Credit goes back in batches.
+    if ((owed_ += footprint(payload.size())) < budget_ / 4 || stopped_) return;
+    bundle_.post(frame_head(FrameType::credit, owed_));
+    unpaid_ -= std::exchange(owed_, 0);
+  }
+
+  void grant(Op& op, std::uint64_t id, std::uint64_t number) {
+    op.message = number;
+    last_matched_ = std::max(last_matched_, number);
+    transfers_.add(op, id, Op::Stage::moving);
+    bundle_.post(frame_head(FrameType::grant, id));
+  }
+
+  Arrival& hold(std::uint64_t tag, std::uint64_t size, std::uint64_t transfer) {
+    Arrival& arrival = engine_.arrivals.take(transfer == 0 ? size : 0);
+    arrival.tag = tag;
+    arrival.size = size;
+    arrival.number = ++messages_seen_;
+    arrival.transfer = transfer;
+    matcher_.add(arrival);
+    return arrival;
+  }
+
+  void discard(Arrival& arrival) noexcept {
+    if (arrival.transfer != 0) announced_.erase(arrival.transfer);
+    matcher_.remove(arrival);
+    engine_.arrivals.give_back(arrival);
+  }
+
+  Engine& engine_;
+  Bundle& bundle_;
+  Transfers& transfers_;
+  Matcher matcher_;
+  const std::uint64_t budget_;
+  /// Credit that the peer has spent, and the part of it that is free to go back.
+  std::uint64_t unpaid_ = 0;
+  std::uint64_t owed_ = 0;
+  std::uint64_t receives_seen_ = 0;
+  std::uint64_t messages_seen_ = 0;
+  std::uint64_t last_matched_ = 0;
+  std::uint64_t matched_in_round_ = 0;
+  IdMap<Arrival> announced_;
+  std::error_code stopped_;
+  bool refuses_announcements_ = false;
+};
+
+}  // namespace headrace::detail

@@ -1,0 +1,218 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "headrace/channel/link.hpp"
+
+namespace headrace::detail {
+
+/// What a listener is: its sockets, the callers that have yet to say who they are, and the channels that
+/// have yet to be accepted.
+class Gate {
+ public:
+  Gate(Engine& engine, std::string_view addresses) : engine_{engine} {
+    std::vector<std::pair<Endpoint, std::vector<SocketAddress>>> wanted;
+    for (const Endpoint& endpoint : parse_endpoints(addresses)) {
+      for (const SocketAddress& address : wanted.emplace_back(endpoint, resolve(endpoint)).second) {
+        if (address.loopback() || engine.options.trust_network) continue;
+        throw Error{Errc::untrusted_network,
+                    "refusing to listen on " + endpoint.text() +
+                        ", which is beyond loopback: anyone who reaches " +
+                        "the port could connect; set Options::trust_network if the network is trusted"};
+      }
+    }
+    for (const auto& [endpoint, found] : wanted) open(found, endpoint.port);
+    engine.at_shutdown(eviction_);
+  }
+
+  [[nodiscard]] const std::string& address() const noexcept { return address_; }
+  [[nodiscard]] const ListenerStats& stats() const noexcept { return stats_; }
+  [[nodiscard]] bool has_channel() const noexcept { return !ready_.empty(); }
+
+  std::unique_ptr<Link> take_channel() noexcept {
+    std::unique_ptr<Link> link = std::move(ready_.front());
+    ready_.pop_front();
+    ++stats_.accepted;
+    return link;
+  }
+
+ private:
+  static constexpr std::size_t max_callers = 1024;
+  static constexpr std::size_t max_unaccepted = 4096;
+
+  /// A listening socket.
+  struct Door {
+    Door(Gate& owner, Fd listening) : gate{owner}, socket{std::move(listening)} { resume(); }
+
+    void resume() { watch.set(socket.get(), EPOLLIN); }
+
+    void on_resume() {
+      try {
+        resume();
+      } catch (const Error&) {
+        pause.set_in(retry_time);
+      }
+    }
+
+    void on_caller(std::uint32_t /*events*/) {
+      for (int count = 0; count < 16; ++count) {
+        Fd caller = accept_socket(socket);
+        if (caller) {
+          gate.greet(std::move(caller));
+        } else if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
+          // The caller stays queued in the kernel, and watching it meanwhile would spin.
+          gate.stats_.last_refusal = system_failure("cannot accept a connection").what();
+          watch.stop();
+          return pause.set_in(retry_time);
+        } else {
+          return;
+        }
+      }
+    }
+
+    static constexpr Duration retry_time = std::chrono::milliseconds{100};
+    Gate& gate;
+    Fd socket;
+    Watch watch{gate.engine_.poller(), Callback<std::uint32_t>::to<&Door::on_caller>(this)};
+    Timer pause{gate.engine_.timers(), Callback<>::to<&Door::on_resume>(this)};
+  };
+
+  /// A connection whose hello is not complete. Nothing past the hello is read here.
+  struct Caller {
+    Caller(Gate& owner, Fd accepted) : gate{owner}, socket{std::move(accepted)} {}
+
+    void on_bytes(std::uint32_t /*events*/) { gate.hear(*this); }
+    void on_deadline() {
+      gate.refuse(*this,
+                  "it sent no handshake within " + format_duration(gate.engine_.options.handshake_timeout));
+    }
+
+    Gate& gate;
+    Fd socket;
+    SocketAddress from = remote_address(socket);
+    std::array<std::byte, sizeof(Hello)> hello{};
+    std::size_t heard = 0;
+    std::list<Caller>::iterator place;
+    Watch watch{gate.engine_.poller(), Callback<std::uint32_t>::to<&Caller::on_bytes>(this)};
+    Timer deadline{gate.engine_.timers(), Callback<>::to<&Caller::on_deadline>(this)};
+  };
+
+  /// Listens on every address of one host, on one port.
+  void open(const std::vector<SocketAddress>& addresses, std::uint16_t port) {
+    std::optional<Error> failure;
+    bool any = false;
+    for (const SocketAddress& address : addresses) {
+      try {
+        const SocketAddress bound =
+            local_address(doors_.emplace_back(*this, listen_tcp(address.with_port(port))).socket);
+        port = bound.port();
+        if (!std::exchange(any, true)) append_item(address_, bound.text(), ",");
+      } catch (const Error& error) {
+        // A name such as "localhost" may have an IPv6 address on a host that lacks IPv6.
+        if (error.code() != std::errc::address_not_available &&
+            error.code() != std::errc::address_family_not_supported)
+          throw;
+        failure = error;
+      }
+    }
+    if (!any) throw failure.value_or(Error{Errc::unknown_host});
+  }
+
+  void greet(Fd socket) {
+    if (callers_.size() >= max_callers)
+      refuse(callers_.front(), "too many connections were waiting to shake hands");
+    Caller& caller = callers_.emplace_back(*this, std::move(socket));
+    caller.place = std::prev(callers_.end());
+    caller.deadline.set_in(engine_.options.handshake_timeout);
+    try {
+      caller.watch.set(caller.socket.get(), EPOLLIN);
+    } catch (const Error& error) {
+      return refuse(caller, error.what());
+    }
+    hear(caller);
+  }
+
+  void hear(Caller& caller) {
+    const ssize_t count =
+        ::recv(caller.socket.get(), &caller.hello[caller.heard], sizeof(Hello) - caller.heard, MSG_DONTWAIT);
+    if (count < 0 && would_block(errno)) return;
+    if (count <= 0) return refuse(caller, "it hung up before the handshake");
+    caller.heard += static_cast<std::size_t>(count);
+    if (const Failure wrong = check_hello(std::span{caller.hello}.first(caller.heard))) {
+      const Hello ours{.kind = Hello::Kind::welcome};
+      // So that it can name the cause too.
+      if (wrong.code == Errc::version_mismatch)
+        ::send(caller.socket.get(), &ours, sizeof ours, MSG_DONTWAIT | MSG_NOSIGNAL);
+      return refuse(caller, wrong.reason);
+    }
+    if (caller.heard == sizeof(Hello)) admit(caller, load<Hello>(caller.hello.data()));
+  }
+
+  void admit(Caller& caller, const Hello& hello) {
+    caller.watch.stop();
+    const bool path = hello.kind == Hello::Kind::path;
+    if (!path && hello.kind != Hello::Kind::rail) return refuse(caller, "its handshake is malformed");
+    if (Session* const session = engine_.sessions.find(hello.secret[0])) {
+      if (!session->join(hello, std::move(caller.socket)))
+        return refuse(caller, "its channel has no place for it");
+    } else if (!path) {
+      return refuse(caller, "it is a rail of no known channel");
+    } else if (pending_.size() + ready_.size() >= max_unaccepted) {
+      return refuse(caller, "too many channels are waiting to be accepted");
+    } else {
+      pending_.push_back(std::make_unique<Link>(engine_, hello, std::move(caller.socket), sort_));
+    }
+    callers_.erase(caller.place);
+  }
+
+  void refuse(Caller& caller, const std::string& why) {
+    ++stats_.refused;
+    stats_.last_refusal = caller.from.text() + ": " + why;
+    callers_.erase(caller.place);
+  }
+
+  /// A channel that started is handed out even if it has ended since, as it may hold messages.
+  void sort_pending() {
+    for (auto at = pending_.begin(); at != pending_.end();) {
+      const auto link = at++;
+      if ((*link)->started()) {
+        ready_.splice(ready_.end(), pending_, link);
+      } else if ((*link)->ended()) {
+        ++stats_.refused;
+        stats_.last_refusal = (*link)->ending().reason;
+        pending_.erase(link);
+      }
+    }
+  }
+
+  void close() noexcept {
+    doors_.clear();
+    callers_.clear();
+    pending_.clear();
+    ready_.clear();
+  }
+
+  Engine& engine_;
+  std::string address_;
+  ListenerStats stats_;
+  Task sort_{Callback<>::to<&Gate::sort_pending>(this)};
+  Task eviction_{Callback<>::to<&Gate::close>(this)};
+  std::list<std::unique_ptr<Link>> pending_;
+  std::list<std::unique_ptr<Link>> ready_;
+  std::list<Caller> callers_;
+  std::list<Door> doors_;
+};
+
+}  // namespace headrace::detail

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <string>
+
+#include "headrace/core/bytes.hpp"
+#include "headrace/core/error.hpp"
+#include "headrace/core/random.hpp"
+
+// What crosses a set-up socket: a `Hello` each way, and then notes.
+namespace headrace::detail {
+
+inline constexpr std::uint16_t wire_version = 1;
+
+/// Starts every TCP connection to a listener. The magic and the version keep their places for good.
+struct Hello {
+  enum class Kind : std::uint16_t {
+    /// A set-up socket of the channel with this secret.
+    path = 1,
+    /// The connection is the rail with this serial, of the channel with this secret.
+    rail,
+    /// The listener's answer. The secret names its node.
+    welcome,
+  };
+
+  std::array<char, 8> magic{'h', 'e', 'a', 'd', 'r', 'a', 'c', 'e'};
+  std::uint16_t version = wire_version;
+  Kind kind = Kind::path;
+  std::uint32_t serial = 0;
+  Secret secret{};
+};
+
+/// Judges the start of a hello, so that a stranger is known by its first wrong byte.
+inline Failure check_hello(ConstBytes start) {
+  const Hello ours;
+  if (!start.empty() &&
+      std::memcmp(start.data(), ours.magic.data(), std::min(start.size(), ours.magic.size())) != 0) {
+    return {Errc::not_headrace, "it does not speak the headrace protocol"};
+  }
+  if (start.size() < offsetof(Hello, kind)) return {};
+  const auto version = load<std::uint16_t>(&start[offsetof(Hello, version)]);
+  if (version == wire_version) return {};
+  return {Errc::version_mismatch, "it speaks wire version " + std::to_string(version) +
+                                      " and this end version " + std::to_string(wire_version) +
+                                      "; use the same release at both ends"};
+}
+
+/// Followed by `length` bytes of text.
+struct Note {
+  enum class Type : std::uint8_t {
+    /// Both ends, first. The words are `Terms`; the text lists the usable transports.
+    terms = 1,
+    /// Dialler: prepare this rail, of the transport in the text.
+    dial,
+    /// Acceptor: the text is what the transport needs to reach the rail.
+    offer,
+    /// Acceptor: its end of the rail is connected.
+    rail_up,
+    /// Either: the rail cannot be had, and the text says why.
+    rail_down,
+    /// Dialler: the rail is in service.
+    use,
+    /// Dialler: the channel is open.
+    start,
+    /// Either, last: the code and the text say why, and the first word counts the messages that arrived.
+    bye,
+  };
+
+  static constexpr std::size_t max_text = 1024;
+
+  Type type = Type::terms;
+  std::uint8_t code = 0;
+  std::uint16_t length = 0;
+  std::uint32_t serial = 0;
+  std::array<std::uint64_t, 2> words{};
+};
+
+}  // namespace headrace::detail

@@ -1,0 +1,186 @@
+#pragma once
+
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "headrace/channel/engine/engine.hpp"
+#include "headrace/channel/setup/notes.hpp"
+#include "headrace/channel/setup/target.hpp"
+#include "headrace/core/fifo.hpp"
+#include "headrace/core/socket.hpp"
+
+namespace headrace::detail {
+
+/// The set-up socket to one address of the peer. It stays open and all but silent, so that the kernel's
+/// verdict on it tells whether the peer is there.
+class Path {
+ public:
+  enum class State : std::uint8_t { idle, connecting, greeting, open, ended };
+
+  struct Received {
+    Note note;
+    std::string text;
+  };
+
+  /// `service` is scheduled whenever there is news.
+  Path(Engine& engine, Task& service, Target to)
+      : target{std::move(to)}, engine_{engine}, service_{service} {}
+
+  Target target;
+  SocketAddress local;
+  SocketAddress remote;
+  /// The identity in the listener's welcome.
+  Secret peer{};
+  /// Why it ended.
+  Failure failure;
+  /// The session's marks: the peer's terms have come, and rails have been dialled here.
+  bool has_terms = false;
+  bool has_rails = false;
+
+  [[nodiscard]] State state() const noexcept { return state_; }
+
+  void dial(const Secret& secret) {
+    out_.append(bytes_of(Hello{.secret = secret}));
+    state_ = State::connecting;
+    try_next_route();
+  }
+
+  /// Takes a socket whose hello the listener has read.
+  void accept(Fd socket) {
+    socket_ = std::move(socket);
+    out_.append(bytes_of(Hello{.kind = Hello::Kind::welcome, .secret = engine_.identity}));
+    connected(State::open);
+  }
+
+  void send(Note note, std::string_view text = {}) {
+    if (state_ == State::ended) return;
+    text = text.substr(0, Note::max_text);
+    note.length = static_cast<std::uint16_t>(text.size());
+    out_.append(bytes_of(note));
+    out_.append(std::as_bytes(std::span{text}));
+    if (state_ > State::connecting) write();
+  }
+
+  /// Notes that came before the end can still be taken after it.
+  std::optional<Received> take() {
+    if (!greeted_ || in_.size() < sizeof(Note)) return std::nullopt;
+    const auto note = load<Note>(in_.content().data());
+    if (note.length > Note::max_text) {
+      in_.clear();
+      end(bad_record("a note that is too long"));
+    }
+    if (in_.size() < sizeof note + note.length) return std::nullopt;
+    Received received{note, {reinterpret_cast<const char*>(in_.content().data()) + sizeof note, note.length}};
+    in_.consume(sizeof note + note.length);
+    return received;
+  }
+
+  void end(Failure why) {
+    if (std::exchange(state_, State::ended) != State::ended) failure = std::move(why);
+    watch_.stop();
+    socket_.reset();
+    engine_.schedule(service_);
+  }
+
+ private:
+  static constexpr std::size_t read_size = 4 * kib;
+
+  void try_next_route() {
+    watch_.stop();
+    while (next_route_ < target.routes.size()) {
+      const Target::Route& route = target.routes[next_route_++];
+      try {
+        socket_ = dial_tcp(remote = route.remote, route.local);
+        return watch_.set(socket_.get(), EPOLLOUT);
+      } catch (const Error& error) {
+        failure = Failure{error};
+      }
+    }
+    end(failure);
+  }
+
+  void connected(State state) {
+    state_ = state;
+    greeted_ = state == State::open;
+    local = local_address(socket_);
+    if (!remote) remote = remote_address(socket_);
+    watch_host(socket_, engine_.options.host_timeout);
+    write();
+  }
+
+  void on_events(std::uint32_t events) {
+    engine_.schedule(service_);
+    if (state_ == State::connecting) {
+      const int number = pending_error(socket_);
+      if (number == 0) return connected(State::greeting);
+      failure = Failure{system_failure("cannot connect to " + remote.text(), number)};
+      if (number == ECONNREFUSED) failure.reason += "; nothing listens there";
+      return try_next_route();
+    }
+    if ((events & ~std::uint32_t{EPOLLOUT}) != 0) read();
+    if (state_ != State::ended && (events & EPOLLOUT) != 0) write();
+  }
+
+  void read() {
+    const ssize_t count = ::recv(socket_.get(), in_.reserve(read_size), read_size, MSG_DONTWAIT);
+    if (count <= 0) {
+      if (count == 0 || !would_block(errno)) broke(count == 0 ? 0 : errno);
+      return;
+    }
+    in_.commit(static_cast<std::size_t>(count));
+    if (greeted_) return;
+    if (Failure wrong = check_hello(in_.content())) return end(std::move(wrong));
+    if (in_.size() < sizeof(Hello)) return;
+    const auto welcome = load<Hello>(in_.content().data());
+    if (welcome.kind != Hello::Kind::welcome)
+      return end({Errc::not_headrace, "it is not a headrace listener"});
+    peer = welcome.secret;
+    in_.consume(sizeof welcome);
+    greeted_ = true;
+    state_ = State::open;
+  }
+
+  void write() {
+    const ssize_t count =
+        out_.empty() ? 0
+                     : ::send(socket_.get(), out_.content().data(), out_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (count >= 0) {
+      out_.consume(static_cast<std::size_t>(count));
+    } else if (errno == EPIPE || errno == ECONNRESET) {
+      out_.clear();  // reading finds the end, after the peer's last notes
+    } else if (!would_block(errno)) {
+      return broke(errno);
+    }
+    if (out_.size() > 256 * kib)
+      return end({Errc::protocol_violation, "the peer does not read its set-up socket"});
+    try {
+      watch_.set(socket_.get(), EPOLLIN | (out_.empty() ? 0U : EPOLLOUT));
+    } catch (const Error& error) {
+      end(Failure{error});
+    }
+  }
+
+  void broke(int number) {
+    if (number == 0 || number == ECONNRESET || number == EPIPE)
+      return end({Errc::peer_lost, "it closed the connection"});
+    end({Errc::host_lost, "its host did not answer within " + format_duration(engine_.options.host_timeout) +
+                              " (" + system_code(number).message() + ")"});
+  }
+
+  Engine& engine_;
+  Task& service_;
+  State state_ = State::idle;
+  bool greeted_ = false;
+  std::size_t next_route_ = 0;
+  Fd socket_;
+  Watch watch_{engine_.poller(), Callback<std::uint32_t>::to<&Path::on_events>(this)};
+  ByteQueue in_;
+  ByteQueue out_;
+};
+
+}  // namespace headrace::detail

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "headrace/channel/engine/engine_ref.hpp"
+#include "headrace/channel/link.hpp"
+
+namespace headrace {
+
+class Channel;
+class Window;
+
+/// What the peer may do to a window.
+enum class Access : std::uint8_t { read = 1, write = 2, read_write = 3 };
+
+/// Names a window to the peer, on the channel that exposed it and no other. It holds no address.
+class WindowToken {
+ public:
+  using Bytes = std::array<std::byte, 16>;
+
+  WindowToken() = default;
+
+  /// The window's length.
+  [[nodiscard]] std::uint64_t size() const noexcept { return size_; }
+
+  [[nodiscard]] Bytes to_bytes() const noexcept { return std::bit_cast<Bytes>(*this); }
+
+  /// Throws `Errc::bad_size` unless `bytes` has the length that `to_bytes` gives.
+  static WindowToken from_bytes(std::span<const std::byte> bytes) {
+    if (bytes.size() == sizeof(Bytes)) return detail::load<WindowToken>(bytes.data());
+    throw Error{Errc::bad_size, "a window token is 16 bytes long, not " + std::to_string(bytes.size())};
+  }
+
+  friend bool operator==(const WindowToken&, const WindowToken&) noexcept = default;
+
+ private:
+  friend Channel;
+
+  WindowToken(std::uint64_t key, std::uint64_t size) noexcept : key_{key}, size_{size} {}
+
+  std::uint64_t key_ = 0;
+  std::uint64_t size_ = 0;
+};
+
+/// Memory that the peer may read or write while this end polls. It keeps its buffer alive.
+class [[nodiscard]] Window {
+ public:
+  Window() = default;
+  Window(Window&&) noexcept = default;
+
+  Window& operator=(Window&& other) noexcept {
+    if (this != &other) {
+      revoke();
+      exposure_ = std::move(other.exposure_);
+      token_ = other.token_;
+    }
+    return *this;
+  }
+
+  ~Window() { revoke(); }
+
+  [[nodiscard]] WindowToken token() const noexcept { return token_; }
+
+  /// After this, nothing touches the memory. Transfers in progress get `Options::cancel_grace` to
+  /// finish, and then the channel aborts.
+  void revoke() noexcept {
+    detail::Exposure* const exposure = exposure_.get();
+    if (exposure != nullptr && exposure->link != nullptr) exposure->link->revoke(*exposure);
+    exposure_ = {};
+  }
+
+ private:
+  friend Channel;
+
+  Window(detail::Owned<detail::Exposure> exposure, WindowToken token) noexcept
+      : exposure_{std::move(exposure)}, token_{token} {}
+
+  detail::Owned<detail::Exposure> exposure_;
+  WindowToken token_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,169 @@
+#pragma once
+
+#include <arpa/inet.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "headrace/core/error.hpp"
+#include "headrace/core/text.hpp"
+
+namespace headrace::detail {
+
+/// An IPv4 or IPv6 address with a port, or nothing.
+class SocketAddress {
+ public:
+  SocketAddress() = default;
+
+  /// An IPv4 address in IPv6 clothing, as a dual-stack listener reports it, becomes plain IPv4.
+  explicit SocketAddress(const sockaddr* address) noexcept {
+    if (address->sa_family == AF_INET) std::memcpy(&as_.v4, address, sizeof as_.v4);
+    if (address->sa_family != AF_INET6) return;
+    sockaddr_in6 six{};
+    std::memcpy(&six, address, sizeof six);
+    if (IN6_IS_ADDR_V4MAPPED(&six.sin6_addr)) {
+      as_.v4.sin_family = AF_INET;
+      as_.v4.sin_port = six.sin6_port;
+      std::memcpy(&as_.v4.sin_addr, &six.sin6_addr.s6_addr[12], sizeof as_.v4.sin_addr);
+    } else {
+      as_.v6 = six;
+    }
+  }
+
+  explicit operator bool() const noexcept { return family() != AF_UNSPEC; }
+  [[nodiscard]] int family() const noexcept { return as_.any.sa_family; }
+  [[nodiscard]] const sockaddr* get() const noexcept { return &as_.any; }
+  [[nodiscard]] socklen_t size() const noexcept { return six() ? sizeof as_.v6 : sizeof as_.v4; }
+  [[nodiscard]] std::uint16_t port() const noexcept {
+    return ntohs(six() ? as_.v6.sin6_port : as_.v4.sin_port);
+  }
+
+  [[nodiscard]] SocketAddress with_port(std::uint16_t port) const noexcept {
+    SocketAddress copy = *this;
+    (six() ? copy.as_.v6.sin6_port : copy.as_.v4.sin_port) = htons(port);
+    return copy;
+  }
+
+  [[nodiscard]] bool loopback() const noexcept {
+    return six() ? IN6_IS_ADDR_LOOPBACK(&as_.v6.sin6_addr) : ntohl(as_.v4.sin_addr.s_addr) >> 24 == 127;
+  }
+
+  [[nodiscard]] std::string host() const {
+    std::array<char, NI_MAXHOST> text{};
+    ::getnameinfo(get(), size(), text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+    return text.data();
+  }
+
+  [[nodiscard]] std::string text() const {
+    return (six() ? "[" + host() + "]" : host()) + ":" + std::to_string(port());
+  }
+
+ private:
+  [[nodiscard]] bool six() const noexcept { return family() == AF_INET6; }
+
+  union {
+    sockaddr_in6 v6;
+    sockaddr_in v4;
+    sockaddr any;
+  } as_{};
+};
+
+/// One address as the user named it.
+struct Endpoint {
+  std::string host;
+  std::uint16_t port = 0;
+
+  [[nodiscard]] std::string text() const {
+    return (host.find(':') == std::string::npos ? host : "[" + host + "]") + ":" + std::to_string(port);
+  }
+};
+
+inline constexpr std::size_t max_addresses = 16;
+
+inline std::string_view without_brackets(std::string_view host) noexcept {
+  const bool bracketed = host.size() >= 2 && host.front() == '[' && host.back() == ']';
+  return bracketed ? trim(host.substr(1, host.size() - 2)) : host;
+}
+
+inline Endpoint parse_endpoint(std::string_view text) {
+  const auto refuse = [&](const char* why) {
+    return Error{Errc::bad_address, "the address " + in_quotes(text) + " " + why +
+                                        "; write it like 127.0.0.1:7000, node7:7000 or [::1]:7000"};
+  };
+  if (text.find("://") != std::string_view::npos)
+    throw refuse("has a scheme, and the node's type picks the transport");
+  const std::size_t colon = text.rfind(':');
+  if (colon == std::string_view::npos || text.back() == ']') throw refuse("has no port");
+
+  const std::string_view typed_host = trim(text.substr(0, colon));
+  const std::string_view host = without_brackets(typed_host);
+  if (host.empty()) throw refuse("has no host");
+  if (host.find_first_of("[]/ \t") != std::string_view::npos || printable(host) != host) {
+    throw refuse("has a stray character in its host");
+  }
+  if (host == typed_host && host.find(':') != std::string_view::npos) {
+    throw refuse("has more than one colon, and an IPv6 address needs brackets");
+  }
+
+  const std::string_view digits = trim(text.substr(colon + 1));
+  std::uint16_t port = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), port);
+  if (error != std::errc{} || end != digits.data() + digits.size())
+    throw refuse("needs a port from 0 to 65535");
+  return {std::string{host}, port};
+}
+
+/// Reads "host:port[,host:port]".
+inline std::vector<Endpoint> parse_endpoints(std::string_view list) {
+  std::vector<Endpoint> endpoints;
+  for (const std::string_view part : split_list(list)) {
+    if (part.empty())
+      throw Error{Errc::bad_address, "an address is missing in " + in_quotes(list) + "; write host:port"};
+    endpoints.push_back(parse_endpoint(part));
+  }
+  if (endpoints.size() > max_addresses) {
+    throw Error{Errc::bad_address, "a list holds at most " + std::to_string(max_addresses) + " addresses"};
+  }
+  return endpoints;
+}
+
+/// Every address of the host, in the resolver's order. Blocks while a name is looked up.
+inline std::vector<SocketAddress> resolve(const Endpoint& endpoint) {
+  const std::string& host = endpoint.host;
+  // The resolver would take "10.1" for 10.0.0.1, and "010.0.0.1" for 8.0.0.1.
+  in6_addr parsed{};
+  const bool dotted = host.find_first_not_of("0123456789.") == std::string::npos;
+  const bool colons = host.find(':') != std::string::npos;
+  if ((dotted || colons) &&
+      ::inet_pton(dotted ? AF_INET : AF_INET6, host.substr(0, host.find('%')).c_str(), &parsed) != 1) {
+    throw Error{Errc::bad_address,
+                in_quotes(host) + " is not a valid " + (dotted ? "IPv4" : "IPv6") + " address"};
+  }
+
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  if (const int code = ::getaddrinfo(host.c_str(), nullptr, &hints, &found); code != 0) {
+    throw Error{Errc::unknown_host, "cannot find the host " + in_quotes(host) + ": " + ::gai_strerror(code)};
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner{found, &::freeaddrinfo};
+  std::vector<SocketAddress> addresses;
+  for (const addrinfo* at = found; at != nullptr; at = at->ai_next) {
+    const SocketAddress address = SocketAddress{at->ai_addr}.with_port(endpoint.port);
+    const auto same = [&](const SocketAddress& other) { return other.text() == address.text(); };
+    if (std::none_of(addresses.begin(), addresses.end(), same)) addresses.push_back(address);
+  }
+  return addresses;
+}
+
+}  // namespace headrace::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <type_traits>
+
+namespace headrace::detail {
+
+static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
+
+using Bytes = std::span<std::byte>;
+using ConstBytes = std::span<const std::byte>;
+
+/// A type whose object representation can go on the wire: it has no padding to leak.
+template <class T>
+concept WireValue = std::has_unique_object_representations_v<T>;
+
+template <WireValue T>
+ConstBytes bytes_of(const T& value) noexcept {
+  return std::as_bytes(std::span{&value, 1});
+}
+
+template <WireValue T>
+T load(const std::byte* from) noexcept {
+  T value;
+  std::memcpy(static_cast<void*>(&value), from, sizeof value);
+  return value;
+}
+
+template <WireValue T>
+void store(std::byte* to, const T& value) noexcept {
+  std::memcpy(to, &value, sizeof value);
+}
+
+/// `memcpy` that takes null with a size of zero, and makes no call for the shortest messages.
+inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+  if (size >= 8 && size <= 16) {
+    std::memcpy(to, from, 8);
+    std::memcpy(to + size - 8, from + size - 8, 8);
+  } else if (size != 0) {
+    std::memcpy(to, from, size);
+  }
+}
+
+}  // namespace headrace::detail

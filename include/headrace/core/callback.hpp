@@ -1,0 +1,25 @@
+#pragma once
+
+namespace headrace::detail {
+
+/// A member function bound to its object, which must outlive it.
+template <class... Arguments>
+class Callback {
+ public:
+  template <auto Method, class Owner>
+  static Callback to(Owner* owner) noexcept {
+    return {owner,
+            [](void* self, Arguments... arguments) { (static_cast<Owner*>(self)->*Method)(arguments...); }};
+  }
+
+  /// The call may destroy this callback.
+  void operator()(Arguments... arguments) const { call_(owner_, arguments...); }
+
+ private:
+  Callback(void* owner, void (*call)(void*, Arguments...)) noexcept : owner_{owner}, call_{call} {}
+
+  void* owner_;
+  void (*call_)(void*, Arguments...);
+};
+
+}  // namespace headrace::detail

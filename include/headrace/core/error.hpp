@@ -1,0 +1,151 @@
+#pragma once
+
+#include <cerrno>
+#include <stdexcept>
+#include <string>
+#include <system_error>
+#include <utility>
+
+namespace headrace {
+
+/// The library's own error codes. Some cross the wire, so new ones go at the end.
+enum class Errc {
+  timed_out = 1,
+  interrupted,
+  cancelled,
+  withdrawn,
+  closed,
+  aborted,
+  peer_lost,
+  host_lost,
+  handshake_timeout,
+  not_headrace,
+  version_mismatch,
+  no_transport,
+  protocol_violation,
+  short_buffer,
+  pool_exhausted,
+  too_many_announcements,
+  stale_window,
+  out_of_range,
+  access_denied,
+  bad_address,
+  unknown_host,
+  bad_size,
+  bad_option,
+  untrusted_network,
+  memlock_limit,
+  forked,
+  invalid_handle,
+};
+
+}  // namespace headrace
+
+template <>
+struct std::is_error_code_enum<headrace::Errc> : std::true_type {};
+
+namespace headrace {
+namespace detail {
+
+inline const char* describe(Errc code) noexcept {
+  switch (code) {
+    case Errc::timed_out: return "the wait timed out";
+    case Errc::interrupted: return "the wait was interrupted by wake()";
+    case Errc::cancelled: return "the request was cancelled";
+    case Errc::withdrawn: return "the peer cancelled the send that this receive had matched";
+    case Errc::closed: return "the channel is closed";
+    case Errc::aborted: return "the channel was aborted";
+    case Errc::peer_lost: return "the peer exited or its connection broke";
+    case Errc::host_lost: return "the peer's host stopped answering";
+    case Errc::handshake_timeout: return "the handshake timed out";
+    case Errc::not_headrace: return "the other end does not speak the headrace protocol";
+    case Errc::version_mismatch: return "the other end speaks another version of the protocol";
+    case Errc::no_transport: return "no usable transport";
+    case Errc::protocol_violation: return "the peer broke the protocol";
+    case Errc::short_buffer: return "the buffer is too short for the message";
+    case Errc::pool_exhausted: return "the pool has no room: its leases are all still held";
+    case Errc::too_many_announcements:
+      return "too many transfers wait for the peer: its max_announcements is reached";
+    case Errc::stale_window: return "the window is revoked or belongs to another channel";
+    case Errc::out_of_range: return "the range passes the end of the memory";
+    case Errc::access_denied: return "the window does not allow this access";
+    case Errc::bad_address: return "malformed address";
+    case Errc::unknown_host: return "unknown host";
+    case Errc::bad_size: return "malformed size";
+    case Errc::bad_option: return "invalid option";
+    case Errc::untrusted_network: return "listening beyond loopback needs Options::trust_network";
+    case Errc::memlock_limit: return "the limit on locked memory is reached";
+    case Errc::forked: return "the object was inherited through fork and is inert";
+    case Errc::invalid_handle: return "the object is empty or moved from, or its node is gone";
+  }
+  return "unknown error";
+}
+
+class ErrorCategory final : public std::error_category {
+ public:
+  [[nodiscard]] const char* name() const noexcept override { return "headrace"; }
+  [[nodiscard]] std::string message(int code) const override { return describe(static_cast<Errc>(code)); }
+  [[nodiscard]] std::error_condition default_error_condition(int code) const noexcept override {
+    switch (static_cast<Errc>(code)) {
+      case Errc::timed_out:
+      case Errc::handshake_timeout: return std::errc::timed_out;
+      case Errc::interrupted: return std::errc::interrupted;
+      case Errc::cancelled: return std::errc::operation_canceled;
+      default: return {code, *this};
+    }
+  }
+};
+
+// Constant-initialised, so that making a code costs no guard check.
+inline constinit const ErrorCategory error_category{};
+
+/// Success, without the call into the standard library that `std::error_code{}` makes.
+inline std::error_code no_error() noexcept {
+  static const std::error_code none;
+  return none;
+}
+
+inline std::error_code system_code(int number) noexcept { return {number, std::generic_category()}; }
+
+}  // namespace detail
+
+inline std::error_code make_error_code(Errc code) noexcept {
+  return {static_cast<int>(code), detail::error_category};
+}
+
+/// Thrown by local set-up. `what()` names the cause and, where there is one, the remedy.
+class Error : public std::system_error {
+ public:
+  Error(std::error_code code, const std::string& text) : std::system_error{code}, text_{text} {}
+  Error(Errc code, const std::string& text) : Error{make_error_code(code), text} {}
+  explicit Error(Errc code) : Error{code, detail::describe(code)} {}
+
+  [[nodiscard]] const char* what() const noexcept override { return text_.what(); }
+
+ private:
+  std::runtime_error text_;  // copies without throwing, as an exception must
+};
+
+namespace detail {
+
+/// An `Error` for a failed system call: "`doing`: the system's words".
+inline Error system_failure(const std::string& doing, int number = errno) {
+  std::string text = doing + ": " + system_code(number).message();
+  if (number == EMFILE) text += "; raise the limit with `ulimit -n`";
+  return {system_code(number), text};
+}
+
+/// Why something ended, as a code and in words.
+struct Failure {
+  std::error_code code;
+  std::string reason;
+
+  Failure() = default;
+  Failure(std::error_code code, std::string reason) : code{code}, reason{std::move(reason)} {}
+  Failure(Errc code, std::string reason) : Failure{make_error_code(code), std::move(reason)} {}
+  explicit Failure(const Error& error) : Failure{error.code(), error.what()} {}
+  explicit operator bool() const noexcept { return static_cast<bool>(code); }
+};
+
+}  // namespace detail
+}  // namespace headrace

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "headrace/core/error.hpp"
+
+namespace headrace {
+
+enum class TcpIo : std::uint8_t { automatic, io_uring, epoll };
+enum class ZeroCopy : std::uint8_t { automatic, always, never };
+
+// Every field has an initialiser, so that designated initialisers may leave any out without a warning.
+// NOLINTBEGIN(readability-redundant-member-init)
+
+struct TcpOptions {
+  /// `automatic` uses io_uring where it is allowed, and epoll elsewhere.
+  TcpIo io = TcpIo::automatic;
+  /// `automatic` uses SEND_ZC off loopback, for as long as the kernel does not copy.
+  ZeroCopy zero_copy = ZeroCopy::automatic;
+};
+
+struct Options {
+  /// Allows listening beyond loopback. Whoever can reach the port can then connect.
+  bool trust_network = false;
+  /// The host address that outgoing connections leave from, or one for each dialled address.
+  std::string local_address{};
+  std::chrono::nanoseconds handshake_timeout = std::chrono::seconds{10};
+  /// A host that is silent on every address for this long is lost.
+  std::chrono::nanoseconds host_timeout = std::chrono::seconds{10};
+  /// How long a cancel lets a begun transfer run before the channel aborts.
+  std::chrono::nanoseconds cancel_grace = std::chrono::milliseconds{200};
+  /// How long a wait polls before it sleeps.
+  std::chrono::nanoseconds spin = std::chrono::microseconds{200};
+  /// Memory, per channel, for small messages that arrive before their receive.
+  std::size_t unread_bytes = std::size_t{4} << 20;
+  /// How many of a peer's sends may wait for a receive, together with its reads and writes in progress.
+  std::uint32_t max_announcements = 65536;
+  TcpOptions tcp{};
+};
+
+// NOLINTEND(readability-redundant-member-init)
+
+namespace detail {
+
+inline void check_options(const Options& options) {
+  using std::chrono::seconds;
+  const auto require = [](bool holds, const char* rule) {
+    if (!holds) throw Error{Errc::bad_option, std::string{"Options::"} + rule};
+  };
+  require(options.handshake_timeout > seconds{0}, "handshake_timeout must be above zero");
+  require(options.host_timeout >= seconds{2},
+          "host_timeout must be at least 2 s: the kernel probes once a second");
+  require(options.cancel_grace >= seconds{0}, "cancel_grace must not be negative");
+  require(options.spin >= seconds{0}, "spin must not be negative");
+  require(options.max_announcements > 0, "max_announcements must be at least 1");
+}
+
+}  // namespace detail
+}  // namespace headrace

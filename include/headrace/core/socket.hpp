@@ -1,0 +1,102 @@
+#pragma once
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <string>
+
+#include "headrace/core/address.hpp"
+#include "headrace/core/error.hpp"
+#include "headrace/core/fd.hpp"
+#include "headrace/core/time.hpp"
+
+namespace headrace::detail {
+
+inline bool would_block(int number) noexcept { return number == EAGAIN || number == EINTR; }
+
+template <class T>
+bool set_option(const Fd& socket, int level, int name, const T& value) noexcept {
+  return ::setsockopt(socket.get(), level, name, &value, sizeof value) == 0;
+}
+
+inline Fd open_socket(int family, int type) {
+  Fd socket = Fd::open([&] { return ::socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  if (!socket) throw system_failure("cannot open a socket");
+  return socket;
+}
+
+/// Empty, with `errno` set, when there is none to take.
+inline Fd accept_socket(const Fd& listener) {
+  return Fd::open([&] { return ::accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
+}
+
+inline SocketAddress address_from(int (*query)(int, sockaddr*, socklen_t*), const Fd& socket) noexcept {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+  query(socket.get(), reinterpret_cast<sockaddr*>(&storage), &size);
+  return SocketAddress{reinterpret_cast<sockaddr*>(&storage)};
+}
+
+inline SocketAddress local_address(const Fd& socket) noexcept { return address_from(&::getsockname, socket); }
+inline SocketAddress remote_address(const Fd& socket) noexcept {
+  return address_from(&::getpeername, socket);
+}
+
+/// Starts to connect, from `local` unless that is empty. The socket turns writable with the outcome.
+inline Fd dial_tcp(const SocketAddress& remote, const SocketAddress& local) {
+  Fd socket = open_socket(remote.family(), SOCK_STREAM);
+  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  if (local) {
+    set_option(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
+    const SocketAddress from = local.with_port(0);
+    if (::bind(socket.get(), from.get(), from.size()) != 0) {
+      const int number = errno;
+      throw system_failure("cannot leave from the local address " + local.host(), number);
+    }
+  }
+  if (::connect(socket.get(), remote.get(), remote.size()) != 0 && errno != EINPROGRESS) {
+    const int number = errno;
+    throw system_failure("cannot connect to " + remote.text(), number);
+  }
+  return socket;
+}
+
+inline Fd listen_tcp(const SocketAddress& address) {
+  Fd socket = open_socket(address.family(), SOCK_STREAM);
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);  // accepted sockets inherit it
+  if (::bind(socket.get(), address.get(), address.size()) == 0 && ::listen(socket.get(), SOMAXCONN) == 0) {
+    return socket;
+  }
+  const int number = errno;
+  std::string text = "cannot listen on " + address.text() + ": " + system_code(number).message();
+  if (number == EADDRINUSE) text += "; stop the program that has the port, or use port 0 for a free one";
+  if (number == EADDRNOTAVAIL) text += "; name an address that this host has";
+  if (number == EACCES) text += "; use a port above 1023";
+  throw Error{system_code(number), text};
+}
+
+/// Makes the kernel fail the socket once the other host has been silent for `timeout`. The other
+/// kernel answers the probes, so a peer that is only stopped or busy stays alive.
+inline void watch_host(const Fd& socket, Duration timeout) noexcept {
+  using std::chrono::duration_cast;
+  const auto limit = duration_cast<std::chrono::seconds>(std::min<Duration>(timeout, std::chrono::hours{24}));
+  const int seconds = static_cast<int>(limit.count());
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, std::clamp(seconds / 3, 1, 30000));
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  // The kernel looks at this only when a probe is due, and its timers run late.
+  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, std::max(seconds - 1, 1) * 1000);
+}
+
+inline int pending_error(const Fd& socket) noexcept {
+  int number = 0;
+  socklen_t size = sizeof number;
+  return ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &number, &size) == 0 ? number : errno;
+}
+
+}  // namespace headrace::detail

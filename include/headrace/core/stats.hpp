@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+namespace headrace {
+
+enum class ChannelState : std::uint8_t { connecting, open, closing, closed, failed };
+
+struct RailStats {
+  std::string transport;
+  /// The peer's address on this rail.
+  std::string address;
+  /// How the rail runs, in words.
+  std::string detail;
+  std::uint64_t bytes_sent = 0;
+  std::uint64_t bytes_received = 0;
+};
+
+/// A faster path that is not in use, and why.
+struct Fallback {
+  std::string what;
+  std::string reason;
+};
+
+/// A snapshot of one end of a channel. Byte counts are of payload.
+struct Stats {
+  std::string peer;
+  ChannelState state = ChannelState::connecting;
+  std::error_code error;
+  std::string reason;
+  std::uint64_t messages_sent = 0;
+  std::uint64_t messages_received = 0;
+  std::uint64_t bytes_sent = 0;
+  std::uint64_t bytes_received = 0;
+  /// Copied by a CPU at this end, counted once per copy. The kernel's socket copies count.
+  std::uint64_t bytes_copied = 0;
+  /// The part of `bytes_copied` that went through a buffer of the library's.
+  std::uint64_t bytes_staged = 0;
+  std::vector<RailStats> rails;
+  std::vector<Fallback> fallbacks;
+};
+
+struct ListenerStats {
+  std::uint64_t accepted = 0;
+  /// Strangers and failed handshakes.
+  std::uint64_t refused = 0;
+  std::string last_refusal;
+};
+
+struct TransportReport {
+  std::string name;
+  bool usable = false;
+  /// How the transport runs here, or why it cannot.
+  std::string detail;
+};
+
+namespace detail {
+
+/// Several rails may give the same reason.
+inline void add_fallback(std::vector<Fallback>& list, Fallback added) {
+  for (const Fallback& known : list) {
+    if (known.what == added.what && known.reason == added.reason) return;
+  }
+  list.push_back(std::move(added));
+}
+
+}  // namespace detail
+}  // namespace headrace

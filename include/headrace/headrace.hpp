@@ -1,0 +1,5 @@
+#pragma once
+
+// Nodes, channels and memory. Add the header of each transport that the node names.
+#include "headrace/channel/node.hpp"
+#include "headrace/core/size.hpp"

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <utility>
+
+#include "headrace/core/bytes.hpp"
+#include "headrace/memory/region.hpp"
+
+namespace headrace::detail {
+
+/// What a `Buffer` points to: part of a region, shared by the buffer and its requests. Any thread.
+struct Block {
+  std::atomic<std::size_t> references{0};
+  Bytes bytes;
+  Region* region = nullptr;
+  /// Runs when the last reference goes.
+  void (*dispose)(Block&) noexcept = nullptr;
+};
+
+/// A counted reference to a block, or to none.
+class BlockRef {
+ public:
+  BlockRef() = default;
+  explicit BlockRef(Block* block) noexcept : block_{block} {
+    if (block_ != nullptr) block_->references.fetch_add(1, std::memory_order_relaxed);
+  }
+  BlockRef(BlockRef&& other) noexcept : block_{std::exchange(other.block_, nullptr)} {}
+  BlockRef& operator=(BlockRef other) noexcept {
+    std::swap(block_, other.block_);
+    return *this;
+  }
+  ~BlockRef() {
+    if (block_ != nullptr && block_->references.fetch_sub(1, std::memory_order_acq_rel) == 1) {
+      block_->dispose(*block_);
+    }
+  }
+
+  [[nodiscard]] Block* get() const noexcept { return block_; }
+  explicit operator bool() const noexcept { return block_ != nullptr; }
+
+ private:
+  Block* block_ = nullptr;
+};
+
+/// A block that is all of its region, and owns it.
+inline BlockRef whole_block(std::unique_ptr<Region> region) {
+  auto* const block = new Block;
+  block->bytes = region->bytes();
+  block->region = region.release();
+  block->dispose = [](Block& self) noexcept {
+    delete self.region;
+    delete &self;
+  };
+  return BlockRef{block};
+}
+
+/// Contiguous memory as the insides see it. `block` is null for a raw span.
+struct Piece {
+  std::byte* data = nullptr;
+  std::size_t size = 0;
+  Block* block = nullptr;
+
+  [[nodiscard]] Region* region() const noexcept { return block != nullptr ? block->region : nullptr; }
+};
+
+/// The one door through which the library's classes reach each other's insides.
+struct Inside {
+  template <class T, class... Arguments>
+  static T make(Arguments&&... arguments) {
+    return T{std::forward<Arguments>(arguments)...};
+  }
+
+  template <class T>
+  static auto& of(T& object) noexcept {
+    return object.inside_;
+  }
+};
+
+}  // namespace headrace::detail

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <span>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "headrace/core/error.hpp"
+#include "headrace/memory/block.hpp"
+#include "headrace/memory/kind.hpp"
+
+namespace headrace {
+
+class Buffer;
+
+namespace detail {
+
+/// `Slice` and `ConstSlice`.
+template <class Byte>
+class BasicSlice {
+  static constexpr bool read_only = std::is_const_v<Byte>;
+
+ public:
+  BasicSlice() = default;
+
+  /// Raw memory: a span, vector or array of bytes.
+  template <std::convertible_to<std::span<Byte>> Range>
+  BasicSlice(Range&& range) noexcept {
+    const std::span<Byte> bytes = std::forward<Range>(range);
+    inside_ = {const_cast<std::byte*>(bytes.data()), bytes.size(), nullptr};
+  }
+
+  BasicSlice(std::conditional_t<read_only, const Buffer&, Buffer&> buffer) noexcept;
+
+  template <class Other>
+    requires(read_only && !std::is_const_v<Other>)
+  BasicSlice(const BasicSlice<Other>& writable) noexcept : inside_{Inside::of(writable)} {}
+
+  [[nodiscard]] std::size_t size() const noexcept { return inside_.size; }
+  [[nodiscard]] std::span<Byte> bytes() const noexcept { return {inside_.data, inside_.size}; }
+
+ private:
+  friend Inside;
+  explicit BasicSlice(Piece piece) noexcept : inside_{piece} {}
+
+  Piece inside_;
+};
+
+}  // namespace detail
+
+/// A view of a buffer or of raw memory. Like a span it owns nothing, but a request made from it keeps
+/// its buffer alive.
+using Slice = detail::BasicSlice<std::byte>;
+using ConstSlice = detail::BasicSlice<const std::byte>;
+
+/// Owns memory from `allocate`, `adopt` or a pool. It may be moved to, and destroyed on, any thread.
+class Buffer {
+ public:
+  Buffer() = default;
+
+  [[nodiscard]] std::size_t size() const noexcept { return piece().size; }
+  [[nodiscard]] Memory memory() const noexcept {
+    return inside_ ? inside_.get()->region->memory() : Memory::host;
+  }
+
+  [[nodiscard]] std::span<std::byte> bytes() noexcept { return {piece().data, size()}; }
+  [[nodiscard]] std::span<const std::byte> bytes() const noexcept { return {piece().data, size()}; }
+
+  /// Throws `Errc::out_of_range` unless the range lies within the buffer.
+  [[nodiscard]] Slice slice(std::size_t offset, std::size_t length) {
+    return detail::Inside::make<Slice>(part(offset, length));
+  }
+  [[nodiscard]] ConstSlice slice(std::size_t offset, std::size_t length) const {
+    return detail::Inside::make<ConstSlice>(part(offset, length));
+  }
+  [[nodiscard]] Slice slice(std::size_t offset) { return slice(offset, rest(offset)); }
+  [[nodiscard]] ConstSlice slice(std::size_t offset) const { return slice(offset, rest(offset)); }
+
+ private:
+  friend detail::Inside;
+  template <class>
+  friend class detail::BasicSlice;
+
+  explicit Buffer(detail::BlockRef block) noexcept : inside_{std::move(block)} {}
+
+  [[nodiscard]] detail::Piece piece() const noexcept {
+    detail::Block* const block = inside_.get();
+    return block != nullptr ? detail::Piece{block->bytes.data(), block->bytes.size(), block}
+                            : detail::Piece{};
+  }
+
+  [[nodiscard]] std::size_t rest(std::size_t offset) const noexcept {
+    return offset < size() ? size() - offset : 0;
+  }
+
+  [[nodiscard]] detail::Piece part(std::size_t offset, std::size_t length) const {
+    const detail::Piece all = piece();
+    if (offset > all.size || length > all.size - offset) refuse(offset, length);
+    return {all.data + offset, length, all.block};
+  }
+
+  [[noreturn]] void refuse(std::size_t offset, std::size_t length) const {
+    throw Error{Errc::out_of_range, "a slice of " + std::to_string(length) + " bytes at offset " +
+                                        std::to_string(offset) + " passes the end of a buffer of " +
+                                        std::to_string(size()) + " bytes"};
+  }
+
+  detail::BlockRef inside_;
+};
+
+template <class Byte>
+detail::BasicSlice<Byte>::BasicSlice(std::conditional_t<read_only, const Buffer&, Buffer&> buffer) noexcept
+    : inside_{buffer.piece()} {}
+
+}  // namespace headrace

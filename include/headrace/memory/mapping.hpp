@@ -1,0 +1,117 @@
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "headrace/core/bytes.hpp"
+#include "headrace/core/error.hpp"
+#include "headrace/core/fd.hpp"
+#include "headrace/core/size.hpp"
+
+namespace headrace::detail {
+
+inline constexpr std::size_t huge_page = 2 * mib;
+
+inline std::size_t page_size() noexcept { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
+/// Owns mapped pages.
+class Mapping {
+ public:
+  Mapping() = default;
+  Mapping(Mapping&& other) noexcept : pages_{std::exchange(other.pages_, {})} {}
+  Mapping& operator=(Mapping other) noexcept {
+    std::swap(pages_, other.pages_);
+    return *this;
+  }
+  ~Mapping() { unmap(pages_); }
+
+  /// Empty, with `errno` set, on failure. `size` is in whole pages.
+  static Mapping map(std::size_t size, int protection, int flags, int fd) noexcept {
+    Mapping made;
+    void* const start = ::mmap(nullptr, size, protection, flags, fd, 0);
+    if (start != MAP_FAILED) made.pages_ = {static_cast<std::byte*>(start), size};
+    return made;
+  }
+
+  /// Private memory, from reserved huge pages if they fit exactly, else from transparent ones.
+  static Mapping anonymous(std::size_t size) {
+    constexpr int writable = PROT_READ | PROT_WRITE;
+    constexpr int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+    if (size % huge_page == 0) {
+      if (Mapping huge = map(size, writable, flags | MAP_HUGETLB | (21 << MAP_HUGE_SHIFT), -1)) return huge;
+    }
+    const std::size_t slack = size >= huge_page ? huge_page : 0;
+    Mapping made = map(size + slack, writable, flags, -1);
+    if (!made) throw system_failure("cannot allocate " + format_size(size), ENOMEM);
+    if (slack != 0) {
+      // The kernel can use a huge page only where the address is aligned to one.
+      const auto start = reinterpret_cast<std::uintptr_t>(made.data());
+      const std::size_t head = round_up(start, huge_page) - start;
+      unmap(made.pages_.first(head));
+      unmap(made.pages_.subspan(head + size));
+      made.pages_ = made.pages_.subspan(head, size);
+      ::madvise(made.data(), size, MADV_HUGEPAGE);
+    }
+    return made;
+  }
+
+  explicit operator bool() const noexcept { return !pages_.empty(); }
+  [[nodiscard]] std::byte* data() const noexcept { return pages_.data(); }
+  [[nodiscard]] Bytes bytes() const noexcept { return pages_; }
+
+ private:
+  static void unmap(Bytes pages) noexcept {
+    if (!pages.empty()) ::munmap(pages.data(), pages.size());
+  }
+
+  Bytes pages_;
+};
+
+/// Memory that other processes can map through `file`, but only to read: after the owner's mapping
+/// is made, the file is sealed against resizing and against any new way to write.
+struct SealedMemory {
+  Mapping mapping;
+  Fd file;
+
+  /// Empty, with `errno` set, on failure. `size` is in whole pages.
+  static SealedMemory create(std::size_t size) {
+    if (size % huge_page == 0) {
+      if (SealedMemory huge = create(size, MFD_HUGETLB | (21U << MAP_HUGE_SHIFT))) return huge;
+    }
+    SealedMemory made = create(size, 0);
+    if (made && size >= huge_page) ::madvise(made.mapping.data(), size, MADV_HUGEPAGE);
+    return made;
+  }
+
+  /// Maps a peer's file. Empty unless it is sealed so that reading it can never raise SIGBUS.
+  static Mapping view(const Fd& file) noexcept {
+    const int seals = ::fcntl(file.get(), F_GET_SEALS);
+    struct stat status{};
+    if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || ::fstat(file.get(), &status) != 0) {
+      errno = EINVAL;
+      return {};
+    }
+    return Mapping::map(static_cast<std::size_t>(status.st_size), PROT_READ, MAP_SHARED, file.get());
+  }
+
+  explicit operator bool() const noexcept { return static_cast<bool>(mapping); }
+
+ private:
+  static SealedMemory create(std::size_t size, unsigned flags) {
+    Fd file = Fd::open([&] { return ::memfd_create("headrace", MFD_CLOEXEC | MFD_ALLOW_SEALING | flags); });
+    if (!file || ::ftruncate(file.get(), static_cast<off_t>(size)) != 0) return {};
+    Mapping mapping = Mapping::map(size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get());
+    constexpr int seals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE | F_SEAL_SEAL;
+    if (!mapping || ::fcntl(file.get(), F_ADD_SEALS, seals) != 0) return {};
+    return {std::move(mapping), std::move(file)};
+  }
+};
+
+}  // namespace headrace::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "headrace/core/error.hpp"
+#include "headrace/core/size.hpp"
+#include "headrace/memory/arena.hpp"
+#include "headrace/memory/buffer.hpp"
+
+namespace headrace {
+
+/// Cuts one buffer into leases of any size. A lease is a `Buffer` that returns itself when destroyed, on
+/// any thread, even after the pool. Leases are taken on one thread at a time: the node's, while a
+/// receive into the pool is pending.
+class Pool {
+ public:
+  /// The buffer's size is the hard cap.
+  explicit Pool(Buffer buffer) {
+    if (auto& backing = detail::Inside::of(buffer)) inside_ = detail::Arena::create(std::move(backing));
+  }
+
+  /// A lease of exactly `size` bytes on a 64-byte boundary, or nothing when there is no room.
+  [[nodiscard]] std::optional<Buffer> try_acquire(std::size_t size) {
+    detail::BlockRef lease = inside_ ? arena().lease(size) : detail::BlockRef{};
+    if (!lease) return std::nullopt;
+    return detail::Inside::make<Buffer>(std::move(lease));
+  }
+
+  /// The same, but throws `Errc::pool_exhausted`, or `Errc::short_buffer` for more than the capacity.
+  [[nodiscard]] Buffer acquire(std::size_t size) {
+    if (std::optional<Buffer> lease = try_acquire(size)) return std::move(*lease);
+    if (!inside_) throw Error{Errc::invalid_handle};
+    const std::string text =
+        "cannot lease " + detail::format_size(size) + " from a pool of " + detail::format_size(capacity());
+    if (size > capacity()) throw Error{Errc::short_buffer, text + "; make the pool larger"};
+    throw Error{Errc::pool_exhausted, text + ": leases of " + detail::format_size(capacity() - available()) +
+                                          " are still held; drop some, or make the pool larger"};
+  }
+
+  [[nodiscard]] std::size_t capacity() const noexcept { return inside_ ? arena().capacity() : 0; }
+  /// The bytes not leased. They need not be in one run.
+  [[nodiscard]] std::size_t available() const noexcept { return inside_ ? arena().available() : 0; }
+
+ private:
+  friend detail::Inside;
+
+  [[nodiscard]] detail::Arena& arena() const noexcept { return static_cast<detail::Arena&>(*inside_.get()); }
+
+  detail::BlockRef inside_;
+};
+
+}  // namespace headrace

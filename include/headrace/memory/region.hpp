@@ -1,0 +1,131 @@
+#pragma once
+
+#include <sys/resource.h>
+#include <sys/sysinfo.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "headrace/core/bytes.hpp"
+#include "headrace/core/error.hpp"
+#include "headrace/core/fd.hpp"
+#include "headrace/memory/kind.hpp"
+#include "headrace/memory/mapping.hpp"
+#include "headrace/memory/pinning.hpp"
+
+namespace headrace::detail {
+
+/// Told when a region goes, on whichever thread drops it, before its memory does.
+struct RegionWatcher {
+  void (*on_release)(RegionWatcher& self, std::uint64_t region) noexcept;
+};
+
+/// One allocation or adopted range: the unit that transports register. Any thread.
+class Region {
+ public:
+  /// Smaller allocations are not worth a descriptor and a mapping in the peer.
+  static constexpr std::size_t least_shared = 16 * kib;
+
+  /// With `shareable`, it is backed by a sealed memfd if one can be spared.
+  static std::unique_ptr<Region> allocate(std::size_t size, Memory memory, bool shareable) {
+    // A memfd of any size can be made, and would only get the process killed when touched.
+    struct sysinfo machine{};
+    if (::sysinfo(&machine) == 0 && size / machine.mem_unit > machine.totalram + machine.totalswap) {
+      throw system_failure("cannot allocate " + format_size(size), ENOMEM);
+    }
+    std::unique_ptr<Region> region{new Region{memory}};
+    if (size == 0) return region;
+    const std::size_t mapped = round_up(size, page_size());
+    if (!shareable) {
+      region->unshared_because_ = "its node has no Shm";
+    } else if (size < least_shared) {
+      region->unshared_because_ = "it is a buffer under 16 KiB";
+    } else {
+      region->unshared_because_ = "buffers hold a quarter of `ulimit -n` already; use a Pool";
+      region->share(mapped);
+    }
+    if (!region->mapping_) region->mapping_ = Mapping::anonymous(mapped);
+    region->settle(region->mapping_.bytes().first(size));
+    return region;
+  }
+
+  static std::unique_ptr<Region> adopt(Bytes bytes, Memory memory) {
+    std::unique_ptr<Region> region{new Region{memory}};
+    region->unshared_because_ = "it is adopted memory";
+    if (!bytes.empty()) region->settle(bytes);
+    return region;
+  }
+
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+
+  ~Region() {
+    if (file_) files_held().fetch_sub(1, std::memory_order_relaxed);
+    if (birth_.forked()) return;
+    for (const auto& weak : watchers_) {
+      if (const auto watcher = weak.lock()) watcher->on_release(*watcher, id_);
+    }
+  }
+
+  /// Never reused, unlike an address, and so the only safe key for a registration.
+  [[nodiscard]] std::uint64_t id() const noexcept { return id_; }
+  [[nodiscard]] Bytes bytes() const noexcept { return bytes_; }
+  [[nodiscard]] Memory memory() const noexcept { return memory_; }
+  [[nodiscard]] bool shared() const noexcept { return file_ && !birth_.forked(); }
+  /// The memfd that holds the region from offset 0, if it is `shared`.
+  [[nodiscard]] const Fd& file() const noexcept { return file_; }
+  [[nodiscard]] const char* unshared_because() const noexcept { return unshared_because_; }
+
+  void watch(std::weak_ptr<RegionWatcher> watcher) {
+    const std::lock_guard lock{mutex_};
+    std::erase_if(watchers_, [](const auto& weak) { return weak.expired(); });
+    watchers_.push_back(std::move(watcher));
+  }
+
+ private:
+  explicit Region(Memory memory) : memory_{memory} {
+    static std::atomic<std::uint64_t> count{0};
+    id_ = count.fetch_add(1, std::memory_order_relaxed) + 1;
+  }
+
+  static std::atomic<std::size_t>& files_held() noexcept {
+    static std::atomic<std::size_t> count{0};
+    return count;
+  }
+
+  void share(std::size_t size) {
+    rlimit limit{};
+    ::getrlimit(RLIMIT_NOFILE, &limit);
+    if (files_held().load(std::memory_order_relaxed) >= limit.rlim_cur / 4) return;
+    SealedMemory sealed = SealedMemory::create(size);
+    unshared_because_ = sealed ? "it was inherited through fork" : "no memfd could be made for it";
+    if (!sealed) return;
+    files_held().fetch_add(1, std::memory_order_relaxed);
+    mapping_ = std::move(sealed.mapping);
+    file_ = std::move(sealed.file);
+  }
+
+  void settle(Bytes bytes) {
+    bytes_ = bytes;
+    if (const auto node = memory_.numa_node()) bind_to_numa_node(bytes, *node);
+    if (memory_.is_pinned()) lock_.lock(bytes);
+  }
+
+  std::uint64_t id_;
+  Memory memory_;
+  Bytes bytes_;
+  const char* unshared_because_ = "";
+  Birth birth_;
+  Mapping mapping_;
+  Fd file_;
+  PageLock lock_;
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<RegionWatcher>> watchers_;
+};
+
+}  // namespace headrace::detail

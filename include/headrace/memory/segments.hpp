@@ -1,0 +1,82 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "headrace/core/bytes.hpp"
+#include "headrace/memory/block.hpp"
+
+namespace headrace::detail {
+
+/// The memory of one transfer, addressed by offset. It keeps its blocks alive, and keeps its own storage
+/// when cleared. A single piece, the usual case, takes no storage at all.
+class Segments {
+ public:
+  [[nodiscard]] std::uint64_t size() const noexcept { return size_; }
+
+  void assign(const Piece& piece) noexcept {
+    first_ = {piece.data, piece.size, BlockRef{piece.block}};
+    size_ = piece.size;
+  }
+
+  void append(const Piece& piece) {
+    if (size_ == 0) return assign(piece);
+    if (piece.size == 0) return;
+    rest_.push_back({piece.data, size_ + piece.size, BlockRef{piece.block}});
+    size_ += piece.size;
+  }
+
+  void clear() noexcept {
+    first_ = {};
+    rest_.clear();
+    size_ = 0;
+  }
+
+  /// The contiguous run that starts at `offset`, of at most `limit` bytes. `offset` is below `size()`.
+  [[nodiscard]] Piece at(std::uint64_t offset, std::uint64_t limit) const noexcept {
+    const Segment* segment = &first_;
+    std::uint64_t start = 0;
+    if (offset >= first_.end) {
+      const auto found = std::partition_point(rest_.begin(), rest_.end(),
+                                              [&](const Segment& other) { return other.end <= offset; });
+      segment = &*found;
+      start = found == rest_.begin() ? first_.end : (found - 1)->end;
+    }
+    return {segment->data + (offset - start), std::min(segment->end - offset, limit), segment->block.get()};
+  }
+
+  /// Fills the memory at `offset` from `source`, which fits.
+  void scatter(ConstBytes source, std::uint64_t offset = 0) const noexcept {
+    if (offset + source.size() <= first_.end)
+      return copy_bytes(first_.data + offset, source.data(), source.size());
+    for (std::size_t done = 0; done < source.size();) {
+      const Piece piece = at(offset + done, source.size() - done);
+      copy_bytes(piece.data, source.data() + done, piece.size);
+      done += piece.size;
+    }
+  }
+
+  /// Copies all of the memory to `target`.
+  void gather(std::byte* target) const noexcept {
+    for (std::size_t done = 0; done < size_;) {
+      const Piece piece = at(done, size_);
+      copy_bytes(target + done, piece.data, piece.size);
+      done += piece.size;
+    }
+  }
+
+ private:
+  struct Segment {
+    std::byte* data = nullptr;
+    std::uint64_t end = 0;  // offset in the transfer
+    BlockRef block;
+  };
+
+  Segment first_;
+  std::vector<Segment> rest_;
+  std::uint64_t size_ = 0;
+};
+
+}  // namespace headrace::detail

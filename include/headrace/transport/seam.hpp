@@ -1,0 +1,137 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "headrace/core/address.hpp"
+#include "headrace/core/bytes.hpp"
+#include "headrace/core/error.hpp"
+#include "headrace/core/fd.hpp"
+#include "headrace/core/options.hpp"
+#include "headrace/core/poller.hpp"
+#include "headrace/core/random.hpp"
+#include "headrace/core/stats.hpp"
+#include "headrace/memory/segments.hpp"
+
+// What a channel asks of a transport. A rail carries two things, each reliably and in order: small
+// frames, which it copies, and chunks, whose payload it moves from the sender's memory to the receiver's
+// by its own best means. A frame may overtake chunks. All calls are on the node's thread.
+namespace headrace::detail {
+
+/// The fixed start of a frame. Only the channel reads it.
+struct FrameHead {
+  std::uint64_t control = 0;
+  std::uint64_t word = 0;
+};
+
+/// Where a chunk's payload belongs.
+struct ChunkPlace {
+  std::uint64_t transfer = 0;
+  std::uint64_t offset = 0;
+};
+
+/// A frame's body may pass the eager limit by this much, for the channel's own fields.
+inline constexpr std::size_t frame_slack = 32;
+
+struct Capabilities {
+  /// Identifies the transport on the wire and in stats.
+  std::string_view name;
+  /// The largest payload worth sending inside a frame.
+  std::size_t eager_limit = 0;
+  /// How many times a CPU copies a frame at each end.
+  unsigned frame_copies = 1;
+  /// When such a rail attaches, it alone carries the traffic.
+  bool exclusive = false;
+  /// The node should back its buffers with memory that other processes can map.
+  bool maps_buffers = false;
+};
+
+/// What a node lends to its drivers.
+struct DriverContext {
+  const Options& options;
+  Poller& poller;
+};
+
+/// How to set up one end of a rail. The accepting end goes first and makes an offer.
+struct RailPlan {
+  /// The two ends of the set-up socket. The rail goes to the same hosts.
+  SocketAddress local;
+  SocketAddress remote;
+  /// Known to the two ends alone: it tells the right caller from a stranger.
+  Secret secret{};
+  /// Dialling end: what the other end offered.
+  std::string offer;
+  /// Dialling end: a TCP connection to `remote` that starts with these bytes goes to the other rail's
+  /// `adopt`.
+  std::string preamble;
+};
+
+/// A rail's own account, for `stats`. The copy counts are of chunk payload.
+struct RailReport {
+  std::string detail;
+  std::uint64_t bytes_copied = 0;
+  std::uint64_t bytes_staged = 0;
+  std::vector<Fallback> fallbacks;
+};
+
+/// Where a rail delivers. It may post to the rail from these calls, but never destroys it there.
+template <class S>
+concept Sink = requires(S sink, FrameHead head, ConstBytes body, ChunkPlace place, std::size_t size) {
+  sink.on_up();
+  // After this the rail delivers nothing more.
+  sink.on_down(Failure{});
+  // False leaves the frame, and all behind it, for the next poll.
+  { sink.on_frame(head, body) } -> std::same_as<bool>;
+  // The memory that a chunk's offset refers to, valid until it is placed. Null: stop delivering.
+  { sink.claim(place, size) } -> std::same_as<const Segments*>;
+  // The oldest claimed chunk is in place.
+  sink.on_placed();
+  // The oldest posted chunk's source will not be read again.
+  sink.on_released();
+  // A post that was refused may now succeed.
+  sink.on_room();
+  { sink.expects_chunks() } -> std::same_as<bool>;
+};
+
+/// One connection. Its destructor closes and drains it: afterwards nothing writes a claimed destination,
+/// and nothing read from a posted source is delivered.
+template <class R>
+concept Rail = requires(R rail, FrameHead head, ConstBytes body, ChunkPlace place, Piece source) {
+  // False is back-pressure.
+  { rail.post(head, body) } -> std::same_as<bool>;
+  // Takes a prefix of the source as one chunk, and gives its length. Zero is back-pressure.
+  { rail.post(place, source) } -> std::same_as<std::size_t>;
+  { rail.report() } -> std::same_as<RailReport>;
+};
+
+/// A transport's state in one node. Its constructor, `offer` and `dial` throw `Error` to say why not.
+template <class D, class S>
+concept Driver = Sink<S> && Rail<typename D::Rail> && std::constructible_from<D, DriverContext> &&
+                 requires(D driver, S& sink, const RailPlan& plan, std::string& offer) {
+                   { driver.offer(sink, plan, offer) } -> std::same_as<std::unique_ptr<typename D::Rail>>;
+                   { driver.dial(sink, plan) } -> std::same_as<std::unique_ptr<typename D::Rail>>;
+                   // The doorbell: starts all that was posted.
+                   driver.flush();
+                   // Bounded work. True if there was any.
+                   { driver.poll() } -> std::same_as<bool>;
+                   // True if it has no work, and the poller will wake for the next.
+                   { driver.arm() } -> std::same_as<bool>;
+                   { driver.describe() } -> std::same_as<std::string>;
+                 };
+
+/// The type that users name in `Node<...>`.
+template <class T, class S>
+concept Transport = Driver<typename T::template Driver<S>, S> && requires {
+  { T::capabilities } -> std::convertible_to<Capabilities>;
+};
+
+inline Failure bad_record(const std::string& what) {
+  return {Errc::protocol_violation, "the peer sent " + what};
+}
+
+}  // namespace headrace::detail

@@ -1,0 +1,330 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "headrace/core/cpu.hpp"
+#include "headrace/core/fifo.hpp"
+#include "headrace/core/list.hpp"
+#include "headrace/memory/region_cache.hpp"
+#include "headrace/transport/seam.hpp"
+#include "headrace/transport/shm/attachment.hpp"
+#include "headrace/transport/shm/ring.hpp"
+
+namespace headrace::detail::shm {
+
+inline constexpr std::size_t eager_limit = 8 * kib;
+
+template <class Sink>
+class Driver;
+
+struct Scanned;
+struct Written;
+
+/// A ring each way. A chunk in a node's buffer is only described there: the receiver maps the buffer
+/// read-only and makes the one copy. Any other chunk is staged through the ring.
+template <class Sink>
+class Rail : public Hook<Scanned>, public Hook<Written> {
+ public:
+  Rail(Driver<Sink>& driver, Sink& sink, const Secret& secret)
+      : driver_{driver},
+        sink_{sink},
+        link_{driver.poller(), secret, Callback<>::to<&Rail::on_attached>(this)} {
+    ++driver_.rails_;
+  }
+  Rail(const Rail&) = delete;
+  Rail& operator=(const Rail&) = delete;
+
+  ~Rail() {
+    --driver_.rails_;
+    if (!link_.own) return;
+    // The peer checks this after each copy, so what the caller writes to a source later is not delivered.
+    store_shared(link_.own.data() + segment::revoked, 1);
+    full_fence();
+  }
+
+  Attachment& attachment() noexcept { return link_; }
+
+  bool post(FrameHead head, ConstBytes body) {
+    if (!has_room(body.size())) return false;
+    write(Kind::frame, head, body);
+    return true;
+  }
+
+  std::size_t post(ChunkPlace place, Piece source) {
+    if (!has_room(sizeof(Mapped))) return 0;
+    if (Region* const region = source.region(); source.size >= least_mapped && lend(region)) {
+      source.size = std::min(source.size, max_mapped);
+      const auto offset = static_cast<std::uint64_t>(source.data - region->bytes().data());
+      write(Kind::mapped_chunk, place, bytes_of(Mapped{region->id(), offset, source.size}));
+      unreleased_.push(writer_.position());
+    } else {
+      source.size = std::min(source.size, max_body);
+      if (!has_room(source.size)) return 0;
+      write(Kind::staged_chunk, place, {source.data, source.size});
+      staged_ += source.size;
+      unreleased_.push(0);
+    }
+    driver_.scan(*this);
+    return source.size;
+  }
+
+  [[nodiscard]] RailReport report() const {
+    RailReport report{"sealed memfd", staged_ + mapped_, staged_, {}};
+    if (not_lent_ != nullptr) {
+      report.fallbacks.push_back(
+          {"shm single copy", std::string{"a source was staged, because "} + not_lent_});
+    }
+    return report;
+  }
+
+ private:
+  friend Driver<Sink>;
+
+  /// The body of a `mapped_chunk`.
+  struct Mapped {
+    std::uint64_t region;
+    std::uint64_t offset;
+    std::uint64_t length;
+  };
+
+  /// The peer has this region's memfd.
+  struct Lent {};
+
+  static constexpr std::size_t least_mapped = 2 * kib;
+  static constexpr std::size_t max_mapped = 4 * mib;
+  static constexpr std::size_t bytes_per_poll = 256 * kib;
+  /// Well under the kernel's default limit on a process's mappings.
+  static constexpr std::size_t max_views = 16384;
+
+  void on_attached() {
+    if (link_.failure) return fail(link_.failure);
+    try {
+      watch_.set(link_.socket.get(), EPOLLIN);
+    } catch (const Error& error) {
+      return fail(Failure{error});
+    }
+    writer_ = {link_.own.data() + segment::ring, link_.peers.data() + segment::consumed};
+    reader_ = {link_.peers.data() + segment::ring, link_.own.data() + segment::consumed};
+    driver_.scan(*this);
+    sink_.on_up();
+  }
+
+  void fail(Failure failure) {
+    if (std::exchange(down_, true)) return;
+    watch_.stop();
+    sink_.on_down(std::move(failure));
+  }
+
+  bool has_room(std::size_t body) noexcept {
+    if (writer_.fits(body)) [[likely]] {
+      return true;
+    }
+    refused_ = true;
+    driver_.scan(*this);
+    return false;
+  }
+
+  template <class Head>
+  void write(Kind kind, const Head& head, ConstBytes body) noexcept {
+    writer_.write(kind, head, body);
+    driver_.want_doorbell(*this);
+  }
+
+  /// Makes sure that the peer can map the region.
+  bool lend(Region* region) {
+    const char* why_not = nullptr;
+    if (region == nullptr) {
+      why_not = "it is a raw span; send from a node's Buffer";
+    } else if (!region->shared()) {
+      why_not = region->unshared_because();
+    } else if (lent_.find(*region) == nullptr) {
+      if (lent_count_ < max_views &&
+          send_letter(link_.socket, {Letter::Kind::region, {region->id()}}, region->file().get())) {
+        lent_.insert(*region, std::make_unique<Lent>());
+        ++lent_count_;
+      } else {
+        why_not = "too many buffers were passed to the peer; use a Pool";
+      }
+    }
+    if (why_not != nullptr) not_lent_ = why_not;
+    return why_not == nullptr;
+  }
+
+  /// Wakes the peer if it sleeps. The caller has fenced what was written from this look.
+  void ring_doorbell(bool for_room) noexcept {
+    const std::uint64_t sleep = load_shared(link_.peers.data() + segment::sleeping);
+    if (sleep == rung_ || (for_room && sleep % 2 == 0)) return;
+    rung_ = sleep;
+    send_letter(link_.socket, {});
+  }
+
+  [[nodiscard]] bool awaits_reader() const noexcept { return refused_ || !unreleased_.empty(); }
+
+  /// Asks for a doorbell. False if there is work already.
+  bool arm() {
+    if (down_) return true;
+    if (lent_.has_gone() && tend_writer()) return false;
+    sleeps_ += 2;
+    store_shared(link_.own.data() + segment::sleeping, sleeps_ + (awaits_reader() ? 1 : 0));
+    full_fence();
+    return !reader_.ready() && !peer_gone_ && !(awaits_reader() && tend_writer());
+  }
+
+  bool poll() {
+    // Read first: a peer that has gone may have taken our chunks, or left records.
+    const bool gone = peer_gone_;
+    bool worked = reader_.ready() && !down_ && read_records();
+    if (awaits_reader() || lent_.has_gone()) worked |= tend_writer();
+    if (gone && !worked && !down_) [[unlikely]] {
+      fail({Errc::peer_lost, "the connection was closed"});
+      return true;
+    }
+    return worked;
+  }
+
+  bool tend_writer() {
+    if (down_) return false;
+    bool worked = false;
+    const std::uint64_t consumed = writer_.refresh();
+    for (; !unreleased_.empty() && unreleased_.front() <= consumed; worked = true) {
+      unreleased_.pop();
+      sink_.on_released();
+    }
+    if (refused_ && writer_.fits(max_body)) {
+      refused_ = false;
+      worked = true;
+      sink_.on_room();
+    }
+    // The peer's mapping would keep a freed buffer's pages.
+    lent_.sweep([&](std::uint64_t region) {
+      if (!has_room(0)) return false;
+      write(Kind::forget, ChunkPlace{region, 0}, {});
+      --lent_count_;
+      return worked = true;
+    });
+    return worked;
+  }
+
+  bool read_records() {
+    bool lender_waits = false;
+    std::size_t bytes = 0;
+    for (RingReader::Record record = reader_.peek(); record.kind != Kind::none; record = reader_.peek()) {
+      const std::uint64_t before = mapped_;
+      if (record.kind == Kind::frame ? !sink_.on_frame(load<FrameHead>(record.head), record.body)
+                                     : !take(record))
+        break;
+      reader_.pop(record);
+      lender_waits |= record.kind == Kind::mapped_chunk;
+      bytes += record_size(record.body.size()) + (mapped_ - before);
+      if (bytes >= bytes_per_poll || reader_.owes_room()) break;
+    }
+    if (lender_waits || reader_.owes_room()) {
+      reader_.publish();
+      full_fence();
+      ring_doorbell(true);
+    }
+    return true;
+  }
+
+  /// Any record but a frame.
+  bool take(const RingReader::Record& record) {
+    if (record.kind == Kind::padding) return true;
+    if (record.kind == Kind::staged_chunk) {
+      if (!copy_in(load<ChunkPlace>(record.head), record.body)) return false;
+      staged_ += record.body.size();
+      sink_.on_placed();
+      return true;
+    }
+    if (record.kind == Kind::mapped_chunk && record.body.size() == sizeof(Mapped)) {
+      return take_mapped(load<ChunkPlace>(record.head), load<Mapped>(record.body.data()));
+    }
+    if (record.kind == Kind::forget) {
+      views_.erase(load<ChunkPlace>(record.head).transfer);
+      return true;
+    }
+    fail(bad_record("a malformed record"));
+    return false;
+  }
+
+  bool take_mapped(ChunkPlace place, const Mapped& chunk) {
+    // The memfd was sent before the record was written.
+    while (!views_.contains(chunk.region) && read_letter()) {
+    }
+    const auto view = views_.find(chunk.region);
+    const Bytes source = view != views_.end() ? view->second.bytes() : Bytes{};
+    if (chunk.offset > source.size() || chunk.length > std::min(source.size() - chunk.offset, max_mapped)) {
+      fail(bad_record("a chunk outside its buffer"));
+    }
+    if (down_ || !copy_in(place, source.subspan(chunk.offset, chunk.length))) return false;
+    mapped_ += chunk.length;
+    full_fence();
+    if (load_shared(link_.peers.data() + segment::revoked) != 0) {
+      fail({Errc::peer_lost, "the peer took back a message"});
+      return false;
+    }
+    sink_.on_placed();
+    return true;
+  }
+
+  bool copy_in(ChunkPlace place, ConstBytes payload) {
+    const Segments* const target = sink_.claim(place, payload.size());
+    if (target != nullptr) target->scatter(payload, place.offset);
+    return target != nullptr;
+  }
+
+  void on_letters(std::uint32_t /*events*/) {
+    for (int count = 0; count < 64 && read_letter(); ++count) {
+    }
+    driver_.scan(*this);
+  }
+
+  bool read_letter() {
+    if (down_ || peer_gone_) return false;
+    const Delivery delivery = receive_letter(link_.socket);
+    if (delivery.status == Delivery::Status::ended) {
+      peer_gone_ = true;
+      watch_.stop();
+    }
+    if (delivery.status != Delivery::Status::letter) return false;
+    if (delivery.letter.kind != Letter::Kind::region) return true;
+    // Letters can run ahead of the records that forget older regions, hence the margin.
+    if (views_.size() >= 2 * max_views) {
+      fail(bad_record("too many buffers"));
+    } else if (!delivery.file) {
+      fail(Failure{system_failure("cannot take a buffer's memfd", EMFILE)});
+    } else if (Mapping view = SealedMemory::view(delivery.file)) {
+      views_[delivery.letter.words[0]] = std::move(view);
+    } else {
+      fail(Failure{system_failure("cannot map the peer's buffer")});
+    }
+    return !down_;
+  }
+
+  Driver<Sink>& driver_;
+  Sink& sink_;
+  RingWriter writer_;
+  RingReader reader_;
+  bool down_ = false;
+  bool peer_gone_ = false;
+  bool refused_ = false;  // a post was
+  bool busy_ = false;     // since the driver last looked
+  std::uint64_t sleeps_ = 0;
+  std::uint64_t rung_ = 0;          // the peer's sleep that was last answered
+  Fifo<std::uint64_t> unreleased_;  // for each chunk, how far the peer must have read
+  Attachment link_;
+  Watch watch_{driver_.poller(), Callback<std::uint32_t>::to<&Rail::on_letters>(this)};
+  RegionCache<Lent> lent_;
+  std::size_t lent_count_ = 0;
+  const char* not_lent_ = nullptr;
+  std::map<std::uint64_t, Mapping> views_;  // of the peer's regions
+  std::uint64_t staged_ = 0;
+  std::uint64_t mapped_ = 0;
+};
+
+}  // namespace headrace::detail::shm

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "headrace/core/bytes.hpp"
+#include "headrace/core/fifo.hpp"
+#include "headrace/transport/seam.hpp"
+#include "headrace/transport/tcp/record.hpp"
+
+namespace headrace::detail::tcp {
+
+/// Cuts a rail's stream into records. Frames are parsed from a read-ahead buffer; a chunk's payload is
+/// read straight into its destination, together with the start of whatever follows.
+class Inbox {
+ public:
+  enum class Status : std::uint8_t { hungry, paused, malformed };
+
+  /// Lists where the next bytes of the stream go.
+  void gather(Vectors& vectors, bool expects_chunks) {
+    vectors.clear();
+    while (vectors.bytes < left_ && vectors.room() > 1) {
+      const Piece piece = target_->at(offset_ + vectors.bytes, left_ - vectors.bytes);
+      vectors.add(piece.data, piece.size);
+    }
+    in_place_ = vectors.bytes;
+    if (in_place_ < left_) return;
+    // Payload that lands in the buffer is copied twice, so read little while a chunk may be next.
+    asked_ = missing_ + (expects_chunks ? cautious_ : read_ahead);
+    vectors.add(buffer_.reserve(asked_), asked_);
+  }
+
+  /// The kernel filled the first `count` gathered bytes.
+  template <class Sink>
+  void advance(std::size_t count, Sink& sink) {
+    const std::size_t placed = std::min(count, in_place_);
+    if (placed != 0) fill(placed, sink);
+    buffer_.commit(count - placed);
+    if (count - placed == asked_) cautious_ = std::min(2 * cautious_, read_ahead);
+  }
+
+  template <class Sink>
+  Status parse(Sink& sink) {
+    missing_ = 0;
+    while (!buffer_.empty()) {
+      const Bytes held = buffer_.content();
+      if (left_ != 0) {
+        const Piece piece = target_->at(offset_, std::min(left_, held.size()));
+        copy_bytes(piece.data, held.data(), piece.size);
+        buffer_.consume(piece.size);
+        staged_ += piece.size;
+        fill(piece.size, sink);
+        continue;
+      }
+      if (held.size() < header_size) break;
+      const auto mark = load<std::uint32_t>(held.data());
+      const std::size_t length = mark & ~chunk_mark;
+      if ((mark & chunk_mark) != 0) {
+        if (!begin_chunk(load<ChunkPlace>(held.data() + 4), length, sink)) return Status::paused;
+        continue;
+      }
+      if (length > eager_limit + frame_slack) return Status::malformed;
+      if (held.size() < header_size + length) {
+        missing_ = header_size + length - held.size();
+        break;
+      }
+      if (!sink.on_frame(load<FrameHead>(held.data() + 4), held.subspan(header_size, length)))
+        return Status::paused;
+      buffer_.consume(header_size + length);
+    }
+    return Status::hungry;
+  }
+
+  /// Chunk payload received, and the part of it that came through the buffer.
+  [[nodiscard]] std::uint64_t payload() const noexcept { return payload_; }
+  [[nodiscard]] std::uint64_t staged() const noexcept { return staged_; }
+
+ private:
+  static constexpr std::size_t read_ahead = 64 * kib;
+  static constexpr std::size_t least_read = 256;
+
+  template <class Sink>
+  bool begin_chunk(ChunkPlace place, std::size_t length, Sink& sink) {
+    target_ = sink.claim(place, length);
+    if (target_ == nullptr) return false;
+    buffer_.consume(header_size);
+    offset_ = place.offset;
+    left_ = length;
+    // Short chunks cost less to copy than to read one by one.
+    if (length >= 8 * kib) cautious_ = least_read;
+    return true;
+  }
+
+  template <class Sink>
+  void fill(std::size_t count, Sink& sink) {
+    offset_ += count;
+    left_ -= count;
+    payload_ += count;
+    if (left_ == 0) sink.on_placed();
+  }
+
+  ByteQueue buffer_;
+  const Segments* target_ = nullptr;  // of the chunk being read
+  std::uint64_t offset_ = 0;
+  std::size_t left_ = 0;
+  std::size_t in_place_ = 0;  // of the gathered bytes
+  std::size_t asked_ = 0;
+  std::size_t missing_ = 0;  // of a frame that has begun
+  std::size_t cautious_ = least_read;
+  std::uint64_t payload_ = 0;
+  std::uint64_t staged_ = 0;
+};
+
+}  // namespace headrace::detail::tcp

@@ -1,0 +1,283 @@
+#pragma once
+
+#include <algorithm>
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <utility>
+
+#include "headrace/core/list.hpp"
+#include "headrace/core/poller.hpp"
+#include "headrace/core/socket.hpp"
+#include "headrace/transport/seam.hpp"
+#include "headrace/transport/tcp/call.hpp"
+#include "headrace/transport/tcp/inbox.hpp"
+#include "headrace/transport/tcp/loans.hpp"
+#include "headrace/transport/tcp/outbox.hpp"
+#include "headrace/transport/tcp/ring.hpp"
+
+namespace headrace::detail::tcp {
+
+template <class Sink>
+class Driver;
+
+struct Reading;
+struct Writing;
+
+/// One TCP connection. It prepares calls and digests their results; its driver makes them, in batches.
+template <class Sink>
+class Rail : public Hook<Reading>, public Hook<Writing> {
+ public:
+  Rail(Driver<Sink>& driver, Sink& sink) : driver_{driver}, sink_{sink} { call_.rail = driver.enrol(*this); }
+  Rail(const Rail&) = delete;
+  Rail& operator=(const Rail&) = delete;
+
+  ~Rail() {
+    watch_.stop();
+    if (loans_.any()) {
+      // Only a reset makes the kernel drop memory that it has yet to send from.
+      set_option(socket_, SOL_SOCKET, SO_LINGER, linger{1, 0});
+    } else if (socket_) {
+      // Closing with input unread would reset too, and lose what was sent last.
+      ::recv(socket_.get(), nullptr, std::numeric_limits<int>::max(), MSG_DONTWAIT | MSG_TRUNC);
+    }
+    socket_.reset();
+    down_ = true;
+    set_blocked(false);
+    driver_.dismiss(*this, call_.rail);
+  }
+
+  void dial(const RailPlan& plan) {
+    socket_ = dial_tcp(plan.remote, plan.local);
+    outbox_.add_raw(std::as_bytes(std::span{plan.preamble}));
+    watch_.set(socket_.get(), EPOLLOUT);
+  }
+
+  void adopt(Fd socket) {
+    if (socket_) return;
+    socket_ = std::move(socket);
+    start();
+  }
+
+  bool post(FrameHead head, ConstBytes body) {
+    if (outbox_.frame_bytes() >= burst_bytes && !make_room()) [[unlikely]] {
+      refused_ = true;
+      return false;
+    }
+    outbox_.add(head, body);
+    want_write();
+    return true;
+  }
+
+  std::size_t post(ChunkPlace place, Piece source) {
+    if (outbox_.chunk_count() >= max_chunks) {
+      refused_ = true;
+      return 0;
+    }
+    source.size = std::min(source.size, max_chunk);
+    outbox_.add(place, source);
+    want_write();
+    return source.size;
+  }
+
+  [[nodiscard]] RailReport report() const {
+    RailReport report{driver_.mode(), copied_ + inbox_.payload() + inbox_.staged(), inbox_.staged(), {}};
+    if (in_place_) report.detail += used_fixed_ ? ", SEND_ZC from registered buffers" : ", SEND_ZC";
+    driver_.add_fallbacks(report.fallbacks);
+    if (!not_in_place_.empty()) report.fallbacks.push_back({"tcp SEND_ZC", not_in_place_});
+    return report;
+  }
+
+ private:
+  friend Driver<Sink>;
+
+  static constexpr std::size_t burst_bytes = 64 * kib;
+  static constexpr std::size_t max_chunks = 32;
+  static constexpr std::size_t max_chunk = 1 * mib;
+  /// Below this, pinning and the release cost more than a copy.
+  static constexpr std::size_t least_in_place = 32 * kib;
+
+  void start() {
+    const SocketAddress remote = remote_address(socket_);
+    const bool local = remote.loopback() || remote.host() == local_address(socket_).host();
+    // Nothing is congested inside one host, and a pacing algorithm such as BBR halves the speed there.
+    if (local) ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+    const ZeroCopy wish = driver_.options().zero_copy;
+    if (wish == ZeroCopy::always || (wish == ZeroCopy::automatic && !local)) {
+      not_in_place_ = driver_.why_not_in_place();
+      in_place_ = not_in_place_.empty();
+    }
+    up_ = true;
+    if (!watch()) return;
+    want_write();
+    sink_.on_up();
+  }
+
+  void on_events(std::uint32_t events) {
+    if (!up_) {
+      const int number = pending_error(socket_);
+      return number == 0 ? start()
+                         : fail({system_code(number), "cannot connect: " + system_code(number).message()});
+    }
+    if ((events & ~std::uint32_t{EPOLLOUT}) != 0) driver_.want_read(*this);
+    if (blocked_ && (events & (EPOLLOUT | EPOLLERR | EPOLLHUP)) != 0) {
+      set_blocked(false);
+      if (watch()) want_write();
+    }
+  }
+
+  /// A rail that is read on every poll stays out of epoll, whose callback would slow each delivery.
+  bool watch() {
+    const std::uint32_t events = (spinning_ ? 0U : EPOLLIN) | (blocked_ ? EPOLLOUT : 0U);
+    try {
+      events == 0 || down_ ? watch_.stop() : watch_.set(socket_.get(), events);
+    } catch (const Error& error) {
+      fail(Failure{error});
+    }
+    return !down_;
+  }
+
+  void set_spinning(bool spinning) {
+    if (std::exchange(spinning_, spinning) != spinning) watch();
+  }
+
+  void set_blocked(bool blocked) noexcept {
+    if (std::exchange(blocked_, blocked) != blocked) driver_.count_blocked(blocked);
+  }
+
+  void fail(Failure failure) {
+    if (std::exchange(down_, true)) return;
+    watch_.stop();
+    set_blocked(false);
+    sink_.on_down(std::move(failure));
+  }
+
+  [[nodiscard]] bool can_write() const noexcept { return up_ && !down_ && !blocked_ && !write_failed_; }
+
+  void want_write() noexcept {
+    if (!Hook<Writing>::linked() && can_write() && !outbox_.empty()) driver_.want_write(*this);
+  }
+
+  /// Writes a long burst early, so that the peer works on it while the rest is posted.
+  bool make_room() {
+    if (can_write() && outbox_.chunk_count() == 0) {
+      prepare_write();
+      call_.run_plain();
+      digest_write();
+    }
+    return outbox_.frame_bytes() < 4 * burst_bytes;
+  }
+
+  void prepare_write() {
+    const bool lend = in_place_ && !loans_.full();
+    const Outbox::Step step = outbox_.gather(
+        call_.vectors, lend ? least_in_place : std::numeric_limits<std::size_t>::max(), max_chunk);
+    call_.prepare(step.in_place != nullptr ? Call::Kind::send_in_place : Call::Kind::send, socket_.get(),
+                  step.more ? MSG_MORE : 0);
+    if (step.in_place == nullptr) return;
+    call_.serial = loans_.next_serial();
+    call_.fixed_buffer = driver_.fixed_buffer(*step.in_place);
+    used_fixed_ |= call_.fixed_buffer >= 0;
+  }
+
+  void digest_write() {
+    const auto count = static_cast<std::size_t>(std::max(call_.result, 0L));
+    const int number = call_.result < 0 ? static_cast<int>(-call_.result) : 0;
+    if (call_.release_follows) loans_.lend(count);
+    const Outbox::Progress progress = outbox_.advance(count);
+    if (!call_.release_follows) copied_ += progress.payload;
+    for (std::size_t chunk = 0; chunk < progress.chunks; ++chunk) loans_.chunk_written();
+
+    if (number == 0 || would_block(number)) {
+      if (count == call_.vectors.bytes) return;
+      set_blocked(true);
+      watch();
+    } else if (call_.kind == Call::Kind::send_in_place && number != EPIPE && number != ECONNRESET) {
+      stop_lending(number == ENOMEM ? "the pages in flight pass the memlock limit; raise `ulimit -l`"
+                                    : "the kernel refused it: " + system_code(number).message());
+    } else if (number == EPIPE || number == ECONNRESET) {
+      // The peer's last words may still be unread. Reading finds the end after them.
+      write_failed_ = true;
+      driver_.want_read(*this);
+    } else {
+      fail({system_code(number), "cannot send: " + system_code(number).message()});
+    }
+  }
+
+  void finish_write() {
+    digest_write();
+    release_chunks();
+    if (std::exchange(refused_, false)) sink_.on_room();
+    want_write();
+  }
+
+  void stop_lending(std::string reason) {
+    in_place_ = false;
+    not_in_place_ = std::move(reason);
+  }
+
+  void on_release(const Release& release) {
+    const std::size_t bytes = loans_.give_back(release.serial);
+    if (release.copied) {
+      copied_ += bytes;
+      if (in_place_ && driver_.options().zero_copy == ZeroCopy::automatic) {
+        stop_lending("the kernel copied the payload anyway, as it does on a virtual device");
+      }
+    }
+    release_chunks();
+  }
+
+  void release_chunks() {
+    while (loans_.take_free_chunk() && !down_) sink_.on_released();
+  }
+
+  void prepare_read() {
+    inbox_.gather(call_.vectors, sink_.expects_chunks());
+    call_.prepare(Call::Kind::receive, socket_.get());
+  }
+
+  /// Tells whether anything came.
+  bool finish_read() {
+    if (call_.result > 0) {
+      inbox_.advance(static_cast<std::size_t>(call_.result), sink_);
+      parse();
+      return true;
+    }
+    const int number = static_cast<int>(-call_.result);
+    if (would_block(number)) return false;
+    fail({Errc::peer_lost, number == 0 ? "the connection was closed" : system_code(number).message()});
+    return true;
+  }
+
+  void parse() {
+    const Inbox::Status status = inbox_.parse(sink_);
+    paused_ = status == Inbox::Status::paused;
+    if (status == Inbox::Status::malformed) fail(bad_record("a frame that is too long"));
+  }
+
+  Driver<Sink>& driver_;
+  Sink& sink_;
+  Fd socket_;
+  Watch watch_{driver_.poller(), Callback<std::uint32_t>::to<&Rail::on_events>(this)};
+  Outbox outbox_;
+  Inbox inbox_;
+  Loans loans_;
+  bool up_ = false;
+  bool down_ = false;
+  bool blocked_ = false;  // the socket is full
+  bool refused_ = false;  // a post was
+  bool write_failed_ = false;
+  bool paused_ = false;  // the sink left a frame
+  bool spinning_ = false;
+  bool in_place_ = false;
+  bool used_fixed_ = false;
+  unsigned empty_reads_ = 0;
+  unsigned good_reads_ = 0;
+  std::uint64_t copied_ = 0;
+  std::string not_in_place_;
+  Call call_;
+};
+
+}  // namespace headrace::detail::tcp

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "headrace/core/size.hpp"
+
+// The stream is a series of records: a 32-bit length, 16 bytes of `FrameHead` or `ChunkPlace`, and that
+// many bytes of body or payload. The length's top bit marks a chunk.
+namespace headrace::detail::tcp {
+
+inline constexpr std::size_t eager_limit = 32 * kib;
+inline constexpr std::size_t header_size = 20;
+inline constexpr std::uint32_t chunk_mark = 1U << 31;
+
+/// The memory of one system call.
+struct Vectors {
+  std::array<iovec, 64> items;
+  std::size_t count = 0;
+  std::size_t bytes = 0;
+
+  void clear() noexcept { count = bytes = 0; }
+  [[nodiscard]] std::size_t room() const noexcept { return items.size() - count; }
+
+  void add(const std::byte* data, std::size_t size) noexcept {
+    if (size == 0) return;
+    items[count++] = {const_cast<std::byte*>(data), size};
+    bytes += size;
+  }
+};
+
+}  // namespace headrace::detail::tcp
