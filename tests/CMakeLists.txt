@@ -1,0 +1,80 @@
+find_package(Catch2 REQUIRED)
+find_package(Threads REQUIRED)
+
+add_custom_target(tests)
+
+add_library(test_options INTERFACE)
+target_include_directories(test_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_options INTERFACE headrace::headrace headrace::tcp headrace_warnings Catch2::Catch2
+                                             Threads::Threads)
+target_compile_definitions(test_options INTERFACE HEADRACE_CATCH_MAJOR=${Catch2_VERSION_MAJOR})
+# Tests are built far more often than they are debugged, and none of them asserts a speed.
+target_compile_options(test_options INTERFACE -O1 -g1)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(test_support STATIC ${support_sources})
+target_link_libraries(test_support PUBLIC test_options)
+
+# Makes each source file one ctest test, <prefix>.<file name>, that runs the cases written in that file.
+function(headrace_add_topics executable prefix)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SOURCES;LABELS")
+  set(flags --filenames-as-tags --warn NoAssertions)
+  if(Catch2_VERSION_MAJOR EQUAL 2)
+    list(APPEND flags --warn NoTests)
+  endif()
+  foreach(source IN LISTS arg_SOURCES)
+    get_filename_component(topic ${source} NAME_WE)
+    add_test(NAME ${prefix}.${topic} COMMAND ${executable} ${flags} "[#${topic}]")
+    set_tests_properties(
+      ${prefix}.${topic}
+      PROPERTIES TIMEOUT 120 SKIP_RETURN_CODE 77 LABELS "${arg_LABELS}")
+  endforeach()
+  add_dependencies(tests ${executable})
+endfunction()
+
+# Builds the files of one folder into an executable. Further arguments are its ctest labels.
+function(headrace_add_folder executable folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(sources)
+    add_executable(${executable} ${sources})
+    target_link_libraries(${executable} PRIVATE test_support)
+    headrace_add_topics(${executable} ${folder} SOURCES ${sources} LABELS ${ARGN})
+  endif()
+endfunction()
+
+# A suite sees a back end only as an hr::AnyNode, so it is compiled once however many back ends run it.
+function(headrace_add_suite name folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_library(suite_${name} OBJECT ${sources})
+  target_link_libraries(suite_${name} PUBLIC test_support)
+endfunction()
+
+# Runs the contracts, and the further suites named, on backends/<name>.cpp.
+function(headrace_add_backend name)
+  add_executable(conformance_${name} backends/${name}.cpp)
+  target_link_libraries(conformance_${name} PRIVATE backend_harness)
+  foreach(suite IN ITEMS contracts ${ARGN})
+    target_link_libraries(conformance_${name} PRIVATE suite_${suite})
+    get_target_property(sources suite_${suite} SOURCES)
+    headrace_add_topics(conformance_${name} ${name} SOURCES ${sources} LABELS conformance)
+  endforeach()
+endfunction()
+
+add_library(backend_harness OBJECT conformance/harness/main.cpp conformance/harness/allocations.cpp)
+target_link_libraries(backend_harness PUBLIC test_support)
+
+headrace_add_suite(contracts conformance)
+headrace_add_suite(stream conformance/stream) # for payload that a TCP relay can hold or cut
+headrace_add_suite(huge conformance/huge) # takes seconds: once for each kind of transport
+
+headrace_add_backend(tcp_io_uring stream huge)
+headrace_add_backend(tcp_epoll stream)
+headrace_add_backend(tcp_zero_copy stream)
+headrace_add_backend(tcp_two_rails)
+headrace_add_backend(shm huge)
+headrace_add_backend(shm_tcp)
+
+headrace_add_folder(unit_tests unit unit)
+headrace_add_folder(memory_tests memory memory)
+headrace_add_folder(system_tests system system)
+headrace_add_folder(thread_tests threads threads)

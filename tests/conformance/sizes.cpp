@@ -1,0 +1,142 @@
+// Contract 7: sizes from nothing upwards, lists of slices, and receives that are too short.
+#include "support/catch.hpp"
+#include "support/link.hpp"
+
+namespace test {
+namespace {
+
+// Cuts `bytes` into pieces of `step` bytes.
+std::vector<std::span<std::byte>> cut(std::span<std::byte> bytes, std::size_t step) {
+  std::vector<std::span<std::byte>> pieces;
+  for (std::size_t offset = 0; offset < bytes.size(); offset += step) {
+    pieces.push_back(bytes.subspan(offset, std::min(step, bytes.size() - offset)));
+  }
+  return pieces;
+}
+
+TEST_CASE("sizes around each power of two arrive exactly, and write nothing else") {
+  const bool raw = GENERATE(false, true);
+  constexpr std::size_t margin = 67;  // odd, so that nothing is aligned
+  constexpr std::size_t largest = 4 * mib;
+  Link link{backend()};
+  hr::Buffer source = link.tx_node.allocate(largest + 2 * margin);
+  hr::Buffer destination = link.rx_node.allocate(largest + 4 * margin);
+  for (std::size_t power = 1; power <= largest; power *= 2) {
+    for (const std::size_t size : {power - 1, power, power + 1}) {
+      const hr::Slice from = source.slice(margin, size);
+      const hr::Slice to = destination.slice(margin, size + margin);
+      fill(from.bytes(), size);
+      std::ranges::fill(to.bytes(), std::byte{0});
+      hr::Request send = raw ? link.tx.send(tag, from.bytes()) : link.tx.send(tag, from);
+      const hr::Result got = link.finish(raw ? link.rx.recv(tag, to.bytes()) : link.rx.recv(tag, to));
+      EXPECT_OK(got);
+      EXPECT_OK(link.finish(send));
+      CAPTURE(size, raw);
+      REQUIRE((got.size == size && matches(to.bytes().first(size), size)));
+      REQUIRE((all_zero(destination.bytes().first(margin)) && all_zero(to.bytes().subspan(size))));
+    }
+  }
+}
+
+TEST_CASE("empty messages keep their place among others") {
+  Link link{backend()};
+  const Bytes full = pattern(large, 1);
+  const hr::Buffer no_buffer;
+  const std::vector<hr::ConstSlice> no_slices;
+  std::array sends{link.tx.send(hr::Tag{0}, std::span{full}),
+                   link.tx.send(hr::Tag{1}, std::span<const std::byte>{}),
+                   link.tx.send(hr::Tag{2}, no_buffer), link.tx.send(hr::Tag{3}, no_slices),
+                   link.tx.send(hr::Tag{4}, std::span{full})};
+  Bytes destination(large);
+  for (std::uint64_t index = 0; index < sends.size(); ++index) {
+    const std::span<std::byte> room = index == 2 ? std::span<std::byte>{} : std::span{destination};
+    const hr::Result got = link.finish(link.rx.recv(hr::any_tag, room));
+    CHECK(got.error == success);
+    CHECK(got.tag == hr::Tag{index});
+    CHECK(got.size == (index % 4 == 0 ? large : 0));
+  }
+  CHECK(link.finish_all(sends) == success);
+  CHECK(link.rx.stats().messages_received == sends.size());
+}
+
+TEST_CASE("the two ends may cut a message differently") {
+  const std::size_t size = GENERATE(small, large);
+  // Up to 3,000 pieces, which is more than one system call takes.
+  const std::size_t tx_pieces = GENERATE(1U, 3U, 3000U);
+  const std::size_t rx_pieces = GENERATE(1U, 7U, 2500U);
+  CAPTURE(size, tx_pieces, rx_pieces);
+  Link link{backend()};
+  Bytes source = pattern(size, 1);
+  Bytes destination(size);
+  // The lists are temporaries: the calls must copy them.
+  std::array requests{link.tx.send(tag, cut(source, size / tx_pieces + 1)),
+                      link.rx.recv(tag, cut(destination, size / rx_pieces + 1))};
+  CHECK(link.finish_all(requests) == success);
+  CHECK(matches(destination, 1));
+}
+
+TEST_CASE("a list may mix buffers, slices, spans and empty pieces, in any order") {
+  const std::size_t part = GENERATE(std::size_t{100}, large);
+  Link link{backend()};
+  const hr::Buffer whole = filled(link.tx_node, part, 1);
+  hr::Buffer halves = link.tx_node.allocate(2 * part);
+  fill(halves.slice(part).bytes(), 2);
+  const Bytes raw = pattern(part, 3);
+  fill(halves.slice(0, part).bytes(), 4);
+  hr::Request send = link.tx.send(
+      tag, {whole, halves.slice(part), std::span<const std::byte>{}, std::span{raw}, halves.slice(0, part)});
+
+  Bytes first(part);
+  hr::Buffer middle = link.rx_node.allocate(2 * part);
+  hr::Buffer last = link.rx_node.allocate(part);
+  const hr::Result got = link.finish(link.rx.recv(tag, {std::span{first}, last.slice(0, 0), middle, last}));
+  CHECK(got.size == 4 * part);
+  CHECK(matches(first, 1));
+  CHECK(matches(middle.slice(0, part).bytes(), 2));
+  CHECK(matches(middle.slice(part).bytes(), 3));
+  CHECK(matches(last.bytes(), 4));
+  CHECK(link.finish(send).error == success);
+}
+
+TEST_CASE("a short buffer gives the size needed, and the message keeps its place") {
+  const std::size_t size = GENERATE(small, large);
+  const bool receive_first = GENERATE(true, false);
+  CAPTURE(size, receive_first);
+  Link link{backend()};
+  const Bytes source = pattern(size, 1);
+  const Bytes later = pattern(8, 2);
+  Bytes destination(size);
+  const std::span<std::byte> too_short = std::span{destination}.first(size - 1);
+
+  hr::Request receive;
+  if (receive_first) receive = link.rx.recv(tag, too_short);
+  std::array sends{link.tx.send(tag, std::span{source}), link.tx.send(tag, std::span{later})};
+  link.settle();
+  if (!receive_first) receive = link.rx.recv(tag, too_short);
+
+  const hr::Result refused = link.finish(receive);
+  CHECK(refused.error == hr::Errc::short_buffer);
+  CHECK(refused.size == size);
+  CHECK(refused.tag == tag);
+  CHECK(all_zero(destination));
+  CHECK(link.finish(link.rx.recv(tag, std::span{destination})).size == size);
+  CHECK(matches(destination, 1));
+  CHECK(link.finish(link.rx.recv(tag, std::span{destination})).size == later.size());
+  CHECK(link.finish_all(sends) == success);
+}
+
+TEST_CASE("a message that one receive cannot hold goes to the next that is waiting") {
+  const std::size_t size = GENERATE(small, large);
+  Link link{backend()};
+  const Bytes source = pattern(size, 1);
+  Bytes destination(size);
+  hr::Request probe = link.rx.recv(hr::any_tag, std::span<std::byte>{});
+  hr::Request roomy = link.rx.recv(tag, std::span{destination});
+  hr::Request send = link.tx.send(tag, std::span{source});
+  CHECK(link.finish(probe).error == hr::Errc::short_buffer);
+  CHECK(link.finish(roomy).error == success);
+  CHECK(matches(destination, 1));
+}
+
+}  // namespace
+}  // namespace test

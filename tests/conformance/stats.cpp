@@ -1,0 +1,118 @@
+// Contract 11: stats account for every byte, every copy and every slow path.
+#include "support/catch.hpp"
+#include "support/link.hpp"
+
+namespace test {
+namespace {
+
+constexpr std::size_t load = 16 * large;
+
+// A read-ahead buffer may catch the start of a payload, so copies are counted to the nearest whole.
+std::size_t times_load(std::uint64_t bytes) { return (bytes + load / 2) / load; }
+
+TEST_CASE("stats name the rails") {
+  const Backend chosen = backend();
+  Link link{chosen};
+  for (const hr::Stats& stats : {link.tx.stats(), link.rx.stats()}) {
+    std::vector<std::string> transports;
+    for (const auto& rail : stats.rails) {
+      transports.push_back(rail.transport);
+      CHECK_FALSE(rail.address.empty());
+    }
+    REQUIRE(transports == chosen.rails);
+    CHECK(contains(stats.rails.front().detail, chosen.detail));
+    CHECK(stats.error == success);
+    CHECK_FALSE(stats.peer.empty());
+    for (const auto& fallback : stats.fallbacks) CHECK_FALSE(fallback.reason.empty());
+  }
+}
+
+TEST_CASE("stats count messages and payload, and the rails add up") {
+  Link link{backend()};
+  for (const std::size_t size : {std::size_t{0}, small, large}) REQUIRE(link.carries(size));
+  hr::Buffer memory = link.rx_node.allocate(large);
+  hr::Window window = link.rx.expose(memory);
+  hr::Buffer local = link.tx_node.allocate(large);
+  EXPECT_OK(link.finish(link.tx.write(window.token(), 0, local.slice(0, 100))));
+  EXPECT_OK(link.finish(link.tx.write(window.token(), 0, local)));
+  EXPECT_OK(link.finish(link.tx.read(window.token(), 0, local.slice(0, 10))));
+  EXPECT_OK(link.finish(link.tx.read(window.token(), 0, local)));
+  EXPECT_OK(link.finish(link.tx.close()));  // the figures outlast the connection
+  link.settle();
+
+  const hr::Stats tx = link.tx.stats();
+  const hr::Stats rx = link.rx.stats();
+  CHECK(tx.messages_sent == 3);
+  CHECK(tx.messages_received == 0);
+  CHECK(rx.messages_sent == 0);
+  CHECK(rx.messages_received == 3);
+  CHECK(tx.bytes_sent == small + 2 * large + 100);
+  CHECK(rx.bytes_received == small + 2 * large + 100);
+  CHECK(tx.bytes_received == large + 10);
+  CHECK(rx.bytes_sent == large + 10);
+  for (const hr::Stats& stats : {tx, rx}) {
+    std::uint64_t sent = 0;
+    std::uint64_t received = 0;
+    for (const auto& rail : stats.rails) {
+      sent += rail.bytes_sent;
+      received += rail.bytes_received;
+    }
+    CHECK(sent == stats.bytes_sent);
+    CHECK(received == stats.bytes_received);
+  }
+}
+
+TEST_CASE("a large payload between buffers keeps to the copy budget") {
+  const Backend chosen = backend();
+  Link link{chosen};
+  const hr::Buffer source = filled(link.tx_node, load, 1);
+  hr::Buffer destination = link.rx_node.allocate(load);
+  hr::Pool pool{link.rx_node.allocate(load)};
+  hr::Window window = link.rx.expose(destination);
+  hr::Window source_window = link.tx.expose(source);
+  std::vector<hr::Request> requests;
+  SECTION("a receive") {
+    requests.push_back(link.tx.send(tag, source));
+    requests.push_back(link.rx.recv(tag, destination));
+  }
+  SECTION("a receive into a pool") {
+    requests.push_back(link.tx.send(tag, source));
+    requests.push_back(link.rx.recv(tag, pool));
+  }
+  SECTION("a write") { requests.push_back(link.tx.write(window.token(), 0, source)); }
+  SECTION("a read") { requests.push_back(link.rx.read(source_window.token(), 0, destination)); }
+  REQUIRE(link.finish_all(requests) == success);
+  link.settle();
+
+  const hr::Stats tx = link.tx.stats();
+  const hr::Stats rx = link.rx.stats();
+  CHECK(tx.bytes_staged < load / 16);
+  CHECK(rx.bytes_staged < load / 16);
+  CHECK(times_load(tx.bytes_copied) == chosen.copies.at_sender);
+  CHECK(times_load(rx.bytes_copied) == chosen.copies.at_receiver);
+  if (chosen.copies.at_sender == 0) CHECK(tx.bytes_copied == 0);
+}
+
+TEST_CASE("staging a raw span is counted, and given a reason") {
+  const Backend chosen = backend();
+  Link link{chosen};
+  const std::size_t fallbacks_before = link.tx.stats().fallbacks.size();
+  REQUIRE(link.carries(load));
+  const hr::Stats stats = link.tx.stats();
+  CHECK(times_load(stats.bytes_staged) == (chosen.stages_raw_spans ? 1U : 0U));
+  CHECK(stats.bytes_copied >= stats.bytes_staged);
+  if (chosen.stages_raw_spans) CHECK(stats.fallbacks.size() > fallbacks_before);
+}
+
+TEST_CASE("a small message that waits for its receive counts as staged") {
+  Link link{backend()};
+  Bytes bytes = pattern(small, 1);
+  EXPECT_OK(link.finish(link.tx.send(tag, std::span{bytes})));
+  link.settle();
+  EXPECT_OK(link.finish(link.rx.recv(tag, std::span{bytes})));
+  CHECK(link.rx.stats().bytes_staged >= small);
+  CHECK(link.rx.stats().bytes_copied >= link.rx.stats().bytes_staged);
+}
+
+}  // namespace
+}  // namespace test

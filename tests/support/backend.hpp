@@ -1,0 +1,48 @@
+// What the tests need to know about one node type in one configuration.
+#pragma once
+
+#include <headrace/headrace.hpp>
+#include <string>
+#include <vector>
+
+namespace hr = headrace;
+
+namespace test {
+
+// The only code that is compiled once per node type.
+template <class Node>
+hr::AnyNode make_node(const hr::Options& options) {
+  return Node{options};
+}
+
+// How often a CPU copies a large payload that goes from one node's buffer to another's.
+struct Copies {
+  std::size_t at_sender = 0;
+  std::size_t at_receiver = 0;
+};
+
+struct Backend {
+  template <class Node>
+  static Backend of() {
+    Backend backend;
+    backend.factory = &make_node<Node>;
+    return backend;
+  }
+
+  [[nodiscard]] hr::AnyNode node() const { return factory(options); }
+
+  hr::AnyNode (*factory)(const hr::Options&) = nullptr;
+  hr::Options options;
+  std::string listen = "127.0.0.1:0";
+  std::vector<std::string> rails;  // the transport of each rail of a channel
+  std::string detail;              // a word that the first transport's report has
+  Copies copies;
+  bool stages_raw_spans = false;  // large payloads outside a node's buffers go through the library's
+  int slowdown = 1;               // stretches every time limit, for emulated machines
+  std::string missing;            // why this machine cannot run the back end; empty if it can
+};
+
+// The back end under test. Each file in backends/ defines it for its own executable.
+Backend backend();
+
+}  // namespace test

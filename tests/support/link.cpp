@@ -1,0 +1,89 @@
+#include "support/link.hpp"
+
+namespace test {
+
+Link::Link(const Backend& backend, Route* through)
+    : route{through},
+      tx_node{backend.node()},
+      rx_node{backend.node()},
+      listener{rx_node.listen(backend.listen)},
+      tx{tx_node.connect(route != nullptr ? route->lead_to(listener.address()) : listener.address())},
+      rx{accept()} {
+  EXPECT_OK(finish(tx.ready()));
+}
+
+void Link::poll() {
+  tx_node.poll();
+  if (route != nullptr) route->poll();
+  rx_node.poll();
+}
+
+void Link::poll_until(const std::function<bool()>& done) {
+  repeat_until([&] {
+    if (done()) return true;
+    poll();
+    return false;
+  });
+}
+
+void Link::settle() {
+  // Rounds as well as time, since a busy machine may give this thread almost none of the time.
+  constexpr int least_rounds = 2000;
+  const Stopwatch watch;
+  for (int round = 0; round < least_rounds || watch.elapsed() < a_moment(); ++round) poll();
+}
+
+hr::Result Link::finish(hr::Request& request) {
+  poll_until([&] { return request.test(); });
+  return request.wait(0s);
+}
+
+hr::Result Link::finish(hr::Request&& request) {
+  hr::Request held = std::move(request);
+  return finish(held);
+}
+
+std::error_code Link::finish_all(std::span<hr::Request> requests) {
+  std::error_code first;
+  for (hr::Request& request : requests) {
+    const std::error_code error = finish(request).error;
+    if (!first) first = error;
+  }
+  return first;
+}
+
+hr::Channel Link::accept() {
+  std::optional<hr::Channel> accepted;
+  poll_until([&] {
+    accepted = listener.try_accept();
+    return accepted.has_value();
+  });
+  return std::move(accepted).value();
+}
+
+bool Link::carries(std::size_t size) {
+  constexpr hr::Tag probe{0xCA221E5};
+  const std::uint64_t seed = tx.stats().messages_sent;
+  const Bytes source = pattern(size, seed);
+  Bytes destination(size);
+  hr::Request send = tx.send(probe, std::span{source});
+  const hr::Result got = finish(rx.recv(probe, std::span{destination}));
+  EXPECT_OK(got);
+  EXPECT_OK(finish(send));
+  return got.size == size && destination == source;
+}
+
+hr::Buffer filled(hr::AnyNode& node, std::size_t size, std::uint64_t seed) {
+  hr::Buffer buffer = node.allocate(size);
+  fill(buffer.bytes(), seed);
+  return buffer;
+}
+
+std::optional<std::string> fallback_about(const hr::Stats& stats, std::string_view word) {
+  for (const auto& fallback : stats.fallbacks) {
+    if (contains(fallback.what, word) || contains(fallback.reason, word)) return fallback.reason;
+  }
+  return std::nullopt;
+}
+
+}  // namespace test

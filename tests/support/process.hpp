@@ -1,0 +1,46 @@
+// What the kernel says about this process, and ways to confine it.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "support/time.hpp"
+
+namespace test {
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define HEADRACE_SANITIZED
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+#define HEADRACE_SANITIZED
+#endif
+#endif
+
+std::vector<int> open_descriptors();
+
+// A line of /proc/self/status that is given in kB, such as "VmRSS" or "VmLck", in bytes.
+std::size_t status_bytes(std::string_view field);
+
+// Threads of this process, leaving out the kernel's own io_uring workers.
+std::size_t thread_count();
+
+Millis thread_cpu_time();
+
+bool kernel_is_at_least(int major, int minor);
+
+// Why this process may not use io_uring; empty if it may.
+std::string why_no_io_uring();
+
+// The rest change the process for good, so they are for children.
+
+void limit_descriptors(std::size_t count);
+
+// Sets the limit on locked memory, and gives up root, which is exempt from it.
+void limit_locked_memory(std::size_t bytes);
+
+// Makes io_uring's system calls fail with EPERM, as Docker's default filter does.
+void forbid_io_uring();
+
+}  // namespace test

@@ -1,0 +1,57 @@
+// A TCP relay on the test's own thread: a forwarded port that can hold, slow or cut what goes through it.
+#pragma once
+
+#include <limits>
+#include <list>
+
+#include "support/link.hpp"
+#include "support/socket.hpp"
+
+namespace test {
+
+class Relay final : public Route {
+ public:
+  std::string lead_to(const std::string& target) override;
+  void poll() override;
+
+  [[nodiscard]] std::string address() const { return entrance_.value().address(); }
+
+  // Bytes passed on from the dialling end.
+  [[nodiscard]] std::size_t forwarded() const { return forwarded_; }
+
+  // Lets only this many more bytes through from the dialling end, until `release`.
+  void hold_after(std::size_t bytes) { allowance_ = bytes; }
+  [[nodiscard]] bool holding() const { return allowance_ == 0; }
+  void release() { allowance_ = std::numeric_limits<std::size_t>::max(); }
+
+  // Moves at most this many bytes a poll, which cuts frames at awkward places.
+  void trickle(std::size_t bytes) { step_ = bytes; }
+
+  // Resets every connection, towards both ends.
+  void reset();
+
+ private:
+  struct End {
+    explicit End(Socket connected) : socket{std::move(connected)} {}
+
+    Socket socket;
+    std::string unsent;  // read from this end, and not yet taken by the other
+    bool ended = false;
+  };
+
+  struct Connection {
+    End dialler;
+    End target;
+  };
+
+  static std::size_t pass(End& from, const End& to, std::size_t limit);
+
+  std::optional<Socket> entrance_;
+  std::string target_;
+  std::list<Connection> connections_;
+  std::size_t forwarded_ = 0;
+  std::size_t allowance_ = std::numeric_limits<std::size_t>::max();
+  std::size_t step_ = 256 * kib;
+};
+
+}  // namespace test
