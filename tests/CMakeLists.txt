@@ -18,16 +18,11 @@ target_link_libraries(test_support PUBLIC test_options)
 # Makes each source file one ctest test, <prefix>.<file name>, that runs the cases written in that file.
 function(headrace_add_topics executable prefix)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SOURCES;LABELS")
-  set(flags --filenames-as-tags --warn NoAssertions)
-  if(Catch2_VERSION_MAJOR EQUAL 2)
-    list(APPEND flags --warn NoTests)
-  endif()
   foreach(source IN LISTS arg_SOURCES)
     get_filename_component(topic ${source} NAME_WE)
-    add_test(NAME ${prefix}.${topic} COMMAND ${executable} ${flags} "[#${topic}]")
-    set_tests_properties(
-      ${prefix}.${topic}
-      PROPERTIES TIMEOUT 120 SKIP_RETURN_CODE 77 LABELS "${arg_LABELS}")
+    add_test(NAME ${prefix}.${topic} COMMAND ${executable} --filenames-as-tags --warn NoAssertions "[#${topic}]")
+    set_tests_properties(${prefix}.${topic} PROPERTIES TIMEOUT 120 LABELS "${arg_LABELS}" SKIP_RETURN_CODE 77
+                                                       FAIL_REGULAR_EXPRESSION "No test cases matched")
   endforeach()
   add_dependencies(tests ${executable})
 endfunction()
