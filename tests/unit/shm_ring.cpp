@@ -1,0 +1,78 @@
+#include <algorithm>
+#include <cstdint>
+#include <random>
+#include <vector>
+
+#include "headrace/transport/seam.hpp"
+#include "headrace/transport/shm/ring.hpp"
+#include "support/catch.hpp"
+
+using namespace headrace::detail;
+using namespace headrace::detail::shm;
+
+namespace {
+
+struct Pair {
+  std::vector<std::byte> ring = std::vector<std::byte>(ring_size);
+  std::vector<std::byte> consumed = std::vector<std::byte>(8);
+  RingWriter writer{ring.data(), consumed.data()};
+  RingReader reader{ring.data(), consumed.data()};
+
+  RingReader::Record next() {
+    for (;;) {
+      const RingReader::Record record = reader.peek();
+      if (record.kind == Kind::none) return record;
+      reader.pop(record);
+      if (reader.owes_room()) reader.publish();
+      if (record.kind != Kind::padding) return record;
+    }
+  }
+};
+
+}  // namespace
+
+TEST_CASE("a ring that is filled and drained by turns delivers every record intact") {
+  std::mt19937_64 random{4};
+  Pair pair;
+  std::uint64_t written = 0;
+  std::uint64_t read = 0;
+  std::size_t wrong = 0;
+  for (int turn = 0; turn < 100; ++turn) {
+    for (std::size_t size = 0; pair.writer.fits(size); size = random() % (turn % 2 == 0 ? 100 : max_body)) {
+      const std::vector<std::byte> body(size, static_cast<std::byte>(written));
+      pair.writer.write(Kind::frame, FrameHead{written++, size}, body);
+    }
+    for (auto record = pair.next(); record.kind != Kind::none; record = pair.next(), ++read) {
+      const auto head = load<FrameHead>(record.head);
+      const auto intact = std::count(record.body.begin(), record.body.end(), static_cast<std::byte>(read));
+      wrong += head.control != read || head.word != static_cast<std::size_t>(intact);
+    }
+    REQUIRE(pair.writer.fits(max_body));
+  }
+  CHECK(wrong == 0);
+  CHECK(read == written);
+  CHECK(pair.writer.position() > 50 * ring_size);
+}
+
+TEST_CASE("payload that imitates the next lap's records is not taken for them") {
+  Pair pair;
+  std::vector<std::byte> body(max_body);
+  for (std::size_t line = cache_line; line < max_body; line += cache_line) {
+    store(&body[line - record_header], stamp_at(ring_size + line) | std::uint64_t{2} << 56);
+  }
+  pair.writer.write(Kind::frame, FrameHead{}, body);
+  REQUIRE(pair.next().body.size() == max_body);
+  std::size_t phantoms = 0;
+  while (pair.writer.position() < ring_size + max_body) {
+    pair.writer.write(Kind::frame, FrameHead{}, {});
+    pair.next();
+    phantoms += pair.reader.ready();
+  }
+  CHECK(phantoms == 0);
+}
+
+TEST_CASE("a record that claims to pass the end of the ring is malformed") {
+  Pair pair;
+  store(pair.ring.data(), stamp_at(0) | std::uint64_t{ring_size} << 32 | std::uint64_t{2} << 56);
+  CHECK(pair.reader.peek().kind == Kind::malformed);
+}
