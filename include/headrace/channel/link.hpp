@@ -54,7 +54,7 @@ class Link {
   }
 
   void await_ready(Op& op) noexcept {
-    if (state_ == ChannelState::connecting) return waiters_.push_back(op);
+    if (!started_ && !ended()) return waiters_.push_back(op);
     engine_.end(op, state_ == ChannelState::failed || !started_ ? ending_.code : no_error());
   }
 
@@ -82,6 +82,9 @@ class Link {
 
   /// Returns with the op ended.
   void cancel(Op& op) {
+    // A grant alone begins nothing: the op is still in line for its first chunk.
+    if (op.stage == Op::Stage::moving && op.started == 0 && op.Hook<Queued>::linked())
+      op.stage = Op::Stage::announced;
     if (op.stage == Op::Stage::moving || op.kind == Op::Kind::close) {
       give_grace([&] { return op.ended(); }, "a request was cancelled after its transfer had begun", &op);
     } else if (op.kind == Op::Kind::recv) {
@@ -253,7 +256,7 @@ class Link {
 
   void on_drain_over() {
     // A caller who polls seldom is still owed what has arrived.
-    const std::uint64_t progress = transfers_.messages_received + controls_received_;
+    const std::uint64_t progress = transfers_.messages_received + controls_received_ + stats().bytes_copied;
     if (std::exchange(drain_progress_, progress) != progress) return drain_->set_in(drain_time);
     conclude();
   }

@@ -24,6 +24,9 @@ class Arena : public Block {
 
   [[nodiscard]] std::size_t capacity() const noexcept { return bytes.size(); }
 
+  /// A child may share the memory with its parent, but not the knowledge of what is leased.
+  [[nodiscard]] bool forked() const noexcept { return birth_.forked(); }
+
   std::size_t available() noexcept {
     collect();
     return available_;
@@ -31,6 +34,7 @@ class Arena : public Block {
 
   /// Empty when no free run is long enough.
   BlockRef lease(std::size_t size) {
+    if (forked()) return {};
     collect();
     if (size > available_) return {};
     Extent* const extent = size == 0 ? &fresh_extent() : cut(size);
@@ -151,6 +155,7 @@ class Arena : public Block {
     file(extent);
   }
 
+  Birth birth_;
   BlockRef backing_;
   List<Extent, ByAddress> by_address_;
   std::array<List<Extent, BySize>, 64> by_size_;

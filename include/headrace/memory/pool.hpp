@@ -32,7 +32,7 @@ class Pool {
   /// The same, but throws `Errc::pool_exhausted`, or `Errc::short_buffer` for more than the capacity.
   [[nodiscard]] Buffer acquire(std::size_t size) {
     if (std::optional<Buffer> lease = try_acquire(size)) return std::move(*lease);
-    if (!inside_) throw Error{Errc::invalid_handle};
+    if (!inside_ || arena().forked()) throw Error{inside_ ? Errc::forked : Errc::invalid_handle};
     const std::string text =
         "cannot lease " + detail::format_size(size) + " from a pool of " + detail::format_size(capacity());
     if (size > capacity()) throw Error{Errc::short_buffer, text + "; make the pool larger"};
@@ -41,7 +41,7 @@ class Pool {
   }
 
   [[nodiscard]] std::size_t capacity() const noexcept { return inside_ ? arena().capacity() : 0; }
-  /// The bytes not leased. They need not be in one run.
+  /// The bytes not leased. They need not be in one run. For the thread that takes leases.
   [[nodiscard]] std::size_t available() const noexcept { return inside_ ? arena().available() : 0; }
 
  private:

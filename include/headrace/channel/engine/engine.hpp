@@ -146,9 +146,10 @@ class Engine {
   }
 
   bool arm() {
-    flush();
+    // A task may end a request, which the caller must get to see before it sleeps.
+    const bool worked = flush();
     poller_->check_soon();
-    if (poller_->take_wake() || !arm_drivers()) return false;
+    if (worked || poller_->take_wake() || !arm_drivers()) return false;
     poller_->set_alarm();
     return true;
   }

@@ -57,6 +57,8 @@ class Transfers {
   }
 
   void remove(Op& op) noexcept {
+    // A flush or a close may have waited for this.
+    engine_.schedule(service_);
     if (op.id == 0) return;
     ops_.erase(op.id);
     count(op, -1);
@@ -67,8 +69,6 @@ class Transfers {
     remove(op);
     if (!error && op.kind == Op::Kind::send) ++messages_sent;
     engine_.end(op, error);
-    // A flush or a close may have waited for this.
-    engine_.schedule(service_);
   }
 
   /// Starts the payload of a granted send or write, or of a read that is being served.

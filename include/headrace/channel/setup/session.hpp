@@ -92,6 +92,11 @@ class Session {
     if (!farewell_ && dials_ && !started_) choose_rails();
     const auto ended = [](const auto& path) { return path->state() == Path::State::ended; };
     if (!farewell_ && std::all_of(paths_.begin(), paths_.end(), ended)) part(paths_.front()->failure);
+    // Last, since what has arrived in time may have been read only now.
+    if (expired_ && !started_) {
+      part({Errc::handshake_timeout,
+            "the handshake timed out after " + format_duration(engine_.options.handshake_timeout)});
+    }
   }
 
   void say_bye(const Failure& why, std::uint64_t arrived) {
@@ -114,8 +119,8 @@ class Session {
   }
 
   void on_deadline() {
-    part({Errc::handshake_timeout,
-          "the handshake timed out after " + format_duration(engine_.options.handshake_timeout)});
+    expired_ = true;
+    engine_.schedule(service_);
   }
 
   void on_patience_over() {
@@ -258,6 +263,8 @@ class Session {
 
   void tend_lanes() {
     for (const auto& lane : bundle_.lanes) {
+      const Failure& of_path = paths_[lane->path]->failure;
+      if (lane->served && of_path.code == Errc::host_lost) return part(of_path);
       if (lane->served || lane->state == Lane::State::down) continue;
       if (lane->failure && !(lane->told && !started_)) {
         give_up(*lane, lane->failure.reason);
@@ -350,6 +357,7 @@ class Session {
   std::uint32_t last_serial_ = 0;
   bool tried_exclusive_ = false;
   bool impatient_ = false;
+  bool expired_ = false;
   bool started_ = false;
   std::optional<Farewell> farewell_;
   std::vector<Fallback> fallbacks_;

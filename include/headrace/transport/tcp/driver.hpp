@@ -56,7 +56,7 @@ class Driver {
         Rail& rail = *writing_.pop_front();
         if (!rail.can_write() || rail.outbox_.empty()) continue;
         rail.prepare_write();
-        add_to_batch(rail);
+        add_to_batch(rail, rail.write_);
       }
       for (Rail* const rail : run_batch()) rail->finish_write();
     }
@@ -77,7 +77,7 @@ class Driver {
         worked = true;
       } else {
         rail.prepare_read();
-        add_to_batch(rail);
+        add_to_batch(rail, rail.read_);
         if (batch_size_ == Ring::max_batch) worked |= finish_reads(readers);
       }
     });
@@ -166,9 +166,9 @@ class Driver {
     rail.set_spinning(false);
   }
 
-  void add_to_batch(Rail& rail) noexcept {
+  void add_to_batch(Rail& rail, Call& call) noexcept {
     batch_[batch_size_] = &rail;
-    calls_[batch_size_++] = &rail.call_;
+    calls_[batch_size_++] = &call;
   }
 
   std::span<Rail* const> run_batch() {

@@ -30,7 +30,7 @@ struct Writing;
 template <class Sink>
 class Rail : public Hook<Reading>, public Hook<Writing> {
  public:
-  Rail(Driver<Sink>& driver, Sink& sink) : driver_{driver}, sink_{sink} { call_.rail = driver.enrol(*this); }
+  Rail(Driver<Sink>& driver, Sink& sink) : driver_{driver}, sink_{sink} { write_.rail = driver.enrol(*this); }
   Rail(const Rail&) = delete;
   Rail& operator=(const Rail&) = delete;
 
@@ -46,7 +46,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
     socket_.reset();
     down_ = true;
     set_blocked(false);
-    driver_.dismiss(*this, call_.rail);
+    driver_.dismiss(*this, write_.rail);
   }
 
   void dial(const RailPlan& plan) {
@@ -164,7 +164,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   bool make_room() {
     if (can_write() && outbox_.chunk_count() == 0) {
       prepare_write();
-      call_.run_plain();
+      write_.run_plain();
       digest_write();
     }
     return outbox_.frame_bytes() < 4 * burst_bytes;
@@ -173,28 +173,28 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   void prepare_write() {
     const bool lend = in_place_ && !loans_.full();
     const Outbox::Step step = outbox_.gather(
-        call_.vectors, lend ? least_in_place : std::numeric_limits<std::size_t>::max(), max_chunk);
-    call_.prepare(step.in_place != nullptr ? Call::Kind::send_in_place : Call::Kind::send, socket_.get(),
-                  step.more ? MSG_MORE : 0);
+        write_.vectors, lend ? least_in_place : std::numeric_limits<std::size_t>::max(), max_chunk);
+    write_.prepare(step.in_place != nullptr ? Call::Kind::send_in_place : Call::Kind::send, socket_.get(),
+                   step.more ? MSG_MORE : 0);
     if (step.in_place == nullptr) return;
-    call_.serial = loans_.next_serial();
-    call_.fixed_buffer = driver_.fixed_buffer(*step.in_place);
-    used_fixed_ |= call_.fixed_buffer >= 0;
+    write_.serial = loans_.next_serial();
+    write_.fixed_buffer = driver_.fixed_buffer(*step.in_place);
+    used_fixed_ |= write_.fixed_buffer >= 0;
   }
 
   void digest_write() {
-    const auto count = static_cast<std::size_t>(std::max(call_.result, 0L));
-    const int number = call_.result < 0 ? static_cast<int>(-call_.result) : 0;
-    if (call_.release_follows) loans_.lend(count);
+    const auto count = static_cast<std::size_t>(std::max(write_.result, 0L));
+    const int number = write_.result < 0 ? static_cast<int>(-write_.result) : 0;
+    if (write_.release_follows) loans_.lend(count);
     const Outbox::Progress progress = outbox_.advance(count);
-    if (!call_.release_follows) copied_ += progress.payload;
+    if (!write_.release_follows) copied_ += progress.payload;
     for (std::size_t chunk = 0; chunk < progress.chunks; ++chunk) loans_.chunk_written();
 
     if (number == 0 || would_block(number)) {
-      if (count == call_.vectors.bytes) return;
+      if (count == write_.vectors.bytes) return;
       set_blocked(true);
       watch();
-    } else if (call_.kind == Call::Kind::send_in_place && number != EPIPE && number != ECONNRESET) {
+    } else if (write_.kind == Call::Kind::send_in_place && number != EPIPE && number != ECONNRESET) {
       stop_lending(number == ENOMEM ? "the pages in flight pass the memlock limit; raise `ulimit -l`"
                                     : "the kernel refused it: " + system_code(number).message());
     } else if (number == EPIPE || number == ECONNRESET) {
@@ -234,18 +234,18 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   }
 
   void prepare_read() {
-    inbox_.gather(call_.vectors, sink_.expects_chunks());
-    call_.prepare(Call::Kind::receive, socket_.get());
+    inbox_.gather(read_.vectors, sink_.expects_chunks());
+    read_.prepare(Call::Kind::receive, socket_.get());
   }
 
   /// Tells whether anything came.
   bool finish_read() {
-    if (call_.result > 0) {
-      inbox_.advance(static_cast<std::size_t>(call_.result), sink_);
+    if (read_.result > 0) {
+      inbox_.advance(static_cast<std::size_t>(read_.result), sink_);
       parse();
       return true;
     }
-    const int number = static_cast<int>(-call_.result);
+    const int number = static_cast<int>(-read_.result);
     if (would_block(number)) return false;
     fail({Errc::peer_lost, number == 0 ? "the connection was closed" : system_code(number).message()});
     return true;
@@ -277,7 +277,8 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   unsigned good_reads_ = 0;
   std::uint64_t copied_ = 0;
   std::string not_in_place_;
-  Call call_;
+  Call read_;
+  Call write_;
 };
 
 }  // namespace headrace::detail::tcp
