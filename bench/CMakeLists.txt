@@ -16,9 +16,9 @@ foreach(tool pingpong throughput footprint)
 endforeach()
 
 find_package(benchmark QUIET)
-if(benchmark_FOUND AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/micro.cpp)
+if(benchmark_FOUND)
   add_executable(micro micro.cpp)
-  target_link_libraries(micro PRIVATE headrace::headrace headrace_warnings benchmark::benchmark_main)
+  target_link_libraries(micro PRIVATE headrace::headrace headrace_warnings benchmark::benchmark)
 endif()
 
 find_library(HEADRACE_ZMQ_LIBRARY zmq)

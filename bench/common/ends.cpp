@@ -55,9 +55,10 @@ int run_connector(const Settings& settings, const std::string& address, const Ro
 
 void serve(Link& link, const Roles& roles) {
   roles.listener(link);
-  // The connector's close needs this end to keep polling.
+  // The connector closes once it has printed the run, and needs this end to poll until that is over.
   const hr::Result last = link.channel().recv(signal_tag, std::span<std::byte>{}).wait();
   if (last.error != hr::Errc::closed) link.check(last);
+  link.check(link.channel().close().wait());
 }
 
 /// A process that is killed if it is still running when this object goes.

@@ -91,4 +91,15 @@ class File {
   std::error_code error_;
 };
 
+/// Brings the files into the page cache, or the first transport would be timed on the disk and the second
+/// not.
+inline void warm_cache(std::span<const fs::path> files) {
+  std::vector<std::byte> scratch(std::size_t{1} << 20);
+  for (const fs::path& path : files) {
+    File file{path};
+    while (file.read(scratch) == scratch.size()) {
+    }
+  }
+}
+
 }  // namespace stream_files

@@ -103,16 +103,15 @@ void run(const fs::path& root) {
   if (listing.skipped != 0) {
     std::cout << "Skipping " << listing.skipped << " special files, broken links or links to directories.\n";
   }
-  std::cout << '\n';
+  std::cout << '\n' << std::flush;
+  warm_cache(listing.files);
   stream<hr::Node<hr::Tcp>>(listing);
   const Delivery delivery = stream<hr::Node<hr::Shm>>(listing);
   warn(delivery.unreadable);
   if (delivery.files == 0) throw std::runtime_error("no file under " + shown(root) + " could be read");
 
-  std::cout
-      << "\nThe rates are end to end: the worker opens and reads each file, and the trainer does so again "
-         "to\n"
-         "check it. The first may include a cold disk cache. bench/throughput times the transports alone.\n";
+  std::cout << "\nThe rates are end to end, from a warm page cache: the worker opens and reads each file,\n"
+               "and the trainer does so again to check it. bench/throughput times the transports alone.\n";
 }
 
 }  // namespace
