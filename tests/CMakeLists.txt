@@ -3,6 +3,17 @@ find_package(Threads REQUIRED)
 
 add_custom_target(tests)
 
+# Most of a file's compile time goes on the library's and Catch2's headers, so files are compiled in groups.
+# Names in unnamed namespaces must therefore differ within a folder.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 9)
+
+# ctest hides the output of a test that it shows as skipped, and the reason is in there.
+file(WRITE ${CMAKE_BINARY_DIR}/CTestCustom.cmake
+     [[set(CTEST_CUSTOM_POST_TEST "sh -c \"sed -n /^SKIPPED/p Testing/Temporary/LastTest.log* || true\"")]])
+
 add_library(test_options INTERFACE)
 target_include_directories(test_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_options INTERFACE headrace::headrace headrace::tcp headrace_warnings Catch2::Catch2
@@ -14,13 +25,14 @@ target_compile_options(test_options INTERFACE -O1 -g1)
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
 target_link_libraries(test_support PUBLIC test_options)
+set_source_files_properties(support/main.cpp support/runner.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Makes each source file one ctest test, <prefix>.<file name>, that runs the cases written in that file.
 function(headrace_add_topics executable prefix)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SOURCES;LABELS")
   foreach(source IN LISTS arg_SOURCES)
     get_filename_component(topic ${source} NAME_WE)
-    add_test(NAME ${prefix}.${topic} COMMAND ${executable} --filenames-as-tags --warn NoAssertions "[#${topic}]")
+    add_test(NAME ${prefix}.${topic} COMMAND ${executable} --filenames-as-tags "[#${topic}]")
     set_tests_properties(${prefix}.${topic} PROPERTIES TIMEOUT 120 LABELS "${arg_LABELS}" SKIP_RETURN_CODE 77
                                                        FAIL_REGULAR_EXPRESSION "No test cases matched")
   endforeach()

@@ -90,7 +90,10 @@ TEST_CASE("a large payload between buffers keeps to the copy budget") {
   CHECK(rx.bytes_staged < load / 16);
   CHECK(times_load(tx.bytes_copied) == chosen.copies.at_sender);
   CHECK(times_load(rx.bytes_copied) == chosen.copies.at_receiver);
-  if (chosen.copies.at_sender == 0) CHECK(tx.bytes_copied == 0);
+  if (chosen.copies.at_sender == 0) {
+    CHECK(tx.bytes_copied == 0);
+    CHECK(rx.bytes_copied == chosen.copies.at_receiver * load);
+  }
 }
 
 TEST_CASE("staging a raw span is counted, and given a reason") {

@@ -82,6 +82,34 @@ TEST_CASE("a server of another protocol gives not_headrace") {
   CHECK(contains(channel.stats().reason, server.address()));
 }
 
+TEST_CASE("another wire version is named at both ends") {
+  Hub hub{backend()};
+  const Socket server = Socket::listening(host_of(hub.listener.address()));
+  hr::Channel channel = hub.node.connect(server.address());
+  const Socket client = accept_dial(hub.node, server);
+  repeat_until([&] {
+    hub.node.poll();
+    return readable(client.fd());
+  });
+  // In every release, a hello starts with eight bytes of magic and then the version.
+  std::string hello = client.read().value();
+  hello.at(8) = 99;
+
+  client.write(hello);
+  CHECK(channel.ready().wait(patience()).error == hr::Errc::version_mismatch);
+  CHECK(contains(channel.stats().reason, "version 99"));
+
+  const Socket newer = Socket::connected(hub.listener.address());
+  newer.write(hello);
+  repeat_until([&] {
+    hub.node.poll();
+    return hub.listener.stats().refused == 1;
+  });
+  CHECK(contains(hub.listener.stats().last_refusal, "version 99"));
+  CHECK(readable(newer.fd(), patience()));
+  CHECK_FALSE(newer.read().value_or("").empty());  // an answer, so that the other release can say the same
+}
+
 TEST_CASE("a mute listener gives handshake_timeout, naming the peer and the phase") {
   const Backend chosen = impatient();
   hr::AnyNode node = chosen.node();

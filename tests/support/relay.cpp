@@ -23,6 +23,10 @@ void Relay::poll() {
   }
 }
 
+void Relay::garble() {
+  for (Connection& connection : connections_) connection.dialler.garbled = true;
+}
+
 void Relay::reset() {
   for (const Connection& connection : connections_) {
     connection.dialler.socket.reset_on_close();
@@ -37,6 +41,7 @@ std::size_t Relay::pass(End& from, const End& to, std::size_t limit) {
     std::optional<std::string> arrived = from.socket.read(limit);
     from.ended = !arrived;
     if (arrived) from.unsent = std::move(*arrived);
+    if (from.garbled) std::ranges::fill(from.unsent, '\xff');
   }
   if (from.ended) ::shutdown(to.socket.fd(), SHUT_WR);
   if (from.unsent.empty()) return 0;

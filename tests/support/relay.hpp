@@ -27,6 +27,9 @@ class Relay final : public Route {
   // Moves at most this many bytes a poll, which cuts frames at awkward places.
   void trickle(std::size_t bytes) { step_ = bytes; }
 
+  // From now on, every byte that the dialling end sends arrives as 0xff.
+  void garble();
+
   // Resets every connection, towards both ends.
   void reset();
 
@@ -37,6 +40,7 @@ class Relay final : public Route {
     Socket socket;
     std::string unsent;  // read from this end, and not yet taken by the other
     bool ended = false;
+    bool garbled = false;
   };
 
   struct Connection {

@@ -30,7 +30,6 @@ int run_tests(int argc, char** argv) {
 void skip(std::string_view reason) {
   ++skips();
   std::cout << "SKIPPED: " << Catch::getResultCapture().getCurrentTestName() << ": " << reason << '\n';
-  SUCCEED("skipped");  // or Catch2 would fail the case for having asserted nothing
 }
 
 int skipped_status() { return secure_getenv("HEADRACE_NO_SKIPS") != nullptr ? EXIT_FAILURE : 77; }

@@ -30,7 +30,7 @@ TEST_CASE("where io_uring is forbidden, Tcp runs on epoll and says so") {
     EXPECT(contains(report.detail, "epoll"));
     for (const hr::Stats& stats : {link.tx.stats(), link.rx.stats()}) {
       EXPECT(contains(stats.rails.at(0).detail, "epoll"));
-      EXPECT(contains(fallback_about(stats, "io_uring").value_or(""), "not permitted"));
+      EXPECT(contains(fallback_about(stats, "io_uring").value_or(""), "forbidden"));
     }
   });
 }

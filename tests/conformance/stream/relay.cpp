@@ -137,6 +137,19 @@ TEST_CASE("a source overwritten the moment its send ends, however it ends, is ne
   CHECK((delivered == count) == (ending == Ending::sent));
 }
 
+TEST_CASE("a damaged stream gives protocol_violation, and delivers nothing") {
+  Relay relay;
+  Link link{backend(), &relay};
+  link.settle();
+  Bytes destination(small);
+  hr::Request receive = link.rx.recv(hr::any_tag, std::span{destination});
+  relay.garble();
+  const Bytes source = pattern(small, 1);
+  hr::Request send = link.tx.send(tag, std::span{source});
+  CHECK(link.finish(receive).error == hr::Errc::protocol_violation);
+  CHECK(all_zero(destination));
+}
+
 TEST_CASE("a reset connection gives peer_lost at both ends") {
   Relay relay;
   Link link{backend(), &relay};
