@@ -101,7 +101,7 @@ class Channel {
   template <class Submit>
   Request start(Kind kind, Submit submit) {
     detail::Link* const link = link_.get();
-    if (link == nullptr) return Request{link_.engine().why_unusable()};
+    if (!link_.engine().usable()) return Request{link_.engine().why_unusable()};
     detail::Op& op = link_.engine()->new_op(kind, link);
     submit(*link, op);
     return {*link_.engine(), op};
@@ -129,7 +129,7 @@ class Channel {
 
   Window open_window(const detail::Piece& piece, Access access) {
     detail::Link* const link = link_.get();
-    if (link == nullptr) throw Error{link_.engine().why_unusable()};
+    if (!link_.engine().usable()) throw Error{link_.engine().why_unusable()};
     auto exposure = std::make_unique<detail::Exposure>();
     exposure->piece = piece;
     exposure->keep = detail::BlockRef{piece.block};

@@ -172,6 +172,7 @@ class Link {
     if (type_of(head) == FrameType::write_inline)
       lane.frame_bytes_received += body.size() - sizeof(WindowRange);
     ++controls_received_;
+    if (state_ == ChannelState::closing) engine_.schedule(service_);
     return true;
   }
 
@@ -198,6 +199,7 @@ class Link {
         sender_.on_closing();
         receiver_.stop(Errc::closed, Errc::closed);
         return true;
+      case FrameType::drained: return peer_drained_ = said_closing_;
       default: return false;
     }
   }
@@ -208,17 +210,18 @@ class Link {
     bundle_.send_backlog();
     sender_.send_backlog();
     bundle_.send_chunks();
+    // Unprompted, so that the peer's close ends even if this end stops polling after its last message.
+    if (peer_closing_ && !transfers_.expects_chunks() && !receiver_.holds_announcements() &&
+        !std::exchange(said_drained_, true)) {
+      bundle_.post(frame_head(FrameType::drained, 0));
+    }
     if (closing_) advance_close();
   }
 
   void advance_close() {
     if (!sender_.drained()) return;
     if (!std::exchange(said_closing_, true)) bundle_.post(frame_head(FrameType::closing, 0));
-    if (last_flush_ == nullptr && transfers_.empty()) {
-      sender_.submit(*(last_flush_ = &engine_.new_op(Op::Kind::flush, this)));
-    } else if (last_flush_ != nullptr && last_flush_->ended()) {
-      finish({Errc::closed, "the channel was closed"}, {}, true);
-    }
+    if (peer_drained_ && transfers_.empty()) finish({Errc::closed, "the channel was closed"}, {}, true);
   }
 
   /// The cold path: acts on news of the session and the rails.
@@ -296,7 +299,6 @@ class Link {
     windows_.remove_all();
     delivery_ = all_arrived && !sender_.lost_any() ? no_error() : code;
     waiters_.for_each([&](Op& op) { engine_.end(op, op.kind == Op::Kind::close ? delivery_ : code); });
-    if (last_flush_ != nullptr) engine_.recycle(*last_flush_);
     service_.unlink();
     setup_.unlink();
     settle();
@@ -308,6 +310,8 @@ class Link {
   bool closing_ = false;
   bool said_closing_ = false;
   bool peer_closing_ = false;
+  bool said_drained_ = false;
+  bool peer_drained_ = false;
   Failure fault_;
   Task service_{Callback<>::to<&Link::service>(this)};
   Task setup_{Callback<>::to<&Link::tend_setup>(this)};
@@ -324,7 +328,6 @@ class Link {
   std::uint64_t drain_progress_ = 0;
   /// `ready` and `close` requests.
   List<Op, Queued> waiters_;
-  Op* last_flush_ = nullptr;
   Task* on_settled_ = nullptr;
   std::string peer_;
   Failure ending_;

@@ -3,8 +3,8 @@
 namespace headrace::detail {
 
 /// Lets a `T` that derives from it sit in one `List<T, Role>`. It leaves the list when destroyed.
-/// Without `may_alias`, GCC 12 at -O2 can conclude that a store through an item's hook leaves the root's
-/// alone, and turn a loop over a list into an endless one.
+/// Without `may_alias`, GCC 12 at -O2 folds the `unlink` of different roles into one function, keeps one
+/// role's aliasing facts for it, and can turn a loop over a list into an endless one.
 template <class Role = void>
 class [[gnu::may_alias]] Hook {
  public:

@@ -37,6 +37,8 @@ enum class FrameType : std::uint8_t {
   flush,
   /// No messages follow, and no announced send will be granted.
   closing,
+  /// The answer to `closing`, once every message has arrived whole.
+  drained,
 };
 
 struct Announcement {

@@ -24,6 +24,8 @@ class Receiver {
     matcher_.for_each_arrival([&](Arrival& arrival) { discard(arrival); });
   }
 
+  [[nodiscard]] bool holds_announcements() const noexcept { return !announced_.empty(); }
+
   void submit(Op& op) {
     op.sequence = ++receives_seen_;
     if (!take_arrival(op)) matcher_.add(op);

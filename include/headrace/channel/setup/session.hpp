@@ -338,6 +338,9 @@ class Session {
       if (path->failure && path->state() == Path::State::ended)
         fallbacks_.push_back({path->target.name, path->failure.reason});
     }
+    // Nothing is faster than an exclusive rail.
+    const auto exclusive = [](const auto& lane) { return lane->served && lane->capabilities.exclusive; };
+    if (std::any_of(bundle_.lanes.begin(), bundle_.lanes.end(), exclusive)) fallbacks_.clear();
     deadline_.stop();
     patience_.stop();
     return started_ = true;
