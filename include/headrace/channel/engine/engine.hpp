@@ -175,7 +175,8 @@ class Engine {
     if (poller_->check_wanted()) worked |= poller_->dispatch();
     for (AnyDriver* const driver : drivers_) worked |= driver->poll();
     if (unflushed_) worked |= flush();
-    if ((effort_ += worked ? 8 : 1) >= effort_per_tick) [[unlikely]] {
+    effort_ += worked ? 8 : 1;
+    if (effort_ >= effort_per_tick) [[unlikely]] {
       tick();
     }
     return worked;

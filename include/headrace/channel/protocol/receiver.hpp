@@ -153,7 +153,8 @@ class Receiver {
     engine_.end(op, no_error());
     last_matched_ = std::max(last_matched_, number);
     // Credit goes back in batches.
-    if ((owed_ += footprint(payload.size())) < budget_ / 4 || stopped_) return;
+    owed_ += footprint(payload.size());
+    if (owed_ < budget_ / 4 || stopped_) return;
     bundle_.post(frame_head(FrameType::credit, owed_));
     unpaid_ -= std::exchange(owed_, 0);
   }

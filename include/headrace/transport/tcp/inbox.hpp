@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/fifo.hpp"
@@ -55,8 +56,9 @@ class Inbox {
       }
       if (held.size() < header_size) break;
       const auto mark = load<std::uint32_t>(held.data());
-      const std::size_t length = mark & ~chunk_mark;
+      const std::size_t length = mark & ~(chunk_mark | lent_mark);
       if ((mark & chunk_mark) != 0) {
+        lent_ = (mark & lent_mark) != 0;
         if (!begin_chunk(load<ChunkPlace>(held.data() + 4), length, sink)) return Status::paused;
         continue;
       }
@@ -71,6 +73,9 @@ class Inbox {
     }
     return Status::hungry;
   }
+
+  /// Whether a zero-copy chunk has ended since the last call.
+  bool take_ack_due() noexcept { return std::exchange(ack_due_, false); }
 
   /// Chunk payload received, and the part of it that came through the buffer.
   [[nodiscard]] std::uint64_t payload() const noexcept { return payload_; }
@@ -97,7 +102,9 @@ class Inbox {
     offset_ += count;
     left_ -= count;
     payload_ += count;
-    if (left_ == 0) sink.on_placed();
+    if (left_ != 0) return;
+    ack_due_ |= lent_;
+    sink.on_placed();
   }
 
   ByteQueue buffer_;
@@ -108,6 +115,8 @@ class Inbox {
   std::size_t asked_ = 0;
   std::size_t missing_ = 0;  // of a frame that has begun
   std::size_t cautious_ = least_read;
+  bool lent_ = false;
+  bool ack_due_ = false;
   std::uint64_t payload_ = 0;
   std::uint64_t staged_ = 0;
 };

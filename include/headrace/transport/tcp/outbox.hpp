@@ -37,9 +37,9 @@ class Outbox {
     frames_.commit(header_size + body.size());
   }
 
-  void add(ChunkPlace place, const Piece& source) {
+  void add(ChunkPlace place, const Piece& source, bool lent = false) {
     Chunk chunk{{}, source};
-    store(chunk.header.data(), static_cast<std::uint32_t>(source.size) | chunk_mark);
+    store(chunk.header.data(), static_cast<std::uint32_t>(source.size) | chunk_mark | (lent ? lent_mark : 0));
     store(chunk.header.data() + 4, place);
     chunks_.push(chunk);
   }

@@ -77,7 +77,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
       return 0;
     }
     source.size = std::min(source.size, max_chunk);
-    outbox_.add(place, source);
+    outbox_.add(place, source, in_place_ && source.size >= least_in_place);
     want_write();
     return source.size;
   }
@@ -254,6 +254,8 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   void parse() {
     const Inbox::Status status = inbox_.parse(sink_);
     paused_ = status == Inbox::Status::paused;
+    // The kernel would hold the acknowledgement back for 40 ms, hoping for a reply to carry it.
+    if (inbox_.take_ack_due()) set_option(socket_, IPPROTO_TCP, TCP_QUICKACK, 1);
     if (status == Inbox::Status::malformed) fail(bad_record("a frame that is too long"));
   }
 
