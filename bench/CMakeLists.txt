@@ -5,6 +5,9 @@ endif()
 
 add_library(bench_common STATIC common/ends.cpp common/nodes.cpp common/pattern.cpp common/report.cpp
                                 common/settings.cpp common/tool.cpp common/traffic.cpp)
+# Most of each file's compile time is the library's headers, which a unity build reads once.
+set_target_properties(bench_common PROPERTIES UNITY_BUILD ON)
+set_source_files_properties(common/settings.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(bench_common SYSTEM PRIVATE ${HEADRACE_CLI11_INCLUDE_DIR})
 target_link_libraries(bench_common PUBLIC headrace::headrace headrace_warnings PRIVATE headrace::tcp)
 

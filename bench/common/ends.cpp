@@ -1,6 +1,7 @@
 #include "ends.hpp"
 
 #include <sched.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -61,12 +62,14 @@ void serve(Link& link, const Roles& roles) {
   link.check(link.channel().close().wait());
 }
 
-/// A process that is killed if it is still running when this object goes.
+/// A process that is killed if it is still running when this object, or this process, goes.
 class Child {
  public:
   explicit Child(const std::function<int()>& body) : pid_{fork()} {
     if (pid_ < 0) throw std::system_error(errno, std::generic_category(), "cannot start the connecting end");
-    if (pid_ == 0) std::_Exit(body());
+    if (pid_ != 0) return;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    std::_Exit(body());
   }
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
