@@ -26,6 +26,8 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
 target_link_libraries(test_support PUBLIC test_options)
 set_source_files_properties(support/main.cpp support/runner.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# This file holds all of Catch2 2, which takes minutes to optimise under a sanitizer.
+set_source_files_properties(support/runner.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 # Makes each source file one ctest test, <prefix>.<file name>, that runs the cases written in that file.
 function(headrace_add_topics executable prefix)

@@ -165,7 +165,7 @@ TEST_CASE("nodes and channels that come and go leave no descriptors") {
 }
 
 TEST_CASE("the steady state allocates nothing") {
-  const std::size_t size = GENERATE(std::size_t{8}, small, 256 * kib);
+  const std::size_t size = GENERATE(as<std::size_t>{}, 8U, small, 256 * kib);
   CAPTURE(size);
   Link link{backend()};
   const hr::Buffer source = filled(link.tx_node, size, 1);

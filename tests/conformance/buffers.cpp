@@ -30,7 +30,7 @@ class Mapping {
 };
 
 TEST_CASE("a source may be overwritten as soon as its send has ended") {
-  const std::size_t size = GENERATE(small, 24 * kib, 200 * kib, 4 * large);
+  const std::size_t size = GENERATE(as<std::size_t>{}, small, 24 * kib, 200 * kib, 4 * large);
   const bool raw = GENERATE(false, true);
   CAPTURE(size, raw);
   Link link{backend()};

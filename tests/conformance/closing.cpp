@@ -25,7 +25,7 @@ TEST_CASE("flush ends only when earlier sends are at the peer") {
 }
 
 TEST_CASE("flush covers earlier writes") {
-  const std::size_t size = GENERATE(small, 8 * large);
+  const std::size_t size = GENERATE(as<std::size_t>{}, small, 8 * large);
   Link link{backend()};
   hr::Buffer target = link.rx_node.allocate(size);
   hr::Window window = link.rx.expose(target);

@@ -8,7 +8,7 @@ namespace test {
 namespace {
 
 TEST_CASE("a message arrives whether its receive comes first or last") {
-  const std::size_t size = GENERATE(std::size_t{8}, small, large);
+  const std::size_t size = GENERATE(as<std::size_t>{}, 8U, small, large);
   const bool receive_first = GENERATE(true, false);
   CAPTURE(size, receive_first);
   Link link{backend()};
@@ -70,7 +70,7 @@ TEST_CASE("all 64 bits of a tag count, and no value is special") {
 }
 
 TEST_CASE("any_tag takes the oldest message that is left, and tells its tag") {
-  const std::size_t size = GENERATE(small, large);
+  const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
   const Bytes source = pattern(size, 1);
   std::vector<hr::Request> sends;

@@ -6,7 +6,7 @@ namespace test {
 namespace {
 
 TEST_CASE("a message lands in a lease of its exact size") {
-  const std::size_t size = GENERATE(std::size_t{0}, std::size_t{1}, small + 1, large + 1);
+  const std::size_t size = GENERATE(as<std::size_t>{}, 0U, 1U, small + 1, large + 1);
   const bool pinned = GENERATE(false, true);
   CAPTURE(size, pinned);
   const hr::Memory memory = pinned ? hr::Memory::pinned : hr::Memory::host;
@@ -52,7 +52,7 @@ TEST_CASE("a lease that nobody collects goes back") {
 }
 
 TEST_CASE("held leases give pool_exhausted, and the message stays queued") {
-  const std::size_t size = GENERATE(small, large);
+  const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
   hr::Pool pool{link.rx_node.allocate(2 * size)};
   hr::Buffer held = pool.acquire(size + 1);

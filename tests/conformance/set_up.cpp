@@ -29,7 +29,7 @@ TEST_CASE("a channel is connecting, then open") {
 }
 
 TEST_CASE("calls need not wait for the handshake") {
-  const std::size_t size = GENERATE(small, large);
+  const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
   const Bytes question = pattern(size, 1);
   Bytes heard(size);

@@ -60,7 +60,7 @@ TEST_CASE("empty messages keep their place among others") {
 }
 
 TEST_CASE("the two ends may cut a message differently") {
-  const std::size_t size = GENERATE(small, large);
+  const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   // Up to 3,000 pieces, which is more than one system call takes.
   const std::size_t tx_pieces = GENERATE(1U, 3U, 3000U);
   const std::size_t rx_pieces = GENERATE(1U, 7U, 2500U);
@@ -76,7 +76,7 @@ TEST_CASE("the two ends may cut a message differently") {
 }
 
 TEST_CASE("a list may mix buffers, slices, spans and empty pieces, in any order") {
-  const std::size_t part = GENERATE(std::size_t{100}, large);
+  const std::size_t part = GENERATE(as<std::size_t>{}, 100U, large);
   Link link{backend()};
   const hr::Buffer whole = filled(link.tx_node, part, 1);
   hr::Buffer halves = link.tx_node.allocate(2 * part);
@@ -99,7 +99,7 @@ TEST_CASE("a list may mix buffers, slices, spans and empty pieces, in any order"
 }
 
 TEST_CASE("a short buffer gives the size needed, and the message keeps its place") {
-  const std::size_t size = GENERATE(small, large);
+  const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   const bool receive_first = GENERATE(true, false);
   CAPTURE(size, receive_first);
   Link link{backend()};
@@ -126,7 +126,7 @@ TEST_CASE("a short buffer gives the size needed, and the message keeps its place
 }
 
 TEST_CASE("a message that one receive cannot hold goes to the next that is waiting") {
-  const std::size_t size = GENERATE(small, large);
+  const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
   const Bytes source = pattern(size, 1);
   Bytes destination(size);

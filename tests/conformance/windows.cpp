@@ -8,7 +8,7 @@ namespace test {
 namespace {
 
 TEST_CASE("write and read reach exactly the range they name") {
-  const std::size_t size = GENERATE(std::size_t{0}, std::size_t{1}, small, 20 * kib, 3 * large + 1);
+  const std::size_t size = GENERATE(as<std::size_t>{}, 0U, 1U, small, 20 * kib, 3 * large + 1);
   const bool raw = GENERATE(false, true);
   CAPTURE(size, raw);
   Link link{backend()};
@@ -34,7 +34,7 @@ TEST_CASE("write and read reach exactly the range they name") {
 }
 
 TEST_CASE("write and read take lists") {
-  const std::size_t size = GENERATE(small, large);
+  const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
   hr::Buffer memory = link.rx_node.allocate(size);
   hr::Window window = link.rx.expose(memory);
@@ -49,7 +49,7 @@ TEST_CASE("write and read take lists") {
 }
 
 TEST_CASE("a range past the end is refused whole, and the channel lives on") {
-  const std::size_t size = GENERATE(small, large);
+  const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
   hr::Buffer memory = link.rx_node.allocate(3 * size);
   hr::Window window = link.rx.expose(memory.slice(size, size));
@@ -89,7 +89,7 @@ TEST_CASE("a token of the wrong length is refused") {
 }
 
 TEST_CASE("a window allows only the access it was given") {
-  const std::size_t size = GENERATE(small, large);
+  const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
   hr::Buffer memory = filled(link.rx_node, size, 1);
   hr::Buffer local = filled(link.tx_node, size, 2);
@@ -110,7 +110,7 @@ TEST_CASE("a window allows only the access it was given") {
 }
 
 TEST_CASE("a token is stale once revoked, and on any other channel") {
-  const std::size_t size = GENERATE(small, large);
+  const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
   hr::Buffer memory = link.rx_node.allocate(size);
   hr::Buffer local = filled(link.tx_node, size, 1);

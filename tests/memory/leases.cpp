@@ -33,7 +33,7 @@ TEST_CASE("a lease has its exact size, and takes a multiple of 64 bytes") {
 }
 
 TEST_CASE("the capacity is a hard cap, and all of it can be leased") {
-  const std::size_t capacity = GENERATE(std::size_t{100}, 4 * kib, mib + 1);
+  const std::size_t capacity = GENERATE(as<std::size_t>{}, 100U, 4 * kib, mib + 1);
   CAPTURE(capacity);
   hr::Pool pool = pool_of(capacity);
   CHECK_FALSE(pool.try_acquire(capacity + 1).has_value());
