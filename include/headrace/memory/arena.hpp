@@ -78,7 +78,7 @@ class Arena : public Block {
   }
 
   static std::size_t size_class(std::size_t length) noexcept {
-    return static_cast<std::size_t>(63 - std::countl_zero(length));
+    return static_cast<std::size_t>(63 - std::countl_zero(length | 1));
   }
 
   Extent& fresh_extent() {

@@ -130,8 +130,9 @@ class Driver {
   }
 
   std::uint32_t enrol(Rail& rail) {
-    while (++last_number_ == 0 || rails_.find(last_number_) != nullptr) {
-    }
+    do {
+      ++last_number_;
+    } while (last_number_ == 0 || rails_.find(last_number_) != nullptr);
     rails_.insert(last_number_, &rail);
     return last_number_;
   }

@@ -15,6 +15,7 @@
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
 #include "headrace/core/size.hpp"
+#include "headrace/memory/block.hpp"
 #include "headrace/memory/region_cache.hpp"
 #include "headrace/transport/tcp/call.hpp"
 
