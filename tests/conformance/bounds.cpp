@@ -107,8 +107,9 @@ TEST_CASE("four senders that flood an idle receiver keep it in budget, and lose 
   CHECK(status_bytes("VmRSS") < before + 48 * mib);
 
   for (Peer& peer : peers) {
-    std::vector<hr::Request> receives;
     Bytes all(count * size);
+    std::vector<hr::Request> receives;
+    receives.reserve(count);
     for (std::size_t seed = 0; seed < count; ++seed) {
       receives.push_back(peer.channel.recv(tag, std::span{all}.subspan(seed * size, size)));
     }

@@ -109,7 +109,7 @@ TEST_CASE("a new buffer is never mistaken for one that was freed") {
 TEST_CASE("many live buffers can be sent from in turn") {
   Link link{backend()};
   std::vector<hr::Buffer> sources;
-  for (std::uint64_t seed = 0; seed < 150; ++seed) sources.push_back(filled(link.tx_node, 64 * kib, seed));
+  while (sources.size() < 150) sources.push_back(filled(link.tx_node, 64 * kib, sources.size()));
   Bytes destination(64 * kib);
   std::size_t wrong = 0;
   for (int round = 0; round < 2; ++round) {

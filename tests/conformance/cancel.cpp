@@ -133,7 +133,8 @@ TEST_CASE("a begun transfer that ends within the grace reports success") {
   hr::Request receive = rx.recv(tag, std::span{destination});
   repeat_until([&] { return receive.test() || touched(destination); });
 
-  CHECK((by_wait ? std::move(receive).wait(0s) : receive.cancel()).error == success);
+  const hr::Result got = by_wait ? std::move(receive).wait(0s) : receive.cancel();
+  CHECK(got.error == success);
   CHECK(matches(destination, 1));
   CHECK(rx.stats().state == hr::ChannelState::open);
 }

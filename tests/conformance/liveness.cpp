@@ -103,9 +103,7 @@ TEST_CASE("sends to a frozen peer cancel without its help, and the rest arrive w
   });
   peer.process.freeze();
   std::vector<hr::Request> sends;
-  for (std::uint64_t seed = 0; seed < count; ++seed) {
-    sends.push_back(peer.channel.send(tag, filled(hub.node, large, seed)));
-  }
+  while (sends.size() < count) sends.push_back(peer.channel.send(tag, filled(hub.node, large, sends.size())));
   CHECK_FALSE(hub.node.wait_any(sends, a_moment()).has_value());
 
   const Stopwatch watch;

@@ -82,7 +82,7 @@ TEST_CASE("buffers still come when descriptors have run out") {
     limit_descriptors(64);
     Link link{Backend::of<ShmNode>()};
     std::vector<hr::Buffer> buffers;
-    for (std::uint64_t seed = 0; seed < 200; ++seed) buffers.push_back(filled(link.tx_node, 64 * kib, seed));
+    while (buffers.size() < 200) buffers.push_back(filled(link.tx_node, 64 * kib, buffers.size()));
     Bytes destination(64 * kib);
     for (std::uint64_t seed = 0; seed < buffers.size(); ++seed) {
       std::array requests{link.tx.send(tag, buffers[seed]), link.rx.recv(tag, std::span{destination})};

@@ -79,7 +79,8 @@ TEST_CASE("a lease whose receive timed out is not written when the held bytes co
   link.settle();
   CHECK(pool.available() == 0);
 
-  CHECK(std::move(receive).wait(1ms).error != success);
+  const hr::Result abandoned = std::move(receive).wait(1ms);
+  CHECK(abandoned.error != success);
   hr::Buffer again = pool.acquire(large);
   fill(again.bytes(), 2);
   relay.release();
