@@ -9,6 +9,7 @@
 #include "support/namespaces.hpp"
 #include "support/nodes.hpp"
 #include "support/process.hpp"
+#include "support/runner.hpp"
 
 namespace test {
 namespace {
@@ -112,6 +113,9 @@ TEST_CASE("a peer in its own user, PID and mount namespaces is reached, and its 
 }
 
 TEST_CASE("running out of descriptors fails one connection, and nothing else") {
+#ifdef HEADRACE_SANITIZED
+  return skip("UBSan opens a pipe to check a virtual call, and reports a false error when it cannot");
+#endif
   const Backend chosen = GENERATE(false, true) ? Backend::of<ShmNode>() : Backend::of<TcpNode>();
   check_in_child([&] {
     limit_descriptors(64);
