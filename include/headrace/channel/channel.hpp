@@ -25,7 +25,7 @@ class Channel {
   }
 
   /// Ends when the source may be reused. It may wait for the peer to post its receive.
-  Request send(Tag tag, const detail::Source& source) {
+  [[gnu::flatten]] Request send(Tag tag, const detail::Source& source) {
     if (detail::Link* const link = link_.get(); link != nullptr && source.single()) [[likely]] {
       const detail::Piece& piece = source.piece();
       if (link->try_send(tag.value, {piece.data, piece.size})) return {*link_.engine(), tag, piece.size};
@@ -35,7 +35,7 @@ class Channel {
 
   /// Takes the earliest message with this tag, or with `any_tag`. If the destination is too short, the
   /// result gives the size needed and the message stays queued.
-  Request recv(detail::TagFilter tag, const detail::Destination& destination) {
+  [[gnu::flatten]] Request recv(detail::TagFilter tag, const detail::Destination& destination) {
     return start(Kind::recv, [&](detail::Link& link, detail::Op& op) {
       op.filter = tag;
       destination.copy_to(op.memory);
@@ -107,7 +107,7 @@ class Channel {
     return {*link_.engine(), op};
   }
 
-  Request send_later(Tag tag, const detail::Source& source) {
+  [[gnu::noinline]] Request send_later(Tag tag, const detail::Source& source) {
     return start(Kind::send, [&](detail::Link& link, detail::Op& op) {
       op.tag = tag.value;
       source.copy_to(op.memory);

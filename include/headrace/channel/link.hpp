@@ -140,7 +140,7 @@ class Link {
   }
 
   /// Notes a fault seen inside a rail's callback, where the rail cannot be destroyed.
-  bool violate(const char* what) {
+  [[gnu::noinline, gnu::cold]] bool violate(const char* what) {
     if (!fault_) fault_ = bad_record(what);
     engine_.schedule(setup_);
     return false;
@@ -162,7 +162,7 @@ class Link {
     return true;
   }
 
-  bool on_control(Lane& lane, FrameHead head, ConstBytes body) {
+  [[gnu::noinline]] bool on_control(Lane& lane, FrameHead head, ConstBytes body) {
     // The replies that the peer does not read must not pile up without bound.
     const std::uint64_t transfers = std::uint64_t{engine_.options.max_announcements} + transfers_.announced();
     if (bundle_.backlog_bytes() > 256 * transfers + 16 * mib)
@@ -373,5 +373,9 @@ inline void Lane::on_released() {
 inline void Lane::on_room() { link.engine_.schedule(link.service_); }
 
 inline bool Lane::expects_chunks() const noexcept { return link.transfers_.expects_chunks(); }
+
+inline bool Lane::expects_more() noexcept {
+  return !claimed.empty() && (link.transfers_.receiving() > 1 || claimed.back().op->started < claimed.back().op->size);
+}
 
 }  // namespace headrace::detail

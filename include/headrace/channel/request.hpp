@@ -123,7 +123,7 @@ class [[nodiscard]] Request {
     }
   }
 
-  Result collect() noexcept {
+  [[gnu::flatten]] Result collect() noexcept {
     if (state_ == State::empty) return {Errc::invalid_handle, 0, {}, {}};
     state_ = State::collected;
     if (engine_.forked()) return {Errc::forked, 0, {}, {}};

@@ -35,7 +35,7 @@ class Fifo {
   void clear() noexcept { size_ = 0; }
 
  private:
-  void grow() {
+  [[gnu::noinline]] void grow() {
     std::vector<T> larger(std::max<std::size_t>(16, 2 * size_));
     for (std::size_t index = 0; index < size_; ++index) larger[index] = (*this)[index];
     slots_ = std::move(larger);
@@ -78,7 +78,7 @@ class ByteQueue {
   void clear() noexcept { first_ = end_ = 0; }
 
  private:
-  void make_room(std::size_t wanted) {
+  [[gnu::noinline]] void make_room(std::size_t wanted) {
     const std::size_t held = size();
     // Sliding only when it frees as much as it moves keeps the cost per byte constant.
     if (held + wanted <= capacity_ && held <= first_) {

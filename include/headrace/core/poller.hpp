@@ -11,6 +11,7 @@
 #include <chrono>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "headrace/core/callback.hpp"
 #include "headrace/core/error.hpp"
@@ -95,6 +96,10 @@ class Poller {
   void check_soon() noexcept { check_wanted_ = true; }
   [[nodiscard]] bool check_wanted() const noexcept { return check_wanted_; }
 
+  /// What is awaited is bulk, which takes long enough that spinning for it only burns the core.
+  void suggest_sleep() noexcept { sleep_suggested_ = true; }
+  bool take_sleep_suggestion() noexcept { return std::exchange(sleep_suggested_, false); }
+
   /// Any thread.
   void wake() noexcept {
     woken_.store(true, std::memory_order_release);
@@ -126,6 +131,7 @@ class Poller {
   Timers timers_;
   Instant alarm_ = never;
   bool check_wanted_ = false;
+bool sleep_suggested_ = false;
   std::atomic<bool> woken_{false};
   Watch wake_watch_{*this, Callback<std::uint32_t>::to<&Poller::on_wake>(this)};
   Watch alarm_watch_{*this, Callback<std::uint32_t>::to<&Poller::on_alarm>(this)};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <vector>
 
@@ -10,29 +11,27 @@ template <class T>
 class Recycler {
  public:
   T& take() {
-    if (spare_.empty()) [[unlikely]] {
+    if (spare_count_ == 0) [[unlikely]] {
       grow();
     }
-    T* const item = spare_.back();
-    spare_.pop_back();
-    return *item;
+    return *spare_[--spare_count_];
   }
 
-  void give_back(T& item) noexcept { spare_.push_back(&item); }
+  void give_back(T& item) noexcept { spare_[spare_count_++] = &item; }
 
  private:
   static constexpr std::size_t batch = 32;
 
-  void grow() {
-    // Reserved here, so that `give_back` cannot fail.
-    const std::size_t total = (batches_.size() + 1) * batch;
-    if (spare_.capacity() < total) spare_.reserve(2 * total);
+  [[gnu::noinline]] void grow() {
+    // A place for every object, so that `give_back` cannot fail.
+    spare_.resize((batches_.size() + 1) * batch);
     batches_.push_back(std::make_unique<T[]>(batch));
-    for (std::size_t index = batch; index > 0; --index) spare_.push_back(&batches_.back()[index - 1]);
+    for (std::size_t index = batch; index > 0; --index) give_back(batches_.back()[index - 1]);
   }
 
   std::vector<std::unique_ptr<T[]>> batches_;
   std::vector<T*> spare_;
+std::size_t spare_count_ = 0;
 };
 
 }  // namespace headrace::detail

@@ -95,7 +95,9 @@ concept Sink = requires(S sink, FrameHead head, ConstBytes body, ChunkPlace plac
   sink.on_released();
   // A post that was refused may now succeed.
   sink.on_room();
+  // Hints: a chunk may come at all; another will follow the one that was claimed last.
   { sink.expects_chunks() } -> std::same_as<bool>;
+  { sink.expects_more() } -> std::same_as<bool>;
 };
 
 /// One connection. Its destructor closes and drains it: afterwards nothing writes a claimed destination,

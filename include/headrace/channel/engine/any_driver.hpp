@@ -38,7 +38,7 @@ class RailOf final : public AnyRail {
  public:
   explicit RailOf(std::unique_ptr<R> rail) noexcept : rail_{std::move(rail)} {}
 
-  bool post(FrameHead head, ConstBytes body) override { return rail_->post(head, body); }
+  [[gnu::flatten]] bool post(FrameHead head, ConstBytes body) override { return rail_->post(head, body); }
   std::size_t post(ChunkPlace place, Piece source) override { return rail_->post(place, source); }
   [[nodiscard]] RailReport report() const override { return rail_->report(); }
 

@@ -130,18 +130,20 @@ class Engine {
       if (wakeable && poller_->take_wake()) return Outcome::interrupted;
       if (timeout.duration() == Duration::zero()) return Outcome::timed_out;
       if (idle_since != Instant{}) relax();
+      const bool bulk = !worked && poller_->take_sleep_suggestion();
+      if (bulk) tick();
       // The clock is read only now and then, and not at all in a wait that is soon over.
       if (std::exchange(seen_ticks, ticks_) == ticks_) continue;
       if (deadline == Instant{}) deadline = after(now_, timeout.duration());
       if (now_ >= deadline) return Outcome::timed_out;
       if (worked) continue;
       if (idle_since == Instant{}) idle_since = now_;
-      if (now_ - idle_since < spin_time() || !arm_drivers()) continue;
+      if ((!bulk && now_ - idle_since < spin_time()) || !arm_drivers()) continue;
       slept = true;
-      spin_shift_ = std::min(spin_shift_ + 1, 5);
+      if (!bulk) spin_shift_ = std::min(spin_shift_ + 1, 5);
       ++sleeps_;
       woke_to_work_ = poller_->dispatch(deadline);
-      effort_ = effort_per_tick;
+      effort_ = 2 * effort_per_tick;
     }
   }
 
@@ -176,7 +178,8 @@ class Engine {
     for (AnyDriver* const driver : drivers_) worked |= driver->poll();
     if (unflushed_) worked |= flush();
     effort_ += worked ? 8 : 1;
-    if (effort_ >= effort_per_tick) [[unlikely]] {
+    // Preferably in a round that keeps nobody waiting.
+if (effort_ >= (worked ? 2 : 1) * effort_per_tick) [[unlikely]] {
       tick();
     }
     return worked;
@@ -192,7 +195,7 @@ class Engine {
     return any;
   }
 
-  void run_tasks() {
+  [[gnu::noinline]] void run_tasks() {
     // A task that schedules itself again waits for the next flush.
     List<Task> due;
     while (Task* const task = tasks_.pop_front()) due.push_back(*task);

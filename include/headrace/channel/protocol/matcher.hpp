@@ -94,7 +94,7 @@ class Matcher {
     return *recent_;
   }
 
-  void make_recent(std::uint64_t tag) {
+  [[gnu::noinline]] void make_recent(std::uint64_t tag) {
     Bucket* bucket = buckets_.find(tag);
     if (bucket == nullptr) {
       bucket = &spare_.take();

@@ -137,7 +137,7 @@ class Receiver {
     return false;
   }
 
-  bool lease_room(Op& op) {
+  [[gnu::noinline]] bool lease_room(Op& op) {
     auto& arena = static_cast<Arena&>(*op.pool.get());
     op.lease = arena.lease(op.size);
     if (op.lease) {
@@ -154,19 +154,22 @@ class Receiver {
     last_matched_ = std::max(last_matched_, number);
     // Credit goes back in batches.
     owed_ += footprint(payload.size());
-    if (owed_ < budget_ / 4 || stopped_) return;
+    if (owed_ >= budget_ / 4 && !stopped_) return_credit();
+  }
+
+  [[gnu::noinline]] void return_credit() {
     bundle_.post(frame_head(FrameType::credit, owed_));
     unpaid_ -= std::exchange(owed_, 0);
   }
 
-  void grant(Op& op, std::uint64_t id, std::uint64_t number) {
+  [[gnu::noinline]] void grant(Op& op, std::uint64_t id, std::uint64_t number) {
     op.message = number;
     last_matched_ = std::max(last_matched_, number);
     transfers_.add(op, id, Op::Stage::moving);
     bundle_.post(frame_head(FrameType::grant, id));
   }
 
-  Arrival& hold(std::uint64_t tag, std::uint64_t size, std::uint64_t transfer) {
+  [[gnu::noinline]] Arrival& hold(std::uint64_t tag, std::uint64_t size, std::uint64_t transfer) {
     Arrival& arrival = engine_.arrivals.take(transfer == 0 ? size : 0);
     arrival.tag = tag;
     arrival.size = size;
@@ -176,7 +179,7 @@ class Receiver {
     return arrival;
   }
 
-  void discard(Arrival& arrival) noexcept {
+  [[gnu::noinline]] void discard(Arrival& arrival) noexcept {
     if (arrival.transfer != 0) announced_.erase(arrival.transfer);
     matcher_.remove(arrival);
     engine_.arrivals.give_back(arrival);

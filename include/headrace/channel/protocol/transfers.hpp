@@ -32,7 +32,8 @@ class Transfers {
   [[nodiscard]] std::uint64_t next_id() const noexcept { return next_id_; }
   [[nodiscard]] bool ours(std::uint64_t id) const noexcept { return id % 2 == next_id_ % 2; }
   [[nodiscard]] bool expects_chunks() const noexcept { return receiving_ != 0; }
-  /// Our sends, reads and writes that count against the peer's `max_announcements`.
+  [[nodiscard]] std::size_t receiving() const noexcept { return receiving_; }
+/// Our sends, reads and writes that count against the peer's `max_announcements`.
   [[nodiscard]] std::size_t announced() const noexcept { return announced_; }
   [[nodiscard]] std::size_t serving() const noexcept { return serving_; }
 

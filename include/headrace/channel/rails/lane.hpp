@@ -42,6 +42,7 @@ class Lane {
   void on_released();
   void on_room();
   [[nodiscard]] bool expects_chunks() const noexcept;
+[[nodiscard]] bool expects_more() noexcept;
 
   /// After this, the rail touches no op's memory.
   void close() noexcept {

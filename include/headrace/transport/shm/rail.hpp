@@ -180,6 +180,7 @@ class Rail : public Hook<Scanned>, public Hook<Written> {
     // Read first: a peer that has gone may have taken our chunks, or left records.
     const bool gone = peer_gone_;
     bool worked = reader_.ready() && !down_ && read_records();
+was_empty_ = !worked;
     if (awaits_reader() || lent_.has_gone()) worked |= tend_writer();
     if (gone && !worked && !down_) [[unlikely]] {
       fail({Errc::peer_lost, "the connection was closed"});
@@ -188,7 +189,7 @@ class Rail : public Hook<Scanned>, public Hook<Written> {
     return worked;
   }
 
-  bool tend_writer() {
+  [[gnu::noinline]] bool tend_writer() {
     if (down_) return false;
     bool worked = false;
     const std::uint64_t consumed = writer_.refresh();
@@ -211,7 +212,7 @@ class Rail : public Hook<Scanned>, public Hook<Written> {
     return worked;
   }
 
-  bool read_records() {
+  [[gnu::flatten, gnu::noinline]] bool read_records() {
     bool lender_waits = false;
     std::size_t bytes = 0;
     for (RingReader::Record record = reader_.peek(); record.kind != Kind::none; record = reader_.peek()) {
@@ -222,7 +223,8 @@ class Rail : public Hook<Scanned>, public Hook<Written> {
       reader_.pop(record);
       lender_waits |= record.kind == Kind::mapped_chunk;
       bytes += record_size(record.body.size()) + (mapped_ - before);
-      if (bytes >= bytes_per_poll || reader_.owes_room()) break;
+      // A record that comes after a pause is awaited, and looking for another would cost a cache miss.
+if (was_empty_ || bytes >= bytes_per_poll || reader_.owes_room()) break;
     }
     if (lender_waits || reader_.owes_room()) {
       reader_.publish();
@@ -233,7 +235,7 @@ class Rail : public Hook<Scanned>, public Hook<Written> {
   }
 
   /// Any record but a frame.
-  bool take(const RingReader::Record& record) {
+  [[gnu::noinline]] bool take(const RingReader::Record& record) {
     if (record.kind == Kind::padding) return true;
     if (record.kind == Kind::staged_chunk) {
       if (!copy_in(load<ChunkPlace>(record.head), record.body)) return false;
@@ -312,6 +314,7 @@ class Rail : public Hook<Scanned>, public Hook<Written> {
   RingReader reader_;
   bool down_ = false;
   bool peer_gone_ = false;
+bool was_empty_ = false;  // at the last poll
   bool refused_ = false;  // a post was
   bool busy_ = false;     // since the driver last looked
   std::uint64_t sleeps_ = 0;

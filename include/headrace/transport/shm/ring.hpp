@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "headrace/core/bytes.hpp"
+#include "headrace/core/cpu.hpp"
 #include "headrace/core/size.hpp"
 
 // A ring with one writer, whose reader may be unable to write to it. A record starts on a cache line: an
@@ -87,6 +88,10 @@ class RingWriter {
     store_shared(ring_ + position_ % ring_size, stamp_at(position_) | std::uint64_t{body} << 32 |
                                                     std::uint64_t{static_cast<std::uint8_t>(kind)} << 56);
     position_ += size;
+    // The reader had these lines last. Asking early lets the misses of a burst overlap.
+    constexpr std::size_t ahead = 16 * cache_line;
+    if (size > 4 * cache_line || position_ + ahead - seen_consumed_ > ring_size) return;
+    for (std::size_t back = size; back != 0; back -= cache_line) prefetch_to_write(ring_ + (position_ + ahead - back) % ring_size);
   }
 
   std::byte* ring_ = nullptr;

@@ -65,7 +65,7 @@ struct Envelope {
   msghdr message{};
 };
 
-inline bool send_letter(const Fd& socket, Letter letter, int file = -1) noexcept {
+[[gnu::noinline]] inline bool send_letter(const Fd& socket, Letter letter, int file = -1) noexcept {
   Envelope envelope{letter};
   if (file >= 0) {
     cmsghdr* const rights = CMSG_FIRSTHDR(&envelope.message);

@@ -83,7 +83,7 @@ class Driver {
     });
     worked |= finish_reads(readers);
     // Whatever is not read here is found through epoll.
-    if (blocked_ != 0 || readers == 0 || (readers < rails_.size() && ++polls_ % 16 == 0))
+    if (blocked_ != 0 || reading_.empty() || (readers < rails_.size() && ++polls_ % 16 == 0))
       poller().check_soon();
     return worked;
   }
@@ -158,6 +158,7 @@ class Driver {
   void want_read(Rail& rail) noexcept {
     if (!rail.Hook<Reading>::linked()) reading_.push_back(rail);
     rail.empty_reads_ = 0;
+    poller().take_sleep_suggestion();  // what it was for has come
   }
 
   /// Leaves the rail to epoll.
@@ -188,8 +189,12 @@ class Driver {
   bool finish_reads(std::size_t readers) {
     bool worked = false;
     for (Rail* const rail : run_batch()) {
-      if (rail->finish_read()) {
-        worked = true;
+      const bool came = rail->finish_read();
+      worked |= came;
+      if (rail->await_bulk()) {
+        poller().suggest_sleep();
+        rest(*rail);
+      } else if (came) {
         rail->empty_reads_ = 0;
         if (++rail->good_reads_ >= 8 && readers <= max_spinning) rail->set_spinning(true);
       } else if (++rail->empty_reads_ > (readers <= max_spinning ? 1024U : 1U)) {

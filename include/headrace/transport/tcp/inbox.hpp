@@ -74,7 +74,10 @@ class Inbox {
     return Status::hungry;
   }
 
-  /// Whether a zero-copy chunk has ended since the last call.
+  /// The rest of the chunk being read, if that is long enough to sleep for. Otherwise zero.
+  [[nodiscard]] std::size_t bulk_left() const noexcept { return left_ >= 128 * kib ? left_ : 0; }
+
+/// Whether a zero-copy chunk has ended since the last call.
   bool take_ack_due() noexcept { return std::exchange(ack_due_, false); }
 
   /// Chunk payload received, and the part of it that came through the buffer.

@@ -161,7 +161,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   }
 
   /// Writes a long burst early, so that the peer works on it while the rest is posted.
-  bool make_room() {
+  [[gnu::noinline]] bool make_room() {
     if (can_write() && outbox_.chunk_count() == 0) {
       prepare_write();
       write_.run_plain();
@@ -251,6 +251,16 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
     return true;
   }
 
+  /// In a stream of large chunks, a reader that chases the sender packet by packet slows both by half.
+  /// This has the socket stay unready until the chunk is all there. The last chunk that is expected is
+  /// still read as it comes, so that the two copies overlap.
+  bool await_bulk() noexcept {
+    const bool drained = read_.result < static_cast<long>(read_.vectors.bytes);
+    const std::size_t left = drained && !down_ && sink_.expects_more() ? std::min(inbox_.bulk_left(), max_chunk) : 0;
+    if (std::exchange(low_water_, left) != left) set_option(socket_, SOL_SOCKET, SO_RCVLOWAT, std::max(static_cast<int>(left), 1));
+    return left != 0;
+  }
+
   void parse() {
     const Inbox::Status status = inbox_.parse(sink_);
     paused_ = status == Inbox::Status::paused;
@@ -277,7 +287,8 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   bool used_fixed_ = false;
   unsigned empty_reads_ = 0;
   unsigned good_reads_ = 0;
-  std::uint64_t copied_ = 0;
+  std::size_t low_water_ = 0;
+std::uint64_t copied_ = 0;
   std::string not_in_place_;
   Call read_;
   Call write_;
