@@ -22,6 +22,15 @@ struct TcpOptions {
   ZeroCopy zero_copy = ZeroCopy::automatic;
 };
 
+struct RdmaOptions {
+  /// The IP type-of-service byte on RoCE (four times the DSCP), or the service type on InfiniBand.
+  std::uint8_t traffic_class = 0;
+  /// How long the NIC waits before it sends a packet again. It is rounded up to what the NIC can do.
+  std::chrono::nanoseconds ack_timeout = std::chrono::milliseconds{250};
+  /// How often it does that before the rail fails: at most 6.
+  std::uint8_t retries = 6;
+};
+
 struct Options {
   /// Allows listening beyond loopback. Whoever can reach the port can then connect.
   bool trust_network = false;
@@ -39,6 +48,7 @@ struct Options {
   /// How many of a peer's sends may wait for a receive, together with its reads and writes in progress.
   std::uint32_t max_announcements = 65536;
   TcpOptions tcp{};
+  RdmaOptions rdma{};
 };
 
 // NOLINTEND(readability-redundant-member-init)
@@ -56,6 +66,8 @@ inline void check_options(const Options& options) {
   require(options.cancel_grace >= seconds{0}, "cancel_grace must not be negative");
   require(options.spin >= seconds{0}, "spin must not be negative");
   require(options.max_announcements > 0, "max_announcements must be at least 1");
+  require(options.rdma.ack_timeout > seconds{0}, "rdma.ack_timeout must be above zero");
+  require(options.rdma.retries <= 6, "rdma.retries must be at most 6: some devices take 7 to mean for ever");
 }
 
 }  // namespace detail

@@ -45,6 +45,8 @@ struct Capabilities {
   std::size_t eager_limit = 0;
   /// How many times a CPU copies a frame at each end.
   unsigned frame_copies = 1;
+  /// The NIC places the payload, and no CPU copies it.
+  bool offload = false;
   /// When such a rail attaches, it alone carries the traffic.
   bool exclusive = false;
   /// The node should back its buffers with memory that other processes can map.

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <cstddef>
 #include <memory>
 #include <string>
-#include <utility>
 
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/list.hpp"
@@ -12,7 +10,7 @@
 
 namespace headrace::detail::shm {
 
-/// Scans the rings of a node's rails. When there are many, the idle ones wait for a doorbell instead.
+/// Polls the rings of a node's rails, and wakes the peers that sleep.
 template <class Sink>
 class Driver {
  public:
@@ -43,22 +41,13 @@ class Driver {
   }
 
   bool poll() {
-    bool worked = false;
-    std::size_t count = 0;
-    for (Rail* rail = scanned_.front(); rail != nullptr; rail = scanned_.next(*rail), ++count) {
-      if (rail->poll()) worked = rail->busy_ = true;
-    }
+    const bool worked = scanner_.poll();
     flush();
-    if (rails_ > always_scanned) [[unlikely]] {
-      if (++polls_ % 4096 == 0) rest_idle_rails();
-      if (count < rails_ && !worked && polls_ % 64 == 0) poller_.check_soon();
-    }
     return worked;
   }
 
   bool arm() {
-    bool idle = true;
-    scanned_.for_each([&](Rail& rail) { idle &= rails_ > always_scanned ? rest(rail) : rail.arm(); });
+    const bool idle = scanner_.arm();
     flush();
     return idle;
   }
@@ -68,36 +57,13 @@ class Driver {
  private:
   friend Rail;
 
-  static constexpr std::size_t always_scanned = 8;
-
-  [[nodiscard]] Poller& poller() const noexcept { return poller_; }
-
-  void scan(Rail& rail) noexcept {
-    if (!rail.Hook<Scanned>::linked()) scanned_.push_back(rail);
-  }
-
   void want_doorbell(Rail& rail) noexcept {
     if (!rail.Hook<Written>::linked()) written_.push_back(rail);
   }
 
-  bool rest(Rail& rail) {
-    if (!rail.arm()) return false;
-    // One that has lent buffers stays, to tell the peer promptly when they are freed.
-    if (rail.lent_count_ == 0) rail.Hook<Scanned>::unlink();
-    return true;
-  }
-
-  void rest_idle_rails() {
-    scanned_.for_each([&](Rail& rail) {
-      if (!std::exchange(rail.busy_, false) && rail.lent_count_ == 0) rest(rail);
-    });
-  }
-
   Poller& poller_;
-  List<Rail, Scanned> scanned_;
+  Scanner<Rail> scanner_{poller_};
   List<Rail, Written> written_;
-  std::size_t rails_ = 0;
-  unsigned polls_ = 0;
 };
 
 }  // namespace headrace::detail::shm

@@ -12,6 +12,7 @@
 #include "headrace/core/fifo.hpp"
 #include "headrace/core/list.hpp"
 #include "headrace/memory/region_cache.hpp"
+#include "headrace/transport/scanner.hpp"
 #include "headrace/transport/seam.hpp"
 #include "headrace/transport/shm/attachment.hpp"
 #include "headrace/transport/shm/ring.hpp"
@@ -23,25 +24,24 @@ inline constexpr std::size_t eager_limit = 8 * kib;
 template <class Sink>
 class Driver;
 
-struct Scanned;
 struct Written;
 
 /// A ring each way. A chunk in a node's buffer is only described there: the receiver maps the buffer
 /// read-only and makes the one copy. Any other chunk is staged through the ring.
 template <class Sink>
-class Rail : public Hook<Scanned>, public Hook<Written> {
+class Rail : public Scanned, public Hook<Written> {
  public:
   Rail(Driver<Sink>& driver, Sink& sink, const Secret& secret)
       : driver_{driver},
         sink_{sink},
-        link_{driver.poller(), secret, Callback<>::to<&Rail::on_attached>(this)} {
-    ++driver_.rails_;
+        link_{driver.poller_, secret, Callback<>::to<&Rail::on_attached>(this)} {
+    driver_.scanner_.enrol();
   }
   Rail(const Rail&) = delete;
   Rail& operator=(const Rail&) = delete;
 
   ~Rail() {
-    --driver_.rails_;
+    driver_.scanner_.dismiss();
     if (!link_.own) return;
     // The peer checks this after each copy, so what the caller writes to a source later is not delivered.
     store_shared(link_.own.data() + segment::revoked, 1);
@@ -70,7 +70,7 @@ class Rail : public Hook<Scanned>, public Hook<Written> {
       staged_ += source.size;
       unreleased_.push(0);
     }
-    driver_.scan(*this);
+    driver_.scanner_.scan(*this);
     return source.size;
   }
 
@@ -85,6 +85,7 @@ class Rail : public Hook<Scanned>, public Hook<Written> {
 
  private:
   friend Driver<Sink>;
+  friend Scanner<Rail>;
 
   /// The body of a `mapped_chunk`.
   struct Mapped {
@@ -111,7 +112,7 @@ class Rail : public Hook<Scanned>, public Hook<Written> {
     }
     writer_ = {link_.own.data() + segment::ring, link_.peers.data() + segment::consumed};
     reader_ = {link_.peers.data() + segment::ring, link_.own.data() + segment::consumed};
-    driver_.scan(*this);
+    driver_.scanner_.scan(*this);
     sink_.on_up();
   }
 
@@ -126,7 +127,7 @@ class Rail : public Hook<Scanned>, public Hook<Written> {
       return true;
     }
     refused_ = true;
-    driver_.scan(*this);
+    driver_.scanner_.scan(*this);
     return false;
   }
 
@@ -165,6 +166,9 @@ class Rail : public Hook<Scanned>, public Hook<Written> {
   }
 
   [[nodiscard]] bool awaits_reader() const noexcept { return refused_ || !unreleased_.empty(); }
+
+  /// A rail that has lent buffers is always polled, to tell the peer promptly when they are freed.
+  [[nodiscard]] bool may_rest() const noexcept { return lent_count_ == 0; }
 
   /// Asks for a doorbell. False if there is work already.
   bool arm() {
@@ -283,7 +287,7 @@ if (was_empty_ || bytes >= bytes_per_poll || reader_.owes_room()) break;
   void on_letters(std::uint32_t /*events*/) {
     for (int count = 0; count < 64 && read_letter(); ++count) {
     }
-    driver_.scan(*this);
+    driver_.scanner_.scan(*this);
   }
 
   bool read_letter() {
@@ -316,12 +320,11 @@ if (was_empty_ || bytes >= bytes_per_poll || reader_.owes_room()) break;
   bool peer_gone_ = false;
 bool was_empty_ = false;  // at the last poll
   bool refused_ = false;  // a post was
-  bool busy_ = false;     // since the driver last looked
   std::uint64_t sleeps_ = 0;
   std::uint64_t rung_ = 0;          // the peer's sleep that was last answered
   Fifo<std::uint64_t> unreleased_;  // for each chunk, how far the peer must have read
   Attachment link_;
-  Watch watch_{driver_.poller(), Callback<std::uint32_t>::to<&Rail::on_letters>(this)};
+  Watch watch_{driver_.poller_, Callback<std::uint32_t>::to<&Rail::on_letters>(this)};
   RegionCache<Lent> lent_;
   std::size_t lent_count_ = 0;
   const char* not_lent_ = nullptr;

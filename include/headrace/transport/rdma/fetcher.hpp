@@ -1,0 +1,100 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "headrace/core/fifo.hpp"
+#include "headrace/memory/segments.hpp"
+#include "headrace/transport/rdma/lender.hpp"
+
+namespace headrace::detail::rdma {
+
+/// The receiving half of a rail's chunks: it reads each loan into its destination. Since only this end
+/// ever writes this end's memory, destroying the queue pair is enough to stop all writes.
+class Fetcher {
+ public:
+  Fetcher(Domain& domain, SendQueue& queue) noexcept : domain_{domain}, queue_{queue}, staging_{domain} {}
+
+  void start(std::size_t max_reads, std::size_t max_message) noexcept {
+    max_reads_ = max_reads;
+    max_message_ = max_message;
+  }
+
+  [[nodiscard]] const Staging& staging() const noexcept { return staging_; }
+  /// A peer that keeps to the protocol never lends more than this end can hold.
+  [[nodiscard]] bool full() const noexcept { return jobs_.size() == max_loans; }
+  [[nodiscard]] bool has_work() const noexcept { return issued_ < jobs_.size() || placed_ != 0; }
+
+  void add(const Loan& loan, const Segments& target, std::uint64_t offset) {
+    jobs_.push({loan, &target, offset, 0});
+  }
+
+  /// No more reads than the peer serves at once, or they would hold up the packets behind them. May throw.
+  void issue() {
+    while (issued_ < jobs_.size() && reads_ < max_reads_ && queue_.room() > 2 && issue_read(jobs_[issued_])) {
+    }
+  }
+
+  /// A read has completed. True if that places a chunk.
+  bool finish(const Work& read) noexcept {
+    --reads_;
+    copy_bytes(read.home, read.staged.data(), read.staged.size());
+    staging_.give_back(read.staged.size());
+    placed_ += read.last;
+    return read.last;
+  }
+
+  /// Offers each placed chunk's window, if it had one, until `release` returns false.
+  template <class Release>
+  void release_placed(Release release) {
+    for (; placed_ != 0; --placed_, --issued_, jobs_.pop()) {
+      const Loan& loan = jobs_.front().loan;
+      if (!release(loan.window != 0 ? std::optional{loan.key} : std::nullopt)) return;
+    }
+  }
+
+ private:
+  struct Job {
+    Loan loan;
+    const Segments* target = nullptr;
+    std::uint64_t offset = 0;
+    std::size_t asked = 0;
+  };
+
+  bool issue_read(Job& job) {
+    const Piece piece =
+        job.target->at(job.offset + job.asked, std::min(job.loan.length - job.asked, max_message_));
+    Work work{.kind = Work::Kind::read, .staged = {}};
+    ConstBytes landing{piece.data, piece.size};
+    const ibv_mr* mr = domain_.find(piece, staging_.reason);
+    if (mr == nullptr) {
+      work.staged = landing = staging_.take(piece.size);
+      if (landing.empty()) return false;
+      work.home = piece.data;
+      mr = staging_.mr();
+    }
+    work.last = job.asked + landing.size() == job.loan.length;
+    ibv_send_wr& request = queue_.add(IBV_WR_RDMA_READ, work, landing, mr->lkey);
+    request.wr.rdma = {job.loan.address + job.asked, job.loan.key};
+    if (work.last || work.home != nullptr) request.send_flags = IBV_SEND_SIGNALED;
+    job.asked += landing.size();
+    issued_ += work.last;
+    ++reads_;
+    return true;
+  }
+
+  Domain& domain_;
+  SendQueue& queue_;
+  Staging staging_;
+  /// Oldest first: those placed and not yet released, those being read, and those yet to be asked for.
+  Fifo<Job> jobs_;
+  std::size_t placed_ = 0;
+  std::size_t issued_ = 0;
+  std::size_t reads_ = 0;
+  std::size_t max_reads_ = 0;
+  std::size_t max_message_ = 0;
+};
+
+}  // namespace headrace::detail::rdma

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "headrace/transport/rdma/send_queue.hpp"
+#include "headrace/transport/rdma/staging.hpp"
+
+namespace headrace::detail::rdma {
+
+inline constexpr std::size_t max_loans = 32;
+inline constexpr std::size_t max_chunk = 1 * mib;
+
+/// Lets the peer read one chunk.
+struct Loan {
+  std::uint64_t address = 0;
+  std::uint32_t key = 0;
+  std::uint32_t length : 31 = 0;
+  /// The key is a memory window's, which the reader invalidates when it is done.
+  std::uint32_t window : 1 = 0;
+};
+
+/// The sending half of a rail's chunks. The peer gets to read exactly a chunk's bytes, and only until the
+/// chunk is released: through a memory window, or else through a registration of just that range in the
+/// rail's own domain.
+class Lender {
+ public:
+  Lender(Domain& domain, SendQueue& queue, bool use_windows)
+      : domain_{domain}, queue_{queue}, staging_{domain} {
+    for (Slot& slot : slots_) {
+      if (!use_windows) break;
+      slot.window.reset(::ibv_alloc_mw(domain.pd(), IBV_MW_TYPE_2));
+      if (!slot.window) throw system_failure("cannot allocate a memory window");
+      slot.key = slot.window->rkey;
+    }
+  }
+
+  [[nodiscard]] const Staging& staging() const noexcept { return staging_; }
+
+  /// Lends a prefix of the source, or nothing for now. The queue has room for a request. May throw.
+  std::optional<Loan> lend(const Piece& source) {
+    if (lent_ - released_ == slots_.size()) return std::nullopt;
+    Slot& slot = slots_[lent_ % slots_.size()];
+    Bytes bytes{source.data, std::min(source.size, max_chunk)};
+    ibv_mr* mr = domain_.find(source, staging_.reason);
+    slot.staged = 0;
+    if (mr != nullptr && !slot.window && !register_range(slot, bytes)) {
+      // Each loan that ends frees some of the memlock limit.
+      if (lent_ != released_) return std::nullopt;
+      mr = nullptr;
+    }
+    if (mr == nullptr) {
+      bytes = staging_.take(bytes.size());
+      if (bytes.empty()) return std::nullopt;
+      copy_bytes(bytes.data(), source.data, slot.staged = bytes.size());
+      mr = staging_.mr();
+      if (!slot.window && !register_range(slot, bytes)) throw Error{Errc::memlock_limit, staging_.reason};
+    }
+    const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
+    if (slot.window) {
+      slot.key = ::ibv_inc_rkey(slot.key);
+      queue_.add(IBV_WR_BIND_MW, {.kind = Work::Kind::bind, .staged = {}}).bind_mw = {
+          slot.window.get(), slot.key, {mr, address, bytes.size(), IBV_ACCESS_REMOTE_READ}};
+    }
+    ++lent_;
+    return Loan{address, slot.key, static_cast<std::uint32_t>(bytes.size()) & 0x7fffffffU,
+                slot.window != nullptr};
+  }
+
+  /// Ends the oldest loan. False unless there is one, and the NIC has closed its window if it had one.
+  bool release(std::optional<std::uint32_t> invalidated) noexcept {
+    Slot& slot = slots_[released_ % slots_.size()];
+    if (released_ == lent_ || (slot.window && invalidated != slot.key)) return false;
+    slot.range.reset();
+    staging_.give_back(slot.staged);
+    ++released_;
+    return true;
+  }
+
+  /// A queue pair cannot be destroyed while windows are bound to it.
+  void close() noexcept { slots_.clear(); }
+
+ private:
+  struct Slot {
+    Mw window;
+    Mr range;
+    std::uint32_t key = 0;
+    std::size_t staged = 0;
+  };
+
+  bool register_range(Slot& slot, Bytes bytes) {
+    try {
+      slot.range = domain_.register_memory(bytes, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING);
+      slot.key = slot.range->rkey;
+    } catch (const Error& error) {
+      staging_.reason = error.what();
+    }
+    return slot.range != nullptr;
+  }
+
+  Domain& domain_;
+  SendQueue& queue_;
+  Staging staging_;
+  std::vector<Slot> slots_{max_loans};
+  std::uint64_t lent_ = 0;
+  std::uint64_t released_ = 0;
+};
+
+}  // namespace headrace::detail::rdma

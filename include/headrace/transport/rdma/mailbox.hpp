@@ -1,0 +1,139 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "headrace/transport/rdma/domain.hpp"
+#include "headrace/transport/rdma/send_queue.hpp"
+#include "headrace/transport/seam.hpp"
+
+// A packet is one SEND: a `PacketHeader`, then records. A record is a 32-bit length, 16 bytes of
+// `FrameHead` or `ChunkPlace`, and a body. The length's top bit marks a chunk, whose body is a `Loan`.
+namespace headrace::detail::rdma {
+
+inline constexpr std::size_t eager_limit = 4 * kib;
+inline constexpr std::size_t slot_size = eager_limit + 128;
+inline constexpr std::size_t record_header = 20;
+inline constexpr std::uint32_t chunk_mark = 1U << 31;
+inline constexpr std::size_t max_slots = 64;
+
+struct PacketHeader {
+  /// Receives that the sender has posted again.
+  std::uint16_t credits = 0;
+  /// 1 if the sender has finished reading the oldest chunk that it was lent.
+  std::uint16_t released = 0;
+};
+
+/// A rail's packets, both ways. A packet is sent only against a receive that the peer is known to have
+/// posted, and the records of a burst share packets.
+class Mailbox {
+ public:
+  Mailbox(const Domain& domain, ibv_qp* qp, SendQueue& queue, std::size_t slots, std::size_t inline_limit)
+      : memory_{domain, 2 * slots * slot_size},
+        qp_{qp},
+        queue_{queue},
+        slots_{slots},
+        inline_limit_{inline_limit},
+        spent_{slots} {}
+
+  void start(std::size_t peers_receives) noexcept { credits_ = peers_receives_ = peers_receives; }
+
+  /// Whether a record with this body can be added now. It leaves a slot of the queue for a bind.
+  bool has_room(std::size_t body) {
+    if (filled_ != 0 && filled_ + record_header + body > slot_size) seal();
+    return filled_ != 0 ? queue_.room() > 1 : open(false);
+  }
+
+  template <WireValue Head>
+  void add(std::uint32_t mark, const Head& head, ConstBytes body) noexcept {
+    std::byte* const record = outgoing() + filled_;
+    store(record, static_cast<std::uint32_t>(body.size()) | mark);
+    store(record + 4, head);
+    copy_bytes(record + record_header, body.data(), body.size());
+    filled_ += record_header + body.size();
+  }
+
+  /// Tells the peer that its oldest chunk has been read, and closes the window that it came through.
+  bool release(std::optional<std::uint32_t> window) {
+    if (filled_ == 0 && !open(false)) return false;
+    seal(true, window);
+    return true;
+  }
+
+  /// Ends the open packet. With `empty_too`, or with credit to return, it sends one even with no records.
+  void finish(bool empty_too = false) {
+    if (filled_ != 0 || ((owed_ != 0 || empty_too) && open(true))) seal();
+  }
+
+  void on_sent() noexcept { --sending_; }
+  [[nodiscard]] bool sending() const noexcept { return sending_ != 0; }
+  [[nodiscard]] bool owes_credit() const noexcept { return owed_ != 0; }
+
+  /// False if the peer returns more than it had.
+  bool on_credits(std::size_t count) noexcept { return (credits_ += count) <= peers_receives_; }
+
+  /// Receives complete in the order that they were posted.
+  [[nodiscard]] ConstBytes incoming(std::uint64_t id, std::size_t length) const noexcept {
+    return {slot(slots_ + (id & ~receive_mark)), length};
+  }
+
+  /// The oldest packet has been read. Receives are posted again in batches. Gives an error number.
+  int consume() noexcept { return ++spent_ < slots_ / 4 ? 0 : (owed_ += spent_, post_receives()); }
+
+  int post_receives() noexcept {
+    std::array<ibv_recv_wr, max_slots> requests;
+    std::array<ibv_sge, max_slots> entries;
+    for (std::size_t index = 0; index < spent_; ++index) {
+      const std::size_t number = posted_++ % slots_;
+      entries[index] = {reinterpret_cast<std::uintptr_t>(slot(slots_ + number)), slot_size, memory_.mr->lkey};
+      requests[index] = {number | receive_mark, index + 1 < spent_ ? &requests[index + 1] : nullptr,
+                         &entries[index], 1};
+    }
+    spent_ = 0;
+    ibv_recv_wr* refused = nullptr;
+    return ::ibv_post_recv(qp_, requests.data(), &refused);
+  }
+
+ private:
+  [[nodiscard]] std::byte* slot(std::size_t index) const noexcept {
+    return memory_.mapping.data() + index * slot_size;
+  }
+  [[nodiscard]] std::byte* outgoing() const noexcept { return slot(sealed_ % slots_); }
+
+  /// The last credit is kept for returning credit, or both ends could run out and wait for each other.
+  bool open(bool for_credit) noexcept {
+    if (credits_ < (for_credit ? 1 : 2) || sending_ == slots_ || queue_.room() < 2) return false;
+    --credits_;
+    filled_ = sizeof(PacketHeader);
+    return true;
+  }
+
+  void seal(bool released = false, std::optional<std::uint32_t> window = {}) {
+    store(outgoing(), PacketHeader{static_cast<std::uint16_t>(std::exchange(owed_, 0)), released});
+    ibv_send_wr& request =
+        queue_.add(window ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND, {}, {outgoing(), filled_}, memory_.mr->lkey);
+    request.invalidate_rkey = window.value_or(0);
+    if (std::exchange(filled_, 0) <= inline_limit_) request.send_flags = IBV_SEND_INLINE;
+    // So that a long burst frees its slots as it goes.
+    if (++sealed_ % 16 == 0) request.send_flags |= IBV_SEND_SIGNALED;
+    ++sending_;
+  }
+
+  OwnMemory memory_;
+  ibv_qp* qp_;
+  SendQueue& queue_;
+  std::size_t slots_;
+  std::size_t inline_limit_;
+  std::size_t filled_ = 0;  // of the open packet
+  std::uint64_t sealed_ = 0;
+  std::size_t sending_ = 0;
+  std::size_t credits_ = 0;
+  std::size_t peers_receives_ = 0;
+  std::uint64_t posted_ = 0;
+  std::size_t spent_;  // receives to post again
+  std::size_t owed_ = 0;
+};
+
+}  // namespace headrace::detail::rdma

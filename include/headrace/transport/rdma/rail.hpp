@@ -1,0 +1,296 @@
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "headrace/transport/rdma/connector.hpp"
+#include "headrace/transport/rdma/queue_pair.hpp"
+#include "headrace/transport/scanner.hpp"
+
+namespace headrace::detail::rdma {
+
+template <class Sink>
+class Driver;
+
+struct Unrung;
+
+/// One reliable connection. Frames go in packets. A chunk is lent: its packet tells the receiver where to
+/// READ it from, and the receiver's NIC puts it in place.
+template <class Sink>
+class Rail : public Scanned, public Hook<Unrung> {
+ public:
+  Rail(Driver<Sink>& driver, Sink& sink, const Secret& secret)
+      : driver_{driver},
+        sink_{sink},
+        connector_{*this, driver.events_, driver.devices_, driver.options_, secret} {
+    driver_.scanner_.enrol();
+  }
+  Rail(const Rail&) = delete;
+  Rail& operator=(const Rail&) = delete;
+
+  ~Rail() {
+    if (up_ && !down_) linger();
+    pair_.reset();
+    driver_.scanner_.dismiss();
+  }
+
+  Connector<Rail>& connector() noexcept { return connector_; }
+
+  /// The rail is given up: its destructor need not wait for what was sent.
+  void abandon() noexcept { down_ = true; }
+
+  bool post(FrameHead head, ConstBytes body) {
+    if (!has_room(body.size())) return false;
+    pair_->mailbox.add(0, head, body);
+    return true;
+  }
+
+  std::size_t post(ChunkPlace place, Piece source) {
+    std::optional<Loan> loan;
+    if (has_room(sizeof(Loan))) guard([&] { loan = pair_->lender.lend(source); });
+    refused_ |= !loan;
+    if (!loan) return 0;
+    pair_->mailbox.add(chunk_mark, place, bytes_of(*loan));
+    return loan->length;
+  }
+
+  [[nodiscard]] RailReport report() const {
+    RailReport report{connector_.route(), 0, 0, {}};
+    if (!pair_) return report;
+    const bool windows = pair_->device->has_windows();
+    report.detail += windows ? ", memory windows" : ", own protection domain";
+    if (!windows) {
+      report.fallbacks.push_back(
+          {"rdma memory windows",
+           pair_->device->name() +
+               " has none, so each chunk's source is registered for as long as it is lent"});
+    }
+    for (const Staging* const staging : {&pair_->lender.staging(), &pair_->fetcher.staging()}) {
+      report.bytes_copied = report.bytes_staged += staging->bytes();
+      if (staging->bytes() != 0)
+        report.fallbacks.push_back({"rdma zero copy", "payload was staged: " + staging->reason});
+    }
+    return report;
+  }
+
+  bool poll() {
+    if (!pair_ || down_) return false;
+    // Read first: what arrived before the peer left is still to be delivered.
+    const bool gone = disconnected_;
+    bool worked = reap();
+    if (!packets_.empty()) {
+      worked = true;
+      read_packets();
+    }
+    if (!worked) {
+      if (broken_ || gone) fail(broken_ ? broken_ : Failure{Errc::peer_lost, "the connection was closed"});
+      return down_;
+    }
+    if (std::exchange(refused_, false)) sink_.on_room();
+    if (pair_->fetcher.has_work() || pair_->mailbox.owes_credit() || pair_->queue.unrung())
+      driver_.want_doorbell(*this);
+    return true;
+  }
+
+  /// Notification is one-shot, and misses what came before it: ask, and then look once more.
+  bool arm() {
+    if (!pair_ || down_) return true;
+    if (!std::exchange(armed_, true)) ::ibv_req_notify_cq(pair_->cq.get(), 0);
+    return !poll();
+  }
+
+  [[nodiscard]] bool may_rest() const noexcept { return true; }
+
+  void ring_doorbell() {
+    if (down_ || broken_) return;
+    guard([&] { pair_->fetcher.issue(); });
+    pair_->fetcher.release_placed(
+        [&](std::optional<std::uint32_t> window) { return pair_->mailbox.release(window); });
+    pair_->mailbox.finish();
+    check(pair_->queue.ring(), "cannot post to the send queue");
+  }
+
+ private:
+  friend Connector<Rail>;
+
+  typename Connector<Rail>::Prepared prepare(std::shared_ptr<Device> device, const ibv_port_attr& port) {
+    pair_ = std::make_unique<QueuePair>(std::move(device), &on_completion_);
+    max_message_ = port.max_msg_sz;
+    connector_.move_to(*pair_->qp, IBV_QPS_INIT);
+    if (const int number = pair_->mailbox.post_receives())
+      throw system_failure("cannot post receives", number);
+    const int reads = std::min(pair_->device->limits().max_qp_rd_atom, 16);
+    return {pair_->qp.get(),
+            {{}, max_message_, static_cast<std::uint16_t>(pair_->slots), static_cast<std::uint16_t>(reads)}};
+  }
+
+  /// The dialler sends first, as iWARP demands, and that packet tells the acceptor that the rail works.
+  void on_connected(const Greeting& peer, std::size_t reads, bool dialled) {
+    pair_->mailbox.start(peer.receives);
+    pair_->fetcher.start(reads, std::min(max_message_, peer.max_message));
+    driver_.scanner_.scan(*this);
+    if (!dialled) return;
+    pair_->mailbox.finish(true);
+    ring_doorbell();
+    come_up();
+  }
+
+  void come_up() {
+    up_ = true;
+    sink_.on_up();
+  }
+
+  void on_disconnected() {
+    disconnected_ = true;
+    driver_.scanner_.scan(*this);
+  }
+
+  void on_completion() {
+    armed_ = false;
+    driver_.scanner_.scan(*this);
+  }
+
+  void fail(Failure failure) {
+    if (!std::exchange(down_, true)) sink_.on_down(std::move(failure));
+  }
+
+  void check(int number, const char* doing) {
+    if (number != 0) fail(Failure{system_failure(doing, number)});
+  }
+
+  template <class Step>
+  void guard(Step step) {
+    try {
+      step();
+    } catch (const Error& error) {
+      fail(Failure{error});
+    }
+  }
+
+  bool has_room(std::size_t body) {
+    if (down_) return false;
+    driver_.want_doorbell(*this);
+    const bool room = pair_->mailbox.has_room(body);
+    refused_ |= !room;
+    return room;
+  }
+
+  /// Tells whether there were completions.
+  bool reap() {
+    std::array<ibv_wc, 32> completions;
+    const int count = ::ibv_poll_cq(pair_->cq.get(), completions.size(), completions.data());
+    if (count < 0) fail({Errc::peer_lost, "the completion queue failed"});
+    for (int index = 0; index < count && !broken_; ++index)
+      complete(completions[static_cast<std::size_t>(index)]);
+    return count > 0;
+  }
+
+  void complete(const ibv_wc& completion) {
+    if (completion.status != IBV_WC_SUCCESS) {
+      const bool silent = completion.status == IBV_WC_RETRY_EXC_ERR;
+      broken_ = {silent ? Errc::host_lost : Errc::peer_lost,
+                 silent ? "the peer's NIC did not answer" : ::ibv_wc_status_str(completion.status)};
+    } else if ((completion.wr_id & receive_mark) != 0) {
+      if (!down_) receive(completion);
+    } else {
+      pair_->queue.retire(completion.wr_id, [&](const Work& work) {
+        if (work.kind == Work::Kind::packet) pair_->mailbox.on_sent();
+        if (work.kind == Work::Kind::read && !down_ && pair_->fetcher.finish(work)) sink_.on_placed();
+      });
+    }
+  }
+
+  void receive(const ibv_wc& completion) {
+    const ConstBytes packet = pair_->mailbox.incoming(completion.wr_id, completion.byte_len);
+    if (completion.opcode != IBV_WC_RECV || packet.size() < sizeof(PacketHeader))
+      return fail(bad_record("a malformed packet"));
+    const auto header = load<PacketHeader>(packet.data());
+    if (!pair_->mailbox.on_credits(header.credits)) return fail(bad_record("credit that it did not have"));
+    if (!up_) {
+      connector_.confirm();
+      come_up();
+    }
+    if (header.released != 0) {
+      // Soft-RoCE passes on the kernel's bit for this, whose meaning here does not apply to RC.
+      const bool invalidated = (completion.wc_flags & (IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK)) != 0;
+      if (!pair_->lender.release(invalidated ? std::optional{completion.invalidated_rkey} : std::nullopt)) {
+        return fail(bad_record("a release without closing its window"));
+      }
+      sink_.on_released();
+    }
+    packets_.push(packet.subspan(sizeof header));
+  }
+
+  void read_packets() {
+    while (!packets_.empty() && !down_) {
+      ConstBytes& records = packets_.front();
+      if (!records.empty()) {
+        if (!read_record(records)) return;
+        continue;
+      }
+      packets_.pop();
+      if (!broken_) check(pair_->mailbox.consume(), "cannot post receives");
+    }
+  }
+
+  bool read_record(ConstBytes& records) {
+    const std::uint32_t mark = records.size() >= record_header ? load<std::uint32_t>(records.data()) : ~0U;
+    const std::size_t size = record_header + (mark & ~chunk_mark);
+    const bool chunk = (mark & chunk_mark) != 0;
+    if (size > records.size() || (chunk && (size != record_header + sizeof(Loan) || pair_->fetcher.full()))) {
+      fail(bad_record("a malformed record"));
+      return false;
+    }
+    const ConstBytes body = records.subspan(record_header, size - record_header);
+    if (chunk) {
+      const auto place = load<ChunkPlace>(&records[4]);
+      const auto loan = load<Loan>(body.data());
+      const Segments* const target = sink_.claim(place, loan.length);
+      if (target == nullptr) return false;
+      pair_->fetcher.add(loan, *target, place.offset);
+    } else if (!sink_.on_frame(load<FrameHead>(&records[4]), body)) {
+      return false;
+    }
+    records = records.subspan(size);
+    return true;
+  }
+
+  /// Destroying a queue pair drops what it has yet to send, unlike closing a socket. The peer's NIC
+  /// acknowledges by itself, so this is soon over unless the link is dead.
+  void linger() noexcept {
+    ring_doorbell();
+    down_ = true;
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds{200};
+    while (pair_->mailbox.sending() && !broken_ && !disconnected_ &&
+           std::chrono::steady_clock::now() < deadline) {
+      reap() ? static_cast<void>(pair_->queue.ring()) : static_cast<void>(::sched_yield());
+    }
+  }
+
+  Driver<Sink>& driver_;
+  Sink& sink_;
+  Callback<> on_completion_ = Callback<>::to<&Rail::on_completion>(this);
+  Connector<Rail> connector_;
+  std::unique_ptr<QueuePair> pair_;
+  /// The packets that have arrived, less the records that were delivered.
+  Fifo<ConstBytes> packets_;
+  std::uint32_t max_message_ = 0;
+  /// The queue pair has stopped. The rail goes down once what came before has been delivered.
+  Failure broken_;
+  bool up_ = false;
+  bool down_ = false;
+  bool disconnected_ = false;
+  bool armed_ = false;
+  bool refused_ = false;  // a post was
+};
+
+}  // namespace headrace::detail::rdma

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "headrace/transport/rdma/domain.hpp"
+
+namespace headrace::detail::rdma {
+
+/// Registered memory that payload passes through when its own memory cannot be registered. Space is
+/// given back in the order that it was taken. It costs nothing until it is first needed.
+class Staging {
+ public:
+  explicit Staging(const Domain& domain) noexcept : domain_{domain} {}
+
+  /// Up to `size` bytes, or none for now. Throws when the memory cannot be registered.
+  Bytes take(std::size_t size) {
+    if (!memory_) memory_.emplace(domain_, capacity);
+    const std::size_t offset = taken_ % capacity;
+    size = std::min({size, capacity / 4, capacity - offset});
+    if (taken_ + size - returned_ > capacity) return {};
+    taken_ += size;
+    return memory_->mapping.bytes().subspan(offset, size);
+  }
+
+  void give_back(std::size_t size) noexcept { returned_ += size; }
+
+  [[nodiscard]] ibv_mr* mr() const noexcept { return memory_->mr.get(); }
+  /// All the payload that has passed through.
+  [[nodiscard]] std::uint64_t bytes() const noexcept { return taken_; }
+
+  /// Why the latest piece came this way.
+  std::string reason;
+
+ private:
+  static constexpr std::size_t capacity = 512 * kib;
+
+  const Domain& domain_;
+  std::optional<OwnMemory> memory_;
+  std::uint64_t taken_ = 0;
+  std::uint64_t returned_ = 0;
+};
+
+}  // namespace headrace::detail::rdma

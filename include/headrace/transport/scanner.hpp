@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+#include "headrace/core/list.hpp"
+#include "headrace/core/poller.hpp"
+
+namespace headrace::detail {
+
+/// The base of a rail that is polled by looking at memory.
+struct Scanned : Hook<Scanned> {
+  /// It has had work since the scanner last asked.
+  bool busy = false;
+};
+
+/// Polls such rails. A few are all looked at in every round. When there are many, the idle ones are
+/// armed and left out until their descriptor calls them back with `scan`.
+template <class Rail>
+class Scanner {
+ public:
+  explicit Scanner(Poller& poller) noexcept : poller_{poller} {}
+
+  void enrol() noexcept { ++rails_; }
+  void dismiss() noexcept { --rails_; }
+
+  void scan(Scanned& rail) noexcept {
+    if (!rail.linked()) scanned_.push_back(rail);
+  }
+
+  bool poll() {
+    bool worked = false;
+    std::size_t count = 0;
+    for (Rail* rail = scanned_.front(); rail != nullptr; rail = scanned_.next(*rail), ++count) {
+      if (rail->poll()) worked = rail->busy = true;
+    }
+    if (crowded()) [[unlikely]] {
+      if (++polls_ % 4096 == 0) rest_idle_rails();
+      if (count < rails_ && !worked && polls_ % 64 == 0) poller_.check_soon();
+    }
+    return worked;
+  }
+
+  bool arm() {
+    bool idle = true;
+    scanned_.for_each([&](Rail& rail) { idle &= crowded() && rail.may_rest() ? rest(rail) : rail.arm(); });
+    return idle;
+  }
+
+ private:
+  [[nodiscard]] bool crowded() const noexcept { return rails_ > 8; }
+
+  static bool rest(Rail& rail) {
+    if (!rail.arm()) return false;
+    rail.Scanned::unlink();
+    return true;
+  }
+
+  void rest_idle_rails() {
+    scanned_.for_each([&](Rail& rail) {
+      if (!std::exchange(rail.busy, false) && rail.may_rest()) rest(rail);
+    });
+  }
+
+  Poller& poller_;
+  List<Rail, Scanned> scanned_;
+  std::size_t rails_ = 0;
+  unsigned polls_ = 0;
+};
+
+}  // namespace headrace::detail
