@@ -25,12 +25,13 @@ class Channel {
   }
 
   /// Ends when the source may be reused. It may wait for the peer to post its receive.
-  [[gnu::flatten]] Request send(Tag tag, const detail::Source& source) {
+  [[gnu::flatten]] Request send(Tag tag, const detail::Source& source, Priority priority = Priority::bulk) {
     if (detail::Link* const link = link_.get(); link != nullptr && source.single()) [[likely]] {
       const detail::Piece& piece = source.piece();
-      if (link->try_send(tag.value, {piece.data, piece.size})) return {*link_.engine(), tag, piece.size};
+      if (link->try_send(tag.value, {piece.data, piece.size}, priority))
+        return {*link_.engine(), tag, piece.size};
     }
-    return send_later(tag, source);
+    return send_later(tag, source, priority);
   }
 
   /// Takes the earliest message with this tag, or with `any_tag`. If the destination is too short, the
@@ -63,13 +64,15 @@ class Channel {
   }
 
   /// Ends when the bytes are in the peer's window, from `offset` on.
-  Request write(WindowToken window, std::uint64_t offset, const detail::Source& source) {
-    return reach(Kind::write, window, offset, source);
+  Request write(WindowToken window, std::uint64_t offset, const detail::Source& source,
+                Priority priority = Priority::bulk) {
+    return reach(Kind::write, window, offset, source, priority);
   }
 
   /// Fills the destination from the peer's window, from `offset` on.
-  Request read(WindowToken window, std::uint64_t offset, const detail::Destination& destination) {
-    return reach(Kind::read, window, offset, destination);
+  Request read(WindowToken window, std::uint64_t offset, const detail::Destination& destination,
+               Priority priority = Priority::bulk) {
+    return reach(Kind::read, window, offset, destination, priority);
   }
 
   /// Ends when all earlier sends and writes are at the peer.
@@ -81,6 +84,15 @@ class Channel {
   /// sent has arrived.
   Request close() {
     return start(Kind::close, [](detail::Link& link, detail::Op& op) { link.close(op); });
+  }
+
+  /// Sets the channel's weight among its node's channels, and its rate limits, from now on. Throws
+  /// `Errc::bad_option` for a weight that is not above zero.
+  void set_flow(const Flow& flow) {
+    static_cast<void>(link_.engine().require());
+    const bool valid = flow.weight > 0 && flow.weight <= 1e9;
+    if (!valid) throw Error{Errc::bad_option, "Flow::weight must be above 0 and at most 1e9"};
+    link_.get()->set_flow(flow);
   }
 
   [[nodiscard]] Stats stats() const {
@@ -107,9 +119,10 @@ class Channel {
     return {*link_.engine(), op};
   }
 
-  [[gnu::noinline]] Request send_later(Tag tag, const detail::Source& source) {
+  [[gnu::noinline]] Request send_later(Tag tag, const detail::Source& source, Priority priority) {
     return start(Kind::send, [&](detail::Link& link, detail::Op& op) {
       op.tag = tag.value;
+      op.priority = priority;
       source.copy_to(op.memory);
       op.size = op.memory.size();
       link.submit(op);
@@ -117,8 +130,9 @@ class Channel {
   }
 
   template <class Data>
-  Request reach(Kind kind, WindowToken window, std::uint64_t offset, const Data& data) {
+  Request reach(Kind kind, WindowToken window, std::uint64_t offset, const Data& data, Priority priority) {
     return start(kind, [&](detail::Link& link, detail::Op& op) {
+      op.priority = priority;
       op.window = window.key_;
       op.window_offset = offset;
       data.copy_to(op.memory);

@@ -12,6 +12,9 @@
 #include "headrace/channel/protocol/receiver.hpp"
 #include "headrace/channel/protocol/sender.hpp"
 #include "headrace/channel/protocol/windows.hpp"
+#include "headrace/channel/rails/lane_stats.hpp"
+#include "headrace/channel/rails/monitor.hpp"
+#include "headrace/channel/rails/pacer.hpp"
 #include "headrace/channel/setup/session.hpp"
 
 namespace headrace::detail {
@@ -41,9 +44,13 @@ class Link {
   [[nodiscard]] bool ended() const noexcept { return static_cast<bool>(ending_); }
   [[nodiscard]] const Failure& ending() const noexcept { return ending_; }
 
-  bool try_send(std::uint64_t tag, ConstBytes bytes) {
-    return state_ == ChannelState::open && sender_.try_send(tag, bytes);
+  bool try_send(std::uint64_t tag, ConstBytes bytes, Priority priority) {
+    if (state_ != ChannelState::open) return false;
+    if (priority == Priority::urgent) bundle_.note_urgent();
+    return sender_.try_send(tag, bytes, priority);
   }
+
+  void set_flow(const Flow& flow) { pacer_.set_flow(flow); }
 
   void receive(Op& op) { receiver_.submit(op); }
 
@@ -104,7 +111,7 @@ class Link {
     stats.messages_received = transfers_.messages_received;
     stats.bytes_copied = stats.bytes_staged = transfers_.bytes_staged;
     stats.fallbacks = session_ ? session_->fallbacks() : fallbacks_;
-    bundle_.add_to(stats);
+    add_rail_stats(bundle_, stats);
     return stats;
   }
 
@@ -152,6 +159,37 @@ class Link {
       engine_.poller().check_soon();
       return false;
     }
+    if (type_of(head) >= FrameType::ack) [[unlikely]] {
+      return on_rail_frame(lane, head, body) || violate("an invalid acknowledgement");
+    }
+    return bundle_.striped() ? on_numbered_frame(lane, head, body) : deliver(lane, head, body);
+  }
+
+  [[gnu::noinline]] bool on_rail_frame(Lane& lane, FrameHead head, ConstBytes body) {
+    if (type_of(head) == FrameType::probe) {
+      monitor_->on_probe(lane);
+      return true;
+    }
+    const auto ack = type_of(head) == FrameType::ack ? body_as<Acknowledgement>(body) : std::nullopt;
+    return ack && monitor_->on_ack(lane, head, *ack);
+  }
+
+  [[gnu::noinline]] bool on_numbered_frame(Lane& lane, FrameHead head, ConstBytes body) {
+    const Bundle::Order order = bundle_.order_of(head);
+    if (order == Bundle::Order::invalid) return violate("a frame out of order");
+    if (order == Bundle::Order::next) {
+      if (!deliver(lane, head, body)) {
+        lane.run.silence.excuse();
+        return false;
+      }
+      bundle_.on_frame_taken();
+    }
+    monitor_->on_numbered_frame(lane, body.size());
+    return true;
+  }
+
+  /// False leaves the frame on its rail.
+  bool deliver(Lane& lane, FrameHead head, ConstBytes body) {
     if (type_of(head) != FrameType::message) return on_control(lane, head, body);
     if (body.size() > ArrivalStore::max_payload || peer_closing_)
       return violate("a message that it must not");
@@ -165,7 +203,7 @@ class Link {
   [[gnu::noinline]] bool on_control(Lane& lane, FrameHead head, ConstBytes body) {
     // The replies that the peer does not read must not pile up without bound.
     const std::uint64_t transfers = std::uint64_t{engine_.options.max_announcements} + transfers_.announced();
-    if (bundle_.backlog_bytes() > 256 * transfers + 16 * mib)
+    if (bundle_.backlog_bytes() > 256 * transfers + 16 * mib + bundle_.frame_window())
       return violate("requests without reading the replies");
     if (!dispatch(head, body)) return violate("an invalid frame");
     if (type_of(head) == FrameType::payload) lane.frame_bytes_received += body.size();
@@ -187,7 +225,7 @@ class Link {
       case FrameType::withdraw: return receiver_.on_withdraw(head.word);
       case FrameType::write:
       case FrameType::write_inline:
-      case FrameType::read: return windows_.on_frame(type_of(head), head.word, body);
+      case FrameType::read: return windows_.on_frame(head, body);
       case FrameType::done: return sender_.on_done(head.word, code_of(head));
       case FrameType::credit: return sender_.on_credit(head.word);
       case FrameType::flush:
@@ -200,6 +238,16 @@ class Link {
         receiver_.stop(Errc::closed, Errc::closed);
         return true;
       case FrameType::drained: return peer_drained_ = said_closing_;
+      case FrameType::meter:
+        monitor_->start_acknowledging();
+        pacer_.on_metered();
+        return true;
+      case FrameType::pace: {
+        const auto boost = body_as<std::uint64_t>(body);
+        if (boost) pacer_.on_pace(head.word, *boost);
+        return boost.has_value();
+      }
+      case FrameType::note: return session_->queue_note(body);
       default: return false;
     }
   }
@@ -207,20 +255,18 @@ class Link {
   /// The warm path: sends whatever has been waiting.
   void service() {
     if (!started_ || ended()) return;
-    bundle_.send_backlog();
+    bundle_.send_frames();
     sender_.send_backlog();
-    bundle_.send_chunks();
     // Unprompted, so that the peer's close ends even if this end stops polling after its last message.
     if (peer_closing_ && !transfers_.expects_chunks() && !receiver_.holds_announcements() &&
         !std::exchange(said_drained_, true)) {
       bundle_.post(frame_head(FrameType::drained, 0));
     }
-    if (closing_) advance_close();
-  }
-
-  void advance_close() {
-    if (!sender_.drained()) return;
-    if (!std::exchange(said_closing_, true)) bundle_.post(frame_head(FrameType::closing, 0));
+    if (closing_ && sender_.drained() && !std::exchange(said_closing_, true))
+      bundle_.post(frame_head(FrameType::closing, 0));
+    bundle_.send_frames();
+    bundle_.send_chunks();
+    monitor_->service();
     if (peer_drained_ && transfers_.empty()) finish({Errc::closed, "the channel was closed"}, {}, true);
   }
 
@@ -231,20 +277,31 @@ class Link {
     session_->advance();
     if (session_->started() && !started_) start();
     const auto& farewell = session_->farewell();
-    const auto failed = [](const auto& lane) { return lane->served && lane->failure; };
-    const auto& lanes = bundle_.lanes;
-    if (!farewell && std::none_of(lanes.begin(), lanes.end(), failed)) return;
+    if (!farewell && (!started_ || broken_lane() == nullptr)) {
+      if (bundle_.striped()) monitor_->probe_new_lanes();
+      return drain_->stop();
+    }
     // The set-up socket and the rails end in any order, and each may have more to tell.
-    const bool drained = std::all_of(lanes.begin(), lanes.end(),
-                                     [&](const auto& lane) { return !lane->served || failed(lane); });
-    if (farewell && (drained || !started_ || farewell->failure.code == Errc::host_lost)) return conclude();
+    if (farewell && (bundle_.count_healthy() == 0 || !started_ || farewell->failure.code == Errc::host_lost))
+      return conclude();
     if (!drain_->running()) drain_->set_in(drain_time);
+  }
+
+  /// One that has failed, and whose work no other can take over.
+  [[nodiscard]] const Lane* broken_lane() const noexcept {
+    const Lane* found = nullptr;
+    for (const auto& lane : bundle_.lanes()) {
+      if (lane->state != Lane::State::in_service || !lane->run.failure) continue;
+      if (found == nullptr || found->run.failure.code == Errc::peer_lost) found = lane.get();
+    }
+    return found;
   }
 
   void start() {
     started_ = true;
     if (state_ == ChannelState::connecting) state_ = ChannelState::open;
-    bundle_.start();
+    if (bundle_.striped()) monitor_->start_acknowledging();
+    pacer_.start();
     sender_.start(session_->peers_terms());
     waiters_.for_each([&](Op& op) {
       if (op.kind == Op::Kind::ready) engine_.end(op, no_error());
@@ -266,14 +323,16 @@ class Link {
 
   void conclude() {
     const auto& farewell = session_->farewell();
-    const auto& lanes = bundle_.lanes;
-    const auto broken = std::find_if(lanes.begin(), lanes.end(),
-                                     [](const auto& lane) { return lane->served && lane->failure; });
-    if (!farewell || (broken != lanes.end() && (*broken)->failure.code != Errc::peer_lost)) {
-      const Lane& lane = **broken;
-      return finish({lane.failure.code,
-                     "the " + std::string{lane.capabilities.name} + " rail failed: " + lane.failure.reason});
+    const Lane* const broken = broken_lane();
+    // The peer's own word says more than a rail that ended with it.
+    if (broken != nullptr && (!farewell || (broken->run.failure.code != Errc::peer_lost &&
+                                            broken->run.failure.code != Errc::host_lost))) {
+      const std::string which =
+          bundle_.striped() && bundle_.count_healthy() == 0 ? "no rail is left: the " : "the ";
+      return finish({broken->run.failure.code, which + std::string{broken->capabilities.name} +
+                                                   " rail failed: " + broken->run.failure.reason});
     }
+    if (!farewell) return;
     finish(farewell->failure, {}, farewell->arrived == sender_.messages_posted());
   }
 
@@ -287,6 +346,8 @@ class Link {
     fallbacks_ = session_->fallbacks();
     session_.reset();
     drain_.reset();
+    monitor_.reset();
+    pacer_.stop();
     eviction_.unlink();
     ending_ = std::move(why);
     const std::error_code code = ending_.code;
@@ -321,7 +382,9 @@ class Link {
   Sender sender_{engine_, bundle_, transfers_, service_};
   Receiver receiver_{engine_, bundle_, transfers_};
   Windows windows_{engine_, bundle_, transfers_, *this};
-  /// These two refer to the node's poller, and go when the channel ends.
+  Pacer pacer_{engine_, bundle_};
+  /// These three refer to the node's poller, and go when the channel ends.
+  std::optional<Monitor> monitor_{std::in_place, engine_, bundle_, service_, setup_};
   std::optional<Session> session_;
   std::optional<Timer> drain_{std::in_place, engine_.timers(), Callback<>::to<&Link::on_drain_over>(this)};
   std::uint64_t controls_received_ = 0;
@@ -342,7 +405,7 @@ inline void Lane::on_up() {
 }
 
 inline void Lane::on_down(Failure why) {
-  failure = std::move(why);
+  if (!run.failure) run.failure = std::move(why);
   link.engine_.schedule(link.setup_);
 }
 
@@ -361,13 +424,25 @@ inline const Segments* Lane::claim(ChunkPlace place, std::size_t length) {
 inline void Lane::on_placed() {
   const Chunk chunk = claimed.pop();
   chunk_bytes_received += chunk.length;
+  link.monitor_->on_chunk_placed(*this, chunk.length);
+  link.pacer_.on_received(chunk.length);
   link.transfers_.placed(*chunk.op, chunk.length);
 }
 
 inline void Lane::on_released() {
-  const Chunk chunk = posted.pop();
-  chunk_bytes_sent += chunk.length;
-  link.transfers_.sent(*chunk.op, chunk.length);
+  ++run.released;
+  settle();
+}
+
+/// A chunk that might have to be sent again holds its source until the peer has it.
+inline void Lane::settle() {
+  while (run.settled < (link.bundle_.striped() ? std::min(run.released, run.acknowledged) : run.released)) {
+    const Chunk chunk = posted.pop();
+    ++run.settled;
+    chunk_bytes_sent += chunk.length;
+    link.pacer_.on_sent(chunk.length);
+    link.transfers_.sent(*chunk.op, chunk.length);
+  }
 }
 
 inline void Lane::on_room() { link.engine_.schedule(link.service_); }
@@ -375,7 +450,8 @@ inline void Lane::on_room() { link.engine_.schedule(link.service_); }
 inline bool Lane::expects_chunks() const noexcept { return link.transfers_.expects_chunks(); }
 
 inline bool Lane::expects_more() noexcept {
-  return !claimed.empty() && (link.transfers_.receiving() > 1 || claimed.back().op->started < claimed.back().op->size);
+  return !claimed.empty() &&
+         (link.transfers_.receiving() > 1 || claimed.back().op->started < claimed.back().op->size);
 }
 
 }  // namespace headrace::detail

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "headrace/core/error.hpp"
 
@@ -11,6 +12,16 @@ namespace headrace {
 
 enum class TcpIo : std::uint8_t { automatic, io_uring, epoll };
 enum class ZeroCopy : std::uint8_t { automatic, always, never };
+
+/// How a channel with several rails splits large transfers.
+enum class Mode : std::uint8_t {
+  /// The most goodput from all rails.
+  fastest,
+  /// Offload rails carry all that they can, and CPU rails the overflow, within `cpu_budget`.
+  offload_first,
+  /// By `shares`.
+  weighted,
+};
 
 // Every field has an initialiser, so that designated initialisers may leave any out without a warning.
 // NOLINTBEGIN(readability-redundant-member-init)
@@ -31,6 +42,17 @@ struct RdmaOptions {
   std::uint8_t retries = 6;
 };
 
+struct ScheduleOptions {
+  Mode mode = Mode::fastest;
+  /// `offload_first`: the share of a core that CPU rails may take at each end. 0 keeps them for failover.
+  double cpu_budget = 0.25;
+  /// `weighted`: for each dialled address, one share for each of the node's transports but `Shm`. A rail
+  /// with none given has 1, and one with 0 is kept for failover.
+  std::vector<double> shares{};
+  /// How long a rail may be silent, while another answers, before it is given up.
+  std::chrono::nanoseconds rail_timeout = std::chrono::milliseconds{80};
+};
+
 struct Options {
   /// Allows listening beyond loopback. Whoever can reach the port can then connect.
   bool trust_network = false;
@@ -49,6 +71,7 @@ struct Options {
   std::uint32_t max_announcements = 65536;
   TcpOptions tcp{};
   RdmaOptions rdma{};
+  ScheduleOptions schedule{};
 };
 
 // NOLINTEND(readability-redundant-member-init)
@@ -68,6 +91,15 @@ inline void check_options(const Options& options) {
   require(options.max_announcements > 0, "max_announcements must be at least 1");
   require(options.rdma.ack_timeout > seconds{0}, "rdma.ack_timeout must be above zero");
   require(options.rdma.retries <= 6, "rdma.retries must be at most 6: some devices take 7 to mean for ever");
+  const ScheduleOptions& schedule = options.schedule;
+  require(schedule.cpu_budget >= 0 && schedule.cpu_budget <= 1,
+          "schedule.cpu_budget must be from 0 to 1, a share of one core");
+  require(schedule.rail_timeout >= std::chrono::milliseconds{1} &&
+              schedule.rail_timeout <= std::chrono::hours{24},
+          "schedule.rail_timeout must be from 1 ms to a day");
+  require(schedule.shares.empty() || schedule.mode == Mode::weighted, "schedule.shares needs Mode::weighted");
+  for (const double share : schedule.shares)
+    require(share >= 0 && share <= 1e9, "schedule.shares must be from 0 to 1e9");
 }
 
 }  // namespace detail

@@ -131,7 +131,7 @@ class Poller {
   Timers timers_;
   Instant alarm_ = never;
   bool check_wanted_ = false;
-bool sleep_suggested_ = false;
+  bool sleep_suggested_ = false;
   std::atomic<bool> woken_{false};
   Watch wake_watch_{*this, Callback<std::uint32_t>::to<&Poller::on_wake>(this)};
   Watch alarm_watch_{*this, Callback<std::uint32_t>::to<&Poller::on_alarm>(this)};

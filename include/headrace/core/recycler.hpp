@@ -31,7 +31,7 @@ class Recycler {
 
   std::vector<std::unique_ptr<T[]>> batches_;
   std::vector<T*> spare_;
-std::size_t spare_count_ = 0;
+  std::size_t spare_count_ = 0;
 };
 
 }  // namespace headrace::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <system_error>
@@ -10,6 +11,15 @@ namespace headrace {
 
 enum class ChannelState : std::uint8_t { connecting, open, closing, closed, failed };
 
+enum class RailState : std::uint8_t {
+  active,
+  /// It works, and the mode gives it no bulk for now.
+  standby,
+  /// It has connected again, and has yet to answer.
+  probing,
+  down,
+};
+
 struct RailStats {
   std::string transport;
   /// The peer's address on this rail.
@@ -18,6 +28,13 @@ struct RailStats {
   std::string detail;
   std::uint64_t bytes_sent = 0;
   std::uint64_t bytes_received = 0;
+  RailState state = RailState::active;
+  /// From this end, in bytes a second, and the round trip with its queue. Zero where they are not measured,
+  /// as on a lone rail with no priority, weight or limit in use.
+  double rate = 0;
+  std::chrono::nanoseconds delay{};
+  /// How often it has failed and left its work to the others.
+  std::uint64_t failovers = 0;
 };
 
 /// A faster path that is not in use, and why.

@@ -19,6 +19,8 @@ class AnyRail {
   virtual bool post(FrameHead head, ConstBytes body) = 0;
   virtual std::size_t post(ChunkPlace place, Piece source) = 0;
   virtual void adopt(Fd socket) = 0;
+  /// What it has yet to send is of no use, so its destructor need not try to deliver it.
+  virtual void abandon() noexcept = 0;
   [[nodiscard]] virtual RailReport report() const = 0;
 };
 
@@ -44,6 +46,10 @@ class RailOf final : public AnyRail {
 
   void adopt([[maybe_unused]] Fd socket) override {
     if constexpr (requires { rail_->adopt(Fd{}); }) rail_->adopt(std::move(socket));
+  }
+
+  void abandon() noexcept override {
+    if constexpr (requires { rail_->abandon(); }) rail_->abandon();
   }
 
  private:

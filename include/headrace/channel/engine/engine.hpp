@@ -11,6 +11,7 @@
 
 #include "headrace/channel/engine/any_driver.hpp"
 #include "headrace/channel/engine/arrivals.hpp"
+#include "headrace/channel/engine/flow_board.hpp"
 #include "headrace/channel/engine/op.hpp"
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/id_map.hpp"
@@ -37,10 +38,11 @@ class Engine {
   Engine(Options chosen, std::initializer_list<Opener> openers) : options{std::move(chosen)} {
     check_options(options);
     poller_.emplace();
+    flows_.emplace(timers());
     std::string reasons;
     for (const Opener open : openers) {
       const TransportSlot& slot = transports_.emplace_back(open({options, *poller_}));
-      if (slot.driver) drivers_.push_back(slot.driver.get());
+      if (slot.driver) drivers_.push_back({slot.driver.get(), false});
       append_item(reasons, std::string{slot.capabilities.name} + ": " + slot.why_not.reason, "; ");
     }
     if (drivers_.empty()) throw Error{Errc::no_transport, "no transport is usable: " + reasons};
@@ -55,6 +57,7 @@ class Engine {
   [[nodiscard]] Poller& poller() noexcept { return *poller_; }
   [[nodiscard]] Timers& timers() noexcept { return poller_->timers(); }
   [[nodiscard]] const std::vector<TransportSlot>& transports() const noexcept { return transports_; }
+  [[nodiscard]] FlowBoard& flows() noexcept { return *flows_; }
   [[nodiscard]] bool forked() const noexcept { return birth_.forked(); }
   [[nodiscard]] bool usable() const noexcept { return poller_ && !forked(); }
   [[nodiscard]] std::uint64_t round_number() const noexcept { return rounds_; }
@@ -69,11 +72,23 @@ class Engine {
     return found != transports_.end() ? &*found : nullptr;
   }
 
+  /// Starts to count the time that the transports which copy take from this thread. Spinning does not count.
+  void time_cpu_rails() noexcept {
+    for (Active& active : drivers_) {
+      active.timed = std::any_of(transports_.begin(), transports_.end(), [&](const TransportSlot& slot) {
+        return slot.driver.get() == active.driver && !slot.capabilities.offload;
+      });
+    }
+  }
+
+  [[nodiscard]] Duration cpu_rail_time() const noexcept { return cpu_rail_time_; }
+
   Op& new_op(Op::Kind kind, Link* link) {
     Op& op = ops_.take();
     op.kind = kind;
     op.stage = Op::Stage::waiting;
     op.awaits_done = false;
+    op.priority = Priority::bulk;
     op.link = link;
     op.tag = op.size = op.id = op.started = op.finished = 0;
     return op;
@@ -160,12 +175,18 @@ class Engine {
     while (Task* const resident = residents_.pop_front()) resident->run();
     drivers_.clear();
     transports_.clear();
+    flows_.reset();
     poller_.reset();
     unflushed_ = false;
   }
 
  private:
   friend class EngineRef;
+
+  struct Active {
+    AnyDriver* driver;
+    bool timed;
+  };
 
   static constexpr unsigned effort_per_tick = 128;
   static constexpr Duration dispatch_interval = std::chrono::microseconds{100};
@@ -175,11 +196,12 @@ class Engine {
     bool worked = std::exchange(woke_to_work_, false);
     if (unflushed_) worked |= flush();
     if (poller_->check_wanted()) worked |= poller_->dispatch();
-    for (AnyDriver* const driver : drivers_) worked |= driver->poll();
+    for (const Active& active : drivers_)
+      worked |= active.timed ? timed([&] { return active.driver->poll(); }) : active.driver->poll();
     if (unflushed_) worked |= flush();
     effort_ += worked ? 8 : 1;
     // Preferably in a round that keeps nobody waiting.
-if (effort_ >= (worked ? 2 : 1) * effort_per_tick) [[unlikely]] {
+    if (effort_ >= (worked ? 2 : 1) * effort_per_tick) [[unlikely]] {
       tick();
     }
     return worked;
@@ -190,9 +212,23 @@ if (effort_ >= (worked ? 2 : 1) * effort_per_tick) [[unlikely]] {
     const bool any = !tasks_.empty();
     if (any) run_tasks();
     unflushed_ = false;
-    for (AnyDriver* const driver : drivers_) driver->flush();
+    for (const Active& active : drivers_) {
+      const auto ring = [&] {
+        active.driver->flush();
+        return true;
+      };
+      active.timed ? timed(ring) : ring();
+    }
     unflushed_ |= !tasks_.empty();
     return any;
+  }
+
+  template <class Work>
+  [[gnu::noinline]] bool timed(Work work) {
+    const Instant start = timers().now();
+    const bool worked = work();
+    if (worked) cpu_rail_time_ += timers().now() - start;
+    return worked;
   }
 
   [[gnu::noinline]] void run_tasks() {
@@ -228,7 +264,7 @@ if (effort_ >= (worked ? 2 : 1) * effort_per_tick) [[unlikely]] {
 
   bool arm_drivers() {
     bool idle = true;
-    for (AnyDriver* const driver : drivers_) idle &= driver->arm();
+    for (const Active& active : drivers_) idle &= active.driver->arm();
     return idle && !unflushed_;
   }
 
@@ -236,7 +272,9 @@ if (effort_ >= (worked ? 2 : 1) * effort_per_tick) [[unlikely]] {
   Birth birth_;
   std::optional<Poller> poller_;
   std::vector<TransportSlot> transports_;
-  std::vector<AnyDriver*> drivers_;
+  std::vector<Active> drivers_;
+  std::optional<FlowBoard> flows_;
+  Duration cpu_rail_time_{};
   Recycler<Op> ops_;
   List<Task> tasks_;
   List<Task> residents_;

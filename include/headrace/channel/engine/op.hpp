@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <system_error>
 
+#include "headrace/core/flow.hpp"
 #include "headrace/core/list.hpp"
 #include "headrace/core/tag.hpp"
 #include "headrace/memory/block.hpp"
@@ -34,6 +35,7 @@ struct Op : Hook<Queued>, Hook<Tracked> {
   Stage stage = Stage::ended;
   /// It ends only once the peer says `done`.
   bool awaits_done = false;
+  Priority priority = Priority::bulk;
   Link* link = nullptr;
   std::error_code error;
   /// What a receive accepts; and, once known, the message's tag.

@@ -9,7 +9,7 @@
 #include "headrace/transport/seam.hpp"
 
 // The frames that the two ends of a channel exchange over its rails. A frame's head holds its type, an
-// error code, and one word, whose meaning is given with each type.
+// error code, on a striped channel its number, and one word, whose meaning is given with each type.
 namespace headrace::detail {
 
 enum class FrameType : std::uint8_t {
@@ -39,6 +39,26 @@ enum class FrameType : std::uint8_t {
   closing,
   /// The answer to `closing`, once every message has arrived whole.
   drained,
+  /// Acknowledge chunks from now on.
+  meter,
+  /// The most bytes a second to send, or zero; the body is a 64-bit queue boost in thousandths, or zero.
+  pace,
+  /// The body is a set-up note about a rail, and its text.
+  note,
+
+  // These two are about the rail that they come on, and are never numbered.
+
+  /// The bytes that the rail has delivered; the body is an `Acknowledgement`. In place of a number, the
+  /// head counts the numbered frames that have arrived on any rail.
+  ack,
+  /// Acknowledge now.
+  probe,
+};
+
+struct Acknowledgement {
+  std::uint64_t chunks;
+  /// Nanoseconds that the node has spent on CPU rails.
+  std::uint64_t cpu_rail_time;
 };
 
 struct Announcement {
@@ -60,6 +80,16 @@ constexpr FrameHead frame_head(FrameType type, std::uint64_t word, Errc code = {
   return {static_cast<std::uint64_t>(type) | static_cast<std::uint64_t>(code) << 8, word};
 }
 
+constexpr FrameHead with_sequence(FrameHead head, std::uint32_t sequence) noexcept {
+  return {head.control | std::uint64_t{sequence} << 32, head.word};
+}
+
+/// On a `read`, whose payload the other end sends.
+inline constexpr std::uint64_t urgent_mark = 1U << 16;
+
+constexpr std::uint32_t sequence_of(FrameHead head) noexcept {
+  return static_cast<std::uint32_t>(head.control >> 32);
+}
 constexpr FrameType type_of(FrameHead head) noexcept { return static_cast<FrameType>(head.control & 0xff); }
 constexpr Errc code_of(FrameHead head) noexcept { return static_cast<Errc>(head.control >> 8 & 0xff); }
 

@@ -36,8 +36,8 @@ class Sender {
   [[nodiscard]] bool lost_any() const noexcept { return lost_any_; }
 
   /// The fast path: a small message goes at once, and needs no op.
-  bool try_send(std::uint64_t tag, ConstBytes bytes) {
-    return backlog_.empty() && is_eager(bytes.size()) && send_eagerly(tag, bytes);
+  bool try_send(std::uint64_t tag, ConstBytes bytes, Priority priority) {
+    return backlog_.empty() && is_eager(bytes.size()) && send_eagerly(tag, bytes, priority);
   }
 
   void submit(Op& op) noexcept {
@@ -142,8 +142,8 @@ class Sender {
     transfers_.end(op, error);
   }
 
-  bool send_eagerly(std::uint64_t tag, ConstBytes bytes) {
-    if (!bundle_.try_post(frame_head(FrameType::message, tag), bytes, bytes.size())) return false;
+  bool send_eagerly(std::uint64_t tag, ConstBytes bytes, Priority priority) {
+    if (!bundle_.try_post(frame_head(FrameType::message, tag), bytes, bytes.size(), priority)) return false;
     credit_ -= footprint(bytes.size());
     ++messages_posted_;
     ++transfers_.messages_sent;
@@ -164,8 +164,9 @@ class Sender {
 
   /// False when the op must wait, and all behind it too.
   bool send_first_frame(Op& op) {
+    if (op.priority == Priority::urgent) bundle_.note_urgent();
     if (op.kind == Op::Kind::send && is_eager(op.size)) {
-      if (!send_eagerly(op.tag, flatten(op, {}))) return false;
+      if (!send_eagerly(op.tag, flatten(op, {}), op.priority)) return false;
       engine_.end(op, no_error());
       return true;
     }
@@ -186,7 +187,7 @@ class Sender {
     const FrameHead head = frame_head(FrameType::announce, transfers_.next_id());
     if (!bundle_.try_post(head, bytes_of(Announcement{op.tag, op.size}))) return false;
     ++messages_posted_;
-    launched(op, Op::Stage::announced, bundle_.striped());
+    launched(op, Op::Stage::announced, false);
     return true;
   }
 
@@ -194,10 +195,13 @@ class Sender {
     const WindowRange range{op.window, op.window_offset, op.size};
     const auto head = [&](FrameType type) { return frame_head(type, transfers_.next_id()); };
     if (op.kind == Op::Kind::read) {
-      if (!bundle_.try_post(head(FrameType::read), bytes_of(range))) return false;
+      FrameHead read = head(FrameType::read);
+      if (op.priority == Priority::urgent) read.control |= urgent_mark;
+      if (!bundle_.try_post(read, bytes_of(range))) return false;
       launched(op, Op::Stage::moving, false);
     } else if (op.size <= bundle_.eager_limit()) {
-      if (!bundle_.try_post(head(FrameType::write_inline), flatten(op, bytes_of(range)), op.size))
+      if (!bundle_.try_post(head(FrameType::write_inline), flatten(op, bytes_of(range)), op.size,
+                            op.priority))
         return false;
       launched(op, Op::Stage::moving, true);
     } else {

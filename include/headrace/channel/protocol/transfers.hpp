@@ -33,7 +33,7 @@ class Transfers {
   [[nodiscard]] bool ours(std::uint64_t id) const noexcept { return id % 2 == next_id_ % 2; }
   [[nodiscard]] bool expects_chunks() const noexcept { return receiving_ != 0; }
   [[nodiscard]] std::size_t receiving() const noexcept { return receiving_; }
-/// Our sends, reads and writes that count against the peer's `max_announcements`.
+  /// Our sends, reads and writes that count against the peer's `max_announcements`.
   [[nodiscard]] std::size_t announced() const noexcept { return announced_; }
   [[nodiscard]] std::size_t serving() const noexcept { return serving_; }
 
@@ -105,9 +105,7 @@ class Transfers {
     op.finished += length;
     if (op.finished != op.size) return;
     if (op.kind == Op::Kind::recv) ++messages_received;
-    if (op.kind == Op::Kind::serve_write || (op.kind == Op::Kind::recv && bundle_.striped())) {
-      bundle_.post(frame_head(FrameType::done, op.id));
-    }
+    if (op.kind == Op::Kind::serve_write) bundle_.post(frame_head(FrameType::done, op.id));
     end(op, no_error());
   }
 

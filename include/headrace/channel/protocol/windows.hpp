@@ -44,7 +44,9 @@ class Windows {
   }
 
   /// Takes `write`, `write_inline` and `read`. False for an invalid frame.
-  bool on_frame(FrameType type, std::uint64_t id, ConstBytes body) {
+  bool on_frame(FrameHead head, ConstBytes body) {
+    const FrameType type = type_of(head);
+    const std::uint64_t id = head.word;
     if (body.size() < sizeof(WindowRange) || !transfers_.admit(id)) return false;
     const auto range = load<WindowRange>(body.data());
     const ConstBytes payload = body.subspan(sizeof range);
@@ -66,6 +68,7 @@ class Windows {
     Op& op = engine_.new_op(type == FrameType::read ? Op::Kind::serve_read : Op::Kind::serve_write, &link_);
     op.memory.assign(piece);
     op.size = piece.size;
+    if ((head.control & urgent_mark) != 0) op.priority = Priority::urgent;
     exposure->users.push_back(op);
     transfers_.add(op, id, Op::Stage::moving);
     type == FrameType::read ? transfers_.push(op) : bundle_.post(frame_head(FrameType::grant, id));

@@ -4,15 +4,28 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "headrace/channel/engine/any_driver.hpp"
 #include "headrace/channel/engine/op.hpp"
 #include "headrace/core/fifo.hpp"
+#include "headrace/schedule/backoff.hpp"
+#include "headrace/schedule/rail.hpp"
+#include "headrace/schedule/silence.hpp"
 
 namespace headrace::detail {
 
-/// The channel's side of one rail, and the sink that the rail delivers into. The sink's calls are
-/// defined with `Link`, to which they pass things on.
+/// A part of an op's payload.
+struct Chunk {
+  Op* op = nullptr;
+  std::uint64_t offset = 0;
+  std::size_t length = 0;
+};
+
+/// One transport to one address of the peer: the channel's side of the rail that serves them now, and of
+/// each that replaces it. It is the sink that the rail delivers into; the sink's calls are defined with
+/// `Link`, to which they pass things on.
 class Lane {
  public:
   enum class State : std::uint8_t {
@@ -21,18 +34,39 @@ class Lane {
     up,
     /// Both ends are, and have agreed to use it.
     in_service,
+    /// Closed here. The peer has yet to say which of the posted chunks it got.
+    fenced,
     down,
   };
 
-  /// A part of an op's payload.
-  struct Chunk {
-    Op* op = nullptr;
-    std::uint64_t offset = 0;
-    std::size_t length = 0;
+  /// What is known of the present rail.
+  struct Run {
+    /// Both ends know the rail by this.
+    std::uint32_t serial = 0;
+    /// In the set-up: the peer's end is up, and the peer has been told that this end is.
+    bool peer_up = false;
+    bool told = false;
+    Instant began;
+    Failure failure;
+    Silence silence;
+
+    /// Sending: chunks that the rail has let go of, that the peer has, and that are both.
+    std::uint64_t released = 0;
+    std::uint64_t acknowledged = 0;
+    std::uint64_t settled = 0;
+    std::uint64_t chunk_bytes_posted = 0;
+
+    /// Receiving: what acknowledgements report.
+    std::uint64_t chunks_in = 0;
+    std::uint64_t bytes_in = 0;
+    std::uint64_t bytes_in_reported = 0;
+    bool ack_due = false;
   };
 
-  Lane(Link& owner, const Capabilities& of_transport, std::uint32_t number, std::size_t on_path)
-      : link{owner}, capabilities{of_transport}, serial{number}, path{on_path} {}
+  Lane(Link& owner, const Capabilities& of_transport, std::size_t on_path, std::size_t place)
+      : link{owner}, capabilities{of_transport}, path{on_path}, position{place} {
+    schedule.offload = capabilities.offload;
+  }
 
   void on_up();
   void on_down(Failure why);
@@ -42,35 +76,65 @@ class Lane {
   void on_released();
   void on_room();
   [[nodiscard]] bool expects_chunks() const noexcept;
-[[nodiscard]] bool expects_more() noexcept;
+  [[nodiscard]] bool expects_more() noexcept;
+  /// Passes on the posted chunks that are over and done with.
+  void settle();
+
+  [[nodiscard]] bool healthy() const noexcept { return state == State::in_service && !run.failure; }
+
+  /// Makes it ready for a new rail.
+  void begin(std::uint32_t serial, Instant now) {
+    run = {};
+    run.serial = serial;
+    run.began = now;
+    schedule.estimate = RailEstimate{};
+    state = State::connecting;
+  }
 
   /// After this, the rail touches no op's memory.
   void close() noexcept {
-    if (rail) final_report = rail->report();
+    if (rail) past_ = report();
     rail.reset();
+    schedule.usable = false;
     state = State::down;
+  }
+
+  /// The present rail's account, with the counts of those before it.
+  [[nodiscard]] RailReport report() const {
+    if (!rail) return past_;
+    RailReport present = rail->report();
+    present.bytes_copied += past_.bytes_copied;
+    present.bytes_staged += past_.bytes_staged;
+    return present;
   }
 
   Link& link;
   const Capabilities capabilities;
-  /// Both ends know the rail by this.
-  const std::uint32_t serial;
   const std::size_t path;
+  /// Orders the lanes: by address, then as this node names its transports.
+  const std::size_t position;
   std::string address;
-  State state = State::connecting;
-  bool peer_up = false;
-  /// Whether the peer has been told that the rail is up.
-  bool told = false;
+  State state = State::down;
+  Run run;
+  ScheduledRail schedule;
+  Backoff redial;
+  /// It has been in service at some time.
   bool served = false;
-  Failure failure;
+  /// Why it is not in service.
+  std::string why_down;
   Fifo<Chunk> posted;
   Fifo<Chunk> claimed;
+  std::uint64_t failovers = 0;
   std::uint64_t frame_bytes_sent = 0;
   std::uint64_t frame_bytes_received = 0;
   std::uint64_t chunk_bytes_sent = 0;
   std::uint64_t chunk_bytes_received = 0;
-  RailReport final_report;
   std::unique_ptr<AnyRail> rail;
+
+ private:
+  RailReport past_;
 };
+
+using Lanes = std::vector<std::unique_ptr<Lane>>;
 
 }  // namespace headrace::detail

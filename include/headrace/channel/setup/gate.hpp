@@ -163,12 +163,13 @@ class Gate {
   void admit(Caller& caller, const Hello& hello) {
     caller.watch.stop();
     const bool path = hello.kind == Hello::Kind::path;
-    if (!path && hello.kind != Hello::Kind::rail) return refuse(caller, "its handshake is malformed");
+    const bool joins = hello.kind == Hello::Kind::rail || hello.kind == Hello::Kind::rejoin;
+    if (path ? hello.serial >= max_addresses : !joins) return refuse(caller, "its handshake is malformed");
     if (Session* const session = engine_.sessions.find(hello.secret[0])) {
       if (!session->join(hello, std::move(caller.socket)))
         return refuse(caller, "its channel has no place for it");
     } else if (!path) {
-      return refuse(caller, "it is a rail of no known channel");
+      return refuse(caller, "it belongs to no known channel");
     } else if (pending_.size() + ready_.size() >= max_unaccepted) {
       return refuse(caller, "too many channels are waiting to be accepted");
     } else {

@@ -5,10 +5,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/error.hpp"
+#include "headrace/core/fifo.hpp"
 #include "headrace/core/random.hpp"
 
 // What crosses a set-up socket: a `Hello` each way, and then notes.
@@ -19,12 +22,14 @@ inline constexpr std::uint16_t wire_version = 1;
 /// Starts every TCP connection to a listener. The magic and the version keep their places for good.
 struct Hello {
   enum class Kind : std::uint16_t {
-    /// A set-up socket of the channel with this secret.
+    /// A set-up socket of the channel with this secret. The serial is its address's place in the list.
     path = 1,
     /// The connection is the rail with this serial, of the channel with this secret.
     rail,
     /// The listener's answer. The secret names its node.
     welcome,
+    /// As `path`, for a channel that has started: it must not begin a new one.
+    rejoin,
   };
 
   std::array<char, 8> magic{'h', 'e', 'a', 'd', 'r', 'a', 'c', 'e'};
@@ -52,9 +57,10 @@ inline Failure check_hello(ConstBytes start) {
 /// Followed by `length` bytes of text.
 struct Note {
   enum class Type : std::uint8_t {
-    /// Both ends, first. The words are `Terms`; the text lists the usable transports.
+    /// Both ends, first. The words are `Terms`; the text lists the usable transports. The code is 1 for
+    /// `Mode::offload_first`, and the serial is then the CPU budget in millionths.
     terms = 1,
-    /// Dialler: prepare this rail, of the transport in the text.
+    /// Dialler: prepare this rail, of the transport in the text, on the path in the first word.
     dial,
     /// Acceptor: the text is what the transport needs to reach the rail.
     offer,
@@ -64,10 +70,12 @@ struct Note {
     rail_down,
     /// Dialler: the rail is in service.
     use,
-    /// Dialler: the channel is open.
+    /// Dialler: the channel is open. The code is 1 if it is striped.
     start,
     /// Either, last: the code and the text say why, and the first word counts the messages that arrived.
     bye,
+    /// Both: this end has closed a rail that was in service, and the first word counts the chunks placed.
+    fence,
   };
 
   static constexpr std::size_t max_text = 1024;
@@ -78,5 +86,28 @@ struct Note {
   std::uint32_t serial = 0;
   std::array<std::uint64_t, 2> words{};
 };
+
+struct NoteWithText {
+  Note note;
+  std::string text;
+};
+
+inline void append_note(ByteQueue& queue, Note note, std::string_view text) {
+  text = text.substr(0, Note::max_text);
+  note.length = static_cast<std::uint16_t>(text.size());
+  queue.append(bytes_of(note));
+  queue.append(std::as_bytes(std::span{text}));
+}
+
+/// The first note, once all of it is there.
+inline std::optional<NoteWithText> take_note(ByteQueue& queue) {
+  if (queue.size() < sizeof(Note)) return std::nullopt;
+  const auto note = load<Note>(queue.content().data());
+  if (queue.size() < sizeof note + note.length) return std::nullopt;
+  NoteWithText taken{note,
+                     {reinterpret_cast<const char*>(queue.content().data()) + sizeof note, note.length}};
+  queue.consume(sizeof note + note.length);
+  return taken;
+}
 
 }  // namespace headrace::detail

@@ -13,6 +13,7 @@
 #include "headrace/channel/setup/target.hpp"
 #include "headrace/core/fifo.hpp"
 #include "headrace/core/socket.hpp"
+#include "headrace/schedule/backoff.hpp"
 
 namespace headrace::detail {
 
@@ -21,11 +22,6 @@ namespace headrace::detail {
 class Path {
  public:
   enum class State : std::uint8_t { idle, connecting, greeting, open, ended };
-
-  struct Received {
-    Note note;
-    std::string text;
-  };
 
   /// `service` is scheduled whenever there is news.
   Path(Engine& engine, Task& service, Target to)
@@ -41,11 +37,23 @@ class Path {
   /// The session's marks: the peer's terms have come, and rails have been dialled here.
   bool has_terms = false;
   bool has_rails = false;
+  Instant began;
+  Backoff redial;
 
   [[nodiscard]] State state() const noexcept { return state_; }
 
-  void dial(const Secret& secret) {
-    out_.append(bytes_of(Hello{.secret = secret}));
+  [[nodiscard]] bool lost_host() const noexcept {
+    return state_ == State::ended && failure.code == Errc::host_lost;
+  }
+
+  /// For the first time, or again after it has ended.
+  void dial(const Hello& hello) {
+    in_.clear();
+    out_.clear();
+    out_.append(bytes_of(hello));
+    greeted_ = has_terms = false;
+    next_route_ = 0;
+    began = engine_.timers().now();
     state_ = State::connecting;
     try_next_route();
   }
@@ -55,30 +63,17 @@ class Path {
     socket_ = std::move(socket);
     out_.append(bytes_of(Hello{.kind = Hello::Kind::welcome, .secret = engine_.identity}));
     connected(State::open);
+    target.name = remote.text();
   }
 
   void send(Note note, std::string_view text = {}) {
     if (state_ == State::ended) return;
-    text = text.substr(0, Note::max_text);
-    note.length = static_cast<std::uint16_t>(text.size());
-    out_.append(bytes_of(note));
-    out_.append(std::as_bytes(std::span{text}));
+    append_note(out_, note, text);
     if (state_ > State::connecting) write();
   }
 
   /// Notes that came before the end can still be taken after it.
-  std::optional<Received> take() {
-    if (!greeted_ || in_.size() < sizeof(Note)) return std::nullopt;
-    const auto note = load<Note>(in_.content().data());
-    if (note.length > Note::max_text) {
-      in_.clear();
-      end(bad_record("a note that is too long"));
-    }
-    if (in_.size() < sizeof note + note.length) return std::nullopt;
-    Received received{note, {reinterpret_cast<const char*>(in_.content().data()) + sizeof note, note.length}};
-    in_.consume(sizeof note + note.length);
-    return received;
-  }
+  std::optional<NoteWithText> take() { return greeted_ ? take_note(in_) : std::nullopt; }
 
   void end(Failure why) {
     if (std::exchange(state_, State::ended) != State::ended) failure = std::move(why);

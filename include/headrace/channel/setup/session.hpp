@@ -1,9 +1,9 @@
 #pragma once
 
 #include <algorithm>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,13 +11,11 @@
 #include <vector>
 
 #include "headrace/channel/protocol/sender.hpp"
-#include "headrace/channel/rails/bundle.hpp"
-#include "headrace/channel/setup/path.hpp"
+#include "headrace/channel/setup/dialler.hpp"
 
 namespace headrace::detail {
 
-/// A channel's set-up sockets, and the handshake over them. The dialling end decides which rails to try
-/// and when the channel starts; the accepting end answers.
+/// A channel's set-up sockets: the handshake over them, and what they tell of the peer's end.
 class Session {
  public:
   /// How the peer went, and how many messages it said had arrived.
@@ -31,6 +29,7 @@ class Session {
       : Session{engine, link, bundle, service, make_secret(), true} {
     for (Target& target : targets)
       paths_.push_back(std::make_unique<Path>(engine_, service_, std::move(target)));
+    dialler_.emplace(engine_, bundle_, rigger_, paths_, service_);
   }
 
   /// The accepting end.
@@ -44,19 +43,27 @@ class Session {
   Session& operator=(const Session&) = delete;
 
   ~Session() {
-    if (!dials_) engine_.sessions.erase(secret_[0]);
+    if (!dialler_) engine_.sessions.erase(secret_[0]);
   }
 
-  [[nodiscard]] bool started() const noexcept { return started_; }
+  [[nodiscard]] bool started() const noexcept { return rigger_.started(); }
   [[nodiscard]] const Terms& peers_terms() const noexcept { return peers_terms_; }
   [[nodiscard]] const std::optional<Farewell>& farewell() const noexcept { return farewell_; }
-  [[nodiscard]] const std::vector<Fallback>& fallbacks() const noexcept { return fallbacks_; }
+
+  /// The transports and the addresses that give no rails.
+  [[nodiscard]] std::vector<Fallback> fallbacks() const {
+    std::vector<Fallback> all = unshared_;
+    for (const auto& path : paths_) {
+      if (path && !path->has_terms && path->failure) all.push_back({path->target.name, path->failure.reason});
+    }
+    return all;
+  }
 
   /// What the handshake is waiting for.
   [[nodiscard]] const char* phase() const noexcept {
-    if (!bundle_.lanes.empty()) return "setting up the rails";
-    const bool reached = std::any_of(paths_.begin(), paths_.end(), [](const auto& path) {
-      return path->state() == Path::State::greeting || path->state() == Path::State::open;
+    if (!bundle_.lanes().empty()) return "setting up the rails";
+    const bool reached = any_path([](const Path& path) {
+      return path.state() == Path::State::greeting || path.state() == Path::State::open;
     });
     return reached ? "waiting for its answer to the handshake" : "connecting";
   }
@@ -70,30 +77,46 @@ class Session {
       lane->rail->adopt(std::move(socket));
       return true;
     }
-    if (paths_.size() >= max_addresses) return false;
-    Path& path = *paths_.emplace_back(std::make_unique<Path>(engine_, service_, Target{}));
+    if (hello.serial >= max_addresses) return false;
+    if (hello.serial >= paths_.size()) paths_.resize(hello.serial + 1);
+    // It replaces one that the dialler has lost, whether or not this end has noticed.
+    Path& path = *(paths_[hello.serial] = std::make_unique<Path>(engine_, service_, Target{}));
     path.accept(std::move(socket));
-    path.target.name = path.remote.text();
     send_terms(path);
+    return true;
+  }
+
+  /// Takes a note that came as a frame. It is acted on later, outside the rail's callback.
+  bool queue_note(ConstBytes body) {
+    const std::optional<Note> note =
+        body.size() >= sizeof(Note) ? body_as<Note>(body.first(sizeof(Note))) : std::nullopt;
+    if (!note || note->length > Note::max_text || body.size() != sizeof(Note) + note->length ||
+        notes_.size() > mib)
+      return false;
+    notes_.append(body);
+    engine_.schedule(service_);
     return true;
   }
 
   /// Acts on whatever is new on the paths and the lanes.
   void advance() {
     if (farewell_) return;
-    if (dials_ && paths_.front()->state() == Path::State::idle) dial_paths();
-    for (std::size_t index = 0; index < paths_.size() && !farewell_; ++index) {
-      while (const auto received = paths_[index]->take()) {
-        if (!farewell_ && !on_note(index, received->note, received->text))
-          part(bad_record("an invalid set-up note"));
-      }
+    if (dialler_ && paths_.front()->state() == Path::State::idle) {
+      deadline_.set_in(engine_.options.handshake_timeout);
+      for (const auto& path : paths_) dial(*path);
     }
-    if (!farewell_) tend_lanes();
-    if (!farewell_ && dials_ && !started_) choose_rails();
-    const auto ended = [](const auto& path) { return path->state() == Path::State::ended; };
-    if (!farewell_ && std::all_of(paths_.begin(), paths_.end(), ended)) part(paths_.front()->failure);
+    read_notes();
+    if (!any_path([&](const Path& path) {
+          return started() ? path.state() == Path::State::open : path.state() != Path::State::ended;
+        })) {
+      part(last_failure());
+    }
+    if (farewell_) return;
+    rigger_.tend();
+    if (dialler_ && !started()) choose_rails();
+    if (dialler_ && bundle_.striped()) dialler_->redial(shared_, [&](Path& path) { dial(path); });
     // Last, since what has arrived in time may have been read only now.
-    if (expired_ && !started_) {
+    if (expired_ && !started()) {
       part({Errc::handshake_timeout,
             "the handshake timed out after " + format_duration(engine_.options.handshake_timeout)});
     }
@@ -103,37 +126,56 @@ class Session {
     const bool own_code = why.code.category() == error_category;
     const auto code =
         static_cast<std::uint8_t>(own_code ? why.code.value() : static_cast<int>(Errc::peer_lost));
-    for (const auto& path : paths_)
-      path->send({.type = Note::Type::bye, .code = code, .words = {arrived}}, why.reason);
+    for (const auto& path : paths_) {
+      if (path) path->send({.type = Note::Type::bye, .code = code, .words = {arrived}}, why.reason);
+    }
   }
 
  private:
-  static constexpr std::size_t max_lanes = 4 * max_addresses;
-
   Session(Engine& engine, Link& link, Bundle& bundle, Task& service, const Secret& secret, bool dials)
-      : engine_{engine}, link_{link}, bundle_{bundle}, service_{service}, secret_{secret}, dials_{dials} {}
+      : engine_{engine},
+        bundle_{bundle},
+        service_{service},
+        secret_{secret},
+        rigger_{engine, link, bundle, paths_, secret_, dials} {}
+
+  template <class Test>
+  [[nodiscard]] bool any_path(Test test) const {
+    return std::any_of(paths_.begin(), paths_.end(), [&](const auto& path) { return path && test(*path); });
+  }
+
+  /// The most telling of the paths' ends: the peer's own closing beats a silence or a refusal.
+  [[nodiscard]] Failure last_failure() const {
+    Failure chosen{Errc::host_lost, "none of its addresses answers"};
+    int rank = 0;
+    for (const auto& path : paths_) {
+      const int own = !path || !path->failure                 ? 0
+                      : path->failure.code == Errc::peer_lost ? 3
+                      : path->has_terms                       ? 2
+                                                              : !started();
+      if (own > rank) chosen = path->failure;
+      rank = std::max(rank, own);
+    }
+    return chosen;
+  }
 
   void part(Failure why, std::optional<std::uint64_t> arrived = {}) {
     if (!farewell_) farewell_ = {std::move(why), arrived};
-    engine_.schedule(service_);
   }
 
-  void on_deadline() {
+  void on_deadline() noexcept {
     expired_ = true;
     engine_.schedule(service_);
   }
 
-  void on_patience_over() {
-    impatient_ = true;
-    engine_.schedule(service_);
-  }
-
-  void dial_paths() {
-    deadline_.set_in(engine_.options.handshake_timeout);
-    for (const auto& path : paths_) {
-      path->dial(secret_);
-      send_terms(*path);
-    }
+  void dial(Path& path) {
+    const auto index =
+        std::find_if(paths_.begin(), paths_.end(), [&](const auto& other) { return other.get() == &path; }) -
+        paths_.begin();
+    path.dial({.kind = started() ? Hello::Kind::rejoin : Hello::Kind::path,
+               .serial = static_cast<std::uint32_t>(index),
+               .secret = secret_});
+    send_terms(path);
   }
 
   void send_terms(Path& path) {
@@ -141,38 +183,42 @@ class Session {
     for (const TransportSlot& slot : engine_.transports()) {
       if (slot.driver) append_item(names, slot.capabilities.name);
     }
+    const Options& options = engine_.options;
     path.send({.type = Note::Type::terms,
-               .words = {engine_.options.unread_bytes, engine_.options.max_announcements}},
+               .code = options.schedule.mode == Mode::offload_first,
+               .serial = static_cast<std::uint32_t>(options.schedule.cpu_budget * 1e6),
+               .words = {options.unread_bytes, options.max_announcements}},
               names);
   }
 
+  void read_notes() {
+    bool valid = true;
+    for (const auto& path : paths_) {
+      while (const auto received = path && valid && !farewell_ ? path->take() : std::nullopt)
+        valid = on_note(*path, received->note, received->text);
+    }
+    while (const auto received = valid && !farewell_ ? take_note(notes_) : std::nullopt) {
+      valid = bundle_.striped() && rigger_.on_note(received->note, received->text);
+    }
+    if (!valid) part(bad_record("an invalid set-up note"));
+  }
+
   /// False for an invalid note.
-  bool on_note(std::size_t index, const Note& note, const std::string& text) {
-    Path& path = *paths_[index];
+  bool on_note(Path& path, const Note& note, const std::string& text) {
     if (note.type == Note::Type::bye) {
       on_bye(note, printable(text));
       return true;
     }
     if (note.type == Note::Type::terms || !path.has_terms) return on_terms(path, note, text);
-    Lane* const lane = bundle_.find(note.serial);
-    if (note.type == Note::Type::dial)
-      return !dials_ && lane == nullptr && offer_rail(index, note.serial, text);
-    if (note.type == Note::Type::start) return !dials_ && !started_ && start();
-    if (lane == nullptr) return false;
-    if (lane->state == Lane::State::down) return true;
-    switch (note.type) {
-      case Note::Type::offer: return dials_ && !lane->rail && connect_rail(*lane, text);
-      case Note::Type::rail_up: return lane->peer_up = dials_;
-      case Note::Type::rail_down:
-        // A rail in service is drained to its own end.
-        if (!lane->served) drop(*lane, printable(text));
-        return true;
-      case Note::Type::use:
-        if (dials_ || started_ || lane->state != Lane::State::up) return false;
-        serve(*lane);
-        return true;
-      default: return false;
-    }
+    // A slower path may still bring notes about the rails that the start dropped.
+    if (started()) return true;
+    if (note.type != Note::Type::start) return rigger_.on_note(note, text);
+    const auto serving = std::count_if(bundle_.lanes().begin(), bundle_.lanes().end(), [](const auto& lane) {
+      return lane->state == Lane::State::in_service;
+    });
+    if (dialler_ || serving == 0 || (serving > 1 && note.code == 0)) return false;
+    start(note.code != 0);
+    return true;
   }
 
   void on_bye(const Note& note, const std::string& text) {
@@ -185,22 +231,23 @@ class Session {
 
   bool on_terms(Path& path, const Note& note, const std::string& text) {
     if (note.type != Note::Type::terms || std::exchange(path.has_terms, true)) return false;
-    if (first_path_ != nullptr) {
-      if (!same_secret(path.peer, first_path_->peer)) {
-        part({Errc::bad_address, first_path_->target.name + " and " + path.target.name +
-                                     " are different nodes, and a list must name addresses of one"});
+    if (peer_) {
+      if (!same_secret(path.peer, *peer_)) {
+        part({Errc::bad_address,
+              path.target.name + " is another node than the rest, and a list must name addresses of one"});
       }
       return true;
     }
-    first_path_ = &path;
+    peer_ = path.peer;
     peers_terms_ = {note.words[0], note.words[1]};
+    if (note.code != 0) peers_cpu_budget_ = note.serial / 1e6;
     const std::vector<std::string_view> offered = split_list(text);
     for (const TransportSlot& slot : engine_.transports()) {
       const std::string name{slot.capabilities.name};
       if (!slot.driver) {
-        fallbacks_.push_back({name, slot.why_not.reason});
+        unshared_.push_back({name, slot.why_not.reason});
       } else if (std::find(offered.begin(), offered.end(), name) == offered.end()) {
-        fallbacks_.push_back({name, "the peer has only " + printable(text)});
+        unshared_.push_back({name, "the peer has only " + printable(text)});
       } else {
         shared_.push_back(&slot);
       }
@@ -208,164 +255,59 @@ class Session {
     return true;
   }
 
-  [[nodiscard]] RailPlan plan_for(const Lane& lane) const {
-    const Path& path = *paths_[lane.path];
-    return {path.local, path.remote, secret_, {}, {}};
-  }
-
-  Lane& add_lane(std::size_t path, const Capabilities& capabilities, std::uint32_t serial) {
-    Lane& lane = *bundle_.lanes.emplace_back(std::make_unique<Lane>(link_, capabilities, serial, path));
-    lane.address = paths_[path]->remote.text();
-    return lane;
-  }
-
-  bool offer_rail(std::size_t path, std::uint32_t serial, const std::string& transport) {
-    TransportSlot* const slot = engine_.find_transport(transport);
-    if (slot == nullptr || bundle_.lanes.size() >= max_lanes) return false;
-    Lane& lane = add_lane(path, slot->capabilities, serial);
-    try {
-      std::string offer;
-      lane.rail = slot->driver->offer(lane, plan_for(lane), offer);
-      paths_[path]->send({.type = Note::Type::offer, .serial = serial}, offer);
-    } catch (const Error& error) {
-      give_up(lane, error.what());
-    }
-    return true;
-  }
-
-  bool connect_rail(Lane& lane, const std::string& offer) {
-    RailPlan plan = plan_for(lane);
-    plan.offer = offer;
-    const Hello hello{.kind = Hello::Kind::rail, .serial = lane.serial, .secret = secret_};
-    plan.preamble.assign(reinterpret_cast<const char*>(&hello), sizeof hello);
-    try {
-      lane.rail = engine_.find_transport(lane.capabilities.name)->driver->dial(lane, plan);
-    } catch (const Error& error) {
-      give_up(lane, error.what());
-    }
-    return true;
-  }
-
-  void drop(Lane& lane, std::string why) {
-    lane.close();
-    add_fallback(fallbacks_, {std::string{lane.capabilities.name}, std::move(why)});
-  }
-
-  void give_up(Lane& lane, const std::string& why) {
-    paths_[lane.path]->send({.type = Note::Type::rail_down, .serial = lane.serial}, why);
-    drop(lane, why);
-  }
-
-  static void serve(Lane& lane) noexcept {
-    lane.state = Lane::State::in_service;
-    lane.served = true;
-  }
-
-  void tend_lanes() {
-    for (const auto& lane : bundle_.lanes) {
-      const Failure& of_path = paths_[lane->path]->failure;
-      if (lane->served && of_path.code == Errc::host_lost) return part(of_path);
-      if (lane->served || lane->state == Lane::State::down) continue;
-      if (lane->failure && !(lane->told && !started_)) {
-        give_up(*lane, lane->failure.reason);
-      } else if (paths_[lane->path]->state() == Path::State::ended && dials_) {
-        drop(*lane, paths_[lane->path]->failure.reason);
-      } else if (lane->state == Lane::State::up && !dials_ && !std::exchange(lane->told, true)) {
-        paths_[lane->path]->send({.type = Note::Type::rail_up, .serial = lane->serial});
-      }
-    }
-  }
-
-  void ask_for_rails(std::size_t path, bool exclusive) {
-    for (const TransportSlot* const slot : shared_) {
-      if (slot->capabilities.exclusive != exclusive) continue;
-      const Lane& lane = add_lane(path, slot->capabilities, ++last_serial_);
-      paths_[path]->send({.type = Note::Type::dial, .serial = lane.serial}, slot->capabilities.name);
-    }
-  }
-
-  /// An exclusive transport is tried first, and alone. If it fails, every other is tried on every path.
   void choose_rails() {
-    const auto connected = [](const auto& lane) { return lane->state == Lane::State::up && lane->peer_up; };
-    const auto exclusive = [](const auto& lane) {
-      return lane->capabilities.exclusive && lane->state != Lane::State::down;
-    };
-    const auto& lanes = bundle_.lanes;
-    bool waiting = false;
-    for (std::size_t index = 0; index < paths_.size(); ++index) {
-      Path& path = *paths_[index];
-      if (path.state() == Path::State::ended) continue;
-      if (path.has_terms && !std::exchange(tried_exclusive_, true)) ask_for_rails(index, true);
-      if (std::any_of(lanes.begin(), lanes.end(), exclusive)) continue;
-      if (path.has_terms && !std::exchange(path.has_rails, true)) ask_for_rails(index, false);
-      waiting |= !path.has_terms;
-    }
-    const auto ready = static_cast<std::size_t>(std::count_if(lanes.begin(), lanes.end(), connected));
-    waiting |= ready + bundle_.count(Lane::State::down) < lanes.size();
-    if (ready == 0) return waiting || first_path_ == nullptr ? void() : fail_for_want_of_rails();
-    if (waiting && !impatient_) {
-      // A dead address or device must not hold up the rails that work.
-      if (!patience_.running())
-        patience_.set_in(std::min<Duration>(engine_.options.handshake_timeout / 4, std::chrono::seconds{3}));
-      return;
-    }
-    // On one path, so that they arrive in order.
-    Path& path = *paths_[(*std::find_if(lanes.begin(), lanes.end(), connected))->path];
-    for (const auto& lane : lanes) {
-      if (!connected(lane)) continue;
-      serve(*lane);
-      path.send({.type = Note::Type::use, .serial = lane->serial});
-    }
-    path.send({.type = Note::Type::start});
-    start();
-  }
-
-  void fail_for_want_of_rails() {
-    if (first_path_->state() == Path::State::ended) return part(first_path_->failure);
+    const Dialler::Progress progress = dialler_->choose_rails(shared_);
+    if (progress == Dialler::Progress::waiting) return;
+    if (progress != Dialler::Progress::hopeless) return start(progress == Dialler::Progress::striped);
     std::string reasons;
-    for (const Fallback& fallback : fallbacks_)
+    for (const Fallback& fallback : fallbacks())
       append_item(reasons, fallback.what + ": " + fallback.reason, "; ");
+    for (const auto& lane : bundle_.lanes())
+      append_item(reasons, std::string{lane->capabilities.name} + ": " + lane->why_down, "; ");
     part({Errc::no_transport, "no rail could be set up (" + reasons + ")"});
   }
 
-  bool start() {
-    if (bundle_.count(Lane::State::in_service) == 0) return false;
-    for (const auto& lane : bundle_.lanes) {
-      if (!lane->served && lane->state != Lane::State::down)
-        drop(*lane, "the rail to " + lane->address + " did not connect in time");
-    }
-    for (const auto& path : paths_) {
-      if (path->failure && path->state() == Path::State::ended)
-        fallbacks_.push_back({path->target.name, path->failure.reason});
-    }
-    // Nothing is faster than an exclusive rail.
-    const auto exclusive = [](const auto& lane) { return lane->served && lane->capabilities.exclusive; };
-    if (std::any_of(bundle_.lanes.begin(), bundle_.lanes.end(), exclusive)) fallbacks_.clear();
+  void start(bool striped) {
     deadline_.stop();
-    patience_.stop();
-    return started_ = true;
+    rigger_.start();
+    // A frame of a striped channel may have to move to any rail that it will ever have.
+    std::size_t eager_limit = std::numeric_limits<std::size_t>::max();
+    for (const auto& lane : bundle_.lanes()) {
+      if (lane->served) eager_limit = std::min(eager_limit, lane->capabilities.eager_limit);
+    }
+    for (const TransportSlot* const slot : shared_) {
+      if (striped && !slot->capabilities.exclusive)
+        eager_limit = std::min(eager_limit, slot->capabilities.eager_limit);
+    }
+    // The receiver's cores may be the precious ones, so its wish to spare them counts too.
+    const ScheduleOptions& own = engine_.options.schedule;
+    const Mode mode = own.mode == Mode::fastest && peers_cpu_budget_ ? Mode::offload_first : own.mode;
+    const double own_budget = own.mode == Mode::offload_first ? own.cpu_budget : 1;
+    bundle_.scheduler().configure(mode, std::min(own_budget, peers_cpu_budget_.value_or(1)),
+                                  engine_.timers().now());
+    if (striped && (own.mode == Mode::offload_first || peers_cpu_budget_)) engine_.time_cpu_rails();
+    bundle_.start(striped, eager_limit);
   }
 
   Engine& engine_;
-  Link& link_;
   Bundle& bundle_;
   Task& service_;
   const Secret secret_;
-  const bool dials_;
-  std::vector<std::unique_ptr<Path>> paths_;
-  /// The one that the peer's terms first came on.
-  const Path* first_path_ = nullptr;
-  std::vector<const TransportSlot*> shared_;
+  Paths paths_;
+  Rigger rigger_;
+  std::optional<Dialler> dialler_;
+  /// Notes that came as frames.
+  ByteQueue notes_;
+  /// The listener's identity, once the peer's terms have come.
+  std::optional<Secret> peer_;
   Terms peers_terms_;
-  std::uint32_t last_serial_ = 0;
-  bool tried_exclusive_ = false;
-  bool impatient_ = false;
+  /// Set if the peer runs `Mode::offload_first`.
+  std::optional<double> peers_cpu_budget_;
+  std::vector<const TransportSlot*> shared_;
+  std::vector<Fallback> unshared_;
   bool expired_ = false;
-  bool started_ = false;
   std::optional<Farewell> farewell_;
-  std::vector<Fallback> fallbacks_;
   Timer deadline_{engine_.timers(), Callback<>::to<&Session::on_deadline>(this)};
-  Timer patience_{engine_.timers(), Callback<>::to<&Session::on_patience_over>(this)};
 };
 
 }  // namespace headrace::detail

@@ -184,7 +184,7 @@ class Rail : public Scanned, public Hook<Written> {
     // Read first: a peer that has gone may have taken our chunks, or left records.
     const bool gone = peer_gone_;
     bool worked = reader_.ready() && !down_ && read_records();
-was_empty_ = !worked;
+    was_empty_ = !worked;
     if (awaits_reader() || lent_.has_gone()) worked |= tend_writer();
     if (gone && !worked && !down_) [[unlikely]] {
       fail({Errc::peer_lost, "the connection was closed"});
@@ -228,7 +228,7 @@ was_empty_ = !worked;
       lender_waits |= record.kind == Kind::mapped_chunk;
       bytes += record_size(record.body.size()) + (mapped_ - before);
       // A record that comes after a pause is awaited, and looking for another would cost a cache miss.
-if (was_empty_ || bytes >= bytes_per_poll || reader_.owes_room()) break;
+      if (was_empty_ || bytes >= bytes_per_poll || reader_.owes_room()) break;
     }
     if (lender_waits || reader_.owes_room()) {
       reader_.publish();
@@ -318,8 +318,8 @@ if (was_empty_ || bytes >= bytes_per_poll || reader_.owes_room()) break;
   RingReader reader_;
   bool down_ = false;
   bool peer_gone_ = false;
-bool was_empty_ = false;  // at the last poll
-  bool refused_ = false;  // a post was
+  bool was_empty_ = false;  // at the last poll
+  bool refused_ = false;    // a post was
   std::uint64_t sleeps_ = 0;
   std::uint64_t rung_ = 0;          // the peer's sleep that was last answered
   Fifo<std::uint64_t> unreleased_;  // for each chunk, how far the peer must have read

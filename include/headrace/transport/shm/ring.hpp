@@ -91,7 +91,8 @@ class RingWriter {
     // The reader had these lines last. Asking early lets the misses of a burst overlap.
     constexpr std::size_t ahead = 16 * cache_line;
     if (size > 4 * cache_line || position_ + ahead - seen_consumed_ > ring_size) return;
-    for (std::size_t back = size; back != 0; back -= cache_line) prefetch_to_write(ring_ + (position_ + ahead - back) % ring_size);
+    for (std::size_t back = size; back != 0; back -= cache_line)
+      prefetch_to_write(ring_ + (position_ + ahead - back) % ring_size);
   }
 
   std::byte* ring_ = nullptr;

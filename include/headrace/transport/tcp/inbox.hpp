@@ -77,7 +77,7 @@ class Inbox {
   /// The rest of the chunk being read, if that is long enough to sleep for. Otherwise zero.
   [[nodiscard]] std::size_t bulk_left() const noexcept { return left_ >= 128 * kib ? left_ : 0; }
 
-/// Whether a zero-copy chunk has ended since the last call.
+  /// Whether a zero-copy chunk has ended since the last call.
   bool take_ack_due() noexcept { return std::exchange(ack_due_, false); }
 
   /// Chunk payload received, and the part of it that came through the buffer.

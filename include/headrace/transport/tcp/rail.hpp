@@ -38,7 +38,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
     watch_.stop();
     if (loans_.any()) {
       // Only a reset makes the kernel drop memory that it has yet to send from.
-      set_option(socket_, SOL_SOCKET, SO_LINGER, linger{1, 0});
+      abandon();
     } else if (socket_) {
       // Closing with input unread would reset too, and lose what was sent last.
       ::recv(socket_.get(), nullptr, std::numeric_limits<int>::max(), MSG_DONTWAIT | MSG_TRUNC);
@@ -60,6 +60,9 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
     socket_ = std::move(socket);
     start();
   }
+
+  /// Closing then resets the connection, and leaves the kernel nothing to retransmit.
+  void abandon() noexcept { set_option(socket_, SOL_SOCKET, SO_LINGER, linger{1, 0}); }
 
   bool post(FrameHead head, ConstBytes body) {
     if (outbox_.frame_bytes() >= burst_bytes && !make_room()) [[unlikely]] {
@@ -256,8 +259,10 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   /// still read as it comes, so that the two copies overlap.
   bool await_bulk() noexcept {
     const bool drained = read_.result < static_cast<long>(read_.vectors.bytes);
-    const std::size_t left = drained && !down_ && sink_.expects_more() ? std::min(inbox_.bulk_left(), max_chunk) : 0;
-    if (std::exchange(low_water_, left) != left) set_option(socket_, SOL_SOCKET, SO_RCVLOWAT, std::max(static_cast<int>(left), 1));
+    const std::size_t left =
+        drained && !down_ && sink_.expects_more() ? std::min(inbox_.bulk_left(), max_chunk) : 0;
+    if (std::exchange(low_water_, left) != left)
+      set_option(socket_, SOL_SOCKET, SO_RCVLOWAT, std::max(static_cast<int>(left), 1));
     return left != 0;
   }
 
@@ -288,7 +293,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   unsigned empty_reads_ = 0;
   unsigned good_reads_ = 0;
   std::size_t low_water_ = 0;
-std::uint64_t copied_ = 0;
+  std::uint64_t copied_ = 0;
   std::string not_in_place_;
   Call read_;
   Call write_;

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "headrace/core/list.hpp"
+#include "headrace/core/timer.hpp"
+#include "headrace/schedule/fair_share.hpp"
+
+namespace headrace::detail {
+
+/// Shares a node's capacity among its channels, by telling each how much to queue. It runs only while a
+/// scheduled channel is busy, so plain channels pay for nothing but their byte counts.
+class FlowBoard {
+ public:
+  struct Member : Hook<> {
+    /// The callback gets the boost for sending and for receiving, or zero where there is no rival.
+    explicit Member(Callback<double, double> callback) noexcept : on_boost{callback} {}
+
+    Callback<double, double> on_boost;
+    FlowUse sent;
+    FlowUse received;
+    bool scheduled = false;
+  };
+
+  explicit FlowBoard(Timers& timers) noexcept : timer_{timers, Callback<>::to<&FlowBoard::balance>(this)} {}
+
+  void add(Member& member) noexcept { members_.push_back(member); }
+
+  /// A scheduled member has moved bytes.
+  void note_activity() {
+    if (timer_.running() || members_.front() == members_.back()) return;
+    members_.for_each(&start_interval);
+    timer_.set_in(interval);
+  }
+
+ private:
+  static constexpr Duration interval = std::chrono::milliseconds{20};
+
+  static void start_interval(Member& member) noexcept { member.sent.bytes = member.received.bytes = 0; }
+
+  /// The largest flow in one direction, and how many flows there are.
+  struct Field {
+    FlowUse largest;
+    int count = 0;
+
+    void add(const FlowUse& use) noexcept {
+      count += use.bytes != 0;
+      if (use.bytes > largest.bytes) largest = use;
+    }
+
+    [[nodiscard]] double boost(const FlowUse& use) const noexcept {
+      return count > 1 && use.bytes != 0 ? queue_boost(use, largest) : 0;
+    }
+  };
+
+  void balance() {
+    Field sent;
+    Field received;
+    bool active = false;
+    members_.for_each([&](const Member& member) {
+      sent.add(member.sent);
+      received.add(member.received);
+      active |= member.scheduled && member.sent.bytes + member.received.bytes != 0;
+    });
+    if (!active) return;
+    members_.for_each([&](Member& member) {
+      member.on_boost(sent.boost(member.sent), received.boost(member.received));
+      start_interval(member);
+    });
+    timer_.set_in(interval);
+  }
+
+  List<Member> members_;
+  Timer timer_;
+};
+
+}  // namespace headrace::detail

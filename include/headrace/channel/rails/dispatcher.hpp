@@ -1,0 +1,120 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "headrace/channel/rails/lane.hpp"
+#include "headrace/schedule/scheduler.hpp"
+
+namespace headrace::detail {
+
+/// Holds the payload that waits for a rail, and cuts it into chunks at the last moment.
+class Dispatcher {
+ public:
+  [[nodiscard]] bool empty() const noexcept {
+    return resends_.empty() && queues_[0].empty() && queues_[1].empty();
+  }
+
+  void push(Op& op) noexcept { queues_[op.priority == Priority::urgent ? 0 : 1].push_back(op); }
+  /// The chunk's rail failed before it arrived.
+  void resend(const Chunk& chunk) { resends_.push(chunk); }
+  void clear() noexcept { resends_.clear(); }
+
+  /// A lone rail takes all that it will.
+  void send_all(Lane& lane) {
+    for (List<Op, Queued>& queue : queues_) {
+      while (Op* const op = queue.front()) {
+        if (post_next(lane, *op, op->size - op->started) == 0) return;
+      }
+    }
+  }
+
+  /// Sends as the scheduler chooses, and as far as `limit` allows. Lanes and the scheduler's rails are in
+  /// the same order.
+  void send_scheduled(const Lanes& lanes, Scheduler& scheduler, TokenBucket& limit, Instant now) {
+    for (const auto& lane : lanes) lane->schedule.blocked = !lane->healthy();
+    Pass pass{lanes, scheduler, limit, now};
+    if (!send_queue(pass, queues_[0])) return;
+    while (!resends_.empty()) {
+      Chunk& chunk = resends_.front();
+      const std::size_t sent = pass.send(chunk.length, [&](Lane& lane, std::size_t length) {
+        return post(lane, *chunk.op, chunk.offset, length);
+      });
+      if (sent == 0) break;
+      chunk.offset += sent;
+      chunk.length -= sent;
+      if (chunk.length == 0) resends_.pop();
+    }
+    send_queue(pass, queues_[1]);
+  }
+
+ private:
+  /// One round of choices.
+  struct Pass {
+    const Lanes& lanes;
+    Scheduler& scheduler;
+    TokenBucket& limit;
+    Instant now;
+    /// The bytes that were passed over.
+    std::uint64_t skipped = 0;
+
+    [[nodiscard]] bool open() const noexcept { return now >= limit.open_at() && scheduler.has_room(now); }
+
+    /// Sends one chunk of `left` bytes through `post`. Zero if no rail should take one now.
+    template <class Post>
+    std::size_t send(std::uint64_t left, Post post) {
+      while (now >= limit.open_at()) {
+        const auto choice = scheduler.choose(now, left, skipped + left);
+        if (!choice) break;
+        Lane& lane = *lanes[choice->rail];
+        const auto burst = static_cast<std::size_t>(limit.rate() * TokenBucket::depth_seconds / 4);
+        const std::size_t sent =
+            post(lane, limit.rate() > 0 ? std::min(choice->length, std::max(burst, kib)) : choice->length);
+        lane.schedule.blocked = sent == 0;
+        if (sent == 0) continue;
+        scheduler.on_chunk_sent(lane.schedule, now, sent);
+        if (limit.rate() > 0) limit.spend(now, static_cast<double>(sent));
+        return sent;
+      }
+      skipped += left;
+      return 0;
+    }
+  };
+
+  /// A rail too slow for the end of one transfer may still help with a later one. False when all are full.
+  static bool send_queue(Pass& pass, List<Op, Queued>& queue) {
+    int passed_over = 0;
+    for (Op* op = queue.front(); op != nullptr && passed_over < 64;) {
+      if (!pass.open()) return false;
+      Op* const next = queue.next(*op);
+      const std::size_t sent = pass.send(op->size - op->started, [&](Lane& lane, std::size_t length) {
+        return post_next(lane, *op, length);
+      });
+      passed_over += sent == 0;
+      if (sent == 0 || op->started == op->size) op = next;
+    }
+    return true;
+  }
+
+  static std::size_t post(Lane& lane, Op& op, std::uint64_t offset, std::uint64_t limit) {
+    const std::size_t length = lane.rail->post(ChunkPlace{op.id, offset}, op.memory.at(offset, limit));
+    if (length != 0) lane.posted.push({&op, offset, length});
+    lane.run.chunk_bytes_posted += length;
+    return length;
+  }
+
+  static std::size_t post_next(Lane& lane, Op& op, std::uint64_t limit) {
+    const std::size_t length = post(lane, op, op.started, limit);
+    op.started += length;
+    if (op.started == op.size) op.Hook<Queued>::unlink();
+    return length;
+  }
+
+  /// Urgent, then bulk.
+  std::array<List<Op, Queued>, 2> queues_;
+  Fifo<Chunk> resends_;
+};
+
+}  // namespace headrace::detail

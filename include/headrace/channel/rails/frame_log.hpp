@@ -1,0 +1,71 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "headrace/core/bytes.hpp"
+#include "headrace/core/fifo.hpp"
+#include "headrace/transport/seam.hpp"
+
+namespace headrace::detail {
+
+/// Frames that wait for room on a rail and, when they may have to be sent again, for acknowledgement.
+class FrameLog {
+ public:
+  [[nodiscard]] bool empty() const noexcept { return bytes_.empty(); }
+  [[nodiscard]] std::size_t size() const noexcept { return bytes_.size(); }
+  [[nodiscard]] bool all_sent() const noexcept { return sent_ == bytes_.size(); }
+  /// Counts that wrap, as they do on the wire.
+  [[nodiscard]] std::uint32_t appended() const noexcept { return appended_; }
+  [[nodiscard]] std::uint32_t dropped() const noexcept { return dropped_; }
+
+  /// `payload` is how much of the body is the user's.
+  void append(FrameHead head, ConstBytes body, std::size_t payload) {
+    bytes_.append(
+        bytes_of(Entry{head, static_cast<std::uint32_t>(body.size()), static_cast<std::uint32_t>(payload)}));
+    bytes_.append(body);
+    ++appended_;
+  }
+
+  /// Offers the unsent frames in order, until `send` returns false. A frame that is offered again has no
+  /// payload, so that it is counted once. Gives how many went.
+  template <class Send>
+  std::uint32_t send(Send send) {
+    std::uint32_t count = 0;
+    for (; !all_sent(); ++count) {
+      std::byte* const at = bytes_.content().data() + sent_;
+      const auto entry = load<Entry>(at);
+      if (!send(entry.head, ConstBytes{at + sizeof entry, entry.body}, entry.payload)) break;
+      store(at, Entry{entry.head, entry.body, 0});
+      sent_ += sizeof entry + entry.body;
+    }
+    return count;
+  }
+
+  /// Everything that is kept is unsent again.
+  void rewind() noexcept { sent_ = 0; }
+
+  /// Forgets the oldest frames. It holds that many.
+  void drop(std::uint32_t count) noexcept {
+    for (; count != 0; --count, ++dropped_) {
+      const std::size_t size = sizeof(Entry) + load<Entry>(bytes_.content().data()).body;
+      sent_ -= std::min(sent_, size);
+      bytes_.consume(size);
+    }
+  }
+
+ private:
+  struct Entry {
+    FrameHead head;
+    std::uint32_t body;
+    std::uint32_t payload;
+  };
+
+  ByteQueue bytes_;
+  std::size_t sent_ = 0;
+  std::uint32_t appended_ = 0;
+  std::uint32_t dropped_ = 0;
+};
+
+}  // namespace headrace::detail

@@ -1,0 +1,204 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "headrace/core/options.hpp"
+#include "headrace/schedule/rail.hpp"
+#include "headrace/schedule/token_bucket.hpp"
+#include "headrace/schedule/trials.hpp"
+
+namespace headrace::detail {
+
+/// Decides, for one direction of one channel, which rail takes the next chunk and which carries the
+/// frames. It does no I/O and reads no clock.
+class Scheduler {
+ public:
+  struct Choice {
+    std::size_t rail = 0;
+    std::size_t length = 0;
+  };
+
+  /// Not owned. Call `on_rails_changed` after changing it, or whether a rail is usable.
+  std::vector<ScheduledRail*> rails;
+
+  void configure(Mode mode, double cpu_budget, Instant now) noexcept {
+    mode_ = mode;
+    for (TokenBucket* const cpu : {&own_cpu_, &peers_cpu_}) cpu->set_rate(now, cpu_budget);
+  }
+
+  [[nodiscard]] Mode mode() const noexcept { return mode_; }
+
+  void on_rails_changed() noexcept {
+    trials_.restart(rails);
+    for (ScheduledRail* const rail : rails) rail->served = 0;
+  }
+
+  /// For a while, bulk keeps only a short queue for urgent messages to wait behind.
+  void on_urgent(Instant now) noexcept { urgent_until_ = now + std::chrono::seconds{2}; }
+
+  /// See `queue_boost`. One comes from each end, and lapses unless it is repeated.
+  void set_boost(bool from_peer, double factor, Instant now) noexcept {
+    Boost& boost = from_peer ? peers_boost_ : own_boost_;
+    boost.factor = factor;
+    boost.until = now + std::chrono::milliseconds{200};
+  }
+
+  /// Each end's CPU rails have taken this much more of its time.
+  void on_cpu_used(bool by_peer, Duration time, Instant now) noexcept {
+    TokenBucket& cpu = by_peer ? peers_cpu_ : own_cpu_;
+    cpu.spend(now, in_seconds(time));
+    // What a failover cost is not held against the time after it.
+    cpu.forgive(std::chrono::seconds{1});
+  }
+
+  [[nodiscard]] Duration queue(Instant now) const noexcept {
+    const double usual = now < urgent_until_ ? 0.0006 : 0.003;
+    return from_seconds(usual * own_boost_.at(now) * peers_boost_.at(now));
+  }
+
+  /// `busy`: chunks are waiting or in flight.
+  void on_progress(Instant now, std::uint64_t delivered, bool busy) noexcept {
+    if (mode_ == Mode::fastest && rails.size() > 1) trials_.advance(now, delivered, busy, rails);
+  }
+
+  /// Whether the mode lets the rail carry bulk at all, as things stand.
+  [[nodiscard]] bool carries_bulk(const ScheduledRail& rail) const noexcept {
+    return rail.usable &&
+           (preferred(rail) || none_preferred() || (mode_ == Mode::offload_first && own_cpu_.rate() > 0));
+  }
+
+  /// Whether any chunk at all could go now.
+  [[nodiscard]] bool has_room(Instant now) const noexcept {
+    return std::any_of(rails.begin(), rails.end(),
+                       [&](const auto* rail) { return eligible(*rail, now) && has_room(*rail, now); });
+  }
+
+  /// The rail for the next chunk of a transfer that has `left` bytes unsent, or nothing if it is better to
+  /// wait. `queued` is `left` and all that is to be sent before it.
+  [[nodiscard]] std::optional<Choice> choose(Instant now, std::uint64_t left,
+                                             std::uint64_t queued) const noexcept {
+    if (mode_ == Mode::weighted) return choose_by_share(now, left);
+    const bool overflow =
+        mode_ != Mode::offload_first || std::none_of(rails.begin(), rails.end(), [&](const auto* rail) {
+          return rail->usable && rail->offload && has_room(*rail, now);
+        });
+    std::optional<Choice> best;
+    double earliest = std::numeric_limits<double>::infinity();
+    for (std::size_t index = 0; index < rails.size(); ++index) {
+      const ScheduledRail& rail = *rails[index];
+      if (!eligible(rail, now) || !has_room(rail, now) || !(overflow || rail.offload)) continue;
+      // A rail that has been passed over is given a little now and then, in case it has become faster.
+      const bool stale = now - rail.estimate.measured_at() > std::chrono::milliseconds{500};
+      if (stale && rail.estimate.in_flight() < RailEstimate::least_chunk &&
+          left >= RailEstimate::least_chunk && rails.size() > 1) {
+        return Choice{index, RailEstimate::least_chunk};
+      }
+      const std::size_t length = std::min<std::uint64_t>(left, rail.estimate.chunk(queue(now)));
+      const double finish = rail.estimate.finish(length);
+      if (finish >= earliest || (overflow && finish > without(rail, now, length, queued))) continue;
+      earliest = finish;
+      best = {index, length};
+    }
+    return best;
+  }
+
+  void on_chunk_sent(ScheduledRail& rail, Instant now, std::size_t length) {
+    rail.estimate.on_sent(now, length, true);
+    if (rail.share > 0) rail.served += static_cast<double>(length) / rail.share;
+  }
+
+  /// The rail that would deliver `pending` bytes of frames soonest. It changes only for a clear gain.
+  /// When frames are `saturated`, a rail that has not been measured lately gets its turn to be.
+  [[nodiscard]] std::size_t choose_lead(Instant now, std::size_t current, std::size_t pending,
+                                        bool saturated) const noexcept {
+    const auto cost = [&](const ScheduledRail& rail) {
+      if (!rail.usable || (mode_ != Mode::fastest && !preferred(rail) && !none_preferred())) {
+        return std::numeric_limits<double>::infinity();
+      }
+      const RailEstimate& estimate = rail.estimate;
+      if (saturated && now - estimate.measured_at() > std::chrono::seconds{5}) return 0.0;
+      return in_seconds(estimate.base_delay()) + static_cast<double>(pending + kib) / estimate.rate();
+    };
+    std::size_t best = current;
+    double least = cost(*rails[current]) / 1.5 - 20e-6;
+    for (std::size_t index = 0; index < rails.size(); ++index) {
+      if (cost(*rails[index]) >= least) continue;
+      least = cost(*rails[index]);
+      best = index;
+    }
+    return best;
+  }
+
+ private:
+  struct Boost {
+    double factor = 1;
+    Instant until;
+
+    [[nodiscard]] double at(Instant now) const noexcept { return now < until ? factor : 1; }
+  };
+
+  [[nodiscard]] bool preferred(const ScheduledRail& rail) const noexcept {
+    return mode_ == Mode::offload_first ? rail.offload
+           : mode_ == Mode::weighted    ? rail.share > 0
+                                        : !rail.benched;
+  }
+
+  /// Then the others take over, with no limit.
+  [[nodiscard]] bool none_preferred() const noexcept {
+    return std::none_of(rails.begin(), rails.end(),
+                        [&](const auto* rail) { return rail->usable && preferred(*rail); });
+  }
+
+  [[nodiscard]] bool eligible(const ScheduledRail& rail, Instant now) const noexcept {
+    if (!carries_bulk(rail)) return false;
+    return preferred(rail) || none_preferred() || now >= std::max(own_cpu_.open_at(), peers_cpu_.open_at());
+  }
+
+  [[nodiscard]] bool has_room(const ScheduledRail& rail, Instant now) const noexcept {
+    const RailEstimate& estimate = rail.estimate;
+    return !rail.blocked && estimate.in_flight() + estimate.chunk(queue(now)) <= estimate.window(queue(now));
+  }
+
+  /// When the transfer would end if the other rails carried the rest: a chunk that this rail would
+  /// deliver later than that holds it up.
+  [[nodiscard]] double without(const ScheduledRail& rail, Instant now, std::size_t length,
+                               std::uint64_t queued) const noexcept {
+    double alone = std::numeric_limits<double>::infinity();
+    double delay = alone;
+    double rate = 0;
+    for (const ScheduledRail* const other : rails) {
+      if (other == &rail || !eligible(*other, now)) continue;
+      alone = std::min(alone, other->estimate.finish(length));
+      delay = std::min(delay, in_seconds(other->estimate.base_delay()));
+      rate += other->estimate.rate();
+      queued += other->estimate.in_flight();
+    }
+    return rate > 0 ? std::max(alone, delay + static_cast<double>(queued) / rate) : alone;
+  }
+
+  [[nodiscard]] std::optional<Choice> choose_by_share(Instant now, std::uint64_t left) const noexcept {
+    std::optional<Choice> next;
+    for (std::size_t index = 0; index < rails.size(); ++index) {
+      const ScheduledRail& rail = *rails[index];
+      if (!carries_bulk(rail) || (next && rail.served >= rails[next->rail]->served)) continue;
+      next = {index, std::min<std::uint64_t>(left, rail.estimate.chunk(queue(now)))};
+    }
+    return next && has_room(*rails[next->rail], now) ? next : std::nullopt;
+  }
+
+  Mode mode_ = Mode::fastest;
+  Trials trials_;
+  TokenBucket own_cpu_;
+  TokenBucket peers_cpu_;
+  Instant urgent_until_;
+  Boost own_boost_;
+  Boost peers_boost_;
+};
+
+}  // namespace headrace::detail

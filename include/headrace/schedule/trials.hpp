@@ -1,0 +1,103 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdint>
+#include <span>
+#include <utility>
+
+#include "headrace/schedule/rail.hpp"
+
+namespace headrace::detail {
+
+/// Finds the rails that do harm. Where rails share a wire or a core, their own rates do not show it, so
+/// now and then one rail is briefly benched, or brought back, and the channel's goodput is compared with
+/// that just before and just after. A change stays only if it beats both.
+class Trials {
+ public:
+  using Rails = std::span<ScheduledRail* const>;
+
+  /// A rail has come or gone.
+  void restart(Rails rails) noexcept {
+    subject_ = nullptr;
+    for (ScheduledRail* const rail : rails) {
+      rail->benched = false;
+      schedule(*rail, first_interval);
+    }
+  }
+
+  /// `bytes` were delivered since the last call. Time counts only while the channel is `busy`.
+  void advance(Instant now, std::uint64_t bytes, bool busy, Rails rails) noexcept {
+    const Duration passed = now - std::exchange(last_call_, now);
+    if (!std::exchange(busy_, busy)) return;
+    clock_ += passed;
+    bytes_ += bytes;
+    if (subject_ == nullptr) return pick_subject(rails);
+    // Each step ends on a delivery, or a long chunk would be counted in the wrong one.
+    if (bytes != 0 && clock_ - step_start_ >= (step_ % 2 == 0 ? measure_time_ : measure_time_ / 4))
+      next_step();
+  }
+
+ private:
+  static constexpr Duration first_interval = std::chrono::milliseconds{100};
+  static constexpr Duration longest_interval = std::chrono::seconds{8};
+
+  void schedule(ScheduledRail& rail, Duration interval) const noexcept {
+    // A benched rail is not left for long: it may have become the better one.
+    rail.trial_interval = std::min(interval, rail.benched ? longest_interval / 4 : longest_interval);
+    rail.next_trial = clock_ + rail.trial_interval;
+  }
+
+  void pick_subject(Rails rails) noexcept {
+    double total = 0;
+    Duration delay{};
+    for (ScheduledRail* const rail : rails) {
+      if (!rail->usable) continue;
+      if (!rail->benched) total += rail->estimate.rate();
+      if (!rail->benched) delay = std::max(delay, rail->estimate.delay());
+    }
+    for (ScheduledRail* const rail : rails) {
+      // The others could not make up for a rail that carries nearly everything.
+      const bool vital = !rail->benched && rail->estimate.rate() > 0.85 * total;
+      if (!rail->usable || vital || rail->next_trial > clock_) continue;
+      if (subject_ == nullptr || rail->estimate.rate() < subject_->estimate.rate()) subject_ = rail;
+    }
+    measure_time_ =
+        std::clamp<Duration>(6 * delay, std::chrono::milliseconds{16}, std::chrono::milliseconds{250});
+    step_ = 0;
+    step_start_ = clock_;
+    bytes_ = 0;
+  }
+
+  /// The steps: measure, change and settle, measure, change back and settle, measure.
+  void next_step() noexcept {
+    const double goodput = static_cast<double>(std::exchange(bytes_, 0)) / in_seconds(clock_ - step_start_);
+    step_start_ = clock_;
+    if (step_ % 2 == 0) goodput_[step_ / 2] = goodput;
+    if (step_ == 0 || step_ == 2) subject_->benched = !subject_->benched;
+    if (step_++ < 4) return;
+
+    const double usual = std::max(goodput_[0], goodput_[2]);
+    if (goodput_[1] > 1.03 * usual) {
+      subject_->benched = !subject_->benched;
+      schedule(*subject_, 2 * first_interval);
+    } else {
+      // A trial that cost much is repeated seldom.
+      schedule(*subject_, subject_->trial_interval * (goodput_[1] < 0.6 * usual ? 16 : 3));
+    }
+    subject_ = nullptr;
+  }
+
+  Instant last_call_;
+  bool busy_ = false;
+  Duration clock_{};
+  ScheduledRail* subject_ = nullptr;
+  std::size_t step_ = 0;
+  Duration step_start_{};
+  Duration measure_time_{};
+  std::uint64_t bytes_ = 0;
+  std::array<double, 3> goodput_{};
+};
+
+}  // namespace headrace::detail
