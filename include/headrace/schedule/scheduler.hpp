@@ -88,6 +88,10 @@ class Scheduler {
         mode_ != Mode::offload_first || std::none_of(rails.begin(), rails.end(), [&](const auto* rail) {
           return rail->usable && rail->offload && has_room(*rail, now);
         });
+    // With three rails each may defer to another, and then no acknowledgement would end the wait.
+    const bool may_wait = overflow && std::any_of(rails.begin(), rails.end(), [](const auto* rail) {
+                            return rail->usable && rail->estimate.in_flight() >= RailEstimate::least_chunk;
+                          });
     std::optional<Choice> best;
     double earliest = std::numeric_limits<double>::infinity();
     for (std::size_t index = 0; index < rails.size(); ++index) {
@@ -101,7 +105,7 @@ class Scheduler {
       }
       const std::size_t length = std::min<std::uint64_t>(left, rail.estimate.chunk(queue(now)));
       const double finish = rail.estimate.finish(length);
-      if (finish >= earliest || (overflow && finish > without(rail, now, length, queued))) continue;
+      if (finish >= earliest || (may_wait && finish > without(rail, now, length, queued))) continue;
       earliest = finish;
       best = {index, length};
     }
@@ -122,6 +126,8 @@ class Scheduler {
         return std::numeric_limits<double>::infinity();
       }
       const RailEstimate& estimate = rail.estimate;
+      // One that has yet to answer is not the quickest for having no delay on record.
+      if (estimate.delay() == Duration::zero()) return 1e3;
       if (saturated && now - estimate.measured_at() > std::chrono::seconds{5}) return 0.0;
       return in_seconds(estimate.base_delay()) + static_cast<double>(pending + kib) / estimate.rate();
     };
