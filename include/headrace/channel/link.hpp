@@ -255,6 +255,7 @@ class Link {
   /// The warm path: sends whatever has been waiting.
   void service() {
     if (!started_ || ended()) return;
+    monitor_->send_due();
     bundle_.send_frames();
     sender_.send_backlog();
     // Unprompted, so that the peer's close ends even if this end stops polling after its last message.
@@ -266,7 +267,7 @@ class Link {
       bundle_.post(frame_head(FrameType::closing, 0));
     bundle_.send_frames();
     bundle_.send_chunks();
-    monitor_->service();
+    monitor_->watch();
     if (peer_drained_ && transfers_.empty()) finish({Errc::closed, "the channel was closed"}, {}, true);
   }
 
@@ -324,9 +325,12 @@ class Link {
   void conclude() {
     const auto& farewell = session_->farewell();
     const Lane* const broken = broken_lane();
-    // The peer's own word says more than a rail that ended with it.
-    if (broken != nullptr && (!farewell || (broken->run.failure.code != Errc::peer_lost &&
-                                            broken->run.failure.code != Errc::host_lost))) {
+    // The peer's own word says more than a rail that ended with it, or that it could do without.
+    const auto telling = [&](std::error_code code) {
+      if (bundle_.striped() && farewell->arrived) return code == Errc::protocol_violation;
+      return code != Errc::peer_lost && code != Errc::host_lost;
+    };
+    if (broken != nullptr && (!farewell || telling(broken->run.failure.code))) {
       const std::string which =
           bundle_.striped() && bundle_.count_healthy() == 0 ? "no rail is left: the " : "the ";
       return finish({broken->run.failure.code, which + std::string{broken->capabilities.name} +

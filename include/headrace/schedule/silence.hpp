@@ -17,11 +17,15 @@ class Silence {
   /// The rail has acknowledged something.
   void on_answer() noexcept {
     answered_ = true;
-    probed_ = false;
+    probed_ = doubted_ = false;
     missed_ = {};
   }
 
   void on_probe() noexcept { probed_ = true; }
+
+  /// Until it answers, the other rails are probed for comparison. Those probes raise no doubt of their own,
+  /// or slow rails would keep each other probed for ever.
+  void doubt() noexcept { doubted_ = true; }
 
   /// This end has left input on the rail unread, and an answer may be behind it.
   void excuse() noexcept { excused_ = true; }
@@ -29,6 +33,7 @@ class Silence {
   /// Since the last tick.
   [[nodiscard]] bool answered() const noexcept { return answered_; }
   [[nodiscard]] bool probed() const noexcept { return probed_; }
+  [[nodiscard]] bool doubted() const noexcept { return doubted_; }
 
   /// True when the rail is to be given up. A slow rail is allowed the time that its next chunk needs.
   bool tick(bool another_answered, Duration timeout, const RailEstimate& estimate) noexcept {
@@ -43,6 +48,7 @@ class Silence {
  private:
   bool answered_ = false;
   bool probed_ = false;
+  bool doubted_ = false;
   bool excused_ = false;
   Duration missed_{};
 };

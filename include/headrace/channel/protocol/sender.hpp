@@ -116,7 +116,9 @@ class Sender {
     const auto end = [&](Op& op) {
       const bool arrived =
           is_flush(op) ? !lost_any_ : op.kind == Op::Kind::send && op.stage != Op::Stage::waiting;
-      all_arrived&& arrived ? transfers_.end(op, no_error()) : fail(op, error);
+      // The peer said `done`, and only a rail's acknowledgement or release was missing.
+      const bool written = op.kind == Op::Kind::write && op.stage == Op::Stage::moving && !op.awaits_done;
+      written || (all_arrived && arrived) ? transfers_.end(op, no_error()) : fail(op, error);
     };
     // The flushes that went out are older than all that is unfinished.
     for (Op* const op : transfers_.all()) {

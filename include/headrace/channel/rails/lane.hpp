@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -49,6 +50,9 @@ class Lane {
     Instant began;
     Failure failure;
     Silence silence;
+    bool probe_due = false;
+    /// The chunks that the peer had placed when it closed its end.
+    std::optional<std::uint64_t> placed_by_peer;
 
     /// Sending: chunks that the rail has let go of, that the peer has, and that are both.
     std::uint64_t released = 0;

@@ -21,8 +21,11 @@ class Monitor {
         setup_{setup},
         own_cpu_{engine.cpu_rail_time()} {}
 
-  /// The peer wants its chunks acknowledged.
-  void start_acknowledging() noexcept { acknowledges_ = true; }
+  /// The peer wants its chunks acknowledged. Some may have passed the frame that says so.
+  void start_acknowledging() noexcept {
+    acknowledges_ = true;
+    report_news();
+  }
 
   void on_chunk_placed(Lane& lane, std::size_t length) noexcept {
     ++lane.run.chunks_in;
@@ -38,9 +41,7 @@ class Monitor {
   /// Every lane with news answers, since one on which this end is slow to read must not seem dead.
   void on_probe(Lane& probed) noexcept {
     probed.run.bytes_in += sizeof(FrameHead);
-    for (const auto& lane : bundle_.lanes()) {
-      if (lane->run.bytes_in != lane->run.bytes_in_reported) want_ack(*lane);
-    }
+    report_news();
   }
 
   /// False if it is invalid.
@@ -64,20 +65,26 @@ class Monitor {
     return bundle_.on_acknowledged(sequence_of(head), delivered, now);
   }
 
-  /// Sends the acknowledgements that are due, and watches what has just been sent.
-  void service() {
-    if (std::exchange(acks_due_, false)) {
-      for (const auto& lane : bundle_.lanes()) {
-        if (lane->run.ack_due && lane->rail) send_ack(*lane);
-      }
+  /// Sends the acknowledgements and probes that are due. They get a full rail's room before other frames.
+  void send_due() {
+    if (!std::exchange(any_due_, false)) return;
+    for (const auto& lane : bundle_.lanes()) {
+      if (lane->run.ack_due && lane->rail) send_ack(*lane);
+      if (lane->run.probe_due && lane->rail) send_probe(*lane);
     }
+  }
+
+  /// Watches what has just been sent.
+  void watch() {
     if (bundle_.striped() && !tick_.running() && bundle_.unsettled()) tick_.set_in(interval());
   }
 
   /// Asks the lanes that have come into service for an answer, which also times them.
   void probe_new_lanes() {
     for (const auto& lane : bundle_.lanes()) {
-      if (lane->healthy() && lane->schedule.estimate.sent() == 0) probe(*lane);
+      if (!lane->healthy() || lane->schedule.estimate.sent() != 0) continue;
+      lane->run.silence.doubt();
+      probe(*lane);
     }
   }
 
@@ -86,8 +93,14 @@ class Monitor {
     return engine_.options.schedule.rail_timeout / Silence::ticks;
   }
 
+  void report_news() noexcept {
+    for (const auto& lane : bundle_.lanes()) {
+      if (lane->run.bytes_in != lane->run.bytes_in_reported) want_ack(*lane);
+    }
+  }
+
   void want_ack(Lane& lane) noexcept {
-    acks_due_ = lane.run.ack_due = true;
+    any_due_ = lane.run.ack_due = true;
     engine_.schedule(service_);
   }
 
@@ -97,7 +110,7 @@ class Monitor {
     const FrameHead head =
         with_sequence(frame_head(FrameType::ack, lane.run.bytes_in), bundle_.frames_received());
     lane.run.ack_due = !lane.rail->post(head, bytes_of(ack));
-    acks_due_ |= lane.run.ack_due;
+    any_due_ |= lane.run.ack_due;
     if (!lane.run.ack_due) lane.run.bytes_in_reported = lane.run.bytes_in;
     engine_.note_posted();
   }
@@ -115,13 +128,17 @@ class Monitor {
     peers_cpu_ = std::max(peers_cpu_, peers_total);
   }
 
-  /// A rail too full to take a probe has plenty to acknowledge already.
-  void probe(Lane& lane) {
-    if (lane.rail->post(frame_head(FrameType::probe, 0), {})) {
-      lane.schedule.estimate.on_sent(engine_.timers().now(), sizeof(FrameHead), true);
-    }
-    lane.run.silence.on_probe();
+  void send_probe(Lane& lane) {
+    lane.run.probe_due = !lane.rail->post(frame_head(FrameType::probe, 0), {});
+    any_due_ |= lane.run.probe_due;
+    if (!lane.run.probe_due) lane.schedule.estimate.on_sent(engine_.timers().now(), sizeof(FrameHead), true);
     engine_.note_posted();
+  }
+
+  /// The silence counts from now even if the rail is too full to take the probe, as a dead one may be.
+  void probe(Lane& lane) {
+    send_probe(lane);
+    lane.run.silence.on_probe();
     if (!tick_.running()) tick_.set_in(interval());
   }
 
@@ -131,7 +148,8 @@ class Monitor {
     const auto answered = [](const auto& lane) { return lane->healthy() && lane->run.silence.answered(); };
     const bool any_answered = std::any_of(lanes.begin(), lanes.end(), answered);
     const Duration timeout = engine_.options.schedule.rail_timeout;
-    bool watching = bundle_.unsettled();
+    const bool unsettled = bundle_.unsettled();
+    bool watching = false;
     for (const auto& lane : lanes) {
       if (!lane->healthy()) continue;
       if (lane->run.silence.tick(any_answered, timeout, lane->schedule.estimate)) {
@@ -139,7 +157,8 @@ class Monitor {
                              "it was silent for " + format_duration(timeout) + " while another answered"};
         engine_.schedule(setup_);
       }
-      watching |= lane->run.silence.probed();
+      if (unsettled) lane->run.silence.doubt();
+      watching |= lane->run.silence.doubted();
     }
     for (const auto& lane : lanes) {
       if (watching && lane->healthy() && !lane->run.silence.probed()) probe(*lane);
@@ -151,7 +170,7 @@ class Monitor {
   Task& service_;
   Task& setup_;
   bool acknowledges_ = false;
-  bool acks_due_ = false;
+  bool any_due_ = false;
   Duration own_cpu_;
   std::uint64_t peers_cpu_ = 0;
   Timer tick_{engine_.timers(), Callback<>::to<&Monitor::on_tick>(this)};

@@ -118,7 +118,11 @@ class Dialler {
   }
 
   void redial(Lane& lane) {
-    if (lane.state == Lane::State::up && lane.run.peer_up) rigger_.serve(lane);
+    if (lane.state == Lane::State::up && lane.run.peer_up) {
+      rigger_.serve(lane);
+      // It may take over from a last rail that has just failed.
+      engine_.schedule(service_);
+    }
     // Only once there is a rail: until then it is the peer that has yet to poll.
     if (lane.state == Lane::State::connecting && lane.rail && reached(lane.run.began + attempt_time)) {
       rigger_.give_up(lane, "the rail to " + lane.address + " did not connect in time");

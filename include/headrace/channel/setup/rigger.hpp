@@ -94,8 +94,8 @@ class Rigger {
     }
   }
 
-  /// Acts on what the rails have reported.
-  void tend() {
+  /// Acts on what the rails have reported. False if a note that had to wait proves invalid.
+  bool tend() {
     for (const auto& lane : bundle_.lanes()) {
       const Path& path = *paths_[lane->path];
       if (lane->state < Lane::State::in_service) {
@@ -105,9 +105,10 @@ class Rigger {
         // The last rail's failure is the channel's, and so is a broken protocol.
         const bool survivable =
             started_ && bundle_.count_healthy() > 0 && lane->run.failure.code != Errc::protocol_violation;
-        if (lane->run.failure && survivable) fence(*lane, lane->run.failure.reason);
+        if (lane->run.failure && survivable && !fence(*lane, lane->run.failure.reason)) return false;
       }
     }
+    return true;
   }
 
  private:
@@ -181,20 +182,20 @@ class Rigger {
     lane.why_down = std::move(why);
   }
 
-  void fence(Lane& lane, const std::string& why) {
+  bool fence(Lane& lane, const std::string& why) {
     lane.why_down = "the rail to " + lane.address + " failed: " + why;
     bundle_.fence(lane);
     send(lane, {.type = Note::Type::fence, .words = {lane.run.chunks_in}}, why);
+    return !lane.run.placed_by_peer || bundle_.on_peer_fenced(lane, *lane.run.placed_by_peer);
   }
 
   bool on_fence(Lane& lane, std::uint64_t placed, const std::string& why) {
     if (!started_ || lane.state < Lane::State::in_service) return false;
-    if (lane.state == Lane::State::in_service) {
-      if (!lane.run.failure) lane.run.failure = {Errc::peer_lost, why};
-      if (bundle_.count_healthy() == 0) return true;
-      fence(lane, why);
-    }
-    return bundle_.on_peer_fenced(lane, placed);
+    if (lane.state == Lane::State::fenced) return bundle_.on_peer_fenced(lane, placed);
+    if (!lane.run.failure) lane.run.failure = {Errc::peer_lost, why};
+    // The last rail is not fenced, but another may yet come into service.
+    lane.run.placed_by_peer = placed;
+    return bundle_.count_healthy() == 0 || fence(lane, why);
   }
 
   Engine& engine_;

@@ -112,7 +112,7 @@ class Session {
       part(last_failure());
     }
     if (farewell_) return;
-    rigger_.tend();
+    if (!rigger_.tend()) return part(bad_record("an invalid set-up note"));
     if (dialler_ && !started()) choose_rails();
     if (dialler_ && bundle_.striped()) dialler_->redial(shared_, [&](Path& path) { dial(path); });
     // Last, since what has arrived in time may have been read only now.
