@@ -18,6 +18,9 @@ inline Duration from_seconds(double seconds) noexcept {
   return std::chrono::duration_cast<Duration>(std::chrono::duration<double>{std::min(seconds, 1e9)});
 }
 
+/// How a rail stands against its node's other channels, whose queues it may be waiting behind.
+enum class Standing : std::uint8_t { alone, competing, yielding };
+
 /// What one rail delivers, learnt from its acknowledgements, and so how much to keep in flight on it.
 class RailEstimate {
  public:
@@ -61,7 +64,8 @@ class RailEstimate {
   }
 
   /// `total` is cumulative, and no more than was sent. Gives the bytes that are new.
-  std::uint64_t on_acked(Instant now, std::uint64_t total, Duration queue) noexcept {
+  std::uint64_t on_acked(Instant now, std::uint64_t total, Duration queue,
+                         Standing standing = Standing::alone) noexcept {
     if (total <= acked_) return 0;
     const std::uint64_t bytes = total - acked_;
     if (busy()) {
@@ -74,7 +78,8 @@ class RailEstimate {
     ceiling_ = std::min<std::size_t>(current + bytes / 4, most_window);
     if (sample_time_ > Duration::zero() && (sample_bytes_ >= current || sample_time_ >= memory || !busy()))
       take_rate(now);
-    for (; !marks_.empty() && marks_.front().end <= total; marks_.pop()) take_delay(now, marks_.front());
+    for (; !marks_.empty() && marks_.front().end <= total; marks_.pop())
+      take_delay(now, marks_.front(), standing);
     return bytes;
   }
 
@@ -103,16 +108,24 @@ class RailEstimate {
   }
 
   /// The base falls with any sample. It rises only with those that this channel's own queue cannot
-  /// explain, or that queue would feed on itself.
-  void take_delay(Instant now, const Mark& mark) noexcept {
+  /// explain, or that queue would feed on itself. So would rivals' queues on each other: among rivals it
+  /// rises only once the window has collapsed, and not because the rail was meant to yield.
+  void take_delay(Instant now, const Mark& mark, Standing standing) noexcept {
     const Duration sample = now - mark.sent_at;
     const bool first = period_start_ == Instant{};
     delay_ = first ? sample : delay_ + (sample - delay_) / 8;
     base_delay_ = first ? sample : std::min(base_delay_, sample);
+    if (!first && standing != Standing::alone && (standing == Standing::yielding || !mark.unqueued))
+      return start_period(now);
     period_least_ = std::min(period_least_, sample);
     period_unqueued_ += mark.unqueued;
     if (!first && (now - period_start_ < stale || period_unqueued_ < 4)) return;
-    base_delay_ = std::exchange(period_least_, Duration::max());
+    base_delay_ = period_least_;
+    start_period(now);
+  }
+
+  void start_period(Instant now) noexcept {
+    period_least_ = Duration::max();
     period_unqueued_ = 0;
     period_start_ = now;
   }

@@ -6,21 +6,46 @@
 
 namespace headrace::detail {
 
-/// One direction of one channel, over the last interval.
+inline constexpr double least_boost = 0.5;
+inline constexpr double most_boost = 4;
+
+/// One direction of one channel.
 struct FlowUse {
+  /// Over the last interval.
   std::uint64_t bytes = 0;
   double weight = 1;
+  /// By how much it should lengthen the queue that it keeps, or zero if it has no rival.
+  double boost = 0;
+  /// The lasting part of that, compared with the largest flow's.
+  double trim = 1;
 };
 
-/// By how much a flow should lengthen the queue that it keeps, compared with the `largest` flow.
+/// Sets each flow's boost. `for_each` passes every flow to the function that it is given.
 ///
 /// Flows that meet at a bottleneck share it as they share its queue, so they drift until their bytes
 /// per weight are equal. Flows that do not meet are not slowed, since even the shortest queue keeps a
-/// path full; so nothing needs to know where the bottleneck is. The root damps the loop.
-inline double queue_boost(const FlowUse& flow, const FlowUse& largest) noexcept {
-  if (flow.bytes == 0) return 1;
-  const auto level = [](const FlowUse& use) { return static_cast<double>(use.bytes) / use.weight; };
-  return std::clamp(std::cbrt(level(largest) / level(flow)), 0.5, 2.0);
+/// path full; so nothing needs to know where the bottleneck is. The root damps the loop. The trim makes
+/// up for what would bias it: windows hold whole chunks, and a latecomer takes others' queues for delay.
+template <class ForEach>
+void set_boosts(ForEach for_each) {
+  FlowUse largest;
+  int count = 0;
+  for_each([&](const FlowUse& flow) {
+    count += flow.bytes != 0;
+    if (flow.bytes > largest.bytes) largest = flow;
+  });
+  const auto level = [](const FlowUse& flow) { return static_cast<double>(flow.bytes) / flow.weight; };
+  double least = least_boost;
+  for_each([&](FlowUse& flow) {
+    flow.boost = 0;
+    if (count < 2 || flow.bytes == 0) return;
+    const double shortfall = std::clamp(level(largest) / level(flow), 1.0 / 8, 8.0);
+    flow.trim = std::clamp(flow.trim / largest.trim * std::pow(shortfall, 0.08), 1 / most_boost, most_boost);
+    flow.boost = std::max(flow.trim * std::cbrt(shortfall), 1 / most_boost);
+    least = std::min(least, flow.boost);
+  });
+  // Where one cannot shorten its queue enough, the others lengthen theirs.
+  for_each([&](FlowUse& flow) { flow.boost = std::min(flow.boost * least_boost / least, most_boost); });
 }
 
 }  // namespace headrace::detail

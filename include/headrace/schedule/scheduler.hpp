@@ -42,7 +42,7 @@ class Scheduler {
   /// For a while, bulk keeps only a short queue for urgent messages to wait behind.
   void on_urgent(Instant now) noexcept { urgent_until_ = now + std::chrono::seconds{2}; }
 
-  /// See `queue_boost`. One comes from each end, and lapses unless it is repeated.
+  /// See `set_boosts`. One comes from each end, and lapses unless it is repeated.
   void set_boost(bool from_peer, double factor, Instant now) noexcept {
     Boost& boost = from_peer ? peers_boost_ : own_boost_;
     boost.factor = factor;
@@ -58,8 +58,14 @@ class Scheduler {
   }
 
   [[nodiscard]] Duration queue(Instant now) const noexcept {
-    const double usual = now < urgent_until_ ? 0.0006 : 0.003;
-    return from_seconds(usual * own_boost_.at(now) * peers_boost_.at(now));
+    const double boost = own_boost_.at(now) * peers_boost_.at(now);
+    return from_seconds(now < urgent_until_ ? 0.0006 * std::min(boost, 2.0) : 0.003 * boost);
+  }
+
+  [[nodiscard]] Standing standing(const ScheduledRail& rail, Instant now) const noexcept {
+    if (now >= std::max(own_boost_.until, peers_boost_.until)) return Standing::alone;
+    const bool yields = !preferred(rail) || own_boost_.at(now) * peers_boost_.at(now) < 1;
+    return yields ? Standing::yielding : Standing::competing;
   }
 
   /// `busy`: chunks are waiting or in flight.

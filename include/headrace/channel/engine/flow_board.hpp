@@ -40,33 +40,16 @@ class FlowBoard {
 
   static void start_interval(Member& member) noexcept { member.sent.bytes = member.received.bytes = 0; }
 
-  /// The largest flow in one direction, and how many flows there are.
-  struct Field {
-    FlowUse largest;
-    int count = 0;
-
-    void add(const FlowUse& use) noexcept {
-      count += use.bytes != 0;
-      if (use.bytes > largest.bytes) largest = use;
-    }
-
-    [[nodiscard]] double boost(const FlowUse& use) const noexcept {
-      return count > 1 && use.bytes != 0 ? queue_boost(use, largest) : 0;
-    }
-  };
-
   void balance() {
-    Field sent;
-    Field received;
     bool active = false;
     members_.for_each([&](const Member& member) {
-      sent.add(member.sent);
-      received.add(member.received);
       active |= member.scheduled && member.sent.bytes + member.received.bytes != 0;
     });
     if (!active) return;
+    for (FlowUse Member::* const direction : {&Member::sent, &Member::received})
+      set_boosts([&](auto visit) { members_.for_each([&](Member& member) { visit(member.*direction); }); });
     members_.for_each([&](Member& member) {
-      member.on_boost(sent.boost(member.sent), received.boost(member.received));
+      member.on_boost(member.sent.boost, member.received.boost);
       start_interval(member);
     });
     timer_.set_in(interval);

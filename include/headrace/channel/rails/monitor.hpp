@@ -54,7 +54,8 @@ class Monitor {
     }
     const Instant now = engine_.timers().now();
     Scheduler& scheduler = bundle_.scheduler();
-    const std::uint64_t delivered = estimate.on_acked(now, head.word, scheduler.queue(now));
+    const std::uint64_t delivered =
+        estimate.on_acked(now, head.word, scheduler.queue(now), scheduler.standing(lane.schedule, now));
     run.acknowledged = ack.chunks;
     lane.settle();
     if (delivered != 0) run.silence.on_answer();

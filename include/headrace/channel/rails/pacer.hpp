@@ -35,7 +35,7 @@ class Pacer {
   /// The peer's limit, and its boost in thousandths or zero.
   void on_pace(std::uint64_t limit, std::uint64_t boost) {
     if (std::exchange(peers_limit_, limit) != limit) limit_sending();
-    if (boost != 0) use_boost(true, std::clamp(static_cast<double>(boost) / 1000, 0.5, 2.0));
+    if (boost != 0) use_boost(true, std::clamp(static_cast<double>(boost) / 1000, least_boost, most_boost));
   }
 
   /// The peer schedules what it sends.
