@@ -45,9 +45,12 @@ class RailEstimate {
     return std::max(least_window, static_cast<std::size_t>(std::min(wanted, static_cast<double>(ceiling_))));
   }
 
-  /// Several to a window, so that the rail is never empty while an acknowledgement is on its way.
+  /// Several to a window, so that the rail is never empty while an acknowledgement is on its way. On a
+  /// long path they are no longer than on a short one, or the part of a window that fits none stops its
+  /// growth.
   [[nodiscard]] std::size_t chunk(Duration queue) const noexcept {
-    return std::clamp(window(queue) / 4 / least_chunk * least_chunk, least_chunk, 1 * mib);
+    const auto most = static_cast<std::size_t>(std::min(rate_ * in_seconds(queue) / 3, 1e9));
+    return std::clamp(std::min(window(queue) / 4, most) / least_chunk * least_chunk, least_chunk, 1 * mib);
   }
 
   /// Seconds until this many more bytes would be acknowledged.

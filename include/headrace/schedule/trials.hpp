@@ -35,13 +35,17 @@ class Trials {
     bytes_ += bytes;
     if (subject_ == nullptr) return pick_subject(rails);
     // Each step ends on a delivery, or a long chunk would be counted in the wrong one.
-    if (bytes != 0 && clock_ - step_start_ >= (step_ % 2 == 0 ? measure_time_ : measure_time_ / 4))
-      next_step();
+    const Duration length = clock_ - step_start_;
+    if (bytes == 0 || length < measure_time_ / 4) return;
+    if (step_ == 2 && static_cast<double>(bytes_) < 0.4 * goodput_[0] * in_seconds(length)) return call_off();
+    if (step_ % 2 != 0 || length >= measure_time_) next_step();
   }
 
  private:
   static constexpr Duration first_interval = std::chrono::milliseconds{100};
   static constexpr Duration longest_interval = std::chrono::seconds{8};
+  /// Bytes a second. The shortest window gets more than this from behind another rail's queue.
+  static constexpr double least_rate = 4e6;
 
   void schedule(ScheduledRail& rail, Duration interval) const noexcept {
     // A benched rail is not left for long: it may have become the better one.
@@ -58,8 +62,8 @@ class Trials {
       if (!rail->benched) delay = std::max(delay, rail->estimate.delay());
     }
     for (ScheduledRail* const rail : rails) {
-      // The others could not make up for a rail that carries nearly everything.
-      const bool vital = !rail->benched && rail->estimate.rate() > 0.85 * total;
+      // Even a rail that carries nearly everything may be what keeps the others slow.
+      const bool vital = !rail->benched && total - rail->estimate.rate() < least_rate;
       if (!rail->usable || vital || rail->next_trial > clock_) continue;
       if (subject_ == nullptr || rail->estimate.rate() < subject_->estimate.rate()) subject_ = rail;
     }
@@ -68,6 +72,13 @@ class Trials {
     step_ = 0;
     step_start_ = clock_;
     bytes_ = 0;
+  }
+
+  /// The change plainly does harm.
+  void call_off() noexcept {
+    subject_->benched = !subject_->benched;
+    schedule(*subject_, subject_->trial_interval * 16);
+    subject_ = nullptr;
   }
 
   /// The steps: measure, change and settle, measure, change back and settle, measure.
