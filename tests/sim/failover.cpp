@@ -1,0 +1,138 @@
+// Losing and regaining rails, in virtual time.
+#include "sim/harness/stream.hpp"
+#include "support/catch.hpp"
+
+namespace test::sim {
+namespace {
+
+const World::Cables unlike_rails{{.rate = gbit(4)}, {.rate = gbit(1)}};
+
+TEST_CASE("a lost rail stalls the channel for at most 200 ms, and returns within 3 s of healing") {
+  enum class Harm : std::uint8_t { silent, silent_out, silent_back, error };
+  const Harm harm = GENERATE(Harm::silent, Harm::silent_out, Harm::silent_back, Harm::error);
+  const std::size_t lost = GENERATE(as<std::size_t>{}, 0, 1);
+  CAPTURE(harm, lost);
+  World world;
+  Pair& pair = world.connect(unlike_rails);
+  Cable& cable = *pair.cables[lost];
+  Stream stream{world, pair, mib, 16};
+  world.run_for(300ms);
+
+  if (harm == Harm::error) world.network.break_cable(cable, world.now(), 1s);
+  cable.silent = {harm == Harm::silent || harm == Harm::silent_out,
+                  harm == Harm::silent || harm == Harm::silent_back};
+  world.run_for(200ms);
+  for (const std::size_t side : {dialler, acceptor}) {
+    CHECK(pair.rail(lost, side).state >= hr::RailState::probing);  // a new one may be half made
+    CHECK(pair.rail(lost, side).failovers == 1);
+  }
+  CHECK(pair.ends[dialler].stats().fallbacks.size() == 1);
+  CHECK(stream.rate_over(2s) / unlike_rails[1 - lost].rate >= 0.97);
+
+  cable.heal();
+  const std::uint64_t before = pair.rail(lost).bytes_sent;
+  for (int step = 0; step < 30 && pair.rail(lost).bytes_sent == before; ++step) world.run_for(100ms);
+  CHECK(pair.rail(lost).bytes_sent > before);
+  CHECK(stream.rate_over(1s) / gbit(5) >= 0.9);
+  CHECK(stream.longest_stall() <= 200);
+  CHECK(pair.failovers() == 2);
+  CHECK(pair.ends[dialler].stats().fallbacks.empty());
+}
+
+TEST_CASE("a peer that polls seldom, or not at all for a while, loses no rail") {
+  const std::size_t side = GENERATE(as<std::size_t>{}, dialler, acceptor);
+  const int interval = GENERATE(3, 15, 100, 3000);
+  CAPTURE(side, interval);
+  World world;
+  Pair& pair = world.connect({{.rate = gbit(10)}, {.rate = mbit(100), .delay = 1ms}});
+  Stream stream{world, pair};
+  world.run_for(200ms);
+  pair.hosts.at(side)->poll_interval = Millis{interval};
+  world.run_for(4s);
+  pair.hosts.at(side)->poll_interval = {};
+  pair.hosts.at(side)->away_until = {};
+  world.run_for(500ms);
+  CHECK(pair.failovers() == 0);
+  CHECK(stream.rate_over(200ms) / gbit(10) >= 0.9);
+}
+
+TEST_CASE("a silence on every rail at once loses none") {
+  World world;
+  Pair& pair = world.connect(unlike_rails);
+  Stream stream{world, pair};
+  world.run_for(200ms);
+  for (Cable* const cable : pair.cables) cable->cut();
+  world.run_for(2s);
+  for (Cable* const cable : pair.cables) cable->heal();
+  world.run_for(500ms);
+  CHECK(pair.failovers() == 0);
+  CHECK(stream.rate_over(500ms) / gbit(5) >= 0.9);
+}
+
+TEST_CASE("an idle channel falls silent, and finds a dead rail at its next use") {
+  const int delay = GENERATE(1, 12);
+  const std::size_t lost = GENERATE(as<std::size_t>{}, 0, 1);
+  CAPTURE(delay, lost);
+  World world;
+  Pair& pair = world.connect({{.delay = Millis{delay}}, {.delay = Millis{delay} * 3 / 2}});
+  time_message(world, pair, mib);
+  world.run_for(1s);
+  const std::uint64_t frames = world.network.frames_sent;
+  pair.cables[lost]->cut();
+  world.run_for(5s);
+  CHECK(world.network.frames_sent == frames);
+  CHECK(pair.failovers() == 0);
+  time_message(world, pair, 64);
+  world.run_for(1s);
+  CHECK(pair.rail(lost).failovers == 1);
+}
+
+TEST_CASE("losing every rail fails the channel, and says so") {
+  const Duration gap = GENERATE(as<Duration>{}, 0ms, 1s);
+  World world;
+  Pair& pair = world.connect(unlike_rails);
+  Bytes bytes(mib);
+  std::array receives{pair.ends[dialler].recv(hr::any_tag, std::span{bytes}),
+                      pair.ends[acceptor].recv(hr::any_tag, std::span{bytes})};
+  for (Cable* const cable : pair.cables) {
+    world.run_for(gap);
+    world.network.break_cable(*cable, world.now());
+  }
+  world.run_for(1s);
+  for (const std::size_t side : {dialler, acceptor}) {
+    CHECK(receives.at(side).wait(0s).error == std::errc::network_down);
+    const hr::Stats stats = pair.ends.at(side).stats();
+    INFO(stats.reason);
+    CHECK(stats.state == hr::ChannelState::failed);
+    CHECK(contains(stats.reason, "no rail is left"));
+    CHECK(contains(stats.reason, "the cable broke"));
+  }
+}
+
+TEST_CASE("an address that is dead at connect joins later") {
+  const LastRail last = GENERATE(LastRail::refuses, LastRail::silent);
+  CAPTURE(last);
+  World world;
+  Host& from = world.add_host();
+  Host& to = world.add_host();
+  Pair& pair = world.connect(from, to, {{.rate = gbit(1)}, {.rate = gbit(1)}}, last);
+  Stream stream{world, pair};
+  CHECK(stream.rate_over(2s) / gbit(1) >= 0.95);
+  CHECK(pair.ends[dialler].stats().rails.size() == 1);
+  CHECK(pair.ends[dialler].stats().fallbacks.size() == 1);
+
+  hr::Listener second;
+  if (pair.closed_port) {
+    const std::string address = pair.closed_port->address();
+    pair.closed_port.reset();
+    second = to.node.listen(address);
+  }
+  pair.cables[1]->heal();
+  world.run_for(3s);
+  CHECK(pair.in_service(1));
+  CHECK(stream.rate_over(1s) / gbit(2) >= 0.95);
+  CHECK(pair.ends[dialler].stats().fallbacks.empty());
+}
+
+}  // namespace
+}  // namespace test::sim

@@ -1,0 +1,124 @@
+// Two simulated transports for hr::Node. They take every liberty that transport/seam.hpp allows.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "sim/harness/network.hpp"
+
+namespace test::sim {
+
+class Rail;
+
+// What a node's drivers share. Its clock runs ahead of the world's while its core is busy.
+struct Machine {
+  Network* network = nullptr;
+  Instant now;
+  Duration cpu_used{};
+  std::vector<Rail*> rails;
+
+  // A driver's constructor takes no argument of the test's, so it finds its machine here.
+  static inline Machine* being_built = nullptr;
+};
+
+class Rail {
+ public:
+  Rail(Machine& machine, hr::detail::Lane& sink, Connection& connection, std::size_t side);
+  Rail(const Rail&) = delete;
+  Rail& operator=(const Rail&) = delete;
+  ~Rail();
+
+  bool post(hr::detail::FrameHead head, hr::detail::ConstBytes body);
+  std::size_t post(hr::detail::ChunkPlace place, hr::detail::Piece source);
+  [[nodiscard]] static hr::detail::RailReport report() { return {"simulated", 0, 0, {}}; }
+
+  [[nodiscard]] bool offload() const { return sink_.capabilities.offload; }
+  bool transmit();
+  bool poll();
+  // When a poll will next have work.
+  [[nodiscard]] Instant next_work() const;
+
+ private:
+  struct Posted {
+    hr::detail::ChunkPlace place;
+    hr::detail::Piece source;
+    std::size_t sent = 0;
+  };
+
+  [[nodiscard]] bool flawed(Flaw flaw) const { return network_.flaw == flaw; }
+  [[nodiscard]] bool can_transmit() const;
+  [[nodiscard]] Instant heard(Instant time) const;
+  [[nodiscard]] Instant next_arrival() const;
+  [[nodiscard]] Instant next_release() const;
+  void send(Packet packet);
+  void send_signal(Packet::Kind kind);
+  void send_payload();
+  bool receive(const Packet& packet);
+  bool place(const Packet& packet);
+  void charge(std::size_t bytes);
+  void fail(hr::detail::Failure why);
+
+  Machine& machine_;
+  Network& network_;
+  hr::detail::Lane& sink_;
+  Connection& connection_;
+  const CableSpec& spec_;
+  std::size_t side_;
+  Pipe& out_;
+  Pipe& in_;
+  std::deque<Packet> frames_;
+  std::deque<Posted> chunks_;
+  // Plain addresses, as a NIC holds them: they stay good for writing whatever becomes of the request.
+  std::vector<hr::detail::Piece> claimed_;
+  bool refused_ = false;
+  bool down_ = false;
+};
+
+template <bool offload>
+struct Transport {
+  static constexpr hr::detail::Capabilities capabilities{
+      .name = offload ? "offload" : "cpu", .eager_limit = offload ? 4 * kib : 8 * kib, .offload = offload};
+
+  template <class Sink>
+  class Driver {
+   public:
+    using Rail = sim::Rail;
+
+    explicit Driver(hr::detail::DriverContext /*context*/) : machine_{*Machine::being_built} {}
+
+    std::unique_ptr<Rail> offer(Sink& sink, const hr::detail::RailPlan& plan, std::string& offer) {
+      Network& network = *machine_.network;
+      offer = std::to_string(network.connections.size());
+      Connection& connection = network.connections.emplace_back();
+      connection.cable = &network.cables.at(plan.local.host() + std::string{capabilities.name});
+      if (connection.cable->broken) connection.fails_at.fill(machine_.now + 1ms);
+      return std::make_unique<Rail>(machine_, sink, connection, acceptor);
+    }
+
+    std::unique_ptr<Rail> dial(Sink& sink, const hr::detail::RailPlan& plan) {
+      Connection& connection = machine_.network->connections.at(std::stoul(plan.offer));
+      return std::make_unique<Rail>(machine_, sink, connection, dialler);
+    }
+
+    void flush() { for_own_rails(&Rail::transmit); }
+    bool poll() { return for_own_rails(&Rail::poll); }
+    static bool arm() { return false; }  // nothing would move the clock while it slept
+    [[nodiscard]] static std::string describe() { return "simulated"; }
+
+   private:
+    bool for_own_rails(bool (Rail::*work)()) {
+      bool worked = false;
+      for (Rail* const rail : machine_.rails) {
+        if (rail->offload() == offload) worked |= (rail->*work)();
+      }
+      return worked;
+    }
+
+    Machine& machine_;
+  };
+};
+
+using Cpu = Transport<false>;
+using Offload = Transport<true>;
+
+}  // namespace test::sim
