@@ -11,8 +11,11 @@ namespace bench {
 namespace {
 
 using Word = std::uint64_t;
+// Spelt out, since GCC 12 does not vectorise these loops at -O2.
+using Pair [[gnu::vector_size(2 * sizeof(Word))]] = Word;
 
 constexpr Word step = 0x9e3779b97f4a7c15;
+constexpr std::size_t block = 2 * sizeof(Pair);
 
 // SplitMix64, so that even one-byte messages do not repeat with the period of a ring.
 Word first_word(std::uint64_t message) {
@@ -22,20 +25,49 @@ Word first_word(std::uint64_t message) {
   return word ^ (word >> 31);
 }
 
+Word skip(Word word, std::size_t bytes) { return word + (bytes / sizeof word * step); }
+
+/// Calls `visit` with the place and the two halves of each whole block. Gives where the blocks end.
+std::size_t for_blocks(std::size_t size, Word first, const auto& visit) {
+  Pair low{first, first + step};
+  Pair high = low + (2 * step);
+  std::size_t at = 0;
+  for (; size - at >= block; at += block, low += 4 * step, high += 4 * step) visit(at, low, high);
+  return at;
+}
+
+Pair load(const std::byte& from) {
+  Pair pair;
+  std::memcpy(&pair, &from, sizeof pair);
+  return pair;
+}
+
 }  // namespace
 
-void fill_pattern(std::span<std::byte> bytes, std::uint64_t message) {
-  Word word = first_word(message);
-  std::size_t at = 0;
+void fill_pattern(std::span<std::byte> bytes, std::uint64_t message, std::size_t offset) {
+  const Word first = skip(first_word(message), offset);
+  std::size_t at = for_blocks(bytes.size(), first, [bytes](std::size_t place, Pair low, Pair high) {
+    std::memcpy(&bytes[place], &low, sizeof low);
+    std::memcpy(&bytes[place + sizeof low], &high, sizeof high);
+  });
+
+  Word word = skip(first, at);
   for (; bytes.size() - at >= sizeof word; at += sizeof word, word += step) {
     std::memcpy(&bytes[at], &word, sizeof word);
   }
   if (at != bytes.size()) std::memcpy(&bytes[at], &word, bytes.size() - at);
 }
 
-void check_pattern(std::span<const std::byte> bytes, std::uint64_t message) {
-  Word word = first_word(message);
-  std::size_t at = 0;
+void check_pattern(std::span<const std::byte> bytes, std::uint64_t message, std::size_t offset) {
+  const Word first = skip(first_word(message), offset);
+  Pair differences{};
+  std::size_t at = for_blocks(bytes.size(), first, [&](std::size_t place, Pair low, Pair high) {
+    differences |= (load(bytes[place]) ^ low) | (load(bytes[place + sizeof low]) ^ high);
+  });
+  const bool differs = (differences[0] | differences[1]) != 0;
+  if (differs) at = 0;
+
+  Word word = skip(first, at);
   while (bytes.size() - at >= sizeof word && std::memcmp(&bytes[at], &word, sizeof word) == 0) {
     at += sizeof word;
     word += step;
@@ -44,10 +76,12 @@ void check_pattern(std::span<const std::byte> bytes, std::uint64_t message) {
   // What is left starts with a wrong word, or is the tail.
   const auto rest = bytes.subspan(at);
   const auto wrong = std::ranges::mismatch(rest, std::bit_cast<std::array<std::byte, sizeof word>>(word)).in1;
-  if (wrong == rest.end()) return;
-  throw std::runtime_error("verification failed: message " + std::to_string(message) + " of " +
-                           std::to_string(bytes.size()) + " bytes is wrong at byte " +
-                           std::to_string(at + static_cast<std::size_t>(wrong - rest.begin())));
+  if (wrong == rest.end() && !differs) return;
+  const std::string fault =
+      wrong == rest.end() ? "changed while it was checked"
+                          : "is wrong at byte " +
+                                std::to_string(offset + at + static_cast<std::size_t>(wrong - rest.begin()));
+  throw std::runtime_error("verification failed: message " + std::to_string(message) + ' ' + fault);
 }
 
 }  // namespace bench

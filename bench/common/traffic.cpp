@@ -34,6 +34,14 @@ std::size_t slot_count(const Plan& plan, std::size_t in_flight) {
   return std::max<std::size_t>(plan.working_set / stride_of(plan.size), plan.verify != 0 ? in_flight : 1);
 }
 
+/// Calls `work` with each piece of a message and its offset, and keeps the rails busy in between.
+void in_pieces(hr::AnyNode& node, auto message, const auto& work) {
+  for (std::size_t at = 0; at < message.size(); at += pattern_piece) {
+    if (at != 0) node.poll();
+    work(message.subspan(at, std::min(pattern_piece, message.size() - at)), at);
+  }
+}
+
 }  // namespace
 
 std::size_t stream_window(std::size_t size) {
@@ -77,6 +85,11 @@ void Outbox::stream(Seconds duration) {
   settle(window_);
 }
 
+void Outbox::fill(std::span<std::byte> message) {
+  in_pieces(link_->node(), message, [this](auto piece, std::size_t at) { fill_pattern(piece, sent_, at); });
+  ++sent_;
+}
+
 Inbox::Inbox(Link& link, const Plan& plan, std::size_t in_flight)
     : link_{&link},
       size_{plan.size},
@@ -109,6 +122,11 @@ Seconds Inbox::drain() {
     before = now;
   }
   return longest;
+}
+
+void Inbox::check(std::span<const std::byte> message) {
+  in_pieces(link_->node(), message,
+            [this](auto piece, std::size_t at) { check_pattern(piece, received_, at); });
 }
 
 void Inbox::fail_size(std::size_t size) const {

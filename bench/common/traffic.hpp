@@ -52,9 +52,11 @@ class Outbox {
   void stream(Seconds duration);
 
  private:
+  void fill(std::span<std::byte> message);
+
   hr::Request post() {
     const hr::Slice slot = slots_.next(cursor_);
-    if (verify_) fill_pattern(slot.bytes(), sent_++);
+    if (verify_) fill(slot.bytes());
     return link_->channel().send(data_tag, slot);
   }
 
@@ -85,7 +87,7 @@ class Inbox {
     if (got.tag != data_tag) return false;
     if (got.size != size_) [[unlikely]]
       fail_size(got.size);
-    if (verify_) check_pattern(slots_.next(check_cursor_).bytes(), received_);
+    if (verify_) check(slots_.next(check_cursor_).bytes());
     ++received_;
     return true;
   }
@@ -96,13 +98,14 @@ class Inbox {
     if (++oldest_ == window_.size()) oldest_ = 0;
   }
 
-  /// Takes messages until the peer signals. Gives the longest time between two readings of the clock, which
-  /// is read once for each large message or batch of small ones.
+  /// Takes messages until the peer signals. Gives the longest gap between two completed messages. Small ones
+  /// are timed by the batch, which can only overstate it.
   Seconds drain();
 
   std::uint64_t received() const { return received_; }
 
  private:
+  void check(std::span<const std::byte> message);
   [[noreturn]] void fail_size(std::size_t size) const;
 
   Link* link_ = nullptr;

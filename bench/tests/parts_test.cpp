@@ -1,6 +1,7 @@
 // The parts that the tools' figures rest on, and whose faults a healthy run would not show.
 #include <cstdint>
 #include <iostream>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -14,9 +15,9 @@ void expect(bool ok, const std::string& what) {
   if (!ok) throw std::logic_error("expected " + what);
 }
 
-std::string complaint(const std::vector<std::byte>& bytes, std::uint64_t message) {
+std::string complaint(std::span<const std::byte> bytes, std::uint64_t message, std::size_t offset = 0) {
   try {
-    bench::check_pattern(bytes, message);
+    bench::check_pattern(bytes, message, offset);
     return "";
   } catch (const std::runtime_error& error) {
     return error.what();
@@ -24,7 +25,7 @@ std::string complaint(const std::vector<std::byte>& bytes, std::uint64_t message
 }
 
 void pattern_shows_every_wrong_byte() {
-  for (std::size_t size = 1; size <= 40; ++size) {
+  for (std::size_t size = 1; size <= 110; ++size) {
     std::vector<std::byte> bytes(size);
     bench::fill_pattern(bytes, 7);
     expect(complaint(bytes, 7).empty(), "a whole message to pass");
@@ -35,6 +36,16 @@ void pattern_shows_every_wrong_byte() {
       bytes[at] ^= std::byte{1};
     }
   }
+}
+
+void pattern_is_the_same_in_pieces() {
+  std::vector<std::byte> bytes(203);
+  const std::span whole{bytes};
+  bench::fill_pattern(whole.first(72), 7);
+  bench::fill_pattern(whole.subspan(72), 7, 72);
+  expect(complaint(bytes, 7).empty(), "pieces to make the whole");
+  expect(complaint(whole.subspan(104), 7, 104).empty(), "a piece to pass in its place");
+  expect(complaint(whole.subspan(104), 7, 96).ends_with("at byte 96"), "a shifted piece to fail");
 }
 
 void histogram_gives_percentiles() {
@@ -55,6 +66,7 @@ void histogram_gives_percentiles() {
 int main() {
   try {
     pattern_shows_every_wrong_byte();
+    pattern_is_the_same_in_pieces();
     histogram_gives_percentiles();
     return 0;
   } catch (const std::exception& error) {
