@@ -4,7 +4,7 @@ if(NOT HEADRACE_CLI11_INCLUDE_DIR)
 endif()
 
 add_library(bench_common STATIC common/ends.cpp common/nodes.cpp common/pattern.cpp common/report.cpp
-                                common/settings.cpp common/tool.cpp common/traffic.cpp)
+                                common/progress.cpp common/settings.cpp common/tool.cpp common/traffic.cpp)
 # Most of each file's compile time is the library's headers, which a unity build reads once.
 set_target_properties(bench_common PROPERTIES UNITY_BUILD ON)
 set_source_files_properties(common/settings.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
@@ -38,7 +38,7 @@ if(HEADRACE_BUILD_TESTS)
   add_test(NAME bench_parts_test COMMAND bench_parts_test)
   set_tests_properties(bench_parts_test PROPERTIES LABELS tools)
 
-  foreach(class Output Payload SeparateEnds Failures Footprint)
+  foreach(class Output Payload SeparateEnds Rails Failures Footprint)
     headrace_add_program_test(tests/tools_test.py ${class})
   endforeach()
 endif()

@@ -7,7 +7,8 @@ namespace {
 class Throughput final : public Tool {
  public:
   Identity identity() const override {
-    return {"throughput", "Measures the rate of a one-way stream, as counted at the receiver.", "8,64K,1M"};
+    return {"throughput", "Measures the rate of a one-way stream, as counted at the receiver.", "8,64K,1M",
+            true};
   }
 
   void lead(Traffic& traffic, Seconds duration) override { traffic.out.stream(duration); }

@@ -100,8 +100,15 @@ class Child {
   std::optional<int> status_;
 };
 
+std::string loopback_addresses(unsigned count) {
+  std::string addresses = "127.0.0.1:0";
+  for (unsigned host = 2; host <= count; ++host)
+    addresses.append(",127.0.0.").append(std::to_string(host)).append(":0");
+  return addresses;
+}
+
 int run_both(const std::string& program, const Settings& settings, hr::AnyNode& node, const Roles& roles) {
-  hr::Listener listener = node.listen("127.0.0.1:0");
+  hr::Listener listener = node.listen(loopback_addresses(settings.rails));
   const std::string address = listener.address();
   // An ignored SIGCHLD is inherited, and would discard the child's status.
   std::signal(SIGCHLD, SIG_DFL);
@@ -133,6 +140,7 @@ int run_ends(const std::string& program, const Settings& settings, const Roles& 
   hr::AnyNode node = make_node(settings);
   if (settings.listen.empty()) return run_both(program, settings, node, roles);
 
+  // It lasts the whole run: a lost rail comes back through it.
   hr::Listener listener = node.listen(settings.listen);
   print_listening(settings, listener.address());
   Link link{node, listener.accept()};

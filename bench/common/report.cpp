@@ -23,6 +23,23 @@ std::string json_string(const std::string& text) {
   return quoted + '"';
 }
 
+const char* state_text(hr::RailState state) {
+  switch (state) {
+    case hr::RailState::active: return "active";
+    case hr::RailState::standby: return "standby";
+    case hr::RailState::probing: return "probing";
+    default: return "down";
+  }
+}
+
+std::string json_fields(const RailShare& rail) {
+  std::ostringstream out;
+  out << R"("transport": )" << json_string(rail.transport) << R"(, "address": )" << json_string(rail.address)
+      << R"(, "bytes": )" << rail.bytes << R"(, "state": )" << json_string(state_text(rail.state))
+      << R"(, "failovers": )" << rail.failovers;
+  return out.str();
+}
+
 std::string json_line(const Settings& settings, const Row& row) {
   std::ostringstream out;
   out << std::setprecision(9) << std::boolalpha;
@@ -40,9 +57,7 @@ std::string json_line(const Settings& settings, const Row& row) {
   out << R"(, "bytes_copied": )" << row.bytes_copied << R"(, "rails": [)";
   const char* separator = "";
   for (const RailShare& rail : row.rails) {
-    out << separator << R"({"transport": )" << json_string(rail.transport) << R"(, "address": )"
-        << json_string(rail.address) << R"(, "detail": )" << json_string(rail.detail) << R"(, "bytes": )"
-        << rail.bytes << '}';
+    out << separator << '{' << json_fields(rail) << R"(, "detail": )" << json_string(rail.detail) << '}';
     separator = ", ";
   }
   out << R"(], "fallbacks": [)";
@@ -70,6 +85,42 @@ std::string number_text(double value, int decimals) {
   if (!std::isfinite(value)) return "-";
   std::ostringstream out;
   out << std::fixed << std::setprecision(decimals) << value;
+  return out.str();
+}
+
+std::string health_text(const RailShare& rail) {
+  return std::string{state_text(rail.state)} + ", " + std::to_string(rail.failovers) +
+         (rail.failovers == 1 ? " failover" : " failovers");
+}
+
+double gbit_per_s(const RailShare& rail, const Interval& interval) {
+  return static_cast<double>(rail.bytes) * 8e-9 / interval.length_s;
+}
+
+std::string json_line(const Interval& interval) {
+  std::ostringstream out;
+  out << std::fixed << std::setprecision(6);
+  out << R"({"size": )" << interval.size << R"(, "elapsed_s": )" << interval.elapsed_s
+      << R"(, "interval_s": )" << interval.length_s << R"(, "monotonic_s": )" << interval.monotonic_s
+      << R"(, "rails": [)";
+  const char* separator = "";
+  for (const RailShare& rail : interval.rails) {
+    out << separator << '{' << json_fields(rail) << R"(, "gbit_per_s": )" << gbit_per_s(rail, interval)
+        << '}';
+    separator = ", ";
+  }
+  out << "]}\n";
+  return out.str();
+}
+
+std::string text_line(const Interval& interval) {
+  std::ostringstream out;
+  out << std::setw(7) << number_text(interval.elapsed_s, 2) << " s";
+  for (const RailShare& rail : interval.rails) {
+    out << " | " << rail.transport << ' ' << rail.address << ' ' << std::setw(6)
+        << number_text(gbit_per_s(rail, interval), 2) << " Gbit/s, " << health_text(rail);
+  }
+  out << '\n';
   return out.str();
 }
 
@@ -108,7 +159,10 @@ void Report::add(const Row& row) {
 
   for (const RailShare& rail : row.rails) {
     const std::string detail = rail.detail.empty() ? "" : " (" + rail.detail + ")";
-    rail_bytes_[rail.transport + ' ' + rail.address + detail] += rail.bytes;
+    RailShare& total = rails_[rail.transport + ' ' + rail.address + detail];
+    const std::uint64_t earlier = total.bytes;
+    total = rail;
+    total.bytes += earlier;
   }
   fallbacks_.insert(row.fallbacks.begin(), row.fallbacks.end());
 }
@@ -117,11 +171,16 @@ void Report::finish() const {
   if (settings_->json) return;
   std::ostringstream out;
   out << '\n';
-  for (const auto& [rail, bytes] : rail_bytes_) {
-    out << "rail " << rail << ": " << number_text(static_cast<double>(bytes) / 1e6, 1) << " MB\n";
+  for (const auto& [name, rail] : rails_) {
+    out << "rail " << name << ": " << number_text(static_cast<double>(rail.bytes) / 1e6, 1) << " MB"
+        << (rails_.size() > 1 ? ", " + health_text(rail) : "") << '\n';
   }
   for (const auto& [what, reason] : fallbacks_) out << "not in use: " << what << ": " << reason << '\n';
   print(out.str());
+}
+
+void print_progress(const Settings& settings, const Interval& interval) {
+  std::cerr << (settings.json ? json_line(interval) : text_line(interval));
 }
 
 void print_listening(const Settings& settings, const std::string& address) {

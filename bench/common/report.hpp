@@ -23,6 +23,19 @@ struct RailShare {
   std::string address;
   std::string detail;
   std::uint64_t bytes;
+  hr::RailState state;
+  /// Since the channel opened.
+  std::uint64_t failovers;
+};
+
+/// A stretch of the measured phase, with the times at its end.
+struct Interval {
+  std::size_t size;
+  /// The host's monotonic clock, for scripts that time their own doings against the run.
+  double monotonic_s;
+  double elapsed_s;
+  double length_s;
+  std::vector<RailShare> rails;
 };
 
 /// The measured phase of one size.
@@ -50,9 +63,12 @@ class Report {
  private:
   const Settings* settings_;
   bool headed_ = false;
-  std::map<std::string, std::uint64_t> rail_bytes_;
+  std::map<std::string, RailShare> rails_;
   std::map<std::string, std::string> fallbacks_;
 };
+
+/// One line, on standard error.
+void print_progress(const Settings& settings, const Interval& interval);
 
 void print_listening(const Settings& settings, const std::string& address);
 

@@ -1,9 +1,15 @@
 #include "settings.hpp"
 
+#include <unistd.h>
+
+#include <charconv>
+#include <chrono>
 #include <iostream>
+#include <limits>
 #include <map>
 #include <sstream>
 #include <stdexcept>
+#include <string_view>
 
 #include <CLI/CLI.hpp>
 
@@ -11,6 +17,7 @@ namespace bench {
 namespace {
 
 constexpr double longest_run_s = 24 * 60 * 60;
+constexpr const char* usual_progress_s = "0.5";
 // Keeps the arithmetic on slots far from overflow.
 constexpr std::size_t largest_size = std::size_t{1} << 40;
 
@@ -25,6 +32,86 @@ std::size_t size_of(const std::string& flag, const std::string& text) {
   return size;
 }
 
+std::vector<std::string> items_of(const std::string& list) {
+  // The extra comma makes an empty item at the end an error like any other.
+  std::istringstream stream{list + ','};
+  std::vector<std::string> items;
+  for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
+  return items;
+}
+
+using Units = std::map<std::string_view, double>;
+
+/// A number times the worth of the unit after it. NaN, which is in no range, for any other text.
+double quantity_of(std::string_view text, const Units& units) {
+  double number = 0;
+  const char* const end = text.data() + text.size();
+  const auto [rest, error] = std::from_chars(text.data(), end, number);
+  const auto unit = units.find({rest, end});
+  if (error != std::errc{} || unit == units.end()) return std::numeric_limits<double>::quiet_NaN();
+  return number * unit->second;
+}
+
+void require(bool holds, const char* rule) {
+  if (!holds) throw std::invalid_argument(rule);
+}
+
+/// The flags for `Options::schedule`, as typed.
+struct ScheduleFlags {
+  std::optional<std::string> mode;
+  std::optional<std::string> cpu_budget;
+  std::optional<std::string> shares;
+  std::optional<std::string> rail_timeout;
+
+  void add_to(CLI::App& app) {
+    const auto add = [&app](const char* flag, std::optional<std::string>& text, const char* type,
+                            const char* help) {
+      app.add_option_function<std::string>(
+             flag, [&text](const std::string& typed) { text = typed; }, help)
+          ->type_name(type);
+    };
+    add("--mode", mode, "M",
+        "How this end splits among rails: fastest (the default), offload_first or weighted");
+    add("--cpu-budget", cpu_budget, "SHARE",
+        "For offload_first: the share of a core for CPU rails (0.25, or 25%)");
+    add("--shares", shares, "N,M", "For weighted: each rail's share, as in 3,1");
+    add("--rail-timeout", rail_timeout, "TIME", "How long a rail may be silent while another answers (80ms)");
+  }
+
+  hr::Mode chosen_mode() const {
+    if (!mode) return shares ? hr::Mode::weighted : cpu_budget ? hr::Mode::offload_first : hr::Mode::fastest;
+    if (*mode == "offload_first" || *mode == "offload-first") return hr::Mode::offload_first;
+    if (*mode == "weighted") return hr::Mode::weighted;
+    require(*mode == "fastest", "--mode takes fastest, offload_first or weighted");
+    return hr::Mode::fastest;
+  }
+
+  hr::ScheduleOptions options() const {
+    hr::ScheduleOptions schedule{.mode = chosen_mode()};
+    if (cpu_budget) {
+      require(schedule.mode == hr::Mode::offload_first, "--cpu-budget goes with --mode offload_first");
+      schedule.cpu_budget = quantity_of(*cpu_budget, {{"", 1}, {"%", 0.01}});
+      require(schedule.cpu_budget >= 0 && schedule.cpu_budget <= 1,
+              "--cpu-budget takes a share of one core, from 0 to 1 or from 0% to 100%");
+    }
+    if (shares) {
+      require(schedule.mode == hr::Mode::weighted, "--shares goes with --mode weighted");
+      for (const std::string& item : items_of(*shares)) {
+        const double share = schedule.shares.emplace_back(quantity_of(item, {{"", 1}}));
+        require(share >= 0 && share <= 1e9, "--shares takes a number from 0 to 1e9 for each rail, as in 3,1");
+      }
+    }
+    if (rail_timeout) {
+      // A bare 80 could be meant either way.
+      const std::chrono::duration<double> time{quantity_of(*rail_timeout, {{"ms", 1e-3}, {"s", 1}})};
+      require(time.count() >= 1e-3 && time.count() <= longest_run_s,
+              "--rail-timeout takes a time with its unit, from 1ms to 86400s");
+      schedule.rail_timeout = std::chrono::round<std::chrono::nanoseconds>(time);
+    }
+    return schedule;
+  }
+};
+
 }  // namespace
 
 std::optional<Settings> parse_settings(const Identity& tool, int argc, char** argv) {
@@ -36,6 +123,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   std::string working_set = "0";
   std::string tcp_io = "auto";
   std::string key_file;
+  ScheduleFlags schedule;
 
   CLI::App app{tool.summary, tool.name};
   app.footer(
@@ -50,6 +138,10 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   auto* connect = app.add_option("--connect", settings.connect, "Be the connecting end")
                       ->type_name("ADDR[,ADDR]")
                       ->excludes(listen);
+  app.add_option("--rails", settings.rails, "With both ends here: how many loopback addresses to use (1)")
+      ->type_name("N")
+      ->excludes(listen)
+      ->excludes(connect);
   app.add_option("--size", sizes, "Sizes to sweep (" + tool.default_sizes + "); K, M, G are powers of two")
       ->type_name("SIZE[,SIZE]");
   app.add_option("--seconds", settings.seconds, "Measured time per size (1), after a warm-up")
@@ -65,14 +157,24 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
                  "Rotate through this much memory; the default reuses one buffer")
       ->type_name("BYTES");
   app.add_flag("--verify", settings.verify, "Distinct content in every message, checked at the receiver");
-  app.add_option("--bind", settings.options.local_address, "The local address that rails leave from")
-      ->type_name("ADDR");
+  app.add_option("--bind", settings.options.local_address,
+                 "The local address that rails leave from, or one for each that is dialled")
+      ->type_name("ADDR[,ADDR]");
+  schedule.add_to(app);
   app.add_option("--tcp-io", tcp_io, "How this end drives TCP (auto)")
       ->type_name("auto|io_uring|epoll")
       ->check(CLI::IsMember(tcp_ios).description(""));
   app.add_flag("--trust-network", settings.options.trust_network, "Allow listening beyond loopback");
   auto* key = app.add_option("--key-file", key_file, "Not in this version")->type_name("F");
   app.add_flag("--json", settings.json, "One JSON object a line per size, in place of the table");
+  if (tool.shows_progress) {
+    app.add_option("--progress", settings.progress_seconds,
+                   "The connecting end shows each rail's rate this often, on standard error; 0 for never.\n"
+                   "On a terminal it does so unasked when there are several rails")
+        ->type_name("[SECONDS]")
+        ->expected(0, 1)
+        ->default_str(usual_progress_s);
+  }
 
   try {
     app.parse(argc, argv);
@@ -95,10 +197,18 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   const bool seconds_in_range = settings.seconds > 0 && settings.seconds <= longest_run_s;  // false for NaN
   if (!seconds_in_range) throw std::invalid_argument("--seconds must be more than 0 and at most 86400");
   if (settings.cpus.size() > 2) throw std::invalid_argument("--cpu takes one core or two, as N or N,M");
+  require(settings.rails >= 1 && settings.rails <= 4, "--rails takes 1 to 4");
+  const double every = settings.progress_seconds;
+  require(every == 0 || (every >= 0.001 && every <= longest_run_s),
+          "--progress takes 0, or 0.001 to 86400 seconds");
 
-  // The extra comma makes an empty item at the end an error like any other.
-  std::istringstream items{sizes + ','};
-  for (std::string item; std::getline(items, item, ',');) settings.sizes.push_back(size_of("--size", item));
+  if (tool.shows_progress) {
+    settings.progress_asked = app.count("--progress") != 0;
+    if (!settings.progress_asked && isatty(STDERR_FILENO) != 0)
+      settings.progress_seconds = std::stod(usual_progress_s);
+  }
+  settings.options.schedule = schedule.options();
+  for (const std::string& item : items_of(sizes)) settings.sizes.push_back(size_of("--size", item));
   settings.working_set = size_of("--working-set", working_set);
   settings.pinned = memory == "pinned";
   settings.options.tcp.io = tcp_ios.at(tcp_io);

@@ -17,12 +17,15 @@ struct Identity {
   std::string name;
   std::string summary;
   std::string default_sizes;
+  bool shows_progress = false;
 };
 
 struct Settings {
   std::string transport = "auto";
   std::string listen;
   std::string connect;
+  /// How many loopback addresses to use when both ends run here.
+  unsigned rails = 1;
   std::vector<std::size_t> sizes;
   double seconds = 1;
   std::vector<unsigned> cpus;
@@ -30,6 +33,10 @@ struct Settings {
   std::size_t working_set = 0;
   bool verify = false;
   bool json = false;
+  /// Between two lines of progress. Zero for none.
+  double progress_seconds = 0;
+  /// Unasked, progress is shown only when there are several rails.
+  bool progress_asked = false;
   hr::Options options;
 };
 

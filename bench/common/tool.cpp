@@ -10,7 +10,6 @@
 //   usage                 ---->
 #include "tool.hpp"
 
-#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <ctime>
@@ -46,16 +45,7 @@ class Meter {
   }
 
   /// Counts each byte once: what this end sent, and what it received.
-  std::vector<RailShare> rails() const {
-    std::vector<RailShare> shares;
-    for (const auto& rail : link_->channel().stats().rails) {
-      shares.push_back({rail.transport, rail.address, rail.detail, rail.bytes_sent + rail.bytes_received});
-    }
-    for (std::size_t i = 0; i < std::min(shares.size(), stats_.rails.size()); ++i) {
-      shares[i].bytes -= stats_.rails[i].bytes_sent + stats_.rails[i].bytes_received;
-    }
-    return shares;
-  }
+  std::vector<RailShare> rails() const { return rail_shares(stats_, link_->channel().stats()); }
 
  private:
   Link* link_;
@@ -98,11 +88,13 @@ void follow_phase(Tool& tool, Link& link, Traffic& traffic) {
   link.send(usage);
 }
 
-Row lead_size(Tool& tool, Link& link, const Plan& plan, Seconds duration) {
+Row lead_size(Tool& tool, Link& link, const Plan& plan, const Settings& settings) {
+  const Seconds duration{settings.seconds};
   const std::size_t in_flight = tool.in_flight(plan.size);
   Traffic traffic{{link, plan, in_flight}, tool.replies() ? Inbox{link, plan, in_flight} : Inbox{}};
   link.send(plan);
-  lead_phase(tool, link, traffic, std::min(duration / 5, Seconds{0.5}));
+  lead_phase(tool, link, traffic, warm_up_for(duration));
+  traffic.out.watch({settings, link.channel(), plan.size});
   const Phase phase = lead_phase(tool, link, traffic, duration);
 
   Row row{.size = plan.size,
@@ -121,7 +113,7 @@ void lead_run(Tool& tool, Link& link, const Settings& settings) {
   Report report{settings};
   for (const std::size_t size : settings.sizes) {
     const Plan plan{size, settings.working_set, settings.pinned ? 1U : 0U, settings.verify ? 1U : 0U};
-    report.add(lead_size(tool, link, plan, Seconds{settings.seconds}));
+    report.add(lead_size(tool, link, plan, settings));
   }
   report.finish();
 }

@@ -69,11 +69,12 @@ Outbox::Outbox(Link& link, const Plan& plan, std::size_t in_flight)
 void Outbox::stream(Seconds duration) {
   const auto settle = [this](std::span<hr::Request> sends) {
     for (hr::Request& request : sends) {
-      if (request) link_->check(request.wait());
+      if (request) link_->check(progress_.wait(request));
     }
   };
 
-  const auto end = Clock::now() + duration;
+  auto now = Clock::now();
+  const auto end = now + duration;
   std::size_t first = 0;
   do {
     // No wait comes between the posts of a burst, so the transport can coalesce them.
@@ -81,7 +82,9 @@ void Outbox::stream(Seconds duration) {
     settle(burst);
     for (hr::Request& request : burst) request = post();
     first = first + burst_ == window_.size() ? 0 : first + burst_;
-  } while (Clock::now() < end);
+    now = Clock::now();
+    progress_.tick(now);
+  } while (now < end);
   settle(window_);
 }
 

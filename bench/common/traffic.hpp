@@ -2,12 +2,15 @@
 // per message is inline: the tools' own cost has to be small beside a 30 ns message.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "link.hpp"
 #include "pattern.hpp"
+#include "progress.hpp"
 
 namespace bench {
 
@@ -51,6 +54,9 @@ class Outbox {
   /// Keeps the window of sends full for `duration`, and waits for the last of them.
   void stream(Seconds duration);
 
+  /// Later streams show their progress.
+  void watch(Progress progress) { progress_ = std::move(progress); }
+
  private:
   void fill(std::span<std::byte> message);
 
@@ -66,6 +72,7 @@ class Outbox {
   Slots slots_;
   std::size_t cursor_ = 0;
   std::uint64_t sent_ = 0;
+  Progress progress_;
   std::vector<hr::Request> window_;
 };
 
@@ -119,6 +126,8 @@ class Inbox {
   std::size_t oldest_ = 0;
   std::vector<hr::Request> window_;
 };
+
+inline Seconds warm_up_for(Seconds measured) { return std::min(measured / 5, Seconds{0.5}); }
 
 /// How many messages of `size` a stream keeps in flight.
 std::size_t stream_window(std::size_t size);

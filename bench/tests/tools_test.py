@@ -1,9 +1,11 @@
 """Runs the tools as a user would. Nothing here asserts a speed. PROGRAM_DIR names where they are."""
 import json
 import os
+import pty
 import signal
 import socket
 import subprocess
+import time
 import unittest
 from itertools import product
 from pathlib import Path
@@ -138,6 +140,69 @@ class SeparateEnds(ToolTest):
         self.fails(listener, "not pingpong")
 
 
+class Rails(ToolTest):
+    TWO = "--transport tcp --rails 2 --size 1M"
+
+    def test_two_addresses_at_each_end(self) -> None:
+        for tool in TOOLS:
+            listener = self.start(f"{tool} --transport tcp --json --listen 127.0.0.1:0,127.0.0.2:0")
+            addresses = self.next_row(listener)["listening"]
+            row, = self.rows(f"{tool} --transport tcp --connect {addresses} --bind 127.0.0.3,127.0.0.4 "
+                             "--rail-timeout 10s --size 3M --verify")
+            self.assertEqual([rail["address"] for rail in row["rails"]], addresses.split(","))
+            self.assertEqual(sum(rail["bytes"] for rail in row["rails"]), row["messages"] * row["size"])
+            for rail in row["rails"]:
+                self.assertIn(rail["state"], ("active", "standby"))
+                self.assertEqual(rail["failovers"], 0)
+            self.succeeds(listener)
+
+    def test_shares_decide_the_split(self) -> None:
+        row, = self.rows(f"throughput {self.TWO} --rail-timeout 10s --mode weighted --shares 3,1")
+        self.assertAlmostEqual(row["rails"][0]["bytes"] / (row["messages"] * MIB), 0.75, delta=0.1)
+        row, = self.rows(f"throughput {self.TWO} --rail-timeout 10000ms --shares 0,1")
+        self.assertEqual([(rail["state"], rail["bytes"]) for rail in row["rails"]],
+                         [("standby", 0), ("active", row["messages"] * MIB)])
+
+    def test_spellings(self) -> None:
+        for flags in ("--mode fastest", "--mode offload-first --cpu-budget 25%", "--cpu-budget 0.5",
+                      "--mode offload_first --cpu-budget 100%", "--progress 0"):
+            with self.subTest(flags=flags):
+                self.assertGreater(self.rows(f"throughput {self.TWO} {flags}")[0]["messages"], 0)
+
+    def test_progress_as_json(self) -> None:
+        began = time.monotonic()
+        process = self.start(f"throughput {self.TWO} --json --seconds 0.3 --progress 0.02")
+        out, errors = process.communicate(timeout=LIMIT_S)
+        self.assertEqual(process.returncode, 0, errors)
+        lines = [json.loads(line) for line in errors.splitlines()]
+        self.assertTrue(began < lines[0]["monotonic_s"] <= lines[-1]["monotonic_s"] < time.monotonic())
+        self.assertAlmostEqual(sum(line["interval_s"] for line in lines), lines[-1]["elapsed_s"], places=3)
+        for index, rail in enumerate(json.loads(out)["rails"]):
+            self.assertLessEqual(sum(line["rails"][index]["bytes"] for line in lines), rail["bytes"])
+        for line in lines:
+            for rail in line["rails"]:
+                self.assertAlmostEqual(rail["gbit_per_s"], rail["bytes"] * 8e-9 / line["interval_s"], places=1)
+
+    def test_progress_goes_on_during_a_stall(self) -> None:
+        listener, address = self.listen("throughput --transport tcp")
+        sender = self.start(f"throughput --connect {address} --size 1M --seconds 30 --progress 0.02 --json")
+        assert sender.stderr
+        sender.stderr.readline()
+        listener.send_signal(signal.SIGSTOP)
+        self.assertTrue(any(json.loads(line)["rails"][0]["bytes"] == 0 for line in sender.stderr))
+
+    def test_progress_unasked_needs_a_terminal_and_a_split(self) -> None:
+        for flags, shown in (("--rails 2", True), ("--rails 1", False), ("--progress", True)):
+            with self.subTest(flags=flags):
+                screen, terminal = pty.openpty()
+                self.addCleanup(os.close, screen)
+                self.addCleanup(os.close, terminal)
+                subprocess.run([PROGRAMS / "throughput", *f"{flags} --transport tcp --size 1M".split()],
+                               stdout=terminal, stderr=terminal, check=True, timeout=LIMIT_S)
+                text = os.read(screen, 4096).decode()
+                self.assertEqual(" s | tcp 127.0.0.1:" in text, shown, text)
+
+
 class Failures(ToolTest):
     def test_bad_flags(self) -> None:
         causes = {
@@ -158,6 +223,18 @@ class Failures(ToolTest):
             f"--cpu {min(os.sched_getaffinity(0))},99999": "core 99999",
             "--listen nonsense": "nonsense",
             "--listen 127.0.0.1:0 --connect 127.0.0.1:1": "excludes",
+            "--rails 5": "--rails",
+            "--rails 2 --connect 127.0.0.1:1": "excludes",
+            "--mode quick": "--mode",
+            "--cpu-budget 25": "--cpu-budget",
+            "--cpu-budget nan": "--cpu-budget",
+            "--mode fastest --cpu-budget 0": "goes with --mode offload_first",
+            "--shares 3,": "--shares",
+            "--shares 3,-1": "--shares",
+            "--mode fastest --shares 3,1": "goes with --mode weighted",
+            "--rail-timeout 80": "--rail-timeout.*unit",
+            "--rail-timeout 0ms": "--rail-timeout",
+            "--progress 1e-9": "--progress",
             "--frobnicate": "--frobnicate",
         }
         for tool, (flags, cause) in product(TOOLS, causes.items()):
