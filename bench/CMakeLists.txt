@@ -18,6 +18,9 @@ foreach(tool pingpong throughput footprint)
   target_link_libraries(${tool} PRIVATE bench_common)
 endforeach()
 
+add_executable(flows flows.cpp)
+target_link_libraries(flows PRIVATE bench_common)
+
 find_package(benchmark QUIET)
 if(benchmark_FOUND)
   add_executable(micro micro.cpp)
@@ -38,7 +41,7 @@ if(HEADRACE_BUILD_TESTS)
   add_test(NAME bench_parts_test COMMAND bench_parts_test)
   set_tests_properties(bench_parts_test PROPERTIES LABELS tools)
 
-  foreach(class Output Payload SeparateEnds Rails Failures Footprint)
+  foreach(class Output Payload SeparateEnds Rails Flows Failures Footprint)
     headrace_add_program_test(tests/tools_test.py ${class})
   endforeach()
 endif()

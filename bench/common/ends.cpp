@@ -49,13 +49,17 @@ int run_connector(const Settings& settings, const std::string& address, const Ro
   if (!settings.cpus.empty()) pin_to(settings.cpus.back());
   hr::AnyNode node = make_node(settings);
   Link link = dial(node, address);
-  roles.connector(link);
+  roles.connector(link, [&] { return dial(node, address); });
   link.check(link.channel().close().wait());
   return EXIT_SUCCESS;
 }
 
-void serve(Link& link, const Roles& roles) {
-  roles.listener(link);
+void serve(hr::Listener& listener, Link& link, const Roles& roles) {
+  roles.listener(link, [&] {
+    std::optional<hr::Channel> channel = listener.try_accept(hr::Options{}.handshake_timeout);
+    if (!channel) throw LinkError("the connecting end did not open another channel");
+    return Link{link.node(), std::move(*channel)};
+  });
   // The connector closes once it has printed the run, and needs this end to poll until that is over.
   const hr::Result last = link.channel().recv(signal_tag, std::span<std::byte>{}).wait();
   if (last.error != hr::Errc::closed) link.check(last);
@@ -123,7 +127,7 @@ int run_both(const std::string& program, const Settings& settings, hr::AnyNode& 
     if (auto channel = listener.try_accept(50ms)) link.emplace(node, std::move(*channel));
   }
   try {
-    if (link) serve(*link, roles);
+    if (link) serve(listener, *link, roles);
   } catch (const LinkError&) {
     link.reset();
     if (child.finish() == EXIT_SUCCESS) throw;
@@ -144,7 +148,7 @@ int run_ends(const std::string& program, const Settings& settings, const Roles& 
   hr::Listener listener = node.listen(settings.listen);
   print_listening(settings, listener.address());
   Link link{node, listener.accept()};
-  serve(link, roles);
+  serve(listener, link, roles);
   return EXIT_SUCCESS;
 }
 

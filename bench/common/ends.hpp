@@ -9,9 +9,12 @@
 
 namespace bench {
 
+/// Gives one more link between the same two nodes. Both ends must call it.
+using Opener = std::function<Link()>;
+
 struct Roles {
-  std::function<void(Link&)> connector;
-  std::function<void(Link&)> listener;
+  std::function<void(Link&, const Opener&)> connector;
+  std::function<void(Link&, const Opener&)> listener;
 };
 
 /// Runs the ends that `settings` asks for, and gives the exit status. A failure that has not been printed

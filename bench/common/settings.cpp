@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <charconv>
 #include <chrono>
 #include <iostream>
@@ -123,6 +124,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   std::string working_set = "0";
   std::string tcp_io = "auto";
   std::string key_file;
+  std::string case_name;
   ScheduleFlags schedule;
 
   CLI::App app{tool.summary, tool.name};
@@ -130,6 +132,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
       "With neither --listen nor --connect, both ends run here as two processes.\n"
       "The connecting end sends, sets the run and prints it; the listener serves one run and exits.");
   app.get_formatter()->column_width(36);
+  if (!tool.cases.empty()) app.add_option("CASE", case_name, "What to measure")->type_name("");
   app.add_option("--transport", settings.transport,
                  "tcp, shm, or auto (the default): shm if it works, else tcp")
       ->type_name("T");
@@ -202,6 +205,11 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   require(every == 0 || (every >= 0.001 && every <= longest_run_s),
           "--progress takes 0, or 0.001 to 86400 seconds");
 
+  if (!tool.cases.empty() && settings.listen.empty()) {
+    const auto named = std::ranges::find(tool.cases, case_name);
+    require(named != tool.cases.end(), "name one of the cases that --help lists");
+    settings.chosen_case = static_cast<std::size_t>(named - tool.cases.begin());
+  }
   if (tool.shows_progress) {
     settings.progress_asked = app.count("--progress") != 0;
     if (!settings.progress_asked && isatty(STDERR_FILENO) != 0)

@@ -18,9 +18,13 @@ struct Identity {
   std::string summary;
   std::string default_sizes;
   bool shows_progress = false;
+  /// If there are any, the connecting end must name one.
+  std::vector<std::string> cases{};
 };
 
 struct Settings {
+  /// An index into `Identity::cases`.
+  std::size_t chosen_case = 0;
   std::string transport = "auto";
   std::string listen;
   std::string connect;

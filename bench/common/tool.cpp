@@ -147,8 +147,8 @@ int run_tool(Tool& tool, int argc, char** argv) {
     if (!parsed) return EXIT_SUCCESS;
     const Settings& settings = *parsed;
     return run_ends(identity.name, settings,
-                    {.connector = [&](Link& link) { lead_run(tool, link, settings); },
-                     .listener = [&](Link& link) { follow_run(tool, link, settings); }});
+                    {.connector = [&](Link& link, const Opener&) { lead_run(tool, link, settings); },
+                     .listener = [&](Link& link, const Opener&) { follow_run(tool, link, settings); }});
   });
 }
 

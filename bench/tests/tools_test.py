@@ -203,6 +203,32 @@ class Rails(ToolTest):
                 self.assertEqual(" s | tcp 127.0.0.1:" in text, shown, text)
 
 
+class Flows(ToolTest):
+    def test_urgent(self) -> None:
+        for path in ("shm", "tcp --rails 2"):
+            with self.subTest(path=path):
+                out = self.succeeds(self.start(f"flows urgent --transport {path} --seconds 0.3 --json"))
+                row = json.loads(out)
+                self.assertIs(row["verified"], True)
+                self.assertGreater(row["messages"], 0)
+                self.assertTrue(0 < row["one_way_p50_us"] <= row["one_way_p99_us"], row)
+                self.assertLessEqual(row["one_way_p99_us"], row["round_trip_p99_us"])
+
+    def test_weights_at_either_end(self) -> None:
+        for case in ("weights", "receive-weights"):
+            listener, address = self.listen("flows --transport tcp")
+            rows = self.rows(f"flows {case} --transport tcp --connect {address} --size 70001,1M")
+            self.assertEqual([row["size"] for row in rows], [70001, MIB])
+            for row in rows:
+                self.assertEqual(sum(rail["bytes"] for rail in row["rails"]), row["messages"] * row["size"])
+                self.assertAlmostEqual(row["heavy_gbit_per_s"] + row["light_gbit_per_s"], row["gbit_per_s"], 4)
+            self.assertEqual(self.succeeds(listener), "")
+
+    def test_a_case_is_needed(self) -> None:
+        for command in ("flows", "flows fair"):
+            self.fails(self.start(command), "cases")
+
+
 class Failures(ToolTest):
     def test_bad_flags(self) -> None:
         causes = {
