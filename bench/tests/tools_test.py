@@ -181,7 +181,7 @@ class Rails(ToolTest):
             self.assertLessEqual(sum(line["rails"][index]["bytes"] for line in lines), rail["bytes"])
         for line in lines:
             for rail in line["rails"]:
-                self.assertAlmostEqual(rail["gbit_per_s"], rail["bytes"] * 8e-9 / line["interval_s"], places=1)
+                self.assertAlmostEqual(rail["gbit_per_s"], rail["bytes"] * 8e-9 / line["interval_s"], 1)
 
     def test_progress_goes_on_during_a_stall(self) -> None:
         listener, address = self.listen("throughput --transport tcp")
@@ -221,7 +221,8 @@ class Flows(ToolTest):
             self.assertEqual([row["size"] for row in rows], [70001, MIB])
             for row in rows:
                 self.assertEqual(sum(rail["bytes"] for rail in row["rails"]), row["messages"] * row["size"])
-                self.assertAlmostEqual(row["heavy_gbit_per_s"] + row["light_gbit_per_s"], row["gbit_per_s"], 4)
+                both = row["heavy_gbit_per_s"] + row["light_gbit_per_s"]
+                self.assertAlmostEqual(both, row["gbit_per_s"], places=4)
             self.assertEqual(self.succeeds(listener), "")
 
     def test_a_case_is_needed(self) -> None:
