@@ -119,10 +119,14 @@ def footprint(rig: Rig, transport: str, size: int) -> bool:
     return met
 
 
-def describe(rig: Rig, pairs: int) -> str:
+def machine(rig: Rig) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (f"{model[1] if model else platform.machine()}, Linux {platform.release()}, cores "
-            f"{rig.server_cpu} and {rig.client_cpu}; loopback under reno; medians of {pairs} turns of about "
+            f"{rig.server_cpu} and {rig.client_cpu}")
+
+
+def describe(rig: Rig, pairs: int) -> str:
+    return (f"{machine(rig)}; loopback under reno; medians of {pairs} turns of about "
             f"{rig.seconds} s a side. No receiver reads the payload.")
 
 

@@ -7,7 +7,8 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,9 +34,26 @@ def output(command: Sequence[object], env: Mapping[str, str] | None = None) -> s
     return done.stdout
 
 
-def listening(port: int) -> bool:
+def listening(port: int, host: Sequence[str]) -> bool:
     # Connecting to find out would use up a server that serves one client.
-    return bool(output(["ss", "--no-header", "--listening", "--tcp", f"sport = :{port}"]))
+    return bool(output([*host, "ss", "--no-header", "--listening", "--tcp", f"sport = :{port}"]))
+
+
+@contextmanager
+def serving(port: int, server: Sequence[object], env: Mapping[str, str] | None = None,
+            host: Sequence[str] = ()) -> Iterator[None]:
+    """Keeps a server running, from when it listens. `host` is a command that enters its namespace."""
+    command = [str(word) for word in [*host, *server]]
+    with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as peer:
+        try:
+            deadline = time.monotonic() + 10
+            while not listening(port, host):
+                if peer.poll() is not None or time.monotonic() > deadline:
+                    raise RunFailed(f"{' '.join(command)} did not start listening")
+                time.sleep(0.02)
+            yield
+        finally:
+            peer.kill()
 
 
 @dataclass
@@ -47,9 +65,9 @@ class Rig:
     seconds: int
     runs: int = 0
 
-    def headrace(self, tool: str, transport: str, size: int) -> Figures:
+    def headrace(self, tool: str, transport: str, size: int, *flags: object) -> Figures:
         figures: Figures = json.loads(output([
-            self.programs / tool, "--json", "--transport", transport, "--size", size,
+            self.programs / tool, "--json", "--transport", transport, "--size", size, *flags,
             "--seconds", self.seconds, "--cpu", f"{self.server_cpu},{self.client_cpu}"]))
         return figures
 
@@ -63,7 +81,7 @@ class Rig:
         if size >= MIB:  # Its best setting: the default segments make large messages over TCP much slower.
             env |= {"UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
         count = typical_per_s * self.seconds
-        port = self._new_port()
+        port = self.new_port()
         tool = [self.ucx_perftest, "-p", port]
         client = [*tool, "127.0.0.1", "-f", "-t", test, "-s", size, "-n", count, "-w", count // 5]
         row = self._pair(port, tool, client, env).splitlines()[-1].split()
@@ -71,14 +89,14 @@ class Rig:
                 "messages_per_s": float(row[7])}
 
     def iperf3(self, size: int) -> Figures:
-        port = self._new_port()
+        port = self.new_port()
         result = json.loads(self._pair(
             port, ["iperf3", "-s", "-1", "-B", "127.0.0.1", "-p", port],
             ["iperf3", "-c", "127.0.0.1", "-p", port, "-t", self.seconds, "-l", size, "-J"]))
         return {"gbit_per_s": result["end"]["sum_received"]["bits_per_second"] / 1e9}
 
     def sockperf(self) -> Figures:
-        port = self._new_port()
+        port = self.new_port()
         link = ["--tcp", "-i", "127.0.0.1", "-p", port, "--nonblocked"]
         text = self._pair(port, ["sockperf", "sr", *link], ["sockperf", "pp", *link, "-t", self.seconds])
         median = re.search(r"percentile 50.000 = *([\d.]+)", text)
@@ -86,21 +104,12 @@ class Rig:
             raise RunFailed(f"sockperf printed no median: {text}")
         return {"p50_us": float(median[1])}
 
-    def _new_port(self) -> int:
+    def new_port(self) -> int:
         """The last run's port may linger in TIME_WAIT."""
         self.runs += 1
         return FIRST_PORT + self.runs
 
     def _pair(self, port: int, server: Sequence[object], client: Sequence[object],
               env: Mapping[str, str] | None = None) -> str:
-        command = [str(word) for word in ["taskset", "-c", self.server_cpu, *server]]
-        with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as peer:
-            try:
-                deadline = time.monotonic() + 10
-                while not listening(port):
-                    if peer.poll() is not None or time.monotonic() > deadline:
-                        raise RunFailed(f"{' '.join(command)} did not start listening")
-                    time.sleep(0.02)
-                return output(["taskset", "-c", self.client_cpu, *client], env)
-            finally:
-                peer.kill()
+        with serving(port, ["taskset", "-c", self.server_cpu, *server], env):
+            return output(["taskset", "-c", self.client_cpu, *client], env)
