@@ -97,14 +97,14 @@ def headrace(rig: Rig, tool: str, size: int, rails: Sequence[int] = BOTH, second
     """A verified run from near to far. `tool` may be followed by arguments."""
     name, *arguments = tool.split()
     seconds = seconds or rig.seconds
-    common = [rig.programs / name, "--json", "--verify", "--transport", "tcp",
+    common = [rig.programs / name, *arguments, "--json", "--verify", "--transport", "tcp",
               "--cpu", f"{rig.server_cpu},{rig.client_cpu}"]
     listen = ",".join(f"{FAR_ADDRESSES[rail]}:0" for rail in rails)
     with started([*FAR, *common, "--trust-network", "--listen", listen], seconds) as receiver:
         assert receiver.stdout and receiver.stderr
         if not (greeting := receiver.stdout.readline()):
             raise RunFailed(receiver.stderr.read().strip())
-        command = [*NEAR, *common, *arguments, "--connect", json.loads(greeting)["listening"],
+        command = [*NEAR, *common, "--connect", json.loads(greeting)["listening"],
                    "--bind", ",".join(NEAR_ADDRESSES[rail] for rail in rails), "--size", size,
                    "--seconds", seconds, *(["--progress", SAMPLE_S] if events else [])]
         try:

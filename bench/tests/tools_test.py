@@ -220,7 +220,8 @@ class Flows(ToolTest):
             rows = self.rows(f"flows {case} --transport tcp --connect {address} --size 70001,1M")
             self.assertEqual([row["size"] for row in rows], [70001, MIB])
             for row in rows:
-                self.assertEqual(sum(rail["bytes"] for rail in row["rails"]), row["messages"] * row["size"])
+                carried = sum(rail["bytes"] for rail in row["rails"])  # with the ends' own few bytes
+                self.assertIn(carried - row["messages"] * row["size"], range(100))
                 both = row["heavy_gbit_per_s"] + row["light_gbit_per_s"]
                 self.assertAlmostEqual(both, row["gbit_per_s"], places=4)
             self.assertEqual(self.succeeds(listener), "")
