@@ -61,6 +61,8 @@ class Lender {
     }
     const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
     if (slot.window) {
+      // A bind names the window by the key that it last had, and keeping that is left to the caller.
+      slot.window->rkey = slot.key;
       slot.key = ::ibv_inc_rkey(slot.key);
       queue_.add(IBV_WR_BIND_MW, {.kind = Work::Kind::bind, .staged = {}}).bind_mw = {
           slot.window.get(), slot.key, {mr, address, bytes.size(), IBV_ACCESS_REMOTE_READ}};
