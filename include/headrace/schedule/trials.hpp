@@ -27,16 +27,19 @@ class Trials {
     }
   }
 
-  /// `bytes` were delivered since the last call. Time counts only while the channel is `busy`.
+  /// `bytes` were delivered since the last call, and are zero when it is time to send. Time counts only while
+  /// the channel is `busy`.
   void advance(Instant now, std::uint64_t bytes, bool busy, Rails rails) noexcept {
     const Duration passed = now - std::exchange(last_call_, now);
-    if (!std::exchange(busy_, busy)) return;
-    clock_ += passed;
-    bytes_ += bytes;
+    if (std::exchange(busy_, busy)) {
+      clock_ += passed;
+      bytes_ += bytes;
+    }
+    // Steps begin and end just after a burst of deliveries, or part of it would be counted in the wrong one.
+    if (!std::exchange(delivering_, bytes != 0) || bytes != 0) return;
     if (subject_ == nullptr) return pick_subject(rails);
-    // Each step ends on a delivery, or a long chunk would be counted in the wrong one.
     const Duration length = clock_ - step_start_;
-    if (bytes == 0 || length < measure_time_ / 4) return;
+    if (length < measure_time_ / 4) return;
     if (step_ == 2 && static_cast<double>(bytes_) < 0.4 * goodput_[0] * in_seconds(length)) return call_off();
     if (step_ % 2 != 0 || length >= measure_time_) next_step();
   }
@@ -102,6 +105,7 @@ class Trials {
 
   Instant last_call_;
   bool busy_ = false;
+  bool delivering_ = false;
   Duration clock_{};
   ScheduledRail* subject_ = nullptr;
   std::size_t step_ = 0;
