@@ -146,17 +146,24 @@ def cut(bench: Bench) -> Rows:
                         3, "s", 2, "")
 
 
+def under_load(row: Row, rates: Sequence[float], capacity: float) -> Row:
+    """Meeting a target on a path with room to spare shows nothing."""
+    saturated = min(rates) >= 0.8 * capacity
+    note = f"; bulk {median(rates):.2f} Gbit/s{'' if saturated else ', NOT SATURATED'}"
+    return replace(row, measured=row.measured + note, met=row.met and saturated)
+
+
 def urgent(bench: Bench) -> Rows:
     runs = [headrace(bench.rig, "flows urgent", LARGE).figures for _ in range(bench.pairs)]
 
     def typical_ms(key: str) -> str:
         return f"{median(run[key] for run in runs) / 1000:.2f}"
 
-    yield limit_row("urgent 64 B beside bulk on 4 + 1 Gbit/s: one-way p99",
+    row = limit_row("urgent 64 B beside bulk on 4 + 1 Gbit/s: one-way p99",
                     [run["one_way_p99_us"] / 1000 for run in runs], 2, "ms", 2,
                     f"; p50 {typical_ms('one_way_p50_us')}; round trip p50 {typical_ms('round_trip_p50_us')}"
-                    f", p99 {typical_ms('round_trip_p99_us')}; bulk "
-                    f"{median(run['gbit_per_s'] for run in runs):.2f} Gbit/s")
+                    f", p99 {typical_ms('round_trip_p99_us')}")
+    yield under_load(row, [run["gbit_per_s"] for run in runs], sum(GBIT_PER_S))
 
 
 def weights(bench: Bench) -> Rows:
@@ -164,9 +171,9 @@ def weights(bench: Bench) -> Rows:
         runs = [headrace(bench.rig, f"flows {case}", 4 * MIB, [0]).figures for _ in range(bench.pairs)]
         ratios = [inf if run["ratio"] is None else float(run["ratio"]) for run in runs]
         worst = max(ratios, key=lambda ratio: abs(ratio - 3))
-        yield Row(f"two channels on the {RAIL_NAMES[0]}, 4 MiB, weighted 3:1 by the {end}",
-                  f"{worst:.2f} ({spread(ratios, 2)}); together "
-                  f"{median(run['gbit_per_s'] for run in runs):.2f} Gbit/s", "2.7-3.3", 2.7 <= worst <= 3.3)
+        row = Row(f"two channels on the {RAIL_NAMES[0]}, 4 MiB, weighted 3:1 by the {end}",
+                  f"{worst:.2f} ({spread(ratios, 2)})", "2.7-3.3", 2.7 <= worst <= 3.3)
+        yield under_load(row, [run["gbit_per_s"] for run in runs], GBIT_PER_S[0])
 
 
 def loopback(bench: Bench, verify: bool = True) -> Rows:
