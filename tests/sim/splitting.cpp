@@ -99,5 +99,25 @@ TEST_CASE("stats give each rail's rate and delay") {
   }
 }
 
+TEST_CASE("ends that take turns to poll still fill the rails") {
+  World world;
+  Pair& pair = world.connect({{.rate = gbit(1)}, {.rate = gbit(1)}});
+  Stream stream{world, pair};
+  const auto take_turns = [&](int rounds) {
+    for (int round = 0; round < rounds; ++round) {
+      for (const std::size_t side : {dialler, acceptor}) {
+        pair.hosts.at(side)->away_until = world.now() + 7ms;
+        world.run_for(7ms);
+      }
+      // Both run for a moment, so some round trips are short.
+      world.run_for(1ms);
+    }
+  };
+  take_turns(100);
+  const double before = stream.received();
+  take_turns(100);
+  CHECK((stream.received() - before) / 1.5 / gbit(2) >= 0.7);
+}
+
 }  // namespace
 }  // namespace test::sim

@@ -41,7 +41,7 @@ class RailEstimate {
 
   /// Enough to fill the path and a queue of `queue` more, which is what later bytes wait behind.
   [[nodiscard]] std::size_t window(Duration queue) const noexcept {
-    const double wanted = rate_ * (1.25 * in_seconds(base_delay_) + in_seconds(queue));
+    const double wanted = rate_ * (1.25 * in_seconds(std::max(base_delay_, pause_)) + in_seconds(queue));
     return std::max(least_window, static_cast<std::size_t>(std::min(wanted, static_cast<double>(ceiling_))));
   }
 
@@ -66,6 +66,19 @@ class RailEstimate {
     if (prompt) marks_.push({sent_, now, in_flight() <= least_window});
   }
 
+  /// The window is full, and more is waiting. `may_widen` is false when a short queue matters more than
+  /// speed.
+  void on_full(bool may_widen) noexcept {
+    full_at_ = may_widen ? sent_ : 0;
+    acked_when_full_ = acked_;
+    if (!may_widen) pause_ = {};
+  }
+
+  /// The sender has had a chance to refill the window.
+  void on_turn() noexcept {
+    if (acked_ != acked_when_full_) full_at_ = 0;
+  }
+
   /// `total` is cumulative, and no more than was sent. Gives the bytes that are new.
   std::uint64_t on_acked(Instant now, std::uint64_t total, Duration queue,
                          Standing standing = Standing::alone) noexcept {
@@ -81,8 +94,11 @@ class RailEstimate {
     ceiling_ = std::min<std::size_t>(current + bytes / 4, most_window);
     if (sample_time_ > Duration::zero() && (sample_bytes_ >= current || sample_time_ >= memory || !busy()))
       take_rate(now);
-    for (; !marks_.empty() && marks_.front().end <= total; marks_.pop())
+    for (; !marks_.empty() && marks_.front().end <= total; marks_.pop()) {
       take_delay(now, marks_.front(), standing);
+      if (marks_.front().end == full_at_ && !busy()) take_pause(now, now - marks_.front().sent_at);
+    }
+    if (now - paused_at_ > std::max(stale / 2, 8 * pause_)) take_pause(now, {});
     return bytes;
   }
 
@@ -127,6 +143,13 @@ class RailEstimate {
     start_period(now);
   }
 
+  /// A whole window was acknowledged before any more could be sent: one end polls only now and then. The
+  /// window must span such pauses, although some round trips are short.
+  void take_pause(Instant now, Duration length) noexcept {
+    pause_ += (std::min(length, stale) - pause_) / (length > pause_ ? 3 : 4);
+    paused_at_ = now;
+  }
+
   void start_period(Instant now) noexcept {
     period_least_ = Duration::max();
     period_unqueued_ = 0;
@@ -139,6 +162,10 @@ class RailEstimate {
   std::size_t ceiling_ = 4 * least_window;
   Duration base_delay_{};
   Duration delay_{};
+  Duration pause_{};
+  Instant paused_at_;
+  std::uint64_t full_at_ = 0;
+  std::uint64_t acked_when_full_ = 0;
   Instant measured_at_;
   Instant busy_since_;
   std::uint64_t sample_bytes_ = 0;

@@ -120,6 +120,7 @@ class Scheduler {
 
   void on_chunk_sent(ScheduledRail& rail, Instant now, std::size_t length) {
     rail.estimate.on_sent(now, length, true);
+    if (!has_room(rail, now)) rail.estimate.on_full(now >= urgent_until_);
     if (rail.share > 0) rail.served += static_cast<double>(length) / rail.share;
   }
 

@@ -34,7 +34,10 @@ class Dispatcher {
   /// Sends as the scheduler chooses, and as far as `limit` allows. Lanes and the scheduler's rails are in
   /// the same order.
   void send_scheduled(const Lanes& lanes, Scheduler& scheduler, TokenBucket& limit, Instant now) {
-    for (const auto& lane : lanes) lane->schedule.blocked = !lane->healthy();
+    for (const auto& lane : lanes) {
+      lane->schedule.blocked = !lane->healthy();
+      lane->schedule.estimate.on_turn();
+    }
     Pass pass{lanes, scheduler, limit, now};
     if (!send_queue(pass, queues_[0])) return;
     while (!resends_.empty()) {

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstddef>
@@ -67,21 +68,12 @@ class Driver {
     bool worked = !writing_.empty();
     flush();
     if (lent_) worked |= collect_releases();
+    // Short chunks take a read each, and a caller who polls seldom must get more than one.
     std::size_t readers = 0;
-    reading_.for_each([&](Rail& rail) {
-      ++readers;
-      if (rail.down_) {
-        rail.Hook<Reading>::unlink();
-      } else if (rail.paused_) {
-        rail.parse();
-        worked = true;
-      } else {
-        rail.prepare_read();
-        add_to_batch(rail, rail.read_);
-        if (batch_size_ == Ring::max_batch) worked |= finish_reads(readers);
-      }
-    });
-    worked |= finish_reads(readers);
+    bytes_read_ = 0;
+    for (int pass = 0; pass == 0 || (more_to_read_ && pass < 64 && bytes_read_ < Rail::max_chunk); ++pass) {
+      worked |= read_rails(readers);
+    }
     // Whatever is not read here is found through epoll.
     if (blocked_ != 0 || reading_.empty() || (readers < rails_.size() && ++polls_ % 16 == 0))
       poller().check_soon();
@@ -186,11 +178,33 @@ class Driver {
     return {batch_.data(), calls.size()};
   }
 
+  /// One read of each rail that may have input. `readers` gets their number.
+  bool read_rails(std::size_t& readers) {
+    bool worked = more_to_read_ = false;
+    readers = 0;
+    reading_.for_each([&](Rail& rail) {
+      ++readers;
+      if (rail.down_) {
+        rail.Hook<Reading>::unlink();
+      } else if (rail.paused_) {
+        rail.parse();
+        worked = true;
+      } else {
+        rail.prepare_read();
+        add_to_batch(rail, rail.read_);
+        if (batch_size_ == Ring::max_batch) worked |= finish_reads(readers);
+      }
+    });
+    return finish_reads(readers) || worked;
+  }
+
   bool finish_reads(std::size_t readers) {
     bool worked = false;
     for (Rail* const rail : run_batch()) {
       const bool came = rail->finish_read();
       worked |= came;
+      bytes_read_ += static_cast<std::size_t>(std::max(rail->read_.result, 0L));
+      more_to_read_ |= !rail->drained() && rail->sink_.expects_chunks();
       if (rail->await_bulk()) {
         poller().suggest_sleep();
         rest(*rail);
@@ -224,6 +238,8 @@ class Driver {
   std::array<Call*, Ring::max_batch> calls_{};
   std::size_t batch_size_ = 0;
   std::size_t blocked_ = 0;
+  std::size_t bytes_read_ = 0;  // in this poll
+  bool more_to_read_ = false;
   unsigned polls_ = 0;
   bool lent_ = false;  // a zero-copy send has been made
 };

@@ -254,13 +254,17 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
     return true;
   }
 
+  /// The last read got less than it asked for.
+  [[nodiscard]] bool drained() const noexcept {
+    return read_.result < static_cast<long>(read_.vectors.bytes);
+  }
+
   /// In a stream of large chunks, a reader that chases the sender packet by packet slows both by half.
   /// This has the socket stay unready until the chunk is all there. The last chunk that is expected is
   /// still read as it comes, so that the two copies overlap.
   bool await_bulk() noexcept {
-    const bool drained = read_.result < static_cast<long>(read_.vectors.bytes);
     const std::size_t left =
-        drained && !down_ && sink_.expects_more() ? std::min(inbox_.bulk_left(), max_chunk) : 0;
+        drained() && !down_ && sink_.expects_more() ? std::min(inbox_.bulk_left(), max_chunk) : 0;
     if (std::exchange(low_water_, left) != left)
       set_option(socket_, SOL_SOCKET, SO_RCVLOWAT, std::max(static_cast<int>(left), 1));
     return left != 0;
