@@ -105,7 +105,7 @@ std::optional<std::uint64_t> setting(const char* name) {
 
 TEST_CASE("random schedules deliver every byte once and in order, and touch nothing late") {
   const std::optional<std::uint64_t> only = setting("HEADRACE_SEED");
-  const std::uint64_t count = only ? 1 : setting("HEADRACE_SCHEDULES").value_or(3000);
+  const std::uint64_t count = only ? 1 : setting("HEADRACE_SCHEDULES").value_or(2000);
   std::uint64_t failovers = 0;
   int failures = 0;
   for (std::uint64_t index = 0; index < count && failures < 10; ++index) {

@@ -1,4 +1,6 @@
 // Addresses, sizes and options, as people type them.
+#include <limits>
+
 #include "support/catch.hpp"
 #include "support/hub.hpp"
 #include "support/nodes.hpp"
@@ -85,6 +87,14 @@ TEST_CASE("an option that cannot be used is named") {
   check_refused({.cancel_grace = -1s}, "cancel_grace");
   check_refused({.spin = -1s}, "spin");
   check_refused({.max_announcements = 0}, "max_announcements");
+  constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
+  for (const double budget : {-0.1, 1.1, not_a_number})
+    check_refused({.schedule = {.cpu_budget = budget}}, "cpu_budget");
+  for (const double share : {-1.0, 1e10, not_a_number})
+    check_refused({.schedule = {.mode = hr::Mode::weighted, .shares = {1, share}}}, "shares");
+  check_refused({.schedule = {.shares = {1, 2}}}, "Mode::weighted");
+  check_refused({.schedule = {.rail_timeout = 0s}}, "rail_timeout");
+  check_refused({.schedule = {.rail_timeout = 25h}}, "rail_timeout");
 }
 
 TEST_CASE("the most extreme options still work") {
