@@ -9,6 +9,7 @@
 #include "headrace/core/fifo.hpp"
 #include "headrace/core/size.hpp"
 #include "headrace/core/time.hpp"
+#include "headrace/schedule/pauses.hpp"
 
 namespace headrace::detail {
 
@@ -41,7 +42,8 @@ class RailEstimate {
 
   /// Enough to fill the path and a queue of `queue` more, which is what later bytes wait behind.
   [[nodiscard]] std::size_t window(Duration queue) const noexcept {
-    const double wanted = rate_ * (1.25 * in_seconds(std::max(base_delay_, pause_)) + in_seconds(queue));
+    const double wanted =
+        rate_ * (1.25 * in_seconds(std::max(base_delay_, pauses_.allowance())) + in_seconds(queue));
     return std::max(least_window, static_cast<std::size_t>(std::min(wanted, static_cast<double>(ceiling_))));
   }
 
@@ -71,7 +73,7 @@ class RailEstimate {
   void on_full(bool may_widen) noexcept {
     full_at_ = may_widen ? sent_ : 0;
     acked_when_full_ = acked_;
-    if (!may_widen) pause_ = {};
+    if (!may_widen) pauses_ = {};
   }
 
   /// The sender has had a chance to refill the window.
@@ -96,9 +98,10 @@ class RailEstimate {
       take_rate(now);
     for (; !marks_.empty() && marks_.front().end <= total; marks_.pop()) {
       take_delay(now, marks_.front(), standing);
-      if (marks_.front().end == full_at_ && !busy()) take_pause(now, now - marks_.front().sent_at);
+      if (marks_.front().end == full_at_ && !busy())
+        pauses_.on_pause(now, now - marks_.front().sent_at, rate_);
     }
-    if (now - paused_at_ > std::max(stale / 2, 8 * pause_)) take_pause(now, {});
+    pauses_.age(now);
     return bytes;
   }
 
@@ -143,13 +146,6 @@ class RailEstimate {
     start_period(now);
   }
 
-  /// A whole window was acknowledged before any more could be sent: one end polls only now and then. The
-  /// window must span such pauses, although some round trips are short.
-  void take_pause(Instant now, Duration length) noexcept {
-    pause_ += (std::min(length, stale) - pause_) / (length > pause_ ? 3 : 4);
-    paused_at_ = now;
-  }
-
   void start_period(Instant now) noexcept {
     period_least_ = Duration::max();
     period_unqueued_ = 0;
@@ -162,8 +158,7 @@ class RailEstimate {
   std::size_t ceiling_ = 4 * least_window;
   Duration base_delay_{};
   Duration delay_{};
-  Duration pause_{};
-  Instant paused_at_;
+  Pauses pauses_;
   std::uint64_t full_at_ = 0;
   std::uint64_t acked_when_full_ = 0;
   Instant measured_at_;
