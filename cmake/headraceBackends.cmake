@@ -53,3 +53,4 @@ endfunction()
 
 set(headrace_BACKENDS "")
 _headrace_backend(tcp HEADER liburing.h LIBRARIES uring PACKAGE liburing-dev)
+_headrace_backend(rdma HEADER rdma/rdma_cma.h LIBRARIES ibverbs rdmacm PACKAGE "libibverbs-dev and librdmacm-dev")

@@ -134,7 +134,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   app.get_formatter()->column_width(36);
   if (!tool.cases.empty()) app.add_option("CASE", case_name, "What to measure")->type_name("");
   app.add_option("--transport", settings.transport,
-                 "tcp, shm, or auto (the default): shm if it works, else tcp")
+                 "tcp, shm, rdma, rdma+tcp, or auto (the default): shm if it works, else rdma+tcp")
       ->type_name("T");
   auto* listen = app.add_option("--listen", settings.listen, "Be the listening end; port 0 picks a port")
                      ->type_name("ADDR[,ADDR]");

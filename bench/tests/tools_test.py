@@ -235,7 +235,7 @@ class Failures(ToolTest):
     def test_bad_flags(self) -> None:
         causes = {
             "--transport pigeon": "pigeon is unknown",
-            "--transport rdma+tcp": "not in this version",
+            "--transport dpdk+tcp": "not in this version",
             "--memory cuda": "not in this version",
             "--key-file key": "not in this version",
             "--memory tape": "--memory",

@@ -33,6 +33,13 @@ function(expect_refusal message)
   endif()
 endfunction()
 
+# Writes files to be found in place of a vendor's, so that any use of them stops the build.
+function(poison)
+  foreach(name IN LISTS ARGN)
+    file(WRITE ${WORK_DIR}/poison/${name} "#error a file of a vendor was used\n")
+  endforeach()
+endfunction()
+
 # Hides every library from find_library.
 set(no_libraries -DCMAKE_FIND_ROOT_PATH=${WORK_DIR}/nothing -DCMAKE_FIND_ROOT_PATH_MODE_LIBRARY=ONLY)
 
@@ -41,7 +48,12 @@ file(REMOVE_RECURSE ${WORK_DIR})
 if(SCENARIO STREQUAL "find_package")
   # Installed where there is no liburing, and used where there is.
   install_headrace(${no_libraries})
-  build_and_run_user(tcp -DCMAKE_PREFIX_PATH=${prefix})
+  # A user of TCP must neither include nor link anything of RDMA's.
+  poison(infiniband/verbs.h rdma/rdma_cma.h libibverbs.so librdmacm.so)
+  build_and_run_user(tcp -DCMAKE_PREFIX_PATH=${prefix} -DPOISON_DIR=${WORK_DIR}/poison
+                     -DHEADRACE_IBVERBS_LIBRARY=${WORK_DIR}/poison/libibverbs.so
+                     -DHEADRACE_RDMACM_LIBRARY=${WORK_DIR}/poison/librdmacm.so)
+  expect_refusal("Install libibverbs-dev" -DCMAKE_PREFIX_PATH=${prefix} ${no_libraries} -DTRANSPORT=rdma)
   expect_refusal("no component 'pigeon'" -DCMAKE_PREFIX_PATH=${prefix} -DTRANSPORT=pigeon)
 
 elseif(SCENARIO STREQUAL "add_subdirectory")
@@ -64,8 +76,7 @@ elseif(SCENARIO STREQUAL "fetch_content")
 
 elseif(SCENARIO STREQUAL "without_liburing")
   install_headrace()
-  # Found before the real header, so that including it from the core or from Shm stops the build.
-  file(WRITE ${WORK_DIR}/poison/liburing.h "#error a vendor header was included\n")
+  poison(liburing.h)
   build_and_run_user(shm -DCMAKE_PREFIX_PATH=${prefix} ${no_libraries} -DPOISON_DIR=${WORK_DIR}/poison)
   expect_refusal("Install liburing-dev" -DCMAKE_PREFIX_PATH=${prefix} ${no_libraries} -DTRANSPORT=tcp)
 
