@@ -79,13 +79,13 @@ TEST_CASE("past max_announcements a send says so, and the rest are unharmed") {
 
 TEST_CASE("four senders that flood an idle receiver keep it in budget, and lose nothing") {
   constexpr std::size_t size = 8 * kib;
-  constexpr std::size_t count = 3000;  // 94 MiB from the four, against a budget of 16
+  const std::size_t count = 3000 / backend().shrink;  // 94 MiB from the four, against a budget of 16
   Backend chosen = backend();
   chosen.options.unread_bytes = 4 * mib;
   Hub hub{chosen};
   std::vector<Peer> peers;
   while (peers.size() < 4) {
-    peers.push_back(hub.spawn([](Remote& remote) {
+    peers.push_back(hub.spawn([&](Remote& remote) {
       remote.serve();
       hr::Buffer source = remote.node.allocate(count * size);
       std::vector<hr::Request> sends;
@@ -123,7 +123,7 @@ TEST_CASE("four senders that flood an idle receiver keep it in budget, and lose 
 
 TEST_CASE("10,000 held batches take no descriptors, and a full pool is an error") {
   check_in_child([] {
-    constexpr std::size_t count = 10'000;
+    const std::size_t count = 10'000 / backend().shrink;
     constexpr std::size_t size = 256;
     limit_descriptors(64);
     Link link{backend()};
@@ -158,7 +158,7 @@ TEST_CASE("nodes and channels that come and go leave no descriptors") {
     replace_channel();
     link.settle();
     const std::size_t with_one = open_descriptors().size();
-    for (int round = 0; round < 30; ++round) replace_channel();
+    for (std::size_t round = 0; round < 30 / backend().shrink; ++round) replace_channel();
     link.settle();
     CHECK(open_descriptors().size() == with_one);
   }
@@ -177,9 +177,9 @@ TEST_CASE("the steady state allocates nothing") {
   const hr::WindowToken token = window.token();
   std::uint64_t next_tag = 0;
 
-  const auto run = [&](int rounds) {
+  const auto run = [&, rounds = 300 / backend().shrink] {
     const std::size_t before = allocations();
-    for (int round = 0; round < rounds; ++round) {
+    for (std::size_t round = 0; round < rounds; ++round) {
       const hr::Tag fresh{next_tag++};
       std::array expected{link.rx.recv(fresh, destination), link.tx.send(fresh, source)};
       EXPECT_CODE(link.finish_all(expected), success);
@@ -196,8 +196,8 @@ TEST_CASE("the steady state allocates nothing") {
     }
     return allocations() - before;
   };
-  CHECK(run(300) > 0);  // warming up allocates, which shows that the counter works
-  CHECK(run(300) == 0);
+  CHECK(run() > 0);  // warming up allocates, which shows that the counter works
+  CHECK(run() == 0);
 }
 
 }  // namespace

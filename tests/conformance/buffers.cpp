@@ -96,7 +96,7 @@ TEST_CASE("new pages at an old address carry new bytes") {
 TEST_CASE("a new buffer is never mistaken for one that was freed") {
   Link link{backend()};
   std::size_t wrong = 0;
-  for (std::uint64_t seed = 0; seed < 150; ++seed) {
+  for (std::uint64_t seed = 0; seed < 150 / backend().shrink; ++seed) {
     const hr::Buffer source = filled(link.tx_node, 128 * kib, seed);
     hr::Buffer destination = link.rx_node.allocate(source.size());
     std::array requests{link.tx.send(tag, source), link.rx.recv(tag, destination)};

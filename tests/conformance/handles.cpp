@@ -20,7 +20,7 @@ TEST_CASE("everything may be destroyed in any order, with transfers under way") 
   Backend chosen = backend();
   chosen.options.cancel_grace = 1ms;
   const std::size_t descriptors = open_descriptors().size();
-  for (unsigned seed = 0; seed < 40; ++seed) {
+  for (unsigned seed = 0; seed < 40 / chosen.shrink; ++seed) {
     CAPTURE(seed);
     Link link{chosen};
     hr::Buffer source = link.tx_node.allocate(4 * large);

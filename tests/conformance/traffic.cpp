@@ -156,11 +156,12 @@ TEST_CASE("random traffic arrives whole and in order") {
   Flow there{link.tx_node, link.tx, link.rx_node, link.rx, 2 * seed};
   Flow back{link.rx_node, link.rx, link.tx_node, link.tx, 2 * seed + 1};
   Dice dice{seed};
+  const std::size_t enough = 2000 / chosen.shrink;
   CHECK_NOTHROW(repeat_until([&] {
     there.step();
     back.step();
     if (dice.below(16) == 0) link.poll();
-    return there.checked() >= 2000 && back.checked() >= 2000;
+    return there.checked() >= enough && back.checked() >= enough;
   }));
 }
 

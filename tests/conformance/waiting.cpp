@@ -145,7 +145,7 @@ TEST_CASE("an armed descriptor stays quiet until there is something to do") {
 TEST_CASE("no wake-up is lost when both ends sleep for every message") {
   const bool own_loop = GENERATE(false, true);
   constexpr std::size_t rounds = 300;
-  const auto size_for = [](std::size_t round) { return round % 50 == 0 ? 8 * large : round; };
+  const auto size_for = [](std::size_t round) { return round % 50 == 0 ? bulk / 8 : round; };
   const auto complete = [&](hr::AnyNode& node, hr::Request request) {
     if (own_loop) sleep_until_ended(node, request);
     EXPECT_OK(request.wait(patience()));
@@ -154,15 +154,15 @@ TEST_CASE("no wake-up is lost when both ends sleep for every message") {
   chosen.options.spin = 0us;
   Hub hub{chosen};
   Peer peer = hub.spawn([&](Remote& remote) {
-    Bytes bytes(8 * large);
+    Bytes bytes(bulk / 8);
     for (std::size_t round = 0; round < rounds; ++round) {
       complete(remote.node, remote.channel.recv(tag, std::span{bytes}));
       complete(remote.node, remote.channel.send(tag, std::span{bytes}.first(size_for(round))));
     }
     complete(remote.node, remote.channel.flush());
   });
-  hr::Buffer source = hub.node.allocate(8 * large);
-  hr::Buffer echo = hub.node.allocate(8 * large);
+  hr::Buffer source = hub.node.allocate(bulk / 8);
+  hr::Buffer echo = hub.node.allocate(bulk / 8);
   for (std::size_t round = 0; round < rounds; ++round) {
     fill(source.bytes().first(size_for(round)), round);
     complete(hub.node, peer.channel.send(tag, source.slice(0, size_for(round))));

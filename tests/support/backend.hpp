@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "support/bytes.hpp"
+
 namespace hr = headrace;
 
 namespace test {
@@ -15,7 +17,8 @@ hr::AnyNode make_node(const hr::Options& options) {
   return Node{options};
 }
 
-// How often a CPU copies a large payload that goes from one node's buffer to another's.
+// How often a CPU copies a large payload that goes from one node's buffer to another's, when no NIC
+// places it.
 struct Copies {
   std::size_t at_sender = 0;
   std::size_t at_receiver = 0;
@@ -39,7 +42,9 @@ struct Backend {
   Copies copies;
   bool stages_raw_spans = false;  // large payloads outside a node's buffers go through the library's
   int slowdown = 1;               // stretches every time limit, for emulated machines
-  std::string missing;            // why this machine cannot run the back end; empty if it can
+  std::size_t shrink = 1;         // divides the counts of the longest tests, likewise
+  std::size_t bulk = test::bulk;
+  std::string missing;  // why this machine cannot run the back end; empty if it can
 };
 
 // The back end under test. Each file in backends/ defines it for its own executable.

@@ -13,9 +13,11 @@ using Bytes = std::vector<std::byte>;
 inline constexpr std::size_t kib = 1024;
 inline constexpr std::size_t mib = kib * kib;
 
-inline constexpr std::size_t small = kib;      // sent without waiting for its receive, on every transport
-inline constexpr std::size_t large = mib;      // waits for its receive, on every transport
-inline constexpr std::size_t bulk = 64 * mib;  // more than the buffers on its way hold, so it can stall
+inline constexpr std::size_t small = kib;  // sent without waiting for its receive, on every transport
+inline constexpr std::size_t large = mib;  // waits for its receive, on every transport
+
+// More than the buffers on its way hold, so it can stall. A back end may set it, before the first test.
+inline std::size_t bulk = 64 * mib;
 
 void fill(std::span<std::byte> bytes, std::uint64_t seed);
 Bytes pattern(std::size_t size, std::uint64_t seed);

@@ -11,5 +11,6 @@ int main(int argc, char** argv) {
     return test::skipped_status();
   }
   test::slowdown() = backend.slowdown;
+  test::bulk = backend.bulk;
   return test::run_tests(argc, argv);
 }
