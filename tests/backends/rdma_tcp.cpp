@@ -1,0 +1,4 @@
+// Rdma with a Tcp rail beside it.
+#include "rdma/harness/site.hpp"
+
+test::Backend test::backend() { return rdma_tcp_backend(); }

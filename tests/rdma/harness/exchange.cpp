@@ -1,0 +1,67 @@
+#include "rdma/harness/exchange.hpp"
+
+namespace test {
+namespace {
+
+// More messages than a rail has receives or loans.
+class Burst {
+ public:
+  Burst(hr::AnyNode& tx_node, hr::Channel& tx, hr::AnyNode& rx_node, hr::Channel& rx)
+      : source_{tx_node.allocate(count * stride)}, destination_{rx_node.allocate(count * stride)} {
+    for (std::size_t index = 0; index < count; ++index) {
+      fill(part(source_, index).bytes(), index);
+      requests_.push_back(rx.recv(tag, part(destination_, index)));
+      requests_.push_back(tx.send(tag, part(source_, index)));
+    }
+  }
+
+  void finish(Link& link) {
+    EXPECT_CODE(link.finish_all(requests_), success);
+    for (std::size_t index = 0; index < count; ++index)
+      EXPECT(matches(part(destination_, index).bytes(), index));
+  }
+
+ private:
+  static constexpr std::size_t count = 160;
+  static constexpr std::size_t stride = 9 * kib;
+
+  static hr::Slice part(hr::Buffer& buffer, std::size_t index) {
+    constexpr std::array<std::size_t, 4> sizes{8, 3 * kib, 4 * kib, stride};
+    return buffer.slice(index * stride, sizes.at(index % sizes.size()));
+  }
+
+  hr::Buffer source_;
+  hr::Buffer destination_;
+  std::vector<hr::Request> requests_;
+};
+
+}  // namespace
+
+void pass_buffer(Link& link, hr::Buffer& source, hr::Buffer& destination, std::uint64_t seed) {
+  fill(source.bytes(), seed);
+  std::array requests{link.tx.send(tag, source), link.rx.recv(tag, destination)};
+  EXPECT_CODE(link.finish_all(requests), success);
+  EXPECT(matches(destination.bytes(), seed));
+}
+
+void exchange_everything(Link& link, std::size_t size) {
+  Burst there{link.tx_node, link.tx, link.rx_node, link.rx};
+  Burst back{link.rx_node, link.rx, link.tx_node, link.tx};
+  there.finish(link);
+  back.finish(link);
+
+  hr::Buffer local = link.tx_node.allocate(size);
+  hr::Buffer remote = link.rx_node.allocate(size);
+  pass_buffer(link, local, remote, 1);
+  EXPECT(link.carries(size));
+
+  hr::Window window = link.rx.expose(remote);
+  fill(local.bytes(), 2);
+  EXPECT_OK(link.finish(link.tx.write(window.token(), 0, local)));
+  EXPECT(matches(remote.bytes(), 2));
+  fill(remote.bytes(), 3);
+  EXPECT_OK(link.finish(link.tx.read(window.token(), 0, local)));
+  EXPECT(matches(local.bytes(), 3));
+}
+
+}  // namespace test

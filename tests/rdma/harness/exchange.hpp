@@ -1,0 +1,15 @@
+// Traffic with every byte checked, to put through a link in some unusual state.
+#pragma once
+
+#include "support/link.hpp"
+
+namespace test {
+
+// Sends the whole of one buffer into another, with a pattern of its own for each seed.
+void pass_buffer(Link& link, hr::Buffer& source, hr::Buffer& destination, std::uint64_t seed);
+
+// A burst of small and middling messages each way; then `size` bytes as a message, as a raw span, as a write
+// and as a read.
+void exchange_everything(Link& link, std::size_t size);
+
+}  // namespace test

@@ -1,0 +1,55 @@
+#include "rdma/harness/site.hpp"
+
+#include <cstdlib>
+#include <fstream>
+#include <headrace/transport/rdma.hpp>
+#include <headrace/transport/tcp.hpp>
+
+#include "support/link.hpp"
+
+namespace test {
+namespace {
+
+Backend survey() {
+  Backend backend = Backend::of<hr::Node<hr::Rdma>>();
+  backend.rails = {"rdma"};
+  backend.stages_raw_spans = true;
+  if (const char* const from = secure_getenv("HEADRACE_RDMA_FROM")) backend.options.local_address = from;
+  if (const char* const to = secure_getenv("HEADRACE_RDMA_TO")) {
+    backend.listen = std::string{to} + ":0";
+    backend.options.trust_network = true;
+  }
+  if (in_guest()) {
+    backend.detail = "rxe";
+    backend.slowdown = 2;
+    backend.bulk = 16 * mib;
+    backend.shrink = 5;
+  }
+  backend.missing = thrown_by([&] { return backend.node(); }).text;
+  // librdmacm keeps a device open from its first use on, which a test must not take for a leak.
+  if (backend.missing.empty()) const Link first_use{backend};
+  return backend;
+}
+
+}  // namespace
+
+Backend rdma_backend() {
+  static const Backend surveyed = survey();
+  return surveyed;
+}
+
+Backend rdma_tcp_backend() {
+  Backend backend = rdma_backend();
+  backend.factory = &make_node<hr::Node<hr::Rdma, hr::Tcp>>;
+  backend.rails = {"rdma", "tcp"};
+  backend.copies = {.at_sender = 1, .at_receiver = 1};
+  return backend;
+}
+
+bool in_guest() {
+  std::string line;
+  std::getline(std::ifstream{"/proc/cmdline"}, line);
+  return contains(line, "headrace_guest");
+}
+
+}  // namespace test

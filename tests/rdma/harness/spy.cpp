@@ -1,0 +1,154 @@
+#include "rdma/harness/spy.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <deque>
+#include <map>
+#include <utility>
+
+namespace test {
+namespace {
+
+// The calls that verbs.h makes through a context's table, which the linker cannot wrap.
+struct Provider {
+  decltype(verbs_context::query_port) query_port = nullptr;
+  decltype(ibv_context_ops::post_send) post_send = nullptr;
+  decltype(ibv_context_ops::poll_cq) poll_cq = nullptr;
+};
+
+// A send queue as real NICs count it: a slot is free only once a completion at or after it has been polled.
+struct Slots {
+  std::size_t capacity = 0;
+  std::deque<std::uint64_t> taken;
+};
+
+Spy* active_spy = nullptr;
+std::map<ibv_context*, Provider> providers;
+std::map<std::pair<ibv_context*, std::uint32_t>, Slots> send_queues;
+
+int spy_on_query_port(ibv_context* context, std::uint8_t number, ibv_port_attr* port, std::size_t size) {
+  const int error = providers.at(context).query_port(context, number, port, size);
+  port->max_msg_sz = std::min(port->max_msg_sz, active_spy->limits.message_size);
+  if (!active_spy->limits.ports_up) port->state = IBV_PORT_DOWN;
+  return error;
+}
+
+bool within_limits(const ibv_send_wr& request, const Limits& limits) {
+  std::uint64_t size = 0;
+  for (int index = 0; index < request.num_sge; ++index) size += request.sg_list[index].length;
+  return request.num_sge <= limits.scatter_entries && size <= limits.message_size &&
+         (request.opcode != IBV_WR_BIND_MW || limits.memory_windows);
+}
+
+int spy_on_post_send(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** refused) {
+  Slots& slots = send_queues.at({qp->context, qp->qp_num});
+  for (const ibv_send_wr* request = first; request != nullptr; request = request->next) {
+    slots.taken.push_back(request->wr_id);
+    if (slots.taken.size() > slots.capacity || !within_limits(*request, active_spy->limits)) {
+      ++active_spy->excesses;
+      *refused = first;
+      return EINVAL;
+    }
+    if (request->opcode == IBV_WR_RDMA_READ) {
+      active_spy->last_read = RemoteRead{qp, request->wr.rdma.remote_addr, request->wr.rdma.rkey};
+    } else if (request->opcode == IBV_WR_BIND_MW) {
+      const ibv_mw_bind_info& range = request->bind_mw.bind_info;
+      active_spy->opened_to_peers.emplace_back(reinterpret_cast<const std::byte*>(range.addr), range.length);
+    }
+  }
+  return providers.at(qp->context).post_send(qp, first, refused);
+}
+
+int spy_on_poll_cq(ibv_cq* cq, int room, ibv_wc* completions) {
+  const int count = providers.at(cq->context).poll_cq(cq, room, completions);
+  for (const ibv_wc& completion : std::span{completions, static_cast<std::size_t>(std::max(count, 0))}) {
+    if (completion.status != IBV_WC_SUCCESS || (completion.opcode & IBV_WC_RECV) != 0) continue;
+    std::deque<std::uint64_t>& taken = send_queues.at({cq->context, completion.qp_num}).taken;
+    const auto found = std::ranges::find(taken, completion.wr_id);
+    if (found != taken.end()) taken.erase(taken.begin(), found + 1);
+  }
+  return count;
+}
+
+void take_over(ibv_context* context) {
+  ++active_spy->devices_opened;
+  providers[context] = {std::exchange(verbs_get_ctx(context)->query_port, &spy_on_query_port),
+                        std::exchange(context->ops.post_send, &spy_on_post_send),
+                        std::exchange(context->ops.poll_cq, &spy_on_poll_cq)};
+}
+
+void impose(const Limits& limits, ibv_device_attr& device) {
+  device.max_sge = std::min(device.max_sge, limits.scatter_entries);
+  device.max_sge_rd = std::min(device.max_sge_rd, limits.scatter_entries);
+  device.max_qp_wr = std::min(device.max_qp_wr, limits.work_requests);
+  device.max_qp_rd_atom = std::min(device.max_qp_rd_atom, limits.reads_in_flight);
+  device.max_qp_init_rd_atom = std::min(device.max_qp_init_rd_atom, limits.reads_in_flight);
+  constexpr unsigned windows =
+      IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+  if (!limits.memory_windows) device.device_cap_flags &= ~windows;
+}
+
+// Gives an error number.
+int refusal_of(const ibv_qp_init_attr& wanted, const Limits& limits) {
+  if (wanted.qp_type == IBV_QPT_RC && !limits.reliable_connections) return EOPNOTSUPP;
+  const ibv_qp_cap& cap = wanted.cap;
+  const bool fits = std::cmp_less_equal(std::max(cap.max_send_wr, cap.max_recv_wr), limits.work_requests) &&
+                    std::cmp_less_equal(std::max(cap.max_send_sge, cap.max_recv_sge), limits.scatter_entries);
+  return fits ? 0 : EINVAL;
+}
+
+}  // namespace
+
+Spy::Spy(const Limits& imposed) : limits{imposed} { active_spy = this; }
+
+Spy::~Spy() { active_spy = nullptr; }
+
+std::size_t Spy::registrations_touching(std::span<const std::byte> memory) const {
+  return static_cast<std::size_t>(std::ranges::count_if(registered, [&](std::span<const std::byte> range) {
+    return range.data() < memory.data() + memory.size() && memory.data() < range.data() + range.size();
+  }));
+}
+
+// NOLINTBEGIN(readability-identifier-naming): the linker's --wrap sets these names
+extern "C" {
+
+decltype(ibv_open_device) __real_ibv_open_device;
+decltype(ibv_query_device) __real_ibv_query_device;
+decltype(ibv_create_qp) __real_ibv_create_qp;
+decltype(ibv_reg_mr_iova2) __real_ibv_reg_mr_iova2;
+
+ibv_context* __wrap_ibv_open_device(ibv_device* device) {
+  ibv_context* const context = __real_ibv_open_device(device);
+  if (active_spy != nullptr && context != nullptr) take_over(context);
+  return context;
+}
+
+int __wrap_ibv_query_device(ibv_context* context, ibv_device_attr* device) {
+  const int error = __real_ibv_query_device(context, device);
+  if (active_spy != nullptr) impose(active_spy->limits, *device);
+  return error;
+}
+
+ibv_qp* __wrap_ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* wanted) {
+  if (active_spy == nullptr) return __real_ibv_create_qp(pd, wanted);
+  errno = refusal_of(*wanted, active_spy->limits);
+  if (errno != 0) return nullptr;
+  const std::size_t capacity = wanted->cap.max_send_wr;  // before the device rounds it up
+  ibv_qp* const qp = __real_ibv_create_qp(pd, wanted);
+  if (qp != nullptr) send_queues[{qp->context, qp->qp_num}] = {capacity, {}};
+  return qp;
+}
+
+ibv_mr* __wrap_ibv_reg_mr_iova2(ibv_pd* pd, void* start, std::size_t size, std::uint64_t iova,
+                                unsigned access) {
+  if (active_spy != nullptr) {
+    const std::span memory{static_cast<const std::byte*>(start), size};
+    active_spy->registered.push_back(memory);
+    if ((access & IBV_ACCESS_REMOTE_READ) != 0) active_spy->opened_to_peers.push_back(memory);
+  }
+  return __real_ibv_reg_mr_iova2(pd, start, size, iova, access);
+}
+}
+// NOLINTEND(readability-identifier-naming)
+
+}  // namespace test

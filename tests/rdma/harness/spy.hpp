@@ -1,0 +1,50 @@
+// Stands between the library and a real device, to watch its calls and to impose limits that the device
+// lacks. All the work is still the device's.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace test {
+
+struct Limits {
+  int scatter_entries = std::numeric_limits<int>::max();
+  int work_requests = std::numeric_limits<int>::max();
+  int reads_in_flight = std::numeric_limits<int>::max();
+  std::uint32_t message_size = std::numeric_limits<std::uint32_t>::max();
+  bool memory_windows = true;
+  bool reliable_connections = true;
+  bool ports_up = true;
+};
+
+// An RDMA READ, as it was posted.
+struct RemoteRead {
+  ibv_qp* qp = nullptr;
+  std::uint64_t address = 0;
+  std::uint32_t key = 0;
+};
+
+// One at a time, and made before the nodes that it watches.
+struct Spy {
+  explicit Spy(const Limits& imposed = {});
+  Spy(const Spy&) = delete;
+  Spy& operator=(const Spy&) = delete;
+  ~Spy();
+
+  [[nodiscard]] std::size_t registrations_touching(std::span<const std::byte> memory) const;
+
+  Limits limits;
+  std::size_t devices_opened = 0;
+  std::size_t excesses = 0;  // work requests that were refused for passing a limit
+  std::vector<std::span<const std::byte>> registered;
+  std::vector<std::span<const std::byte>> opened_to_peers;  // by a memory window or by a registration
+  std::optional<RemoteRead> last_read;
+};
+
+}  // namespace test

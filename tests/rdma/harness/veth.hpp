@@ -1,0 +1,27 @@
+// The link between the guest's two devices. Outside the guest, all of this throws.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace test {
+
+// Runs a shell command, and gives what it printed.
+std::string guest_shell(const std::string& command);
+
+// Bytes that have left the dialling end's side of the veth.
+std::uint64_t bytes_across_veth();
+
+// While it lives, the veth drops this share of the packets each way.
+class Loss {
+ public:
+  explicit Loss(int percent);
+  Loss(const Loss&) = delete;
+  Loss& operator=(const Loss&) = delete;
+  ~Loss();
+
+  // Packets from the dialling end.
+  [[nodiscard]] static std::uint64_t dropped();
+};
+
+}  // namespace test

@@ -1,0 +1,110 @@
+// What is registered, how often, and what happens when it cannot be.
+#include "rdma/harness/exchange.hpp"
+#include "rdma/harness/site.hpp"
+#include "rdma/harness/spy.hpp"
+#include "support/catch.hpp"
+#include "support/hub.hpp"
+#include "support/process.hpp"
+
+namespace test {
+namespace {
+
+void expect_memlock_advice(const std::string& text, const std::string& limit, const std::string& need) {
+  const bool complete =
+      contains(text, "memlock limit is " + limit) && contains(text, need) && contains(text, "ulimit -l");
+  expect(complete, text.c_str(), __FILE__, __LINE__);
+}
+
+TEST_CASE("buffers and adopted memory are registered once, and never copied", "[short]") {
+  constexpr std::size_t size = 256 * kib;
+  const bool adopted = GENERATE(false, true);
+  CAPTURE(adopted);
+  const Spy spy;
+  Link link{backend()};
+  Bytes here(size);
+  Bytes there(size);
+  hr::Buffer source = adopted ? link.tx_node.adopt(here) : link.tx_node.allocate(size);
+  hr::Buffer destination = adopted ? link.rx_node.adopt(there) : link.rx_node.allocate(size);
+  const std::size_t before = spy.registered.size();
+
+  for (std::uint64_t seed = 0; seed < 5; ++seed) {
+    pass_buffer(link, source, destination, seed);
+    hr::Window window = link.rx.expose(destination);
+    EXPECT_OK(link.finish(link.tx.write(window.token(), seed, source.slice(seed))));
+    EXPECT_OK(link.finish(link.tx.read(window.token(), seed, source.slice(seed))));
+  }
+  // A device with no memory windows also registers each chunk while it is lent.
+  const bool windows = !fallback_about(link.tx.stats(), "memory windows");
+  CHECK(spy.registered.size() - before == 2 + (windows ? 0 : spy.opened_to_peers.size()));
+  CHECK(link.tx.stats().bytes_copied == 0);
+  CHECK(link.rx.stats().bytes_copied == 0);
+}
+
+TEST_CASE("a pool is registered once for all its leases") {
+  const Spy spy;
+  Link link{backend()};
+  hr::Buffer memory = link.rx_node.allocate(large);
+  const std::span<const std::byte> whole = memory.bytes();
+  hr::Pool pool{std::move(memory)};
+  std::vector<hr::Buffer> leases;
+  for (std::uint64_t seed = 0; seed < 8; ++seed) {
+    hr::Request send = link.tx.send(tag, filled(link.tx_node, large / 8, seed));
+    leases.push_back(link.finish(link.rx.recv(tag, pool)).buffer);
+    EXPECT_OK(link.finish(send));
+    CHECK(matches(leases.back().bytes(), seed));
+  }
+  CHECK(spy.registrations_touching(whole) == 1);
+  CHECK(link.rx.stats().bytes_copied == 0);
+}
+
+TEST_CASE("a raw span is never registered, and each of its bytes counts as staged") {
+  const Spy spy;
+  Link link{backend()};
+  const Bytes source = pattern(large + 1, 1);
+  Bytes destination(source.size());
+  std::array requests{link.tx.send(tag, std::span{source}), link.rx.recv(tag, std::span{destination})};
+  REQUIRE(link.finish_all(requests) == success);
+  CHECK(matches(destination, 1));
+  CHECK(spy.registrations_touching(source) == 0);
+  CHECK(spy.registrations_touching(destination) == 0);
+  for (const hr::Stats& stats : {link.tx.stats(), link.rx.stats()}) {
+    CHECK(stats.bytes_staged == source.size());
+    CHECK(stats.bytes_copied == source.size());
+    CHECK(fallback_about(stats, "raw span").has_value());
+  }
+}
+
+TEST_CASE("a memlock limit too low for a rail names the limit, the need and the remedy") {
+  check_in_child([] {
+    limit_locked_memory(256 * kib);
+    Hub hub{backend()};
+    hr::Channel channel = hub.node.connect(hub.listener.address());
+    EXPECT_CODE(channel.ready().wait(patience()).error, hr::Errc::no_transport);
+    expect_memlock_advice(channel.stats().reason, "256 KiB", " KiB: ");
+
+    Link fallen_back{rdma_tcp_backend()};
+    EXPECT(fallen_back.carries(large));
+    EXPECT(fallen_back.tx.stats().rails.at(0).transport == "tcp");
+    expect_memlock_advice(fallback_about(fallen_back.tx.stats(), "rdma").value_or(""), "256 KiB", " KiB: ");
+  });
+}
+
+TEST_CASE("a buffer past the memlock limit is staged, and stats name the limit, the need and the remedy") {
+  const bool windows = GENERATE(true, false);
+  CAPTURE(windows);
+  check_in_child([&] {
+    limit_locked_memory(4 * mib);
+    const Spy spy{{.memory_windows = windows}};
+    Link link{backend()};
+    hr::Buffer source = link.tx_node.allocate(5 * mib);
+    hr::Buffer destination = link.rx_node.allocate(5 * mib);
+    pass_buffer(link, source, destination, 1);
+    for (const hr::Stats& stats : {link.tx.stats(), link.rx.stats()}) {
+      EXPECT(stats.bytes_staged == source.size());
+      expect_memlock_advice(fallback_about(stats, "zero copy").value_or(""), "4 MiB", "5 MiB");
+    }
+  });
+}
+
+}  // namespace
+}  // namespace test
