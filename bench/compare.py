@@ -79,9 +79,9 @@ def size_text(size: int) -> str:
     return f"{size // MIB} MiB" if size >= MIB else f"{size} B"
 
 
-def compare(rig: Rig, name: str, pairs: int) -> bool:
+def compare(rig: Rig, name: str, case: Case, pairs: int) -> bool:
     """Prints one row. False if the case misses its floor."""
-    case, metric = CASES[name], CASES[name].metric
+    metric = case.metric
     title = f"{name}, {size_text(case.size)}"
     floor = "none" if case.floor is None else f"{'≤' if metric.lower_is_better else '≥'} {case.floor:g}"
     if "UCX" in case.peers and not rig.ucx_perftest.exists():
@@ -168,7 +168,7 @@ def measure(rig: Rig, names: Sequence[str], pairs: int) -> bool:
     met = []
     if compared := [name for name in names if name != FOOTPRINT]:
         print_head("case", "headrace", "peer", "median ratio", "spread", "floor", "result")
-        met += [compare(rig, name, pairs) for name in compared]
+        met += [compare(rig, name, CASES[name], pairs) for name in compared]
     if FOOTPRINT in names:
         print_head("stream", "idle wait, of a core", "allocations", "resident growth", "result")
         met += [footprint(rig, transport, size) for transport in ("tcp", "shm") for size in (64, MIB)]

@@ -1,0 +1,109 @@
+"""Measures headrace beside perftest on the same RDMA devices, in turns, and prints a Markdown table.
+
+Both dial from the address HEADRACE_RDMA_FROM to HEADRACE_RDMA_TO, which must be this machine's. Without
+those, `./dev bench rdma` runs this in one boot of the guest, whose speeds say nothing about hardware.
+The exit status is 1 if a floor is missed.
+"""
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from compare import BANDWIDTH, LATENCY, Case, compare, positive, print_head
+from peers import MIB, Figures, Rig, RunFailed, output
+
+TO = os.environ.get("HEADRACE_RDMA_TO", "")
+FROM = os.environ.get("HEADRACE_RDMA_FROM", TO)
+
+
+@contextmanager
+def serving(cpu: int, command: Sequence[object]) -> Iterator[subprocess.Popen[str]]:
+    words = [str(word) for word in ["taskset", "-c", cpu, *command]]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+        try:
+            yield server
+        finally:
+            server.kill()
+
+
+class RdmaRig(Rig):
+    # perftest runs for a count, so it is given as many messages as our last run moved.
+    messages = 0
+
+    def headrace(self, tool: str, transport: str, size: int) -> Figures:
+        program = [self.programs / tool, "--json", "--transport", transport]
+        with serving(self.server_cpu, [*program, "--trust-network", "--listen", f"{TO}:0"]) as server:
+            assert server.stdout
+            line = server.stdout.readline()
+            if not line.startswith("{"):
+                raise RunFailed(line.strip())
+            figures: Figures = json.loads(output([
+                *program, "--connect", json.loads(line)["listening"], "--bind", FROM, "--size", size,
+                "--seconds", self.seconds, "--cpu", self.client_cpu]))
+        self.messages = int(figures["messages"])
+        return figures
+
+    def perftest(self, tool: str, size: int, count: int, *flags: str) -> list[str]:
+        """Gives the row of results."""
+        port = self._new_port()
+        program = [tool, "-R", "-F", "-p", port, "-s", size, "-n", max(count, 5), *flags]
+        with serving(self.server_cpu, [*program, "--source_ip", TO]) as server:
+            deadline = time.monotonic() + 10
+            while not re.search(f"LISTEN.*:{port} ", output(["rdma", "resource", "show", "cm_id"])):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    raise RunFailed(f"{tool} did not start listening")
+                time.sleep(0.05)
+            text = output(["taskset", "-c", self.client_cpu, *program, "--source_ip", FROM, TO])
+        row = re.search(rf"^ *{size} +\d+ .*", text, re.MULTILINE)
+        if not row:
+            raise RunFailed(f"{tool} printed no result: {text}")
+        return row[0].split()
+
+
+def write_bandwidth(rig: Rig) -> Figures:
+    assert isinstance(rig, RdmaRig)
+    return {"gbit_per_s": float(rig.perftest("ib_write_bw", MIB, rig.messages, "-N")[3]) * MIB * 8e-9}
+
+
+def send_latency(rig: Rig) -> Figures:
+    assert isinstance(rig, RdmaRig)
+    return {"p50_us": float(rig.perftest("ib_send_lat", 8, rig.messages // 2)[4])}
+
+
+CASES = {
+    "rdma-bandwidth": Case("rdma", MIB, BANDWIDTH, {"ib_write_bw": write_bandwidth}, 0.9),
+    "rdma-latency": Case("rdma", 8, LATENCY, {"ib_send_lat": send_latency}, 1.25),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=positive, default=5, help="turns for each case (5)")
+    parser.add_argument("--seconds", type=positive, default=2, help="length of each run (2)")
+    parser.add_argument("--programs", type=Path, default=Path(__file__).parent.parent / "build/bench",
+                        metavar="DIR", help="where the built tools are (build/bench)")
+    arguments = parser.parse_args()
+    cpus = sorted(os.sched_getaffinity(0))
+    if not TO or len(cpus) < 2:
+        raise RunFailed("the comparison needs two cores, and an RDMA device's address in HEADRACE_RDMA_TO")
+
+    rig = RdmaRig(arguments.programs, Path(), cpus[0], cpus[1], arguments.seconds)
+    emulated = "headrace_guest" in Path("/proc/cmdline").read_text()
+    print(f"From {FROM} to {TO}; medians of {arguments.pairs} turns of about {rig.seconds} s a side."
+          + (" Soft-RoCE in an emulator: only the ratios mean anything." if emulated else ""))
+    print_head("case", "headrace", "peer", "median ratio", "spread", "floor", "result")
+    met = [compare(rig, name, case, arguments.pairs) for name, case in CASES.items()]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (RunFailed, OSError) as failure:
+        sys.exit(f"rdma: {failure}")
