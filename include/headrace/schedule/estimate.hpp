@@ -99,7 +99,7 @@ class RailEstimate {
     for (; !marks_.empty() && marks_.front().end <= total; marks_.pop()) {
       take_delay(now, marks_.front(), standing);
       if (marks_.front().end == full_at_ && !busy())
-        pauses_.on_pause(now, now - marks_.front().sent_at, rate_);
+        pauses_.on_pause(now, now - marks_.front().sent_at, rate_, current <= 2 * least_window);
     }
     pauses_.age(now);
     return bytes;

@@ -6,7 +6,7 @@
 
 namespace headrace::detail {
 
-inline constexpr double least_boost = 0.5;
+inline constexpr double least_boost = 0.1;
 inline constexpr double most_boost = 4;
 
 /// One direction of one channel.
@@ -34,18 +34,28 @@ void set_boosts(ForEach for_each) {
     count += flow.bytes != 0;
     if (flow.bytes > largest.bytes) largest = flow;
   });
+  bool weighted = false;
+  for_each([&](const FlowUse& flow) { weighted |= flow.bytes != 0 && flow.weight != largest.weight; });
+
+  // Linux lets one socket hold only about a millisecond of its device's queue, however wide its window.
+  // Unequal shares must therefore come from a very short queue for the lighter flow.
+  const double floor = weighted ? least_boost : 0.5;
+  const double span = weighted ? 16 : most_boost;
   const auto level = [](const FlowUse& flow) { return static_cast<double>(flow.bytes) / flow.weight; };
-  double least = least_boost;
+  double least = 1;
+  double most = 1;
   for_each([&](FlowUse& flow) {
     flow.boost = 0;
     if (count < 2 || flow.bytes == 0) return;
     const double shortfall = std::clamp(level(largest) / level(flow), 1.0 / 8, 8.0);
-    flow.trim = std::clamp(flow.trim / largest.trim * std::pow(shortfall, 0.08), 1 / most_boost, most_boost);
-    flow.boost = std::max(flow.trim * std::cbrt(shortfall), 1 / most_boost);
+    flow.trim = std::clamp(flow.trim / largest.trim * std::pow(shortfall, 0.08), 1 / span, span);
+    flow.boost = std::max(flow.trim * std::cbrt(shortfall), 1 / span);
     least = std::min(least, flow.boost);
+    most = std::max(most, flow.boost);
   });
   // Where one cannot shorten its queue enough, the others lengthen theirs.
-  for_each([&](FlowUse& flow) { flow.boost = std::min(flow.boost * least_boost / least, most_boost); });
+  const double scale = std::max(weighted ? std::min(1.0, 2 / most) : 1, floor / least);
+  for_each([&](FlowUse& flow) { flow.boost = std::min(flow.boost * scale, most_boost); });
 }
 
 }  // namespace headrace::detail

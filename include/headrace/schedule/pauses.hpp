@@ -14,7 +14,9 @@ class Pauses {
  public:
   [[nodiscard]] Duration allowance() const noexcept { return allowance_; }
 
-  void on_pause(Instant now, Duration length, double rate) noexcept {
+  /// `collapsed`: the window is at its floor, which is where such pauses drive it. Only that starts one.
+  void on_pause(Instant now, Duration length, double rate, bool collapsed) noexcept {
+    if (!collapsed && allowance_ < length / 4) return;
     if (length > std::chrono::milliseconds{250}) return;  // an outage, and no habit
     last_ = now;
     if (now < held_until_) return;
