@@ -64,6 +64,8 @@ class Bundle {
   void start(bool striped, std::size_t eager_limit) {
     gated_ |= scheduled_ = striped_ = striped;
     eager_limit_ = eager_limit;
+    // Otherwise it would grow whenever an acknowledgement came later than any before.
+    if (striped) log_.reserve(lingering + eager_limit);
     wake_.emplace(engine_.timers(), Callback<>::to<&Bundle::on_wake>(this));
     for (const auto& lane : lanes_) lane->schedule.usable = lane->state == Lane::State::in_service;
     on_lanes_changed();
@@ -207,6 +209,9 @@ class Bundle {
   }
 
  private:
+  /// The log may hold this much that has long arrived, since the peer acknowledges frames in steps.
+  static constexpr std::size_t lingering = 2 * RailEstimate::least_chunk;
+
   [[nodiscard]] bool chunks_in_flight() const noexcept {
     return std::any_of(lanes_.begin(), lanes_.end(), [](const auto& lane) { return !lane->posted.empty(); });
   }
@@ -252,9 +257,9 @@ class Bundle {
   void review_lead(Instant now) {
     if (now - lead_since_ >= std::chrono::milliseconds{50}) {
       const auto current = std::find(scheduler_.rails.begin(), scheduler_.rails.end(), &lead_->schedule);
-      const std::size_t index =
-          scheduler_.choose_lead(now, static_cast<std::size_t>(current - scheduler_.rails.begin()),
-                                 log_.size(), std::exchange(frames_saturated_, false));
+      const std::size_t index = scheduler_.choose_lead(
+          now, static_cast<std::size_t>(current - scheduler_.rails.begin()),
+          log_.size() - std::min(log_.size(), lingering), std::exchange(frames_saturated_, false));
       if (lanes_[index].get() != lead_) set_lead(*lanes_[index], now);
     }
     // The log counts more for a frame than the estimate does, and the peer acknowledges in steps.

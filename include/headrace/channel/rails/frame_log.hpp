@@ -20,6 +20,8 @@ class FrameLog {
   [[nodiscard]] std::uint32_t appended() const noexcept { return appended_; }
   [[nodiscard]] std::uint32_t dropped() const noexcept { return dropped_; }
 
+  void reserve(std::size_t size) { bytes_.reserve(size); }
+
   /// `payload` is how much of the body is the user's.
   void append(FrameHead head, ConstBytes body, std::size_t payload) {
     bytes_.append(
