@@ -87,6 +87,14 @@ TEST_CASE("small messages take the quickest rail") {
   CHECK(pair.rail(quick).bytes_sent == 200 * 64);
 }
 
+TEST_CASE("a flood of small messages moves to the rail that carries more") {
+  World world;
+  Pair& pair = world.connect({{.rate = mbit(100)}, {.rate = gbit(1), .delay = 300us}});
+  Stream stream{world, pair, 4 * kib, 16};
+  world.run_for(300ms);
+  CHECK(stream.rate_over(500ms) / gbit(1) >= 0.9);
+}
+
 TEST_CASE("stats give each rail's rate and delay") {
   World world;
   Pair& pair = world.connect({{.rate = gbit(4)}, {.rate = gbit(1), .delay = 1ms}});
