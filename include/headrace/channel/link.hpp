@@ -268,7 +268,9 @@ class Link {
     bundle_.send_frames();
     bundle_.send_chunks();
     monitor_->watch();
-    if (peer_drained_ && transfers_.empty()) finish({Errc::closed, "the channel was closed"}, {}, true);
+    if (!peer_drained_ || !transfers_.empty()) return;
+    // One round later, when the last acknowledgements have left.
+    std::exchange(all_said_, true) ? finish({Errc::closed, "the channel was closed"}, {}, true) : engine_.schedule(service_);
   }
 
   /// The cold path: acts on news of the session and the rails.
@@ -317,7 +319,7 @@ class Link {
 
   void on_drain_over() {
     // A caller who polls seldom is still owed what has arrived.
-    const std::uint64_t progress = transfers_.messages_received + controls_received_ + stats().bytes_copied;
+    const std::uint64_t progress = transfers_.messages_received + controls_received_ + stats().bytes_received;
     if (std::exchange(drain_progress_, progress) != progress) return drain_->set_in(drain_time);
     conclude();
   }
@@ -377,6 +379,7 @@ class Link {
   bool peer_closing_ = false;
   bool said_drained_ = false;
   bool peer_drained_ = false;
+bool all_said_ = false;
   Failure fault_;
   Task service_{Callback<>::to<&Link::service>(this)};
   Task setup_{Callback<>::to<&Link::tend_setup>(this)};

@@ -80,17 +80,28 @@ inline Fd listen_tcp(const SocketAddress& address) {
   throw Error{system_code(number), text};
 }
 
-/// Makes the kernel fail the socket once the other host has been silent for `timeout`. The other
+inline int whole_seconds(Duration length) noexcept {
+  return static_cast<int>(std::chrono::duration_cast<std::chrono::seconds>(std::min<Duration>(length, std::chrono::hours{24})).count());
+}
+
+/// Makes the kernel fail an idle socket once the other host has been silent for about `timeout`. The other
 /// kernel answers the probes, so a peer that is only stopped or busy stays alive.
-inline void watch_host(const Fd& socket, Duration timeout) noexcept {
-  using std::chrono::duration_cast;
-  const auto limit = duration_cast<std::chrono::seconds>(std::min<Duration>(timeout, std::chrono::hours{24}));
-  const int seconds = static_cast<int>(limit.count());
+inline void keep_alive(const Fd& socket, Duration timeout) noexcept {
+  const int seconds = whole_seconds(timeout);
+  const int idle = std::clamp(seconds / 3, 1, 30000);
+  const int interval = 1 + seconds / 100;
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, std::clamp(seconds / 3, 1, 30000));
-  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, idle);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 1 + (seconds - idle) / interval);
+}
+
+/// The same, also while data is unacknowledged. Only for a socket that the peer need not read to keep
+/// open, since a full window counts as silence.
+inline void watch_host(const Fd& socket, Duration timeout) noexcept {
+  keep_alive(socket, timeout);
   // The kernel looks at this only when a probe is due, and its timers run late.
-  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, std::max(seconds - 1, 1) * 1000);
+  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, std::max(whole_seconds(timeout) - 1, 1) * 1000);
 }
 
 inline int pending_error(const Fd& socket) noexcept {

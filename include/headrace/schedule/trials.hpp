@@ -13,7 +13,7 @@ namespace headrace::detail {
 
 /// Finds the rails that do harm. Where rails share a wire or a core, their own rates do not show it, so
 /// now and then one rail is briefly benched, or brought back, and the channel's goodput is compared with
-/// that just before and just after. A change stays only if it beats both.
+/// that just before and just after. A change stays only if it beats them.
 class Trials {
  public:
   using Rails = std::span<ScheduledRail* const>;
@@ -47,8 +47,7 @@ class Trials {
  private:
   static constexpr Duration first_interval = std::chrono::milliseconds{100};
   static constexpr Duration longest_interval = std::chrono::seconds{8};
-  /// Bytes a second. The shortest window gets more than this from behind another rail's queue.
-  static constexpr double least_rate = 4e6;
+  
 
   void schedule(ScheduledRail& rail, Duration interval) const noexcept {
     // A benched rail is not left for long: it may have become the better one.
@@ -57,16 +56,16 @@ class Trials {
   }
 
   void pick_subject(Rails rails) noexcept {
-    double total = 0;
+    int active = 0;
     Duration delay{};
     for (ScheduledRail* const rail : rails) {
       if (!rail->usable) continue;
-      if (!rail->benched) total += rail->estimate.rate();
+      active += !rail->benched;
       if (!rail->benched) delay = std::max(delay, rail->estimate.delay());
     }
     for (ScheduledRail* const rail : rails) {
       // Even a rail that carries nearly everything may be what keeps the others slow.
-      const bool vital = !rail->benched && total - rail->estimate.rate() < least_rate;
+      const bool vital = !rail->benched && active == 1;
       if (!rail->usable || vital || rail->next_trial > clock_) continue;
       if (subject_ == nullptr || rail->estimate.rate() < subject_->estimate.rate()) subject_ = rail;
     }
@@ -93,7 +92,9 @@ class Trials {
     if (step_++ < 4) return;
 
     const double usual = std::max(goodput_[0], goodput_[2]);
-    if (goodput_[1] > 1.03 * usual) {
+    // A clear gain may outlast its trial, because the rail that was crowded out keeps its wider window.
+    const bool lasting_gain = goodput_[1] > 1.1 * goodput_[0] && goodput_[1] > 0.97 * goodput_[2];
+    if (goodput_[1] > 1.03 * usual || lasting_gain) {
       subject_->benched = !subject_->benched;
       schedule(*subject_, 2 * first_interval);
     } else {

@@ -107,7 +107,9 @@ class Sender {
   void on_closing() noexcept {
     backlog_.for_each([&](Op& op) { fail(op, Errc::closed); });
     unfinished_.for_each([&](Op& op) {
-      if (op.kind == Op::Kind::send && op.stage == Op::Stage::announced) fail(op, Errc::closed);
+      if (op.kind != Op::Kind::send || op.stage != Op::Stage::announced) return;
+--messages_posted_;
+fail(op, Errc::closed);
     });
   }
 

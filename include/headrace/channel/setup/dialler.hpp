@@ -124,7 +124,7 @@ class Dialler {
       engine_.schedule(service_);
     }
     // Only once there is a rail: until then it is the peer that has yet to poll.
-    if (lane.state == Lane::State::connecting && lane.rail && reached(lane.run.began + attempt_time)) {
+    if (lane.state <= Lane::State::up && lane.rail && reached(lane.run.began + attempt_time)) {
       rigger_.give_up(lane, "the rail to " + lane.address + " did not connect in time");
     }
     // One that has never worked most likely never will.

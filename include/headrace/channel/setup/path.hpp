@@ -39,6 +39,8 @@ class Path {
   bool has_rails = false;
   Instant began;
   Backoff redial;
+/// The session has acted on its end.
+bool mourned = false;
 
   [[nodiscard]] State state() const noexcept { return state_; }
 
@@ -51,7 +53,7 @@ class Path {
     in_.clear();
     out_.clear();
     out_.append(bytes_of(hello));
-    greeted_ = has_terms = false;
+    greeted_ = has_terms = mourned = false;
     next_route_ = 0;
     began = engine_.timers().now();
     state_ = State::connecting;
@@ -75,6 +77,15 @@ class Path {
   /// Notes that came before the end can still be taken after it.
   std::optional<NoteWithText> take() { return greeted_ ? take_note(in_) : std::nullopt; }
 
+  /// Another path has been closed, as when the peer exits. If this one is cut, it must not keep the
+  /// channel open for all of `host_timeout`.
+  void knock() {
+    if (state_ != State::open) return;
+    set_option(socket_, IPPROTO_TCP, TCP_USER_TIMEOUT, 500);
+    knock_over_.set_in(std::chrono::seconds{1});
+    send({.type = Note::Type::knock});
+  }
+
   void end(Failure why) {
     if (std::exchange(state_, State::ended) != State::ended) failure = std::move(why);
     watch_.stop();
@@ -84,6 +95,10 @@ class Path {
 
  private:
   static constexpr std::size_t read_size = 4 * kib;
+
+  void on_knock_over() noexcept {
+    if (state_ == State::open) watch_host(socket_, engine_.options.host_timeout);
+  }
 
   void try_next_route() {
     watch_.stop();
@@ -174,7 +189,8 @@ class Path {
   std::size_t next_route_ = 0;
   Fd socket_;
   Watch watch_{engine_.poller(), Callback<std::uint32_t>::to<&Path::on_events>(this)};
-  ByteQueue in_;
+  Timer knock_over_{engine_.timers(), Callback<>::to<&Path::on_knock_over>(this)};
+ByteQueue in_;
   ByteQueue out_;
 };
 

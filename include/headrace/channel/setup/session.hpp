@@ -112,6 +112,7 @@ class Session {
       part(last_failure());
     }
     if (farewell_) return;
+    if (started()) knock_after_closings();
     if (!rigger_.tend()) return part(bad_record("an invalid set-up note"));
     if (dialler_ && !started()) choose_rails();
     if (dialler_ && bundle_.striped()) dialler_->redial(shared_, [&](Path& path) { dial(path); });
@@ -163,6 +164,16 @@ class Session {
     if (!farewell_) farewell_ = {std::move(why), arrived};
   }
 
+  void knock_after_closings() {
+    for (const auto& path : paths_) {
+      if (!path || path->state() != Path::State::ended || std::exchange(path->mourned, true)) continue;
+      if (!path->has_terms || path->failure.code != Errc::peer_lost) continue;
+      for (const auto& other : paths_) {
+        if (other) other->knock();
+      }
+    }
+  }
+
   void on_deadline() noexcept {
     expired_ = true;
     engine_.schedule(service_);
@@ -211,7 +222,7 @@ class Session {
     }
     if (note.type == Note::Type::terms || !path.has_terms) return on_terms(path, note, text);
     // A slower path may still bring notes about the rails that the start dropped.
-    if (started()) return true;
+    if (started() || note.type == Note::Type::knock) return true;
     if (note.type != Note::Type::start) return rigger_.on_note(note, text);
     const auto serving = std::count_if(bundle_.lanes().begin(), bundle_.lanes().end(), [](const auto& lane) {
       return lane->state == Lane::State::in_service;

@@ -133,6 +133,8 @@ class Device {
       ::ibv_ack_cq_events(cq, 1);
       (*static_cast<Callback<>*>(callback))();
     }
+    // A device that has been removed reports an error for ever.
+    if (errno != EAGAIN && errno != EINTR) watch_.stop();
   }
 
   /// The context's second descriptor, which closes with it.

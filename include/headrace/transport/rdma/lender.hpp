@@ -11,7 +11,7 @@
 
 namespace headrace::detail::rdma {
 
-inline constexpr std::size_t max_loans = 32;
+inline constexpr std::size_t max_loans = 16;
 inline constexpr std::size_t max_chunk = 1 * mib;
 
 /// Lets the peer read one chunk.
@@ -45,19 +45,25 @@ class Lender {
     if (lent_ - released_ == slots_.size()) return std::nullopt;
     Slot& slot = slots_[lent_ % slots_.size()];
     Bytes bytes{source.data, std::min(source.size, max_chunk)};
-    ibv_mr* mr = domain_.find(source, staging_.reason);
     slot.staged = 0;
-    if (mr != nullptr && !slot.window && !register_range(slot, bytes)) {
-      // Each loan that ends frees some of the memlock limit.
-      if (lent_ != released_) return std::nullopt;
-      mr = nullptr;
+    ibv_mr* mr = nullptr;
+    if (slot.window || source.region() == nullptr) {
+      mr = domain_.find(source, staging_.reason);
+    } else if (register_range(slot, bytes)) {
+      mr = slot.range.get();
+    } else if (lent_ != released_) {
+      return std::nullopt;  // each loan that ends frees some of the memlock limit
     }
     if (mr == nullptr) {
       bytes = staging_.take(bytes.size());
       if (bytes.empty()) return std::nullopt;
       copy_bytes(bytes.data(), source.data, slot.staged = bytes.size());
       mr = staging_.mr();
-      if (!slot.window && !register_range(slot, bytes)) throw Error{Errc::memlock_limit, staging_.reason};
+      if (!slot.window && !register_range(slot, bytes)) {
+        if (lent_ == released_) throw Error{Errc::memlock_limit, staging_.reason};
+        staging_.undo(bytes.size());
+        return std::nullopt;
+      }
     }
     const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
     if (slot.window) {

@@ -43,7 +43,7 @@ class Mailbox {
   /// Whether a record with this body can be added now. It leaves a slot of the queue for a bind.
   bool has_room(std::size_t body) {
     if (filled_ != 0 && filled_ + record_header + body > slot_size) seal();
-    return filled_ != 0 ? queue_.room() > 1 : open(false);
+    return filled_ != 0 ? queue_.room() > 1 : open(1 + peers_receives_ / 4);
   }
 
   template <WireValue Head>
@@ -57,14 +57,21 @@ class Mailbox {
 
   /// Tells the peer that its oldest chunk has been read, and closes the window that it came through.
   bool release(std::optional<std::uint32_t> window) {
-    if (filled_ == 0 && !open(false)) return false;
+    if (filled_ == 0 && !open(1)) return false;
     seal(true, window);
     return true;
   }
 
   /// Ends the open packet. With `empty_too`, or with credit to return, it sends one even with no records.
   void finish(bool empty_too = false) {
-    if (filled_ != 0 || ((owed_ != 0 || empty_too) && open(true))) seal();
+    const bool wanted = owed_ != 0 || empty_too;
+    if (filled_ == sizeof(PacketHeader) && !wanted) {
+      // It was opened for a chunk that could not be lent after all.
+      filled_ = 0;
+      ++credits_;
+    } else if (filled_ != 0 || (wanted && open(0))) {
+      seal();
+    }
   }
 
   void on_sent() noexcept { --sending_; }
@@ -102,9 +109,11 @@ class Mailbox {
   }
   [[nodiscard]] std::byte* outgoing() const noexcept { return slot(sealed_ % slots_); }
 
-  /// The last credit is kept for returning credit, or both ends could run out and wait for each other.
-  bool open(bool for_credit) noexcept {
-    if (credits_ < (for_credit ? 1 : 2) || sending_ == slots_ || queue_.room() < 2) return false;
+  /// Leaves `reserve` credits. The last is kept for returning credit, or both ends could run out and wait
+  /// for each other. A quarter more is kept for releases, so that a send does not have to wait for a
+  /// receiver that has its message and has stopped polling.
+  bool open(std::size_t reserve) noexcept {
+    if (credits_ <= reserve || sending_ == slots_ || queue_.room() < 2) return false;
     --credits_;
     filled_ = sizeof(PacketHeader);
     return true;

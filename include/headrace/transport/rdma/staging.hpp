@@ -18,14 +18,16 @@ class Staging {
 
   /// Up to `size` bytes, or none for now. Throws when the memory cannot be registered.
   Bytes take(std::size_t size) {
-    if (!memory_) memory_.emplace(domain_, capacity);
-    const std::size_t offset = taken_ % capacity;
-    size = std::min({size, capacity / 4, capacity - offset});
-    if (taken_ + size - returned_ > capacity) return {};
+    if (!memory_) allocate();
+    const std::size_t offset = taken_ % capacity_;
+    size = std::min({size, capacity_ / 4, capacity_ - offset});
+    if (taken_ + size - returned_ > capacity_) return {};
     taken_ += size;
     return memory_->mapping.bytes().subspan(offset, size);
   }
 
+  /// Takes back the latest `take`.
+  void undo(std::size_t size) noexcept { taken_ -= size; }
   void give_back(std::size_t size) noexcept { returned_ += size; }
 
   [[nodiscard]] ibv_mr* mr() const noexcept { return memory_->mr.get(); }
@@ -36,10 +38,20 @@ class Staging {
   std::string reason;
 
  private:
-  static constexpr std::size_t capacity = 512 * kib;
+  /// It is often a short memlock limit that makes it needed, so it makes do with less.
+  void allocate() {
+    for (; !memory_; capacity_ /= 2) {
+      try {
+        return static_cast<void>(memory_.emplace(domain_, capacity_));
+      } catch (const Error&) {
+        if (capacity_ <= 16 * kib) throw;
+      }
+    }
+  }
 
   const Domain& domain_;
   std::optional<OwnMemory> memory_;
+  std::size_t capacity_ = 512 * kib;
   std::uint64_t taken_ = 0;
   std::uint64_t returned_ = 0;
 };
