@@ -146,111 +146,14 @@ class Link {
     if (cancelled != nullptr && cancelled->error) cancelled->error = Errc::cancelled;
   }
 
-  /// Notes a fault seen inside a rail's callback, where the rail cannot be destroyed.
-  [[gnu::noinline, gnu::cold]] bool violate(const char* what) {
-    if (!fault_) fault_ = bad_record(what);
-    engine_.schedule(setup_);
-    return false;
-  }
-
-  bool on_frame(Lane& lane, FrameHead head, ConstBytes body) {
-    if (!started_ || fault_) [[unlikely]] {
-      // The peer's `start` note is still on its way.
-      engine_.poller().check_soon();
-      return false;
-    }
-    if (type_of(head) >= FrameType::ack) [[unlikely]] {
-      return on_rail_frame(lane, head, body) || violate("an invalid acknowledgement");
-    }
-    return bundle_.striped() ? on_numbered_frame(lane, head, body) : deliver(lane, head, body);
-  }
-
-  [[gnu::noinline]] bool on_rail_frame(Lane& lane, FrameHead head, ConstBytes body) {
-    if (type_of(head) == FrameType::probe) {
-      monitor_->on_probe(lane);
-      return true;
-    }
-    const auto ack = type_of(head) == FrameType::ack ? body_as<Acknowledgement>(body) : std::nullopt;
-    return ack && monitor_->on_ack(lane, head, *ack);
-  }
-
-  [[gnu::noinline]] bool on_numbered_frame(Lane& lane, FrameHead head, ConstBytes body) {
-    const Bundle::Order order = bundle_.order_of(head);
-    if (order == Bundle::Order::invalid) return violate("a frame out of order");
-    if (order == Bundle::Order::next) {
-      if (!deliver(lane, head, body)) {
-        lane.run.silence.excuse();
-        return false;
-      }
-      bundle_.on_frame_taken();
-    }
-    monitor_->on_numbered_frame(lane, body.size());
-    return true;
-  }
-
-  /// False leaves the frame on its rail.
-  bool deliver(Lane& lane, FrameHead head, ConstBytes body) {
-    if (type_of(head) != FrameType::message) return on_control(lane, head, body);
-    if (body.size() > ArrivalStore::max_payload || peer_closing_)
-      return violate("a message that it must not");
-    const Receiver::Verdict verdict = receiver_.on_message(head.word, body);
-    if (verdict != Receiver::Verdict::taken)
-      return verdict == Receiver::Verdict::invalid && violate("more than its credit");
-    lane.frame_bytes_received += body.size();
-    return true;
-  }
-
-  [[gnu::noinline]] bool on_control(Lane& lane, FrameHead head, ConstBytes body) {
-    // The replies that the peer does not read must not pile up without bound.
-    const std::uint64_t transfers = std::uint64_t{engine_.options.max_announcements} + transfers_.announced();
-    if (bundle_.backlog_bytes() > 256 * transfers + 16 * mib + bundle_.frame_window())
-      return violate("requests without reading the replies");
-    if (!dispatch(head, body)) return violate("an invalid frame");
-    if (type_of(head) == FrameType::payload) lane.frame_bytes_received += body.size();
-    if (type_of(head) == FrameType::write_inline)
-      lane.frame_bytes_received += body.size() - sizeof(WindowRange);
-    ++controls_received_;
-    if (state_ == ChannelState::closing) engine_.schedule(service_);
-    return true;
-  }
-
-  bool dispatch(FrameHead head, ConstBytes body) {
-    switch (type_of(head)) {
-      case FrameType::announce: {
-        const auto message = body_as<Announcement>(body);
-        return message && !peer_closing_ && receiver_.on_announce(head.word, *message);
-      }
-      case FrameType::grant: return sender_.on_grant(head.word);
-      case FrameType::payload: return transfers_.on_payload(head.word, body);
-      case FrameType::withdraw: return receiver_.on_withdraw(head.word);
-      case FrameType::write:
-      case FrameType::write_inline:
-      case FrameType::read: return windows_.on_frame(head, body);
-      case FrameType::done: return sender_.on_done(head.word, code_of(head));
-      case FrameType::credit: return sender_.on_credit(head.word);
-      case FrameType::flush:
-        bundle_.post(frame_head(FrameType::done, head.word));
-        return transfers_.admit(head.word);
-      case FrameType::closing:
-        peer_closing_ = true;
-        state_ = ChannelState::closing;
-        sender_.on_closing();
-        receiver_.stop(Errc::closed, Errc::closed);
-        return true;
-      case FrameType::drained: return peer_drained_ = said_closing_;
-      case FrameType::meter:
-        monitor_->start_acknowledging();
-        pacer_.on_metered();
-        return true;
-      case FrameType::pace: {
-        const auto boost = body_as<std::uint64_t>(body);
-        if (boost) pacer_.on_pace(head.word, *boost);
-        return boost.has_value();
-      }
-      case FrameType::note: return session_->queue_note(body);
-      default: return false;
-    }
-  }
+  // What comes in from the rails: see intake.hpp.
+  bool violate(const char* what);
+  bool on_frame(Lane& lane, FrameHead head, ConstBytes body);
+  bool on_rail_frame(Lane& lane, FrameHead head, ConstBytes body);
+  bool on_numbered_frame(Lane& lane, FrameHead head, ConstBytes body);
+  bool deliver(Lane& lane, FrameHead head, ConstBytes body);
+  bool on_control(Lane& lane, FrameHead head, ConstBytes body);
+  bool dispatch(FrameHead head, ConstBytes body);
 
   /// The warm path: sends whatever has been waiting.
   void service() {
@@ -270,7 +173,8 @@ class Link {
     monitor_->watch();
     if (!peer_drained_ || !transfers_.empty()) return;
     // One round later, when the last acknowledgements have left.
-    std::exchange(all_said_, true) ? finish({Errc::closed, "the channel was closed"}, {}, true) : engine_.schedule(service_);
+    std::exchange(all_said_, true) ? finish({Errc::closed, "the channel was closed"}, {}, true)
+                                   : engine_.schedule(service_);
   }
 
   /// The cold path: acts on news of the session and the rails.
@@ -379,7 +283,7 @@ class Link {
   bool peer_closing_ = false;
   bool said_drained_ = false;
   bool peer_drained_ = false;
-bool all_said_ = false;
+  bool all_said_ = false;
   Failure fault_;
   Task service_{Callback<>::to<&Link::service>(this)};
   Task setup_{Callback<>::to<&Link::tend_setup>(this)};
@@ -405,60 +309,5 @@ bool all_said_ = false;
   std::error_code delivery_;
   std::vector<Fallback> fallbacks_;
 };
-
-inline void Lane::on_up() {
-  state = State::up;
-  link.engine_.schedule(link.setup_);
-}
-
-inline void Lane::on_down(Failure why) {
-  if (!run.failure) run.failure = std::move(why);
-  link.engine_.schedule(link.setup_);
-}
-
-inline bool Lane::on_frame(FrameHead head, ConstBytes body) { return link.on_frame(*this, head, body); }
-
-inline const Segments* Lane::claim(ChunkPlace place, std::size_t length) {
-  Op* const op = length != 0 && !link.fault_ ? link.transfers_.claim(place, length) : nullptr;
-  if (op == nullptr) {
-    link.violate("a chunk that has no place");
-    return nullptr;
-  }
-  claimed.push({op, place.offset, length});
-  return &op->memory;
-}
-
-inline void Lane::on_placed() {
-  const Chunk chunk = claimed.pop();
-  chunk_bytes_received += chunk.length;
-  link.monitor_->on_chunk_placed(*this, chunk.length);
-  link.pacer_.on_received(chunk.length);
-  link.transfers_.placed(*chunk.op, chunk.length);
-}
-
-inline void Lane::on_released() {
-  ++run.released;
-  settle();
-}
-
-/// A chunk that might have to be sent again holds its source until the peer has it.
-inline void Lane::settle() {
-  while (run.settled < (link.bundle_.striped() ? std::min(run.released, run.acknowledged) : run.released)) {
-    const Chunk chunk = posted.pop();
-    ++run.settled;
-    chunk_bytes_sent += chunk.length;
-    link.pacer_.on_sent(chunk.length);
-    link.transfers_.sent(*chunk.op, chunk.length);
-  }
-}
-
-inline void Lane::on_room() { link.engine_.schedule(link.service_); }
-
-inline bool Lane::expects_chunks() const noexcept { return link.transfers_.expects_chunks(); }
-
-inline bool Lane::expects_more() noexcept {
-  return !claimed.empty() &&
-         (link.transfers_.receiving() > 1 || claimed.back().op->started < claimed.back().op->size);
-}
 
 }  // namespace headrace::detail

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/channel/intake.hpp"
 #include "headrace/channel/listener.hpp"
 
 namespace headrace {

@@ -81,7 +81,9 @@ inline Fd listen_tcp(const SocketAddress& address) {
 }
 
 inline int whole_seconds(Duration length) noexcept {
-  return static_cast<int>(std::chrono::duration_cast<std::chrono::seconds>(std::min<Duration>(length, std::chrono::hours{24})).count());
+  return static_cast<int>(
+      std::chrono::duration_cast<std::chrono::seconds>(std::min<Duration>(length, std::chrono::hours{24}))
+          .count());
 }
 
 /// Makes the kernel fail an idle socket once the other host has been silent for about `timeout`. The other

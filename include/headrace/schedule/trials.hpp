@@ -47,7 +47,6 @@ class Trials {
  private:
   static constexpr Duration first_interval = std::chrono::milliseconds{100};
   static constexpr Duration longest_interval = std::chrono::seconds{8};
-  
 
   void schedule(ScheduledRail& rail, Duration interval) const noexcept {
     // A benched rail is not left for long: it may have become the better one.

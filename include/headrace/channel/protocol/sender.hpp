@@ -108,8 +108,8 @@ class Sender {
     backlog_.for_each([&](Op& op) { fail(op, Errc::closed); });
     unfinished_.for_each([&](Op& op) {
       if (op.kind != Op::Kind::send || op.stage != Op::Stage::announced) return;
---messages_posted_;
-fail(op, Errc::closed);
+      --messages_posted_;
+      fail(op, Errc::closed);
     });
   }
 

@@ -25,8 +25,8 @@ struct Chunk {
 };
 
 /// One transport to one address of the peer: the channel's side of the rail that serves them now, and of
-/// each that replaces it. It is the sink that the rail delivers into; the sink's calls are defined with
-/// `Link`, to which they pass things on.
+/// each that replaces it. It is the sink that the rail delivers into; the sink's calls are defined in
+/// channel/intake.hpp.
 class Lane {
  public:
   enum class State : std::uint8_t {

@@ -76,9 +76,9 @@ struct Note {
     bye,
     /// Both: this end has closed a rail that was in service, and the first word counts the chunks placed.
     fence,
-/// Either: ignored. It is sent for the kernel's acknowledgement.
-knock,
-};
+    /// Either: ignored. It is sent for the kernel's acknowledgement.
+    knock,
+  };
 
   static constexpr std::size_t max_text = 1024;
 

@@ -39,8 +39,8 @@ class Path {
   bool has_rails = false;
   Instant began;
   Backoff redial;
-/// The session has acted on its end.
-bool mourned = false;
+  /// The session has acted on its end.
+  bool mourned = false;
 
   [[nodiscard]] State state() const noexcept { return state_; }
 
@@ -190,7 +190,7 @@ bool mourned = false;
   Fd socket_;
   Watch watch_{engine_.poller(), Callback<std::uint32_t>::to<&Path::on_events>(this)};
   Timer knock_over_{engine_.timers(), Callback<>::to<&Path::on_knock_over>(this)};
-ByteQueue in_;
+  ByteQueue in_;
   ByteQueue out_;
 };
 

@@ -270,7 +270,9 @@ class Rail : public Scanned, public Hook<Unrung> {
     ring_doorbell();
     down_ = true;
     // Long enough for one retransmission, where that can be had.
-    const Duration limit = std::clamp<Duration>(2 * std::min<Duration>(driver_.options_.rdma.ack_timeout, std::chrono::seconds{1}), std::chrono::milliseconds{200}, std::chrono::milliseconds{500});
+    const Duration limit = std::clamp<Duration>(
+        2 * std::min<Duration>(driver_.options_.rdma.ack_timeout, std::chrono::seconds{1}),
+        std::chrono::milliseconds{200}, std::chrono::milliseconds{500});
     const auto deadline = std::chrono::steady_clock::now() + limit;
     while (pair_->mailbox.sending() && !broken_ && !disconnected_ &&
            std::chrono::steady_clock::now() < deadline) {

@@ -23,6 +23,9 @@ class Outbox {
     bool more = false;
   };
 
+  // Pages that are never written cost nothing, and growing later would allocate in the steady state.
+  Outbox() { frames_.reserve(64 * kib); }
+
   [[nodiscard]] bool empty() const noexcept { return frames_.empty() && chunks_.empty(); }
   [[nodiscard]] std::size_t frame_bytes() const noexcept { return frames_.size(); }
   [[nodiscard]] std::size_t chunk_count() const noexcept { return chunks_.size(); }

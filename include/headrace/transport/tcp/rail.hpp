@@ -108,8 +108,8 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
     // Nothing is congested inside one host, and a pacing algorithm such as BBR halves the speed there.
     if (local) ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
     // The network may drop this connection and spare the set-up socket.
-keep_alive(socket_, driver_.context_.options.host_timeout);
-const ZeroCopy wish = driver_.options().zero_copy;
+    keep_alive(socket_, driver_.context_.options.host_timeout);
+    const ZeroCopy wish = driver_.options().zero_copy;
     if (wish == ZeroCopy::always || (wish == ZeroCopy::automatic && !local)) {
       not_in_place_ = driver_.why_not_in_place();
       in_place_ = not_in_place_.empty();
@@ -252,7 +252,8 @@ const ZeroCopy wish = driver_.options().zero_copy;
     }
     const int number = static_cast<int>(-read_.result);
     if (would_block(number)) return false;
-    fail({number == 0 || number == ECONNRESET || number == EPIPE ? Errc::peer_lost : Errc::host_lost, number == 0 ? "the connection was closed" : system_code(number).message()});
+    fail({number == 0 || number == ECONNRESET || number == EPIPE ? Errc::peer_lost : Errc::host_lost,
+          number == 0 ? "the connection was closed" : system_code(number).message()});
     return true;
   }
 
