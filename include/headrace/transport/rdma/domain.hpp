@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "headrace/memory/block.hpp"
 #include "headrace/memory/mapping.hpp"
 #include "headrace/memory/region_cache.hpp"
 #include "headrace/transport/rdma/handles.hpp"
