@@ -41,6 +41,8 @@ class Path {
   Backoff redial;
   /// The session has acted on its end.
   bool mourned = false;
+  /// It has yet to outlive a `knock`.
+  bool knocked = false;
 
   [[nodiscard]] State state() const noexcept { return state_; }
 
@@ -53,7 +55,7 @@ class Path {
     in_.clear();
     out_.clear();
     out_.append(bytes_of(hello));
-    greeted_ = has_terms = mourned = false;
+    greeted_ = has_terms = mourned = knocked = false;
     next_route_ = 0;
     began = engine_.timers().now();
     state_ = State::connecting;
@@ -81,6 +83,7 @@ class Path {
   /// channel open for all of `host_timeout`.
   void knock() {
     if (state_ != State::open) return;
+    knocked = true;
     set_option(socket_, IPPROTO_TCP, TCP_USER_TIMEOUT, 500);
     knock_over_.set_in(std::chrono::seconds{1});
     send({.type = Note::Type::knock});
@@ -97,7 +100,9 @@ class Path {
   static constexpr std::size_t read_size = 4 * kib;
 
   void on_knock_over() noexcept {
-    if (state_ == State::open) watch_host(socket_, engine_.options.host_timeout);
+    if (state_ != State::open) return;
+    knocked = false;
+    watch_host(socket_, engine_.options.host_timeout);
   }
 
   void try_next_route() {

@@ -147,6 +147,9 @@ class Session {
 
   /// The most telling of the paths' ends: the peer's own closing beats a silence or a refusal.
   [[nodiscard]] Failure last_failure() const {
+    // The path that the peer closed has been dialled again since, and no longer tells of it.
+    if (any_path([](const Path& path) { return path.knocked && path.lost_host(); }))
+      return {Errc::peer_lost, "it closed the connection"};
     Failure chosen{Errc::host_lost, "none of its addresses answers"};
     int rank = 0;
     for (const auto& path : paths_) {
