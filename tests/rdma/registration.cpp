@@ -99,10 +99,15 @@ TEST_CASE("a buffer past the memlock limit is staged, and stats name the limit, 
     hr::Buffer source = link.tx_node.allocate(5 * mib);
     hr::Buffer destination = link.rx_node.allocate(5 * mib);
     pass_buffer(link, source, destination, 1);
-    for (const hr::Stats& stats : {link.tx.stats(), link.rx.stats()}) {
+    const auto expect_staged = [&](const hr::Stats& stats) {
       EXPECT(stats.bytes_staged == source.size());
       expect_memlock_advice(fallback_about(stats, "zero copy").value_or(""), "4 MiB", "5 MiB");
-    }
+    };
+    expect_staged(link.rx.stats());
+    if (windows) return expect_staged(link.tx.stats());
+    // Without them a sender registers only the chunks in flight, and those fit.
+    EXPECT(link.tx.stats().bytes_copied == 0);
+    EXPECT(!fallback_about(link.tx.stats(), "zero copy"));
   });
 }
 
