@@ -22,8 +22,8 @@ Backend survey() {
   if (in_guest()) {
     backend.detail = "rxe";
     backend.slowdown = 2;
-    backend.bulk = 16 * mib;
-    backend.shrink = 5;
+    backend.bulk = 8 * mib;
+    backend.shrink = 10;
   }
   backend.missing = thrown_by([&] { return backend.node(); }).text;
   // librdmacm keeps a device open from its first use on, which a test must not take for a leak.
