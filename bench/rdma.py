@@ -1,4 +1,5 @@
 """Measures headrace beside perftest on the same RDMA devices, in turns, and prints a Markdown table.
+A second table shows how a channel with Rdma and Tcp splits large messages.
 
 Both dial from the address HEADRACE_RDMA_FROM to HEADRACE_RDMA_TO, which must be this machine's. Without
 those, `./dev bench rdma` runs this in one boot of the guest, whose speeds say nothing about hardware.
@@ -11,11 +12,12 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from compare import BANDWIDTH, LATENCY, Case, compare, positive, print_head
+from compare import BANDWIDTH, LATENCY, Case, compare, positive, print_head, print_row
 from peers import MIB, Figures, Rig, RunFailed, output
 
 TO = os.environ.get("HEADRACE_RDMA_TO", "")
@@ -36,7 +38,7 @@ class RdmaRig(Rig):
     # perftest runs for a count, so it is given as many messages as our last run moved.
     messages = 0
 
-    def headrace(self, tool: str, transport: str, size: int) -> Figures:
+    def headrace(self, tool: str, transport: str, size: int, *flags: object) -> Figures:
         program = [self.programs / tool, "--json", "--transport", transport]
         with serving(self.server_cpu, [*program, "--trust-network", "--listen", f"{TO}:0"]) as server:
             assert server.stdout
@@ -45,13 +47,13 @@ class RdmaRig(Rig):
                 raise RunFailed(line.strip())
             figures: Figures = json.loads(output([
                 *program, "--connect", json.loads(line)["listening"], "--bind", FROM, "--size", size,
-                "--seconds", self.seconds, "--cpu", self.client_cpu]))
+                "--seconds", self.seconds, "--cpu", self.client_cpu, *flags]))
         self.messages = int(figures["messages"])
         return figures
 
     def perftest(self, tool: str, size: int, count: int, *flags: str) -> list[str]:
         """Gives the row of results."""
-        port = self._new_port()
+        port = self.new_port()
         program = [tool, "-R", "-F", "-p", port, "-s", size, "-n", max(count, 5), *flags]
         with serving(self.server_cpu, [*program, "--source_ip", TO]) as server:
             deadline = time.monotonic() + 10
@@ -81,6 +83,24 @@ CASES = {
     "rdma-latency": Case("rdma", 8, LATENCY, {"ib_send_lat": send_latency}, 1.25),
 }
 
+SPLITS: dict[str, list[str]] = {
+    "fastest": [],
+    "offload_first, budget 0": ["--mode", "offload_first", "--cpu-budget", "0"],
+}
+
+
+def print_splits(rig: Rig) -> None:
+    print_head("rdma+tcp, 16 MiB, verified", "Gbit/s", "on rdma", "on tcp", "failovers")
+    for mode, flags in SPLITS.items():
+        row: Mapping[str, Any] = rig.headrace("throughput", "rdma+tcp", 16 * MIB, "--verify", *flags)
+        carried = {rail["transport"]: rail["bytes"] for rail in row["rails"]}
+        if carried.keys() != {"rdma", "tcp"}:
+            raise RunFailed(f"rdma+tcp ran without one of its rails: {row['fallbacks']}")
+        shares = [f"{carried[name] / MIB:.1f} MiB ({carried[name] / sum(carried.values()):.0%})"
+                  for name in ("rdma", "tcp")]
+        failovers = sum(rail["failovers"] for rail in row["rails"])
+        print_row(mode, f"{row['gbit_per_s']:.2f}", *shares, str(failovers))
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -99,6 +119,7 @@ def main() -> int:
           + (" Soft-RoCE in an emulator: only the ratios mean anything." if emulated else ""))
     print_head("case", "headrace", "peer", "median ratio", "spread", "floor", "result")
     met = [compare(rig, name, case, arguments.pairs) for name, case in CASES.items()]
+    print_splits(rig)
     return 0 if all(met) else 1
 
 
