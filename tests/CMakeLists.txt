@@ -82,6 +82,7 @@ headrace_add_backend(tcp_zero_copy stream)
 headrace_add_backend(tcp_two_rails)
 headrace_add_backend(shm huge)
 headrace_add_backend(shm_tcp)
+add_subdirectory(cuda)
 add_subdirectory(rdma)
 
 headrace_add_folder(unit_tests unit unit)

@@ -1,0 +1,3 @@
+if(headrace_cuda_FOUND)
+  add_subdirectory(driver)
+endif()

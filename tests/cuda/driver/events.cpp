@@ -1,0 +1,61 @@
+// Events: places in a stream that can be asked about.
+#include <utility>
+
+#include "cuda/driver/engine.hpp"
+
+struct CUevent_st {
+  CUcontext context = nullptr;
+  stand_in::Stream* stream = nullptr;  // null until it is recorded, and so it reads as complete
+  std::uint64_t mark = 0;
+  bool asked = false;
+};
+
+namespace stand_in {
+
+CUresult event_create(CUevent* event, unsigned /*flags*/) {
+  return in_context([&] {
+    *event = new CUevent_st{.context = current_context()};
+    ++counters().events;
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult event_destroy(CUevent event) {
+  return when_initialised([&] {
+    if (event == nullptr) return misuse(CUDA_ERROR_INVALID_HANDLE, "destroying a null event");
+    delete event;
+    --counters().events;
+    return control().sticky_error;
+  });
+}
+
+CUresult event_record(CUevent event, CUstream handle) {
+  return in_context([&] {
+    return on_stream(handle, [&](Stream& stream) {
+      if (event == nullptr || event->context != stream.context) {
+        return misuse(CUDA_ERROR_INVALID_HANDLE, "an event recorded on a stream of another context");
+      }
+      *event = {.context = stream.context, .stream = &stream, .mark = stream.mark()};
+      return CUDA_SUCCESS;
+    });
+  });
+}
+
+// However slow the caller is, its first question comes too early.
+CUresult event_query(CUevent event) {
+  return when_healthy([&] {
+    if (event->stream == nullptr) return CUDA_SUCCESS;
+    const bool done = std::exchange(event->asked, true) ? event->stream->advance_to(event->mark)
+                                                        : event->stream->has_passed(event->mark);
+    return done ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  });
+}
+
+CUresult event_synchronize(CUevent event) {
+  return when_healthy([&] {
+    if (event->stream != nullptr) event->stream->finish_to(event->mark);
+    return CUDA_SUCCESS;
+  });
+}
+
+}  // namespace stand_in
