@@ -4,12 +4,12 @@
 # Defines headrace::<name> if the vendor's header and libraries are found, and sets headrace_<name>_FOUND.
 # Otherwise headrace_<name>_MISSING gives the cause and the remedy.
 function(_headrace_backend name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "HEADER;PACKAGE" "LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "HEADER;PACKAGE" "LIBRARIES;HINTS;LINK")
   string(TOUPPER "HEADRACE_${name}_INCLUDE_DIR" include_dir)
   set(absent "")
   set(libraries "")
 
-  find_path(${include_dir} ${arg_HEADER})
+  find_path(${include_dir} ${arg_HEADER} HINTS ${arg_HINTS})
   mark_as_advanced(${include_dir})
   if(NOT ${include_dir})
     list(APPEND absent ${arg_HEADER})
@@ -48,9 +48,15 @@ function(_headrace_backend name)
     add_library(headrace::${name} INTERFACE IMPORTED GLOBAL)
   endif()
   target_include_directories(headrace::${name} INTERFACE "${${include_dir}}")
-  target_link_libraries(headrace::${name} INTERFACE headrace::headrace ${libraries})
+  target_link_libraries(headrace::${name} INTERFACE headrace::headrace ${libraries} ${arg_LINK})
 endfunction()
 
 set(headrace_BACKENDS "")
 _headrace_backend(tcp HEADER liburing.h LIBRARIES uring PACKAGE liburing-dev)
 _headrace_backend(rdma HEADER rdma/rdma_cma.h LIBRARIES ibverbs rdmacm PACKAGE "libibverbs-dev and librdmacm-dev")
+# The driver is loaded at run time, so only the toolkit's headers are needed.
+set(_headrace_cuda_roots ${CUDAToolkit_ROOT} $ENV{CUDAToolkit_ROOT} $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda)
+list(TRANSFORM _headrace_cuda_roots APPEND /include)
+_headrace_backend(cuda HEADER cudaTypedefs.h HINTS ${_headrace_cuda_roots} LINK ${CMAKE_DL_LIBS}
+                  PACKAGE "the headers of CUDA 11.7 or later")
+_headrace_backend(dlpack HEADER dlpack/dlpack.h PACKAGE libdlpack-dev)

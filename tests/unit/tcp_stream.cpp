@@ -24,7 +24,9 @@ struct Recorder {
     frames.push_back(body.size() == head.control ? head.word : 0);
     return true;
   }
-  [[nodiscard]] const Segments* claim(ChunkPlace /*place*/, std::size_t /*length*/) const { return &target; }
+  [[nodiscard]] Landing claim(ChunkPlace place, std::size_t /*length*/) const {
+    return {target, place.offset};
+  }
   void on_placed() { ++chunks; }
 };
 

@@ -28,7 +28,7 @@ class Channel {
   [[gnu::flatten]] Request send(Tag tag, const detail::Source& source, Priority priority = Priority::bulk) {
     if (detail::Link* const link = link_.get(); link != nullptr && source.single()) [[likely]] {
       const detail::Piece& piece = source.piece();
-      if (link->try_send(tag.value, {piece.data, piece.size}, priority))
+      if (piece.device() == nullptr && link->try_send(tag.value, {piece.data, piece.size}, priority))
         return {*link_.engine(), tag, piece.size};
     }
     return send_later(tag, source, priority);

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "headrace/channel/gpu/staging.hpp"
 #include "headrace/channel/link.hpp"
 
 // The way in: what a rail delivers is checked here, and passed to the part of the channel that it is for.
@@ -69,6 +70,7 @@ inline bool Link::deliver(Lane& lane, FrameHead head, ConstBytes body) {
   if (bundle_.backlog_bytes() > 256 * transfers + 16 * mib + bundle_.frame_window())
     return violate("requests without reading the replies");
   if (!dispatch(head, body)) return violate("an invalid frame");
+  if ((head.control & device_mark) != 0) offer_ipc(head);
   if (type_of(head) == FrameType::payload) lane.frame_bytes_received += body.size();
   if (type_of(head) == FrameType::write_inline)
     lane.frame_bytes_received += body.size() - sizeof(WindowRange);
@@ -111,7 +113,7 @@ inline bool Link::dispatch(FrameHead head, ConstBytes body) {
       return boost.has_value();
     }
     case FrameType::note: return session_->queue_note(body);
-    default: return false;
+    default: return ipc().on_frame(head, body);
   }
 }
 
@@ -127,14 +129,15 @@ inline void Lane::on_down(Failure why) {
 
 inline bool Lane::on_frame(FrameHead head, ConstBytes body) { return link.on_frame(*this, head, body); }
 
-inline const Segments* Lane::claim(ChunkPlace place, std::size_t length) {
+inline Landing Lane::claim(ChunkPlace place, std::size_t length) {
   Op* const op = length != 0 && !link.fault_ ? link.transfers_.claim(place, length) : nullptr;
   if (op == nullptr) {
     link.violate("a chunk that has no place");
-    return nullptr;
+    return {};
   }
+  if (op->memory.on_device()) return claim_on_device({op, place.offset, length});
   claimed.push({op, place.offset, length});
-  return &op->memory;
+  return {op->memory, place.offset};
 }
 
 inline void Lane::on_placed() {
@@ -142,10 +145,13 @@ inline void Lane::on_placed() {
   chunk_bytes_received += chunk.length;
   link.monitor_->on_chunk_placed(*this, chunk.length);
   link.pacer_.on_received(chunk.length);
-  link.transfers_.placed(*chunk.op, chunk.length);
+  if (!chunk.staged) return link.transfers_.placed(*chunk.op, chunk.length);
+  link.gpu_.guard([&] { inflow->upload(chunk); });
+  on_room();
 }
 
 inline void Lane::on_released() {
+  if (outflow && outflow->on_released(run.released)) on_room();
   ++run.released;
   settle();
 }

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <system_error>
 #include <utility>
 #include <vector>
 
+#include "headrace/channel/gpu/ipc.hpp"
 #include "headrace/channel/protocol/receiver.hpp"
 #include "headrace/channel/protocol/sender.hpp"
 #include "headrace/channel/protocol/windows.hpp"
@@ -112,6 +114,7 @@ class Link {
     stats.bytes_copied = stats.bytes_staged = transfers_.bytes_staged;
     stats.fallbacks = session_ ? session_->fallbacks() : fallbacks_;
     add_rail_stats(bundle_, stats);
+    gpu_.add_to(stats);
     return stats;
   }
 
@@ -121,7 +124,7 @@ class Link {
   /// How long the rails may take to deliver what the peer sent before it went.
   static constexpr Duration drain_time = std::chrono::milliseconds{250};
 
-  Link(Engine& engine, bool dials) : engine_{engine}, transfers_{engine, bundle_, service_, dials} {
+  Link(Engine& engine, bool dials) : engine_{engine}, transfers_{engine, bundle_, gpu_, service_, dials} {
     engine.at_shutdown(eviction_);
   }
 
@@ -154,10 +157,16 @@ class Link {
   bool deliver(Lane& lane, FrameHead head, ConstBytes body);
   bool on_control(Lane& lane, FrameHead head, ConstBytes body);
   bool dispatch(FrameHead head, ConstBytes body);
+  // Device memory: see gpu/staging.hpp.
+  Ipc& ipc();
+  void offer_ipc(FrameHead head);
+  void tend_gpu();
+  void land_uploads();
 
   /// The warm path: sends whatever has been waiting.
   void service() {
     if (!started_ || ended()) return;
+    if (gpu_.in_use()) tend_gpu();
     monitor_->send_due();
     bundle_.send_frames();
     sender_.send_backlog();
@@ -180,7 +189,7 @@ class Link {
   /// The cold path: acts on news of the session and the rails.
   void tend_setup() {
     if (ended()) return;
-    if (fault_) return finish(fault_);
+    if (fault_ || gpu_.fault()) return finish(fault_ ? fault_ : gpu_.fault());
     session_->advance();
     if (session_->started() && !started_) start();
     const auto& farewell = session_->farewell();
@@ -249,10 +258,13 @@ class Link {
   /// Ends the channel and every request on it. The peer is told `why`, or `told` if that is set.
   void finish(Failure why, const Failure& told = {}, bool all_arrived = false) noexcept {
     if (ended()) return;
+    // What has left the rails has arrived, though a GPU has yet to take it.
+    if (gpu_.in_use()) land_uploads();
     session_->say_bye(told ? told : why, transfers_.messages_received);
     why.reason = peer_ + ": " + why.reason + (started_ ? "" : std::string{", while "} + session_->phase());
     // From here on nothing touches any op's memory.
     bundle_.close();
+    ipc_.reset();
     fallbacks_ = session_->fallbacks();
     session_.reset();
     drain_.reset();
@@ -267,6 +279,7 @@ class Link {
     for (Op* const op : transfers_.all()) transfers_.end(*op, code);
     receiver_.stop(code, code);
     receiver_.refuse_announcements();
+    receiver_.end_stall();
     windows_.remove_all();
     delivery_ = all_arrived && !sender_.lost_any() ? no_error() : code;
     waiters_.for_each([&](Op& op) { engine_.end(op, op.kind == Op::Kind::close ? delivery_ : code); });
@@ -289,6 +302,7 @@ class Link {
   Task setup_{Callback<>::to<&Link::tend_setup>(this)};
   Task eviction_{Callback<>::to<&Link::abandon>(this)};
   Bundle bundle_{engine_, service_};
+  GpuLedger gpu_{engine_, setup_};
   Transfers transfers_;
   Sender sender_{engine_, bundle_, transfers_, service_};
   Receiver receiver_{engine_, bundle_, transfers_};
@@ -298,6 +312,7 @@ class Link {
   std::optional<Monitor> monitor_{std::in_place, engine_, bundle_, service_, setup_};
   std::optional<Session> session_;
   std::optional<Timer> drain_{std::in_place, engine_.timers(), Callback<>::to<&Link::on_drain_over>(this)};
+  std::unique_ptr<Ipc> ipc_;
   std::uint64_t controls_received_ = 0;
   std::uint64_t drain_progress_ = 0;
   /// `ready` and `close` requests.

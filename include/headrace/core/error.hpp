@@ -37,6 +37,10 @@ enum class Errc {
   memlock_limit,
   forked,
   invalid_handle,
+  no_gpu,
+  gpu_failure,
+  wrong_memory,
+  bad_tensor,
 };
 
 }  // namespace headrace
@@ -77,6 +81,10 @@ inline const char* describe(Errc code) noexcept {
     case Errc::memlock_limit: return "the limit on locked memory is reached";
     case Errc::forked: return "the object was inherited through fork and is inert";
     case Errc::invalid_handle: return "the object is empty or moved from, or its node is gone";
+    case Errc::no_gpu: return "CUDA cannot be used here";
+    case Errc::gpu_failure: return "a call to the CUDA driver failed";
+    case Errc::wrong_memory: return "the memory is of another kind than the call needs";
+    case Errc::bad_tensor: return "the tensor's type, shape or layout cannot be used";
   }
   return "unknown error";
 }

@@ -42,6 +42,13 @@ struct RdmaOptions {
   std::uint8_t retries = 6;
 };
 
+struct GpuOptions {
+  /// Lets an RDMA NIC reach device memory by itself. Without it, payload is staged through host memory.
+  bool direct_rdma = true;
+  /// Lets a peer on `Shm` copy from this process's device memory, which opens whole allocations to it.
+  bool ipc = true;
+};
+
 struct ScheduleOptions {
   Mode mode = Mode::fastest;
   /// `offload_first`: the share of a core that CPU rails may take at each end. 0 keeps them for failover.
@@ -72,6 +79,7 @@ struct Options {
   TcpOptions tcp{};
   RdmaOptions rdma{};
   ScheduleOptions schedule{};
+  GpuOptions gpu{};
 };
 
 // NOLINTEND(readability-redundant-member-init)

@@ -43,6 +43,25 @@ struct Fallback {
   std::string reason;
 };
 
+/// How payload gets to or from device memory.
+enum class GpuRoute : std::uint8_t {
+  /// An RDMA NIC reaches it, by one of the two kinds of registration.
+  dma_buf,
+  peer_memory,
+  /// The receiver's GPU copies it from the sender's.
+  ipc,
+  /// The GPU copies it through host memory.
+  staged,
+};
+
+struct GpuRouteStats {
+  GpuRoute route = GpuRoute::staged;
+  /// Why it was this route and no faster one.
+  std::string reason;
+  std::uint64_t bytes_sent = 0;
+  std::uint64_t bytes_received = 0;
+};
+
 /// A snapshot of one end of a channel. Byte counts are of payload.
 struct Stats {
   std::string peer;
@@ -58,6 +77,7 @@ struct Stats {
   /// The part of `bytes_copied` that went through a buffer of the library's.
   std::uint64_t bytes_staged = 0;
   std::vector<RailStats> rails;
+  std::vector<GpuRouteStats> gpu_routes;
   std::vector<Fallback> fallbacks;
 };
 

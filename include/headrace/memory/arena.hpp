@@ -32,6 +32,11 @@ class Arena : public Block {
     return available_;
   }
 
+  /// After `lease` has failed: whether room may yet come by itself, from leases that wait for GPU streams.
+  [[nodiscard]] bool may_find_room(std::size_t size) const noexcept {
+    return !fenced_.empty() && size <= capacity() && !forked();
+  }
+
   /// Empty when no free run is long enough.
   BlockRef lease(std::size_t size) {
     if (forked()) return {};
@@ -53,9 +58,10 @@ class Arena : public Block {
  private:
   struct ByAddress;
   struct BySize;
+  struct Fenced;
 
   /// A run of the arena, free or leased. It is free when it is on a list by size.
-  struct Extent : Block, Hook<ByAddress>, Hook<BySize> {
+  struct Extent : Block, Hook<ByAddress>, Hook<BySize>, Hook<Fenced> {
     std::size_t offset = 0;
     std::size_t length = 0;
     BlockRef arena;
@@ -65,6 +71,7 @@ class Arena : public Block {
 
   explicit Arena(BlockRef backing) : backing_{std::move(backing)} {
     region = backing_.get()->region;
+    device = backing_.get()->device;
     dispose = [](Block& self) noexcept { delete &static_cast<Arena&>(self); };
     // Adopted memory may start anywhere.
     const Bytes all = backing_.get()->bytes;
@@ -84,6 +91,7 @@ class Arena : public Block {
   Extent& fresh_extent() {
     Extent& extent = extents_.take();
     extent.region = region;
+    extent.device = device;
     extent.dispose = [](Block& self) noexcept {
       auto& lease = static_cast<Extent&>(self);
       // Taken out first: once pushed, the extent belongs to the leasing thread again.
@@ -136,8 +144,15 @@ class Arena : public Block {
   }
 
   void collect() noexcept {
-    if (returned_.empty()) return;
-    returned_.consume_all([this](Extent* extent) { take_back(*extent); });
+    if (!returned_.empty()) {
+      returned_.consume_all(
+          [this](Extent* extent) { extent->fence ? fenced_.push_back(*extent) : take_back(*extent); });
+    }
+    fenced_.for_each([this](Extent& extent) {
+      if (!extent.fence->passed()) return;
+      extent.Hook<Fenced>::unlink();
+      take_back(extent);
+    });
   }
 
   void take_back(Extent& extent) noexcept {
@@ -159,7 +174,9 @@ class Arena : public Block {
   BlockRef backing_;
   List<Extent, ByAddress> by_address_;
   std::array<List<Extent, BySize>, 64> by_size_;
+  List<Extent, Fenced> fenced_;
   std::uint64_t classes_in_use_ = 0;
+  /// Destroyed before the memory, since their fences wait.
   Recycler<Extent> extents_;
   std::size_t available_ = 0;
   std::size_t leases_ = 0;

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <memory>
 #include <utility>
 
 #include "headrace/core/bytes.hpp"
@@ -14,6 +15,10 @@ struct Block {
   std::atomic<std::size_t> references{0};
   Bytes bytes;
   Region* region = nullptr;
+  /// The region's, here so that the send path need not look there.
+  Device* device = nullptr;
+  /// The memory is not reused or freed before this has passed.
+  std::unique_ptr<Fence> fence;
   /// Runs when the last reference goes.
   void (*dispose)(Block&) noexcept = nullptr;
 };
@@ -47,8 +52,10 @@ class BlockRef {
 inline BlockRef whole_block(std::unique_ptr<Region> region) {
   auto* const block = new Block;
   block->bytes = region->bytes();
+  block->device = region->device();
   block->region = region.release();
   block->dispose = [](Block& self) noexcept {
+    self.fence.reset();
     delete self.region;
     delete &self;
   };
@@ -62,6 +69,8 @@ struct Piece {
   Block* block = nullptr;
 
   [[nodiscard]] Region* region() const noexcept { return block != nullptr ? block->region : nullptr; }
+  /// Null for host memory. No CPU may touch any other.
+  [[nodiscard]] Device* device() const noexcept { return block != nullptr ? block->device : nullptr; }
 };
 
 /// The one door through which the library's classes reach each other's insides.

@@ -17,6 +17,10 @@ class Buffer;
 
 namespace detail {
 
+[[noreturn]] inline void refuse_device_bytes() {
+  throw Error{Errc::wrong_memory, "bytes() is for host memory; use device_data() on CUDA memory"};
+}
+
 /// `Slice` and `ConstSlice`.
 template <class Byte>
 class BasicSlice {
@@ -39,7 +43,20 @@ class BasicSlice {
   BasicSlice(const BasicSlice<Other>& writable) noexcept : inside_{Inside::of(writable)} {}
 
   [[nodiscard]] std::size_t size() const noexcept { return inside_.size; }
-  [[nodiscard]] std::span<Byte> bytes() const noexcept { return {inside_.data, inside_.size}; }
+  [[nodiscard]] Memory memory() const noexcept {
+    return inside_.block != nullptr ? inside_.region()->memory() : Memory::host;
+  }
+
+  /// Throws `Errc::wrong_memory` for device memory.
+  [[nodiscard]] std::span<Byte> bytes() const {
+    if (inside_.device() != nullptr) refuse_device_bytes();
+    return {inside_.data, inside_.size};
+  }
+
+  /// The address on the GPU. Null for host memory.
+  [[nodiscard]] std::conditional_t<read_only, const void*, void*> device_data() const noexcept {
+    return inside_.device() != nullptr ? inside_.data : nullptr;
+  }
 
  private:
   friend Inside;
@@ -61,12 +78,23 @@ class Buffer {
   Buffer() = default;
 
   [[nodiscard]] std::size_t size() const noexcept { return piece().size; }
-  [[nodiscard]] Memory memory() const noexcept {
-    return inside_ ? inside_.get()->region->memory() : Memory::host;
-  }
+  [[nodiscard]] Memory memory() const noexcept { return ConstSlice{*this}.memory(); }
 
-  [[nodiscard]] std::span<std::byte> bytes() noexcept { return {piece().data, size()}; }
-  [[nodiscard]] std::span<const std::byte> bytes() const noexcept { return {piece().data, size()}; }
+  /// Throws `Errc::wrong_memory` for device memory.
+  [[nodiscard]] std::span<std::byte> bytes() { return Slice{*this}.bytes(); }
+  [[nodiscard]] std::span<const std::byte> bytes() const { return ConstSlice{*this}.bytes(); }
+
+  /// The address on the GPU. Null for host memory.
+  [[nodiscard]] void* device_data() noexcept { return Slice{*this}.device_data(); }
+  [[nodiscard]] const void* device_data() const noexcept { return ConstSlice{*this}.device_data(); }
+
+  /// Gives the buffer up, but keeps its memory from reuse until the work now in the CUDA stream has ended.
+  /// For a lease it returns at once; freeing any other buffer waits. If it throws, the buffer is kept.
+  void release_after(CUstream_st* stream) {
+    if (detail::Block* const block = inside_.get())
+      detail::require_device_runtime().record(block->fence, stream, block->device);
+    inside_ = {};
+  }
 
   /// Throws `Errc::out_of_range` unless the range lies within the buffer.
   [[nodiscard]] Slice slice(std::size_t offset, std::size_t length) {

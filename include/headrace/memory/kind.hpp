@@ -10,24 +10,33 @@ class Memory {
  public:
   /// Ordinary memory.
   static const Memory host;
-  /// Locked in RAM. It counts against `ulimit -l`.
+  /// Locked in RAM, and registered with CUDA if the process uses that. It counts against `ulimit -l`.
   static const Memory pinned;
+  /// On a GPU. Some file of the program must include <headrace/cuda.hpp>.
+  [[nodiscard]] static constexpr Memory cuda(int device = 0) noexcept {
+    return {Kind::cuda, std::nullopt, device};
+  }
 
-  /// The same kind, bound to one NUMA node.
-  [[nodiscard]] constexpr Memory on_numa_node(int node) const noexcept { return {kind_, node}; }
+  /// The same kind of host memory, bound to one NUMA node.
+  [[nodiscard]] constexpr Memory on_numa_node(int node) const noexcept { return {kind_, node, device_}; }
 
   [[nodiscard]] constexpr bool is_pinned() const noexcept { return kind_ == Kind::pinned; }
   [[nodiscard]] constexpr std::optional<int> numa_node() const noexcept { return numa_node_; }
+  [[nodiscard]] constexpr std::optional<int> cuda_device() const noexcept {
+    return kind_ == Kind::cuda ? std::optional{device_} : std::nullopt;
+  }
 
   friend constexpr bool operator==(const Memory&, const Memory&) noexcept = default;
 
  private:
-  enum class Kind : std::uint8_t { host, pinned };
+  enum class Kind : std::uint8_t { host, pinned, cuda };
 
-  constexpr Memory(Kind kind, std::optional<int> numa_node) noexcept : kind_{kind}, numa_node_{numa_node} {}
+  constexpr Memory(Kind kind, std::optional<int> numa_node, int device = 0) noexcept
+      : kind_{kind}, numa_node_{numa_node}, device_{device} {}
 
   Kind kind_;
   std::optional<int> numa_node_;
+  int device_;
 };
 
 inline constexpr Memory Memory::host{Kind::host, std::nullopt};

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <optional>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "headrace/core/error.hpp"
@@ -29,9 +31,13 @@ class Pool {
     return detail::Inside::make<Buffer>(std::move(lease));
   }
 
-  /// The same, but throws `Errc::pool_exhausted`, or `Errc::short_buffer` for more than the capacity.
+  /// The same, but it waits for the leases that `release_after` holds. Throws `Errc::pool_exhausted`, or
+  /// `Errc::short_buffer` for more than the capacity.
   [[nodiscard]] Buffer acquire(std::size_t size) {
-    if (std::optional<Buffer> lease = try_acquire(size)) return std::move(*lease);
+    for (;; std::this_thread::sleep_for(std::chrono::microseconds{20})) {
+      if (std::optional<Buffer> lease = try_acquire(size)) return std::move(*lease);
+      if (!inside_ || !arena().may_find_room(size)) break;
+    }
     if (!inside_ || arena().forked()) throw Error{inside_ ? Errc::forked : Errc::invalid_handle};
     const std::string text =
         "cannot lease " + detail::format_size(size) + " from a pool of " + detail::format_size(capacity());

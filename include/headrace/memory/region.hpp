@@ -8,12 +8,14 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
+#include "headrace/memory/device.hpp"
 #include "headrace/memory/kind.hpp"
 #include "headrace/memory/mapping.hpp"
 #include "headrace/memory/pinning.hpp"
@@ -33,6 +35,8 @@ class Region {
 
   /// With `shareable`, it is backed by a sealed memfd if one can be spared.
   static std::unique_ptr<Region> allocate(std::size_t size, Memory memory, bool shareable) {
+    if (const auto device = gpu_of(memory))
+      return on_device(memory, require_device_runtime().allocate(*device, size));
     // A memfd of any size can be made, and would only get the process killed when touched.
     struct sysinfo machine{};
     if (::sysinfo(&machine) == 0 && size / machine.mem_unit > machine.totalram + machine.totalswap) {
@@ -55,6 +59,9 @@ class Region {
   }
 
   static std::unique_ptr<Region> adopt(Bytes bytes, Memory memory) {
+    if (const auto device = gpu_of(memory))
+      return on_device(memory, require_device_runtime().adopt(*device, bytes));
+    if (device_runtime != nullptr && !bytes.empty()) device_runtime->require_host(bytes);
     std::unique_ptr<Region> region{new Region{memory}};
     region->unshared_because_ = "it is adopted memory";
     if (!bytes.empty()) region->settle(bytes);
@@ -76,10 +83,17 @@ class Region {
   [[nodiscard]] std::uint64_t id() const noexcept { return id_; }
   [[nodiscard]] Bytes bytes() const noexcept { return bytes_; }
   [[nodiscard]] Memory memory() const noexcept { return memory_; }
+  /// Null for host memory.
+  [[nodiscard]] Device* device() const noexcept { return device_.get(); }
+  /// Keeps device memory that the library allocated, past the region if need be.
+  [[nodiscard]] const Hold& allocation() const noexcept { return allocation_; }
   [[nodiscard]] bool shared() const noexcept { return file_ && !birth_.forked(); }
   /// The memfd that holds the region from offset 0, if it is `shared`.
   [[nodiscard]] const Fd& file() const noexcept { return file_; }
   [[nodiscard]] const char* unshared_because() const noexcept { return unshared_because_; }
+
+  /// Lets go of `owner` last of all.
+  void keep(Hold owner) noexcept { owner_ = std::move(owner); }
 
   void watch(std::weak_ptr<RegionWatcher> watcher) {
     const std::lock_guard lock{mutex_};
@@ -91,6 +105,20 @@ class Region {
   explicit Region(Memory memory) : memory_{memory} {
     static std::atomic<std::uint64_t> count{0};
     id_ = count.fetch_add(1, std::memory_order_relaxed) + 1;
+  }
+
+  static std::optional<int> gpu_of(Memory memory) {
+    if (memory.cuda_device() && memory.numa_node())
+      throw Error{Errc::wrong_memory, "CUDA memory cannot be bound to a NUMA node"};
+    return memory.cuda_device();
+  }
+
+  static std::unique_ptr<Region> on_device(Memory memory, DeviceMemory found) {
+    std::unique_ptr<Region> region{new Region{memory}};
+    region->bytes_ = found.bytes;
+    region->device_ = std::move(found.device);
+    region->allocation_ = std::move(found.owner);
+    return region;
   }
 
   static std::atomic<std::size_t>& files_held() noexcept {
@@ -113,7 +141,9 @@ class Region {
   void settle(Bytes bytes) {
     bytes_ = bytes;
     if (const auto node = memory_.numa_node()) bind_to_numa_node(bytes, *node);
-    if (memory_.is_pinned()) lock_.lock(bytes);
+    if (!memory_.is_pinned()) return;
+    lock_.lock(bytes);
+    if (device_runtime != nullptr) device_pin_ = device_runtime->pin(bytes);
   }
 
   std::uint64_t id_;
@@ -121,9 +151,13 @@ class Region {
   Bytes bytes_;
   const char* unshared_because_ = "";
   Birth birth_;
+  Hold owner_;
+  std::shared_ptr<Device> device_;
+  Hold allocation_;
   Mapping mapping_;
   Fd file_;
   PageLock lock_;
+  Hold device_pin_;
   std::mutex mutex_;
   std::vector<std::weak_ptr<RegionWatcher>> watchers_;
 };

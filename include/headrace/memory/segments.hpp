@@ -15,10 +15,13 @@ namespace headrace::detail {
 class Segments {
  public:
   [[nodiscard]] std::uint64_t size() const noexcept { return size_; }
+  /// Whether any of it is device memory, which `scatter` and `gather` cannot reach.
+  [[nodiscard]] bool on_device() const noexcept { return on_device_; }
 
   void assign(const Piece& piece) noexcept {
     first_ = {piece.data, piece.size, BlockRef{piece.block}};
     size_ = piece.size;
+    on_device_ = piece.device() != nullptr;
   }
 
   void append(const Piece& piece) {
@@ -26,12 +29,14 @@ class Segments {
     if (piece.size == 0) return;
     rest_.push_back({piece.data, size_ + piece.size, BlockRef{piece.block}});
     size_ += piece.size;
+    on_device_ |= piece.device() != nullptr;
   }
 
   void clear() noexcept {
     first_ = {};
     rest_.clear();
     size_ = 0;
+    on_device_ = false;
   }
 
   /// The contiguous run that starts at `offset`, of at most `limit` bytes. `offset` is below `size()`.
@@ -45,6 +50,17 @@ class Segments {
       start = found == rest_.begin() ? first_.end : (found - 1)->end;
     }
     return {segment->data + (offset - start), std::min(segment->end - offset, limit), segment->block.get()};
+  }
+
+  /// Whether `test` holds for each run of the range. It stops at the first for which it does not.
+  template <class Test>
+  bool all_of(std::uint64_t offset, std::uint64_t length, Test test) const {
+    for (const std::uint64_t end = offset + length; offset < end;) {
+      const Piece piece = at(offset, end - offset);
+      if (!test(piece)) return false;
+      offset += piece.size;
+    }
+    return true;
   }
 
   /// Fills the memory at `offset` from `source`, which fits.
@@ -77,6 +93,7 @@ class Segments {
   Segment first_;
   std::vector<Segment> rest_;
   std::uint64_t size_ = 0;
+  bool on_device_ = false;
 };
 
 }  // namespace headrace::detail

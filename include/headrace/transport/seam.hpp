@@ -15,6 +15,7 @@
 #include "headrace/core/options.hpp"
 #include "headrace/core/poller.hpp"
 #include "headrace/core/random.hpp"
+#include "headrace/core/size.hpp"
 #include "headrace/core/stats.hpp"
 #include "headrace/memory/segments.hpp"
 
@@ -33,6 +34,37 @@ struct FrameHead {
 struct ChunkPlace {
   std::uint64_t transfer = 0;
   std::uint64_t offset = 0;
+};
+
+/// Where a claimed chunk's payload goes, addressed from the chunk's start. It is host memory, unless the
+/// rail has said that it reaches that device memory.
+class Landing {
+ public:
+  Landing() = default;
+  Landing(const Segments& memory, std::uint64_t offset) noexcept : memory_{&memory}, offset_{offset} {}
+
+  explicit operator bool() const noexcept { return memory_ != nullptr; }
+
+  /// The contiguous run that starts at `offset`, of at most `limit` bytes.
+  [[nodiscard]] Piece at(std::uint64_t offset, std::uint64_t limit) const noexcept {
+    return memory_->at(offset_ + offset, limit);
+  }
+
+  void fill(ConstBytes payload) const noexcept { memory_->scatter(payload, offset_); }
+
+ private:
+  const Segments* memory_ = nullptr;
+  std::uint64_t offset_ = 0;
+};
+
+/// No rail takes more than this as one chunk.
+inline constexpr std::size_t max_chunk = 1 * mib;
+
+/// Whether a rail can move a piece of device memory by itself.
+struct Reach {
+  GpuRoute route = GpuRoute::staged;
+  /// Valid while the piece's memory and the rail are.
+  std::string_view reason;
 };
 
 /// A frame's body may pass the eager limit by this much, for the channel's own fields.
@@ -89,8 +121,8 @@ concept Sink = requires(S sink, FrameHead head, ConstBytes body, ChunkPlace plac
   sink.on_down(Failure{});
   // False leaves the frame, and all behind it, for the next poll.
   { sink.on_frame(head, body) } -> std::same_as<bool>;
-  // The memory that a chunk's offset refers to, valid until it is placed. Null: stop delivering.
-  { sink.claim(place, size) } -> std::same_as<const Segments*>;
+  // Valid until the chunk is placed. Empty leaves the chunk, and all behind it, for the next poll.
+  { sink.claim(place, size) } -> std::same_as<Landing>;
   // The oldest claimed chunk is in place.
   sink.on_placed();
   // The oldest posted chunk's source will not be read again.
@@ -103,7 +135,8 @@ concept Sink = requires(S sink, FrameHead head, ConstBytes body, ChunkPlace plac
 };
 
 /// One connection. Its destructor closes and drains it: afterwards nothing writes a claimed destination,
-/// and nothing read from a posted source is delivered.
+/// and nothing read from a posted source is delivered. It never sees device memory, unless it has a
+/// `Reach reach(const Piece&, bool as_source)` that gives a route for that piece.
 template <class R>
 concept Rail = requires(R rail, FrameHead head, ConstBytes body, ChunkPlace place, Piece source) {
   // False is back-pressure.

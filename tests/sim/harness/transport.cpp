@@ -160,11 +160,11 @@ bool Rail::receive(const Packet& packet) {
 
 bool Rail::place(const Packet& packet) {
   if (packet.at == 0) {
-    const hr::detail::Segments* const memory = sink_.claim(packet.place, packet.length);
-    down_ = memory == nullptr;
+    const hr::detail::Landing memory = sink_.claim(packet.place, packet.length);
+    down_ = !memory;
     if (down_) return false;
     for (std::size_t done = 0; done < packet.length; done += claimed_.back().size)
-      claimed_.push_back(memory->at(packet.place.offset + done, packet.length - done));
+      claimed_.push_back(memory.at(done, packet.length - done));
   }
   if (network_.moves_payload && !(flawed(Flaw::lost_bytes) && packet.at != 0)) {
     hr::detail::Segments destination;

@@ -18,6 +18,7 @@ class AnyRail {
   virtual ~AnyRail() = default;
   virtual bool post(FrameHead head, ConstBytes body) = 0;
   virtual std::size_t post(ChunkPlace place, Piece source) = 0;
+  virtual Reach reach(const Piece& on_device, bool as_source) = 0;
   virtual void adopt(Fd socket) = 0;
   /// What it has yet to send is of no use, so its destructor need not try to deliver it.
   virtual void abandon() noexcept = 0;
@@ -43,6 +44,14 @@ class RailOf final : public AnyRail {
   [[gnu::flatten]] bool post(FrameHead head, ConstBytes body) override { return rail_->post(head, body); }
   std::size_t post(ChunkPlace place, Piece source) override { return rail_->post(place, source); }
   [[nodiscard]] RailReport report() const override { return rail_->report(); }
+
+  Reach reach([[maybe_unused]] const Piece& on_device, [[maybe_unused]] bool as_source) override {
+    if constexpr (requires { rail_->reach(on_device, as_source); }) {
+      return rail_->reach(on_device, as_source);
+    } else {
+      return {GpuRoute::staged, "the rail is a CPU path, which moves only host memory"};
+    }
+  }
 
   void adopt([[maybe_unused]] Fd socket) override {
     if constexpr (requires { rail_->adopt(Fd{}); }) rail_->adopt(std::move(socket));

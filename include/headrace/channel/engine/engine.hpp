@@ -89,6 +89,8 @@ class Engine {
     op.stage = Op::Stage::waiting;
     op.awaits_done = false;
     op.priority = Priority::bulk;
+    op.ipc = Op::Ipc::none;
+    op.needs_flush = false;
     op.link = link;
     op.tag = op.size = op.id = op.started = op.finished = 0;
     return op;

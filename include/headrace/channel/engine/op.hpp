@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <system_error>
 
@@ -31,11 +32,17 @@ struct Op : Hook<Queued>, Hook<Tracked> {
     ended,
   };
 
+  /// How far a copy from GPU to GPU has got.
+  enum class Ipc : std::uint8_t { none, offered, copying, copied };
+
   Kind kind = Kind::send;
   Stage stage = Stage::ended;
   /// It ends only once the peer says `done`.
   bool awaits_done = false;
   Priority priority = Priority::bulk;
+  Ipc ipc = Ipc::none;
+  /// A NIC has been told to write to its device memory.
+  bool needs_flush = false;
   Link* link = nullptr;
   std::error_code error;
   /// What a receive accepts; and, once known, the message's tag.
@@ -62,6 +69,15 @@ struct Op : Hook<Queued>, Hook<Tracked> {
   [[nodiscard]] bool receives() const noexcept {
     return kind == Kind::recv || kind == Kind::read || kind == Kind::serve_write;
   }
+};
+
+/// A part of an op's payload.
+struct Chunk {
+  Op* op = nullptr;
+  std::uint64_t offset = 0;
+  std::size_t length = 0;
+  /// It lands in a staging slot, and goes on to a GPU from there.
+  bool staged = false;
 };
 
 }  // namespace headrace::detail

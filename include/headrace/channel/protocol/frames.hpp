@@ -46,6 +46,19 @@ enum class FrameType : std::uint8_t {
   /// The body is a set-up note about a rail, and its text.
   note,
 
+  /// transfer; the body is an `IpcOffer`: in place of chunks, copy from this device memory.
+  ipc_offer,
+  /// transfer; the body is the reason. Send chunks after all.
+  ipc_refused,
+  /// transfer: the copy has ended.
+  ipc_copied,
+  /// transfer: the source still stood when the copy ended, so the copy counts.
+  ipc_confirmed,
+  /// region: close its mapping.
+  ipc_forget,
+  /// region: its mapping is closed, and it may be freed.
+  ipc_forgotten,
+
   // These two are about the rail that they come on, and are never numbered.
 
   /// The bytes that the rail has delivered; the body is an `Acknowledgement`. In place of a number, the
@@ -73,6 +86,13 @@ struct WindowRange {
 };
 static_assert(sizeof(WindowRange) <= frame_slack);
 
+struct IpcOffer {
+  IpcHandle handle;
+  std::uint64_t offset;
+  /// The mapping may be kept under this number. Zero: close it before the answer.
+  std::uint64_t region;
+};
+
 /// The longest body of a `payload` frame.
 inline constexpr std::size_t max_short_payload = 64;
 
@@ -86,6 +106,13 @@ constexpr FrameHead with_sequence(FrameHead head, std::uint32_t sequence) noexce
 
 /// On a `read`, whose payload the other end sends.
 inline constexpr std::uint64_t urgent_mark = 1U << 16;
+
+/// On a `grant` or a `read`: the destination is device memory.
+inline constexpr std::uint64_t device_mark = 1U << 17;
+
+inline FrameHead marked_for(const Segments& destination, FrameHead head) noexcept {
+  return {destination.on_device() ? head.control | device_mark : head.control, head.word};
+}
 
 constexpr std::uint32_t sequence_of(FrameHead head) noexcept {
   return static_cast<std::uint32_t>(head.control >> 32);

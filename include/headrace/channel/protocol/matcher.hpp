@@ -107,7 +107,8 @@ class Matcher {
   /// An empty bucket goes, unless it is the recent one.
   void tidy(std::uint64_t tag) noexcept {
     Bucket* const bucket = find(tag);
-    if (bucket == recent_ || !bucket->receives.empty() || !bucket->arrivals.empty()) return;
+    if (bucket == nullptr || bucket == recent_ || !bucket->receives.empty() || !bucket->arrivals.empty())
+      return;
     buckets_.erase(tag);
     spare_.give_back(*bucket);
   }

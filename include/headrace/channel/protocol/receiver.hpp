@@ -1,8 +1,11 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
+#include <optional>
 #include <system_error>
+#include <vector>
 
 #include "headrace/channel/protocol/matcher.hpp"
 #include "headrace/channel/protocol/transfers.hpp"
@@ -28,6 +31,9 @@ class Receiver {
 
   void submit(Op& op) {
     op.sequence = ++receives_seen_;
+    if (!stalled_.empty()) [[unlikely]] {
+      return stalled_.push_back(op);
+    }
     if (!take_arrival(op)) matcher_.add(op);
   }
 
@@ -42,6 +48,13 @@ class Receiver {
   void stop(std::error_code now, std::error_code later) {
     stopped_ = later;
     matcher_.drain_receives([&](Op& op) { end_waiting(op, now); });
+    if (now == Errc::cancelled) stalled_.for_each([&](Op& op) { engine_.end(op, now); });
+  }
+
+  /// The channel has ended, so no receive can wait any longer for room in its pool.
+  void end_stall() {
+    retry_.reset();
+    resume();
   }
 
   /// No announced message will be granted, now or later.
@@ -98,7 +111,9 @@ class Receiver {
     op->tag = op->size = 0;
     if (op->pool) op->memory.clear();
     op->lease = {};
-    if (!take_arrival(*op)) matcher_.restore(*op);
+    const bool stalled = !stalled_.empty();
+    if (stalled || !take_arrival(*op)) matcher_.restore(*op);
+    if (!stalled_.empty()) stall_all();
     return true;
   }
 
@@ -110,7 +125,10 @@ class Receiver {
       if (stopped_) engine_.end(op, stopped_);
       return op.ended();
     }
-    if (!make_room(op, arrival->tag, arrival->size)) return true;
+    if (!make_room(op, arrival->tag, arrival->size)) {
+      if (!op.ended()) stalled_.push_front(op);
+      return true;
+    }
     arrival->transfer == 0 ? deliver(op, arrival->payload(), arrival->number)
                            : grant(op, arrival->transfer, arrival->number);
     discard(*arrival);
@@ -122,10 +140,35 @@ class Receiver {
     while (Op* const op = matcher_.receive_for(tag)) {
       matcher_.remove(*op);
       if (make_room(*op, tag, size)) return op;
+      if (op->ended()) continue;
+      matcher_.restore(*op);
+      stall_all();
     }
     return nullptr;
   }
 
+  /// Takes every waiting receive out of the matcher, to be posted again in the same order.
+  [[gnu::noinline]] void stall_all() {
+    const auto take = [&](Op& op) {
+      matcher_.remove(op);
+      in_order_.push_back(&op);
+    };
+    matcher_.drain_receives(take);
+    stalled_.for_each(take);
+    std::sort(in_order_.begin(), in_order_.end(),
+              [](const Op* left, const Op* right) { return left->sequence < right->sequence; });
+    for (Op* const op : in_order_) stalled_.push_back(*op);
+    in_order_.clear();
+  }
+
+  void resume() {
+    while (Op* const op = stalled_.pop_front()) {
+      if (!take_arrival(*op)) matcher_.add(*op);
+      if (stalled_.front() == op) return;
+    }
+  }
+
+  /// False with the op still running: its pool waits for a GPU stream.
   bool make_room(Op& op, std::uint64_t tag, std::uint64_t size) {
     op.tag = tag;
     op.size = size;
@@ -144,13 +187,16 @@ class Receiver {
       op.memory.assign({op.lease.get()->bytes.data(), op.size, op.lease.get()});
       return true;
     }
-    engine_.end(op, op.size > arena.capacity() ? Errc::short_buffer : Errc::pool_exhausted);
+    if (retry_ && arena.may_find_room(op.size)) {
+      retry_->set_in(std::chrono::microseconds{50});
+    } else {
+      engine_.end(op, op.size > arena.capacity() ? Errc::short_buffer : Errc::pool_exhausted);
+    }
     return false;
   }
 
   void deliver(Op& op, ConstBytes payload, std::uint64_t number) {
-    op.memory.scatter(payload);
-    engine_.end(op, no_error());
+    engine_.end(op, transfers_.copy_in(op.memory, payload) ? no_error() : make_error_code(Errc::gpu_failure));
     last_matched_ = std::max(last_matched_, number);
     // Credit goes back in batches.
     owed_ += footprint(payload.size());
@@ -166,7 +212,7 @@ class Receiver {
     op.message = number;
     last_matched_ = std::max(last_matched_, number);
     transfers_.add(op, id, Op::Stage::moving);
-    bundle_.post(frame_head(FrameType::grant, id));
+    bundle_.post(marked_for(op.memory, frame_head(FrameType::grant, id)));
   }
 
   [[gnu::noinline]] Arrival& hold(std::uint64_t tag, std::uint64_t size, std::uint64_t transfer) {
@@ -200,6 +246,10 @@ class Receiver {
   IdMap<Arrival> announced_;
   std::error_code stopped_;
   bool refuses_announcements_ = false;
+  /// A receive whose pool waits for a GPU stream, and all later ones, which must not overtake it.
+  List<Op, Queued> stalled_;
+  std::vector<Op*> in_order_;
+  std::optional<Timer> retry_{std::in_place, engine_.timers(), Callback<>::to<&Receiver::resume>(this)};
 };
 
 }  // namespace headrace::detail

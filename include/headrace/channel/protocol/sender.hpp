@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <system_error>
 #include <utility>
 
@@ -154,23 +155,26 @@ class Sender {
     return true;
   }
 
-  /// The op's payload as one run, behind `prefix`.
-  ConstBytes flatten(const Op& op, ConstBytes prefix) {
+  /// The op's payload as one run of host memory, behind `prefix`. Nothing if a GPU has failed.
+  std::optional<ConstBytes> flatten(const Op& op, ConstBytes prefix) {
     if (op.size == 0) return prefix;
-    if (const Piece first = op.memory.at(0, op.size); prefix.empty() && first.size == op.size)
-      return {first.data, op.size};
+    if (const Piece first = op.memory.at(0, op.size);
+        prefix.empty() && first.size == op.size && !op.memory.on_device())
+      return ConstBytes{first.data, op.size};
     std::byte* const run = scratch_.reserve(prefix.size() + op.size);
     copy_bytes(run, prefix.data(), prefix.size());
-    op.memory.gather(run + prefix.size());
+    if (!transfers_.copy_out(op.memory, run + prefix.size())) return std::nullopt;
     transfers_.bytes_staged += op.size;
-    return {run, prefix.size() + op.size};
+    return ConstBytes{run, prefix.size() + op.size};
   }
 
   /// False when the op must wait, and all behind it too.
   bool send_first_frame(Op& op) {
     if (op.priority == Priority::urgent) bundle_.note_urgent();
     if (op.kind == Op::Kind::send && is_eager(op.size)) {
-      if (!send_eagerly(op.tag, flatten(op, {}), op.priority)) return false;
+      const auto body = flatten(op, {});
+      if (!body || !send_eagerly(op.tag, *body, op.priority)) return false;
+      transfers_.count_framed(op);
       engine_.end(op, no_error());
       return true;
     }
@@ -199,14 +203,15 @@ class Sender {
     const WindowRange range{op.window, op.window_offset, op.size};
     const auto head = [&](FrameType type) { return frame_head(type, transfers_.next_id()); };
     if (op.kind == Op::Kind::read) {
-      FrameHead read = head(FrameType::read);
+      FrameHead read = marked_for(op.memory, head(FrameType::read));
       if (op.priority == Priority::urgent) read.control |= urgent_mark;
       if (!bundle_.try_post(read, bytes_of(range))) return false;
       launched(op, Op::Stage::moving, false);
     } else if (op.size <= bundle_.eager_limit()) {
-      if (!bundle_.try_post(head(FrameType::write_inline), flatten(op, bytes_of(range)), op.size,
-                            op.priority))
+      const auto body = flatten(op, bytes_of(range));
+      if (!body || !bundle_.try_post(head(FrameType::write_inline), *body, op.size, op.priority))
         return false;
+      transfers_.count_framed(op);
       launched(op, Op::Stage::moving, true);
     } else {
       if (!bundle_.try_post(head(FrameType::write), bytes_of(range))) return false;

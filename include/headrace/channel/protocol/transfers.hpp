@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "headrace/channel/engine/engine.hpp"
+#include "headrace/channel/gpu/ledger.hpp"
 #include "headrace/channel/protocol/frames.hpp"
 #include "headrace/channel/rails/bundle.hpp"
 #include "headrace/core/id_map.hpp"
@@ -17,8 +18,8 @@ namespace headrace::detail {
 /// never reused; the dialling end gives odd ones and the accepting end even ones.
 class Transfers {
  public:
-  Transfers(Engine& engine, Bundle& bundle, Task& service, bool dials) noexcept
-      : engine_{engine}, bundle_{bundle}, service_{service}, next_id_{dials ? 1U : 2U} {}
+  Transfers(Engine& engine, Bundle& bundle, GpuLedger& gpu, Task& service, bool dials) noexcept
+      : engine_{engine}, bundle_{bundle}, gpu_{gpu}, service_{service}, next_id_{dials ? 1U : 2U} {}
 
   /// Whole messages that have left, and that have arrived.
   std::uint64_t messages_sent = 0;
@@ -72,13 +73,35 @@ class Transfers {
     engine_.end(op, error);
   }
 
+  // Payload that goes in a frame. If a GPU fails, these give false, and the channel is about to end.
+
+  bool copy_in(const Segments& to, ConstBytes from) {
+    if (to.on_device()) [[unlikely]] {
+      return gpu_.scatter(to, from);
+    }
+    to.scatter(from);
+    return true;
+  }
+
+  bool copy_out(const Segments& from, std::byte* to) {
+    if (from.on_device()) return gpu_.gather(from, to);
+    from.gather(to);
+    return true;
+  }
+
+  /// What `copy_out` gave has gone.
+  void count_framed(const Op& op) {
+    if (op.memory.on_device()) gpu_.count_short(op.memory, op.size, true);
+  }
+
   /// Starts the payload of a granted send or write, or of a read that is being served.
   void push(Op& op) {
     op.stage = Op::Stage::moving;
     if (op.size > max_short_payload) return bundle_.push(op);
     std::array<std::byte, max_short_payload> bytes;
-    op.memory.gather(bytes.data());
+    if (!copy_out(op.memory, bytes.data())) return;
     bundle_.post(frame_head(FrameType::payload, op.id), {bytes.data(), op.size}, op.size);
+    count_framed(op);
     op.started = op.size;
     sent(op, op.size);
   }
@@ -103,7 +126,7 @@ class Transfers {
 
   void placed(Op& op, std::size_t length) {
     op.finished += length;
-    if (op.finished != op.size) return;
+    if (op.finished != op.size || (op.needs_flush && !gpu_.flush(op.memory, op.size))) return;
     if (op.kind == Op::Kind::recv) ++messages_received;
     if (op.kind == Op::Kind::serve_write) bundle_.post(frame_head(FrameType::done, op.id));
     end(op, no_error());
@@ -114,8 +137,7 @@ class Transfers {
     const Op* const known = find(id);
     Op* const op = known != nullptr && known->size == body.size() ? claim({id, 0}, body.size()) : nullptr;
     if (op == nullptr) return false;
-    op->memory.scatter(body);
-    placed(*op, body.size());
+    if (copy_in(op->memory, body)) placed(*op, body.size());
     return true;
   }
 
@@ -130,6 +152,7 @@ class Transfers {
 
   Engine& engine_;
   Bundle& bundle_;
+  GpuLedger& gpu_;
   Task& service_;
   IdMap<Op> ops_;
   std::uint64_t next_id_;

@@ -61,8 +61,9 @@ class Windows {
     }
     const Piece piece{exposure->piece.data + range.offset, range.size, exposure->piece.block};
     if (type == FrameType::write_inline) {
-      copy_bytes(piece.data, payload.data(), payload.size());
-      bundle_.post(frame_head(FrameType::done, id));
+      Segments target;
+      target.assign(piece);
+      if (transfers_.copy_in(target, payload)) bundle_.post(frame_head(FrameType::done, id));
       return true;
     }
     Op& op = engine_.new_op(type == FrameType::read ? Op::Kind::serve_read : Op::Kind::serve_write, &link_);
@@ -71,7 +72,8 @@ class Windows {
     if ((head.control & urgent_mark) != 0) op.priority = Priority::urgent;
     exposure->users.push_back(op);
     transfers_.add(op, id, Op::Stage::moving);
-    type == FrameType::read ? transfers_.push(op) : bundle_.post(frame_head(FrameType::grant, id));
+    type == FrameType::read ? transfers_.push(op)
+                            : bundle_.post(marked_for(op.memory, frame_head(FrameType::grant, id)));
     return true;
   }
 

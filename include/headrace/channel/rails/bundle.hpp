@@ -34,6 +34,9 @@ class Bundle {
   [[nodiscard]] const Scheduler& scheduler() const noexcept { return scheduler_; }
   [[nodiscard]] bool striped() const noexcept { return striped_; }
   [[nodiscard]] bool scheduled() const noexcept { return scheduled_; }
+  [[nodiscard]] bool limited() const noexcept { return limit_.rate() > 0; }
+  /// Null unless the channel is open.
+  [[nodiscard]] Lane* lead() const noexcept { return lead_; }
   [[nodiscard]] std::size_t eager_limit() const noexcept { return eager_limit_; }
   [[nodiscard]] std::size_t backlog_bytes() const noexcept { return log_.size(); }
   /// The most that `try_post` has ever let the backlog hold.
@@ -74,7 +77,11 @@ class Bundle {
   void close() noexcept {
     lead_ = nullptr;
     wake_.reset();
-    for (const auto& lane : lanes_) lane->close();
+    for (const auto& lane : lanes_) {
+      lane->close();
+      lane->outflow.reset();
+      lane->inflow.reset();
+    }
     log_ = {};
     dispatcher_.clear();
   }
@@ -193,6 +200,10 @@ class Bundle {
       const Chunk chunk = lane.claimed.pop();
       chunk.op->started -= chunk.length;
     }
+    if (lane.inflow) lane.inflow->drop_unfilled();
+    // These never reached the rail, so they need not wait for the peer's word.
+    if (lane.outflow) lane.outflow->take_unposted([&](const Chunk& chunk) { dispatcher_.resend(chunk); });
+    lane.outflow.reset();
     on_lanes_changed();
   }
 

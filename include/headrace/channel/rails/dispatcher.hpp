@@ -43,7 +43,7 @@ class Dispatcher {
     while (!resends_.empty()) {
       Chunk& chunk = resends_.front();
       const std::size_t sent = pass.send(chunk.length, [&](Lane& lane, std::size_t length) {
-        return post(lane, *chunk.op, chunk.offset, length);
+        return lane.post(*chunk.op, chunk.offset, length);
       });
       if (sent == 0) break;
       chunk.offset += sent;
@@ -101,15 +101,8 @@ class Dispatcher {
     return true;
   }
 
-  static std::size_t post(Lane& lane, Op& op, std::uint64_t offset, std::uint64_t limit) {
-    const std::size_t length = lane.rail->post(ChunkPlace{op.id, offset}, op.memory.at(offset, limit));
-    if (length != 0) lane.posted.push({&op, offset, length});
-    lane.run.chunk_bytes_posted += length;
-    return length;
-  }
-
   static std::size_t post_next(Lane& lane, Op& op, std::uint64_t limit) {
-    const std::size_t length = post(lane, op, op.started, limit);
+    const std::size_t length = lane.post(op, op.started, limit);
     op.started += length;
     if (op.started == op.size) op.Hook<Queued>::unlink();
     return length;

@@ -10,19 +10,14 @@
 
 #include "headrace/channel/engine/any_driver.hpp"
 #include "headrace/channel/engine/op.hpp"
+#include "headrace/channel/gpu/inflow.hpp"
+#include "headrace/channel/gpu/outflow.hpp"
 #include "headrace/core/fifo.hpp"
 #include "headrace/schedule/backoff.hpp"
 #include "headrace/schedule/rail.hpp"
 #include "headrace/schedule/silence.hpp"
 
 namespace headrace::detail {
-
-/// A part of an op's payload.
-struct Chunk {
-  Op* op = nullptr;
-  std::uint64_t offset = 0;
-  std::size_t length = 0;
-};
 
 /// One transport to one address of the peer: the channel's side of the rail that serves them now, and of
 /// each that replaces it. It is the sink that the rail delivers into; the sink's calls are defined in
@@ -75,7 +70,7 @@ class Lane {
   void on_up();
   void on_down(Failure why);
   bool on_frame(FrameHead head, ConstBytes body);
-  const Segments* claim(ChunkPlace place, std::size_t length);
+  Landing claim(ChunkPlace place, std::size_t length);
   void on_placed();
   void on_released();
   void on_room();
@@ -83,6 +78,23 @@ class Lane {
   [[nodiscard]] bool expects_more() noexcept;
   /// Passes on the posted chunks that are over and done with.
   void settle();
+
+  /// Takes a prefix of the range as a chunk, and gives its length. Zero is back-pressure.
+  std::size_t post(Op& op, std::uint64_t offset, std::uint64_t limit) {
+    const Piece source = op.memory.at(offset, limit);
+    const std::size_t length = source.device() != nullptr
+                                   ? post_from_device({&op, offset, source.size}, source)
+                                   : hand_over(op, offset, source);
+    run.chunk_bytes_posted += length;
+    return length;
+  }
+
+  /// The same, for a source that the rail can read.
+  std::size_t hand_over(Op& op, std::uint64_t offset, const Piece& source) {
+    const std::size_t length = rail->post(ChunkPlace{op.id, offset}, source);
+    if (length != 0) posted.push({&op, offset, length});
+    return length;
+  }
 
   [[nodiscard]] bool healthy() const noexcept { return state == State::in_service && !run.failure; }
 
@@ -133,9 +145,15 @@ class Lane {
   std::uint64_t frame_bytes_received = 0;
   std::uint64_t chunk_bytes_sent = 0;
   std::uint64_t chunk_bytes_received = 0;
+  /// Made when device memory first needs them. The rail goes first, since it may point into them.
+  std::unique_ptr<Outflow> outflow;
+  std::unique_ptr<Inflow> inflow;
   std::unique_ptr<AnyRail> rail;
 
  private:
+  std::size_t post_from_device(const Chunk& chunk, const Piece& source);
+  Landing claim_on_device(Chunk chunk);
+
   RailReport past_;
 };
 

@@ -4,10 +4,12 @@
 #include <memory>
 #include <string>
 
+#include "headrace/core/text.hpp"
 #include "headrace/memory/block.hpp"
 #include "headrace/memory/mapping.hpp"
 #include "headrace/memory/region_cache.hpp"
 #include "headrace/transport/rdma/handles.hpp"
+#include "headrace/transport/seam.hpp"
 
 namespace headrace::detail::rdma {
 
@@ -40,27 +42,87 @@ class Domain {
       why_not = "it is a raw span; use a node's Buffer, or adopt it";
       return nullptr;
     }
-    const Registration* known = registrations_.find(*region);
-    if (known == nullptr) known = &add(*region);
-    if (!known->mr) why_not = known->failure;
-    return known->mr.get();
+    const Registration& known = obtain(*region);
+    if (!known.mr) why_not = known.reason;
+    return known.mr.get();
+  }
+
+  /// Registers device memory by the best route that works. A source that can have no window gets a second
+  /// registration, which peers can read: pinning GPU pages for each chunk would cost more than staging.
+  Reach reach(Region& region, bool as_source, bool has_windows) {
+    Registration& known = obtain(region);
+    const bool bindable = has_windows && known.route == GpuRoute::peer_memory;
+    if (!known.mr || !as_source || bindable) return {known.route, known.reason};
+    if (!known.readable && known.why_unreadable.empty()) {
+      try {
+        known.readable =
+            register_device(region, known.route, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING);
+      } catch (const Error& error) {
+        known.why_unreadable = error.what();
+      }
+    }
+    return known.readable ? Reach{known.route, known.reason} : Reach{GpuRoute::staged, known.why_unreadable};
+  }
+
+  /// That second registration, if the piece has one.
+  [[nodiscard]] const ibv_mr* open_to_peers(const Piece& piece) {
+    return piece.device() != nullptr ? obtain(*piece.region()).readable.get() : nullptr;
   }
 
  private:
   struct Registration {
     Mr mr;
-    std::string failure;
+    /// Why there is none; or, for device memory, why it is by this route.
+    std::string reason;
+    GpuRoute route = GpuRoute::staged;
+    Mr readable;
+    std::string why_unreadable;
   };
 
-  Registration& add(Region& region) {
+  Registration& obtain(Region& region) {
+    if (Registration* const known = registrations_.find(region)) return *known;
     registrations_.sweep();
-    auto registration = std::make_unique<Registration>();
-    try {
-      registration->mr = register_memory(region.bytes());
-    } catch (const Error& error) {
-      registration->failure = error.what();
+    auto made = std::make_unique<Registration>();
+    if (region.device() != nullptr) {
+      try_device_routes(region, *made);
+    } else {
+      try {
+        made->mr = register_memory(region.bytes());
+      } catch (const Error& error) {
+        made->reason = error.what();
+      }
     }
-    return registrations_.insert(region, std::move(registration));
+    return registrations_.insert(region, std::move(made));
+  }
+
+  void try_device_routes(const Region& region, Registration& made) const {
+    region.device()->open_to_nics(region.bytes());
+    for (const GpuRoute route : {GpuRoute::dma_buf, GpuRoute::peer_memory}) {
+      try {
+        made.mr = register_device(region, route, access_);
+        made.route = route;
+        if (made.reason.empty()) made.reason = "the NIC reaches the GPU's memory through a dma-buf";
+        return;
+      } catch (const Error& error) {
+        append_item(made.reason, error.what(), "; ");
+      }
+    }
+  }
+
+  [[nodiscard]] Mr register_device(const Region& region, GpuRoute route, unsigned access) const {
+    const Bytes bytes = region.bytes();
+    const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
+    if (route == GpuRoute::peer_memory) {
+      if (Mr mr{::ibv_reg_mr_iova2(pd(), bytes.data(), bytes.size(), address, access)}) return mr;
+      throw system_failure("the NIC refused peer memory, which needs the nvidia-peermem module");
+    }
+    // The registration keeps the buffer, so its descriptor can go.
+    const DmaBuf exported = region.device()->export_dma_buf(bytes);
+    const auto allowed = static_cast<int>(access & ~unsigned{IBV_ACCESS_MW_BIND});
+    if (Mr mr{
+            ::ibv_reg_dmabuf_mr(pd(), exported.offset, bytes.size(), address, exported.file.get(), allowed)})
+      return mr;
+    throw system_failure("the NIC refused a dma-buf");
   }
 
   Pd pd_;

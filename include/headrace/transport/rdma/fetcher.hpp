@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "headrace/core/fifo.hpp"
-#include "headrace/memory/segments.hpp"
 #include "headrace/transport/rdma/lender.hpp"
+#include "headrace/transport/seam.hpp"
 
 namespace headrace::detail::rdma {
 
@@ -27,9 +27,7 @@ class Fetcher {
   [[nodiscard]] bool full() const noexcept { return jobs_.size() == max_loans; }
   [[nodiscard]] bool has_work() const noexcept { return issued_ < jobs_.size() || placed_ != 0; }
 
-  void add(const Loan& loan, const Segments& target, std::uint64_t offset) {
-    jobs_.push({loan, &target, offset, 0});
-  }
+  void add(const Loan& loan, const Landing& target) { jobs_.push({loan, target, 0}); }
 
   /// No more reads than the peer serves at once, or they would hold up the packets behind them. May throw.
   void issue() {
@@ -58,14 +56,14 @@ class Fetcher {
  private:
   struct Job {
     Loan loan;
-    const Segments* target = nullptr;
-    std::uint64_t offset = 0;
+    Landing target;
     std::size_t asked = 0;
   };
 
   bool issue_read(Job& job) {
-    const Piece piece =
-        job.target->at(job.offset + job.asked, std::min(job.loan.length - job.asked, max_message_));
+    Piece piece = job.target.at(job.asked, job.loan.length - job.asked);
+    // Halves, so that no tail is so short that the CPU would have to place it.
+    if (piece.size > max_message_) piece.size = std::min(max_message_, piece.size / 2 + 1);
     Work work{.kind = Work::Kind::read, .staged = {}};
     ConstBytes landing{piece.data, piece.size};
     const ibv_mr* mr = domain_.find(piece, staging_.reason);

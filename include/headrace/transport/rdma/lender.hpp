@@ -8,11 +8,11 @@
 
 #include "headrace/transport/rdma/send_queue.hpp"
 #include "headrace/transport/rdma/staging.hpp"
+#include "headrace/transport/seam.hpp"
 
 namespace headrace::detail::rdma {
 
 inline constexpr std::size_t max_loans = 16;
-inline constexpr std::size_t max_chunk = 1 * mib;
 
 /// Lets the peer read one chunk.
 struct Loan {
@@ -25,7 +25,7 @@ struct Loan {
 
 /// The sending half of a rail's chunks. The peer gets to read exactly a chunk's bytes, and only until the
 /// chunk is released: through a memory window, or else through a registration of just that range in the
-/// rail's own domain.
+/// rail's own domain. Device memory that can have no window is the exception: see `Domain::reach`.
 class Lender {
  public:
   Lender(Domain& domain, SendQueue& queue, bool use_windows)
@@ -46,6 +46,11 @@ class Lender {
     Slot& slot = slots_[lent_ % slots_.size()];
     Bytes bytes{source.data, std::min(source.size, max_chunk)};
     slot.staged = 0;
+    slot.bound = slot.window != nullptr;
+    if (const ibv_mr* const open = domain_.open_to_peers(source)) {
+      slot.bound = false;
+      return lend(bytes, open->rkey, false);
+    }
     ibv_mr* mr = nullptr;
     if (slot.window || source.region() == nullptr) {
       mr = domain_.find(source, staging_.reason);
@@ -73,15 +78,13 @@ class Lender {
       queue_.add(IBV_WR_BIND_MW, {.kind = Work::Kind::bind, .staged = {}}).bind_mw = {
           slot.window.get(), slot.key, {mr, address, bytes.size(), IBV_ACCESS_REMOTE_READ}};
     }
-    ++lent_;
-    return Loan{address, slot.key, static_cast<std::uint32_t>(bytes.size()) & 0x7fffffffU,
-                slot.window != nullptr};
+    return lend(bytes, slot.key, slot.bound);
   }
 
   /// Ends the oldest loan. False unless there is one, and the NIC has closed its window if it had one.
   bool release(std::optional<std::uint32_t> invalidated) noexcept {
     Slot& slot = slots_[released_ % slots_.size()];
-    if (released_ == lent_ || (slot.window && invalidated != slot.key)) return false;
+    if (released_ == lent_ || (slot.bound && invalidated != slot.key)) return false;
     slot.range.reset();
     staging_.give_back(slot.staged);
     ++released_;
@@ -97,7 +100,15 @@ class Lender {
     Mr range;
     std::uint32_t key = 0;
     std::size_t staged = 0;
+    /// The present loan is through the window.
+    bool bound = false;
   };
+
+  Loan lend(Bytes bytes, std::uint32_t key, bool window) noexcept {
+    ++lent_;
+    return {reinterpret_cast<std::uintptr_t>(bytes.data()), key,
+            static_cast<std::uint32_t>(bytes.size()) & 0x7fffffffU, window};
+  }
 
   bool register_range(Slot& slot, Bytes bytes) {
     try {

@@ -63,6 +63,13 @@ class Rail : public Scanned, public Hook<Unrung> {
     return loan->length;
   }
 
+  Reach reach(const Piece& on_device, bool as_source) {
+    if (!driver_.options_.gpu.direct_rdma) return {GpuRoute::staged, "Options::gpu.direct_rdma is off"};
+    // Some NICs put so short a READ in the completion queue, for the CPU to copy.
+    if (on_device.size <= 64) return {GpuRoute::staged, "a NIC leaves pieces of up to 64 bytes to the CPU"};
+    return pair_->domain->reach(*on_device.region(), as_source, pair_->device->has_windows());
+  }
+
   [[nodiscard]] RailReport report() const {
     RailReport report{connector_.route(), 0, 0, {}};
     if (!pair_) return report;
@@ -254,9 +261,9 @@ class Rail : public Scanned, public Hook<Unrung> {
     if (chunk) {
       const auto place = load<ChunkPlace>(&records[4]);
       const auto loan = load<Loan>(body.data());
-      const Segments* const target = sink_.claim(place, loan.length);
-      if (target == nullptr) return false;
-      pair_->fetcher.add(loan, *target, place.offset);
+      const Landing target = sink_.claim(place, loan.length);
+      if (!target) return false;
+      pair_->fetcher.add(loan, target);
     } else if (!sink_.on_frame(load<FrameHead>(&records[4]), body)) {
       return false;
     }

@@ -59,7 +59,7 @@ class Rail : public Scanned, public Hook<Written> {
   std::size_t post(ChunkPlace place, Piece source) {
     if (!has_room(sizeof(Mapped))) return 0;
     if (Region* const region = source.region(); source.size >= least_mapped && lend(region)) {
-      source.size = std::min(source.size, max_mapped);
+      source.size = std::min(source.size, max_chunk);
       const auto offset = static_cast<std::uint64_t>(source.data - region->bytes().data());
       write(Kind::mapped_chunk, place, bytes_of(Mapped{region->id(), offset, source.size}));
       unreleased_.push(writer_.position());
@@ -98,7 +98,6 @@ class Rail : public Scanned, public Hook<Written> {
   struct Lent {};
 
   static constexpr std::size_t least_mapped = 2 * kib;
-  static constexpr std::size_t max_mapped = 4 * mib;
   static constexpr std::size_t bytes_per_poll = 256 * kib;
   /// Well under the kernel's default limit on a process's mappings.
   static constexpr std::size_t max_views = 16384;
@@ -264,7 +263,7 @@ class Rail : public Scanned, public Hook<Written> {
     }
     const auto view = views_.find(chunk.region);
     const Bytes source = view != views_.end() ? view->second.bytes() : Bytes{};
-    if (chunk.offset > source.size() || chunk.length > std::min(source.size() - chunk.offset, max_mapped)) {
+    if (chunk.offset > source.size() || chunk.length > std::min(source.size() - chunk.offset, max_chunk)) {
       fail(bad_record("a chunk outside its buffer"));
     }
     if (down_ || !copy_in(place, source.subspan(chunk.offset, chunk.length))) return false;
@@ -279,9 +278,9 @@ class Rail : public Scanned, public Hook<Written> {
   }
 
   bool copy_in(ChunkPlace place, ConstBytes payload) {
-    const Segments* const target = sink_.claim(place, payload.size());
-    if (target != nullptr) target->scatter(payload, place.offset);
-    return target != nullptr;
+    const Landing target = sink_.claim(place, payload.size());
+    if (target) target.fill(payload);
+    return static_cast<bool>(target);
   }
 
   void on_letters(std::uint32_t /*events*/) {

@@ -71,7 +71,7 @@ class Driver {
     // Short chunks take a read each, and a caller who polls seldom must get more than one.
     std::size_t readers = 0;
     bytes_read_ = 0;
-    for (int pass = 0; pass == 0 || (more_to_read_ && pass < 64 && bytes_read_ < Rail::max_chunk); ++pass) {
+    for (int pass = 0; pass == 0 || (more_to_read_ && pass < 64 && bytes_read_ < max_chunk); ++pass) {
       worked |= read_rails(readers);
     }
     // Whatever is not read here is found through epoll.

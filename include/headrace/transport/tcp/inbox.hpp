@@ -22,7 +22,7 @@ class Inbox {
   void gather(Vectors& vectors, bool expects_chunks) {
     vectors.clear();
     while (vectors.bytes < left_ && vectors.room() > 1) {
-      const Piece piece = target_->at(offset_ + vectors.bytes, left_ - vectors.bytes);
+      const Piece piece = target_.at(offset_ + vectors.bytes, left_ - vectors.bytes);
       vectors.add(piece.data, piece.size);
     }
     in_place_ = vectors.bytes;
@@ -47,7 +47,7 @@ class Inbox {
     while (!buffer_.empty()) {
       const Bytes held = buffer_.content();
       if (left_ != 0) {
-        const Piece piece = target_->at(offset_, std::min(left_, held.size()));
+        const Piece piece = target_.at(offset_, std::min(left_, held.size()));
         copy_bytes(piece.data, held.data(), piece.size);
         buffer_.consume(piece.size);
         staged_ += piece.size;
@@ -91,9 +91,9 @@ class Inbox {
   template <class Sink>
   bool begin_chunk(ChunkPlace place, std::size_t length, Sink& sink) {
     target_ = sink.claim(place, length);
-    if (target_ == nullptr) return false;
+    if (!target_) return false;
     buffer_.consume(header_size);
-    offset_ = place.offset;
+    offset_ = 0;
     left_ = length;
     // Short chunks cost less to copy than to read one by one.
     if (length >= 8 * kib) cautious_ = least_read;
@@ -111,7 +111,7 @@ class Inbox {
   }
 
   ByteQueue buffer_;
-  const Segments* target_ = nullptr;  // of the chunk being read
+  Landing target_;  // of the chunk being read
   std::uint64_t offset_ = 0;
   std::size_t left_ = 0;
   std::size_t in_place_ = 0;  // of the gathered bytes

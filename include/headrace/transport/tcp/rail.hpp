@@ -98,7 +98,6 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
 
   static constexpr std::size_t burst_bytes = 64 * kib;
   static constexpr std::size_t max_chunks = 32;
-  static constexpr std::size_t max_chunk = 1 * mib;
   /// Below this, pinning and the release cost more than a copy.
   static constexpr std::size_t least_in_place = 32 * kib;
 

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "headrace/channel/gpu/ledger.hpp"
+#include "headrace/memory/segments.hpp"
+#include "headrace/transport/seam.hpp"
+
+namespace headrace::detail {
+
+/// A fixed ring of host memory that both a rail and the copy engines can reach, cut into a slot for each
+/// chunk. Slots come back in the order that they were taken. Each rail has its own, so that a peer which
+/// stops cannot hold up another's.
+class Slots {
+ public:
+  /// Room for one chunk on the wire, one in the copy engine, and one on either side of those.
+  static constexpr std::size_t capacity = 4 * max_chunk;
+
+  struct Slot {
+    std::uint64_t offset = 0;
+    /// Its length, and the end of the ring if that was skipped.
+    std::size_t cost = 0;
+  };
+
+  /// With `shareable`, a peer on the same host can read a slot in place. Throws.
+  Slots(Device& device, bool shareable, GpuLedger& ledger) {
+    const BlockRef block = whole_block(Region::allocate(capacity, Memory::host, shareable));
+    memory_.assign({block.get()->bytes.data(), capacity, block.get()});
+    try {
+      registration_ = device.register_host(block.get()->bytes);
+    } catch (const Error& error) {
+      ledger.note_fallback("cuda overlap", std::string{"copies wait for the GPU: "} + error.what());
+    }
+  }
+
+  [[nodiscard]] const Segments& memory() const noexcept { return memory_; }
+
+  /// Nothing for now, if there is no room.
+  std::optional<Slot> take(std::size_t size) noexcept {
+    if (used_ == 0) next_ = 0;
+    const std::size_t length = round_up(size, cache_line);
+    const std::size_t skipped = next_ + length > capacity ? capacity - next_ : 0;
+    if (used_ + skipped + length > capacity) return std::nullopt;
+    const Slot slot{(next_ + skipped) % capacity, skipped + length};
+    used_ += slot.cost;
+    next_ = (next_ + slot.cost) % capacity;
+    return slot;
+  }
+
+  /// The oldest slot.
+  void give_back(const Slot& slot) noexcept { used_ -= slot.cost; }
+
+  /// The newest slots, whose costs have this sum.
+  void undo(std::size_t cost) noexcept {
+    used_ -= cost;
+    next_ = (next_ + capacity - cost) % capacity;
+  }
+
+ private:
+  Segments memory_;
+  Hold registration_;
+  std::size_t next_ = 0;
+  std::size_t used_ = 0;
+};
+
+}  // namespace headrace::detail

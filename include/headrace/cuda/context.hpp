@@ -1,0 +1,40 @@
+#pragma once
+
+#include "headrace/core/fd.hpp"
+#include "headrace/cuda/driver.hpp"
+
+namespace headrace::detail::cuda {
+
+/// Names a context that outlives it. Any thread.
+class Context {
+ public:
+  Context(const Driver& driver, CUcontext handle) : driver_{&driver}, handle_{handle} {}
+
+  [[nodiscard]] const Driver& driver() const noexcept { return *driver_; }
+  [[nodiscard]] CUcontext handle() const noexcept { return handle_; }
+
+  /// Runs `calls(driver)` with this context current, and then puts the caller's back. In a forked child,
+  /// where the driver is unusable, it runs nothing.
+  template <class Calls>
+  CUresult attempt(Calls calls) const noexcept {
+    if (birth_.forked()) return CUDA_ERROR_NOT_INITIALIZED;
+    if (const CUresult pushed = driver_->context_push(handle_); pushed != CUDA_SUCCESS) return pushed;
+    const CUresult result = calls(*driver_);
+    CUcontext popped = nullptr;
+    driver_->context_pop(&popped);
+    return result;
+  }
+
+  /// The same, but it throws "`doing`: the driver's words".
+  template <class Calls>
+  void run(const char* doing, Calls calls) const {
+    driver_->check(attempt(calls), doing);
+  }
+
+ private:
+  const Driver* driver_;
+  CUcontext handle_;
+  Birth birth_;
+};
+
+}  // namespace headrace::detail::cuda

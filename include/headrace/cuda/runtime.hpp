@@ -1,0 +1,238 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "headrace/core/list.hpp"
+#include "headrace/cuda/gpu.hpp"
+
+namespace headrace::detail::cuda {
+
+/// What the process knows of the driver. Any thread.
+class Runtime final : public DeviceRuntime {
+ public:
+  DeviceMemory allocate(int device, std::size_t size) override { return primary(device)->allocate(size); }
+
+  DeviceMemory adopt(int device, Bytes bytes) override {
+    if (bytes.empty()) return allocate(device, 0);
+    State& state = start(device);
+    const Place first = locate(*state.driver, bytes.data());
+    const auto refuse = [&](const std::string& why) {
+      return Error{Errc::wrong_memory, "cannot adopt " + format_size(bytes.size()) +
+                                           " as memory of CUDA device " + std::to_string(device) + ": " +
+                                           why};
+    };
+    if (!first.on_device) throw refuse("it is not device memory");
+    if (first.device != device) throw refuse("it is on device " + std::to_string(first.device));
+    const Place last = locate(*state.driver, &bytes.back());
+    if (!last.on_device || last.device != device) throw refuse("it passes the end of its allocation");
+    // Memory from a pool or a growable segment belongs to no context.
+    if (first.context == nullptr) return {primary(device), bytes, {}};
+    const std::lock_guard lock{state.mutex};
+    catch_up(state, {*state.driver, first.context});
+    return {gpu_of(state, first.context), bytes, {}};
+  }
+
+  void require_host(Bytes bytes) override {
+    State& state = current();
+    const std::lock_guard lock{state.mutex};
+    if (context_in_use(state) && locate(*state.driver, bytes.data()).on_device)
+      throw Error{Errc::wrong_memory, "cannot adopt device memory as host memory; pass Memory::cuda(device)"};
+  }
+
+  Hold pin(Bytes bytes) override {
+    State& state = current();
+    auto pin = std::make_shared<Pin>(state, bytes);
+    const std::lock_guard lock{state.mutex};
+    if (const auto context = context_in_use(state)) {
+      catch_up(state, *context);
+      pin->registration = register_host(*context, bytes);
+    } else {
+      state.unregistered.push_back(*pin);
+    }
+    return pin;
+  }
+
+  void record(std::unique_ptr<Fence>& fence, CUstream stream, Device* home) override {
+    State& state = start(0);
+    CUcontext handle = nullptr;
+    // The default stream is that of the current context; with none, of the buffer's own.
+    const CUresult found = state.driver->stream_context(stream, &handle);
+    const bool is_default = stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+    if (found != CUDA_SUCCESS && is_default && home != nullptr) {
+      handle = static_cast<Gpu*>(home)->context().handle();
+    } else {
+      state.driver->check(found, "cannot find the stream's CUDA context");
+    }
+    const Context context{*state.driver, handle};
+    if (!fence || static_cast<Event&>(*fence).context() != handle) {
+      const std::lock_guard lock{state.mutex};
+      catch_up(state, context);
+      fence = std::make_unique<Event>(context);
+    }
+    static_cast<Event&>(*fence).record(stream);
+  }
+
+ private:
+  struct State;
+
+  /// Pinned memory, registered or waiting to be.
+  struct Pin : Hook<> {
+    Pin(State& of, Bytes pinned) noexcept : state{of}, bytes{pinned} {}
+    Pin(const Pin&) = delete;
+    Pin& operator=(const Pin&) = delete;
+
+    ~Pin() {
+      if (state.birth.forked()) return;
+      const std::lock_guard lock{state.mutex};
+      unlink();
+    }
+
+    State& state;
+    Bytes bytes;
+    Hold registration;
+  };
+
+  struct State {
+    std::mutex mutex;
+    Birth birth;
+    std::optional<Driver> driver;
+    /// Once set, `driver` and `devices` no longer change.
+    std::atomic<bool> started{false};
+    bool started_by_parent = false;
+    int devices = 0;
+    /// Primary contexts are kept for good: the last release would destroy one, and its registrations.
+    std::map<int, std::shared_ptr<Gpu>> primaries;
+    std::map<CUcontext, std::weak_ptr<Gpu>> gpus;
+    List<Pin> unregistered;
+  };
+
+  struct Place {
+    bool on_device = false;
+    int device = 0;
+    CUcontext context = nullptr;
+  };
+
+  /// Never destroyed, since static buffers may outlive any other static. A forked child gets a new one: the
+  /// mutex may be held by a thread that it lacks.
+  static State& current() {
+    static std::atomic<State*> latest{new State};
+    State* seen = latest.load();
+    if (seen->birth.forked()) {
+      auto* const fresh = new State;
+      fresh->started_by_parent = seen->started || seen->started_by_parent;
+      if (!latest.compare_exchange_strong(seen, fresh)) delete fresh;
+    }
+    return *latest.load();
+  }
+
+  /// Starts the driver, and checks that it has this device.
+  static State& start(int device) {
+    State& state = current();
+    if (!state.started) {
+      const std::lock_guard lock{state.mutex};
+      if (!state.started) start_driver(state);
+    }
+    if (device >= 0 && device < state.devices) return state;
+    throw Error{Errc::no_gpu, "there is no CUDA device " + std::to_string(device) + ": this process sees " +
+                                  std::to_string(state.devices) +
+                                  "; check nvidia-smi and CUDA_VISIBLE_DEVICES"};
+  }
+
+  static void start_driver(State& state) {
+    if (state.started_by_parent)
+      throw Error{Errc::no_gpu, "cannot use CUDA in a child that was forked after CUDA had started"};
+    if (!state.driver) state.driver = Driver::load();
+    constexpr const char* doing = "cannot start CUDA (check nvidia-smi and CUDA_VISIBLE_DEVICES)";
+    state.driver->check(state.driver->init(0), doing, Errc::no_gpu);
+    state.driver->check(state.driver->device_count(&state.devices), doing, Errc::no_gpu);
+    state.started = true;
+  }
+
+  static std::shared_ptr<Gpu> primary(int device) {
+    State& state = start(device);
+    const std::lock_guard lock{state.mutex};
+    return primary(state, device);
+  }
+
+  // The rest are called with the mutex held.
+
+  static std::shared_ptr<Gpu> primary(State& state, int device) {
+    if (const auto known = state.primaries.find(device); known != state.primaries.end()) return known->second;
+    const Driver& cu = *state.driver;
+    CUdevice handle = 0;
+    CUcontext context = nullptr;
+    cu.check(cu.device_get(&handle, device), "cannot find a CUDA device", Errc::no_gpu);
+    cu.check(cu.primary_retain(&context, handle), "cannot open a CUDA device", Errc::no_gpu);
+    std::shared_ptr<Gpu> gpu = gpu_of(state, context);
+    state.primaries.emplace(device, gpu);
+    catch_up(state, gpu->context());
+    return gpu;
+  }
+
+  static std::shared_ptr<Gpu> gpu_of(State& state, CUcontext context) {
+    std::shared_ptr<Gpu> gpu = state.gpus[context].lock();
+    if (!gpu) state.gpus[context] = gpu = std::make_shared<Gpu>(Context{*state.driver, context});
+    return gpu;
+  }
+
+  /// A context that exists already. Making one would take hundreds of megabytes of a GPU that the process
+  /// may never have meant to use.
+  static std::optional<Context> context_in_use(State& state) {
+    if (state.started_by_parent || (!state.driver && !Driver::present())) return std::nullopt;
+    if (!state.primaries.empty()) return state.primaries.begin()->second->context();
+    try {
+      if (!state.driver) state.driver = Driver::load();
+    } catch (const Error&) {
+      return std::nullopt;  // too old to use
+    }
+    const Driver& cu = *state.driver;
+    CUcontext context = nullptr;
+    int devices = 0;
+    if (cu.context_current(&context) != CUDA_SUCCESS || cu.device_count(&devices) != CUDA_SUCCESS)
+      return std::nullopt;
+    if (context != nullptr) return Context{cu, context};
+    for (int device = 0; device < devices; ++device) {
+      CUdevice handle = 0;
+      unsigned flags = 0;
+      int active = 0;
+      if (cu.device_get(&handle, device) == CUDA_SUCCESS &&
+          cu.primary_state(handle, &flags, &active) == CUDA_SUCCESS && active != 0)
+        return primary(state, device)->context();
+    }
+    return std::nullopt;
+  }
+
+  /// Memory that the driver refuses stays as it was: locked, and copied synchronously.
+  static void catch_up(State& state, const Context& context) {
+    while (Pin* const pin = state.unregistered.pop_front()) {
+      try {
+        pin->registration = register_host(context, pin->bytes);
+      } catch (const Error&) {
+        continue;
+      }
+    }
+  }
+
+  static Place locate(const Driver& cu, const std::byte* at) noexcept {
+    unsigned type = 0;
+    Place place;
+    std::array which{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                     CU_POINTER_ATTRIBUTE_CONTEXT};
+    std::array<void*, 3> values{&type, &place.device, static_cast<void*>(&place.context)};
+    place.on_device =
+        cu.pointer_attributes(which.size(), which.data(), values.data(), address(at)) == CUDA_SUCCESS &&
+        type == CU_MEMORYTYPE_DEVICE;
+    return place;
+  }
+};
+
+}  // namespace headrace::detail::cuda

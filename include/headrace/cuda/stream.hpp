@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "headrace/core/fifo.hpp"
+#include "headrace/cuda/context.hpp"
+#include "headrace/memory/device.hpp"
+
+namespace headrace::detail::cuda {
+
+inline CUevent make_event(const Context& context) {
+  CUevent event = nullptr;
+  context.run("cannot create a CUDA event",
+              [&](const Driver& cu) { return cu.event_create(&event, CU_EVENT_DISABLE_TIMING); });
+  return event;
+}
+
+/// A stream of the library's own. It neither waits for the default stream nor holds it up.
+class Stream final : public CopyStream {
+ public:
+  explicit Stream(const Context& context) : context_{context} {
+    context_.run("cannot create a CUDA stream",
+                 [&](const Driver& cu) { return cu.stream_create(&handle_, CU_STREAM_NON_BLOCKING); });
+  }
+
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+
+  ~Stream() override {
+    context_.attempt([&](const Driver& cu) {
+      cu.stream_wait(handle_);
+      while (!marks_.empty()) cu.event_destroy(marks_.pop());
+      for (CUevent event : spare_) cu.event_destroy(event);
+      return cu.stream_destroy(handle_);
+    });
+  }
+
+  [[nodiscard]] CUstream handle() const noexcept { return handle_; }
+
+  void copy(std::byte* to, const std::byte* from, std::size_t size) override {
+    context_.run("cannot copy CUDA memory",
+                 [&](const Driver& cu) { return cu.copy_async(address(to), address(from), size, handle_); });
+  }
+
+  void mark() override {
+    if (spare_.empty()) spare_.push_back(make_event(context_));
+    context_.run("cannot record a CUDA event",
+                 [&](const Driver& cu) { return cu.event_record(spare_.back(), handle_); });
+    marks_.push(spare_.back());
+    spare_.pop_back();
+  }
+
+  bool take_mark() override {
+    const CUresult result =
+        context_.attempt([&](const Driver& cu) { return cu.event_query(marks_.front()); });
+    if (result == CUDA_ERROR_NOT_READY) return false;
+    context_.driver().check(result, failed);
+    spare_.push_back(marks_.pop());
+    return true;
+  }
+
+  void wait() override {
+    context_.run(failed, [&](const Driver& cu) { return cu.stream_wait(handle_); });
+  }
+
+ private:
+  static constexpr const char* failed = "a copy of CUDA memory failed";
+
+  Context context_;
+  CUstream handle_ = nullptr;
+  Fifo<CUevent> marks_;
+  std::vector<CUevent> spare_;
+};
+
+/// A fence that can be moved again and again within one context.
+class Event final : public Fence {
+ public:
+  explicit Event(const Context& context) : context_{context}, handle_{make_event(context)} {}
+
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+
+  ~Event() override {
+    context_.attempt([&](const Driver& cu) {
+      if (pending_) cu.event_wait(handle_);
+      return cu.event_destroy(handle_);
+    });
+  }
+
+  [[nodiscard]] CUcontext context() const noexcept { return context_.handle(); }
+
+  void record(CUstream stream) {
+    context_.run("cannot record a CUDA event",
+                 [&](const Driver& cu) { return cu.event_record(handle_, stream); });
+    pending_ = true;
+  }
+
+  /// After an error, the context runs nothing more.
+  bool passed() noexcept override {
+    const auto query = [&](const Driver& cu) { return cu.event_query(handle_); };
+    pending_ = pending_ && context_.attempt(query) == CUDA_ERROR_NOT_READY;
+    return !pending_;
+  }
+
+ private:
+  Context context_;
+  CUevent handle_;
+  bool pending_ = false;
+};
+
+}  // namespace headrace::detail::cuda

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "headrace/core/bytes.hpp"
+#include "headrace/core/error.hpp"
+#include "headrace/core/fd.hpp"
+
+/// What both `CUstream` and `cudaStream_t` point to.
+struct CUstream_st;  // NOLINT(readability-identifier-naming)
+
+// What the library asks of a GPU. Only headrace/cuda.hpp implements it, so no other header needs the
+// toolkit. Calls that are not `noexcept` throw `Error`, and all leave the caller's context as it was.
+namespace headrace::detail {
+
+/// Keeps something in being until its last copy goes, on any thread.
+using Hold = std::shared_ptr<void>;
+
+/// Copies that run in order, beside the caller. One thread at a time. The destructor waits for them.
+class CopyStream {
+ public:
+  virtual ~CopyStream() = default;
+  /// Each side is host or device memory.
+  virtual void copy(std::byte* to, const std::byte* from, std::size_t size) = 0;
+  /// Puts a mark behind the copies so far.
+  virtual void mark() = 0;
+  /// Takes the oldest mark, if the stream has passed it.
+  virtual bool take_mark() = 0;
+  virtual void wait() = 0;
+};
+
+/// A point in a stream of the caller's. The destructor waits for it.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+  [[nodiscard]] virtual bool passed() noexcept = 0;
+};
+
+struct DmaBuf {
+  Fd file;
+  /// Where the memory that was asked for starts in the file.
+  std::uint64_t offset = 0;
+};
+
+/// Names a whole allocation to the other processes of a host.
+using IpcHandle = std::array<std::byte, 64>;
+
+struct IpcExport {
+  IpcHandle handle{};
+  const std::byte* base = nullptr;
+};
+
+class Device;
+
+struct DeviceMemory {
+  std::shared_ptr<Device> device;
+  Bytes bytes;
+  /// Frees or unmaps it. Empty when it is the caller's.
+  Hold owner;
+};
+
+/// One context of one GPU. Any thread.
+class Device : public std::enable_shared_from_this<Device> {
+ public:
+  virtual ~Device() = default;
+
+  /// Returns when the bytes are there. It waits for no stream of the caller's.
+  virtual void copy_now(std::byte* to, const std::byte* from, std::size_t size) = 0;
+  virtual std::unique_ptr<CopyStream> open_stream() = 0;
+  /// Lets the copy engines reach host memory by themselves.
+  virtual Hold register_host(Bytes bytes) = 0;
+
+  /// Must precede any NIC's access to the memory.
+  virtual void open_to_nics(Bytes bytes) noexcept = 0;
+  virtual DmaBuf export_dma_buf(Bytes bytes) = 0;
+  /// Makes what NICs have finished writing visible to the GPU.
+  virtual void flush_nic_writes() = 0;
+
+  virtual IpcExport export_ipc(Bytes bytes) = 0;
+  virtual DeviceMemory import_ipc(const IpcHandle& handle) = 0;
+};
+
+/// The GPU driver. Any thread.
+class DeviceRuntime {
+ public:
+  virtual DeviceMemory allocate(int device, std::size_t size) = 0;
+  virtual DeviceMemory adopt(int device, Bytes bytes) = 0;
+  /// Throws if this is device memory. It never starts the driver.
+  virtual void require_host(Bytes bytes) = 0;
+  /// Registers pinned memory, now or once the process uses a GPU. It never starts the driver.
+  virtual Hold pin(Bytes bytes) = 0;
+  /// Moves `fence`, which may be empty, behind the stream's present work. `home` may be null.
+  virtual void record(std::unique_ptr<Fence>& fence, CUstream_st* stream, Device* home) = 0;
+
+ protected:
+  ~DeviceRuntime() = default;
+};
+
+/// Set before `main` if any file of the program includes headrace/cuda.hpp.
+inline constinit DeviceRuntime* device_runtime = nullptr;
+
+inline DeviceRuntime& require_device_runtime() {
+  if (device_runtime != nullptr) return *device_runtime;
+  throw Error{
+      Errc::no_gpu,
+      "this program was built without CUDA: include <headrace/cuda.hpp> in one of its files, and link "
+      "headrace::cuda"};
+}
+
+}  // namespace headrace::detail
