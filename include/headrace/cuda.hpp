@@ -11,3 +11,17 @@ inline constinit Runtime runtime;
 inline const bool linked = (device_runtime = &runtime) != nullptr;
 
 }  // namespace headrace::detail::cuda
+
+namespace headrace {
+
+/// Makes sure that uploads from this `pinned` buffer are asynchronous, or throws to say why they are not. The
+/// library registers pinned memory by itself, but only when it is called while the process has a CUDA
+/// context.
+inline void register_with_cuda(ConstSlice pinned) {
+  const detail::Region* const region = detail::Inside::of(pinned).region();
+  if (!pinned.memory().is_pinned())
+    throw Error{Errc::wrong_memory, "only Memory::pinned can be registered with CUDA"};
+  if (region->device_pin()) detail::cuda::Runtime::require_registered(region->device_pin());
+}
+
+}  // namespace headrace

@@ -68,7 +68,8 @@ struct Exported : Managed {
 }  // namespace detail
 
 /// A tensor's memory as a buffer, with no copy. On success the buffer owns the tensor, and calls its deleter
-/// on whichever thread lets go last. Throws `Errc::bad_tensor` for a strided or read-only one.
+/// on whichever thread lets go last, perhaps inside a poll, so it must not use the node. Throws
+/// `Errc::bad_tensor` for a strided or read-only one.
 template <detail::ManagedTensor Managed>
 [[nodiscard]] Buffer from_dlpack(Managed* tensor) {
   if (tensor == nullptr) throw Error{Errc::bad_tensor, "the tensor is null"};

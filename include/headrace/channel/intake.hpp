@@ -99,6 +99,7 @@ inline bool Link::dispatch(FrameHead head, ConstBytes body) {
     case FrameType::closing:
       peer_closing_ = true;
       state_ = ChannelState::closing;
+      if (ipc_) ipc_->stop_caching();
       sender_.on_closing();
       receiver_.stop(Errc::closed, Errc::closed);
       return true;

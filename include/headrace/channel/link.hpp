@@ -77,6 +77,7 @@ class Link {
     receiver_.stop(Errc::cancelled, Errc::closed);
     receiver_.refuse_announcements();
     windows_.refuse_all();
+    if (ipc_) ipc_->stop_caching();
     engine_.schedule(service_);
   }
 
@@ -260,6 +261,7 @@ class Link {
     if (ended()) return;
     // What has left the rails has arrived, though a GPU has yet to take it.
     if (gpu_.in_use()) land_uploads();
+    if (ipc_) ipc_->close_views();
     session_->say_bye(told ? told : why, transfers_.messages_received);
     why.reason = peer_ + ": " + why.reason + (started_ ? "" : std::string{", while "} + session_->phase());
     // From here on nothing touches any op's memory.
@@ -279,7 +281,6 @@ class Link {
     for (Op* const op : transfers_.all()) transfers_.end(*op, code);
     receiver_.stop(code, code);
     receiver_.refuse_announcements();
-    receiver_.end_stall();
     windows_.remove_all();
     delivery_ = all_arrived && !sender_.lost_any() ? no_error() : code;
     waiters_.for_each([&](Op& op) { engine_.end(op, op.kind == Op::Kind::close ? delivery_ : code); });

@@ -51,10 +51,15 @@ class IdMap {
   /// A snapshot, in no particular order.
   [[nodiscard]] std::vector<T*> values() const {
     std::vector<T*> all;
+    list_values(all);
+    return all;
+  }
+
+  void list_values(std::vector<T*>& all) const {
+    all.clear();
     for (const Slot& slot : slots_) {
       if (slot.value != nullptr) all.push_back(slot.value);
     }
-    return all;
   }
 
  private:

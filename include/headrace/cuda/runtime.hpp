@@ -52,13 +52,22 @@ class Runtime final : public DeviceRuntime {
     State& state = current();
     auto pin = std::make_shared<Pin>(state, bytes);
     const std::lock_guard lock{state.mutex};
-    if (const auto context = context_in_use(state)) {
-      catch_up(state, *context);
-      pin->registration = register_host(*context, bytes);
-    } else {
-      state.unregistered.push_back(*pin);
-    }
+    const auto context = context_in_use(state);
+    state.unregistered.push_back(*pin);
+    if (context) catch_up(state, *context);
     return pin;
+  }
+
+  /// Throws unless what `pin` gave is registered, or can be now.
+  static void require_registered(const Hold& held) {
+    State& state = current();
+    const std::lock_guard lock{state.mutex};
+    const auto context = context_in_use(state);
+    if (!context)
+      throw Error{Errc::no_gpu, "cannot register memory with CUDA: the process has no CUDA context yet"};
+    catch_up(state, *context);
+    auto& pin = *static_cast<Pin*>(held.get());
+    if (!pin.registration) pin.registration = register_host(*context, pin.bytes);
   }
 
   void record(std::unique_ptr<Fence>& fence, CUstream stream, Device* home) override {

@@ -44,7 +44,7 @@ class Stream final : public CopyStream {
   }
 
   void mark() override {
-    if (spare_.empty()) spare_.push_back(make_event(context_));
+    if (spare_.empty()) make_spares();
     context_.run("cannot record a CUDA event",
                  [&](const Driver& cu) { return cu.event_record(spare_.back(), handle_); });
     marks_.push(spare_.back());
@@ -66,6 +66,11 @@ class Stream final : public CopyStream {
 
  private:
   static constexpr const char* failed = "a copy of CUDA memory failed";
+
+  /// Several at once, or a warm stream would still allocate whenever it ran a little deeper than before.
+  void make_spares() {
+    while (spare_.size() < 8) spare_.push_back(make_event(context_));
+  }
 
   Context context_;
   CUstream handle_ = nullptr;

@@ -87,6 +87,8 @@ class Region {
   [[nodiscard]] Device* device() const noexcept { return device_.get(); }
   /// Keeps device memory that the library allocated, past the region if need be.
   [[nodiscard]] const Hold& allocation() const noexcept { return allocation_; }
+  /// What `DeviceRuntime::pin` gave, if it is pinned.
+  [[nodiscard]] const Hold& device_pin() const noexcept { return device_pin_; }
   [[nodiscard]] bool shared() const noexcept { return file_ && !birth_.forked(); }
   /// The memfd that holds the region from offset 0, if it is `shared`.
   [[nodiscard]] const Fd& file() const noexcept { return file_; }

@@ -46,7 +46,7 @@ class FlowBoard {
       active |= member.scheduled && member.sent.bytes + member.received.bytes != 0;
     });
     if (!active) return;
-    for (FlowUse Member::* const direction : {&Member::sent, &Member::received})
+    for (const auto direction : {&Member::sent, &Member::received})
       set_boosts([&](auto visit) { members_.for_each([&](Member& member) { visit(member.*direction); }); });
     members_.for_each([&](Member& member) {
       member.on_boost(member.sent.boost, member.received.boost);

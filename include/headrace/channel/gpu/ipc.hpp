@@ -56,6 +56,12 @@ class Ipc {
     }
   }
 
+  /// The channel is closing, after which the peer may free its memory without a word.
+  void stop_caching() noexcept {
+    views_.clear();
+    closing_ = true;
+  }
+
   /// Answers the offers whose copies have ended. True while any is running. May throw.
   bool tend() {
     while (!pulls_.empty() && copies_.take()) {
@@ -66,6 +72,13 @@ class Ipc {
       bundle_.post(frame_head(FrameType::ipc_copied, op.id));
     }
     return !pulls_.empty();
+  }
+
+  /// Before this end says that it has finished, since the peer may then free what it has shared.
+  void close_views() {
+    if (!pulls_.empty()) ledger_.guard([&] { copies_.wait(); });
+    for (std::size_t index = 0; index < pulls_.size(); ++index) pulls_[index].view.reset();
+    views_.clear();
   }
 
  private:
@@ -117,7 +130,7 @@ class Ipc {
     Export& shared = at->second;
     if (added) {
       watched_.insert(region, std::make_unique<Watched>());
-      if (!sweep_.running()) sweep();
+      if (!sweep_.running() || watched_.has_gone()) sweep();
       try {
         shared.named = source.device()->export_ipc(region.bytes());
         shared.allocation = region.allocation();
@@ -174,7 +187,7 @@ class Ipc {
     if (const auto known = views_.find({offer.region, device}); known != views_.end()) return known->second;
     if (views_.size() >= max_views) throw Error{Errc::bad_size, "too many buffers are mapped; use a Pool"};
     DeviceMemory view = device->import_ipc(offer.handle);
-    if (offer.region != 0) views_[{offer.region, device}] = view;
+    if (offer.region != 0 && !closing_) views_[{offer.region, device}] = view;
     return view;
   }
 
@@ -224,6 +237,7 @@ class Ipc {
   RegionCache<Watched> watched_;
   Timer sweep_{engine_.timers(), Callback<>::to<&Ipc::sweep>(this)};
   Views views_;
+  bool closing_ = false;
   Fifo<Pull> pulls_;
   /// Last, so that it waits before any view is closed.
   Copies copies_;

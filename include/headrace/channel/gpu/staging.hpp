@@ -109,6 +109,7 @@ inline void Link::land_uploads() {
 
 inline Ipc& Link::ipc() {
   if (!ipc_) ipc_ = std::make_unique<Ipc>(engine_, bundle_, transfers_, gpu_, service_);
+  if (state_ == ChannelState::closing) ipc_->stop_caching();
   return *ipc_;
 }
 

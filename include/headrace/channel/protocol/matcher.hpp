@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 #include "headrace/channel/engine/arrivals.hpp"
 #include "headrace/channel/engine/op.hpp"
@@ -61,7 +62,8 @@ class Matcher {
   template <class Visit>
   void drain_receives(Visit visit) {
     any_receives_.for_each(visit);
-    for (Bucket* const bucket : buckets_.values()) {
+    buckets_.list_values(snapshot_);
+    for (Bucket* const bucket : snapshot_) {
       while (Op* const receive = bucket->receives.front()) visit(*receive);
     }
   }
@@ -118,6 +120,7 @@ class Matcher {
   List<Arrival, OfChannel> arrivals_;
   IdMap<Bucket> buckets_;
   Recycler<Bucket> spare_;
+  std::vector<Bucket*> snapshot_;
 };
 
 }  // namespace headrace::detail

@@ -19,11 +19,14 @@ class Receiver {
   enum class Verdict : std::uint8_t { taken, later, invalid };
 
   Receiver(Engine& engine, Bundle& bundle, Transfers& transfers) noexcept
-      : engine_{engine}, bundle_{bundle}, transfers_{transfers}, budget_{engine.options.unread_bytes} {}
+      : engine_{engine}, bundle_{bundle}, transfers_{transfers}, budget_{engine.options.unread_bytes} {
+    engine.at_shutdown(eviction_);
+  }
   Receiver(const Receiver&) = delete;
   Receiver& operator=(const Receiver&) = delete;
 
   ~Receiver() {
+    end_stall();
     matcher_.for_each_arrival([&](Arrival& arrival) { discard(arrival); });
   }
 
@@ -31,7 +34,7 @@ class Receiver {
 
   void submit(Op& op) {
     op.sequence = ++receives_seen_;
-    if (!stalled_.empty()) [[unlikely]] {
+    if (!stalled_.empty() && follows_stalled(op)) [[unlikely]] {
       return stalled_.push_back(op);
     }
     if (!take_arrival(op)) matcher_.add(op);
@@ -49,12 +52,6 @@ class Receiver {
     stopped_ = later;
     matcher_.drain_receives([&](Op& op) { end_waiting(op, now); });
     if (now == Errc::cancelled) stalled_.for_each([&](Op& op) { engine_.end(op, now); });
-  }
-
-  /// The channel has ended, so no receive can wait any longer for room in its pool.
-  void end_stall() {
-    retry_.reset();
-    resume();
   }
 
   /// No announced message will be granted, now or later.
@@ -111,13 +108,14 @@ class Receiver {
     op->tag = op->size = 0;
     if (op->pool) op->memory.clear();
     op->lease = {};
-    const bool stalled = !stalled_.empty();
-    if (stalled || !take_arrival(*op)) matcher_.restore(*op);
+    if (!stalled_.empty() || !take_arrival(*op)) matcher_.restore(*op);
     if (!stalled_.empty()) stall_all();
     return true;
   }
 
  private:
+  static constexpr Duration retry_delay = std::chrono::microseconds{50};
+
   /// Tells whether the receive found a message, or ended for want of one.
   bool take_arrival(Op& op) {
     Arrival* const arrival = matcher_.arrival_for(op.filter);
@@ -126,7 +124,7 @@ class Receiver {
       return op.ended();
     }
     if (!make_room(op, arrival->tag, arrival->size)) {
-      if (!op.ended()) stalled_.push_front(op);
+      if (!op.ended()) stalled_.push_back(op);
       return true;
     }
     arrival->transfer == 0 ? deliver(op, arrival->payload(), arrival->number)
@@ -159,13 +157,34 @@ class Receiver {
               [](const Op* left, const Op* right) { return left->sequence < right->sequence; });
     for (Op* const op : in_order_) stalled_.push_back(*op);
     in_order_.clear();
+    retry_->set_in(retry_delay);
+  }
+
+  /// Whether it could take a message that a stalled receive should have.
+  [[nodiscard]] bool follows_stalled(const Op& op) const noexcept {
+    for (const Op* at = stalled_.front(); at != nullptr; at = stalled_.next(*at)) {
+      if (op.filter.any || at->filter.any || at->filter.tag == op.filter.tag) return true;
+    }
+    return false;
   }
 
   void resume() {
-    while (Op* const op = stalled_.pop_front()) {
-      if (!take_arrival(*op)) matcher_.add(*op);
-      if (stalled_.front() == op) return;
+    List<Op, Queued> due;
+    while (Op* const op = stalled_.pop_front()) due.push_back(*op);
+    while (Op* const op = due.pop_front()) {
+      if (follows_stalled(*op)) {
+        stalled_.push_back(*op);
+      } else if (!take_arrival(*op)) {
+        matcher_.add(*op);
+      }
     }
+  }
+
+  /// A stall outlasts the channel, since its message is here already, but not the node or the channel's
+  /// handle.
+  void end_stall() noexcept {
+    retry_.reset();
+    stalled_.for_each([&](Op& op) { engine_.end(op, Errc::aborted); });
   }
 
   /// False with the op still running: its pool waits for a GPU stream.
@@ -187,8 +206,8 @@ class Receiver {
       op.memory.assign({op.lease.get()->bytes.data(), op.size, op.lease.get()});
       return true;
     }
-    if (retry_ && arena.may_find_room(op.size)) {
-      retry_->set_in(std::chrono::microseconds{50});
+    if (arena.may_find_room(op.size)) {
+      retry_->set_in(retry_delay);
     } else {
       engine_.end(op, op.size > arena.capacity() ? Errc::short_buffer : Errc::pool_exhausted);
     }
@@ -246,9 +265,10 @@ class Receiver {
   IdMap<Arrival> announced_;
   std::error_code stopped_;
   bool refuses_announcements_ = false;
-  /// A receive whose pool waits for a GPU stream, and all later ones, which must not overtake it.
+  /// A receive whose pool waits for a GPU stream, and the later ones that must not overtake it.
   List<Op, Queued> stalled_;
   std::vector<Op*> in_order_;
+  Task eviction_{Callback<>::to<&Receiver::end_stall>(this)};
   std::optional<Timer> retry_{std::in_place, engine_.timers(), Callback<>::to<&Receiver::resume>(this)};
 };
 

@@ -47,26 +47,27 @@ class Domain {
     return known.mr.get();
   }
 
-  /// Registers device memory by the best route that works. A source that can have no window gets a second
-  /// registration, which peers can read: pinning GPU pages for each chunk would cost more than staging.
-  Reach reach(Region& region, bool as_source, bool has_windows) {
-    Registration& known = obtain(region);
-    const bool bindable = has_windows && known.route == GpuRoute::peer_memory;
-    if (!known.mr || !as_source || bindable) return {known.route, known.reason};
-    if (!known.readable && known.why_unreadable.empty()) {
-      try {
-        known.readable =
-            register_device(region, known.route, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING);
-      } catch (const Error& error) {
-        known.why_unreadable = error.what();
-      }
-    }
-    return known.readable ? Reach{known.route, known.reason} : Reach{GpuRoute::staged, known.why_unreadable};
+  /// Registers device memory by the best route that works.
+  Reach reach(Region& region) {
+    const Registration& known = obtain(region);
+    return {known.route, known.reason};
   }
 
-  /// That second registration, if the piece has one.
-  [[nodiscard]] const ibv_mr* open_to_peers(const Piece& piece) {
-    return piece.device() != nullptr ? obtain(*piece.region()).readable.get() : nullptr;
+  /// Throws.
+  [[nodiscard]] Mr register_device(const Region& region, GpuRoute route, unsigned access) const {
+    const Bytes bytes = region.bytes();
+    const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
+    if (route == GpuRoute::peer_memory) {
+      if (Mr mr{::ibv_reg_mr_iova2(pd(), bytes.data(), bytes.size(), address, access)}) return mr;
+      throw system_failure("the NIC refused peer memory, which needs the nvidia-peermem module");
+    }
+    // The registration keeps the buffer, so its descriptor can go.
+    const DmaBuf exported = region.device()->export_dma_buf(bytes);
+    const auto allowed = static_cast<int>(access & ~unsigned{IBV_ACCESS_MW_BIND});
+    if (Mr mr{
+            ::ibv_reg_dmabuf_mr(pd(), exported.offset, bytes.size(), address, exported.file.get(), allowed)})
+      return mr;
+    throw system_failure("the NIC refused a dma-buf");
   }
 
  private:
@@ -75,8 +76,6 @@ class Domain {
     /// Why there is none; or, for device memory, why it is by this route.
     std::string reason;
     GpuRoute route = GpuRoute::staged;
-    Mr readable;
-    std::string why_unreadable;
   };
 
   Registration& obtain(Region& region) {
@@ -107,22 +106,6 @@ class Domain {
         append_item(made.reason, error.what(), "; ");
       }
     }
-  }
-
-  [[nodiscard]] Mr register_device(const Region& region, GpuRoute route, unsigned access) const {
-    const Bytes bytes = region.bytes();
-    const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
-    if (route == GpuRoute::peer_memory) {
-      if (Mr mr{::ibv_reg_mr_iova2(pd(), bytes.data(), bytes.size(), address, access)}) return mr;
-      throw system_failure("the NIC refused peer memory, which needs the nvidia-peermem module");
-    }
-    // The registration keeps the buffer, so its descriptor can go.
-    const DmaBuf exported = region.device()->export_dma_buf(bytes);
-    const auto allowed = static_cast<int>(access & ~unsigned{IBV_ACCESS_MW_BIND});
-    if (Mr mr{
-            ::ibv_reg_dmabuf_mr(pd(), exported.offset, bytes.size(), address, exported.file.get(), allowed)})
-      return mr;
-    throw system_failure("the NIC refused a dma-buf");
   }
 
   Pd pd_;

@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "headrace/transport/rdma/send_queue.hpp"
@@ -25,7 +28,7 @@ struct Loan {
 
 /// The sending half of a rail's chunks. The peer gets to read exactly a chunk's bytes, and only until the
 /// chunk is released: through a memory window, or else through a registration of just that range in the
-/// rail's own domain. Device memory that can have no window is the exception: see `Domain::reach`.
+/// rail's own domain. Device memory that can have no window is the exception: see `reach`.
 class Lender {
  public:
   Lender(Domain& domain, SendQueue& queue, bool use_windows)
@@ -40,6 +43,26 @@ class Lender {
 
   [[nodiscard]] const Staging& staging() const noexcept { return staging_; }
 
+  /// A source that can have no window is opened whole, until it or the rail goes: pinning GPU pages for each
+  /// chunk would cost more than staging.
+  Reach reach(Region& region) {
+    const Reach reach = domain_.reach(region);
+    if (reach.route == GpuRoute::staged || (reach.route == GpuRoute::peer_memory && slots_[0].window))
+      return reach;
+    const Opened* known = opened_.find(region);
+    if (known == nullptr) {
+      opened_.sweep();
+      auto made = std::make_unique<Opened>();
+      try {
+        made->mr = domain_.register_device(region, reach.route, readable);
+      } catch (const Error& error) {
+        made->failure = error.what();
+      }
+      known = &opened_.insert(region, std::move(made));
+    }
+    return known->mr ? reach : Reach{GpuRoute::staged, known->failure};
+  }
+
   /// Lends a prefix of the source, or nothing for now. The queue has room for a request. May throw.
   std::optional<Loan> lend(const Piece& source) {
     if (lent_ - released_ == slots_.size()) return std::nullopt;
@@ -47,9 +70,9 @@ class Lender {
     Bytes bytes{source.data, std::min(source.size, max_chunk)};
     slot.staged = 0;
     slot.bound = slot.window != nullptr;
-    if (const ibv_mr* const open = domain_.open_to_peers(source)) {
+    if (const Opened* const open = source.device() != nullptr ? opened_.find(*source.region()) : nullptr) {
       slot.bound = false;
-      return lend(bytes, open->rkey, false);
+      return lend(bytes, open->mr->rkey, false);
     }
     ibv_mr* mr = nullptr;
     if (slot.window || source.region() == nullptr) {
@@ -95,6 +118,13 @@ class Lender {
   void close() noexcept { slots_.clear(); }
 
  private:
+  static constexpr unsigned readable = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING;
+
+  struct Opened {
+    Mr mr;
+    std::string failure;
+  };
+
   struct Slot {
     Mw window;
     Mr range;
@@ -112,7 +142,7 @@ class Lender {
 
   bool register_range(Slot& slot, Bytes bytes) {
     try {
-      slot.range = domain_.register_memory(bytes, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING);
+      slot.range = domain_.register_memory(bytes, readable);
       slot.key = slot.range->rkey;
     } catch (const Error& error) {
       staging_.reason = error.what();
@@ -124,6 +154,7 @@ class Lender {
   SendQueue& queue_;
   Staging staging_;
   std::vector<Slot> slots_{max_loans};
+  RegionCache<Opened> opened_;
   std::uint64_t lent_ = 0;
   std::uint64_t released_ = 0;
 };

@@ -67,7 +67,8 @@ class Rail : public Scanned, public Hook<Unrung> {
     if (!driver_.options_.gpu.direct_rdma) return {GpuRoute::staged, "Options::gpu.direct_rdma is off"};
     // Some NICs put so short a READ in the completion queue, for the CPU to copy.
     if (on_device.size <= 64) return {GpuRoute::staged, "a NIC leaves pieces of up to 64 bytes to the CPU"};
-    return pair_->domain->reach(*on_device.region(), as_source, pair_->device->has_windows());
+    Region& region = *on_device.region();
+    return as_source ? pair_->lender.reach(region) : pair_->domain->reach(region);
   }
 
   [[nodiscard]] RailReport report() const {
@@ -258,13 +259,15 @@ class Rail : public Scanned, public Hook<Unrung> {
       return false;
     }
     const ConstBytes body = records.subspan(record_header, size - record_header);
-    if (chunk) {
+    // On a stopped queue pair a chunk is skipped: waiting for room to stage it would keep the rail from going
+    // down.
+    if (chunk && !broken_ && !disconnected_) {
       const auto place = load<ChunkPlace>(&records[4]);
       const auto loan = load<Loan>(body.data());
       const Landing target = sink_.claim(place, loan.length);
       if (!target) return false;
       pair_->fetcher.add(loan, target);
-    } else if (!sink_.on_frame(load<FrameHead>(&records[4]), body)) {
+    } else if (!chunk && !sink_.on_frame(load<FrameHead>(&records[4]), body)) {
       return false;
     }
     records = records.subspan(size);
