@@ -29,9 +29,9 @@ struct Order {
   Seconds duration{};
   std::uint64_t sizes = 0;
   std::uint64_t working_set = 0;
-  std::uint64_t pinned = 0;
+  MemoryKind memory = MemoryKind::host;
 
-  Plan plan(std::uint64_t size) const { return {size, working_set, pinned, 1}; }
+  Plan plan(std::uint64_t size) const { return {size, working_set, memory, 1}; }
 };
 
 /// Each channel's messages.
@@ -208,7 +208,7 @@ Links open_links(Link& first, std::optional<Link>& second, const Opener& open, C
 
 void lead(Link& link, const Opener& open, const Settings& settings) {
   const Order order{static_cast<Case>(settings.chosen_case), Seconds{settings.seconds}, settings.sizes.size(),
-                    settings.working_set, settings.pinned ? 1U : 0U};
+                    settings.working_set, settings.memory};
   link.send(order);
   std::optional<Link> second;
   const Links links = open_links(link, second, open, order.which);
@@ -221,7 +221,7 @@ void lead(Link& link, const Opener& open, const Settings& settings) {
 
 void follow(Link& link, const Opener& open, const Settings& settings) {
   auto order = link.receive<Order>();
-  if (settings.pinned) order.pinned = 1;
+  if (settings.memory != MemoryKind::host) order.memory = settings.memory;
   std::optional<Link> second;
   const Links links = open_links(link, second, open, order.which);
   if (order.which == Case::receive_weights) link.channel().set_flow({.weight = heavy_weight});
@@ -248,6 +248,8 @@ int run(int argc, char** argv) {
   std::optional<Settings> parsed = parse_settings(identity, argc, argv);
   if (!parsed) return EXIT_SUCCESS;
   Settings& settings = *parsed;
+  if (settings.memory == MemoryKind::cuda)
+    throw std::invalid_argument("--memory cuda is for pingpong and throughput; use host or pinned");
   settings.verify = true;
   return run_ends(identity.name, settings,
                   {.connector = [&](Link& link, const Opener& open) { lead(link, open, settings); },

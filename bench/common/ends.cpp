@@ -14,6 +14,7 @@
 #include <system_error>
 #include <thread>
 
+#include "gpu.hpp"
 #include "report.hpp"
 
 namespace bench {
@@ -45,9 +46,15 @@ Link dial(hr::AnyNode& node, const std::string& address) {
   }
 }
 
+/// An end that lacks its GPU says so before it involves the other.
+void require_gpu(hr::AnyNode& node, const Settings& settings) {
+  if (settings.memory == MemoryKind::cuda) open_gpu(node, settings.device);
+}
+
 int run_connector(const Settings& settings, const std::string& address, const Roles& roles) {
   if (!settings.cpus.empty()) pin_to(settings.cpus.back());
   hr::AnyNode node = make_node(settings);
+  require_gpu(node, settings);
   Link link = dial(node, address);
   roles.connector(link, [&] { return dial(node, address); });
   link.check(link.channel().close().wait());
@@ -119,6 +126,7 @@ int run_both(const std::string& program, const Settings& settings, hr::AnyNode& 
   // Declared before the child: when this end throws, the child dies before it can see the channel end and
   // print a second line.
   std::optional<Link> link;
+  // Nothing may use CUDA before this: a child that is forked afterwards could not.
   Child child{[&] {
     return run_reporting_failure(program, [&] { return run_connector(settings, address, roles); });
   }};
@@ -144,6 +152,7 @@ int run_ends(const std::string& program, const Settings& settings, const Roles& 
   hr::AnyNode node = make_node(settings);
   if (settings.listen.empty()) return run_both(program, settings, node, roles);
 
+  require_gpu(node, settings);
   // It lasts the whole run: a lost rail comes back through it.
   hr::Listener listener = node.listen(settings.listen);
   print_listening(settings, listener.address());

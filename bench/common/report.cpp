@@ -32,6 +32,21 @@ const char* state_text(hr::RailState state) {
   }
 }
 
+const char* route_text(hr::GpuRoute route) {
+  switch (route) {
+    case hr::GpuRoute::dma_buf: return "dma_buf";
+    case hr::GpuRoute::peer_memory: return "peer_memory";
+    case hr::GpuRoute::ipc: return "ipc";
+    default: return "staged";
+  }
+}
+
+const char* end_text(const RouteShare& share) { return share.at_listener ? "listener" : "connector"; }
+
+std::string reason_text(const RouteShare& share) {
+  return {share.reason.begin(), std::ranges::find(share.reason, '\0')};
+}
+
 std::string json_fields(const RailShare& rail) {
   std::ostringstream out;
   out << R"("transport": )" << json_string(rail.transport) << R"(, "address": )" << json_string(rail.address)
@@ -58,6 +73,14 @@ std::string json_line(const Settings& settings, const Row& row) {
   const char* separator = "";
   for (const RailShare& rail : row.rails) {
     out << separator << '{' << json_fields(rail) << R"(, "detail": )" << json_string(rail.detail) << '}';
+    separator = ", ";
+  }
+  out << R"(], "gpu_routes": [)";
+  separator = "";
+  for (const RouteShare& share : row.gpu_routes) {
+    out << separator << R"({"end": )" << json_string(end_text(share)) << R"(, "route": )"
+        << json_string(route_text(share.route)) << R"(, "reason": )" << json_string(reason_text(share))
+        << R"(, "bytes": )" << share.bytes << '}';
     separator = ", ";
   }
   out << R"(], "fallbacks": [)";
@@ -164,6 +187,11 @@ void Report::add(const Row& row) {
     total = rail;
     total.bytes += earlier;
   }
+  for (const RouteShare& share : row.gpu_routes) {
+    const std::string name =
+        std::string{end_text(share)} + ": " + route_text(share.route) + " (" + reason_text(share) + ")";
+    route_bytes_[name] += share.bytes;
+  }
   fallbacks_.insert(row.fallbacks.begin(), row.fallbacks.end());
 }
 
@@ -175,6 +203,8 @@ void Report::finish() const {
     out << "rail " << name << ": " << number_text(static_cast<double>(rail.bytes) / 1e6, 1) << " MB"
         << (rails_.size() > 1 ? ", " + health_text(rail) : "") << '\n';
   }
+  for (const auto& [name, bytes] : route_bytes_)
+    out << "GPU route at the " << name << ": " << number_text(static_cast<double>(bytes) / 1e6, 1) << " MB\n";
   for (const auto& [what, reason] : fallbacks_) out << "not in use: " << what << ": " << reason << '\n';
   print(out.str());
 }

@@ -1,6 +1,7 @@
 // What the tools print: a table, or JSON lines.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -28,6 +29,15 @@ struct RailShare {
   std::uint64_t failovers;
 };
 
+/// One way that an end's payload took to or from its GPU. It crosses the wire, so its text has a fixed size.
+struct RouteShare {
+  hr::GpuRoute route{};
+  bool at_listener = false;
+  std::array<char, 510> reason{};
+  /// Sent and received.
+  std::uint64_t bytes = 0;
+};
+
 /// A stretch of the measured phase, with the times at its end.
 struct Interval {
   std::size_t size;
@@ -47,6 +57,7 @@ struct Row {
   /// Both ends together.
   std::uint64_t bytes_copied = 0;
   std::vector<RailShare> rails;
+  std::vector<RouteShare> gpu_routes;
   /// Each faster path that the connecting end did not use, with the reason.
   std::map<std::string, std::string> fallbacks;
 };
@@ -64,6 +75,7 @@ class Report {
   const Settings* settings_;
   bool headed_ = false;
   std::map<std::string, RailShare> rails_;
+  std::map<std::string, std::uint64_t> route_bytes_;
   std::map<std::string, std::string> fallbacks_;
 };
 

@@ -118,6 +118,8 @@ struct ScheduleFlags {
 std::optional<Settings> parse_settings(const Identity& tool, int argc, char** argv) {
   const std::map<std::string, hr::TcpIo> tcp_ios{
       {"auto", hr::TcpIo::automatic}, {"io_uring", hr::TcpIo::io_uring}, {"epoll", hr::TcpIo::epoll}};
+  const std::map<std::string, MemoryKind> memories{
+      {"host", MemoryKind::host}, {"pinned", MemoryKind::pinned}, {"cuda", MemoryKind::cuda}};
   Settings settings;
   std::string sizes = tool.default_sizes;
   std::string memory = "host";
@@ -153,9 +155,11 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
                  "Cores to pin to, the listener's first; one core serves for either end")
       ->type_name("N[,M]")
       ->delimiter(',');
-  app.add_option("--memory", memory, "Where messages land (host)")
-      ->type_name("host|pinned")
-      ->check(CLI::IsMember({"host", "pinned", "cuda"}).description(""));
+  app.add_option("--memory", memory, "Where messages land (host); with cuda they also start on the GPU")
+      ->type_name("host|pinned|cuda")
+      ->check(CLI::IsMember(memories).description(""));
+  app.add_option("--device", settings.device, "The GPU that this end uses for CUDA memory (0)")
+      ->type_name("N");
   app.add_option("--working-set", working_set,
                  "Rotate through this much memory; the default reuses one buffer")
       ->type_name("BYTES");
@@ -192,8 +196,10 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
     throw std::invalid_argument(
         "--key-file: keys are not in this version; on a safe network use --trust-network");
   }
-  if (memory == "cuda")
-    throw std::invalid_argument("--memory cuda is not in this version; use host or pinned");
+  require(settings.device >= 0, "--device takes the number of a GPU, from 0");
+  // A listener may yet be asked for CUDA memory by the other end.
+  require(app.count("--device") == 0 || memory == "cuda" || listen->count() != 0,
+          "--device goes with --memory cuda");
   if (listen->count() + connect->count() != 0 && settings.listen.empty() && settings.connect.empty()) {
     throw std::invalid_argument("--listen and --connect take an address, as host:port");
   }
@@ -218,7 +224,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   settings.options.schedule = schedule.options();
   for (const std::string& item : items_of(sizes)) settings.sizes.push_back(size_of("--size", item));
   settings.working_set = size_of("--working-set", working_set);
-  settings.pinned = memory == "pinned";
+  settings.memory = memories.at(memory);
   settings.options.tcp.io = tcp_ios.at(tcp_io);
   return settings;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,6 +23,9 @@ struct Identity {
   std::vector<std::string> cases{};
 };
 
+/// It crosses the wire.
+enum class MemoryKind : std::uint64_t { host, pinned, cuda };
+
 struct Settings {
   /// An index into `Identity::cases`.
   std::size_t chosen_case = 0;
@@ -33,7 +37,9 @@ struct Settings {
   std::vector<std::size_t> sizes;
   double seconds = 1;
   std::vector<unsigned> cpus;
-  bool pinned = false;
+  MemoryKind memory = MemoryKind::host;
+  /// This end's GPU, whichever end asks for CUDA memory.
+  int device = 0;
   std::size_t working_set = 0;
   bool verify = false;
   bool json = false;

@@ -68,7 +68,7 @@ class Sink {
   Sink(Link& link, const Plan& plan)
       : link_{&link},
         slots_{link.node(), plan, stream_window(plan.size),
-               plan.pinned != 0 ? hr::Memory::pinned : hr::Memory::host},
+               plan.memory == MemoryKind::pinned ? hr::Memory::pinned : hr::Memory::host},
         slot_{slots_.next(check_cursor_)},
         window_(stream_window(plan.size)) {
     for (hr::Request& request : window_) request = post();

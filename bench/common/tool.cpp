@@ -7,7 +7,7 @@
 //   stop meter            <----    signal
 //   signal                ---->    stop meter
 //                         <----    signal
-//   usage                 ---->
+//   usage, GPU routes     ---->
 #include "tool.hpp"
 
 #include <array>
@@ -16,6 +16,7 @@
 #include <string>
 
 #include "ends.hpp"
+#include "gpu.hpp"
 
 namespace bench {
 namespace {
@@ -47,6 +48,21 @@ class Meter {
   /// Counts each byte once: what this end sent, and what it received.
   std::vector<RailShare> rails() const { return rail_shares(stats_, link_->channel().stats()); }
 
+  /// Those that carried anything.
+  std::vector<RouteShare> gpu_routes() const {
+    std::vector<RouteShare> shares;
+    for (const hr::GpuRouteStats& now : link_->channel().stats().gpu_routes) {
+      RouteShare share{.route = now.route, .bytes = now.bytes_sent + now.bytes_received};
+      for (const hr::GpuRouteStats& before : stats_.gpu_routes) {
+        if (before.route == now.route && before.reason == now.reason)
+          share.bytes -= before.bytes_sent + before.bytes_received;
+      }
+      now.reason.copy(share.reason.data(), share.reason.size());
+      if (share.bytes != 0) shares.push_back(share);
+    }
+    return shares;
+  }
+
  private:
   Link* link_;
   const Inbox* inbox_;
@@ -59,8 +75,21 @@ class Meter {
 struct Phase {
   Usage connector;
   std::vector<RailShare> rails;
+  std::vector<RouteShare> gpu_routes;
   Usage listener;
 };
+
+struct Memories {
+  hr::Memory source = hr::Memory::host;
+  hr::Memory destination = hr::Memory::host;
+};
+
+Memories memories_of(Link& link, const Plan& plan, const Settings& settings) {
+  if (plan.memory == MemoryKind::pinned) return {.destination = hr::Memory::pinned};
+  if (plan.memory != MemoryKind::cuda) return {};
+  const hr::Memory gpu = open_gpu(link.node(), settings.device);
+  return {gpu, gpu};
+}
 
 Phase lead_phase(Tool& tool, Link& link, Traffic& traffic, Seconds duration) {
   link.await_signal();
@@ -70,9 +99,11 @@ Phase lead_phase(Tool& tool, Link& link, Traffic& traffic, Seconds duration) {
   traffic.in.close();
   link.signal();
   link.await_signal();
-  Phase phase{meter.usage(), meter.rails(), {}};
+  Phase phase{meter.usage(), meter.rails(), meter.gpu_routes(), {}};
   link.signal();
   phase.listener = link.receive<Usage>();
+  for (auto left = link.receive<std::uint64_t>(); left != 0; --left)
+    phase.gpu_routes.emplace_back(link.receive<RouteShare>()).at_listener = true;
   return phase;
 }
 
@@ -86,12 +117,17 @@ void follow_phase(Tool& tool, Link& link, Traffic& traffic) {
   link.signal();
   link.await_signal();
   link.send(usage);
+  const std::vector<RouteShare> routes = meter.gpu_routes();
+  link.send(std::uint64_t{routes.size()});
+  for (const RouteShare& route : routes) link.send(route);
 }
 
 Row lead_size(Tool& tool, Link& link, const Plan& plan, const Settings& settings) {
   const Seconds duration{settings.seconds};
   const std::size_t in_flight = tool.in_flight(plan.size);
-  Traffic traffic{{link, plan, in_flight}, tool.replies() ? Inbox{link, plan, in_flight} : Inbox{}};
+  const Memories memories = memories_of(link, plan, settings);
+  Traffic traffic{{link, plan, in_flight, memories.source},
+                  tool.replies() ? Inbox{link, plan, in_flight, memories.destination} : Inbox{}};
   link.send(plan);
   lead_phase(tool, link, traffic, warm_up_for(duration));
   traffic.out.watch({settings, link.channel(), plan.size});
@@ -102,6 +138,7 @@ Row lead_size(Tool& tool, Link& link, const Plan& plan, const Settings& settings
           .messages = phase.connector.messages_received + phase.listener.messages_received,
           .bytes_copied = phase.connector.bytes_copied + phase.listener.bytes_copied,
           .rails = phase.rails,
+          .gpu_routes = phase.gpu_routes,
           .fallbacks = {}};
   for (const auto& fallback : link.channel().stats().fallbacks)
     row.fallbacks[fallback.what] = fallback.reason;
@@ -112,7 +149,7 @@ void lead_run(Tool& tool, Link& link, const Settings& settings) {
   link.send(greeting_of(tool, settings.sizes.size()));
   Report report{settings};
   for (const std::size_t size : settings.sizes) {
-    const Plan plan{size, settings.working_set, settings.pinned ? 1U : 0U, settings.verify ? 1U : 0U};
+    const Plan plan{size, settings.working_set, settings.memory, settings.verify ? 1U : 0U};
     report.add(lead_size(tool, link, plan, settings));
   }
   report.finish();
@@ -126,12 +163,14 @@ void follow_run(Tool& tool, Link& link, const Settings& settings) {
   for (std::uint64_t i = 0; i < greeting.sizes; ++i) {
     auto plan = link.receive<Plan>();
     // This end's flags can ask for more than the plan does, and must not be dropped in silence.
-    if (settings.pinned) plan.pinned = 1;
+    if (settings.memory != MemoryKind::host) plan.memory = settings.memory;
     if (settings.verify && plan.verify == 0)
       throw std::runtime_error("--verify is needed at the connecting end");
 
     const std::size_t in_flight = tool.in_flight(plan.size);
-    Traffic traffic{tool.replies() ? Outbox{link, plan, in_flight} : Outbox{}, {link, plan, in_flight}};
+    const Memories memories = memories_of(link, plan, settings);
+    Traffic traffic{tool.replies() ? Outbox{link, plan, in_flight, memories.source} : Outbox{},
+                    {link, plan, in_flight, memories.destination}};
     follow_phase(tool, link, traffic);
     follow_phase(tool, link, traffic);
     tool.tell(link);

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <string>
 
+#include "gpu.hpp"
+
 namespace bench {
 namespace {
 
@@ -26,7 +28,8 @@ std::size_t batch_of(std::size_t size) {
 /// Distinct pinned slots take at most half of the memlock limit; the transports may need the rest.
 std::size_t fit_memlock(const Plan& plan, std::size_t in_flight) {
   rlimit limit{};
-  if (plan.pinned == 0 || plan.verify == 0 || getrlimit(RLIMIT_MEMLOCK, &limit) != 0) return in_flight;
+  if (plan.memory != MemoryKind::pinned || plan.verify == 0 || getrlimit(RLIMIT_MEMLOCK, &limit) != 0)
+    return in_flight;
   return std::clamp<std::size_t>(limit.rlim_cur / 2 / stride_of(plan.size), 1, in_flight);
 }
 
@@ -34,11 +37,11 @@ std::size_t slot_count(const Plan& plan, std::size_t in_flight) {
   return std::max<std::size_t>(plan.working_set / stride_of(plan.size), plan.verify != 0 ? in_flight : 1);
 }
 
-/// Calls `work` with each piece of a message and its offset, and keeps the rails busy in between.
-void in_pieces(hr::AnyNode& node, auto message, const auto& work) {
-  for (std::size_t at = 0; at < message.size(); at += pattern_piece) {
+/// Calls `work` with the offset and length of each piece of a message, and keeps the rails busy in between.
+void in_pieces(hr::AnyNode& node, std::size_t size, const auto& work) {
+  for (std::size_t at = 0; at < size; at += pattern_piece) {
     if (at != 0) node.poll();
-    work(message.subspan(at, std::min(pattern_piece, message.size() - at)), at);
+    work(at, std::min(pattern_piece, size - at));
   }
 }
 
@@ -56,14 +59,14 @@ Slots::Slots(hr::AnyNode& node, const Plan& plan, std::size_t in_flight, hr::Mem
       last_{(slot_count(plan, in_flight) - 1) * stride_},
       buffer_{node.allocate(last_ + stride_, memory)} {
   // Untouched pages would fault inside the measurement, or all be the kernel's one page of zeros.
-  std::ranges::fill(buffer_.bytes(), std::byte{0x5a});
+  if (!memory.cuda_device()) std::ranges::fill(buffer_.bytes(), std::byte{0x5a});
 }
 
-Outbox::Outbox(Link& link, const Plan& plan, std::size_t in_flight)
+Outbox::Outbox(Link& link, const Plan& plan, std::size_t in_flight, hr::Memory memory)
     : link_{&link},
       verify_{plan.verify != 0},
       burst_{std::min(batch_of(plan.size), in_flight)},
-      slots_{link.node(), plan, in_flight, hr::Memory::host},
+      slots_{link.node(), plan, in_flight, memory},
       window_(in_flight / burst_ * burst_) {}
 
 void Outbox::stream(Seconds duration) {
@@ -88,17 +91,23 @@ void Outbox::stream(Seconds duration) {
   settle(window_);
 }
 
-void Outbox::fill(std::span<std::byte> message) {
-  in_pieces(link_->node(), message, [this](auto piece, std::size_t at) { fill_pattern(piece, sent_, at); });
+void Outbox::fill(hr::Slice message) {
+  in_pieces(link_->node(), message.size(), [&](std::size_t at, std::size_t length) {
+    if (message.device_data() != nullptr) {
+      fill_on_gpu(message, sent_, at, length);
+    } else {
+      fill_pattern(message.bytes().subspan(at, length), sent_, at);
+    }
+  });
   ++sent_;
 }
 
-Inbox::Inbox(Link& link, const Plan& plan, std::size_t in_flight)
+Inbox::Inbox(Link& link, const Plan& plan, std::size_t in_flight, hr::Memory memory)
     : link_{&link},
       size_{plan.size},
       verify_{plan.verify != 0},
       in_flight_{fit_memlock(plan, in_flight)},
-      slots_{link.node(), plan, in_flight_, plan.pinned != 0 ? hr::Memory::pinned : hr::Memory::host},
+      slots_{link.node(), plan, in_flight_, memory},
       window_(in_flight_) {}
 
 void Inbox::open() {
@@ -127,9 +136,14 @@ Seconds Inbox::drain() {
   return longest;
 }
 
-void Inbox::check(std::span<const std::byte> message) {
-  in_pieces(link_->node(), message,
-            [this](auto piece, std::size_t at) { check_pattern(piece, received_, at); });
+void Inbox::check(hr::ConstSlice message) {
+  in_pieces(link_->node(), message.size(), [&](std::size_t at, std::size_t length) {
+    if (message.device_data() != nullptr) {
+      check_on_gpu(message, received_, at, length);
+    } else {
+      check_pattern(message.bytes().subspan(at, length), received_, at);
+    }
+  });
 }
 
 void Inbox::fail_size(std::size_t size) const {

@@ -11,6 +11,7 @@
 #include "link.hpp"
 #include "pattern.hpp"
 #include "progress.hpp"
+#include "settings.hpp"
 
 namespace bench {
 
@@ -18,7 +19,7 @@ namespace bench {
 struct Plan {
   std::uint64_t size = 0;
   std::uint64_t working_set = 0;
-  std::uint64_t pinned = 0;
+  MemoryKind memory = MemoryKind::host;
   std::uint64_t verify = 0;
 };
 
@@ -46,7 +47,7 @@ class Slots {
 class Outbox {
  public:
   Outbox() = default;
-  Outbox(Link& link, const Plan& plan, std::size_t in_flight);
+  Outbox(Link& link, const Plan& plan, std::size_t in_flight, hr::Memory memory);
 
   /// Sends one message and waits until its source is free.
   void send() { link_->check(post().wait()); }
@@ -58,11 +59,11 @@ class Outbox {
   void watch(Progress progress) { progress_ = std::move(progress); }
 
  private:
-  void fill(std::span<std::byte> message);
+  void fill(hr::Slice message);
 
   hr::Request post() {
     const hr::Slice slot = slots_.next(cursor_);
-    if (verify_) fill(slot.bytes());
+    if (verify_) fill(slot);
     return link_->channel().send(data_tag, slot);
   }
 
@@ -81,7 +82,7 @@ class Outbox {
 class Inbox {
  public:
   Inbox() = default;
-  Inbox(Link& link, const Plan& plan, std::size_t in_flight);
+  Inbox(Link& link, const Plan& plan, std::size_t in_flight, hr::Memory memory);
 
   void open();
   /// Cancels the receives that no message matched.
@@ -94,7 +95,7 @@ class Inbox {
     if (got.tag != data_tag) return false;
     if (got.size != size_) [[unlikely]]
       fail_size(got.size);
-    if (verify_) check(slots_.next(check_cursor_).bytes());
+    if (verify_) check(slots_.next(check_cursor_));
     ++received_;
     return true;
   }
@@ -112,7 +113,7 @@ class Inbox {
   std::uint64_t received() const { return received_; }
 
  private:
-  void check(std::span<const std::byte> message);
+  void check(hr::ConstSlice message);
   [[noreturn]] void fail_size(std::size_t size) const;
 
   Link* link_ = nullptr;

@@ -5,11 +5,13 @@ import pty
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 import unittest
 from itertools import product
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 PROGRAMS = Path(os.environ["PROGRAM_DIR"])
 TOOLS = ("pingpong", "throughput")
@@ -60,7 +62,7 @@ class Output(ToolTest):
         rows = self.rows("pingpong --transport tcp --size 8,64k,1M")
         self.assertEqual([row["size"] for row in rows], [8, 65536, MIB])
         for row in rows:
-            self.assertEqual((row["transport"], row["verified"]), ("tcp", False))
+            self.assertEqual((row["transport"], row["verified"], row["gpu_routes"]), ("tcp", False, []))
             self.assertTrue(0 < row["p50_us"] <= row["p99_us"] <= row["p999_us"], row)
             self.assertRegex(row["rails"][0]["address"], r"127\.0\.0\.1:\d+")
 
@@ -230,13 +232,17 @@ class Flows(ToolTest):
         for command in ("flows", "flows fair"):
             self.fails(self.start(command), "cases")
 
+    def test_cuda_is_refused(self) -> None:
+        self.fails(self.start("flows urgent --memory cuda"), "is for pingpong and throughput")
+
 
 class Failures(ToolTest):
     def test_bad_flags(self) -> None:
         causes = {
             "--transport pigeon": "pigeon is unknown",
             "--transport dpdk+tcp": "not in this version",
-            "--memory cuda": "not in this version",
+            "--memory cuda --device -1": "--device",
+            "--device 1": "goes with --memory cuda",
             "--key-file key": "not in this version",
             "--memory tape": "--memory",
             "--tcp-io select": "--tcp-io",
@@ -283,6 +289,77 @@ class Failures(ToolTest):
         child = Path(f"/proc/{both.pid}/task/{both.pid}/children").read_text()
         os.kill(int(child), signal.SIGKILL)
         self.fails(both, "killed by signal 9")
+
+
+class Cuda(ToolTest):
+    """On the stand-in driver, which is in STAND_IN_DIR."""
+    NO_DRIVER = "cannot use CUDA memory: there is no CUDA driver"
+
+    def setUp(self) -> None:
+        environment = mock.patch.dict(os.environ, LD_LIBRARY_PATH=os.environ["STAND_IN_DIR"])
+        environment.start()
+        self.addCleanup(environment.stop)
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+
+    def hide_the_driver(self) -> None:
+        # A file that cannot be loaded ends the search, so this holds on a machine with a real driver too.
+        directory = tempfile.TemporaryDirectory()
+        self.addCleanup(directory.cleanup)
+        Path(directory.name, "libcuda.so.1").touch()
+        os.environ["LD_LIBRARY_PATH"] = directory.name
+
+    def took(self, row: Row, **routes: str) -> None:
+        """All of the payload went by this route at each end named, and none touched a GPU at another."""
+        self.assertGreater(row["messages"], 0)
+        self.assertEqual([(route["end"], route["route"], route["bytes"]) for route in row["gpu_routes"]],
+                         [(end, route, row["messages"] * row["size"]) for end, route in routes.items()])
+        self.assertTrue(all(route["reason"] for route in row["gpu_routes"]), row)
+
+    def test_verified_by_the_expected_route(self) -> None:
+        for tool, (transport, route) in product(TOOLS, (("tcp", "staged"), ("shm", "ipc"))):
+            with self.subTest(tool=tool, transport=transport):
+                rows = self.rows(f"{tool} --transport {transport} --memory cuda --verify "
+                                 "--size 0,61,300001,3M")
+                self.assertEqual([row["verified"] for row in rows], [True] * 4)
+                self.assertEqual(rows[0]["gpu_routes"], [])
+                self.took(rows[1], connector="staged", listener="staged")
+                for row in rows[2:]:
+                    self.took(row, connector=route, listener=route)
+
+    def test_the_table_names_the_route(self) -> None:
+        out = self.succeeds(self.start("throughput --transport shm --memory cuda --size 1M --seconds 0.05"))
+        for end in ("connector", "listener"):
+            self.assertIn(f"GPU route at the {end}: ipc (", out)
+
+    def test_each_end_chooses_its_device(self) -> None:
+        listener, address = self.listen("pingpong --transport tcp --device 1")
+        row, = self.rows(f"pingpong --transport tcp --connect {address} --memory cuda --verify --size 1M")
+        self.took(row, connector="staged", listener="staged")
+        self.succeeds(listener)
+
+        listener, address = self.listen("pingpong --device 7")
+        self.fails(self.start(f"pingpong --connect {address} --memory cuda"), "the other end stopped")
+        self.fails(listener, "no CUDA device 7")
+        self.fails(self.start("throughput --memory cuda --device 7"), "no CUDA device 7")
+
+    def test_from_a_host_without_a_driver_into_a_gpu(self) -> None:
+        listener, address = self.listen("throughput --memory cuda")
+        self.hide_the_driver()
+        row, = self.rows(f"throughput --connect {address} --verify --size 1M")
+        self.took(row, listener="staged")
+        self.succeeds(listener)
+
+    def test_no_driver(self) -> None:
+        self.hide_the_driver()
+        for tool, end in product(TOOLS, ("", "--listen 127.0.0.1:0")):
+            with self.subTest(tool=tool, end=end):
+                self.fails(self.start(f"{tool} --memory cuda --verify {end}"), self.NO_DRIVER)
+
+
+class CudaNotBuilt(ToolTest):
+    def test_the_flag_names_the_remedy(self) -> None:
+        for tool in TOOLS:
+            self.fails(self.start(f"{tool} --memory cuda"), "not in this build; install the headers of CUDA")
 
 
 class Footprint(ToolTest):
