@@ -1,4 +1,5 @@
 """Runs the examples as an ordinary user would. PROGRAM_DIR names where they are."""
+import ctypes
 import os
 import random
 import re
@@ -6,6 +7,7 @@ import subprocess
 import tempfile
 import unittest
 from pathlib import Path
+from unittest import mock
 
 PROGRAMS = Path(os.environ["PROGRAM_DIR"])
 LIMIT_S = 60
@@ -102,6 +104,33 @@ class StreamFiles(unittest.TestCase):
         self.refuses(file, "Not a directory")
         file.chmod(0)
         self.refuses(self.root, "no file .* could be read")
+
+
+def has_gpu() -> bool:
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
+    except OSError:
+        return False
+
+
+class CudaKernel(unittest.TestCase):
+    def test_the_kernel_sees_every_batch(self) -> None:
+        if not has_gpu():
+            print("SKIPPED: cuda_kernel: it runs only on a real GPU")  # CTest looks for this.
+            self.skipTest("no GPU")
+        done = run("cuda_kernel")
+        self.assertEqual((done.returncode, done.stderr), (0, ""))
+        self.assertIn("every sum is right", done.stdout)
+
+
+class CudaKernelWithoutDriver(unittest.TestCase):
+    def test_one_line_says_so(self) -> None:
+        # A file that cannot be loaded ends the search, so this holds on a machine with a real driver too.
+        with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, LD_LIBRARY_PATH=empty):
+            Path(empty, "libcuda.so.1").touch()
+            done = run("cuda_kernel")
+        self.assertEqual((done.returncode, done.stdout), (1, ""))
+        self.assertRegex(done.stderr, r"\Acuda_kernel: .*there is no CUDA driver.*\n\Z")
 
 
 if __name__ == "__main__":
