@@ -4,6 +4,7 @@ cmake_minimum_required(VERSION 3.22)
 set(configure ${CMAKE_COMMAND} -G ${GENERATOR} -DCMAKE_CXX_COMPILER=${COMPILER})
 set(configure_user ${configure} -S ${CMAKE_CURRENT_LIST_DIR}/user)
 set(prefix ${WORK_DIR}/prefix)
+set(ENV{CMAKE_CXX_COMPILER_LAUNCHER} "${LAUNCHER}")
 
 function(run)
   execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
@@ -17,15 +18,15 @@ function(install_headrace)
   file(RENAME ${WORK_DIR}/staging ${prefix})
 endfunction()
 
-function(build_and_run_user transport)
-  run(${configure_user} -B ${WORK_DIR}/user -DTRANSPORT=${transport} ${ARGN})
+function(build_and_run_user program)
+  run(${configure_user} -B ${WORK_DIR}/user -DPROGRAM=${program} ${ARGN})
   run(${CMAKE_COMMAND} --build ${WORK_DIR}/user)
-  run(${WORK_DIR}/user/user ${transport})
+  run(${WORK_DIR}/user/user)
 endfunction()
 
 function(expect_refusal message)
-  file(REMOVE_RECURSE ${WORK_DIR}/refused)
-  execute_process(COMMAND ${configure_user} -B ${WORK_DIR}/refused ${ARGN}
+  # Only headrace's results are forgotten, since finding the compiler again is most of the cost.
+  execute_process(COMMAND ${configure_user} -B ${WORK_DIR}/user -UHEADRACE_* -UCMAKE_FIND_ROOT_* ${ARGN}
                   RESULT_VARIABLE status OUTPUT_QUIET ERROR_VARIABLE errors)
   string(REGEX REPLACE "[ \n]+" " " errors "${errors}")
   if(status EQUAL 0 OR NOT errors MATCHES "${message}")
@@ -42,22 +43,27 @@ endfunction()
 
 # Hides every library from find_library.
 set(no_libraries -DCMAKE_FIND_ROOT_PATH=${WORK_DIR}/nothing -DCMAKE_FIND_ROOT_PATH_MODE_LIBRARY=ONLY)
+# A result that is set already is not looked for again.
+set(no_gpu_headers -DHEADRACE_CUDA_INCLUDE_DIR=OFF -DHEADRACE_DLPACK_INCLUDE_DIR=OFF)
 
 file(REMOVE_RECURSE ${WORK_DIR})
 
 if(SCENARIO STREQUAL "find_package")
   # Installed where there is no liburing, and used where there is.
   install_headrace(${no_libraries})
-  # A user of TCP must neither include nor link anything of RDMA's.
-  poison(infiniband/verbs.h rdma/rdma_cma.h libibverbs.so librdmacm.so)
-  build_and_run_user(tcp -DCMAKE_PREFIX_PATH=${prefix} -DPOISON_DIR=${WORK_DIR}/poison
+  # A user of TCP must neither include nor link anything of RDMA's, CUDA's or DLPack's.
+  poison(infiniband/verbs.h rdma/rdma_cma.h libibverbs.so librdmacm.so cuda.h cudaTypedefs.h cuda_runtime.h
+         dlpack/dlpack.h)
+  build_and_run_user(tcp -DCOMPONENTS=tcp -DCMAKE_PREFIX_PATH=${prefix} -DPOISON_DIR=${WORK_DIR}/poison
+                     ${no_gpu_headers}
                      -DHEADRACE_IBVERBS_LIBRARY=${WORK_DIR}/poison/libibverbs.so
                      -DHEADRACE_RDMACM_LIBRARY=${WORK_DIR}/poison/librdmacm.so)
-  expect_refusal("Install libibverbs-dev" -DCMAKE_PREFIX_PATH=${prefix} ${no_libraries} -DTRANSPORT=rdma)
-  expect_refusal("no component 'pigeon'" -DCMAKE_PREFIX_PATH=${prefix} -DTRANSPORT=pigeon)
+  expect_refusal("Install libibverbs-dev" -DCMAKE_PREFIX_PATH=${prefix} ${no_libraries} -DCOMPONENTS=rdma)
+  expect_refusal("Install the headers of CUDA" -DCMAKE_PREFIX_PATH=${prefix} ${no_gpu_headers} -DCOMPONENTS=cuda)
+  expect_refusal("no component 'pigeon'" -DCMAKE_PREFIX_PATH=${prefix} -DCOMPONENTS=pigeon)
 
 elseif(SCENARIO STREQUAL "add_subdirectory")
-  build_and_run_user(tcp -DHEADRACE_SOURCE=${SOURCE_DIR})
+  build_and_run_user(links -DHEADRACE_SOURCE=${SOURCE_DIR})
 
 elseif(SCENARIO STREQUAL "fetch_content")
   # A repository of the working tree's files, so that this tests uncommitted changes and needs no .git.
@@ -72,13 +78,18 @@ elseif(SCENARIO STREQUAL "fetch_content")
   run(${git} init --quiet --initial-branch=main)
   run(${git} add .)
   run(${git} commit --quiet --message snapshot)
-  build_and_run_user(tcp -DHEADRACE_GIT_URL=file://${repository})
+  build_and_run_user(links -DHEADRACE_GIT_URL=file://${repository})
 
 elseif(SCENARIO STREQUAL "without_liburing")
   install_headrace()
   poison(liburing.h)
   build_and_run_user(shm -DCMAKE_PREFIX_PATH=${prefix} ${no_libraries} -DPOISON_DIR=${WORK_DIR}/poison)
-  expect_refusal("Install liburing-dev" -DCMAKE_PREFIX_PATH=${prefix} ${no_libraries} -DTRANSPORT=tcp)
+  expect_refusal("Install liburing-dev" -DCMAKE_PREFIX_PATH=${prefix} ${no_libraries} -DCOMPONENTS=tcp)
+
+elseif(SCENARIO STREQUAL "cuda_and_dlpack")
+  install_headrace(${no_gpu_headers})
+  get_filename_component(toolkit ${CUDA_INCLUDE_DIR} DIRECTORY)
+  build_and_run_user(tensors -DCOMPONENTS=cuda,dlpack -DCMAKE_PREFIX_PATH=${prefix} -DCUDAToolkit_ROOT=${toolkit})
 
 else()
   message(FATAL_ERROR "There is no scenario '${SCENARIO}'")

@@ -1,4 +1,4 @@
-// Sends one message from a node to itself, and succeeds if it arrives over the transport named in argv[1].
+// Sends one message from a node to itself, and succeeds if it arrives over the transport that was built in.
 #include <algorithm>
 #include <chrono>
 #include <iostream>
@@ -10,14 +10,16 @@
 #ifdef USE_TCP
 #include <headrace/transport/tcp.hpp>
 using Node = headrace::Node<headrace::Tcp>;
+constexpr std::string_view transport = "tcp";
 #else
 #include <headrace/transport/shm.hpp>
 using Node = headrace::Node<headrace::Shm>;
+constexpr std::string_view transport = "shm";
 #endif
 
 namespace {
 
-bool delivers_over(std::string_view transport) {
+bool delivers() {
   constexpr std::chrono::seconds patience{20};
   const auto message = std::as_bytes(std::span{"from outside"});
 
@@ -34,9 +36,9 @@ bool delivers_over(std::string_view transport) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int main() {
   try {
-    if (argc == 2 && delivers_over(argv[1])) return 0;
+    if (delivers()) return 0;
     std::cerr << "the message did not arrive as sent\n";
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
