@@ -31,12 +31,13 @@ set_source_files_properties(support/runner.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 # Makes each source file one ctest test, <prefix>.<file name>, that runs the cases written in that file.
 function(headrace_add_topics executable prefix)
-  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SOURCES;LABELS")
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SOURCES;LABELS;ENVIRONMENT")
   foreach(source IN LISTS arg_SOURCES)
     get_filename_component(topic ${source} NAME_WE)
     add_test(NAME ${prefix}.${topic} COMMAND ${executable} --filenames-as-tags "[#${topic}]")
     set_tests_properties(${prefix}.${topic} PROPERTIES TIMEOUT 120 LABELS "${arg_LABELS}" SKIP_RETURN_CODE 77
-                                                       FAIL_REGULAR_EXPRESSION "No test cases matched")
+                                                       FAIL_REGULAR_EXPRESSION "No test cases matched"
+                                                       ENVIRONMENT "${arg_ENVIRONMENT}")
   endforeach()
   add_dependencies(tests ${executable})
 endfunction()
@@ -69,8 +70,23 @@ function(headrace_add_backend name)
   endforeach()
 endfunction()
 
+# Runs the contracts of a back end, and the further suites named, again with buffers of the stand-in GPU.
+function(headrace_add_cuda_run name)
+  if(headrace_cuda_FOUND)
+    add_dependencies(conformance_${name} cuda_stand_in)
+    foreach(suite IN ITEMS contracts ${ARGN})
+      get_target_property(sources suite_${suite} SOURCES)
+      headrace_add_topics(conformance_${name} cuda_${name} SOURCES ${sources} LABELS cuda
+                          ENVIRONMENT HEADRACE_TEST_MEMORY=cuda ${on_stand_in})
+    endforeach()
+  endif()
+endfunction()
+
+set(on_stand_in LD_LIBRARY_PATH=${CMAKE_BINARY_DIR}/tests/cuda/stand-in)
+add_subdirectory(cuda)
+
 add_library(backend_harness OBJECT conformance/harness/main.cpp conformance/harness/allocations.cpp)
-target_link_libraries(backend_harness PUBLIC test_support)
+target_link_libraries(backend_harness PUBLIC cuda_access INTERFACE $<TARGET_OBJECTS:cuda_access>)
 
 headrace_add_suite(contracts conformance)
 headrace_add_suite(stream conformance/stream) # for payload that a TCP relay can hold or cut
@@ -82,7 +98,9 @@ headrace_add_backend(tcp_zero_copy stream)
 headrace_add_backend(tcp_two_rails)
 headrace_add_backend(shm huge)
 headrace_add_backend(shm_tcp)
-add_subdirectory(cuda)
+headrace_add_cuda_run(tcp_io_uring stream)
+headrace_add_cuda_run(tcp_two_rails)
+headrace_add_cuda_run(shm)
 add_subdirectory(rdma)
 
 headrace_add_folder(unit_tests unit unit)

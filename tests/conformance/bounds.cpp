@@ -30,7 +30,7 @@ TEST_CASE("an unread tag makes its senders wait, and blocks nothing else") {
   CHECK(count_ended(sends) <= 64);
   CHECK(link.carries(small));
   CHECK(link.carries(large));
-  hr::Buffer memory = link.rx_node.allocate(small);
+  hr::Buffer memory = allocate(link.rx_node, small);
   hr::Window window = link.rx.expose(memory);
   CHECK(link.finish(link.tx.write(window.token(), 0, std::span{sources[0]})).error == success);
 
@@ -60,7 +60,7 @@ TEST_CASE("past max_announcements a send says so, and the rest are unharmed") {
   chosen.options.max_announcements = cap;
   Link link{chosen};
   const hr::Buffer source = filled(link.tx_node, large, 1);
-  hr::Buffer destination = link.rx_node.allocate(large);
+  hr::Buffer destination = allocate(link.rx_node, large);
   for (int round = 0; round < 3; ++round) {
     std::vector<hr::Request> sends(cap);
     for (hr::Request& send : sends) send = link.tx.send(tag, source);
@@ -87,10 +87,10 @@ TEST_CASE("four senders that flood an idle receiver keep it in budget, and lose 
   while (peers.size() < 4) {
     peers.push_back(hub.spawn([&](Remote& remote) {
       remote.serve();
-      hr::Buffer source = remote.node.allocate(count * size);
+      hr::Buffer source = allocate(remote.node, count * size);
       std::vector<hr::Request> sends;
       for (std::size_t seed = 0; seed < count; ++seed) {
-        fill(source.slice(seed * size, size).bytes(), seed);
+        fill(source.slice(seed * size, size), seed);
         sends.push_back(remote.channel.send(tag, source.slice(seed * size, size)));
       }
       // This follows the whole flood, so the receiver has seen it all when this ends.
@@ -127,11 +127,11 @@ TEST_CASE("10,000 held batches take no descriptors, and a full pool is an error"
     constexpr std::size_t size = 256;
     limit_descriptors(64);
     Link link{backend()};
-    hr::Pool tx_pool{link.tx_node.allocate(large)};
-    hr::Pool rx_pool{link.rx_node.allocate(count * size)};
+    hr::Pool tx_pool{allocate(link.tx_node, large)};
+    hr::Pool rx_pool{allocate(link.rx_node, count * size)};
     const auto pass = [&](std::size_t seed) {
       hr::Buffer batch = tx_pool.acquire(size);
-      fill(batch.bytes(), seed);
+      fill(batch, seed);
       hr::Request send = link.tx.send(tag, batch);
       return link.finish(link.rx.recv(tag, rx_pool));
     };
@@ -141,7 +141,7 @@ TEST_CASE("10,000 held batches take no descriptors, and a full pool is an error"
     EXPECT(open_descriptors().size() == before);
     EXPECT_CODE(pass(0).error, hr::Errc::pool_exhausted);
     for (std::size_t seed = 0; seed < count; ++seed) {
-      EXPECT(held[seed].size() == size && matches(held[seed].bytes(), seed));
+      EXPECT(held[seed].size() == size && matches(held[seed], seed));
     }
   });
 }
@@ -165,14 +165,29 @@ TEST_CASE("nodes and channels that come and go leave no descriptors") {
   CHECK(open_descriptors().size() == at_start);
 }
 
+// A rail makes its staging slots when it first carries device memory, which may be late for small messages.
+void use_every_rail(Link& link) {
+  const hr::Buffer source = allocate(link.tx_node, 2 * large);
+  hr::Buffer destination = allocate(link.rx_node, source.size());
+  for (const auto& ends : {std::pair{&link.tx, &link.rx}, std::pair{&link.rx, &link.tx}}) {
+    repeat_until([&] {
+      std::array requests{ends.first->send(tag, source), ends.second->recv(tag, destination)};
+      EXPECT_CODE(link.finish_all(requests), success);
+      return std::ranges::all_of(ends.first->stats().rails,
+                                 [](const auto& rail) { return rail.bytes_sent > 0; });
+    });
+  }
+}
+
 TEST_CASE("the steady state allocates nothing") {
   const std::size_t size = GENERATE(as<std::size_t>{}, 8U, small, 256 * kib);
   CAPTURE(size);
   Link link{backend()};
+  if (backend().on_device()) use_every_rail(link);
   const hr::Buffer source = filled(link.tx_node, size, 1);
-  hr::Buffer echo = link.tx_node.allocate(size);
-  hr::Buffer destination = link.rx_node.allocate(size);
-  hr::Pool pool{link.rx_node.allocate(large)};
+  hr::Buffer echo = allocate(link.tx_node, size);
+  hr::Buffer destination = allocate(link.rx_node, size);
+  hr::Pool pool{allocate(link.rx_node, large)};
   hr::Window window = link.rx.expose(destination);
   const hr::WindowToken token = window.token();
   std::uint64_t next_tag = 0;

@@ -34,14 +34,15 @@ TEST_CASE("a source may be overwritten as soon as its send has ended") {
   const bool raw = GENERATE(false, true);
   CAPTURE(size, raw);
   Link link{backend()};
-  hr::Buffer source = link.tx_node.allocate(size);
+  hr::Buffer source = allocate(link.tx_node, size);
   Bytes destination(size);
   for (std::uint64_t seed = 0; seed < 4; ++seed) {
-    fill(source.bytes(), seed);
+    fill(source, seed);
     hr::Request receive = link.rx.recv(tag, std::span{destination});
-    hr::Request send = raw ? link.tx.send(tag, source.bytes()) : link.tx.send(tag, source);
+    hr::Request send =
+        raw ? link.tx.send(tag, Foreign{link.tx_node, source}.slice()) : link.tx.send(tag, source);
     EXPECT_OK(link.finish(send));
-    std::ranges::fill(source.bytes(), std::byte{0});
+    zero(source);
     EXPECT_OK(link.finish(receive));
     CHECK(matches(destination, seed));
   }
@@ -61,7 +62,7 @@ TEST_CASE("a request keeps its buffer alive") {
 
 TEST_CASE("a lease returns only when the request that uses it has ended") {
   Link link{backend()};
-  hr::Pool pool{link.rx_node.allocate(large)};
+  hr::Pool pool{allocate(link.rx_node, large)};
   hr::Request receive = link.rx.recv(tag, {pool.acquire(large).slice(0)});
   CHECK(pool.available() == 0);
 
@@ -98,10 +99,10 @@ TEST_CASE("a new buffer is never mistaken for one that was freed") {
   std::size_t wrong = 0;
   for (std::uint64_t seed = 0; seed < 150 / backend().shrink; ++seed) {
     const hr::Buffer source = filled(link.tx_node, 128 * kib, seed);
-    hr::Buffer destination = link.rx_node.allocate(source.size());
+    hr::Buffer destination = allocate(link.rx_node, source.size());
     std::array requests{link.tx.send(tag, source), link.rx.recv(tag, destination)};
     EXPECT_CODE(link.finish_all(requests), success);
-    if (!matches(destination.bytes(), seed)) ++wrong;
+    if (!matches(destination, seed)) ++wrong;
   }
   CHECK(wrong == 0);
 }
@@ -130,10 +131,10 @@ TEST_CASE("a buffer works on another node than the one that made it") {
   hr::AnyNode third = backend().node();
   const hr::Buffer source = filled(third, large, 1);
   destroy(third);
-  hr::Buffer destination = link.tx_node.allocate(large);
+  hr::Buffer destination = allocate(link.tx_node, large);
   std::array requests{link.tx.send(tag, source), link.rx.recv(tag, destination)};
   CHECK(link.finish_all(requests) == success);
-  CHECK(matches(destination.bytes(), 1));
+  CHECK(matches(destination, 1));
 }
 
 }  // namespace

@@ -72,7 +72,7 @@ TEST_CASE("a receive that had just matched a cancelled send delivers nothing of 
 
   // The receiver matches before it can have heard of the cancel.
   REQUIRE(send.cancel().error == hr::Errc::cancelled);
-  fill(source.bytes(), 3);
+  fill(source, 3);
   Bytes destination(large);
   Bytes second(small);
   hr::Request receive = link.rx.recv(tag, std::span{destination});
@@ -90,7 +90,7 @@ TEST_CASE("a receive that had just matched a cancelled send delivers nothing of 
 
 TEST_CASE("a flush and an unstarted write cancel at once") {
   Link link{endless_grace()};
-  hr::Buffer target = link.rx_node.allocate(large);
+  hr::Buffer target = allocate(link.rx_node, large);
   hr::Window window = link.rx.expose(target);
   const hr::Buffer source = filled(link.tx_node, large, 1);
   hr::Request write = link.tx.write(window.token(), 0, source);
@@ -98,7 +98,7 @@ TEST_CASE("a flush and an unstarted write cancel at once") {
   CHECK(write.cancel().error == hr::Errc::cancelled);
   CHECK(link.carries());
   link.settle();
-  CHECK(all_zero(target.bytes()));
+  CHECK(all_zero(target));
 }
 
 TEST_CASE("a wait that times out ends nothing, except on a temporary") {
@@ -142,24 +142,24 @@ TEST_CASE("a begun transfer that ends within the grace reports success") {
 TEST_CASE("cancelling a stalled receive aborts the channel, and its memory is then left alone") {
   Link link{short_grace()};
   const Bytes source = pattern(bulk, 1);
-  hr::Buffer destination = link.rx_node.allocate(bulk);
+  hr::Buffer destination = allocate(link.rx_node, bulk);
   Bytes idle(small);
   hr::Request bystander = link.rx.recv(other_tag, std::span{idle});
   hr::Request send = link.tx.send(tag, std::span{source});
   hr::Request receive = link.rx.recv(tag, destination);
-  link.poll_until([&] { return touched(destination.bytes()); });
+  link.poll_until([&] { return touched(destination); });
 
   // The sender is not polled, so the rest cannot come.
   const Stopwatch watch;
   const std::error_code error = receive.cancel().error;
   CHECK(watch.elapsed() < scaled(3s));
   CHECK((error == hr::Errc::aborted || error == hr::Errc::cancelled));
-  fill(destination.bytes(), 2);
+  fill(destination, 2);
 
   CHECK(link.finish(bystander).error == hr::Errc::aborted);
   CHECK(link.finish(send).error == hr::Errc::aborted);
   link.settle();
-  CHECK(matches(destination.bytes(), 2));
+  CHECK(matches(destination, 2));
   CHECK(link.rx.stats().state == hr::ChannelState::failed);
 }
 
@@ -168,14 +168,15 @@ TEST_CASE("nothing written to a cancelled send's source is delivered") {
   Link link{short_grace()};
   hr::Buffer source = filled(link.tx_node, bulk, 1);
   Bytes destination(bulk);
-  hr::Request send = raw ? link.tx.send(tag, source.bytes()) : link.tx.send(tag, source);
+  hr::Request send =
+      raw ? link.tx.send(tag, Foreign{link.tx_node, source}.slice()) : link.tx.send(tag, source);
   hr::Request receive = link.rx.recv(tag, std::span{destination});
   link.poll_until([&] { return touched(destination); });
 
   const Stopwatch watch;
   const std::error_code sent = send.cancel().error;
   CHECK(watch.elapsed() < scaled(3s));
-  fill(source.bytes(), 2);
+  fill(source, 2);
 
   // A transport that needs no CPU at the receiver may have finished within the grace.
   hr::Request closing = link.tx.close();

@@ -27,12 +27,12 @@ TEST_CASE("flush ends only when earlier sends are at the peer") {
 TEST_CASE("flush covers earlier writes") {
   const std::size_t size = GENERATE(as<std::size_t>{}, small, 8 * large);
   Link link{backend()};
-  hr::Buffer target = link.rx_node.allocate(size);
+  hr::Buffer target = allocate(link.rx_node, size);
   hr::Window window = link.rx.expose(target);
   const Bytes source = pattern(size, 1);
   hr::Request write = link.tx.write(window.token(), 0, std::span{source});
   CHECK(link.finish(link.tx.flush()).error == success);
-  CHECK(matches(target.bytes(), 1));
+  CHECK(matches(target, 1));
 }
 
 TEST_CASE("flushed messages survive the sender's death") {
@@ -158,8 +158,8 @@ TEST_CASE("close ends pending receives first, and nothing old reaches a reused d
 
 TEST_CASE("destroying a channel gives its requests aborted, and the peer's closed") {
   Link link{backend()};
-  hr::Buffer here = link.tx_node.allocate(large);
-  hr::Buffer there = link.rx_node.allocate(large);
+  hr::Buffer here = allocate(link.tx_node, large);
+  hr::Buffer there = allocate(link.rx_node, large);
   std::array own{link.tx.send(tag, here), link.tx.recv(other_tag, here), link.tx.flush()};
   std::array peers{link.rx.send(tag, there), link.rx.recv(other_tag, there)};
   link.settle();

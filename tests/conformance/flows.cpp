@@ -28,15 +28,15 @@ TEST_CASE("urgent and bulk messages match in send order") {
 TEST_CASE("an urgent transfer overtakes bulk") {
   Link link{backend()};
   const hr::Buffer load = filled(link.tx_node, bulk, 1);
-  hr::Buffer landing = link.rx_node.allocate(bulk);
+  hr::Buffer landing = allocate(link.rx_node, bulk);
   const hr::Buffer source = filled(link.tx_node, large / 8, 2);
-  hr::Buffer destination = link.rx_node.allocate(source.size());
+  hr::Buffer destination = allocate(link.rx_node, source.size());
   const hr::Window source_window = link.tx.expose(source);
   const hr::Window destination_window = link.rx.expose(destination);
   // At this rate the bulk outlasts the test's patience.
   link.tx.set_flow({.max_send_rate = mib});
   std::array slow{link.tx.send(tag, load), link.rx.recv(tag, landing)};
-  link.poll_until([&] { return touched(landing.bytes()); });
+  link.poll_until([&] { return touched(landing); });
 
   constexpr hr::Priority urgent = hr::Priority::urgent;
   std::vector<hr::Request> quick;
@@ -47,12 +47,12 @@ TEST_CASE("an urgent transfer overtakes bulk") {
   SECTION("a write") { quick.push_back(link.tx.write(destination_window.token(), 0, source, urgent)); }
   SECTION("a read") { quick.push_back(link.rx.read(source_window.token(), 0, destination, urgent)); }
   CHECK(link.finish_all(quick) == success);
-  CHECK(matches(destination.bytes(), 2));
+  CHECK(matches(destination, 2));
   CHECK_FALSE(slow[1].test());
 
   link.tx.set_flow({});
   CHECK(link.finish_all(slow) == success);
-  CHECK(matches(landing.bytes(), 1));
+  CHECK(matches(landing, 1));
 }
 
 TEST_CASE("a rate limit at either end holds back small and large messages") {
@@ -75,13 +75,13 @@ TEST_CASE("weighted channels of one node all deliver") {
   hr::Channel second_rx = link.accept();
   (at_sender ? link.tx : link.rx).set_flow({.weight = 1000});
   const hr::Buffer source = filled(link.tx_node, bulk, 1);
-  hr::Buffer first = link.rx_node.allocate(bulk);
-  hr::Buffer second = link.rx_node.allocate(bulk);
+  hr::Buffer first = allocate(link.rx_node, bulk);
+  hr::Buffer second = allocate(link.rx_node, bulk);
   std::array requests{link.tx.send(tag, source), second_tx.send(tag, source), link.rx.recv(tag, first),
                       second_rx.recv(tag, second)};
   CHECK(link.finish_all(requests) == success);
-  CHECK(matches(first.bytes(), 1));
-  CHECK(matches(second.bytes(), 1));
+  CHECK(matches(first, 1));
+  CHECK(matches(second, 1));
 }
 
 TEST_CASE("a flow can be set before the handshake and after the close") {

@@ -8,18 +8,18 @@ namespace {
 // A link with a bulk message partly across it.
 struct MidTransfer {
   MidTransfer() {
-    link.poll_until([&] { return touched(destination.bytes()); });
+    link.poll_until([&] { return touched(destination); });
   }
 
   bool completes() {
     EXPECT_OK(link.finish(receive));
     EXPECT_OK(link.finish(send));
-    return matches(destination.bytes(), 1) && link.carries();
+    return matches(destination, 1) && link.carries();
   }
 
   Link link{backend()};
   hr::Buffer source = filled(link.tx_node, bulk / 2, 1);
-  hr::Buffer destination = link.rx_node.allocate(bulk / 2);
+  hr::Buffer destination = allocate(link.rx_node, bulk / 2);
   hr::Window window = link.tx.expose(source);
   hr::Request send = link.tx.send(tag, source);
   hr::Request receive = link.rx.recv(tag, destination);

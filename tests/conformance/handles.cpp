@@ -23,9 +23,9 @@ TEST_CASE("everything may be destroyed in any order, with transfers under way") 
   for (unsigned seed = 0; seed < 40 / chosen.shrink; ++seed) {
     CAPTURE(seed);
     Link link{chosen};
-    hr::Buffer source = link.tx_node.allocate(4 * large);
-    hr::Buffer exposed = link.rx_node.allocate(4 * large);
-    hr::Pool pool{link.rx_node.allocate(4 * large)};
+    hr::Buffer source = allocate(link.tx_node, 4 * large);
+    hr::Buffer exposed = allocate(link.rx_node, 4 * large);
+    hr::Pool pool{allocate(link.rx_node, 4 * large)};
     hr::Window window = link.rx.expose(exposed);
     hr::Channel dialling = link.tx_node.connect(link.listener.address());
     hr::Request send = link.tx.send(tag, source);
@@ -55,14 +55,14 @@ TEST_CASE("when a node goes, its requests are aborted and its handles say so") {
   CHECK(pending.wait().error == hr::Errc::aborted);
   CHECK(link.rx.send(tag, buffer).wait().error == hr::Errc::invalid_handle);
   CHECK(thrown_by([&] { return link.listener.accept(); }).code == hr::Errc::invalid_handle);
-  CHECK(matches(buffer.bytes(), 1));
+  CHECK(matches(buffer, 1));
   CHECK(peers.wait(patience()).error == hr::Errc::closed);
 }
 
 TEST_CASE("moving a handle does not disturb what it owns") {
   Link link{backend()};
   hr::Buffer source = filled(link.tx_node, large, 1);
-  hr::Buffer destination = link.rx_node.allocate(large);
+  hr::Buffer destination = allocate(link.rx_node, large);
   hr::Request send = link.tx.send(tag, source);
   hr::Request receive = link.rx.recv(tag, destination);
   link.poll();
@@ -76,12 +76,12 @@ TEST_CASE("moving a handle does not disturb what it owns") {
     return moved_receive.test();
   });
   CHECK(moved_receive.wait().error == success);
-  CHECK(matches(moved_destination.bytes(), 1));
+  CHECK(matches(moved_destination, 1));
 }
 
 TEST_CASE("calls on an empty handle give invalid_handle") {
   Link link{backend()};
-  hr::Buffer buffer = link.tx_node.allocate(small);
+  hr::Buffer buffer = allocate(link.tx_node, small);
   hr::Window window = link.rx.expose(buffer);
   const hr::WindowToken token = window.token();
   hr::Request request = link.tx.recv(tag, buffer);
@@ -103,7 +103,7 @@ TEST_CASE("calls on an empty handle give invalid_handle") {
   for (const Thrown& error :
        {thrown_by([&] { return link.tx.expose(buffer); }), thrown_by([&] { return link.listener.accept(); }),
         thrown_by([&] { return link.tx_node.listen(backend().listen); }),
-        thrown_by([&] { return link.tx_node.allocate(small); })}) {
+        thrown_by([&] { return allocate(link.tx_node, small); })}) {
     CHECK(error.code == hr::Errc::invalid_handle);
   }
 }

@@ -23,19 +23,19 @@ TEST_CASE("a sender killed halfway fails its own receives within a second, and n
   });
   Peer survivor = hub.spawn(send_bulk);
 
-  hr::Pool pool{hub.node.allocate(bulk)};
+  hr::Pool pool{allocate(hub.node, bulk)};
   hr::Buffer lease = pool.acquire(bulk);
   Bytes idle(small);
   std::array doomed{victim.channel.recv(tag, lease), victim.channel.recv(other_tag, std::span{idle})};
   repeat_until([&] {
     victim.process.line().say("poll");
     victim.process.line().hear(hub.node);
-    return touched(lease.bytes());
+    return touched(lease);
   });
   destroy(lease);
-  hr::Buffer whole = hub.node.allocate(bulk);
+  hr::Buffer whole = allocate(hub.node, bulk);
   hr::Request unharmed = survivor.channel.recv(tag, whole);
-  hub.poll_until_touched(whole.bytes());
+  hub.poll_until_touched(whole);
 
   victim.process.kill();
   const Stopwatch watch;
@@ -51,21 +51,21 @@ TEST_CASE("a sender killed halfway fails its own receives within a second, and n
   CHECK(stats.messages_received == 0);
 
   CHECK(unharmed.wait(patience()).error == success);
-  CHECK(matches(whole.bytes(), 1));
+  CHECK(matches(whole, 1));
   survivor.process.join(hub.node);
 }
 
 TEST_CASE("a peer's death ends every kind of request") {
   Hub hub{backend()};
   Peer peer = hub.spawn([](Remote& remote) {
-    hr::Buffer memory = remote.node.allocate(large);
+    hr::Buffer memory = allocate(remote.node, large);
     hr::Window window = remote.channel.expose(memory);
     remote.share(window);
     remote.serve();
   });
   const hr::WindowToken token = peer.token();
-  hr::Buffer buffer = hub.node.allocate(large);
-  hr::Pool pool{hub.node.allocate(large)};
+  hr::Buffer buffer = allocate(hub.node, large);
+  hr::Pool pool{allocate(hub.node, large)};
   hr::Channel& channel = peer.channel;
   peer.process.kill();
 

@@ -13,7 +13,7 @@ TEST_CASE("a message arrives whether its receive comes first or last") {
   CAPTURE(size, receive_first);
   Link link{backend()};
   const hr::Buffer source = filled(link.tx_node, size, 1);
-  hr::Buffer destination = link.rx_node.allocate(size);
+  hr::Buffer destination = allocate(link.rx_node, size);
 
   hr::Request receive;
   if (receive_first) receive = link.rx.recv(tag, destination);
@@ -25,7 +25,7 @@ TEST_CASE("a message arrives whether its receive comes first or last") {
   CHECK(got.error == success);
   CHECK(got.size == size);
   CHECK(got.tag == tag);
-  CHECK(matches(destination.bytes(), 1));
+  CHECK(matches(destination, 1));
   const hr::Result sent = link.finish(send);
   CHECK(sent.error == success);
   CHECK(sent.size == size);

@@ -9,7 +9,7 @@ TEST_CASE("a message lands in a lease of its exact size") {
   const std::size_t size = GENERATE(as<std::size_t>{}, 0U, 1U, small + 1, large + 1);
   const bool pinned = GENERATE(false, true);
   CAPTURE(size, pinned);
-  const hr::Memory memory = pinned ? hr::Memory::pinned : hr::Memory::host;
+  const hr::Memory memory = pinned ? hr::Memory::pinned : backend().memory;
   Link link{backend()};
   hr::Pool pool{link.rx_node.allocate(2 * large, memory)};
   const Bytes source = pattern(size, 1);
@@ -19,7 +19,7 @@ TEST_CASE("a message lands in a lease of its exact size") {
     REQUIRE(got.error == success);
     CHECK(got.size == size);
     CHECK(got.buffer.size() == size);
-    CHECK(matches(got.buffer.bytes(), 1));
+    CHECK(matches(got.buffer, 1));
     CHECK((size == 0 || got.buffer.memory() == memory));
     CHECK(pool.available() == pool.capacity() - (size + 63) / 64 * 64);
   }
@@ -28,7 +28,7 @@ TEST_CASE("a message lands in a lease of its exact size") {
 
 TEST_CASE("the lease goes to the first call that collects the result") {
   Link link{backend()};
-  hr::Pool pool{link.rx_node.allocate(large)};
+  hr::Pool pool{allocate(link.rx_node, large)};
   const Bytes source = pattern(small, 1);
   hr::Request send = link.tx.send(tag, std::span{source});
   hr::Request receive = link.rx.recv(tag, pool);
@@ -41,7 +41,7 @@ TEST_CASE("the lease goes to the first call that collects the result") {
 
 TEST_CASE("a lease that nobody collects goes back") {
   Link link{backend()};
-  hr::Pool pool{link.rx_node.allocate(large)};
+  hr::Pool pool{allocate(link.rx_node, large)};
   const Bytes source = pattern(small, 1);
   hr::Request send = link.tx.send(tag, std::span{source});
   hr::Request receive = link.rx.recv(tag, pool);
@@ -54,7 +54,7 @@ TEST_CASE("a lease that nobody collects goes back") {
 TEST_CASE("held leases give pool_exhausted, and the message stays queued") {
   const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
-  hr::Pool pool{link.rx_node.allocate(2 * size)};
+  hr::Pool pool{allocate(link.rx_node, 2 * size)};
   hr::Buffer held = pool.acquire(size + 1);
   const Bytes source = pattern(size, 1);
   hr::Request send = link.tx.send(tag, std::span{source});
@@ -65,12 +65,12 @@ TEST_CASE("held leases give pool_exhausted, and the message stays queued") {
   destroy(held);
   const hr::Result got = link.finish(link.rx.recv(tag, pool));
   REQUIRE(got.buffer.size() == size);
-  CHECK(matches(got.buffer.bytes(), 1));
+  CHECK(matches(got.buffer, 1));
 }
 
 TEST_CASE("a message larger than the whole pool gives short_buffer") {
   Link link{backend()};
-  hr::Pool pool{link.rx_node.allocate(large / 2)};
+  hr::Pool pool{allocate(link.rx_node, large / 2)};
   const Bytes source = pattern(large, 1);
   hr::Request send = link.tx.send(tag, std::span{source});
   const hr::Result refused = link.finish(link.rx.recv(tag, pool));
@@ -83,7 +83,7 @@ TEST_CASE("a message larger than the whole pool gives short_buffer") {
 
 TEST_CASE("a receive keeps its pool alive, and a lease can be sent on") {
   Link link{backend()};
-  hr::Pool pool{link.rx_node.allocate(2 * large)};
+  hr::Pool pool{allocate(link.rx_node, 2 * large)};
   hr::Request receive = link.rx.recv(tag, pool);
   destroy(pool);
   const Bytes source = pattern(large, 1);

@@ -101,7 +101,7 @@ TEST_CASE("a refused connection fails every request and names the peer") {
   const Backend chosen = backend();
   const Socket nobody = Socket::bound(host_of(chosen.listen));
   hr::AnyNode node = chosen.node();
-  hr::Buffer buffer = node.allocate(large);
+  hr::Buffer buffer = allocate(node, large);
   hr::Channel channel = node.connect(nobody.address());
   std::array requests{channel.ready(), channel.send(tag, buffer), channel.recv(tag, buffer), channel.flush()};
   for (hr::Request& request : requests) {

@@ -19,21 +19,21 @@ TEST_CASE("sizes around each power of two arrive exactly, and write nothing else
   constexpr std::size_t margin = 67;  // odd, so that nothing is aligned
   constexpr std::size_t largest = 4 * mib;
   Link link{backend()};
-  hr::Buffer source = link.tx_node.allocate(largest + 2 * margin);
-  hr::Buffer destination = link.rx_node.allocate(largest + 4 * margin);
+  hr::Buffer source = allocate(link.tx_node, largest + 2 * margin);
+  hr::Buffer destination = allocate(link.rx_node, largest + 4 * margin);
   for (std::size_t power = 1; power <= largest; power *= 2) {
     for (const std::size_t size : {power - 1, power, power + 1}) {
       const hr::Slice from = source.slice(margin, size);
       const hr::Slice to = destination.slice(margin, size + margin);
-      fill(from.bytes(), size);
-      std::ranges::fill(to.bytes(), std::byte{0});
-      hr::Request send = raw ? link.tx.send(tag, from.bytes()) : link.tx.send(tag, from);
-      const hr::Result got = link.finish(raw ? link.rx.recv(tag, to.bytes()) : link.rx.recv(tag, to));
+      fill(from, size);
+      zero(to);
+      hr::Request send = link.tx.send(tag, raw ? Foreign{link.tx_node, from}.slice() : from);
+      const hr::Result got = link.finish(link.rx.recv(tag, raw ? Foreign{link.rx_node, to}.slice() : to));
       EXPECT_OK(got);
       EXPECT_OK(link.finish(send));
       CAPTURE(size, raw);
-      REQUIRE((got.size == size && matches(to.bytes().first(size), size)));
-      REQUIRE((all_zero(destination.bytes().first(margin)) && all_zero(to.bytes().subspan(size))));
+      REQUIRE((got.size == size && matches(destination.slice(margin, size), size)));
+      REQUIRE((all_zero(destination.slice(0, margin)) && all_zero(destination.slice(margin + size, margin))));
     }
   }
 }
@@ -79,22 +79,22 @@ TEST_CASE("a list may mix buffers, slices, spans and empty pieces, in any order"
   const std::size_t part = GENERATE(as<std::size_t>{}, 100U, large);
   Link link{backend()};
   const hr::Buffer whole = filled(link.tx_node, part, 1);
-  hr::Buffer halves = link.tx_node.allocate(2 * part);
-  fill(halves.slice(part).bytes(), 2);
+  hr::Buffer halves = allocate(link.tx_node, 2 * part);
+  fill(halves.slice(part), 2);
   const Bytes raw = pattern(part, 3);
-  fill(halves.slice(0, part).bytes(), 4);
+  fill(halves.slice(0, part), 4);
   hr::Request send = link.tx.send(
       tag, {whole, halves.slice(part), std::span<const std::byte>{}, std::span{raw}, halves.slice(0, part)});
 
   Bytes first(part);
-  hr::Buffer middle = link.rx_node.allocate(2 * part);
-  hr::Buffer last = link.rx_node.allocate(part);
+  hr::Buffer middle = allocate(link.rx_node, 2 * part);
+  hr::Buffer last = allocate(link.rx_node, part);
   const hr::Result got = link.finish(link.rx.recv(tag, {std::span{first}, last.slice(0, 0), middle, last}));
   CHECK(got.size == 4 * part);
   CHECK(matches(first, 1));
-  CHECK(matches(middle.slice(0, part).bytes(), 2));
-  CHECK(matches(middle.slice(part).bytes(), 3));
-  CHECK(matches(last.bytes(), 4));
+  CHECK(matches(middle.slice(0, part), 2));
+  CHECK(matches(middle.slice(part), 3));
+  CHECK(matches(last, 4));
   CHECK(link.finish(send).error == success);
 }
 

@@ -16,6 +16,19 @@ std::uint64_t sent_on(const hr::Stats& stats, std::string_view transport) {
   return bytes;
 }
 
+// A NIC needs no staging, where its GPU allows that.
+void check_gpu_routes(const hr::Stats& stats, std::uint64_t on_device, std::uint64_t offloaded) {
+  std::uint64_t total = 0;
+  std::uint64_t staged = 0;
+  for (const auto& route : stats.gpu_routes) {
+    total += route.bytes_sent + route.bytes_received;
+    staged += route.route == hr::GpuRoute::staged ? route.bytes_sent + route.bytes_received : 0;
+    CHECK_FALSE(route.reason.empty());
+  }
+  CHECK(total == on_device);
+  if (on_device != 0 && !fallback_about(stats, "gpu direct")) CHECK(staged == on_device - offloaded);
+}
+
 TEST_CASE("stats name the rails") {
   const Backend chosen = backend();
   Link link{chosen};
@@ -36,9 +49,9 @@ TEST_CASE("stats name the rails") {
 TEST_CASE("stats count messages and payload, and the rails add up") {
   Link link{backend()};
   for (const std::size_t size : {std::size_t{0}, small, large}) REQUIRE(link.carries(size));
-  hr::Buffer memory = link.rx_node.allocate(large);
+  hr::Buffer memory = allocate(link.rx_node, large);
   hr::Window window = link.rx.expose(memory);
-  hr::Buffer local = link.tx_node.allocate(large);
+  hr::Buffer local = allocate(link.tx_node, large);
   EXPECT_OK(link.finish(link.tx.write(window.token(), 0, local.slice(0, 100))));
   EXPECT_OK(link.finish(link.tx.write(window.token(), 0, local)));
   EXPECT_OK(link.finish(link.tx.read(window.token(), 0, local.slice(0, 10))));
@@ -72,8 +85,8 @@ TEST_CASE("a large payload between buffers keeps to the copy budget") {
   const Backend chosen = backend();
   Link link{chosen};
   const hr::Buffer source = filled(link.tx_node, load, 1);
-  hr::Buffer destination = link.rx_node.allocate(load);
-  hr::Pool pool{link.rx_node.allocate(load)};
+  hr::Buffer destination = allocate(link.rx_node, load);
+  hr::Pool pool{allocate(link.rx_node, load)};
   hr::Window window = link.rx.expose(destination);
   hr::Window source_window = link.tx.expose(source);
   std::vector<hr::Request> requests;
@@ -97,6 +110,7 @@ TEST_CASE("a large payload between buffers keeps to the copy budget") {
   const std::uint64_t offloaded = sent_on(tx, "rdma");
   CHECK(times_load(tx.bytes_copied + offloaded * chosen.copies.at_sender) == chosen.copies.at_sender);
   CHECK(times_load(rx.bytes_copied + offloaded * chosen.copies.at_receiver) == chosen.copies.at_receiver);
+  for (const hr::Stats& stats : {tx, rx}) check_gpu_routes(stats, chosen.on_device() ? load : 0, offloaded);
   if (chosen.copies.at_sender == 0) {
     CHECK(tx.bytes_copied == 0);
     CHECK(rx.bytes_copied == chosen.copies.at_receiver * load);

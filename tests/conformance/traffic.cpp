@@ -36,8 +36,8 @@ class Flow {
       : tx_{&tx},
         rx_{&rx},
         dice_{seed},
-        tx_pool_{tx_node.allocate(4 * depth * largest)},
-        rx_pool_{rx_node.allocate(4 * depth * largest)},
+        tx_pool_{allocate(tx_node, 4 * depth * largest)},
+        rx_pool_{allocate(rx_node, 4 * depth * largest)},
         next_seed_{seed << 32U} {}
 
   void step() {
@@ -81,13 +81,14 @@ class Flow {
     ++planned_;
   }
 
-  // Cuts the memory at random, into slices of the buffer and raw spans.
+  // Cuts the memory at random, into slices of the buffer and, on the host, raw spans.
   std::vector<hr::Slice> cut(hr::Buffer& memory) {
     std::vector<hr::Slice> pieces;
     for (std::size_t offset = 0; offset < memory.size();) {
       const std::size_t left = memory.size() - offset;
       const hr::Slice piece = memory.slice(offset, dice_.below(2) == 0 ? left : dice_.below(left + 1));
-      pieces.push_back(dice_.below(3) == 0 ? hr::Slice{piece.bytes()} : piece);
+      const bool raw = dice_.below(3) == 0 && piece.device_data() == nullptr;
+      pieces.push_back(raw ? hr::Slice{piece.bytes()} : piece);
       offset += piece.size();
     }
     return pieces;
@@ -96,7 +97,7 @@ class Flow {
   void send(hr::Tag lane, Message message) {
     Transfer& transfer = sends_.emplace_back();
     transfer.memory = tx_pool_.acquire(message.size);
-    fill(transfer.memory.bytes(), message.seed);
+    fill(transfer.memory, message.seed);
     transfer.request = tx_->send(lane, cut(transfer.memory));
   }
 
@@ -112,14 +113,14 @@ class Flow {
   void reap() {
     if (std::optional<Transfer> sent = take_if_ended(sends_)) {
       EXPECT_OK(sent->request.wait());
-      std::ranges::fill(sent->memory.bytes(), std::byte{0});
+      zero(sent->memory);
     }
     if (std::optional<Transfer> received = take_if_ended(receives_)) {
       const hr::Result got = received->request.wait();
       EXPECT_OK(got);
       EXPECT(got.size == received->message.size);
       const hr::Buffer& memory = received->pooled ? got.buffer : received->memory;
-      EXPECT(matches(memory.bytes().first(got.size), received->message.seed));
+      EXPECT(matches(memory.slice(0, got.size), received->message.seed));
       ++checked_;
     }
   }

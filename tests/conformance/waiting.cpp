@@ -43,7 +43,7 @@ TEST_CASE("a wait on one request progresses the whole node") {
 
   hr::Channel rx = accept_from(hub.listener);
   const hr::Buffer source = filled(hub.node, large, 1);
-  hr::Buffer destination = hub.node.allocate(large);
+  hr::Buffer destination = allocate(hub.node, large);
   hr::Request send = tx.send(tag, source);
   CHECK(rx.recv(tag, destination).wait(patience()).error == success);
 }
@@ -161,13 +161,13 @@ TEST_CASE("no wake-up is lost when both ends sleep for every message") {
     }
     complete(remote.node, remote.channel.flush());
   });
-  hr::Buffer source = hub.node.allocate(bulk / 8);
-  hr::Buffer echo = hub.node.allocate(bulk / 8);
+  hr::Buffer source = allocate(hub.node, bulk / 8);
+  hr::Buffer echo = allocate(hub.node, bulk / 8);
   for (std::size_t round = 0; round < rounds; ++round) {
-    fill(source.bytes().first(size_for(round)), round);
+    fill(source.slice(0, size_for(round)), round);
     complete(hub.node, peer.channel.send(tag, source.slice(0, size_for(round))));
     complete(hub.node, peer.channel.recv(tag, echo));
-    EXPECT(matches(echo.bytes().first(size_for(round)), round));
+    EXPECT(matches(echo.slice(0, size_for(round)), round));
   }
   CHECK_NOTHROW(peer.process.join(hub.node));
 }

@@ -12,9 +12,9 @@ TEST_CASE("write and read reach exactly the range they name") {
   const bool raw = GENERATE(false, true);
   CAPTURE(size, raw);
   Link link{backend()};
-  hr::Buffer memory = link.rx_node.allocate(size + 200);
+  hr::Buffer memory = allocate(link.rx_node, size + 200);
   const hr::Slice exposed = memory.slice(50, size + 100);
-  hr::Window window = raw ? link.rx.expose(exposed.bytes()) : link.rx.expose(exposed);
+  hr::Window window = link.rx.expose(raw ? Foreign{link.rx_node, exposed}.slice() : exposed);
   const hr::WindowToken token = hr::WindowToken::from_bytes(window.token().to_bytes());
   CHECK(token.size() == size + 100);
 
@@ -22,26 +22,26 @@ TEST_CASE("write and read reach exactly the range they name") {
   const hr::Result written = link.finish(link.tx.write(token, 33, local.slice(0, size)));
   CHECK(written.error == success);
   CHECK(written.size == size);
-  CHECK(all_zero(memory.bytes().first(83)));
-  CHECK(matches(memory.bytes().subspan(83, size), 1));
-  CHECK(all_zero(memory.bytes().subspan(83 + size)));
+  CHECK(all_zero(memory.slice(0, 83)));
+  CHECK(matches(memory.slice(83, size), 1));
+  CHECK(all_zero(memory.slice(83 + size)));
 
-  fill(memory.bytes().subspan(83, size), 2);
+  fill(memory.slice(83, size), 2);
   const hr::Result read = link.finish(link.tx.read(token, 33, local.slice(0, size)));
   CHECK(read.error == success);
   CHECK(read.size == size);
-  CHECK(matches(local.bytes().first(size), 2));
+  CHECK(matches(local.slice(0, size), 2));
 }
 
 TEST_CASE("write and read take lists") {
   const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
-  hr::Buffer memory = link.rx_node.allocate(size);
+  hr::Buffer memory = allocate(link.rx_node, size);
   hr::Window window = link.rx.expose(memory);
   const hr::Buffer source = filled(link.tx_node, size, 1);
   CHECK(link.finish(link.tx.write(window.token(), 0, {source.slice(0, 7), source.slice(7)})).error ==
         success);
-  CHECK(matches(memory.bytes(), 1));
+  CHECK(matches(memory, 1));
   Bytes copy(size);
   const std::vector pieces{std::span{copy}.first(size / 3), std::span{copy}.subspan(size / 3)};
   CHECK(link.finish(link.tx.read(window.token(), 0, pieces)).error == success);
@@ -51,7 +51,7 @@ TEST_CASE("write and read take lists") {
 TEST_CASE("a range past the end is refused whole, and the channel lives on") {
   const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
-  hr::Buffer memory = link.rx_node.allocate(3 * size);
+  hr::Buffer memory = allocate(link.rx_node, 3 * size);
   hr::Window window = link.rx.expose(memory.slice(size, size));
   hr::Buffer local = filled(link.tx_node, size, 1);
   // The last two wrap around to a range that would fit.
@@ -61,14 +61,14 @@ TEST_CASE("a range past the end is refused whole, and the channel lives on") {
     CHECK(link.finish(link.tx.write(window.token(), offset, local)).error == hr::Errc::out_of_range);
     CHECK(link.finish(link.tx.read(window.token(), offset, local)).error == hr::Errc::out_of_range);
   }
-  CHECK(all_zero(memory.bytes()));
-  CHECK(matches(local.bytes(), 1));
+  CHECK(all_zero(memory));
+  CHECK(matches(local, 1));
   CHECK(link.carries());
 }
 
 TEST_CASE("a damaged token reaches nothing outside its window") {
   Link link{backend()};
-  hr::Buffer memory = link.rx_node.allocate(3 * small);
+  hr::Buffer memory = allocate(link.rx_node, 3 * small);
   hr::Window window = link.rx.expose(memory.slice(small, small));
   hr::Buffer local = filled(link.tx_node, small + 1, 1);
   for (std::size_t index = 0; index < hr::WindowToken::Bytes{}.size(); ++index) {
@@ -78,7 +78,7 @@ TEST_CASE("a damaged token reaches nothing outside its window") {
     EXPECT(link.finish(link.tx.write(token, 0, local)).error);
     EXPECT(link.finish(link.tx.read(token, 0, local)).error);
   }
-  CHECK(all_zero(memory.bytes()));
+  CHECK(all_zero(memory));
   CHECK(link.carries());
 }
 
@@ -95,24 +95,24 @@ TEST_CASE("a window allows only the access it was given") {
   hr::Buffer local = filled(link.tx_node, size, 2);
   SECTION("read") {
     const bool by_constness = GENERATE(false, true);
-    hr::Window window = by_constness ? link.rx.expose(std::span<const std::byte>{memory.bytes()})
+    hr::Window window = by_constness ? link.rx.expose(hr::ConstSlice{Foreign{link.rx_node, memory}.slice()})
                                      : link.rx.expose(memory, hr::Access::read);
     CHECK(link.finish(link.tx.write(window.token(), 0, local)).error == hr::Errc::access_denied);
     CHECK(link.finish(link.tx.read(window.token(), 0, local)).error == success);
-    CHECK(matches(local.bytes(), 1));
+    CHECK(matches(local, 1));
   }
   SECTION("write") {
     hr::Window window = link.rx.expose(memory, hr::Access::write);
     CHECK(link.finish(link.tx.read(window.token(), 0, local)).error == hr::Errc::access_denied);
     CHECK(link.finish(link.tx.write(window.token(), 0, local)).error == success);
-    CHECK(matches(memory.bytes(), 2));
+    CHECK(matches(memory, 2));
   }
 }
 
 TEST_CASE("a token is stale once revoked, and on any other channel") {
   const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
-  hr::Buffer memory = link.rx_node.allocate(size);
+  hr::Buffer memory = allocate(link.rx_node, size);
   hr::Buffer local = filled(link.tx_node, size, 1);
   hr::Window window = link.rx.expose(memory);
   const hr::WindowToken token = window.token();
@@ -126,8 +126,8 @@ TEST_CASE("a token is stale once revoked, and on any other channel") {
   const hr::Window newer = link.rx.expose(memory);
   CHECK(link.finish(link.tx.write(token, 0, local)).error == hr::Errc::stale_window);
   CHECK(link.finish(link.tx.read(token, 0, local)).error == hr::Errc::stale_window);
-  CHECK(all_zero(memory.bytes()));
-  CHECK(matches(local.bytes(), 1));
+  CHECK(all_zero(memory));
+  CHECK(matches(local, 1));
   CHECK(link.carries());
 }
 
@@ -144,22 +144,22 @@ TEST_CASE("after revoke a begun transfer neither writes nor reveals the memory")
   Backend chosen = backend();
   chosen.options.cancel_grace = scaled(50ms);
   Link link{chosen};
-  hr::Buffer memory = link.rx_node.allocate(bulk);
+  hr::Buffer memory = allocate(link.rx_node, bulk);
   Bytes local(bulk);
-  fill(writing ? std::span{local} : memory.bytes(), 1);
+  fill(writing ? hr::Slice{local} : memory.slice(0), 1);
   hr::Window window = link.rx.expose(memory);
   hr::Request request = writing ? link.tx.write(window.token(), 0, std::span{local})
                                 : link.tx.read(window.token(), 0, std::span{local});
-  link.poll_until([&] { return touched(writing ? memory.bytes() : std::span{local}); });
+  link.poll_until([&] { return touched(writing ? memory.slice(0) : hr::Slice{local}); });
 
   const Stopwatch watch;
   window.revoke();
   CHECK(watch.elapsed() < scaled(3s));
-  const bool complete = matches(memory.bytes(), 1);
-  fill(memory.bytes(), 2);
+  const bool complete = matches(memory, 1);
+  fill(memory, 2);
   const std::error_code error = link.finish(request).error;
   link.settle();
-  CHECK(matches(memory.bytes(), 2));
+  CHECK(matches(memory, 2));
   CHECK((error || (complete && matches(local, 1))));
 }
 
@@ -167,16 +167,16 @@ TEST_CASE("a write to a frozen peer does not end before its bytes are there") {
   constexpr std::size_t size = 4 * kib;
   Hub hub{backend()};
   Peer peer = hub.spawn([](Remote& remote) {
-    hr::Buffer memory = remote.node.allocate(size);
+    hr::Buffer memory = allocate(remote.node, size);
     hr::Window window = remote.channel.expose(memory);
     remote.share(window);
     remote.node.poll();
     remote.parent.say("exposed");
     // Looks without polling first, since only a NIC could have placed the bytes meanwhile.
     remote.parent.hear();
-    remote.parent.say(matches(memory.bytes(), 1) ? "there" : "not there");
+    remote.parent.say(matches(memory, 1) ? "there" : "not there");
     remote.serve();
-    EXPECT(matches(memory.bytes(), 1));
+    EXPECT(matches(memory, 1));
   });
   peer.process.line().hear(hub.node);
   const hr::WindowToken token = peer.token();

@@ -92,5 +92,12 @@ TEST_CASE("buffers still come when descriptors have run out") {
   });
 }
 
+TEST_CASE("in a program that does not include cuda.hpp, asking for CUDA memory names that header") {
+  hr::AnyNode node = Backend::of<TcpNode>().node();
+  const Thrown error = thrown_by([&] { return node.allocate(small, hr::Memory::cuda(0)); });
+  CHECK(error.code == hr::Errc::no_gpu);
+  CHECK(contains(error.text, "headrace/cuda.hpp"));
+}
+
 }  // namespace
 }  // namespace test

@@ -7,9 +7,10 @@
 
 #include "support/bytes.hpp"
 
-namespace hr = headrace;
-
 namespace test {
+
+// Set once, before the first test.
+inline std::size_t shrink = 1;
 
 // The only code that is compiled once per node type.
 template <class Node>
@@ -33,16 +34,18 @@ struct Backend {
   }
 
   [[nodiscard]] hr::AnyNode node() const { return factory(options); }
+  [[nodiscard]] bool on_device() const { return memory.cuda_device().has_value(); }
 
   hr::AnyNode (*factory)(const hr::Options&) = nullptr;
   hr::Options options;
   std::string listen = "127.0.0.1:0";
-  std::vector<std::string> rails;  // the transport of each rail of a channel
-  std::string detail;              // a word that the first transport's report has
+  std::vector<std::string> rails;     // the transport of each rail of a channel
+  std::string detail;                 // a word that the first transport's report has
+  hr::Memory memory = buffer_memory;  // of the buffers that the suite allocates
   Copies copies;
-  bool stages_raw_spans = false;  // large payloads outside a node's buffers go through the library's
-  int slowdown = 1;               // stretches every time limit, for emulated machines
-  std::size_t shrink = 1;         // divides the counts of the longest tests, likewise
+  bool stages_raw_spans = false;      // large payloads outside a node's buffers go through the library's
+  int slowdown = 1;                   // stretches every time limit, for emulated machines
+  std::size_t shrink = test::shrink;  // divides the counts of the longest tests, likewise
   std::size_t bulk = test::bulk;
   std::string missing;  // why this machine cannot run the back end; empty if it can
 };

@@ -6,6 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "support/device.hpp"
+
 namespace test {
 
 using Bytes = std::vector<std::byte>;
@@ -19,13 +21,15 @@ inline constexpr std::size_t large = mib;  // waits for its receive, on every tr
 // More than the buffers on its way hold, so it can stall. A back end may set it, before the first test.
 inline std::size_t bulk = 64 * mib;
 
-void fill(std::span<std::byte> bytes, std::uint64_t seed);
+// A slice here may be of host or of device memory.
+void fill(hr::Slice memory, std::uint64_t seed);
+void zero(hr::Slice memory);
 Bytes pattern(std::size_t size, std::uint64_t seed);
-bool matches(std::span<const std::byte> bytes, std::uint64_t seed);
+bool matches(hr::ConstSlice memory, std::uint64_t seed);
 
-bool all_zero(std::span<const std::byte> bytes);
+bool all_zero(hr::ConstSlice memory);
 
 // Whether a pattern has begun to land in zeroed memory. It only samples, so it is cheap between polls.
-bool touched(std::span<const std::byte> bytes);
+bool touched(hr::ConstSlice memory);
 
 }  // namespace test

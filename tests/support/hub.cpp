@@ -43,7 +43,7 @@ Peer Hub::spawn_idle() {
   return spawn([](Remote& remote) { remote.serve(); });
 }
 
-void Hub::poll_until_touched(std::span<const std::byte> destination) {
+void Hub::poll_until_touched(hr::ConstSlice destination) {
   repeat_until([&] {
     node.poll();
     return touched(destination);
@@ -59,16 +59,16 @@ hr::Channel accept_from(hr::Listener& listener) {
 void ask_echo(hr::AnyNode& node, hr::Channel& channel) {
   for (const std::size_t size : {small, large}) {
     const hr::Buffer question = filled(node, size, size);
-    hr::Buffer answer = node.allocate(size);
+    hr::Buffer answer = allocate(node, size);
     EXPECT_OK(channel.send(echo_tag, question).wait(patience()));
     EXPECT_OK(channel.recv(echo_tag, answer).wait(patience()));
-    EXPECT(matches(answer.bytes(), size));
+    EXPECT(matches(answer, size));
   }
 }
 
 void give_echo(hr::AnyNode& node, hr::Channel& channel) {
   for (const std::size_t size : {small, large}) {
-    hr::Buffer message = node.allocate(size);
+    hr::Buffer message = allocate(node, size);
     EXPECT_OK(channel.recv(echo_tag, message).wait(patience()));
     EXPECT_OK(channel.send(echo_tag, message).wait(patience()));
   }

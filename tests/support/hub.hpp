@@ -38,7 +38,7 @@ struct Hub {
   Peer spawn_idle();
 
   // Polls until a pattern has begun to land in `destination`.
-  void poll_until_touched(std::span<const std::byte> destination);
+  void poll_until_touched(hr::ConstSlice destination);
 
   Backend backend;
   hr::AnyNode node;

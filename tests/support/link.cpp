@@ -73,10 +73,21 @@ bool Link::carries(std::size_t size) {
   return got.size == size && destination == source;
 }
 
-hr::Buffer filled(hr::AnyNode& node, std::size_t size, std::uint64_t seed) {
-  hr::Buffer buffer = node.allocate(size);
-  fill(buffer.bytes(), seed);
+hr::Buffer allocate(hr::AnyNode& node, std::size_t size) { return node.allocate(size, buffer_memory); }
+
+hr::Buffer filled(hr::AnyNode& node, std::size_t size, std::uint64_t seed, hr::Memory memory) {
+  hr::Buffer buffer = node.allocate(size, memory);
+  fill(buffer, seed);
   return buffer;
+}
+
+Foreign::Foreign(hr::AnyNode& node, hr::Slice memory) {
+  if (auto* const address = static_cast<std::byte*>(memory.device_data())) {
+    adopted_ = node.adopt({address, memory.size()}, memory.memory());
+    slice_ = adopted_;
+  } else {
+    slice_ = memory.bytes();
+  }
 }
 
 std::optional<std::string> fallback_about(const hr::Stats& stats, std::string_view word) {

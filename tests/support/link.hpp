@@ -60,8 +60,23 @@ struct Link {
   hr::Channel rx;
 };
 
-// A buffer of the node's, holding the pattern for `seed`.
-hr::Buffer filled(hr::AnyNode& node, std::size_t size, std::uint64_t seed);
+// A buffer of the node's, in the memory that the suite runs on.
+hr::Buffer allocate(hr::AnyNode& node, std::size_t size);
+
+// The same, holding the pattern for `seed`.
+hr::Buffer filled(hr::AnyNode& node, std::size_t size, std::uint64_t seed, hr::Memory memory = buffer_memory);
+
+// Memory as if the node had not allocated it: a raw span or, since device memory cannot be one, adopted.
+class Foreign {
+ public:
+  Foreign(hr::AnyNode& node, hr::Slice memory);
+
+  [[nodiscard]] hr::Slice slice() const { return slice_; }
+
+ private:
+  hr::Buffer adopted_;
+  hr::Slice slice_;
+};
 
 // Destroys what the handle owns, and leaves the handle moved from.
 template <class Handle>

@@ -16,9 +16,9 @@ TEST_CASE("a message over 4 GiB arrives") {
   std::vector<hr::ConstSlice> source(repeats, body.slice(0));
   source.emplace_back(tail.slice(0));
 
-  hr::Buffer head_in = link.rx_node.allocate(mib);
-  hr::Buffer body_in = link.rx_node.allocate(mib);
-  hr::Buffer tail_in = link.rx_node.allocate(tail_size);
+  hr::Buffer head_in = allocate(link.rx_node, mib);
+  hr::Buffer body_in = allocate(link.rx_node, mib);
+  hr::Buffer tail_in = allocate(link.rx_node, tail_size);
   std::vector<hr::Slice> destination(repeats, body_in.slice(0));
   destination.front() = head_in.slice(0);
   destination.push_back(tail_in.slice(0));
@@ -36,9 +36,9 @@ TEST_CASE("a message over 4 GiB arrives") {
   REQUIRE(got.error == success);
   CHECK(got.size == total);
   CHECK(link.finish(send).size == total);
-  CHECK(matches(head_in.bytes(), 1));
-  CHECK(matches(body_in.bytes(), 1));
-  CHECK(matches(tail_in.bytes(), 2));
+  CHECK(matches(head_in, 1));
+  CHECK(matches(body_in, 1));
+  CHECK(matches(tail_in, 2));
   CHECK(link.rx.stats().bytes_received == total);
 }
 

@@ -70,7 +70,7 @@ TEST_CASE("flush and close wait while the bytes are held on the way") {
 TEST_CASE("a lease whose receive timed out is not written when the held bytes come") {
   Relay relay;
   Link link{hasty(), &relay};
-  hr::Pool pool{link.rx_node.allocate(large)};
+  hr::Pool pool{allocate(link.rx_node, large)};
   const hr::Buffer source = filled(link.tx_node, large, 1);
   relay.hold_after(large / 2);
   hr::Request send = link.tx.send(tag, source);
@@ -82,10 +82,10 @@ TEST_CASE("a lease whose receive timed out is not written when the held bytes co
   const hr::Result abandoned = std::move(receive).wait(1ms);
   CHECK(abandoned.error != success);
   hr::Buffer again = pool.acquire(large);
-  fill(again.bytes(), 2);
+  fill(again, 2);
   relay.release();
   link.settle();
-  CHECK(matches(again.bytes(), 2));
+  CHECK(matches(again, 2));
 }
 
 TEST_CASE("a source overwritten the moment its send ends, however it ends, is never delivered so") {
@@ -96,21 +96,21 @@ TEST_CASE("a source overwritten the moment its send ends, however it ends, is ne
   constexpr std::size_t count = 24;
   Relay relay;
   Link link{hasty(), &relay};
-  hr::Pool pool{link.tx_node.allocate(count * large)};
+  hr::Pool pool{allocate(link.tx_node, count * large)};
   std::vector<hr::Buffer> sources;
   std::vector<Bytes> destinations(count, Bytes(large));
   std::vector<hr::Request> sends;
   std::vector<hr::Request> receives;
   for (std::size_t index = 0; index < count; ++index) {
     sources.push_back(pool.acquire(large));
-    fill(sources.back().bytes(), index);
+    fill(sources.back(), index);
     sends.push_back(link.tx.send(tag, sources.back()));
     receives.push_back(link.rx.recv(tag, std::span{destinations[index]}));
   }
   const auto overwrite_ended = [&] {
     for (std::size_t index = 0; index < count; ++index) {
       if (sources[index].size() == 0 || !sends[index].test()) continue;
-      std::ranges::fill(sources[index].bytes(), std::byte{0});
+      zero(sources[index]);
       sources[index] = hr::Buffer{};
     }
     return pool.available() == pool.capacity();

@@ -63,7 +63,7 @@ struct Control {
   // Once set, every call that needs a context gives it, and no work runs.
   CUresult sticky_error = CUDA_SUCCESS;
 
-  // Queues a slow kernel. It ends at `resume`, or when a call blocks on it.
+  // Queues a slow kernel. It ends when a call blocks on it; `resume` ends the oldest.
   void (*stall)(CUstream) = nullptr;
   void (*resume)(CUstream) = nullptr;
 

@@ -67,9 +67,9 @@ CUresult Stream::stall() {
 }
 
 CUresult Stream::resume() {
-  for (Work& work : queue_) {
-    if (work.kind == Work::Kind::stall) work.kind = Work::Kind::nothing;
-  }
+  const std::span waiting = std::span{queue_}.subspan(head_);
+  const auto oldest = std::ranges::find(waiting, Work::Kind::stall, &Work::kind);
+  if (oldest != waiting.end()) oldest->kind = Work::Kind::nothing;
   return CUDA_SUCCESS;
 }
 

@@ -54,7 +54,7 @@ CUresult ipc_open_handle(CUdeviceptr* address, CUipcMemHandle opaque, unsigned f
     IpcHandle handle{};
     std::memcpy(&handle, &opaque, sizeof handle);
     if (flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) return misuse(CUDA_ERROR_INVALID_VALUE, "IPC flags");
-    if (handle.owner == ::getpid()) return misuse(CUDA_ERROR_INVALID_CONTEXT, "opening one's own IPC handle");
+    if (handle.owner == ::getpid()) return CUDA_ERROR_INVALID_CONTEXT;
     if (!abilities().ipc_import) return CUDA_ERROR_NOT_SUPPORTED;
     Allocation* import = allocation_with_id(handle.id, current_context());
     if (import == nullptr) {

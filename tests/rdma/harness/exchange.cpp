@@ -7,9 +7,9 @@ namespace {
 class Burst {
  public:
   Burst(hr::AnyNode& tx_node, hr::Channel& tx, hr::AnyNode& rx_node, hr::Channel& rx)
-      : source_{tx_node.allocate(count * stride)}, destination_{rx_node.allocate(count * stride)} {
+      : source_{allocate(tx_node, count * stride)}, destination_{allocate(rx_node, count * stride)} {
     for (std::size_t index = 0; index < count; ++index) {
-      fill(part(source_, index).bytes(), index);
+      fill(part(source_, index), index);
       requests_.push_back(rx.recv(tag, part(destination_, index)));
       requests_.push_back(tx.send(tag, part(source_, index)));
     }
@@ -17,8 +17,7 @@ class Burst {
 
   void finish(Link& link) {
     EXPECT_CODE(link.finish_all(requests_), success);
-    for (std::size_t index = 0; index < count; ++index)
-      EXPECT(matches(part(destination_, index).bytes(), index));
+    for (std::size_t index = 0; index < count; ++index) EXPECT(matches(part(destination_, index), index));
   }
 
  private:
@@ -38,10 +37,10 @@ class Burst {
 }  // namespace
 
 void pass_buffer(Link& link, hr::Buffer& source, hr::Buffer& destination, std::uint64_t seed) {
-  fill(source.bytes(), seed);
+  fill(source, seed);
   std::array requests{link.tx.send(tag, source), link.rx.recv(tag, destination)};
   EXPECT_CODE(link.finish_all(requests), success);
-  EXPECT(matches(destination.bytes(), seed));
+  EXPECT(matches(destination, seed));
 }
 
 void exchange_everything(Link& link, std::size_t size) {
@@ -50,18 +49,18 @@ void exchange_everything(Link& link, std::size_t size) {
   there.finish(link);
   back.finish(link);
 
-  hr::Buffer local = link.tx_node.allocate(size);
-  hr::Buffer remote = link.rx_node.allocate(size);
+  hr::Buffer local = allocate(link.tx_node, size);
+  hr::Buffer remote = allocate(link.rx_node, size);
   pass_buffer(link, local, remote, 1);
   EXPECT(link.carries(size));
 
   hr::Window window = link.rx.expose(remote);
-  fill(local.bytes(), 2);
+  fill(local, 2);
   EXPECT_OK(link.finish(link.tx.write(window.token(), 0, local)));
-  EXPECT(matches(remote.bytes(), 2));
-  fill(remote.bytes(), 3);
+  EXPECT(matches(remote, 2));
+  fill(remote, 3);
   EXPECT_OK(link.finish(link.tx.read(window.token(), 0, local)));
-  EXPECT(matches(local.bytes(), 3));
+  EXPECT(matches(local, 3));
 }
 
 }  // namespace test

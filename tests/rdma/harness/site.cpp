@@ -23,7 +23,7 @@ Backend survey() {
     backend.detail = "rxe";
     backend.slowdown = 2;
     backend.bulk = 16 * mib;
-    backend.shrink = 5;
+    backend.shrink *= 5;
   }
   backend.missing = thrown_by([&] { return backend.node(); }).text;
   // librdmacm keeps a device open from its first use on, which a test must not take for a leak.

@@ -6,6 +6,8 @@
 #include <map>
 #include <utility>
 
+#include "cuda/harness/optional.hpp"
+
 namespace test {
 namespace {
 
@@ -40,6 +42,18 @@ bool within_limits(const ibv_send_wr& request, const Limits& limits) {
          (request.opcode != IBV_WR_BIND_MW || limits.memory_windows);
 }
 
+// mlx5 has the CPU copy what is sent inline, and the answer to a READ that fits in a completion.
+void watch_gpu_use(const ibv_send_wr& request) {
+  constexpr std::size_t scattered_by_cpu = 64;
+  const bool read = request.opcode == IBV_WR_RDMA_READ;
+  for (const ibv_sge& entry : std::span{request.sg_list, static_cast<std::size_t>(request.num_sge)}) {
+    if (device_alias(entry.addr, entry.length) == nullptr) continue;
+    if (read) active_spy->bytes_read_to_gpu += entry.length;
+    const bool by_cpu = read ? entry.length <= scattered_by_cpu : (request.send_flags & IBV_SEND_INLINE) != 0;
+    if (by_cpu) ++active_spy->cpu_touches;
+  }
+}
+
 int spy_on_post_send(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** refused) {
   Slots& slots = send_queues.at({qp->context, qp->qp_num});
   for (const ibv_send_wr* request = first; request != nullptr; request = request->next) {
@@ -49,6 +63,7 @@ int spy_on_post_send(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** refused) {
       *refused = first;
       return EINVAL;
     }
+    watch_gpu_use(*request);
     if (request->opcode == IBV_WR_RDMA_READ) {
       active_spy->last_read = RemoteRead{qp, request->wr.rdma.remote_addr, request->wr.rdma.rkey};
     } else if (request->opcode == IBV_WR_BIND_MW) {
@@ -63,6 +78,7 @@ int spy_on_poll_cq(ibv_cq* cq, int room, ibv_wc* completions) {
   const int count = providers.at(cq->context).poll_cq(cq, room, completions);
   for (const ibv_wc& completion : std::span{completions, static_cast<std::size_t>(std::max(count, 0))}) {
     if (completion.status != IBV_WC_SUCCESS || (completion.opcode & IBV_WC_RECV) != 0) continue;
+    if (completion.opcode == IBV_WC_RDMA_READ) active_spy->flushes_at_last_read = gpu_flushes();
     std::deque<std::uint64_t>& taken = send_queues.at({cq->context, completion.qp_num}).taken;
     const auto found = std::ranges::find(taken, completion.wr_id);
     if (found != taken.end()) taken.erase(taken.begin(), found + 1);
@@ -97,6 +113,13 @@ int refusal_of(const ibv_qp_init_attr& wanted, const Limits& limits) {
   return fits ? 0 : EINVAL;
 }
 
+Limits present_limits() { return active_spy != nullptr ? active_spy->limits : Limits{}; }
+
+ibv_mr* refuse_registration(int error) {
+  errno = error;
+  return nullptr;
+}
+
 }  // namespace
 
 Spy::Spy(const Limits& imposed) : limits{imposed} { active_spy = this; }
@@ -116,6 +139,7 @@ decltype(ibv_open_device) __real_ibv_open_device;
 decltype(ibv_query_device) __real_ibv_query_device;
 decltype(ibv_create_qp) __real_ibv_create_qp;
 decltype(ibv_reg_mr_iova2) __real_ibv_reg_mr_iova2;
+decltype(ibv_reg_dmabuf_mr) __real_ibv_reg_dmabuf_mr;
 
 ibv_context* __wrap_ibv_open_device(ibv_device* device) {
   ibv_context* const context = __real_ibv_open_device(device);
@@ -146,7 +170,25 @@ ibv_mr* __wrap_ibv_reg_mr_iova2(ibv_pd* pd, void* start, std::size_t size, std::
     active_spy->registered.push_back(memory);
     if ((access & IBV_ACCESS_REMOTE_READ) != 0) active_spy->opened_to_peers.push_back(memory);
   }
-  return __real_ibv_reg_mr_iova2(pd, start, size, iova, access);
+  std::byte* const alias = device_alias(reinterpret_cast<std::uintptr_t>(start), size);
+  if (alias == nullptr || !present_limits().peer_memory) {
+    return __real_ibv_reg_mr_iova2(pd, start, size, iova, access);
+  }
+  if (active_spy != nullptr) ++active_spy->peer_registrations;
+  return __real_ibv_reg_mr_iova2(pd, alias, size, iova, access);
+}
+
+ibv_mr* __wrap_ibv_reg_dmabuf_mr(ibv_pd* pd, std::uint64_t offset, std::size_t size, std::uint64_t iova,
+                                 int fd, int access) {
+  if (!on_stand_in()) return __real_ibv_reg_dmabuf_mr(pd, offset, size, iova, fd, access);
+  if (!present_limits().dma_buf) return refuse_registration(EOPNOTSUPP);
+  constexpr std::uint64_t page = 4096;
+  std::byte* const alias = device_alias(dma_buf_address(fd, offset, size), size);
+  if (alias == nullptr || iova % page != offset % page || (access & IBV_ACCESS_MW_BIND) != 0) {
+    return refuse_registration(EINVAL);
+  }
+  if (active_spy != nullptr) ++active_spy->dma_buf_registrations;
+  return __real_ibv_reg_mr_iova2(pd, alias, size, iova, static_cast<unsigned>(access));
 }
 }
 // NOLINTEND(readability-identifier-naming)

@@ -21,6 +21,10 @@ struct Limits {
   bool memory_windows = true;
   bool reliable_connections = true;
   bool ports_up = true;
+
+  // The ways to the stand-in GPU's memory, which a software device lacks. With no spy, it is given both.
+  bool dma_buf = true;
+  bool peer_memory = true;
 };
 
 // An RDMA READ, as it was posted.
@@ -45,6 +49,12 @@ struct Spy {
   std::vector<std::span<const std::byte>> registered;
   std::vector<std::span<const std::byte>> opened_to_peers;  // by a memory window or by a registration
   std::optional<RemoteRead> last_read;
+
+  std::size_t dma_buf_registrations = 0;
+  std::size_t peer_registrations = 0;
+  std::size_t bytes_read_to_gpu = 0;
+  std::size_t cpu_touches = 0;           // work requests for which a real NIC's driver would touch GPU memory
+  std::size_t flushes_at_last_read = 0;  // of the GPU, when the last READ completed
 };
 
 }  // namespace test
