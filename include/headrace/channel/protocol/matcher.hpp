@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 #include "headrace/channel/engine/arrivals.hpp"
 #include "headrace/channel/engine/op.hpp"
@@ -61,7 +62,8 @@ class Matcher {
   template <class Visit>
   void drain_receives(Visit visit) {
     any_receives_.for_each(visit);
-    for (Bucket* const bucket : buckets_.values()) {
+    buckets_.list_values(snapshot_);
+    for (Bucket* const bucket : snapshot_) {
       while (Op* const receive = bucket->receives.front()) visit(*receive);
     }
   }
@@ -107,7 +109,8 @@ class Matcher {
   /// An empty bucket goes, unless it is the recent one.
   void tidy(std::uint64_t tag) noexcept {
     Bucket* const bucket = find(tag);
-    if (bucket == recent_ || !bucket->receives.empty() || !bucket->arrivals.empty()) return;
+    if (bucket == nullptr || bucket == recent_ || !bucket->receives.empty() || !bucket->arrivals.empty())
+      return;
     buckets_.erase(tag);
     spare_.give_back(*bucket);
   }
@@ -117,6 +120,7 @@ class Matcher {
   List<Arrival, OfChannel> arrivals_;
   IdMap<Bucket> buckets_;
   Recycler<Bucket> spare_;
+  std::vector<Bucket*> snapshot_;
 };
 
 }  // namespace headrace::detail

@@ -3,16 +3,19 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "headrace/transport/rdma/send_queue.hpp"
 #include "headrace/transport/rdma/staging.hpp"
+#include "headrace/transport/seam.hpp"
 
 namespace headrace::detail::rdma {
 
 inline constexpr std::size_t max_loans = 16;
-inline constexpr std::size_t max_chunk = 1 * mib;
 
 /// Lets the peer read one chunk.
 struct Loan {
@@ -25,7 +28,7 @@ struct Loan {
 
 /// The sending half of a rail's chunks. The peer gets to read exactly a chunk's bytes, and only until the
 /// chunk is released: through a memory window, or else through a registration of just that range in the
-/// rail's own domain.
+/// rail's own domain. Device memory that can have no window is the exception: see `reach`.
 class Lender {
  public:
   Lender(Domain& domain, SendQueue& queue, bool use_windows)
@@ -40,12 +43,37 @@ class Lender {
 
   [[nodiscard]] const Staging& staging() const noexcept { return staging_; }
 
+  /// A source that can have no window is opened whole, until it or the rail goes: pinning GPU pages for each
+  /// chunk would cost more than staging.
+  Reach reach(Region& region) {
+    const Reach reach = domain_.reach(region);
+    if (reach.route == GpuRoute::staged || (reach.route == GpuRoute::peer_memory && slots_[0].window))
+      return reach;
+    const Opened* known = opened_.find(region);
+    if (known == nullptr) {
+      opened_.sweep();
+      auto made = std::make_unique<Opened>();
+      try {
+        made->mr = domain_.register_device(region, reach.route, readable);
+      } catch (const Error& error) {
+        made->failure = error.what();
+      }
+      known = &opened_.insert(region, std::move(made));
+    }
+    return known->mr ? reach : Reach{GpuRoute::staged, known->failure};
+  }
+
   /// Lends a prefix of the source, or nothing for now. The queue has room for a request. May throw.
   std::optional<Loan> lend(const Piece& source) {
     if (lent_ - released_ == slots_.size()) return std::nullopt;
     Slot& slot = slots_[lent_ % slots_.size()];
     Bytes bytes{source.data, std::min(source.size, max_chunk)};
     slot.staged = 0;
+    slot.bound = slot.window != nullptr;
+    if (const Opened* const open = source.device() != nullptr ? opened_.find(*source.region()) : nullptr) {
+      slot.bound = false;
+      return lend(bytes, open->mr->rkey, false);
+    }
     ibv_mr* mr = nullptr;
     if (slot.window || source.region() == nullptr) {
       mr = domain_.find(source, staging_.reason);
@@ -73,15 +101,13 @@ class Lender {
       queue_.add(IBV_WR_BIND_MW, {.kind = Work::Kind::bind, .staged = {}}).bind_mw = {
           slot.window.get(), slot.key, {mr, address, bytes.size(), IBV_ACCESS_REMOTE_READ}};
     }
-    ++lent_;
-    return Loan{address, slot.key, static_cast<std::uint32_t>(bytes.size()) & 0x7fffffffU,
-                slot.window != nullptr};
+    return lend(bytes, slot.key, slot.bound);
   }
 
   /// Ends the oldest loan. False unless there is one, and the NIC has closed its window if it had one.
   bool release(std::optional<std::uint32_t> invalidated) noexcept {
     Slot& slot = slots_[released_ % slots_.size()];
-    if (released_ == lent_ || (slot.window && invalidated != slot.key)) return false;
+    if (released_ == lent_ || (slot.bound && invalidated != slot.key)) return false;
     slot.range.reset();
     staging_.give_back(slot.staged);
     ++released_;
@@ -92,16 +118,31 @@ class Lender {
   void close() noexcept { slots_.clear(); }
 
  private:
+  static constexpr unsigned readable = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING;
+
+  struct Opened {
+    Mr mr;
+    std::string failure;
+  };
+
   struct Slot {
     Mw window;
     Mr range;
     std::uint32_t key = 0;
     std::size_t staged = 0;
+    /// The present loan is through the window.
+    bool bound = false;
   };
+
+  Loan lend(Bytes bytes, std::uint32_t key, bool window) noexcept {
+    ++lent_;
+    return {reinterpret_cast<std::uintptr_t>(bytes.data()), key,
+            static_cast<std::uint32_t>(bytes.size()) & 0x7fffffffU, window};
+  }
 
   bool register_range(Slot& slot, Bytes bytes) {
     try {
-      slot.range = domain_.register_memory(bytes, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING);
+      slot.range = domain_.register_memory(bytes, readable);
       slot.key = slot.range->rkey;
     } catch (const Error& error) {
       staging_.reason = error.what();
@@ -113,6 +154,7 @@ class Lender {
   SendQueue& queue_;
   Staging staging_;
   std::vector<Slot> slots_{max_loans};
+  RegionCache<Opened> opened_;
   std::uint64_t lent_ = 0;
   std::uint64_t released_ = 0;
 };

@@ -63,6 +63,14 @@ class Rail : public Scanned, public Hook<Unrung> {
     return loan->length;
   }
 
+  Reach reach(const Piece& on_device, bool as_source) {
+    if (!driver_.options_.gpu.direct_rdma) return {GpuRoute::staged, "Options::gpu.direct_rdma is off"};
+    // Some NICs put so short a READ in the completion queue, for the CPU to copy.
+    if (on_device.size <= 64) return {GpuRoute::staged, "a NIC leaves pieces of up to 64 bytes to the CPU"};
+    Region& region = *on_device.region();
+    return as_source ? pair_->lender.reach(region) : pair_->domain->reach(region);
+  }
+
   [[nodiscard]] RailReport report() const {
     RailReport report{connector_.route(), 0, 0, {}};
     if (!pair_) return report;
@@ -251,13 +259,15 @@ class Rail : public Scanned, public Hook<Unrung> {
       return false;
     }
     const ConstBytes body = records.subspan(record_header, size - record_header);
-    if (chunk) {
+    // On a stopped queue pair a chunk is skipped: waiting for room to stage it would keep the rail from going
+    // down.
+    if (chunk && !broken_ && !disconnected_) {
       const auto place = load<ChunkPlace>(&records[4]);
       const auto loan = load<Loan>(body.data());
-      const Segments* const target = sink_.claim(place, loan.length);
-      if (target == nullptr) return false;
-      pair_->fetcher.add(loan, *target, place.offset);
-    } else if (!sink_.on_frame(load<FrameHead>(&records[4]), body)) {
+      const Landing target = sink_.claim(place, loan.length);
+      if (!target) return false;
+      pair_->fetcher.add(loan, target);
+    } else if (!chunk && !sink_.on_frame(load<FrameHead>(&records[4]), body)) {
       return false;
     }
     records = records.subspan(size);
