@@ -4,7 +4,7 @@ find_package(Threads REQUIRED)
 add_custom_target(tests)
 
 # Most of a file's compile time goes on the library's and Catch2's headers, so files are compiled in groups.
-# Names in unnamed namespaces must therefore differ within a folder.
+# Names in unnamed namespaces must therefore differ, and for the linter, across all the tests.
 if(NOT DEFINED CMAKE_UNITY_BUILD)
   set(CMAKE_UNITY_BUILD ON)
 endif()
@@ -20,7 +20,8 @@ target_link_libraries(test_options INTERFACE headrace::headrace headrace::tcp he
                                              Threads::Threads)
 target_compile_definitions(test_options INTERFACE HEADRACE_CATCH_MAJOR=${Catch2_VERSION_MAJOR})
 # Tests are built far more often than they are debugged, and none of them asserts a speed.
-target_compile_options(test_options INTERFACE -O1 -g1)
+set(HEADRACE_TEST_OPTIMISATION -O1 CACHE STRING "Under a sanitizer, optimising takes longer than it saves")
+target_compile_options(test_options INTERFACE ${HEADRACE_TEST_OPTIMISATION} -g1)
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
@@ -28,6 +29,8 @@ target_link_libraries(test_support PUBLIC test_options)
 set_source_files_properties(support/main.cpp support/runner.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # This file holds all of Catch2 2, which takes minutes to optimise under a sanitizer.
 set_source_files_properties(support/runner.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# Every payload is filled and checked here.
+set_source_files_properties(support/bytes.cpp PROPERTIES COMPILE_OPTIONS -O2 SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Makes each source file one ctest test, <prefix>.<file name>, that runs the cases written in that file.
 function(headrace_add_topics executable prefix)

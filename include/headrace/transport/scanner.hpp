@@ -8,8 +8,10 @@
 
 namespace headrace::detail {
 
+struct InScan;
+
 /// The base of a rail that is polled by looking at memory.
-struct Scanned : Hook<Scanned> {
+struct Scanned : Hook<InScan> {
   /// It has had work since the scanner last asked.
   bool busy = false;
 };
@@ -63,7 +65,7 @@ class Scanner {
   }
 
   Poller& poller_;
-  List<Rail, Scanned> scanned_;
+  List<Rail, InScan> scanned_;
   std::size_t rails_ = 0;
   unsigned polls_ = 0;
 };
