@@ -165,25 +165,10 @@ TEST_CASE("nodes and channels that come and go leave no descriptors") {
   CHECK(open_descriptors().size() == at_start);
 }
 
-// A rail makes its staging slots when it first carries device memory, which may be late for small messages.
-void use_every_rail(Link& link) {
-  const hr::Buffer source = allocate(link.tx_node, 2 * large);
-  hr::Buffer destination = allocate(link.rx_node, source.size());
-  for (const auto& ends : {std::pair{&link.tx, &link.rx}, std::pair{&link.rx, &link.tx}}) {
-    repeat_until([&] {
-      std::array requests{ends.first->send(tag, source), ends.second->recv(tag, destination)};
-      EXPECT_CODE(link.finish_all(requests), success);
-      return std::ranges::all_of(ends.first->stats().rails,
-                                 [](const auto& rail) { return rail.bytes_sent > 0; });
-    });
-  }
-}
-
 TEST_CASE("the steady state allocates nothing") {
   const std::size_t size = GENERATE(as<std::size_t>{}, 8U, small, 256 * kib);
   CAPTURE(size);
   Link link{backend()};
-  if (backend().on_device()) use_every_rail(link);
   const hr::Buffer source = filled(link.tx_node, size, 1);
   hr::Buffer echo = allocate(link.tx_node, size);
   hr::Buffer destination = allocate(link.rx_node, size);
@@ -212,7 +197,12 @@ TEST_CASE("the steady state allocates nothing") {
     return allocations() - before;
   };
   CHECK(run() > 0);  // warming up allocates, which shows that the counter works
-  CHECK(run() == 0);
+  // A rail makes its staging at first use, and extends it whenever more chunks are in flight than ever
+  // before. With several rails either may come late; an allocation for each message would never stop.
+  const bool late_warm_up = backend().on_device() && backend().rails.size() > 1;
+  std::size_t allocated = run();
+  for (int again = 0; late_warm_up && allocated != 0 && again < 10; ++again) allocated = run();
+  CHECK(allocated == 0);
 }
 
 }  // namespace

@@ -94,7 +94,7 @@ TEST_CASE("new pages at an old address carry new bytes") {
   }
 }
 
-TEST_CASE("a new buffer is never mistaken for one that was freed") {
+TEST_CASE("a new buffer is never mistaken for one that was freed", "[brief]") {
   Link link{backend()};
   std::size_t wrong = 0;
   for (std::uint64_t seed = 0; seed < 150 / backend().shrink; ++seed) {

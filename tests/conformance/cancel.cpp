@@ -139,7 +139,7 @@ TEST_CASE("a begun transfer that ends within the grace reports success") {
   CHECK(rx.stats().state == hr::ChannelState::open);
 }
 
-TEST_CASE("cancelling a stalled receive aborts the channel, and its memory is then left alone") {
+TEST_CASE("cancelling a stalled receive aborts the channel, and its memory is then left alone", "[brief]") {
   Link link{short_grace()};
   const Bytes source = pattern(bulk, 1);
   hr::Buffer destination = allocate(link.rx_node, bulk);
@@ -163,7 +163,7 @@ TEST_CASE("cancelling a stalled receive aborts the channel, and its memory is th
   CHECK(link.rx.stats().state == hr::ChannelState::failed);
 }
 
-TEST_CASE("nothing written to a cancelled send's source is delivered") {
+TEST_CASE("nothing written to a cancelled send's source is delivered", "[brief]") {
   const bool raw = GENERATE(false, true);
   Link link{short_grace()};
   hr::Buffer source = filled(link.tx_node, bulk, 1);

@@ -24,7 +24,7 @@ TEST_CASE("flush ends only when earlier sends are at the peer") {
   CHECK(matches(destination, 1));
 }
 
-TEST_CASE("flush covers earlier writes") {
+TEST_CASE("flush covers earlier writes", "[brief]") {
   const std::size_t size = GENERATE(as<std::size_t>{}, small, 8 * large);
   Link link{backend()};
   hr::Buffer target = allocate(link.rx_node, size);

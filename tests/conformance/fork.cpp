@@ -25,7 +25,7 @@ struct MidTransfer {
   hr::Request receive = link.rx.recv(tag, destination);
 };
 
-TEST_CASE("a child that destroys all it inherited leaves the parent's transfer intact") {
+TEST_CASE("a child that destroys all it inherited leaves the parent's transfer intact", "[brief]") {
   std::optional<MidTransfer> transfer{std::in_place};
   Child{[&](const Line&) { transfer.reset(); }}.join();
   CHECK(transfer->completes());

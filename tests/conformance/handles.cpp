@@ -16,7 +16,7 @@ constexpr bool move_only = ((std::is_nothrow_move_constructible_v<Handles> &&
 static_assert(
     move_only<hr::AnyNode, hr::Listener, hr::Channel, hr::Request, hr::Window, hr::Buffer, hr::Pool>);
 
-TEST_CASE("everything may be destroyed in any order, with transfers under way") {
+TEST_CASE("everything may be destroyed in any order, with transfers under way", "[brief]") {
   Backend chosen = backend();
   chosen.options.cancel_grace = 1ms;
   const std::size_t descriptors = open_descriptors().size();

@@ -7,7 +7,7 @@
 namespace test {
 namespace {
 
-TEST_CASE("a message arrives whether its receive comes first or last") {
+TEST_CASE("a message arrives whether its receive comes first or last", "[brief]") {
   const std::size_t size = GENERATE(as<std::size_t>{}, 8U, small, large);
   const bool receive_first = GENERATE(true, false);
   CAPTURE(size, receive_first);

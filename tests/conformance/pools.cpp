@@ -5,7 +5,7 @@
 namespace test {
 namespace {
 
-TEST_CASE("a message lands in a lease of its exact size") {
+TEST_CASE("a message lands in a lease of its exact size", "[brief]") {
   const std::size_t size = GENERATE(as<std::size_t>{}, 0U, 1U, small + 1, large + 1);
   const bool pinned = GENERATE(false, true);
   CAPTURE(size, pinned);

@@ -14,7 +14,7 @@ std::vector<std::span<std::byte>> cut(std::span<std::byte> bytes, std::size_t st
   return pieces;
 }
 
-TEST_CASE("sizes around each power of two arrive exactly, and write nothing else") {
+TEST_CASE("sizes around each power of two arrive exactly, and write nothing else", "[brief]") {
   const bool raw = GENERATE(false, true);
   constexpr std::size_t margin = 67;  // odd, so that nothing is aligned
   constexpr std::size_t largest = 4 * mib;
@@ -75,7 +75,7 @@ TEST_CASE("the two ends may cut a message differently") {
   CHECK(matches(destination, 1));
 }
 
-TEST_CASE("a list may mix buffers, slices, spans and empty pieces, in any order") {
+TEST_CASE("a list may mix buffers, slices, spans and empty pieces, in any order", "[brief]") {
   const std::size_t part = GENERATE(as<std::size_t>{}, 100U, large);
   Link link{backend()};
   const hr::Buffer whole = filled(link.tx_node, part, 1);

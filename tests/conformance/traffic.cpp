@@ -147,7 +147,7 @@ class Flow {
   std::size_t checked_ = 0;
 };
 
-TEST_CASE("random traffic arrives whole and in order") {
+TEST_CASE("random traffic arrives whole and in order", "[brief]") {
   const std::uint64_t seed = GENERATE(1U, 2U, 3U, 4U);
   CAPTURE(seed);
   Backend chosen = backend();

@@ -7,7 +7,7 @@
 namespace test {
 namespace {
 
-TEST_CASE("write and read reach exactly the range they name") {
+TEST_CASE("write and read reach exactly the range they name", "[brief]") {
   const std::size_t size = GENERATE(as<std::size_t>{}, 0U, 1U, small, 20 * kib, 3 * large + 1);
   const bool raw = GENERATE(false, true);
   CAPTURE(size, raw);
@@ -139,7 +139,7 @@ TEST_CASE("a window keeps its buffer alive") {
   CHECK(matches(copy, 1));
 }
 
-TEST_CASE("after revoke a begun transfer neither writes nor reveals the memory") {
+TEST_CASE("after revoke a begun transfer neither writes nor reveals the memory", "[brief]") {
   const bool writing = GENERATE(true, false);
   Backend chosen = backend();
   chosen.options.cancel_grace = scaled(50ms);
