@@ -22,6 +22,12 @@ target_include_directories(headrace INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE
 target_compile_features(headrace INTERFACE cxx_std_20)
 target_link_libraries(headrace INTERFACE Boost::headers Threads::Threads)
 
+# It needs nothing more; the name says what a program uses.
+add_library(headrace_feed INTERFACE)
+add_library(headrace::feed ALIAS headrace_feed)
+set_target_properties(headrace_feed PROPERTIES EXPORT_NAME feed)
+target_link_libraries(headrace_feed INTERFACE headrace::headrace)
+
 include(cmake/headraceBackends.cmake)
 foreach(backend IN LISTS headrace_BACKENDS)
   if(NOT headrace_${backend}_FOUND)

@@ -54,6 +54,18 @@ class Link {
 
   void set_flow(const Flow& flow) { pacer_.set_flow(flow); }
 
+  /// Whether the peer can map this node's buffers.
+  [[nodiscard]] bool shares_memory() const noexcept {
+    return bundle_.lead() != nullptr && bundle_.lead()->capabilities.maps_buffers;
+  }
+
+  /// Lets the peer `view` the region, from the next message on. False if it cannot.
+  bool show(Region& region) { return shares_memory() && bundle_.lead()->rail->show(region); }
+  /// Read-only, and valid whatever becomes of the peer. Empty if the peer has freed the region.
+  BlockRef view(std::uint64_t region) {
+    return shares_memory() ? bundle_.lead()->rail->view(region) : BlockRef{};
+  }
+
   void receive(Op& op) { receiver_.submit(op); }
 
   /// Takes a send, a write or a read.

@@ -52,11 +52,7 @@ class AnyNode {
   /// Zeroed memory of exactly `size` bytes, which the transports can use in place. It may outlive the
   /// node. Throws when it cannot be had or pinned.
   [[nodiscard]] Buffer allocate(std::size_t size, Memory memory = Memory::host) {
-    const auto& slots = inside_.require().transports();
-    const auto maps = [](const detail::TransportSlot& slot) {
-      return slot.driver && slot.capabilities.maps_buffers;
-    };
-    return wrap(detail::Region::allocate(size, memory, std::any_of(slots.begin(), slots.end(), maps)));
+    return wrap(detail::Region::allocate(size, memory, inside_.require().maps_buffers()));
   }
 
   /// Wraps the caller's memory, and pins it if asked. It must outlive the buffer and its requests.

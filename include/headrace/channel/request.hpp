@@ -79,6 +79,7 @@ class [[nodiscard]] Request {
  private:
   friend AnyNode;
   friend Channel;
+  friend detail::Inside;
 
   enum class State : std::uint8_t { empty, uncollected, collected };
 

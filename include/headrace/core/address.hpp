@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstdint>
 #include <cstring>
 #include <memory>
@@ -83,6 +82,11 @@ struct Endpoint {
   std::string host;
   std::uint16_t port = 0;
 
+  /// Whether the host is written as an address, so that no resolver is asked.
+  [[nodiscard]] bool numeric() const noexcept {
+    return host.find_first_not_of("0123456789.") == std::string::npos || host.find(':') != std::string::npos;
+  }
+
   [[nodiscard]] std::string text() const {
     return (host.find(':') == std::string::npos ? host : "[" + host + "]") + ":" + std::to_string(port);
   }
@@ -116,11 +120,9 @@ inline Endpoint parse_endpoint(std::string_view text) {
   }
 
   const std::string_view digits = trim(text.substr(colon + 1));
-  std::uint16_t port = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), port);
-  if (error != std::errc{} || end != digits.data() + digits.size())
-    throw refuse("needs a port from 0 to 65535");
-  return {std::string{host}, port};
+  const auto port = parse_number<std::uint16_t>(digits);
+  if (!port) throw refuse("needs a port from 0 to 65535");
+  return {std::string{host}, *port};
 }
 
 /// Reads "host:port[,host:port]".
@@ -142,9 +144,8 @@ inline std::vector<SocketAddress> resolve(const Endpoint& endpoint) {
   const std::string& host = endpoint.host;
   // The resolver would take "10.1" for 10.0.0.1, and "010.0.0.1" for 8.0.0.1.
   in6_addr parsed{};
-  const bool dotted = host.find_first_not_of("0123456789.") == std::string::npos;
-  const bool colons = host.find(':') != std::string::npos;
-  if ((dotted || colons) &&
+  const bool dotted = host.find(':') == std::string::npos;
+  if (endpoint.numeric() &&
       ::inet_pton(dotted ? AF_INET : AF_INET6, host.substr(0, host.find('%')).c_str(), &parsed) != 1) {
     throw Error{Errc::bad_address,
                 in_quotes(host) + " is not a valid " + (dotted ? "IPv4" : "IPv6") + " address"};

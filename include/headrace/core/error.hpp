@@ -41,6 +41,10 @@ enum class Errc {
   gpu_failure,
   wrong_memory,
   bad_tensor,
+  batch_failed,
+  no_worker,
+  dataset_mismatch,
+  bad_state,
 };
 
 }  // namespace headrace
@@ -85,6 +89,10 @@ inline const char* describe(Errc code) noexcept {
     case Errc::gpu_failure: return "a call to the CUDA driver failed";
     case Errc::wrong_memory: return "the memory is of another kind than the call needs";
     case Errc::bad_tensor: return "the tensor's type, shape or layout cannot be used";
+    case Errc::batch_failed: return "a worker could not make the batch";
+    case Errc::no_worker: return "no worker is left";
+    case Errc::dataset_mismatch: return "the workers serve another dataset";
+    case Errc::bad_state: return "the saved state is damaged, or is of another run";
   }
   return "unknown error";
 }

@@ -1,6 +1,11 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
+#include <charconv>
+#include <concepts>
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -36,6 +41,40 @@ inline std::string printable(std::string_view text) {
     if (letter < ' ' || letter > '~') letter = '?';
   }
   return safe;
+}
+
+/// The bytes of the UTF-8 letter that the text starts with. Zero for a control character or a malformed one.
+inline std::size_t letter_length(std::string_view text) noexcept {
+  const auto first = static_cast<unsigned char>(text[0]);
+  if (first < 0x80) return first >= ' ' && first <= '~' ? 1 : 0;
+  const auto length = static_cast<std::size_t>(std::countl_one(first));
+  if (length < 2 || length > 4 || length > text.size()) return 0;
+  unsigned code = first & (0x7fU >> length);
+  for (const char next : text.substr(1, length - 1)) {
+    if ((next & 0xc0) != 0x80) return 0;
+    code = code << 6 | static_cast<unsigned>(next & 0x3f);
+  }
+  const unsigned least = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
+  return code >= least && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length : 0;
+}
+
+/// Like `printable`, for a message such as a traceback, which keeps its lines and its UTF-8 letters.
+inline std::string printable_lines(std::string_view text) {
+  std::string safe;
+  for (std::size_t at = 0; at < text.size();) {
+    const std::size_t length = text[at] == '\n' ? 1 : letter_length(text.substr(at));
+    safe += length != 0 ? text.substr(at, length) : "?";
+    at += std::max<std::size_t>(length, 1);
+  }
+  return safe;
+}
+
+/// Nothing unless all of the text is a decimal number that fits.
+template <std::integral T>
+std::optional<T> parse_number(std::string_view text) noexcept {
+  T number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc{} && end == text.data() + text.size() ? std::optional{number} : std::nullopt;
 }
 
 inline std::string in_quotes(std::string_view text) { return '"' + printable(text) + '"'; }

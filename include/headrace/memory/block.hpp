@@ -84,6 +84,23 @@ struct Inside {
   static auto& of(T& object) noexcept {
     return object.inside_;
   }
+
+  /// Null if the channel is empty or inherited through fork.
+  template <class Channel>
+  static auto* link_of(Channel& channel) noexcept {
+    return channel.link_.get();
+  }
+
+  template <class Listener>
+  static auto* gate_of(Listener& listener) noexcept {
+    return listener.gate_.get();
+  }
+
+  /// Unlike `test`, it does not poll.
+  template <class Request>
+  static bool running(const Request& request) noexcept {
+    return request.running();
+  }
 };
 
 }  // namespace headrace::detail

@@ -68,6 +68,15 @@ class Region {
     return region;
   }
 
+  /// A peer's memory, mapped here.
+  static std::unique_ptr<Region> view(Mapping mapping) {
+    std::unique_ptr<Region> region{new Region{Memory::host}};
+    region->unshared_because_ = "it is another process's memory";
+    region->bytes_ = mapping.bytes();
+    region->mapping_ = std::move(mapping);
+    return region;
+  }
+
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
 

@@ -81,7 +81,8 @@ struct Capabilities {
   bool offload = false;
   /// When such a rail attaches, it alone carries the traffic.
   bool exclusive = false;
-  /// The node should back its buffers with memory that other processes can map.
+  /// The node should back its buffers with memory that other processes can map. Its rails have
+  /// `bool show(Region&)`, which lets the peer map one, and `BlockRef view(region id)` for the other end.
   bool maps_buffers = false;
 };
 

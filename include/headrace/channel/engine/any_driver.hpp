@@ -19,6 +19,8 @@ class AnyRail {
   virtual bool post(FrameHead head, ConstBytes body) = 0;
   virtual std::size_t post(ChunkPlace place, Piece source) = 0;
   virtual Reach reach(const Piece& on_device, bool as_source) = 0;
+  virtual bool show(Region& region) = 0;
+  virtual BlockRef view(std::uint64_t region) = 0;
   virtual void adopt(Fd socket) = 0;
   /// What it has yet to send is of no use, so its destructor need not try to deliver it.
   virtual void abandon() noexcept = 0;
@@ -51,6 +53,16 @@ class RailOf final : public AnyRail {
     } else {
       return {GpuRoute::staged, "the rail is a CPU path, which moves only host memory"};
     }
+  }
+
+  bool show([[maybe_unused]] Region& region) override {
+    if constexpr (requires { rail_->show(region); }) return rail_->show(region);
+    return false;
+  }
+
+  BlockRef view([[maybe_unused]] std::uint64_t region) override {
+    if constexpr (requires { rail_->view(region); }) return rail_->view(region);
+    return {};
   }
 
   void adopt([[maybe_unused]] Fd socket) override {

@@ -64,6 +64,13 @@ class Engine {
   /// Goes up whenever a request ends.
   [[nodiscard]] std::uint64_t endings() const noexcept { return endings_; }
 
+  /// Whether some transport wants buffers that other processes can map.
+  [[nodiscard]] bool maps_buffers() const noexcept {
+    return std::any_of(transports_.begin(), transports_.end(), [](const TransportSlot& slot) {
+      return slot.driver && slot.capabilities.maps_buffers;
+    });
+  }
+
   [[nodiscard]] TransportSlot* find_transport(std::string_view name) noexcept {
     const auto named = [&](const TransportSlot& slot) {
       return slot.driver && slot.capabilities.name == name;

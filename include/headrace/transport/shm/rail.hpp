@@ -74,6 +74,13 @@ class Rail : public Scanned, public Hook<Written> {
     return source.size;
   }
 
+  bool show(Region& region) {
+    driver_.scanner_.scan(*this);
+    return lend(&region);
+  }
+
+  BlockRef view(std::uint64_t region) { return BlockRef{find_view(region)}; }
+
   [[nodiscard]] RailReport report() const {
     RailReport report{"sealed memfd", staged_ + mapped_, staged_, {}};
     if (not_lent_ != nullptr) {
@@ -257,12 +264,17 @@ class Rail : public Scanned, public Hook<Written> {
     return false;
   }
 
-  bool take_mapped(ChunkPlace place, const Mapped& chunk) {
-    // The memfd was sent before the record was written.
-    while (!views_.contains(chunk.region) && read_letter()) {
+  Block* find_view(std::uint64_t region) {
+    // The memfd was sent before any record that names it was written.
+    while (!views_.contains(region) && read_letter()) {
     }
-    const auto view = views_.find(chunk.region);
-    const Bytes source = view != views_.end() ? view->second.bytes() : Bytes{};
+    const auto found = views_.find(region);
+    return found != views_.end() ? found->second.get() : nullptr;
+  }
+
+  bool take_mapped(ChunkPlace place, const Mapped& chunk) {
+    const Block* const view = find_view(chunk.region);
+    const Bytes source = view != nullptr ? view->bytes : Bytes{};
     if (chunk.offset > source.size() || chunk.length > std::min(source.size() - chunk.offset, max_chunk)) {
       fail(bad_record("a chunk outside its buffer"));
     }
@@ -304,7 +316,7 @@ class Rail : public Scanned, public Hook<Written> {
     } else if (!delivery.file) {
       fail(Failure{system_failure("cannot take a buffer's memfd", EMFILE)});
     } else if (Mapping view = SealedMemory::view(delivery.file)) {
-      views_[delivery.letter.words[0]] = std::move(view);
+      views_[delivery.letter.words[0]] = whole_block(Region::view(std::move(view)));
     } else {
       fail(Failure{system_failure("cannot map the peer's buffer")});
     }
@@ -327,7 +339,7 @@ class Rail : public Scanned, public Hook<Written> {
   RegionCache<Lent> lent_;
   std::size_t lent_count_ = 0;
   const char* not_lent_ = nullptr;
-  std::map<std::uint64_t, Mapping> views_;  // of the peer's regions
+  std::map<std::uint64_t, BlockRef> views_;  // of the peer's regions
   std::uint64_t staged_ = 0;
   std::uint64_t mapped_ = 0;
 };

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "headrace/feed/jagged.hpp"
+#include "headrace/feed/loader/handover.hpp"
+
+namespace headrace::feed {
+
+/// Named tensors in one buffer. Its memory goes back to the loader when the batch is destroyed, and with it
+/// any request or DLPack tensor made from it. It may move to any thread, and outlive its loader and its
+/// worker.
+class Batch {
+ public:
+  Batch() = default;
+
+  /// False when default-constructed, moved from or released. The other calls then throw
+  /// `Errc::invalid_handle`.
+  explicit operator bool() const noexcept { return block() != nullptr; }
+
+  [[nodiscard]] BatchId id() const { return parcel().id; }
+  /// Whether it is a worker's memory, read in place.
+  [[nodiscard]] bool lent() const { return parcel().loan != 0; }
+
+  /// Throws `Errc::bad_tensor`, with the names that there are, if it has no such tensor.
+  [[nodiscard]] Tensor operator[](std::string_view name) const {
+    if (const std::optional<Tensor> found = find(name)) return *found;
+    std::string names;
+    for (const detail::feed::Entry& entry : parcel().header.entries()) {
+      if (names.size() < 500) detail::append_item(names, detail::in_quotes(entry.name));
+    }
+    throw Error{Errc::bad_tensor, "the batch has no tensor " + detail::in_quotes(name) + "; it has " +
+                                      (names.empty() ? "none" : names)};
+  }
+
+  [[nodiscard]] std::optional<Tensor> find(std::string_view name) const {
+    const detail::feed::Entry* const entry = parcel().header.find(name);
+    return entry != nullptr ? std::optional{view(*entry)} : std::nullopt;
+  }
+
+  /// In the order that they were added.
+  [[nodiscard]] std::vector<Tensor> tensors() const {
+    std::vector<Tensor> all;
+    all.reserve(parcel().header.entries().size());
+    for (const detail::feed::Entry& entry : parcel().header.entries()) all.push_back(view(entry));
+    return all;
+  }
+
+  /// What `add_jagged` wrote: the tensors `name.values`, `name.offsets` and perhaps `name.inverse`.
+  [[nodiscard]] Jagged jagged(std::string_view name) const {
+    const std::string stem{name};
+    return {(*this)[stem + ".values"], (*this)[stem + ".offsets"], find(stem + ".inverse")};
+  }
+
+  /// All the tensors, for one upload. Each keeps its distance from the start.
+  [[nodiscard]] ConstSlice slice() const {
+    static_cast<void>(parcel());
+    return inside_;
+  }
+
+  /// Gives the batch up, but keeps its memory from reuse until the work now in the CUDA stream has ended.
+  void release_after(CUstream_st* stream) { inside_.release_after(stream); }
+
+ private:
+  friend detail::Inside;
+
+  explicit Batch(detail::BlockRef parcel) noexcept
+      : inside_{detail::Inside::make<Buffer>(std::move(parcel))} {}
+
+  [[nodiscard]] detail::Block* block() const noexcept { return detail::Inside::of(inside_).get(); }
+
+  [[nodiscard]] detail::feed::Parcel& parcel() const {
+    if (block() == nullptr) throw Error{Errc::invalid_handle, "the batch is empty, moved from or released"};
+    return static_cast<detail::feed::Parcel&>(*block());
+  }
+
+  [[nodiscard]] Tensor view(const detail::feed::Entry& entry) const {
+    return detail::Inside::make<Tensor>(entry, *block(), lent());
+  }
+
+  Buffer inside_;
+};
+
+}  // namespace headrace::feed

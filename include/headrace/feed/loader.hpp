@@ -1,0 +1,155 @@
+#pragma once
+
+#include <chrono>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "headrace/feed/batch.hpp"
+#include "headrace/feed/loader/consumer.hpp"
+
+namespace headrace::feed {
+
+/// A pass over one epoch: a range of batches, each exactly once. It must not outlive its loader. A call that
+/// throws has consumed nothing, and the next one tries again.
+class Epoch {
+ public:
+  class Iterator {
+   public:
+    using value_type = Batch;
+    using difference_type = std::ptrdiff_t;
+
+    Iterator() = default;
+
+    /// The batch is moved out.
+    Batch&& operator*() const noexcept { return std::move(*epoch_->current_); }
+
+    Iterator& operator++() {
+      epoch_->current_.reset();
+      epoch_->current_ = epoch_->next();
+      return *this;
+    }
+    void operator++(int) { ++*this; }
+
+    bool operator==(std::default_sentinel_t /*end*/) const noexcept { return !epoch_->current_; }
+
+   private:
+    friend Epoch;
+    explicit Iterator(Epoch& epoch) noexcept : epoch_{&epoch} {}
+
+    Epoch* epoch_ = nullptr;
+  };
+
+  /// Blocks for the next batch, and gives nothing at the end. Throws `BatchError`, or an `Error` with
+  /// `no_worker`, `dataset_mismatch`, `pool_exhausted` or `short_buffer`.
+  [[nodiscard]] std::optional<Batch> next() {
+    detail::BlockRef parcel = consumer().take();
+    if (!parcel) return std::nullopt;
+    return detail::Inside::make<Batch>(std::move(parcel));
+  }
+
+  /// True when `next` will not block.
+  [[nodiscard]] bool wait(Timeout timeout) {
+    return consumer().await(detail::after(std::chrono::steady_clock::now(), timeout.duration()));
+  }
+
+  [[nodiscard]] Iterator begin() { return ++Iterator{*this}; }
+  [[nodiscard]] static std::default_sentinel_t end() noexcept { return {}; }
+
+ private:
+  friend detail::Inside;
+
+  Epoch(detail::feed::Consumer& consumer, std::uint64_t number) : consumer_{&consumer}, number_{number} {
+    consumer.enter(number);
+  }
+
+  [[nodiscard]] detail::feed::Consumer& consumer() const {
+    if (birth_.forked()) throw Error{Errc::forked};
+    if (consumer_->epoch() == number_) return *consumer_;
+    throw Error{Errc::invalid_handle, "the loader has moved from epoch " + std::to_string(number_) +
+                                          " to epoch " + std::to_string(consumer_->epoch())};
+  }
+
+  detail::feed::Consumer* consumer_;
+  std::uint64_t number_;
+  detail::Birth birth_;
+  std::optional<Batch> current_;
+};
+
+/// A loader on any node: what every `Loader<Node>` is. It owns a progress thread, so batches arrive while the
+/// trainer computes. `stats`, `add_worker` and `remove_worker` are for any thread, and the rest for one at a
+/// time.
+class AnyLoader {
+ public:
+  /// Returns at once, and dials the workers as they appear. Each is "host:port", or a list with commas for
+  /// one worker's rails; a host name with several addresses is several workers. Throws for a malformed
+  /// address or option, or memory that cannot be had. `options.node` is not used.
+  AnyLoader(AnyNode node, const std::vector<std::string>& workers, LoaderOptions options = {})
+      : inside_{std::make_unique<detail::feed::Consumer>(std::move(node), workers,
+                                                         checked(std::move(options)))} {}
+
+  /// Starts to prefetch this epoch. If it is the one that the loader is part-way through, as after `restore`,
+  /// an error or a `break`, it goes on from there.
+  [[nodiscard]] Epoch epoch(std::uint64_t number) { return detail::Inside::make<Epoch>(*inside_, number); }
+
+  /// The epoch that was last started or restored, and 0 at first.
+  [[nodiscard]] std::uint64_t current_epoch() const { return inside_->epoch(); }
+
+  /// The batches of an epoch for each rank. It blocks until a worker has answered, and throws as `next` does.
+  [[nodiscard]] std::uint64_t steps() { return inside_->steps(); }
+
+  /// A short line of text that counts the batches consumed, not those prefetched. Every later release reads
+  /// it.
+  [[nodiscard]] std::string state() const { return inside_->state(); }
+
+  /// Goes to where `state` was taken: `epoch(current_epoch())` gives the rest. Throws `Errc::bad_state` or
+  /// `Errc::dataset_mismatch`, and then changes nothing.
+  void restore(std::string_view state) { inside_->restore(state); }
+
+  /// Throws for a malformed address.
+  void add_worker(std::string_view address) {
+    inside_->thread().add_worker(detail::feed::worker_name(address));
+  }
+
+  /// Takes the name that it was added by; false if there is none. Its batches are asked of the others.
+  bool remove_worker(std::string_view address) {
+    return inside_->thread().remove_worker(detail::feed::worker_name(address));
+  }
+
+  [[nodiscard]] LoaderStats stats() const { return inside_->stats(); }
+
+ private:
+  static LoaderOptions checked(LoaderOptions options) {
+    const auto require = [](bool holds, const char* rule) {
+      if (!holds) throw Error{Errc::bad_option, std::string{"LoaderOptions::"} + rule};
+    };
+    constexpr std::chrono::seconds zero{0};
+    require(options.rank < options.world_size, "rank must be below world_size");
+    require(options.prefetch <= detail::feed::max_prefetch, "prefetch must be at most 4096");
+    require(!options.pool || options.pool->capacity() != 0, "pool is empty or moved from");
+    require(!options.pool || options.pool_bytes == 0, "pool and pool_bytes cannot both be given");
+    require(options.worker_timeout >= std::chrono::milliseconds{50}, "worker_timeout must be at least 50 ms");
+    require(options.no_worker_timeout >= zero, "no_worker_timeout must not be negative");
+    require(options.hold_timeout >= zero, "hold_timeout must not be negative");
+    return options;
+  }
+
+  detail::feed::Threaded<detail::feed::Consumer> inside_;
+};
+
+/// Pulls one rank's batches from any number of workers.
+template <std::derived_from<AnyNode> Node>
+class Loader : public AnyLoader {
+ public:
+  explicit Loader(const std::vector<std::string>& workers, LoaderOptions options = {})
+      : AnyLoader{Node{detail::feed::for_progress_thread(options.node)}, workers, std::move(options)} {}
+};
+
+}  // namespace headrace::feed

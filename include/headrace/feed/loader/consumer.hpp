@@ -1,0 +1,146 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "headrace/feed/loader/thread.hpp"
+
+namespace headrace::detail::feed {
+
+/// The trainer's half of a loader. It alone knows what has been consumed, and after any error or jump it
+/// gives the progress thread a new plan from there, so what was merely prefetched never counts.
+class Consumer {
+ public:
+  Consumer(AnyNode node, const std::vector<std::string>& workers, headrace::feed::LoaderOptions options)
+      : share_{options.seed, options.rank, options.world_size, options.pad},
+        thread_{std::move(node), workers, std::move(options)} {}
+
+  [[nodiscard]] LoaderThread& thread() noexcept { return thread_; }
+  [[nodiscard]] std::uint64_t epoch() const noexcept { return cursor_.epoch; }
+
+  [[nodiscard]] std::uint64_t steps() {
+    if (dataset_.batches == 0) dataset_ = thread_.await_dataset();
+    return checked_steps();
+  }
+
+  /// It goes on where it is in an epoch that has not been seen to end, and starts any other.
+  void enter(std::uint64_t epoch) {
+    if (epoch != cursor_.epoch || ended_) move_to({epoch, 0, {}});
+    ensure_plan();
+  }
+
+  /// True when `take` will not block.
+  bool await(Instant deadline) {
+    Handover& handover = thread_.handover();
+    while (!at_end()) {
+      ensure_plan();
+      // The plan may turn out to have no steps, of which the thread says nothing.
+      const Instant now = std::chrono::steady_clock::now();
+      const Parcel* const parcel = handover.await(
+          dataset_.batches != 0 ? deadline : std::min(deadline, now + std::chrono::milliseconds{20}));
+      if (parcel == nullptr) {
+        if (std::chrono::steady_clock::now() >= deadline) return false;
+        continue;
+      }
+      if (parcel->generation == generation_ && !parcel->skipped) return true;
+      if (parcel->generation == generation_) {
+        cursor_.consume(parcel->step);
+        ++skipped_;
+      }
+      handover.take();
+    }
+    handover.stop_waiting();
+    return true;
+  }
+
+  /// The next batch's parcel, or none at the end of the epoch.
+  BlockRef take() {
+    await(never);
+    if (at_end()) {
+      static_cast<void>(checked_steps());
+      ended_ = true;
+      return {};
+    }
+    BlockRef taken = thread_.handover().take();
+    const auto& parcel = static_cast<const Parcel&>(*taken.get());
+    if (parcel.error) {
+      planned_ = false;
+      std::rethrow_exception(parcel.error);
+    }
+    cursor_.consume(parcel.step);
+    ++batches_;
+    bytes_ += parcel.bytes.size();
+    return taken;
+  }
+
+  [[nodiscard]] std::string state() {
+    learn_dataset();
+    return SavedState{dataset_, share_, cursor_}.encode();
+  }
+
+  void restore(std::string_view text) {
+    const SavedState saved = SavedState::decode(text);
+    Cursor cursor = resume_from(saved, share_);
+    if (saved.dataset.batches != 0) thread_.require(saved.dataset);
+    move_to(std::move(cursor));
+  }
+
+  /// Any thread.
+  [[nodiscard]] headrace::feed::LoaderStats stats() {
+    headrace::feed::LoaderStats stats = thread_.stats();
+    stats.batches = batches_;
+    stats.bytes = bytes_;
+    stats.skipped = skipped_;
+    return stats;
+  }
+
+ private:
+  void learn_dataset() {
+    if (dataset_.batches == 0) dataset_ = thread_.dataset();
+  }
+
+  [[nodiscard]] bool at_end() {
+    learn_dataset();
+    return dataset_.batches != 0 && cursor_.next >= share_.steps(dataset_.batches);
+  }
+
+  [[nodiscard]] std::uint64_t checked_steps() const {
+    if (const std::uint64_t steps = share_.steps(dataset_.batches); steps != 0) return steps;
+    throw Error{Errc::bad_option, "the dataset has " + std::to_string(dataset_.batches) + " batches for " +
+                                      std::to_string(share_.world_size) +
+                                      " ranks; use fewer ranks, or LoaderOptions::pad"};
+  }
+
+  void move_to(Cursor cursor) noexcept {
+    cursor_ = std::move(cursor);
+    planned_ = ended_ = false;
+    thread_.handover().stop_waiting();
+  }
+
+  void ensure_plan() {
+    if (planned_) return;
+    thread_.plan(++generation_, cursor_);
+    planned_ = true;
+  }
+
+  const Share share_;
+  Dataset dataset_;
+  Cursor cursor_;
+  std::uint64_t generation_ = 0;
+  bool planned_ = false;
+  /// The trainer has been told that the epoch is over.
+  bool ended_ = false;
+  std::atomic<std::uint64_t> batches_{0};
+  std::atomic<std::uint64_t> bytes_{0};
+  std::atomic<std::uint64_t> skipped_{0};
+  LoaderThread thread_;
+};
+
+}  // namespace headrace::detail::feed

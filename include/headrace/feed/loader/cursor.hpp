@@ -1,0 +1,176 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "headrace/core/error.hpp"
+#include "headrace/core/text.hpp"
+
+namespace headrace::detail::feed {
+
+/// FNV-1a. Saved states depend on it.
+inline std::uint64_t fingerprint(std::string_view text) noexcept {
+  std::uint64_t hash = 0xcbf29ce484222325U;
+  for (const char letter : text) hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100000001b3U;
+  return hash;
+}
+
+struct Dataset {
+  std::uint64_t name = 0;  // its fingerprint
+  /// Zero while it is not known.
+  std::uint64_t batches = 0;
+
+  friend bool operator==(const Dataset&, const Dataset&) noexcept = default;
+};
+
+/// How one rank's steps map to batches.
+struct Share {
+  std::uint64_t seed = 0;
+  std::uint64_t rank = 0;
+  std::uint64_t world_size = 1;
+  bool pad = false;
+
+  /// The same on every rank.
+  [[nodiscard]] std::uint64_t steps(std::uint64_t batches) const noexcept {
+    return batches / world_size + (pad && batches % world_size != 0 ? 1 : 0);
+  }
+
+  [[nodiscard]] std::uint64_t index(std::uint64_t step, std::uint64_t batches) const noexcept {
+    return (step * world_size + rank) % batches;
+  }
+};
+
+/// The steps of an epoch that have been consumed.
+struct Cursor {
+  /// No step is asked for further than this past `next`, which keeps the state small.
+  static constexpr std::uint64_t max_ahead = 8192;
+
+  std::uint64_t epoch = 0;
+  /// All before it, and those in `ahead`.
+  std::uint64_t next = 0;
+  std::set<std::uint64_t> ahead;
+
+  void consume(std::uint64_t step) {
+    if (step != next) return static_cast<void>(ahead.insert(step));
+    for (++next; ahead.erase(next) != 0;) ++next;
+  }
+};
+
+/// A loader's saved state. Version 1 is one line of text, with its fields in this order:
+///
+///     headrace-loader/1 dataset=N batches=N seed=N rank=N world_size=N pad=N epoch=N next=N ahead=N,N
+///     check=N
+///
+/// `check` is the fingerprint of all that comes before its space.
+struct SavedState {
+  Dataset dataset;
+  Share share;
+  Cursor cursor;
+
+  [[nodiscard]] std::string encode() const {
+    std::string text{heading};
+    text += "1";
+    const auto put = [&](const char* name, const std::string& value) {
+      text += std::string{" "} + name + "=" + value;
+    };
+    SavedState copy = *this;
+    std::uint64_t pad = share.pad ? 1 : 0;
+    copy.for_each_number(pad,
+                         [&](const char* name, std::uint64_t value) { put(name, std::to_string(value)); });
+    std::string steps;
+    for (const std::uint64_t step : cursor.ahead) append_item(steps, std::to_string(step), ",");
+    put("ahead", steps);
+    put("check", std::to_string(fingerprint(text)));
+    return text;
+  }
+
+  /// Blanks around it are ignored. Throws `Errc::bad_state`.
+  static SavedState decode(std::string_view saved) {
+    const std::string_view text = trim(saved.starts_with("\xEF\xBB\xBF") ? saved.substr(3) : saved);
+    if (!text.starts_with(heading))
+      throw Error{Errc::bad_state, "this is not a loader's state: " + in_quotes(text.substr(0, 40))};
+    std::string_view rest = text.substr(heading.size());
+    const auto word = [&] {
+      const std::string_view taken = rest.substr(0, rest.find(' '));
+      rest.remove_prefix(std::min(taken.size() + 1, rest.size()));
+      return taken;
+    };
+    if (const std::string_view version = word(); version != "1") {
+      throw Error{Errc::bad_state, "the loader's state is of version " + in_quotes(version.substr(0, 20)) +
+                                       ", and this release of headrace reads version 1; upgrade it"};
+    }
+    const auto value = [&](const char* name) {
+      const std::string_view field = word();
+      const std::string start = std::string{name} + "=";
+      return field.starts_with(start) ? field.substr(start.size()) : "missing";
+    };
+
+    SavedState state;
+    std::uint64_t pad = 0;
+    state.for_each_number(pad, [&](const char* name, std::uint64_t& number) {
+      number = parse_number<std::uint64_t>(value(name)).value_or(0);
+    });
+    state.share.pad = pad != 0;
+    for (const std::string_view step : split_list(value("ahead"))) {
+      if (const auto number = parse_number<std::uint64_t>(step)) state.cursor.ahead.insert(*number);
+    }
+    // Whatever was skipped or misread above shows here.
+    if (state.encode() != text || !state.sensible())
+      throw Error{Errc::bad_state, "the loader's state is cut short or damaged"};
+    return state;
+  }
+
+ private:
+  static constexpr std::string_view heading = "headrace-loader/";
+
+  template <class Visit>
+  void for_each_number(std::uint64_t& pad, Visit visit) {
+    visit("dataset", dataset.name);
+    visit("batches", dataset.batches);
+    visit("seed", share.seed);
+    visit("rank", share.rank);
+    visit("world_size", share.world_size);
+    visit("pad", pad);
+    visit("epoch", cursor.epoch);
+    visit("next", cursor.next);
+  }
+
+  [[nodiscard]] bool sensible() const noexcept {
+    if (share.rank >= share.world_size) return false;
+    const std::uint64_t steps = share.steps(dataset.batches);
+    return cursor.next <= steps &&
+           (cursor.ahead.empty() || (*cursor.ahead.begin() > cursor.next && *cursor.ahead.rbegin() < steps));
+  }
+};
+
+/// Where a loader with this share goes on from a saved state. Throws `Errc::bad_state` where it cannot.
+inline Cursor resume_from(const SavedState& saved, const Share& share) {
+  const auto refuse = [](const char* what, std::uint64_t was, std::uint64_t is, const char* why) {
+    return Error{Errc::bad_state, std::string{"the state was saved with "} + what + " " +
+                                      std::to_string(was) + ", and this loader has " + std::to_string(is) +
+                                      why};
+  };
+  const Share& before = saved.share;
+  Cursor cursor = saved.cursor;
+  if (before.seed != share.seed) throw refuse("seed", before.seed, share.seed, "");
+  if (before.pad != share.pad) throw refuse("pad", before.pad ? 1 : 0, share.pad ? 1 : 0, "");
+  // In order, ranks keep in step, so any rank's state serves for all.
+  if (!cursor.ahead.empty() && before.rank != share.rank)
+    throw refuse("rank", before.rank, share.rank, ": with Order::first_ready, each rank needs its own state");
+  if (before.world_size == share.world_size) return cursor;
+
+  const std::uint64_t batches = saved.dataset.batches;
+  if (cursor.next == before.steps(batches)) return {cursor.epoch, share.steps(batches), {}};
+  const std::uint64_t consumed = cursor.next * before.world_size;
+  if (!cursor.ahead.empty() || consumed % share.world_size != 0)
+    throw refuse("world_size", before.world_size, share.world_size,
+                 ", which does not divide the batches consumed in that epoch");
+  cursor.next = consumed / share.world_size;
+  return cursor;
+}
+
+}  // namespace headrace::detail::feed

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <cstddef>
+
+#include "headrace/feed/loader/roster.hpp"
+
+namespace headrace::detail::feed {
+
+/// The figures of a loader that are about the last few seconds. Older time fades.
+class Gauges {
+ public:
+  /// `passed` has gone by, and `stalled` is the trainer's total. `awaited` is what it would have been waiting
+  /// for.
+  void advance(Duration passed, Duration stalled, headrace::feed::Bottleneck awaited,
+               Roster::Suppliers& suppliers) {
+    const double fade = std::exp(-seconds(passed) / memory);
+    const double stall = std::min(seconds(passed), seconds(std::max(stalled, stalled_) - stalled_));
+    stalled_ = std::max(stalled, stalled_);
+    time_ = time_ * fade + seconds(passed);
+    for (double& share : stalls_) share *= fade;
+    stalls_.at(static_cast<std::size_t>(awaited)) += stall;
+    for (auto& [address, supplier] : suppliers) supplier.recent_batches *= fade;
+  }
+
+  [[nodiscard]] double rate(const Supplier& supplier) const noexcept {
+    return time_ > 0 ? supplier.recent_batches / time_ : 0;
+  }
+
+  void add_to(headrace::feed::LoaderStats& stats) const noexcept {
+    using headrace::feed::Bottleneck;
+    const auto [trainer, workers, network] = stalls_;
+    stats.stall_fraction = time_ > 0 ? (trainer + workers + network) / time_ : 0;
+    stats.bottleneck = workers + network < 0.05 * time_ || time_ == 0 ? Bottleneck::trainer
+                       : workers >= network                           ? Bottleneck::workers
+                                                                      : Bottleneck::network;
+  }
+
+ private:
+  static constexpr double memory = 3;
+
+  static double seconds(Duration time) noexcept { return std::chrono::duration<double>{time}.count(); }
+
+  double time_ = 0;
+  /// By `Bottleneck`.
+  std::array<double, 3> stalls_{};
+  Duration stalled_{};
+};
+
+}  // namespace headrace::detail::feed

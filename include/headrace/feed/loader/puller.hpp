@@ -1,0 +1,351 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <iterator>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "headrace/feed/loader/assigner.hpp"
+#include "headrace/feed/loader/storage.hpp"
+
+namespace headrace::detail::feed {
+
+/// A loader's requests, from asking a worker for a step until its batch has landed. A step may be asked of
+/// several; the first copy to land is kept. All calls are on the progress thread.
+class Puller {
+ public:
+  Puller(Roster& roster, StepWindow& window, Storage& storage, const headrace::feed::LoaderOptions& options,
+         headrace::feed::LoaderStats& counts) noexcept
+      : roster_{roster},
+        window_{window},
+        storage_{storage},
+        counts_{counts},
+        share_{options.seed, options.rank, options.world_size, options.pad},
+        on_error_{options.on_error},
+        retries_{options.retries} {}
+
+  [[nodiscard]] bool idle() const noexcept { return pulls_.empty(); }
+
+  /// Whether payload is on its way, for any step or for the first.
+  [[nodiscard]] bool fetching(bool first_only = false) const noexcept {
+    return std::ranges::any_of(pulls_, [&](const auto& entry) {
+      const Pull& pull = entry.second;
+      return pull.stage == Stage::fetching &&
+             (!first_only ||
+              (!window_.wants().empty() && pull.parcel->step == window_.wants().begin()->first));
+    });
+  }
+
+  /// False for an invalid message. One about a request that is not found has crossed a `drop`.
+  bool hear(Supplier& from, const Message& message, ConstBytes tail, Instant now) {
+    const auto at = pulls_.find(message.request);
+    if (at == pulls_.end()) return message.kind > Say::status && message.kind <= Say::evicted;
+    Pull& pull = at->second;
+    if (pull.supplier != &from ||
+        pull.stage != (message.kind == Say::evicted ? Stage::fetching : Stage::asked))
+      return false;
+    if (message.kind == Say::ready) return on_ready(at, message, tail, now);
+    if (message.kind == Say::failed)
+      on_failure(pull, "on " + from.stats.address + ": " + printable_lines(as_text(tail)));
+    end(at);
+    return message.kind == Say::failed || message.kind == Say::evicted;
+  }
+
+  /// The worker's connection has been closed.
+  void lose(const Supplier& lost) {
+    for (auto at = pulls_.begin(); at != pulls_.end();) {
+      if (at->second.supplier != &lost) {
+        ++at;
+        continue;
+      }
+      StepWindow::Want* const want = want_of(at->second);
+      // Otherwise a batch that crashes its worker would go round for ever, where workers are restarted.
+      if (want != nullptr && at->second.stage == Stage::asked && ++want->losses >= max_losses)
+        on_failure(at->second,
+                   "because " + std::to_string(want->losses) + " workers were lost while they made it");
+      at = end(at);
+    }
+  }
+
+  /// Drops the window's steps. Payload that is on its way cannot be called back, and is thrown away later.
+  void abandon() {
+    for (auto at = pulls_.begin(); at != pulls_.end();)
+      at = at->second.stage == Stage::fetching ? std::next(at) : drop(at);
+    for (auto& [step, want] : window_.wants()) release(std::move(want.parcel));
+    window_.wants().clear();
+    window_.halt();
+  }
+
+  /// Frees a parcel's memory, here or at its worker.
+  void release(std::unique_ptr<Parcel> parcel) {
+    if (!parcel) return;
+    storage_.release(*parcel);
+    for (auto& [address, supplier] : roster_.suppliers()) {
+      if (parcel->loan != 0 && supplier.connection == parcel->connection && supplier.line)
+        supplier.line->say({Say::drop, parcel->loan});
+    }
+  }
+
+  /// Takes in the payload that has arrived.
+  void collect(Instant now) {
+    for (auto at = pulls_.begin(); at != pulls_.end();) {
+      Pull& pull = at->second;
+      if (pull.stage != Stage::fetching || !has_ended(pull.receive)) {
+        ++at;
+        continue;
+      }
+      const Result got = pull.receive.cancel();
+      if (got.error || got.size != pull.size) {
+        pull.supplier->line->fail(got.error ? got.error : make_error_code(Errc::protocol_violation));
+        if (StepWindow::Want* const want = want_of(pull); want != nullptr && got.error == Errc::gpu_failure)
+          fail(*want, pull, std::make_exception_ptr(Error{got.error, pull.supplier->line->fault()}));
+      } else {
+        pull.supplier->pace.on_fetched(now, pull.since);
+        keep(pull);
+      }
+      at = end(at);
+    }
+  }
+
+  /// Borrows or fetches what is on offer, earliest step first. False if the trainer's next batch has no room.
+  bool land(Instant now, std::size_t prefetch) {
+    offered_.clear();
+    for (auto at = pulls_.begin(); at != pulls_.end(); ++at) {
+      if (at->second.stage == Stage::offered) offered_.push_back(at);
+    }
+    std::ranges::sort(offered_, {},
+                      [](Pulls::iterator at) { return std::pair{at->second.parcel->step, at->first}; });
+    bool room = true;
+    for (const Pulls::iterator at : offered_) room &= land(at, now, prefetch);
+    return room;
+  }
+
+  /// Frees the latest batch that waits for an earlier one, to be asked for again. False if there is none.
+  bool evict() {
+    for (auto at = window_.wants().rbegin(); at != window_.wants().rend(); ++at) {
+      if (!at->second.parcel || at->second.parcel->bytes.empty()) continue;
+      release(std::move(at->second.parcel));
+      return true;
+    }
+    return false;
+  }
+
+  /// Asks for the steps that nobody is making. With `urgent`, also for those that straggle.
+  void ask(Instant now, bool urgent) {
+    take_stock();
+    for (auto& [step, want] : window_.wants()) {
+      if (want.parcel || want.offered) continue;
+      if (want.live != 0 && (!urgent || !straggles(want, now, {}))) continue;
+      const auto fresh = [&, number = step](const Supplier& supplier) {
+        return !is_making(supplier, number);
+      };
+      const auto other = [&, failed_on = want.failed_on](const Supplier& supplier) {
+        return supplier.connection != failed_on;
+      };
+      const bool avoid =
+          want.failed_on != 0 && choose_supplier(roster_.suppliers(), now, false, other).supplier != nullptr;
+      const Choice choice =
+          choose_supplier(roster_.suppliers(), now, want.asked == 0, [&](const Supplier& supplier) {
+            return (want.live == 0 || fresh(supplier)) && (!avoid || other(supplier));
+          });
+      if (choice.supplier != nullptr && (want.live == 0 || straggles(want, now, choice.forecast)))
+        start(step, want, *choice.supplier, now);
+    }
+  }
+
+ private:
+  static constexpr std::uint32_t max_losses = 16;
+
+  enum class Stage : std::uint8_t { asked, offered, fetching };
+
+  struct Pull {
+    Supplier* supplier = nullptr;
+    Stage stage = Stage::asked;
+    Instant since;
+    /// It names the step. It has memory from `fetching` on.
+    std::unique_ptr<Parcel> parcel;
+    std::size_t size = 0;
+    /// The worker's memory, if that may be borrowed.
+    BlockRef view;
+    Request receive;
+  };
+
+  /// By request.
+  using Pulls = std::map<std::uint64_t, Pull>;
+
+  [[nodiscard]] StepWindow::Want* want_of(const Pull& pull) const noexcept {
+    return window_.open(pull.parcel->generation, pull.parcel->step);
+  }
+
+  [[nodiscard]] bool is_making(const Supplier& supplier, std::uint64_t step) const noexcept {
+    return std::ranges::any_of(pulls_, [&](const auto& entry) {
+      return entry.second.supplier == &supplier && entry.second.parcel->step == step &&
+             want_of(entry.second) != nullptr;
+    });
+  }
+
+  /// Counted afresh each turn, so that no count can drift.
+  void take_stock() {
+    for (auto& [address, supplier] : roster_.suppliers()) supplier.load = {};
+    for (auto& [step, want] : window_.wants()) {
+      want.live = 0;
+      want.offered = false;
+    }
+    for (const auto& [request, pull] : pulls_) count(pull);
+  }
+
+  void count(const Pull& pull) {
+    Pace::Load& load = pull.supplier->load;
+    ++load.requests;
+    if (pull.stage == Stage::fetching) load.oldest_fetch = std::min(load.oldest_fetch, pull.since);
+    if (pull.stage == Stage::asked) {
+      ++load.unmade;
+      load.oldest = std::min(load.oldest, pull.since);
+    }
+    if (StepWindow::Want* const want = want_of(pull)) {
+      ++want->live;
+      want->offered |= pull.stage == Stage::offered;
+      want->stirred = std::max(want->stirred, pull.since);
+    }
+  }
+
+  void start(std::uint64_t step, StepWindow::Want& want, Supplier& supplier, Instant now) {
+    const headrace::feed::BatchId id{share_.seed, window_.epoch(),
+                                     share_.index(step, roster_.dataset().batches)};
+    Pull& pull = pulls_[++last_request_];
+    pull.supplier = &supplier;
+    pull.since = now;
+    pull.parcel = std::make_unique<Parcel>();
+    pull.parcel->generation = window_.generation();
+    pull.parcel->step = step;
+    pull.parcel->id = id;
+    pull.parcel->connection = supplier.connection;
+    counts_.asked_again += want.asked++ != 0 ? 1U : 0U;
+    count(pull);
+    supplier.line->say({Say::ask, last_request_, id.seed, id.epoch, id.index, storage_.borrows() ? 1U : 0U});
+  }
+
+  Pulls::iterator end(Pulls::iterator at) {
+    at->second.receive = {};
+    release(std::move(at->second.parcel));
+    return pulls_.erase(at);
+  }
+
+  Pulls::iterator drop(Pulls::iterator at) {
+    at->second.supplier->line->say({Say::drop, at->first});
+    return end(at);
+  }
+
+  bool on_ready(Pulls::iterator at, const Message& message, ConstBytes tail, Instant now) {
+    Pull& pull = at->second;
+    std::optional<Header> header = Header::parse(tail, message.a);
+    if (!header) return false;
+    pull.supplier->pace.on_made(now, pull.since, Duration{static_cast<Duration::rep>(message.b)});
+    pull.parcel->header = std::move(*header);
+    pull.size = message.a;
+    pull.stage = Stage::offered;
+    // Without the view, the batch is fetched like any other.
+    if (message.c != 0 && storage_.borrows()) pull.view = pull.supplier->line->link().view(message.c);
+    return !pull.view || pull.size <= pull.view.get()->bytes.size();
+  }
+
+  bool land(Pulls::iterator at, Instant now, std::size_t prefetch) {
+    Pull& pull = at->second;
+    StepWindow::Want* const want = want_of(pull);
+    if (want == nullptr) {
+      ++counts_.late_copies;
+      drop(at);
+      return true;
+    }
+    // A later batch must leave room for those that the trainer needs first.
+    const auto missing = [](const auto& entry) { return !entry.second.parcel; };
+    const auto& wants = window_.wants();
+    const auto earlier = static_cast<std::size_t>(
+        window_.ordered() ? std::count_if(wants.begin(), wants.find(pull.parcel->step), missing) : 0);
+    const bool borrowed = static_cast<bool>(pull.view);
+    try {
+      storage_.expect(pull.size, prefetch);
+      const std::size_t unplaced = earlier - std::min(earlier, fetching_before(pull.parcel->step));
+      if (!storage_.place(*pull.parcel, pull.size, unplaced * storage_.largest(), pull.view))
+        return earlier != 0;
+    } catch (const Error&) {
+      fail(*want, pull, std::current_exception());
+      drop(at);
+      return true;
+    }
+    if (borrowed || pull.size == 0) {
+      pull.parcel->loan = borrowed ? at->first : 0;
+      keep(pull);
+      borrowed ? end(at) : drop(at);
+      return true;
+    }
+    Block& lease = *pull.parcel->memory.get();
+    pull.stage = Stage::fetching;
+    pull.since = now;
+    pull.receive = pull.supplier->line->channel().recv(
+        Tag{at->first}, Inside::make<Slice>(Piece{lease.bytes.data(), pull.size, &lease}));
+    pull.supplier->line->say({Say::fetch, at->first});
+    return true;
+  }
+
+  [[nodiscard]] std::size_t fetching_before(std::uint64_t step) const noexcept {
+    return static_cast<std::size_t>(std::ranges::count_if(pulls_, [&](const auto& entry) {
+      return entry.second.stage == Stage::fetching && entry.second.parcel->step < step &&
+             want_of(entry.second) != nullptr;
+    }));
+  }
+
+  /// The pull's batch has landed, and the pull is about to end.
+  void keep(Pull& pull) {
+    StepWindow::Want* const want = want_of(pull);
+    counts_.late_copies += want == nullptr ? 1U : 0U;
+    if (want == nullptr) return;
+    headrace::feed::WorkerStats& stats = pull.supplier->stats;
+    ++stats.batches;
+    ++pull.supplier->recent_batches;
+    stats.bytes += pull.size;
+    stats.bytes_lent += pull.parcel->loan != 0 ? pull.size : 0;
+    want->parcel = std::move(pull.parcel);
+  }
+
+  /// Gives the step an outcome with no batch: this error, or with none, a skip.
+  static void fail(StepWindow::Want& want, const Pull& pull, std::exception_ptr error) {
+    want.parcel = std::make_unique<Parcel>();
+    want.parcel->generation = pull.parcel->generation;
+    want.parcel->step = pull.parcel->step;
+    want.parcel->skipped = error == nullptr;
+    want.parcel->error = std::move(error);
+  }
+
+  void on_failure(const Pull& pull, const std::string& text) {
+    using headrace::feed::OnError;
+    const headrace::feed::BatchError error{pull.parcel->id, text};
+    ++counts_.failures;
+    counts_.last_failure = error.what();
+    StepWindow::Want* const want = want_of(pull);
+    if (want == nullptr) return;
+    want->failed_on = pull.parcel->connection;
+    if (on_error_ != OnError::retry || ++want->failures > retries_)
+      fail(*want, pull, on_error_ == OnError::skip ? nullptr : std::make_exception_ptr(error));
+  }
+
+  Roster& roster_;
+  StepWindow& window_;
+  Storage& storage_;
+  headrace::feed::LoaderStats& counts_;
+  const Share share_;
+  const headrace::feed::OnError on_error_;
+  const std::uint32_t retries_;
+  std::uint64_t last_request_ = 0;
+  Pulls pulls_;
+  std::vector<Pulls::iterator> offered_;
+};
+
+}  // namespace headrace::detail::feed

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "headrace/feed/loader/handover.hpp"
+#include "headrace/feed/options.hpp"
+
+namespace headrace::detail::feed {
+
+/// The memory that a loader's batches land in. Borrowed batches count against the same cap, so that what a
+/// trainer may hold does not depend on the transport.
+class Storage {
+ public:
+  /// Throws unless memory of that kind can be had.
+  Storage(AnyNode& node, headrace::feed::LoaderOptions& options)
+      : node_{node},
+        memory_{options.memory},
+        borrows_{options.borrow && !options.pool && options.memory == Memory::host},
+        fixed_{options.pool || options.pool_bytes != 0},
+        cap_{options.pool ? options.pool->capacity() : options.pool_bytes},
+        pool_{std::move(options.pool)} {
+    if (pool_ || memory_ == Memory::host) return;
+    fixed_ ? open_pool() : static_cast<void>(node_.allocate(1, memory_));
+  }
+
+  [[nodiscard]] bool borrows() const noexcept { return borrows_; }
+  [[nodiscard]] std::size_t cap() const noexcept { return cap_; }
+  [[nodiscard]] std::size_t used() const noexcept { return used_; }
+  [[nodiscard]] std::size_t largest() const noexcept { return largest_; }
+
+  /// A batch of this size is on offer. Throws if it could never land.
+  void expect(std::size_t size, std::size_t prefetch) {
+    constexpr std::size_t most = std::size_t{1} << 44;
+    if (size > (fixed_ ? cap_ : most)) {
+      throw Error{Errc::short_buffer, "a batch of " + format_size(size) +
+                                          " is larger than the loader's pool of " + format_size(cap_) +
+                                          "; raise LoaderOptions::pool_bytes, or give a larger pool"};
+    }
+    largest_ = std::max(largest_, size);
+    const std::size_t need = largest_ * (prefetch + held_batches);
+    if (fixed_ || (need <= cap_ && cap_ != 0)) return;
+    // With a margin, so that the pool is seldom replaced. The old one goes with its last lease.
+    cap_ = std::max(round_up(need + need / 4, 64 * kib), mib);
+    pool_.reset();
+  }
+
+  /// Gives the parcel the start of `view`, or else a lease. False when there is no room with `reserve` to
+  /// spare. Throws when the pool cannot be made.
+  bool place(Parcel& parcel, std::size_t size, std::size_t reserve, BlockRef& view) {
+    if (size > cap_ - used_ || reserve > cap_ - used_ - size) return false;
+    if (view) {
+      parcel.memory = std::move(view);
+    } else {
+      if (!pool_) open_pool();
+      std::optional<Buffer> lease = pool_->try_acquire(size);
+      if (!lease) return false;
+      parcel.memory = std::move(Inside::of(*lease));
+    }
+    const Block& block = *parcel.memory.get();
+    parcel.bytes = block.bytes.first(size);
+    parcel.region = block.region;
+    parcel.device = block.device;
+    used_ += size;
+    return true;
+  }
+
+  void release(const Parcel& parcel) noexcept { used_ -= parcel.bytes.size(); }
+
+ private:
+  /// How many the trainer may hold at once in a pool that sizes itself.
+  static constexpr std::size_t held_batches = 4;
+
+  void open_pool() { pool_.emplace(node_.allocate(cap_, memory_)); }
+
+  AnyNode& node_;
+  const Memory memory_;
+  const bool borrows_;
+  const bool fixed_;
+  std::size_t cap_;
+  std::optional<Pool> pool_;
+  std::size_t used_ = 0;
+  std::size_t largest_ = 0;
+};
+
+}  // namespace headrace::detail::feed

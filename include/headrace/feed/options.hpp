@@ -1,0 +1,92 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "headrace/core/options.hpp"
+#include "headrace/memory/pool.hpp"
+
+namespace headrace::feed {
+
+enum class Order : std::uint8_t {
+  /// By index, whatever the number and speed of the workers.
+  repeatable,
+  first_ready,
+};
+
+/// What becomes of a batch for which a worker's code throws.
+enum class OnError : std::uint8_t {
+  /// The loader throws `BatchError` in that batch's place.
+  raise,
+  /// It is asked for again, of another worker if there is one, and raised after `retries` more failures.
+  retry,
+  /// It is left out, so this rank takes a step fewer than the others.
+  skip,
+};
+
+// Every field has an initialiser, so that designated initialisers may leave any out without a warning.
+// NOLINTBEGIN(readability-redundant-member-init)
+
+struct WorkerOptions {
+  /// Names the data and its preprocessing. Workers that differ in this or in `batches` are not mixed.
+  std::string dataset{};
+  /// In an epoch, for all ranks together.
+  std::uint64_t batches = 0;
+  /// The cap on batches that are being made, sent or lent. Memory is taken only as it is needed.
+  std::size_t memory_bytes = std::size_t{2} << 30;
+  /// For the worker's node.
+  Options node{};
+};
+
+struct LoaderOptions {
+  std::uint64_t seed = 0;
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 1;
+  /// How many batches are asked for ahead of the trainer. Zero: two for each worker thread, from 4 to 32.
+  std::size_t prefetch = 0;
+  /// Where batches land.
+  Memory memory = Memory::host;
+  /// The cap on batches that are prefetched or held. Zero: room for `prefetch` and four more of the largest.
+  std::size_t pool_bytes = 0;
+  /// The caller's own pool, in place of `memory` and `pool_bytes`.
+  std::optional<Pool> pool{};
+  /// Lets a host batch be read in place, and read-only, in the memory of a worker on `Shm`.
+  bool borrow = true;
+  Order order = Order::repeatable;
+  /// When the ranks do not divide the batches: repeat the first few, where otherwise the last few are left
+  /// out.
+  bool pad = false;
+  OnError on_error = OnError::raise;
+  std::uint32_t retries = 3;
+  /// The dataset that workers must serve. Empty: that of most of those which answer first.
+  std::string dataset{};
+  /// How long the trainer waits with no worker at all.
+  std::chrono::nanoseconds no_worker_timeout = std::chrono::seconds{60};
+  /// How long a worker's process may be silent. Making a batch may take any time.
+  std::chrono::nanoseconds worker_timeout = std::chrono::seconds{2};
+  /// How long the trainer waits for room while its own batches fill the pool, in case another thread drops
+  /// one.
+  std::chrono::nanoseconds hold_timeout = std::chrono::seconds{2};
+  /// For the loader's node.
+  Options node{};
+};
+
+// NOLINTEND(readability-redundant-member-init)
+
+}  // namespace headrace::feed
+
+namespace headrace::detail::feed {
+
+inline constexpr std::size_t max_dataset_name = 1024;
+
+/// A progress thread shares its cores with user code, and what it waits for takes long, so it spins less than
+/// a node does by default.
+inline Options for_progress_thread(Options options) {
+  if (options.spin == Options{}.spin) options.spin = std::chrono::microseconds{10};
+  return options;
+}
+
+}  // namespace headrace::detail::feed

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "headrace/channel/channel.hpp"
+#include "headrace/feed/protocol/messages.hpp"
+
+namespace headrace::detail::feed {
+
+inline bool has_ended(const Request& request) noexcept { return !Inside::running(request); }
+
+/// The control messages of one channel. Nothing here blocks.
+class Line {
+ public:
+  Line(Channel channel, std::size_t longest_tail)
+      : longest_{sizeof(Message) + longest_tail}, channel_{std::move(channel)} {
+    listen();
+  }
+
+  [[nodiscard]] Channel& channel() noexcept { return channel_; }
+  [[nodiscard]] Link& link() noexcept { return *Inside::link_of(channel_); }
+  /// Why the line is of no more use, or empty.
+  [[nodiscard]] const std::string& fault() const noexcept { return fault_; }
+  /// Whether earlier messages are still waiting to leave.
+  [[nodiscard]] bool congested() const noexcept { return !outgoing_.empty(); }
+
+  void say(const Message& message, ConstBytes tail = {}) {
+    Outgoing& item = outgoing_.emplace_back();
+    item.bytes.resize(sizeof message + tail.size());
+    store(item.bytes.data(), message);
+    copy_bytes(item.bytes.data() + sizeof message, tail.data(), tail.size());
+    item.request = channel_.send(control_tag, item.bytes);
+    tidy();
+  }
+
+  /// Passes each message that has come to `hear(message, tail)`, which gives false for an invalid one.
+  template <class Hear>
+  void hear_all(Hear hear) {
+    tidy();
+    while (fault_.empty() && has_ended(incoming_)) {
+      const Result got = incoming_.cancel();
+      if (got.error == Errc::short_buffer && got.size <= longest_) {
+        buffer_.resize(got.size);
+      } else if (got.error && got.error != Errc::short_buffer) {
+        return fail(got.error);
+      } else if (got.error || got.size < sizeof(Message) ||
+                 !hear(load<Message>(buffer_.data()),
+                       ConstBytes{buffer_}.first(got.size).subspan(sizeof(Message)))) {
+        fault_ = "it does not speak this version of the feed's protocol";
+        return;
+      }
+      listen();
+    }
+  }
+
+  void fail(std::error_code error) {
+    if (!fault_.empty()) return;
+    const std::string reason = channel_.stats().reason;
+    fault_ = reason.empty() ? error.message() : reason;
+  }
+
+ private:
+  struct Outgoing {
+    std::vector<std::byte> bytes;
+    Request request;
+  };
+
+  void listen() { incoming_ = channel_.recv(control_tag, buffer_); }
+
+  void tidy() {
+    for (; !outgoing_.empty() && has_ended(outgoing_.front().request); outgoing_.pop_front()) {
+      // When the channel has failed, the receive says so, after what had arrived.
+      const std::error_code error = outgoing_.front().request.cancel().error;
+      if (error == Errc::too_many_announcements) fail(error);
+    }
+  }
+
+  std::size_t longest_;
+  std::string fault_;
+  std::vector<std::byte> buffer_ = std::vector<std::byte>(4096);
+  Request incoming_;
+  std::deque<Outgoing> outgoing_;
+  /// Last, so that it goes first and ends the requests, which would otherwise wait to be cancelled.
+  Channel channel_;
+};
+
+}  // namespace headrace::detail::feed

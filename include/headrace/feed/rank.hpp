@@ -1,0 +1,49 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstdlib>
+#include <string>
+#include <utility>
+
+#include "headrace/core/error.hpp"
+#include "headrace/core/text.hpp"
+
+namespace headrace::feed {
+
+struct Rank {
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 1;
+};
+
+/// Reads the variables of torchrun, Open MPI, MVAPICH, MPICH or Slurm, in that order, since each may run
+/// under a later one. With none, it is rank 0 of 1. Throws `Errc::bad_option` for values that make no sense.
+inline Rank rank_from_environment() {
+  constexpr std::array<std::pair<const char*, const char*>, 6> launchers{{
+      {"RANK", "WORLD_SIZE"},
+      {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+      {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"},
+      {"PMI_RANK", "PMI_SIZE"},
+      {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
+      {"SLURM_PROCID", "SLURM_NTASKS"},
+  }};
+  const auto read = [](const char* name) {
+    const char* const value = std::getenv(name);
+    return detail::trim(value != nullptr ? value : "");
+  };
+  for (const auto& [rank_name, size_name] : launchers) {
+    const std::string_view rank_text = read(rank_name);
+    const std::string_view size_text = read(size_name);
+    // Slurm has two names for the size, and leaves both out of a job that asked for no tasks.
+    if (rank_text.empty() || (size_text.empty() && std::string_view{rank_name} == "SLURM_PROCID")) continue;
+    const auto rank = detail::parse_number<std::uint32_t>(rank_text);
+    const auto size = detail::parse_number<std::uint32_t>(size_text);
+    if (rank && size && *rank < *size) return {*rank, *size};
+    throw Error{Errc::bad_option, std::string{rank_name} + " is " + detail::in_quotes(rank_text) + " and " +
+                                      size_name + " is " + detail::in_quotes(size_text) +
+                                      "; they must be numbers, the first below the second"};
+  }
+  return {};
+}
+
+}  // namespace headrace::feed

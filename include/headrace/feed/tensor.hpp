@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "headrace/feed/format/header.hpp"
+#include "headrace/memory/buffer.hpp"
+
+namespace headrace::feed {
+
+/// One dense, row-major tensor of a batch, on a 64-byte boundary. It is a view, valid while its batch is.
+class Tensor {
+ public:
+  [[nodiscard]] std::string_view name() const noexcept { return entry_->name; }
+  [[nodiscard]] DType dtype() const noexcept { return entry_->type; }
+  [[nodiscard]] std::span<const std::int64_t> shape() const noexcept { return entry_->shape(); }
+  /// The number of elements.
+  [[nodiscard]] std::size_t count() const { return entry_->size / size_of(dtype()); }
+
+  /// Its memory, on the host or on a GPU.
+  [[nodiscard]] ConstSlice slice() const noexcept { return detail::Inside::make<ConstSlice>(piece()); }
+
+  /// The same, to write to or to give to `to_dlpack`. Throws `Errc::access_denied` if the batch is lent.
+  [[nodiscard]] Slice writable() const {
+    if (!lent_) return detail::Inside::make<Slice>(piece());
+    throw Error{Errc::access_denied,
+                "the batch is a worker's memory, lent read-only; turn LoaderOptions::borrow off"};
+  }
+
+  /// Throws `Errc::bad_tensor` for another type, and `Errc::wrong_memory` on a GPU.
+  template <detail::feed::Element T>
+  [[nodiscard]] std::span<const T> as() const {
+    if (dtype_of<T> != dtype()) {
+      throw Error{Errc::bad_tensor, "the tensor " + detail::in_quotes(name()) + " holds " +
+                                        std::string{name_of(dtype())} + ", not " +
+                                        std::string{name_of(dtype_of<T>)}};
+    }
+    return {reinterpret_cast<const T*>(slice().bytes().data()), count()};
+  }
+
+ private:
+  friend detail::Inside;
+
+  Tensor(const detail::feed::Entry& entry, detail::Block& batch, bool lent) noexcept
+      : entry_{&entry}, batch_{&batch}, lent_{lent} {}
+
+  [[nodiscard]] detail::Piece piece() const noexcept {
+    return {batch_->bytes.data() + entry_->offset, entry_->size, batch_};
+  }
+
+  const detail::feed::Entry* entry_;
+  detail::Block* batch_;
+  bool lent_;
+};
+
+}  // namespace headrace::feed

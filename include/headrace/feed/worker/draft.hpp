@@ -1,0 +1,177 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "headrace/core/time.hpp"
+#include "headrace/feed/batch_id.hpp"
+#include "headrace/feed/format/header.hpp"
+#include "headrace/feed/worker/slots.hpp"
+#include "headrace/memory/buffer.hpp"
+
+namespace headrace::detail::feed {
+
+/// One trainer's request for one batch.
+struct Job {
+  std::uint64_t trainer = 0;
+  std::uint64_t request = 0;
+  headrace::feed::BatchId id;
+  /// The trainer shares memory with this worker, and would read the batch in place.
+  bool borrows = false;
+  /// What an earlier try showed that it needs.
+  std::size_t least = 0;
+};
+
+/// A batch at its worker, from the first tensor until its trainer is done with it. It belongs to the thread
+/// that makes it, and then to the progress thread. Its slots go back when it is destroyed.
+class Draft {
+ public:
+  /// Less is not worth a mapping in the trainer.
+  static constexpr std::size_t least_lent = 64 * kib;
+
+  Draft(SlotStore& store, const Job& asked, BlockRef slot) : job{asked}, store_{store} {
+    use(std::move(slot));
+  }
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+
+  ~Draft() {
+    for (BlockRef& slot : slots_) store_.give_back(std::move(slot), reusable);
+  }
+
+  Job job;
+  Duration make_time{};
+  /// Why it could not be made.
+  std::optional<std::string> error;
+  /// False while a trainer may be reading its slot.
+  bool reusable = true;
+
+  [[nodiscard]] ConstBytes header() const noexcept { return header_; }
+  [[nodiscard]] std::uint64_t size() const noexcept { return size_; }
+  /// The slot memory that it has asked for, and whether it was refused some for now.
+  [[nodiscard]] std::size_t needed() const noexcept { return needed_; }
+  [[nodiscard]] bool starved() const noexcept { return starved_; }
+
+  [[nodiscard]] std::vector<ConstSlice> payload() const {
+    std::vector<ConstSlice> slices;
+    slices.reserve(pieces_.size());
+    for (const Piece& piece : pieces_) slices.push_back(Inside::make<ConstSlice>(piece));
+    return slices;
+  }
+
+  /// The slot at whose start all of the payload lies, if the trainer would borrow it.
+  [[nodiscard]] Block* lendable() const noexcept {
+    const bool whole = slots_.size() == 1 && pieces_.size() == 1 && pieces_[0].block == slots_[0].get();
+    return job.borrows && whole && size_ >= least_lent ? slots_[0].get() : nullptr;
+  }
+
+  Bytes add(std::string_view name, DType type, std::span<const std::int64_t> shape) {
+    const std::size_t size = check(name, type, shape);
+    const Bytes room = reserve(round_up(size, tensor_alignment));
+    std::fill(room.begin() + static_cast<std::ptrdiff_t>(size), room.end(), std::byte{0});
+    append({room.data(), room.size(), slots_.back().get()});
+    enter(name, type, shape);
+    return room.first(size);
+  }
+
+  void attach(std::string_view name, DType type, std::span<const std::int64_t> shape, const Piece& source,
+              Hold owner) {
+    const std::size_t size = check(name, type, shape);
+    if (size != source.size) {
+      throw Error{Errc::bad_tensor, "the tensor " + in_quotes(name) + " of shape " + format_shape(shape) +
+                                        " takes " + std::to_string(size) + " bytes, not " +
+                                        std::to_string(source.size)};
+    }
+    // A borrower can map only a slot, and this is the one copy that it would otherwise have to make itself.
+    if (source.device() == nullptr && (job.borrows || size < least_attached))
+      return copy_bytes(add(name, type, shape).data(), source.data, size);
+
+    const std::size_t padding = round_up(size, tensor_alignment) - size;
+    // From the end of its room, so that it joins the next tensor that is added.
+    const Bytes zeros = reserve(padding != 0 ? tensor_alignment : 0).last(padding);
+    std::fill(zeros.begin(), zeros.end(), std::byte{0});
+    append(source);
+    append({zeros.data(), zeros.size(), slots_.back().get()});
+    if (source.block != nullptr) attached_.emplace_back(source.block);
+    if (owner) owners_.push_back(std::move(owner));
+    enter(name, type, shape);
+  }
+
+ private:
+  /// Less costs more to send apart than to copy.
+  static constexpr std::size_t least_attached = 2 * kib;
+
+  [[nodiscard]] std::size_t check(std::string_view name, DType type,
+                                  std::span<const std::int64_t> shape) const {
+    const auto require = [&](bool holds, const char* rule) {
+      if (!holds)
+        throw Error{Errc::bad_tensor,
+                    "cannot add the tensor " + in_quotes(name.substr(0, max_name)) + ": " + rule};
+    };
+    require(!name.empty() && name.size() <= max_name, "a name has from 1 to 255 bytes");
+    require(static_cast<std::size_t>(type) < dtypes.size(), "its type is unknown");
+    require(shape.size() <= max_rank, "a tensor has at most 16 dimensions");
+    require(names_.size() < max_tensors, "a batch has at most 16384 tensors");
+    require(!names_.contains(std::string{name}), "the batch has one of that name");
+    return tensor_size(shape, size_of(type));
+  }
+
+  void enter(std::string_view name, DType type, std::span<const std::int64_t> shape) {
+    names_.emplace(name);
+    append_entry(header_, name, type, shape);
+  }
+
+  void use(BlockRef slot) {
+    room_ = slot.get()->bytes;
+    slots_.push_back(std::move(slot));
+  }
+
+  /// It never waits: two threads that each held a slot could wait for each other.
+  Bytes reserve(std::size_t size) {
+    if (size > store_.cap() - needed_) {
+      throw Error{Errc::short_buffer, "the batch needs at least " + format_size(needed_ + size) +
+                                          ", and WorkerOptions::memory_bytes is " +
+                                          format_size(store_.cap())};
+    }
+    needed_ += size;
+    if (size > room_.size()) {
+      BlockRef slot = store_.take(size, needed_);
+      starved_ |= !slot;
+      if (!slot)
+        throw Error{Errc::pool_exhausted, "the worker's memory is in use, so this batch will be made again"};
+      use(std::move(slot));
+    }
+    return std::exchange(room_, room_.subspan(size)).first(size);
+  }
+
+  void append(const Piece& piece) {
+    size_ += piece.size;
+    if (piece.size == 0) return;
+    const bool joins = !pieces_.empty() && piece.block != nullptr && pieces_.back().block == piece.block &&
+                       pieces_.back().data + pieces_.back().size == piece.data;
+    joins ? static_cast<void>(pieces_.back().size += piece.size) : pieces_.push_back(piece);
+  }
+
+  SlotStore& store_;
+  std::vector<BlockRef> slots_;
+  Bytes room_;
+  std::size_t needed_ = 0;
+  bool starved_ = false;
+  std::vector<std::byte> header_;
+  std::unordered_set<std::string> names_;
+  std::vector<Piece> pieces_;
+  std::uint64_t size_ = 0;
+  std::vector<BlockRef> attached_;
+  std::vector<Hold> owners_;
+};
+
+}  // namespace headrace::detail::feed
