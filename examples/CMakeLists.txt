@@ -9,3 +9,10 @@ if(HEADRACE_BUILD_TESTS)
     headrace_add_program_test(tests/examples_test.py ${class})
   endforeach()
 endif()
+
+add_executable(feed_files feed_files/main.cpp)
+target_link_libraries(feed_files PRIVATE headrace::tcp headrace_warnings)
+
+if(HEADRACE_BUILD_TESTS)
+  headrace_add_program_test(tests/feed_files_test.py FeedFiles)
+endif()
