@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.22)
+project(headrace_pytorch LANGUAGES CXX)
+
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import pybind11; print(pybind11.get_include())"
+                OUTPUT_VARIABLE pybind11_include OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+# A conda environment's DLPack is newer than the system's, and has versioned capsules.
+find_path(HEADRACE_DLPACK_INCLUDE_DIR dlpack/dlpack.h HINTS ${Python_INCLUDE_DIRS}/..)
+
+add_subdirectory(../.. headrace)
+if(NOT TARGET headrace::tcp OR NOT TARGET headrace::dlpack)
+  message(FATAL_ERROR "The module needs liburing and DLPack's header: install liburing-dev and libdlpack-dev")
+endif()
+
+Python_add_library(_headrace_feed MODULE WITH_SOABI native/module.cpp)
+target_include_directories(_headrace_feed SYSTEM PRIVATE ${pybind11_include})
+target_link_libraries(_headrace_feed PRIVATE headrace::feed headrace::tcp headrace::dlpack)
+target_compile_options(_headrace_feed PRIVATE -Wall -Wextra -Wconversion -Werror)
+set_target_properties(_headrace_feed PROPERTIES CXX_VISIBILITY_PRESET hidden)
+if(TARGET headrace::cuda)
+  target_link_libraries(_headrace_feed PRIVATE headrace::cuda)
+  target_compile_definitions(_headrace_feed PRIVATE HEADRACE_FEED_CUDA)
+endif()

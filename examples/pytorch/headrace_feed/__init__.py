@@ -1,0 +1,16 @@
+"""headrace's feed for PyTorch. Only a trainer imports torch, so a worker that uses numpy starts quickly."""
+from _headrace_feed import has_cuda, rank_from_environment
+
+from .batch import Batch, BatchId, Jagged
+from .errors import BatchError, DatasetMismatchError, Error, NoRoomError, NoWorkerError, StateError
+from .loader import Loader
+from .permutation import Permutation
+from .stats import LoaderStats, WorkerStats
+from .worker import Worker
+from .writer import Writer
+
+__all__ = [
+    "Batch", "BatchError", "BatchId", "DatasetMismatchError", "Error", "Jagged", "Loader", "LoaderStats",
+    "NoRoomError", "NoWorkerError", "Permutation", "StateError", "Worker", "WorkerStats", "Writer",
+    "has_cuda", "rank_from_environment",
+]

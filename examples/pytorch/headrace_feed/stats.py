@@ -1,0 +1,37 @@
+"""A loader's figures. <headrace/feed/stats.hpp> describes each."""
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class WorkerStats:
+    address: str
+    state: Literal["connecting", "ready", "refused"]
+    reason: str
+    transport: str
+    threads: int
+    batches: int
+    bytes: int
+    batches_per_second: float
+    make_seconds: float
+    transfer_seconds: float
+    losses: int
+
+
+@dataclass(frozen=True)
+class LoaderStats:
+    batches: int
+    bytes: int
+    skipped: int
+    asked_again: int
+    late_copies: int
+    failures: int
+    last_failure: str
+    stalled_seconds: float
+    stall_fraction: float
+    bottleneck: Literal["trainer", "workers", "network", "prefetch"]
+    queue_depth: int
+    prefetch: int
+    memory_used: int
+    memory_cap: int
+    workers: list[WorkerStats]

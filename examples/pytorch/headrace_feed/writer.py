@@ -1,0 +1,74 @@
+"""How a worker's callback builds a batch."""
+import math
+import operator
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import _headrace_feed as native
+import numpy
+
+
+class Writer:
+    """Builds one batch, inside the callback and on its thread. It takes numpy arrays and CPU tensors."""
+
+    def __init__(self, writer: native.Writer) -> None:
+        self._native = writer
+
+    def add(self, name: str, array: Any) -> None:
+        """Copies the array into the batch. A strided one is made contiguous."""
+        self._native.add(name, *_flatten(array))
+
+    def empty(self, name: str, shape: int | Iterable[int], dtype: Any) -> Any:
+        """Send memory to fill, not zeroed: a tensor for a torch dtype, and otherwise a numpy array.
+
+        The batch gets what it holds when the callback returns. If anything still refers to it then, it is
+        copied, and remains a valid array that no batch depends on.
+        """
+        extents = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+        if any(extent < 0 for extent in extents):
+            raise ValueError(f"the shape {extents} is negative")
+        count = math.prod(extents)
+        torch = sys.modules.get("torch")
+        if torch and isinstance(dtype, torch.dtype):
+            room = self._native.room(name, _name_of(dtype), extents, count * dtype.itemsize)
+            if count == 0:
+                return torch.empty(extents, dtype=dtype, device="cpu")
+            return torch.frombuffer(room, dtype=dtype).view(extents)
+        dtype = numpy.dtype(dtype).newbyteorder("=")
+        room = self._native.room(name, dtype.name, extents, count * dtype.itemsize)
+        return numpy.frombuffer(room, dtype).reshape(extents)
+
+    def add_jagged(self, name: str, values: Any, offsets: Any, *, deduplicate: bool = False) -> None:
+        """Rows of differing lengths: row i is values[offsets[i]:offsets[i + 1]].
+
+        With `deduplicate`, equal rows are sent once. The trainer reads them with Batch.jagged.
+        """
+        value_type, value_shape, value_bytes = _flatten(values)
+        offset_type, offset_shape, offset_bytes = _flatten(offsets)
+        if len(value_shape) != 1 or len(offset_shape) != 1:
+            raise ValueError(f"the values and offsets of {name!r} must have one dimension")
+        if offset_type not in ("int32", "int64"):
+            raise TypeError(f"the offsets of {name!r} must be int32 or int64, not {offset_type}")
+        self._native.add_jagged(name, value_type, value_bytes, offset_bytes.view(offset_type), deduplicate)
+
+
+def _name_of(torch_dtype: object) -> str:
+    return str(torch_dtype).removeprefix("torch.")
+
+
+def _flatten(array: Any) -> tuple[str, tuple[int, ...], Any]:
+    """Its element type, its shape, and its bytes in row-major order."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        if array.device.type != "cpu" or array.layout != torch.strided:
+            raise TypeError(f"a tensor must be dense and on the CPU, not {array.layout} on {array.device}")
+        dense = array.detach().resolve_conj().resolve_neg().contiguous()
+        # A contiguous tensor of one element may have any stride, which view() refuses.
+        flat = dense.as_strided((dense.numel(),), (1,))
+        return _name_of(array.dtype), tuple(array.shape), flat.view(torch.uint8).numpy()
+    array = numpy.asarray(array)
+    if array.dtype.hasobject:
+        raise TypeError("a batch cannot hold Python objects")
+    dense = numpy.asarray(array, array.dtype.newbyteorder("="), order="C")
+    return dense.dtype.name, dense.shape, dense.reshape(-1).view(numpy.uint8)

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cxxabi.h>
+#include <pybind11/pybind11.h>
+#include <unistd.h>
+
+namespace binding {
+
+namespace py = pybind11;
+
+/// Runs a call into Python. Before 3.14, an exiting interpreter ends any other thread that asks for the GIL,
+/// and unwinding its C++ frames would crash, so the thread sleeps here instead.
+template <class Call>
+auto park_at_exit(Call call) {
+  try {
+    return call();
+  } catch (const abi::__forced_unwind&) {
+    for (;;) ::pause();
+  }
+}
+
+/// While it lives, other Python threads run.
+class WithoutGil {
+ public:
+  WithoutGil() noexcept : thread_{PyEval_SaveThread()} {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() { take(); }
+
+  /// Takes the GIL back for one call.
+  template <class Call>
+  void with_gil(Call call) {
+    struct Release {
+      ~Release() { PyEval_SaveThread(); }
+    };
+    take();
+    const Release release;
+    call();
+  }
+
+ private:
+  void take() noexcept {
+    park_at_exit([&] { PyEval_RestoreThread(thread_); });
+  }
+
+  PyThreadState* thread_;
+};
+
+}  // namespace binding

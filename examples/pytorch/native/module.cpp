@@ -1,0 +1,42 @@
+// The native half of the package headrace_feed. Its waits take timeouts, and the Python half repeats them, so
+// that signal handlers run in between.
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <utility>
+
+#include "batch.hpp"
+#include "errors.hpp"
+#include "headrace/feed/permutation.hpp"
+#include "headrace/feed/rank.hpp"
+#include "loader.hpp"
+#include "worker.hpp"
+#include "writer.hpp"
+
+#ifdef HEADRACE_FEED_CUDA
+#include "headrace/cuda.hpp"
+constexpr bool has_cuda = true;
+#else
+constexpr bool has_cuda = false;
+#endif
+
+PYBIND11_MODULE(_headrace_feed, module) {
+  namespace py = pybind11;
+  using headrace::feed::Permutation;
+
+  py::register_local_exception_translator(&binding::translate);
+  module.attr("has_cuda") = has_cuda;
+  binding::bind_batch(module);
+  binding::bind_loader(module);
+  binding::bind_writer(module);
+  binding::bind_worker(module);
+
+  module.def("rank_from_environment", [] {
+    const headrace::feed::Rank found = headrace::feed::rank_from_environment();
+    return std::pair{found.rank, found.world_size};
+  });
+
+  py::class_<Permutation>(module, "Permutation")
+      .def(py::init<std::uint64_t, std::uint64_t, std::uint64_t>())
+      .def("at", &Permutation::operator[]);
+}

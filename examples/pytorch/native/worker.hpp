@@ -1,0 +1,83 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "errors.hpp"
+#include "gil.hpp"
+#include "headrace/feed/worker.hpp"
+#include "node.hpp"
+#include "writer.hpp"
+
+namespace binding {
+
+class Worker {
+ public:
+  Worker(const std::string& addresses, const feed::WorkerOptions& options)
+      : worker_{addresses, options}, rooms_{Node{}.allocate(options.memory_bytes)} {}
+
+  [[nodiscard]] std::string address() const { return worker_.address(); }
+  void stop() noexcept { worker_.stop(); }
+
+  /// `make(id, writer)` gives None, or the bytes of a message that fails the batch. What it raises stops the
+  /// worker, and is raised from here.
+  bool run(const py::function& make, double timeout) {
+    std::exception_ptr fatal;
+    WithoutGil released;
+    const auto callback = [&](feed::BatchId id, feed::BatchWriter& writer) {
+      released.with_gil([&] {
+        try {
+          call(make, id, writer);
+        } catch (const py::error_already_set&) {
+          // Before the batch is finished, so that its trainer asks another worker and sees no failure.
+          worker_.stop();
+          fatal = std::current_exception();
+          throw std::runtime_error{"the worker was interrupted"};
+        }
+      });
+    };
+    const bool running = worker_.run(callback, std::chrono::duration<double>{timeout});
+    if (fatal) std::rethrow_exception(fatal);
+    return running;
+  }
+
+ private:
+  void call(const py::function& make, feed::BatchId id, feed::BatchWriter& inner) {
+    const auto writer = std::make_shared<Writer>(inner, rooms_);
+    const py::tuple arguments = py::make_tuple(to_python(id), writer);
+    const auto failure = py::reinterpret_steal<py::object>(
+        park_at_exit([&] { return PyObject_CallObject(make.ptr(), arguments.ptr()); }));
+    writer->close();
+    if (!failure) throw py::error_already_set{};
+    if (!failure.is_none()) throw std::runtime_error{failure.cast<std::string>()};
+  }
+
+  feed::Worker<Node> worker_;
+  headrace::Pool rooms_;
+};
+
+inline void bind_worker(py::module_& module) {
+  py::class_<Worker>(module, "Worker")
+      .def(py::init([](const std::string& addresses, std::string dataset, std::uint64_t batches,
+                       std::size_t memory_bytes, bool trust_network) {
+        const WithoutGil released;
+        return std::make_unique<Worker>(addresses,
+                                        feed::WorkerOptions{.dataset = std::move(dataset),
+                                                            .batches = batches,
+                                                            .memory_bytes = memory_bytes,
+                                                            .node = {.trust_network = trust_network}});
+      }))
+      .def("address", &Worker::address)
+      .def("run", &Worker::run)
+      .def("stop", &Worker::stop);
+}
+
+}  // namespace binding
