@@ -1,0 +1,143 @@
+"""Epochs, state, workers that come and go, and errors."""
+import os
+import pickle
+import threading
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+from support import LIMIT_S, FeedCase, numbered
+
+from headrace_feed import (Batch, BatchError, BatchId, DatasetMismatchError, Error, Loader, NoWorkerError,
+                           Permutation, StateError, Writer, rank_from_environment)
+
+
+def indices(batches: Iterable[Batch]) -> list[int]:
+    return [int(batch["index"][-1]) for batch in batches]
+
+
+def fails_at_two(id: BatchId, writer: Writer) -> None:
+    if id.index == 2:
+        raise ValueError("the café is shut")
+    numbered(id, writer)
+
+
+class Loading(FeedCase):
+    def test_a_rank_gets_its_share_and_resumes(self) -> None:
+        worker = self.worker(batches=7)
+        options = {"seed": 5, "rank": 1, "world_size": 2, "pad": True}
+        first, second = self.loader(worker, **options), self.loader(worker, **options)
+        self.assertEqual(len(first), 4)
+        self.assertEqual(next(first.epoch(3)).id, BatchId(5, 3, 1))
+        second.restore(first.state())
+        self.assertEqual(second.current_epoch, 3)
+        self.assertEqual(indices(second.epoch(3)), [3, 5, 0])
+        with self.assertRaises(StateError):
+            second.restore(first.state()[:-1])
+
+    def test_workers_are_swapped_mid_epoch(self) -> None:
+        old, new = self.worker(batches=40), self.worker(batches=40)
+        loader = self.loader(old, order="first_ready")
+        epoch = loader.epoch(0)
+        seen = indices([next(epoch)])
+        self.assertTrue(loader.remove_worker(old.address))
+        self.assertFalse(loader.remove_worker(old.address))
+        loader.add_worker(new.address)
+        self.assertEqual(sorted(seen + indices(epoch)), list(range(40)))
+        stats = loader.stats()
+        self.assertEqual((stats.batches, [worker.address for worker in stats.workers]), (40, [new.address]))
+        self.assertIn("headrace_feed_batches_total 40\n", loader.prometheus())
+
+    def test_a_worker_with_little_memory_still_serves(self) -> None:
+        def make(id: BatchId, writer: Writer) -> None:
+            writer.add("padding", [0] * 4000)
+            numbered(id, writer)
+
+        loader = self.loader(self.worker(make, 30, memory_bytes=80 << 10), prefetch=8)
+        self.assertEqual(indices(loader.epoch(0)), list(range(30)))
+
+    def test_an_exception_reaches_the_trainer(self) -> None:
+        epoch = self.loader(self.worker(fails_at_two), seed=9).epoch(4)
+        self.assertEqual(indices([next(epoch), next(epoch)]), [0, 1])
+        for _ in range(2):
+            with self.assertRaises(BatchError) as caught:
+                next(epoch)
+            error = pickle.loads(pickle.dumps(caught.exception))
+            self.assertEqual(error.id, BatchId(9, 4, 2))
+            self.assertRegex(str(error), "^batch 2 of epoch 4 .*ValueError: the café is shut\n.*fails_at_two")
+
+    def test_a_failed_batch_is_skipped_or_retried(self) -> None:
+        loader = self.loader(self.worker(fails_at_two, 4), on_error="skip")
+        self.assertEqual((indices(loader.epoch(0)), loader.stats().skipped), ([0, 1, 3], 1))
+
+        faults = [OSError("try again")] * 2
+
+        def flaky(id: BatchId, writer: Writer) -> None:
+            if faults:
+                raise faults.pop()
+            numbered(id, writer)
+
+        loader = self.loader(self.worker(flaky, 1), on_error="retry", retries=2)
+        self.assertEqual((indices(loader.epoch(0)), loader.stats().failures), ([0], 2))
+
+    def test_no_worker_and_a_wrong_one_are_errors(self) -> None:
+        for error, loader in ((NoWorkerError, self.loader(no_worker_timeout=0.05)),
+                              (DatasetMismatchError, self.loader(self.worker(dataset="a"), dataset="b"))):
+            with self.assertRaises(error):
+                len(loader)
+            with self.assertRaises(error):
+                next(loader.epoch(0))
+
+    def test_bad_options_are_named(self) -> None:
+        cases: dict[str, Any] = {"memory": "disk", "order": "any", "on_error": "hide", "rank": 1}
+        for name, value in cases.items():
+            with self.subTest(name), self.assertRaisesRegex((ValueError, Error), f"{name} must be"):
+                Loader([], **{name: value})
+
+    def test_other_threads_run_while_a_loader_and_a_worker_wait(self) -> None:
+        # No waiting thread has a reason to come back to Python, so one that kept the GIL would stop this one.
+        for name in ("loader", "worker"):
+            patch = mock.patch(f"headrace_feed.{name}.POLL_S", LIMIT_S)
+            patch.start()
+            self.addCleanup(patch.stop)
+        go = threading.Event()
+
+        def make(id: BatchId, writer: Writer) -> None:
+            go.wait(LIMIT_S)
+            numbered(id, writer)
+
+        start = time.monotonic()
+        loader = self.loader(self.worker(make, 1))
+        with ThreadPoolExecutor(1) as other:
+            taken = other.submit(indices, loader.epoch(0))
+            self.eventually(lambda: loader.stats().stalled_seconds > 0.1)
+            self.assertFalse(taken.done())
+            go.set()
+            self.assertEqual(taken.result(), [0])
+        self.assertLess(time.monotonic() - start, LIMIT_S / 2)
+
+    def test_another_thread_may_save_and_close_a_waiting_loader(self) -> None:
+        loader = self.loader()
+        with ThreadPoolExecutor(1) as other:
+            taken = other.submit(indices, loader.epoch(6))
+            self.eventually(lambda: loader.stats().stalled_seconds > 0)
+            self.assertIn(" epoch=6 ", loader.state())
+            loader.close()
+            with self.assertRaisesRegex(Error, "closed"):
+                taken.result()
+
+    def test_the_rank_is_read_from_the_environment(self) -> None:
+        with mock.patch.dict(os.environ, RANK="2", WORLD_SIZE="3"):
+            self.assertEqual(rank_from_environment(), (2, 3))
+        with mock.patch.dict(os.environ, RANK="3", WORLD_SIZE="3"), self.assertRaisesRegex(Error, "RANK"):
+            rank_from_environment()
+
+    def test_a_permutation_shuffles(self) -> None:
+        order = Permutation(100, seed=1)
+        self.assertEqual(sorted(order[:]), list(range(len(order))))
+        self.assertNotEqual(order[:], Permutation(100, seed=1, epoch=1)[:])
+        self.assertEqual(order[98:200], [order[98], order[-1]])
+        with self.assertRaises(IndexError):
+            order[100]

@@ -1,0 +1,28 @@
+"""Serves batches of digits to train.py until Ctrl-C. It prints its address first."""
+import argparse
+import contextlib
+
+import digits
+from headrace_feed import BatchId, Worker, Writer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("address", nargs="?", default="127.0.0.1:0")
+    parser.add_argument("--trust-network", action="store_true", help="allow an address beyond loopback")
+    arguments = parser.parse_args()
+    data = digits.Digits()
+
+    def make(id: BatchId, writer: Writer) -> None:
+        for name, array in data.batch(id).items():
+            writer.add(name, array)
+
+    worker = Worker(arguments.address, dataset=digits.NAME, batches=digits.BATCHES,
+                    trust_network=arguments.trust_network)
+    print(worker.address, flush=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        worker.run(make)
+
+
+if __name__ == "__main__":
+    main()
