@@ -81,9 +81,9 @@ class BatchWriter {
   }
 
   /// Sends memory that the worker has already, such as a mapped file. It is read after the callback has
-  /// returned, so it must stay unchanged while the worker lives, or until the worker lets go of `owner`, on
-  /// any thread. A `Buffer` is kept alive. A trainer that borrows gets a copy, since it can map only send
-  /// memory.
+  /// returned, so it must stay unchanged while the worker lives, or until the worker lets go of `owner`.
+  /// That may be on the progress thread, so its deleter must not block. A `Buffer` is kept alive. A trainer
+  /// that borrows gets a copy, since it can map only send memory.
   void attach(std::string_view name, DType type, const detail::feed::Shape& shape, ConstSlice memory,
               const std::shared_ptr<const void>& owner = {}) {
     draft_.attach(name, type, shape.extents(), detail::Inside::of(memory),
@@ -114,6 +114,8 @@ class BatchWriter {
     using Offset =
         std::conditional_t<sizeof(std::ranges::range_value_t<Offsets>) == 4, std::int32_t, std::int64_t>;
     const std::span ends{offsets};
+    if (static_cast<std::size_t>(type) >= detail::feed::dtypes.size())
+      throw Error{Errc::bad_tensor, "the type of " + detail::in_quotes(name) + " is unknown"};
     const std::size_t element = size_of(type);
     if (ends.empty() || ends.front() != 0 || !std::ranges::is_sorted(ends) ||
         !std::in_range<Offset>(ends.back()) || values.size() % element != 0 ||

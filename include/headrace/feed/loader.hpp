@@ -17,10 +17,11 @@
 
 namespace headrace::feed {
 
-/// A pass over one epoch: a range of batches, each exactly once. It must not outlive its loader. A call that
-/// throws has consumed nothing, and the next one tries again.
+/// A pass over one epoch: a range of batches, each exactly once. A call that throws has consumed nothing,
+/// and the next one tries the same batch again.
 class Epoch {
  public:
+  /// It takes a batch only when that is read or stepped over, so a loop that stops early loses none.
   class Iterator {
    public:
     using value_type = Batch;
@@ -29,16 +30,22 @@ class Epoch {
     Iterator() = default;
 
     /// The batch is moved out.
-    Batch&& operator*() const noexcept { return std::move(*epoch_->current_); }
+    Batch&& operator*() const {
+      if (!epoch_->current_) epoch_->current_ = epoch_->next();
+      if (!epoch_->current_) throw Error{Errc::out_of_range, "the epoch is over"};
+      return std::move(*epoch_->current_);
+    }
 
     Iterator& operator++() {
+      static_cast<void>(**this);
       epoch_->current_.reset();
-      epoch_->current_ = epoch_->next();
       return *this;
     }
     void operator++(int) { ++*this; }
 
-    bool operator==(std::default_sentinel_t /*end*/) const noexcept { return !epoch_->current_; }
+    bool operator==(std::default_sentinel_t /*end*/) const {
+      return !epoch_->current_ && epoch_->consumer().over();
+    }
 
    private:
     friend Epoch;
@@ -60,24 +67,30 @@ class Epoch {
     return consumer().await(detail::after(std::chrono::steady_clock::now(), timeout.duration()));
   }
 
-  [[nodiscard]] Iterator begin() { return ++Iterator{*this}; }
+  [[nodiscard]] Iterator begin() noexcept {
+    current_.reset();
+    return Iterator{*this};
+  }
   [[nodiscard]] static std::default_sentinel_t end() noexcept { return {}; }
 
  private:
   friend detail::Inside;
 
-  Epoch(detail::feed::Consumer& consumer, std::uint64_t number) : consumer_{&consumer}, number_{number} {
+  Epoch(detail::feed::Consumer& consumer, std::uint64_t number)
+      : consumer_{consumer.handle()}, number_{number} {
     consumer.enter(number);
   }
 
   [[nodiscard]] detail::feed::Consumer& consumer() const {
     if (birth_.forked()) throw Error{Errc::forked};
-    if (consumer_->epoch() == number_) return *consumer_;
+    detail::feed::Consumer* const consumer = consumer_.lock().get();
+    if (consumer == nullptr) throw Error{Errc::invalid_handle, "the epoch's loader has been destroyed"};
+    if (consumer->epoch() == number_) return *consumer;
     throw Error{Errc::invalid_handle, "the loader has moved from epoch " + std::to_string(number_) +
-                                          " to epoch " + std::to_string(consumer_->epoch())};
+                                          " to epoch " + std::to_string(consumer->epoch())};
   }
 
-  detail::feed::Consumer* consumer_;
+  std::weak_ptr<detail::feed::Consumer> consumer_;
   std::uint64_t number_;
   detail::Birth birth_;
   std::optional<Batch> current_;
@@ -97,13 +110,18 @@ class AnyLoader {
 
   /// Starts to prefetch this epoch. If it is the one that the loader is part-way through, as after `restore`,
   /// an error or a `break`, it goes on from there.
-  [[nodiscard]] Epoch epoch(std::uint64_t number) { return detail::Inside::make<Epoch>(*inside_, number); }
+  [[nodiscard]] Epoch epoch(std::uint64_t number) & { return detail::Inside::make<Epoch>(*inside_, number); }
 
   /// The epoch that was last started or restored, and 0 at first.
   [[nodiscard]] std::uint64_t current_epoch() const { return inside_->epoch(); }
 
   /// The batches of an epoch for each rank. It blocks until a worker has answered, and throws as `next` does.
-  [[nodiscard]] std::uint64_t steps() { return inside_->steps(); }
+  [[nodiscard]] std::uint64_t steps() { return try_steps(forever).value(); }
+
+  /// The same, but it gives nothing on timeout.
+  [[nodiscard]] std::optional<std::uint64_t> try_steps(Timeout timeout) {
+    return inside_->steps(detail::after(std::chrono::steady_clock::now(), timeout.duration()));
+  }
 
   /// A short line of text that counts the batches consumed, not those prefetched. Every later release reads
   /// it.

@@ -45,7 +45,7 @@ struct LoaderOptions {
   std::uint64_t seed = 0;
   std::uint32_t rank = 0;
   std::uint32_t world_size = 1;
-  /// How many batches are asked for ahead of the trainer. Zero: two for each worker thread, from 4 to 32.
+  /// How many batches are asked for ahead of the trainer. Zero: enough to keep every worker thread busy.
   std::size_t prefetch = 0;
   /// Where batches land.
   Memory memory = Memory::host;

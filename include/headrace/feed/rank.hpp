@@ -31,6 +31,11 @@ inline Rank rank_from_environment() {
     const char* const value = std::getenv(name);
     return detail::trim(value != nullptr ? value : "");
   };
+  const auto refuse = [&](const char* rank_name, const char* size_name) {
+    return Error{Errc::bad_option, std::string{rank_name} + " is " + detail::in_quotes(read(rank_name)) +
+                                       " and " + size_name + " is " + detail::in_quotes(read(size_name)) +
+                                       "; they must be numbers, the first below the second"};
+  };
   for (const auto& [rank_name, size_name] : launchers) {
     const std::string_view rank_text = read(rank_name);
     const std::string_view size_text = read(size_name);
@@ -39,10 +44,10 @@ inline Rank rank_from_environment() {
     const auto rank = detail::parse_number<std::uint32_t>(rank_text);
     const auto size = detail::parse_number<std::uint32_t>(size_text);
     if (rank && size && *rank < *size) return {*rank, *size};
-    throw Error{Errc::bad_option, std::string{rank_name} + " is " + detail::in_quotes(rank_text) + " and " +
-                                      size_name + " is " + detail::in_quotes(size_text) +
-                                      "; they must be numbers, the first below the second"};
+    throw refuse(rank_name, size_name);
   }
+  // Otherwise every process of that world would train on all of the data, and none would notice.
+  if (!read("WORLD_SIZE").empty() && read("WORLD_SIZE") != "1") throw refuse("RANK", "WORLD_SIZE");
   return {};
 }
 

@@ -22,7 +22,13 @@ enum class WorkerState : std::uint8_t {
 };
 
 /// What has held the trainer back over the last few seconds.
-enum class Bottleneck : std::uint8_t { trainer, workers, network };
+enum class Bottleneck : std::uint8_t {
+  trainer,
+  workers,
+  network,
+  /// `LoaderOptions::prefetch` leaves worker threads idle, so more of them would not help.
+  prefetch,
+};
 
 struct WorkerStats {
   std::string address;
@@ -70,7 +76,7 @@ struct LoaderStats {
 };
 
 constexpr std::string_view name_of(Bottleneck bottleneck) {
-  return std::array{"trainer", "workers", "network"}.at(static_cast<std::size_t>(bottleneck));
+  return std::array{"trainer", "workers", "network", "prefetch"}.at(static_cast<std::size_t>(bottleneck));
 }
 
 constexpr std::string_view name_of(WorkerState state) {
@@ -125,7 +131,8 @@ inline std::string to_prometheus(const LoaderStats& stats) {
   single("memory_used_bytes", "Memory of batches prefetched or held.", stats.memory_used);
   single("memory_cap_bytes", "The cap on that memory.", stats.memory_cap);
   declare("bottleneck", "1 for what holds the trainer back.");
-  for (const Bottleneck cause : {Bottleneck::trainer, Bottleneck::workers, Bottleneck::network})
+  for (const Bottleneck cause :
+       {Bottleneck::trainer, Bottleneck::workers, Bottleneck::network, Bottleneck::prefetch})
     sample(cause == stats.bottleneck ? 1 : 0, "cause", name_of(cause));
   using Worker = const WorkerStats&;
   per_worker("worker_up", "1 if the worker is ready.",

@@ -38,7 +38,12 @@ class AnyWorker {
     const std::unique_ptr<detail::feed::Shop, void (*)(detail::feed::Shop*)> inside{
         &shop, [](auto* left) { left->leave(); }};
     while (std::unique_ptr<detail::feed::Draft> draft = shop.next(deadline)) {
-      fill(*draft, make);
+      try {
+        fill(*draft, make);
+      } catch (...) {
+        shop.put_back(std::move(draft));
+        throw;
+      }
       shop.finish(std::move(draft));
       if (std::chrono::steady_clock::now() >= deadline) break;
     }

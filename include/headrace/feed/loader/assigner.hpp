@@ -16,12 +16,17 @@ struct Choice {
 };
 
 /// The eligible worker that would deliver first. With `explore`, an idle one whose pace is not known comes
-/// before it.
+/// before it. While there is a sound one, a worker whose code throws gets only a batch now and then: it would
+/// otherwise look the fastest.
 template <class Eligible>
 Choice choose_supplier(Roster::Suppliers& suppliers, Instant now, bool explore, Eligible eligible) {
+  const bool any_sound = std::ranges::any_of(suppliers, [&](const auto& entry) {
+    return entry.second.usable() && entry.second.failures == 0 && eligible(entry.second);
+  });
   Choice best;
   for (auto& [address, supplier] : suppliers) {
     if (!supplier.usable() || !eligible(supplier)) continue;
+    if (any_sound && supplier.shunned(now)) continue;
     const std::size_t threads = supplier.stats.threads;
     Duration forecast = supplier.pace.forecast(now, supplier.load, threads);
     if (!supplier.pace.measured()) {
@@ -42,7 +47,8 @@ Choice choose_supplier(Roster::Suppliers& suppliers, Instant now, bool explore, 
 /// too. Some batches are slow everywhere, so each further copy waits twice as long.
 inline bool straggles(const StepWindow::Want& want, Instant now, Duration elsewhere) noexcept {
   const Duration patience = 3 * elsewhere + std::chrono::milliseconds{50};
-  return now - want.stirred > patience * (Duration::rep{1} << std::min<std::size_t>(want.live - 1, 10));
+  return now - want.stirred >
+         patience * (Duration::rep{1} << std::min<std::size_t>(want.live.size() - 1, 10));
 }
 
 }  // namespace headrace::detail::feed

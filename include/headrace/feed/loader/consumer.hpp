@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,14 +21,17 @@ class Consumer {
  public:
   Consumer(AnyNode node, const std::vector<std::string>& workers, headrace::feed::LoaderOptions options)
       : share_{options.seed, options.rank, options.world_size, options.pad},
+        in_step_{options.order == headrace::feed::Order::repeatable &&
+                 options.on_error != headrace::feed::OnError::skip},
         thread_{std::move(node), workers, std::move(options)} {}
 
   [[nodiscard]] LoaderThread& thread() noexcept { return thread_; }
+  [[nodiscard]] std::weak_ptr<Consumer> handle() const noexcept { return self_; }
   [[nodiscard]] std::uint64_t epoch() const noexcept { return cursor_.epoch; }
 
-  [[nodiscard]] std::uint64_t steps() {
-    if (dataset_.batches == 0) dataset_ = thread_.await_dataset();
-    return checked_steps();
+  [[nodiscard]] std::optional<std::uint64_t> steps(Instant deadline) {
+    if (dataset_.batches == 0) dataset_ = thread_.await_dataset(deadline);
+    return dataset_.batches != 0 ? std::optional{checked_steps()} : std::nullopt;
   }
 
   /// It goes on where it is in an epoch that has not been seen to end, and starts any other.
@@ -51,7 +55,7 @@ class Consumer {
       }
       if (parcel->generation == generation_ && !parcel->skipped) return true;
       if (parcel->generation == generation_) {
-        cursor_.consume(parcel->step);
+        consume(parcel->step);
         ++skipped_;
       }
       handover.take();
@@ -60,21 +64,24 @@ class Consumer {
     return true;
   }
 
+  /// Waits until it knows whether the epoch has another step.
+  bool over() {
+    await(never);
+    if (!at_end()) return false;
+    static_cast<void>(checked_steps());
+    return ended_ = true;
+  }
+
   /// The next batch's parcel, or none at the end of the epoch.
   BlockRef take() {
-    await(never);
-    if (at_end()) {
-      static_cast<void>(checked_steps());
-      ended_ = true;
-      return {};
-    }
+    if (over()) return {};
     BlockRef taken = thread_.handover().take();
     const auto& parcel = static_cast<const Parcel&>(*taken.get());
     if (parcel.error) {
       planned_ = false;
       std::rethrow_exception(parcel.error);
     }
-    cursor_.consume(parcel.step);
+    consume(parcel.step);
     ++batches_;
     bytes_ += parcel.bytes.size();
     return taken;
@@ -102,6 +109,11 @@ class Consumer {
   }
 
  private:
+  void consume(std::uint64_t step) {
+    cursor_.consume(step);
+    cursor_.own |= !in_step_;
+  }
+
   void learn_dataset() {
     if (dataset_.batches == 0) dataset_ = thread_.dataset();
   }
@@ -128,9 +140,14 @@ class Consumer {
     if (planned_) return;
     thread_.plan(++generation_, cursor_);
     planned_ = true;
+    // Old parcels count against the prefetch.
+    Handover& handover = thread_.handover();
+    while (handover.front() != nullptr && handover.front()->generation != generation_) handover.take();
   }
 
   const Share share_;
+  /// Ranks that have taken as many batches are at the same step.
+  const bool in_step_;
   Dataset dataset_;
   Cursor cursor_;
   std::uint64_t generation_ = 0;
@@ -141,6 +158,8 @@ class Consumer {
   std::atomic<std::uint64_t> bytes_{0};
   std::atomic<std::uint64_t> skipped_{0};
   LoaderThread thread_;
+  /// It owns nothing, and tells epochs when this has gone.
+  std::shared_ptr<Consumer> self_{this, [](Consumer* /*self*/) {}};
 };
 
 }  // namespace headrace::detail::feed

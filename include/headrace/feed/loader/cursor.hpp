@@ -53,6 +53,8 @@ struct Cursor {
   /// All before it, and those in `ahead`.
   std::uint64_t next = 0;
   std::set<std::uint64_t> ahead;
+  /// It says nothing of where other ranks are, since they may have skipped or reordered other steps.
+  bool own = false;
 
   void consume(std::uint64_t step) {
     if (step != next) return static_cast<void>(ahead.insert(step));
@@ -62,10 +64,10 @@ struct Cursor {
 
 /// A loader's saved state. Version 1 is one line of text, with its fields in this order:
 ///
-///     headrace-loader/1 dataset=N batches=N seed=N rank=N world_size=N pad=N epoch=N next=N ahead=N,N
-///     check=N
+///     headrace-loader/1 dataset=N batches=N seed=N rank=N world_size=N pad=N epoch=N next=N own=N
+///     ahead=N,N-N check=N
 ///
-/// `check` is the fingerprint of all that comes before its space.
+/// A range includes both its ends. `check` is the fingerprint of all that comes before its space.
 struct SavedState {
   Dataset dataset;
   Share share;
@@ -78,11 +80,14 @@ struct SavedState {
       text += std::string{" "} + name + "=" + value;
     };
     SavedState copy = *this;
-    std::uint64_t pad = share.pad ? 1 : 0;
-    copy.for_each_number(pad,
-                         [&](const char* name, std::uint64_t value) { put(name, std::to_string(value)); });
+    copy.for_each_number([&](const char* name, std::uint64_t value) { put(name, std::to_string(value)); });
     std::string steps;
-    for (const std::uint64_t step : cursor.ahead) append_item(steps, std::to_string(step), ",");
+    for (auto at = cursor.ahead.begin(); at != cursor.ahead.end();) {
+      const std::uint64_t first = *at;
+      std::uint64_t last = first;
+      while (++at != cursor.ahead.end() && *at == last + 1) ++last;
+      append_item(steps, std::to_string(first) + (last != first ? "-" + std::to_string(last) : ""), ",");
+    }
     put("ahead", steps);
     put("check", std::to_string(fingerprint(text)));
     return text;
@@ -110,13 +115,19 @@ struct SavedState {
     };
 
     SavedState state;
-    std::uint64_t pad = 0;
-    state.for_each_number(pad, [&](const char* name, std::uint64_t& number) {
-      number = parse_number<std::uint64_t>(value(name)).value_or(0);
+    const auto number = [](std::string_view digits) {
+      return parse_number<std::uint64_t>(digits).value_or(0);
+    };
+    state.for_each_number([&]<class Field>(const char* name, Field& field) {
+      field = static_cast<Field>(number(value(name)));
     });
-    state.share.pad = pad != 0;
-    for (const std::string_view step : split_list(value("ahead"))) {
-      if (const auto number = parse_number<std::uint64_t>(step)) state.cursor.ahead.insert(*number);
+    std::uint64_t step = 0;
+    for (const std::string_view run : split_list(value("ahead"))) {
+      const std::size_t dash = run.find('-');
+      const std::uint64_t last = number(run.substr(dash + 1));
+      step = std::max(step, number(run.substr(0, dash)));
+      for (; step != 0 && step <= last && state.cursor.ahead.size() < Cursor::max_ahead; ++step)
+        state.cursor.ahead.insert(step);
     }
     // Whatever was skipped or misread above shows here.
     if (state.encode() != text || !state.sensible())
@@ -128,19 +139,20 @@ struct SavedState {
   static constexpr std::string_view heading = "headrace-loader/";
 
   template <class Visit>
-  void for_each_number(std::uint64_t& pad, Visit visit) {
+  void for_each_number(Visit visit) {
     visit("dataset", dataset.name);
     visit("batches", dataset.batches);
     visit("seed", share.seed);
     visit("rank", share.rank);
     visit("world_size", share.world_size);
-    visit("pad", pad);
+    visit("pad", share.pad);
     visit("epoch", cursor.epoch);
     visit("next", cursor.next);
+    visit("own", cursor.own);
   }
 
   [[nodiscard]] bool sensible() const noexcept {
-    if (share.rank >= share.world_size) return false;
+    if (share.rank >= share.world_size || (!cursor.own && !cursor.ahead.empty())) return false;
     const std::uint64_t steps = share.steps(dataset.batches);
     return cursor.next <= steps &&
            (cursor.ahead.empty() || (*cursor.ahead.begin() > cursor.next && *cursor.ahead.rbegin() < steps));
@@ -158,15 +170,19 @@ inline Cursor resume_from(const SavedState& saved, const Share& share) {
   Cursor cursor = saved.cursor;
   if (before.seed != share.seed) throw refuse("seed", before.seed, share.seed, "");
   if (before.pad != share.pad) throw refuse("pad", before.pad ? 1 : 0, share.pad ? 1 : 0, "");
-  // In order, ranks keep in step, so any rank's state serves for all.
-  if (!cursor.ahead.empty() && before.rank != share.rank)
-    throw refuse("rank", before.rank, share.rank, ": with Order::first_ready, each rank needs its own state");
-  if (before.world_size == share.world_size) return cursor;
+  if (before.rank == share.rank && before.world_size == share.world_size) return cursor;
 
   const std::uint64_t batches = saved.dataset.batches;
   if (cursor.next == before.steps(batches)) return {cursor.epoch, share.steps(batches), {}};
+  if (cursor.own) {
+    const char* const why =
+        ": within an epoch of Order::first_ready or OnError::skip, each rank needs its own";
+    throw before.rank != share.rank ? refuse("rank", before.rank, share.rank, why)
+                                    : refuse("world_size", before.world_size, share.world_size, why);
+  }
+  // Otherwise ranks keep in step, so any rank's state serves for all.
   const std::uint64_t consumed = cursor.next * before.world_size;
-  if (!cursor.ahead.empty() || consumed % share.world_size != 0)
+  if (consumed % share.world_size != 0)
     throw refuse("world_size", before.world_size, share.world_size,
                  ", which does not divide the batches consumed in that epoch");
   cursor.next = consumed / share.world_size;

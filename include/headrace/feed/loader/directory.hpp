@@ -40,6 +40,9 @@ class Directory {
 
   [[nodiscard]] const std::map<std::string, Found>& names() const noexcept { return names_; }
 
+  /// Since the last `tend`.
+  [[nodiscard]] bool changed() const noexcept { return changed_; }
+
   void add(const std::string& name) {
     if (!names_.try_emplace(name).second) return;
     if (!needs_resolver(name)) names_[name] = look_up(name);

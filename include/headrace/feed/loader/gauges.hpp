@@ -32,11 +32,12 @@ class Gauges {
 
   void add_to(headrace::feed::LoaderStats& stats) const noexcept {
     using headrace::feed::Bottleneck;
-    const auto [trainer, workers, network] = stalls_;
-    stats.stall_fraction = time_ > 0 ? (trainer + workers + network) / time_ : 0;
-    stats.bottleneck = workers + network < 0.05 * time_ || time_ == 0 ? Bottleneck::trainer
-                       : workers >= network                           ? Bottleneck::workers
-                                                                      : Bottleneck::network;
+    const auto [trainer, workers, network, prefetch] = stalls_;
+    const double others = workers + network + prefetch;
+    stats.stall_fraction = time_ > 0 ? (trainer + others) / time_ : 0;
+    const auto worst = std::max_element(stalls_.begin() + 1, stalls_.end()) - stalls_.begin();
+    stats.bottleneck =
+        others < 0.05 * time_ || time_ == 0 ? Bottleneck::trainer : static_cast<Bottleneck>(worst);
   }
 
  private:
@@ -46,7 +47,7 @@ class Gauges {
 
   double time_ = 0;
   /// By `Bottleneck`.
-  std::array<double, 3> stalls_{};
+  std::array<double, 4> stalls_{};
   Duration stalled_{};
 };
 

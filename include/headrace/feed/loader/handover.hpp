@@ -60,7 +60,11 @@ class Handover : public std::enable_shared_from_this<Handover> {
 
   /// Parcels that the trainer has yet to take. It stays far enough under the queue's capacity.
   [[nodiscard]] std::size_t depth() const noexcept { return static_cast<std::size_t>(given_ - taken_); }
-  [[nodiscard]] bool starving() const noexcept { return hungry_since_.load() != never && depth() == 0; }
+  [[nodiscard]] std::uint64_t given() const noexcept { return given_; }
+  /// The trainer waits for a parcel, or found none when it last looked.
+  [[nodiscard]] bool starving() const noexcept { return hungry_ && depth() == 0; }
+  /// It waits now, or has since the last call.
+  [[nodiscard]] bool insists() noexcept { return asked_.exchange(false) || waiting_since_.load() != never; }
 
   void give(std::unique_ptr<Parcel> parcel) noexcept {
     ++given_;
@@ -85,31 +89,22 @@ class Handover : public std::enable_shared_from_this<Handover> {
 
   // The trainer's side.
 
-  /// The next parcel, left in the queue. Null on timeout, when the trainer still counts as waiting.
+  /// The next parcel, left in the queue, or null.
+  [[nodiscard]] const Parcel* front() noexcept {
+    return ready_.read_available() != 0 ? ready_.front() : nullptr;
+  }
+
+  /// The same, but null only on timeout.
   const Parcel* await(Instant deadline) {
-    while (ready_.read_available() == 0) {
-      const Instant now = std::chrono::steady_clock::now();
-      if (hungry_since_.load() == never) {
-        hungry_since_ = now;
-        wake();
-      }
-      if (now >= deadline) return nullptr;
-      const auto left = std::chrono::ceil<std::chrono::milliseconds>(
-          std::min<Duration>(deadline - now, std::chrono::hours{1}));
-      pollfd arrival{arrival_.get(), POLLIN, 0};
-      eventfd_t count = 0;
-      if (::poll(&arrival, 1, static_cast<int>(left.count())) > 0) ::eventfd_read(arrival_.get(), &count);
-    }
-    stop_waiting();
-    return ready_.front();
+    if (front() == nullptr) sleep(deadline);
+    const Parcel* const parcel = front();
+    if (parcel != nullptr) stop_waiting();
+    return parcel;
   }
 
-  void stop_waiting() noexcept {
-    const Instant since = hungry_since_.exchange(never);
-    if (since != never) stalled_ += (std::chrono::steady_clock::now() - since).count();
-  }
+  void stop_waiting() noexcept { hungry_ = false; }
 
-  /// The parcel that `await` gave.
+  /// The parcel at the front.
   BlockRef take() {
     Parcel& parcel = *ready_.front();
     ready_.pop();
@@ -125,7 +120,7 @@ class Handover : public std::enable_shared_from_this<Handover> {
   /// All the time that the trainer has waited. It may dip for a moment as a wait ends.
   [[nodiscard]] Duration stalled(Instant now) const noexcept {
     const Duration before{stalled_.load()};
-    return before + (now - std::min(now, hungry_since_.load()));
+    return before + (now - std::min(now, waiting_since_.load()));
   }
 
   /// False once closed.
@@ -136,6 +131,23 @@ class Handover : public std::enable_shared_from_this<Handover> {
   }
 
  private:
+  void sleep(Instant deadline) noexcept {
+    const Instant start = std::chrono::steady_clock::now();
+    waiting_since_ = start;
+    asked_ = true;
+    if (!hungry_.exchange(true)) wake();
+    Instant now = start;
+    for (; front() == nullptr && now < deadline; now = std::chrono::steady_clock::now()) {
+      const auto left = std::chrono::ceil<std::chrono::milliseconds>(
+          std::min<Duration>(deadline - now, std::chrono::hours{1}));
+      pollfd arrival{arrival_.get(), POLLIN, 0};
+      eventfd_t count = 0;
+      if (::poll(&arrival, 1, static_cast<int>(left.count())) > 0) ::eventfd_read(arrival_.get(), &count);
+    }
+    waiting_since_ = never;
+    stalled_ += (now - start).count();
+  }
+
   static void give_back(Block& block) noexcept {
     auto& parcel = static_cast<Parcel&>(block);
     if (parcel.home->birth_.forked()) return;
@@ -153,7 +165,9 @@ class Handover : public std::enable_shared_from_this<Handover> {
   boost::lockfree::queue<Parcel*> used_{64};
   std::atomic<std::uint64_t> given_{0};
   std::atomic<std::uint64_t> taken_{0};
-  std::atomic<Instant> hungry_since_{never};
+  std::atomic<bool> hungry_{false};
+  std::atomic<bool> asked_{false};
+  std::atomic<Instant> waiting_since_{never};
   std::atomic<Duration::rep> stalled_{0};
   Fd arrival_ = Fd::open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
   Birth birth_;

@@ -19,6 +19,8 @@ class Pace {
     std::size_t unmade = 0;
     Instant oldest = never;
     Instant oldest_fetch = never;
+    /// One that is not made yet may be what kills workers.
+    bool on_trial = false;
   };
 
   [[nodiscard]] bool measured() const noexcept { return last_made_ != Instant{}; }

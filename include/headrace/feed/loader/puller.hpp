@@ -52,14 +52,17 @@ class Puller {
         pull.stage != (message.kind == Say::evicted ? Stage::fetching : Stage::asked))
       return false;
     if (message.kind == Say::ready) return on_ready(at, message, tail, now);
-    if (message.kind == Say::failed)
+    if (message.kind == Say::failed) {
+      ++from.failures;
+      from.failed_at = now;
       on_failure(pull, "on " + from.stats.address + ": " + printable_lines(as_text(tail)));
+    }
     end(at);
     return message.kind == Say::failed || message.kind == Say::evicted;
   }
 
   /// The worker's connection has been closed.
-  void lose(const Supplier& lost) {
+  void lose(const Supplier& lost, bool died) {
     for (auto at = pulls_.begin(); at != pulls_.end();) {
       if (at->second.supplier != &lost) {
         ++at;
@@ -67,7 +70,7 @@ class Puller {
       }
       StepWindow::Want* const want = want_of(at->second);
       // Otherwise a batch that crashes its worker would go round for ever, where workers are restarted.
-      if (want != nullptr && at->second.stage == Stage::asked && ++want->losses >= max_losses)
+      if (died && want != nullptr && at->second.stage == Stage::asked && ++want->losses >= max_losses)
         on_failure(at->second,
                    "because " + std::to_string(want->losses) + " workers were lost while they made it");
       at = end(at);
@@ -87,8 +90,9 @@ class Puller {
   void release(std::unique_ptr<Parcel> parcel) {
     if (!parcel) return;
     storage_.release(*parcel);
+    if (parcel->loan == 0) return;
     for (auto& [address, supplier] : roster_.suppliers()) {
-      if (parcel->loan != 0 && supplier.connection == parcel->connection && supplier.line)
+      if (supplier.connection == parcel->connection && supplier.line)
         supplier.line->say({Say::drop, parcel->loan});
     }
   }
@@ -122,8 +126,18 @@ class Puller {
     }
     std::ranges::sort(offered_, {},
                       [](Pulls::iterator at) { return std::pair{at->second.parcel->step, at->first}; });
+    if (!offered_.empty()) take_stock();
     bool room = true;
-    for (const Pulls::iterator at : offered_) room &= land(at, now, prefetch);
+    Earlier earlier;
+    auto want = window_.wants().begin();
+    for (const Pulls::iterator at : offered_) {
+      const std::uint64_t step = window_.ordered() ? at->second.parcel->step : 0;
+      for (; want != window_.wants().end() && want->first < step; ++want) {
+        earlier.missing += want->second.parcel ? 0U : 1U;
+        earlier.unplaced += want->second.parcel || want->second.fetching ? 0U : 1U;
+      }
+      room &= land(at, now, prefetch, earlier);
+    }
     return room;
   }
 
@@ -140,28 +154,30 @@ class Puller {
   /// Asks for the steps that nobody is making. With `urgent`, also for those that straggle.
   void ask(Instant now, bool urgent) {
     take_stock();
+    std::size_t stragglers = urgent ? max_stragglers : 0;
     for (auto& [step, want] : window_.wants()) {
       if (want.parcel || want.offered) continue;
-      if (want.live != 0 && (!urgent || !straggles(want, now, {}))) continue;
-      const auto fresh = [&, number = step](const Supplier& supplier) {
-        return !is_making(supplier, number);
-      };
-      const auto other = [&, failed_on = want.failed_on](const Supplier& supplier) {
-        return supplier.connection != failed_on;
-      };
-      const bool avoid =
-          want.failed_on != 0 && choose_supplier(roster_.suppliers(), now, false, other).supplier != nullptr;
-      const Choice choice =
-          choose_supplier(roster_.suppliers(), now, want.asked == 0, [&](const Supplier& supplier) {
-            return (want.live == 0 || fresh(supplier)) && (!avoid || other(supplier));
-          });
-      if (choice.supplier != nullptr && (want.live == 0 || straggles(want, now, choice.forecast)))
+      const bool copy = !want.live.empty();
+      if (copy && (stragglers == 0 || !straggles(want, now, {}))) continue;
+      stragglers -= copy ? 1U : 0U;
+      const Choice choice = choose(want, now);
+      if (choice.supplier != nullptr && (!copy || straggles(want, now, choice.forecast)))
         start(step, want, *choice.supplier, now);
     }
   }
 
  private:
+  /// A step is made alone after a few lost workers, so that the steps queued with it are not blamed too.
+  static constexpr std::uint32_t losses_before_trial = 3;
   static constexpr std::uint32_t max_losses = 16;
+  /// How many late steps one turn looks at.
+  static constexpr std::size_t max_stragglers = 64;
+
+  /// The steps that the trainer needs before some other: those not here yet, and those with no room either.
+  struct Earlier {
+    std::size_t missing = 0;
+    std::size_t unplaced = 0;
+  };
 
   enum class Stage : std::uint8_t { asked, offered, fetching };
 
@@ -172,6 +188,7 @@ class Puller {
     /// It names the step. It has memory from `fetching` on.
     std::unique_ptr<Parcel> parcel;
     std::size_t size = 0;
+    bool deferred = false;
     /// The worker's memory, if that may be borrowed.
     BlockRef view;
     Request receive;
@@ -184,10 +201,17 @@ class Puller {
     return window_.open(pull.parcel->generation, pull.parcel->step);
   }
 
-  [[nodiscard]] bool is_making(const Supplier& supplier, std::uint64_t step) const noexcept {
-    return std::ranges::any_of(pulls_, [&](const auto& entry) {
-      return entry.second.supplier == &supplier && entry.second.parcel->step == step &&
-             want_of(entry.second) != nullptr;
+  Choice choose(const StepWindow::Want& want, Instant now) {
+    const auto among = [](const std::vector<std::uint64_t>& connections, const Supplier& supplier) {
+      return std::ranges::find(connections, supplier.connection) != connections.end();
+    };
+    const auto untried = [&](const auto& entry) {
+      return entry.second.usable() && !among(want.failed_on, entry.second);
+    };
+    const bool avoid = !want.live.empty() || std::ranges::any_of(roster_.suppliers(), untried);
+    return choose_supplier(roster_.suppliers(), now, want.asked == 0, [&](const Supplier& supplier) {
+      return !among(want.live, supplier) && !(avoid && among(want.failed_on, supplier)) &&
+             !supplier.load.on_trial && (want.losses < losses_before_trial || supplier.load.unmade == 0);
     });
   }
 
@@ -195,8 +219,8 @@ class Puller {
   void take_stock() {
     for (auto& [address, supplier] : roster_.suppliers()) supplier.load = {};
     for (auto& [step, want] : window_.wants()) {
-      want.live = 0;
-      want.offered = false;
+      want.live.clear();
+      want.offered = want.fetching = false;
     }
     for (const auto& [request, pull] : pulls_) count(pull);
   }
@@ -210,7 +234,9 @@ class Puller {
       load.oldest = std::min(load.oldest, pull.since);
     }
     if (StepWindow::Want* const want = want_of(pull)) {
-      ++want->live;
+      want->live.push_back(pull.parcel->connection);
+      load.on_trial |= pull.stage == Stage::asked && want->losses >= losses_before_trial;
+      want->fetching |= pull.stage == Stage::fetching;
       want->offered |= pull.stage == Stage::offered;
       want->stirred = std::max(want->stirred, pull.since);
     }
@@ -229,7 +255,8 @@ class Puller {
     pull.parcel->connection = supplier.connection;
     counts_.asked_again += want.asked++ != 0 ? 1U : 0U;
     count(pull);
-    supplier.line->say({Say::ask, last_request_, id.seed, id.epoch, id.index, storage_.borrows() ? 1U : 0U});
+    supplier.line->say(
+        {Say::ask, last_request_, id.seed, id.epoch, id.index, step << 1 | (storage_.borrows() ? 1U : 0U)});
   }
 
   Pulls::iterator end(Pulls::iterator at) {
@@ -247,6 +274,7 @@ class Puller {
     Pull& pull = at->second;
     std::optional<Header> header = Header::parse(tail, message.a);
     if (!header) return false;
+    pull.supplier->failures = 0;
     pull.supplier->pace.on_made(now, pull.since, Duration{static_cast<Duration::rep>(message.b)});
     pull.parcel->header = std::move(*header);
     pull.size = message.a;
@@ -256,7 +284,7 @@ class Puller {
     return !pull.view || pull.size <= pull.view.get()->bytes.size();
   }
 
-  bool land(Pulls::iterator at, Instant now, std::size_t prefetch) {
+  bool land(Pulls::iterator at, Instant now, std::size_t prefetch, Earlier earlier) {
     Pull& pull = at->second;
     StepWindow::Want* const want = want_of(pull);
     if (want == nullptr) {
@@ -264,17 +292,14 @@ class Puller {
       drop(at);
       return true;
     }
-    // A later batch must leave room for those that the trainer needs first.
-    const auto missing = [](const auto& entry) { return !entry.second.parcel; };
-    const auto& wants = window_.wants();
-    const auto earlier = static_cast<std::size_t>(
-        window_.ordered() ? std::count_if(wants.begin(), wants.find(pull.parcel->step), missing) : 0);
     const bool borrowed = static_cast<bool>(pull.view);
     try {
       storage_.expect(pull.size, prefetch);
-      const std::size_t unplaced = earlier - std::min(earlier, fetching_before(pull.parcel->step));
-      if (!storage_.place(*pull.parcel, pull.size, unplaced * storage_.largest(), pull.view))
-        return earlier != 0;
+      // A later batch must leave room for those that the trainer needs first.
+      if (!storage_.place(*pull.parcel, pull.size, earlier.unplaced * storage_.largest(), pull.view)) {
+        if (!std::exchange(pull.deferred, true)) pull.supplier->line->say({Say::defer, at->first});
+        return earlier.missing != 0;
+      }
     } catch (const Error&) {
       fail(*want, pull, std::current_exception());
       drop(at);
@@ -288,18 +313,12 @@ class Puller {
     }
     Block& lease = *pull.parcel->memory.get();
     pull.stage = Stage::fetching;
+    want->fetching = true;
     pull.since = now;
     pull.receive = pull.supplier->line->channel().recv(
         Tag{at->first}, Inside::make<Slice>(Piece{lease.bytes.data(), pull.size, &lease}));
     pull.supplier->line->say({Say::fetch, at->first});
     return true;
-  }
-
-  [[nodiscard]] std::size_t fetching_before(std::uint64_t step) const noexcept {
-    return static_cast<std::size_t>(std::ranges::count_if(pulls_, [&](const auto& entry) {
-      return entry.second.stage == Stage::fetching && entry.second.parcel->step < step &&
-             want_of(entry.second) != nullptr;
-    }));
   }
 
   /// The pull's batch has landed, and the pull is about to end.
@@ -331,7 +350,13 @@ class Puller {
     counts_.last_failure = error.what();
     StepWindow::Want* const want = want_of(pull);
     if (want == nullptr) return;
-    want->failed_on = pull.parcel->connection;
+    if (std::ranges::count(want->failed_on, pull.parcel->connection) == 0)
+      want->failed_on.push_back(pull.parcel->connection);
+    // A spare copy, asked of a broken worker, must not cost a batch that a sound one is making.
+    const auto other = [&](const auto& entry) {
+      return &entry.second != &pull && want_of(entry.second) == want;
+    };
+    if (want->asked > 1 && std::ranges::any_of(pulls_, other)) return;
     if (on_error_ != OnError::retry || ++want->failures > retries_)
       fail(*want, pull, on_error_ == OnError::skip ? nullptr : std::make_exception_ptr(error));
   }

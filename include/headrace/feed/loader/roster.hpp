@@ -42,6 +42,9 @@ struct Supplier {
 
   Pace pace;
   Pace::Load load;
+  /// Exceptions in its code since its last good batch, and when the latest came.
+  std::uint32_t failures = 0;
+  Instant failed_at;
   /// A count that fades.
   double recent_batches = 0;
   /// When it was last heard or had nothing to answer, and when it was last asked for a sign of life.
@@ -51,6 +54,12 @@ struct Supplier {
 
   [[nodiscard]] bool ready() const noexcept { return stats.state == WorkerState::ready; }
   [[nodiscard]] bool usable() const noexcept { return ready() && stats.threads != 0; }
+
+  /// After a failure it is tried with one batch at a time, and half as often after each further one.
+  [[nodiscard]] bool shunned(Instant now) const noexcept {
+    const Duration pause = std::chrono::milliseconds{50} * (1 << std::min(failures, 10U));
+    return failures != 0 && (load.unmade != 0 || now - failed_at < pause);
+  }
 };
 
 /// A loader's connections to its workers: it dials them, admits those that serve the right dataset, and gives
@@ -82,11 +91,11 @@ class Roster {
 
   /// No worker is yet to be reached.
   [[nodiscard]] bool none_pending() const noexcept {
-    return std::ranges::none_of(directory_.names(),
-                                [](const auto& entry) { return entry.second.addresses.empty(); }) &&
-           std::ranges::none_of(suppliers_, [](const auto& entry) {
-             return entry.second.stats.state == WorkerState::connecting;
-           });
+    return !directory_.changed() && std::ranges::none_of(directory_.names(), [](const auto& entry) {
+      return entry.second.addresses.empty();
+    }) && std::ranges::none_of(suppliers_, [](const auto& entry) {
+      return entry.second.stats.state == WorkerState::connecting;
+    });
   }
 
   /// Only workers of this dataset are admitted from now on.
@@ -102,23 +111,24 @@ class Roster {
       if (found.addresses.empty()) add(name, found.why_none);
     }
     for (const auto& [address, supplier] : suppliers_)
-      add(address, supplier.ready() ? "no thread has called run" : supplier.stats.reason);
+      add(address, supplier.ready() ? "none of its threads is in run" : supplier.stats.reason);
     return text.empty() ? "the loader has none" : text;
   }
 
-  /// Passes messages about requests to `hear(supplier, message, tail)`, and calls `lose(supplier)` once a
-  /// connection has been closed.
+  /// Passes messages about requests to `hear(supplier, message, tail)`, and calls `lose(supplier, died)` once
+  /// a connection has been closed.
   template <class Hear, class Lose>
   void tend(Instant now, Hear hear, Lose lose) {
     const auto hang_up = [&](Supplier& supplier, const std::string& why,
                              WorkerState state = WorkerState::connecting) {
-      supplier.stats.losses += supplier.ready() && state == WorkerState::connecting ? 1U : 0U;
+      const bool died = supplier.ready() && state == WorkerState::connecting;
+      supplier.stats.losses += died ? 1U : 0U;
       supplier.stats.state = state;
       supplier.stats.reason = why;
       supplier.line.reset();
       supplier.tried = true;
       supplier.dataset = {};
-      lose(supplier);
+      lose(supplier, died);
       supplier.connection = 0;
     };
     if (directory_.tend(now, !any_usable())) follow_directory(hang_up);
@@ -157,7 +167,7 @@ class Roster {
       if (listed.erase(at->first) != 0) {
         ++at;
       } else {
-        hang_up(at->second, "");
+        hang_up(at->second, "it was removed", WorkerState::refused);
         at = suppliers_.erase(at);
       }
     }
@@ -181,6 +191,7 @@ class Roster {
     supplier.connection = ++connections_;
     supplier.quiet_since = now;
     supplier.pace = {};
+    supplier.failures = 0;
     supplier.bytes_seen = 0;
   }
 

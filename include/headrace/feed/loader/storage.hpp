@@ -32,7 +32,12 @@ class Storage {
   [[nodiscard]] std::size_t used() const noexcept { return used_; }
   [[nodiscard]] std::size_t largest() const noexcept { return largest_; }
 
-  /// A batch of this size is on offer. Throws if it could never land.
+  /// How many of the largest batches a pool of fixed size holds. Any number, for one that sizes itself.
+  [[nodiscard]] std::size_t places() const noexcept {
+    return fixed_ && largest_ != 0 ? std::min(cap_ / largest_, max_prefetch) : max_prefetch;
+  }
+
+  /// A batch of this size is on offer. Throws if it cannot land, and then nothing has changed.
   void expect(std::size_t size, std::size_t prefetch) {
     constexpr std::size_t most = std::size_t{1} << 44;
     if (size > (fixed_ ? cap_ : most)) {
@@ -40,12 +45,9 @@ class Storage {
                                           " is larger than the loader's pool of " + format_size(cap_) +
                                           "; raise LoaderOptions::pool_bytes, or give a larger pool"};
     }
+    const std::size_t need = std::max<std::size_t>({largest_, size, 1}) * (prefetch + held_batches);
+    if (!fixed_ && (need > sought_ || size > cap_)) grow(size, need);
     largest_ = std::max(largest_, size);
-    const std::size_t need = largest_ * (prefetch + held_batches);
-    if (fixed_ || (need <= cap_ && cap_ != 0)) return;
-    // With a margin, so that the pool is seldom replaced. The old one goes with its last lease.
-    cap_ = std::max(round_up(need + need / 4, 64 * kib), mib);
-    pool_.reset();
   }
 
   /// Gives the parcel the start of `view`, or else a lease. False when there is no room with `reserve` to
@@ -74,6 +76,22 @@ class Storage {
   /// How many the trainer may hold at once in a pool that sizes itself.
   static constexpr std::size_t held_batches = 4;
 
+  /// Settles for less than `need` where that cannot be had. The old pool goes with its last lease.
+  void grow(std::size_t size, std::size_t need) {
+    // With a margin, so that the pool is seldom replaced.
+    const std::size_t wanted = std::max(round_up(need + need / 4, 64 * kib), mib);
+    if (size > cap_) pool_.reset();
+    for (std::size_t bytes = wanted; bytes > cap_; bytes = std::max(bytes / 2, size)) {
+      try {
+        pool_ = Pool{node_.allocate(bytes, memory_)};
+        cap_ = bytes;
+      } catch (const Error&) {
+        if (bytes == size) throw;
+      }
+    }
+    sought_ = wanted;
+  }
+
   void open_pool() { pool_.emplace(node_.allocate(cap_, memory_)); }
 
   AnyNode& node_;
@@ -81,6 +99,8 @@ class Storage {
   const bool borrows_;
   const bool fixed_;
   std::size_t cap_;
+  /// What a pool that sizes itself last tried to get.
+  std::size_t sought_ = 0;
   std::optional<Pool> pool_;
   std::size_t used_ = 0;
   std::size_t largest_ = 0;

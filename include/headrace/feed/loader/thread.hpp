@@ -57,14 +57,18 @@ class LoaderThread {
     return roster_.dataset();
   }
 
-  /// Waits for the first workers, and throws when none comes.
-  Dataset await_dataset() {
+  /// Waits for the first workers, and throws when none comes. Calls that time out add up to one wait.
+  Dataset await_dataset(Instant deadline) {
     std::unique_lock lock{mutex_};
-    const Instant start = clock_.now();
+    awaiting_since_ = std::min(awaiting_since_, clock_.now());
     while (roster_.dataset().batches == 0) {
-      if (broken_) std::rethrow_exception(broken_);
-      if (const std::exception_ptr error = verdict(clock_.now() - start)) std::rethrow_exception(error);
-      turned_.wait(lock);
+      if (const std::exception_ptr error = broken_ ? broken_ : verdict(clock_.now() - awaiting_since_)) {
+        awaiting_since_ = never;
+        std::rethrow_exception(error);
+      }
+      const Instant now = std::chrono::steady_clock::now();
+      if (now >= deadline) break;
+      turned_.wait_until(lock, std::min(deadline, now + std::chrono::hours{1}));
     }
     return roster_.dataset();
   }
@@ -149,7 +153,11 @@ class LoaderThread {
       puller_.abandon();
       window_.begin(plan_->first, std::move(plan_->second));
       plan_.reset();
+      without_room_ = without_workers_ = std::nullopt;
     }
+    // Read first, so that whatever the trainer dropped before it began to wait is taken back below.
+    const bool starved = handover_->starving();
+    const std::uint64_t given = handover_->given();
     take_back();
     puller_.collect(now);
     roster_.tend(
@@ -157,17 +165,20 @@ class LoaderThread {
         [&](Supplier& from, const Message& message, ConstBytes tail) {
           return puller_.hear(from, message, tail, now);
         },
-        [&](const Supplier& lost) { puller_.lose(lost); });
+        [&](const Supplier& lost, bool died) { puller_.lose(lost, died); });
     turned_.notify_all();
 
     choose_prefetch();
-    bool room = puller_.land(now, prefetch_);
-    while (!room && handover_->starving() && puller_.evict()) room = puller_.land(now, prefetch_);
-    if (window_.deliver()) puller_.abandon();
+    const auto starving = [&] { return starved && handover_->given() == given; };
+    bool room = true;
+    do {
+      room = puller_.land(now, prefetch_);
+      if (window_.deliver()) puller_.abandon();
+    } while (!room && starving() && puller_.evict());
     if (const std::uint64_t batches = roster_.dataset().batches; batches != 0)
       window_.fill(share().steps(batches), prefetch_);
     puller_.ask(now, handover_->depth() == 0);
-    watch(passed, room);
+    watch(passed, room, window_.active() && starving());
 
     if (!fenced_.empty()) return std::chrono::milliseconds{1};
     return puller_.idle() ? WakingClock::longest_sleep : std::chrono::milliseconds{10};
@@ -186,19 +197,22 @@ class LoaderThread {
   }
 
   void choose_prefetch() noexcept {
-    std::size_t threads = 0;
+    threads_ = 0;
     for (const auto& [address, supplier] : roster_.suppliers())
-      threads += supplier.ready() ? supplier.stats.threads : 0;
-    prefetch_ = options_.prefetch != 0 ? options_.prefetch : std::clamp<std::size_t>(2 * threads, 4, 32);
+      threads_ += supplier.ready() ? supplier.stats.threads : 0;
+    const std::size_t ample = std::max(std::min<std::size_t>(2 * threads_, 32), threads_ + 3);
+    // What has no room here waits in the workers' memory, which other trainers need.
+    const std::size_t modest = std::min({ample, threads_ + storage_.places(), max_prefetch});
+    prefetch_ = options_.prefetch != 0 ? options_.prefetch : modest;
   }
 
   /// Ends a wait that nothing else would.
-  void watch(Duration passed, bool room) {
-    const bool starving = window_.active() && handover_->starving();
+  void watch(Duration passed, bool room, bool starving) {
     const bool blocked = !room && !puller_.fetching() && fenced_.empty();
     awaited_ = puller_.fetching(window_.ordered()) ? Bottleneck::network
-               : room                              ? Bottleneck::workers
-                                                   : Bottleneck::trainer;
+               : !room                             ? Bottleneck::trainer
+               : prefetch_ < threads_              ? Bottleneck::prefetch
+                                                   : Bottleneck::workers;
     // From the turn after each began, since `passed` was before it.
     const auto time = [&](std::optional<Duration>& spent, bool lasts) {
       spent = !lasts ? std::nullopt : std::optional{spent ? *spent + passed : Duration{}};
@@ -206,6 +220,8 @@ class LoaderThread {
     time(without_room_, starving && blocked);
     time(without_workers_, starving && !roster_.any_usable());
 
+    // An error that was queued while the trainer did other work could be untrue by the time it came back.
+    if (!handover_->insists()) return;
     std::exception_ptr error = without_workers_ ? verdict(*without_workers_) : nullptr;
     if (without_room_ && *without_room_ >= options_.hold_timeout) {
       error = std::make_exception_ptr(
@@ -257,7 +273,9 @@ class LoaderThread {
   Puller puller_{roster_, window_, storage_, options_, counts_};
   /// Used parcels that a GPU stream may still be reading.
   std::vector<std::unique_ptr<Parcel>> fenced_;
+  std::size_t threads_ = 0;
   std::size_t prefetch_ = 0;
+  Instant awaiting_since_ = never;
   Bottleneck awaited_ = Bottleneck::workers;
   std::optional<Duration> without_room_;
   std::optional<Duration> without_workers_;

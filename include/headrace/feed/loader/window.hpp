@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "headrace/feed/loader/cursor.hpp"
 #include "headrace/feed/loader/handover.hpp"
@@ -19,15 +20,16 @@ class StepWindow {
   struct Want {
     /// Set once the step has its outcome, which may wait for earlier ones.
     std::unique_ptr<Parcel> parcel;
-    /// Requests for it that are in progress, and all that there have been.
-    std::size_t live = 0;
+    /// The connections of its requests that are in progress, and the number that there have been.
+    std::vector<std::uint64_t> live;
     std::size_t asked = 0;
     /// When the latest was made, or last moved on a stage; and whether one waits only for room here.
     Instant stirred;
     bool offered = false;
-    /// Exceptions in worker code, and the connection of the latest.
+    bool fetching = false;
+    /// Exceptions in worker code, and the connections that they came on.
     std::uint32_t failures = 0;
-    std::uint64_t failed_on = 0;
+    std::vector<std::uint64_t> failed_on;
     /// Workers that were lost while they made it.
     std::uint32_t losses = 0;
   };

@@ -20,12 +20,15 @@ enum class Say : std::uint64_t {
 
   /// Answered by `status`.
   ping = 1,
-  /// Make the batch of seed `a`, epoch `b` and index `c`; `d` is 1 if it would be borrowed.
+  /// Make the batch of seed `a`, epoch `b` and index `c`. `d` is twice the trainer's step, and one more if
+  /// the batch would be borrowed.
   ask,
   /// Send the payload of a batch that is `ready`.
   fetch,
   /// Forget the request, or take back the memory that was lent for it.
   drop,
+  /// There is no room here yet for a batch that is `ready`.
+  defer,
 
   // From the worker.
 

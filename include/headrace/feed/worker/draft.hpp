@@ -29,6 +29,8 @@ struct Job {
   bool borrows = false;
   /// What an earlier try showed that it needs.
   std::size_t least = 0;
+  /// Its place in the trainer's epoch. The index does not tell, since padding wraps it.
+  std::uint64_t step = 0;
 };
 
 /// A batch at its worker, from the first tensor until its trainer is done with it. It belongs to the thread
@@ -102,7 +104,7 @@ class Draft {
     append(source);
     append({zeros.data(), zeros.size(), slots_.back().get()});
     if (source.block != nullptr) attached_.emplace_back(source.block);
-    if (owner) owners_.push_back(std::move(owner));
+    if (owner.use_count() != 0) owners_.push_back(std::move(owner));
     enter(name, type, shape);
   }
 

@@ -57,7 +57,8 @@ class Server {
   struct Order {
     /// Null until it is made.
     std::unique_ptr<Draft> draft;
-    Instant made;
+    /// From then on its memory may go to a rival.
+    Instant expiry;
     Request send;
   };
 
@@ -119,8 +120,9 @@ class Server {
         shop_.add({number,
                    message.request,
                    {message.a, message.b, message.c},
-                   message.d != 0 && trainer.line.link().shares_memory(),
-                   0});
+                   message.d % 2 != 0 && trainer.line.link().shares_memory(),
+                   0,
+                   message.d / 2});
         return true;
       case Say::fetch:
         if (order == nullptr) {
@@ -136,6 +138,11 @@ class Server {
         order->draft ? static_cast<void>(order->draft->reusable = true)
                      : shop_.remove(number, message.request);
         trainer.orders.erase(found);
+        return true;
+      case Say::defer:
+        // Ranks move in step, so its trainer may be waiting for a rival. What is cheap is soon given up.
+        if (order != nullptr && order->draft)
+          order->expiry = std::min(order->expiry, clock_.now() + 4 * order->draft->make_time);
         return true;
       default: return false;
     }
@@ -162,7 +169,7 @@ class Server {
                       static_cast<std::uint64_t>(draft->make_time.count()), lent ? slot->region->id() : 0, 0},
                      draft->header());
     order->second.draft = std::move(draft);
-    order->second.made = clock_.now();
+    order->second.expiry = clock_.now() + patience;
   }
 
   [[nodiscard]] std::size_t lent_bytes() const noexcept {
@@ -187,11 +194,13 @@ class Server {
     });
     const bool loans_in_the_way = lent_bytes() + shortage_ > shop_.memory_bytes();
     for (auto& [number, trainer] : trainers_) {
-      std::erase_if(trainer.orders, [&](const auto& entry) {
+      // One that is silent gets no fresh patience with each batch of its queue.
+      std::erase_if(trainer.orders, [&, heard = trainer.heard](const auto& entry) {
         const Order& order = entry.second;
         if (!order.draft || order.send) return false;
-        return is_lent(order) ? loans_in_the_way
-                              : now - order.made > patience && shop_.has_rival(order.draft->job);
+        return is_lent(order)
+                   ? loans_in_the_way
+                   : now > std::min(order.expiry, heard + patience) && shop_.has_rival(order.draft->job);
       });
     }
   }

@@ -44,6 +44,7 @@ class Shop {
   void leave() noexcept {
     const std::lock_guard lock{mutex_};
     --makers_;
+    left_ = std::chrono::steady_clock::now();
     changed_.notify_all();
   }
 
@@ -60,16 +61,25 @@ class Shop {
   }
 
   void finish(std::unique_ptr<Draft> draft) {
-    const std::lock_guard lock{mutex_};
-    // It fades, so that one giant does not make every slot giant for good.
-    usual_ = std::max({draft->needed(), usual_ - usual_ / 256, least_slot()});
-    if (!draft->starved()) {
-      made_.push_back(std::move(draft));
-      return node_.wake();
+    {
+      const std::lock_guard lock{mutex_};
+      // It fades, so that one giant does not make every slot giant for good.
+      usual_ = std::max({draft->needed(), usual_ - usual_ / 256, least_slot()});
+      if (!draft->starved()) {
+        made_.push_back(std::move(draft));
+        return node_.wake();
+      }
     }
-    Job job = draft->job;
-    job.least = std::min(2 * draft->needed(), store_.cap());
+    draft->job.least = std::min(2 * draft->needed(), store_.cap());
+    put_back(std::move(draft));
+  }
+
+  /// Its job is to be started again.
+  void put_back(std::unique_ptr<Draft> draft) {
+    const Job job = draft->job;
+    // Outside the lock, since it runs the user's deleters.
     draft.reset();
+    const std::lock_guard lock{mutex_};
     jobs_[job.trainer].push_front(job);
     changed_.notify_all();
   }
@@ -103,6 +113,7 @@ class Shop {
     const std::lock_guard lock{mutex_};
     // The thread may have given slots back since it was last here.
     if (shortage_ != 0) changed_.notify_all();
+    if (makers_ == 0 && std::chrono::steady_clock::now() - left_ > longest_pause) threads_ = 0;
     return {std::exchange(made_, {}), threads_, jobs_.empty() ? 0 : shortage_, stopped_};
   }
 
@@ -110,7 +121,7 @@ class Shop {
   [[nodiscard]] bool has_rival(const Job& made) {
     const std::lock_guard lock{mutex_};
     return std::any_of(jobs_.begin(), jobs_.end(), [&](const auto& queue) {
-      const auto sooner = [&](const Job& job) { return job.id < made.id; };
+      const auto sooner = [&](const Job& job) { return job.step < made.step; };
       return queue.first != made.trainer || std::any_of(queue.second.begin(), queue.second.end(), sooner);
     });
   }
@@ -137,6 +148,9 @@ class Shop {
   }
 
  private:
+  /// With no thread in `run` for longer, trainers are told that there is none.
+  static constexpr Duration longest_pause = std::chrono::seconds{1};
+
   [[nodiscard]] std::size_t least_slot() const noexcept { return std::min(4 * kib, store_.cap()); }
 
   std::unique_ptr<Draft> start_job() {
@@ -146,9 +160,13 @@ class Shop {
     const Job job = turn->second.front();
     const std::size_t least = std::max({usual_, job.least, least_slot()});
     // Only a batch in one slot can be lent, and pages that are not touched cost nothing.
-    const std::size_t guess = job.borrows ? std::min(store_.cap() / 8, 256 * mib) : 0;
+    const std::size_t guess =
+        job.borrows ? std::min(store_.cap() / std::max<std::size_t>(2 * threads_, 8), 256 * mib) : 0;
     BlockRef slot = store_.take(least, usual_ == 0 ? std::max(guess, least) : least + least / 4);
-    shortage_ = slot ? 0 : least;
+    const bool was_short = std::exchange(shortage_, slot ? 0 : least) != 0;
+    // Other makers may sleep on a shortage that has ended, and only the progress thread can end a new one.
+    if (was_short && slot) changed_.notify_all();
+    if (!was_short && !slot) node_.wake();
     if (!slot) return nullptr;
     served_last_ = turn->first;
     turn->second.pop_front();
@@ -170,6 +188,7 @@ class Shop {
   /// The threads that are inside now, and the most that have been.
   std::size_t makers_ = 0;
   std::size_t threads_ = 0;
+  Instant left_;
   bool stopped_ = false;
   std::exception_ptr failure_;
 };
