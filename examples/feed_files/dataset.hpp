@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <fstream>
+#include <limits>
 #include <span>
 #include <system_error>
 #include <vector>
@@ -31,11 +32,9 @@ struct Dataset {
   /// Reads the file through, which also warms the page cache, or the first transport would be timed on the
   /// disk and the second not. A file that cannot be read is left out.
   std::error_code add(const fs::path& path) {
-    stream_files::File file{path};
-    static std::vector<std::byte> scratch(largest_sample);
-    std::uint64_t size = 0;
-    while (const std::size_t more = file.read(scratch)) size += more;
-    if (file.error()) return file.error();
+    std::ifstream file{path, std::ios::binary};
+    if (!file.ignore(std::numeric_limits<std::streamsize>::max())) return {errno, std::generic_category()};
+    const auto size = static_cast<std::uint64_t>(file.gcount());
 
     for (std::uint64_t offset = 0; offset == 0 || offset < size; offset += largest_sample)
       samples.push_back({files.size(), offset});
