@@ -1,0 +1,73 @@
+// What the two congestion controllers achieve, in virtual time.
+#include <headrace/packet/cubic.hpp>
+#include <headrace/packet/swift.hpp>
+#include <numeric>
+
+#include "packet/harness/flows.hpp"
+#include "support/catch.hpp"
+
+namespace test::packets {
+namespace {
+
+// The share of a link that is payload when it is full.
+constexpr double efficiency = (1500.0 - 28 - sizeof(packet::Head) - sizeof(packet::ChunkPart)) / 1514;
+
+struct Outcome {
+  double use;       // of the link
+  double fairness;  // Jain's index
+  std::size_t overflowed;
+};
+
+template <class Control>
+Outcome saturate(const Conditions& conditions, std::size_t senders, Duration time) {
+  Flows<Control> net{conditions, senders};
+  // As a rail does, each connection exchanges a few frames before any bulk.
+  for (const auto& end : net.ends) end->frames = {8};
+  net.run(2ms);
+  for (std::size_t flow = 0; flow < senders; ++flow) {
+    net.near(flow).chunks.assign(1000, 64 * kib);
+    net.near(flow).most_posted = 2 + 64 / senders;
+  }
+  net.run(time / 2);
+  const std::size_t before = net.fabric.overflowed;
+  const std::vector<double> shares = net.measure(time);
+  const double sum = std::accumulate(shares.begin(), shares.end(), 0.0);
+  const double squares = std::inner_product(shares.begin(), shares.end(), shares.begin(), 0.0);
+  const Outcome outcome{sum / efficiency, sum * sum / (static_cast<double>(senders) * squares),
+                        net.fabric.overflowed - before};
+  UNSCOPED_INFO("use " << outcome.use << ", fairness " << outcome.fairness << ", overflows "
+                       << outcome.overflowed);
+  return outcome;
+}
+
+TEST_CASE("one flow fills a short or a long path") {
+  const Conditions path{.delay = GENERATE(as<Duration>{}, 5us, 200us)};
+  CAPTURE(path.delay.count());
+  const Outcome by_delay = saturate<packet::Swift>(path, 1, 20ms);
+  CHECK(by_delay.use >= 0.95);
+  CHECK(by_delay.overflowed == 0);
+  CHECK(saturate<packet::Cubic>(path, 1, 20ms).use >= 0.95);
+}
+
+TEST_CASE("with 1% loss, the delay-based controller keeps its goodput") {
+  CHECK(saturate<packet::Swift>({.delay = 25us, .loss = 0.01}, 1, 20ms).use >= 0.9);
+}
+
+TEST_CASE("32 senders into a shallow buffer fill the link, and share it evenly") {
+  const Conditions incast{.buffer = GENERATE(as<std::size_t>{}, 32 * kib, 128 * kib)};
+  CAPTURE(incast.buffer);
+  for (const auto run : {&saturate<packet::Swift>, &saturate<packet::Cubic>}) {
+    const Outcome outcome = run(incast, 32, 40ms);
+    CHECK(outcome.use >= 0.9);
+    CHECK(outcome.fairness >= 0.95);
+  }
+}
+
+TEST_CASE("the delay-based controller keeps the queue short with more senders than the path holds packets") {
+  const Outcome outcome = saturate<packet::Swift>({.buffer = 256 * kib}, 120, 15ms);
+  CHECK(outcome.use >= 0.9);
+  CHECK(outcome.overflowed < 125);  // of some 12,500
+}
+
+}  // namespace
+}  // namespace test::packets

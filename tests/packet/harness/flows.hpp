@@ -1,0 +1,172 @@
+// Connections across a fabric, whose ends check all that they are given.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <headrace/packet/connection.hpp>
+#include <memory>
+
+#include "packet/harness/fabric.hpp"
+#include "support/expect.hpp"
+
+namespace test::packets {
+
+namespace detail = headrace::detail;
+
+// Frames and chunks are numbered, and hold the pattern for their number.
+template <class Control>
+struct End {
+  End(Fabric& on, std::size_t own_host, std::size_t peers_host, std::uint64_t own, std::uint64_t peers)
+      : fabric{on},
+        host{own_host},
+        peer{peers_host},
+        connection{*this, {own, peers, on.conditions.mtu - packet::ip_size - packet::udp_size}} {}
+
+  // The port.
+  bool send(detail::ConstBytes head, const detail::Piece& payload) {
+    return fabric.send(host, peer, head, {payload.data, payload.size});
+  }
+
+  // The sink.
+  void on_down(detail::Failure why) { failure = std::move(why); }
+  void on_room() { has_room = true; }
+
+  bool on_frame(detail::FrameHead head, detail::ConstBytes body) {
+    if (!takes_frames) return false;
+    EXPECT(head.word == frames_received++ && head.control == body.size() && matches(body, head.word));
+    return true;
+  }
+
+  detail::Landing claim(detail::ChunkPlace place, std::size_t length) {
+    if (claims.size() >= most_claims) return {};
+    EXPECT(place.transfer == chunks_received + claims.size() && place.offset == 3 * place.transfer);
+    auto& [bytes, memory] = claims.emplace_back(Bytes(length), detail::Segments{});
+    // Two pieces, as a list has.
+    memory.append({bytes.data(), length / 3, nullptr});
+    memory.append({bytes.data() + length / 3, length - length / 3, nullptr});
+    return {memory, 0};
+  }
+
+  // The memory goes at once in these two, so that a sanitizer sees any later touch.
+  void on_placed() {
+    EXPECT(matches(claims.front().first, chunks_received++));
+    claims.pop_front();
+  }
+
+  void on_released() {
+    has_room |= sources.size() == most_posted;
+    sources.pop_front();
+  }
+
+  // Posts as much as is taken, of what is left to send.
+  void post() {
+    if (!std::exchange(has_room, false)) return;
+    for (; !frames.empty(); frames.pop_front(), ++frames_sent) {
+      if (!connection.post({frames.front(), frames_sent}, pattern(frames.front(), frames_sent))) break;
+    }
+    for (; !chunks.empty() && sources.size() < most_posted; chunks.pop_front(), ++chunks_sent) {
+      Bytes& source = sources.emplace_back(pattern(chunks.front(), chunks_sent));
+      if (connection.post({chunks_sent, 3 * chunks_sent}, {source.data(), source.size(), nullptr}) != 0)
+        continue;
+      sources.pop_back();
+      break;
+    }
+  }
+
+  void poll() {
+    for (; !inbox.empty(); inbox.pop_front()) connection.on_packet(fabric.now, inbox.front());
+    connection.deliver();
+    post();
+    connection.transmit(fabric.now, *this);
+  }
+
+  [[nodiscard]] Instant next_poll() const {
+    return std::max(away_until, !inbox.empty() || has_room ? fabric.now : connection.deadline());
+  }
+
+  [[nodiscard]] bool has_all_of(const End& sender) const {
+    return sender.frames.empty() && sender.chunks.empty() && sender.sources.empty() &&
+           frames_received == sender.frames_sent;
+  }
+
+  Fabric& fabric;
+  std::size_t host;
+  std::size_t peer;
+  packet::Connection<End, Control> connection;
+  std::deque<Bytes> inbox;
+  Instant away_until;
+  detail::Failure failure;
+
+  std::deque<std::size_t> frames;  // the sizes that are yet to be posted
+  std::deque<std::size_t> chunks;
+  std::deque<Bytes> sources;
+  std::uint64_t frames_sent = 0;
+  std::uint64_t chunks_sent = 0;
+  std::size_t most_posted = 2 * packet::max_chunks;
+  bool has_room = true;
+
+  bool takes_frames = true;
+  std::size_t most_claims = packet::max_chunks;
+  std::deque<std::pair<Bytes, detail::Segments>> claims;
+  std::uint64_t frames_received = 0;
+  std::uint64_t chunks_received = 0;
+};
+
+// Each flow has a near end on a host of its own, and a far end on host 0.
+template <class Control>
+struct Flows {
+  explicit Flows(const Conditions& conditions, std::size_t count = 1, std::uint64_t seed = 1)
+      : fabric{conditions, seed} {
+    for (std::size_t flow = 0; flow < count; ++flow) {
+      ends.push_back(std::make_unique<End<Control>>(fabric, flow + 1, 0, 2 * flow, 2 * flow + 1));
+      ends.push_back(std::make_unique<End<Control>>(fabric, 0, flow + 1, 2 * flow + 1, 2 * flow));
+    }
+  }
+
+  End<Control>& near(std::size_t flow = 0) { return *ends.at(2 * flow); }
+  End<Control>& far(std::size_t flow = 0) { return *ends.at(2 * flow + 1); }
+
+  // Ends are polled only when they ask to be, so a missing deadline shows as a stall. True if `done` came in
+  // time.
+  bool run(Duration limit, const std::function<bool()>& done = [] { return false; }) {
+    const Instant end = fabric.now + limit;
+    for (const auto& each : ends) each->has_room = true;
+    while (!done()) {
+      Instant next = fabric.next_event();
+      for (const auto& each : ends) next = std::min(next, each->next_poll());
+      fabric.now = std::clamp(next, fabric.now, end);
+      if (fabric.now == end) return false;
+      fabric.run([&](std::size_t /*host*/, detail::ConstBytes bytes) {
+        ends.at(detail::load<packet::Head>(bytes.data()).connection)
+            ->inbox.emplace_back(bytes.begin(), bytes.end());
+      });
+      for (const auto& each : ends) {
+        if (each->next_poll() <= fabric.now) each->poll();
+      }
+    }
+    return true;
+  }
+
+  bool run_until_delivered(Duration limit = 60s) {
+    return run(limit, [&] { return far().has_all_of(near()) && near().has_all_of(far()); });
+  }
+
+  // Each flow's goodput over `time`, as a share of the link.
+  std::vector<double> measure(Duration time) {
+    const auto placed = [&](std::size_t flow) {
+      return static_cast<double>(far(flow).connection.inbound().bytes_placed());
+    };
+    std::vector<double> shares(ends.size() / 2);
+    for (std::size_t flow = 0; flow < shares.size(); ++flow) shares[flow] = -placed(flow);
+    run(time);
+    for (std::size_t flow = 0; flow < shares.size(); ++flow)
+      shares[flow] = (shares[flow] + placed(flow)) * 8 /
+                     (fabric.conditions.gigabits * static_cast<double>(time.count()));
+    return shares;
+  }
+
+  Fabric fabric;
+  std::vector<std::unique_ptr<End<Control>>> ends;
+};
+
+}  // namespace test::packets
