@@ -123,7 +123,7 @@ std::vector<Figure> rates(const Tally& tally, std::size_t size, Case which) {
 }
 
 /// The row's figures leave out the warm-up. Its counts of messages and bytes do not.
-Row lead_size(const Links& links, const Order& order, std::size_t size) {
+Row lead_bytes(const Links& links, const Order& order, std::size_t size) {
   Link& link = *links.front();
   link.send(std::uint64_t{size});
   std::deque<Source> sources;
@@ -214,7 +214,7 @@ void lead(Link& link, const Opener& open, const Settings& settings) {
   const Links links = open_links(link, second, open, order.which);
   if (order.which == Case::weights) link.channel().set_flow({.weight = heavy_weight});
   Report report{settings};
-  for (const std::size_t size : settings.sizes) report.add(lead_size(links, order, size));
+  for (const std::size_t size : settings.sizes) report.add(lead_bytes(links, order, size));
   report.finish();
   link.signal();
 }

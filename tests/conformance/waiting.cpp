@@ -15,7 +15,7 @@ void sleep_until_ended(hr::AnyNode& node, hr::Request& request) {
   }
 }
 
-void drain(hr::AnyNode& node) {
+void poll_until_quiet(hr::AnyNode& node) {
   repeat_until([&] { return !node.poll(a_moment()); });
 }
 
@@ -123,7 +123,7 @@ TEST_CASE("wake ends the next blocking call, and only that one") {
 TEST_CASE("an armed descriptor stays quiet until there is something to do") {
   Link link{backend()};
   link.settle();
-  drain(link.rx_node);
+  poll_until_quiet(link.rx_node);
   REQUIRE(link.rx_node.arm());
   CHECK_FALSE(readable(link.rx_node.fd(), a_moment()));
 

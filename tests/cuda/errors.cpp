@@ -9,7 +9,7 @@ namespace {
 
 bool driver_hidden = false;
 
-Thrown refusal_of(hr::AnyNode& node, hr::Memory memory, std::size_t size = small) {
+Thrown allocation_error(hr::AnyNode& node, hr::Memory memory, std::size_t size = small) {
   return thrown_by([&] { return node.allocate(size, memory); });
 }
 
@@ -17,7 +17,7 @@ TEST_CASE("with no driver, CUDA memory is refused by name, and all else works") 
   check_in_child([] {
     driver_hidden = true;
     Link link{tcp_backend()};
-    const Thrown error = refusal_of(link.tx_node, gpu);
+    const Thrown error = allocation_error(link.tx_node, gpu);
     EXPECT_CODE(error.code, hr::Errc::no_gpu);
     EXPECT_WORDS(error.text, "libcuda.so.1");
     Bytes bytes(small);
@@ -34,7 +34,7 @@ TEST_CASE("with no device, CUDA memory is refused each time") {
     checked(::setenv("CUDA_VISIBLE_DEVICES", "", 1), "setenv");
     hr::AnyNode node = tcp_backend().node();
     for (int attempt = 0; attempt < 2; ++attempt) {
-      const Thrown error = refusal_of(node, gpu);
+      const Thrown error = allocation_error(node, gpu);
       EXPECT_CODE(error.code, hr::Errc::no_gpu);
       EXPECT_WORDS(error.text, "device");
     }
@@ -45,7 +45,7 @@ TEST_CASE("a device that does not exist is named, and the others still serve") {
   check_with_driver([] {
     hr::AnyNode node = tcp_backend().node();
     for (const int device : {-1, 99}) {
-      const Thrown error = refusal_of(node, hr::Memory::cuda(device));
+      const Thrown error = allocation_error(node, hr::Memory::cuda(device));
       EXPECT_CODE(error.code, hr::Errc::no_gpu);
       EXPECT_WORDS(error.text, std::to_string(device));
     }
@@ -56,7 +56,7 @@ TEST_CASE("a device that does not exist is named, and the others still serve") {
 TEST_CASE("more memory than the device has is refused, and harms nothing") {
   check_with_driver([] {
     hr::AnyNode node = tcp_backend().node();
-    const Thrown error = refusal_of(node, gpu, 64 * mib * mib);
+    const Thrown error = allocation_error(node, gpu, 64 * mib * mib);
     EXPECT(error.code == std::errc::not_enough_memory);
     EXPECT_WORDS(error.text, "CUDA");
     EXPECT(all_zero(node.allocate(small, gpu)));
@@ -71,7 +71,7 @@ TEST_CASE("a forked child is refused CUDA, and leaves its parent's memory alone"
     pass(link, source, pinned, 1);
     Child{[&](const Line&) {
       hr::AnyNode own = tcp_backend().node();
-      const Thrown error = refusal_of(own, gpu);
+      const Thrown error = allocation_error(own, gpu);
       EXPECT_CODE(error.code, hr::Errc::no_gpu);
       EXPECT_WORDS(error.text, "fork");
       EXPECT(own.allocate(small, hr::Memory::pinned).size() == small);
@@ -121,7 +121,7 @@ TEST_CASE("a broken context fails the channel that uses it, and no other", "[sta
     const std::error_code at_peer = link.finish(other).error;
     EXPECT(at_peer || !sending);
     EXPECT(link.carries(large));
-    EXPECT_CODE(refusal_of(link.tx_node, gpu).code, hr::Errc::gpu_failure);
+    EXPECT_CODE(allocation_error(link.tx_node, gpu).code, hr::Errc::gpu_failure);
   });
 }
 

@@ -48,7 +48,7 @@ TEST_CASE("an exported tensor keeps its batch's memory, past the loader too") {
   dropped.reset();
   sleep_until([&] { return loader.stats().memory_used == lendable; });
   destroy(loader);
-  CHECK(matches({static_cast<const std::byte*>(kept->dl_tensor.data), lendable - 64}, seed_of({})));
+  CHECK(matches(std::span{static_cast<const std::byte*>(kept->dl_tensor.data), lendable - 64}, seed_of({})));
 }
 
 TEST_CASE("a lent batch is exported only to a caller who will not write to it") {

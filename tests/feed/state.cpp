@@ -16,7 +16,7 @@ Indices rest_from(const Crew& crew, const std::string& state, feed::LoaderOption
   return drain(loader.epoch(loader.current_epoch()));
 }
 
-Thrown refusal_of(const std::string& state, feed::LoaderOptions options = {}) {
+Thrown restore_error(const std::string& state, feed::LoaderOptions options = {}) {
   return error_of([&] { make_loader(on_tcp(), {}, std::move(options)).restore(state); });
 }
 
@@ -96,8 +96,8 @@ TEST_CASE("a first_ready state remembers the batches that came early") {
   const Indices after = rest_from(crew, loader.state(), {.world_size = 2});
   CHECK(contains(loader.state(), " next=2 own=1 ahead=3-19 "));
   CHECK(sorted(joined(before, after)) == range(0, 40, 2));
-  CHECK(refusal_of(loader.state(), {.rank = 1, .world_size = 2}).code == hr::Errc::bad_state);
-  CHECK(refusal_of(loader.state()).code == hr::Errc::bad_state);
+  CHECK(restore_error(loader.state(), {.rank = 1, .world_size = 2}).code == hr::Errc::bad_state);
+  CHECK(restore_error(loader.state()).code == hr::Errc::bad_state);
 }
 
 TEST_CASE("one rank's state serves other ranks, and world sizes that divide what was consumed") {
@@ -106,7 +106,7 @@ TEST_CASE("one rank's state serves other ranks, and world sizes that divide what
   CHECK(rest_from(crew, state, {.rank = 1, .world_size = 2}) == range(7, 24, 2));
   CHECK(rest_from(crew, state, {.rank = 2, .world_size = 3}) == range(8, 24, 3));
   CHECK(rest_from(crew, state) == range(6, 24));
-  const Thrown error = refusal_of(state, {.world_size = 4});
+  const Thrown error = restore_error(state, {.world_size = 4});
   CHECK(error.code == hr::Errc::bad_state);
   CHECK(contains(error.text, "world_size 2"));
   CHECK(rest_from(crew, state_after(crew, 12, {.world_size = 2}), {.world_size = 5}).empty());
@@ -115,9 +115,9 @@ TEST_CASE("one rank's state serves other ranks, and world sizes that divide what
 TEST_CASE("a state of another seed, padding or dataset is refused") {
   const Crew crew{on_tcp(), serving(10)};
   const std::string state = state_after(crew, 3);
-  CHECK(contains(refusal_of(state, {.seed = 1}).text, "seed 0"));
-  CHECK(refusal_of(state, {.pad = true}).code == hr::Errc::bad_state);
-  CHECK(refusal_of(state, {.dataset = "letters"}).code == hr::Errc::dataset_mismatch);
+  CHECK(contains(restore_error(state, {.seed = 1}).text, "seed 0"));
+  CHECK(restore_error(state, {.pad = true}).code == hr::Errc::bad_state);
+  CHECK(restore_error(state, {.dataset = "letters"}).code == hr::Errc::dataset_mismatch);
 
   const Crew grown{on_tcp(), serving(11)};
   feed::AnyLoader settled = make_loader(on_tcp(), {grown.address()});
@@ -166,7 +166,7 @@ TEST_CASE("a damaged state is refused, and changes nothing") {
   CHECK(refused(wire::SavedState{{1, 20}, {7, 1, 2, false}, {0, 4, {10}, true}}.encode()));
   CHECK(refused(version_1.substr(0, version_1.find("6-7")) + "6-18446744073709551615"));
   CHECK(loader.state() == before);
-  CHECK(contains(refusal_of("headrace-loader/2 anything").text, "upgrade"));
+  CHECK(contains(restore_error("headrace-loader/2 anything").text, "upgrade"));
 }
 
 TEST_CASE("ranks that may be out of step share a state only between epochs") {
@@ -179,8 +179,8 @@ TEST_CASE("ranks that may be out of step share a state only between epochs") {
                         .on_error = skips ? feed::OnError::skip : feed::OnError::raise});
   };
   const std::string within = state_at(2);
-  CHECK(contains(refusal_of(within, {.rank = 1, .world_size = 2}).text, "each rank needs its own"));
-  CHECK(refusal_of(within).code == hr::Errc::bad_state);
+  CHECK(contains(restore_error(within, {.rank = 1, .world_size = 2}).text, "each rank needs its own"));
+  CHECK(restore_error(within).code == hr::Errc::bad_state);
   CHECK(rest_from(crew, within, {.world_size = 2}).size() == 2);
   CHECK(rest_from(crew, state_at(0), {.rank = 1, .world_size = 2}) == range(1, 8, 2));
   CHECK(rest_from(crew, state_at(4), {.rank = 1, .world_size = 2}).empty());

@@ -12,7 +12,7 @@
 namespace test {
 namespace {
 
-Backend any_backend() {
+Backend either_backend() {
   const std::string name = GENERATE("tcp", "tcp on epoll", "shm");
   UNSCOPED_INFO(name);
   Backend chosen = name == "shm" ? Backend::of<ShmNode>() : Backend::of<TcpNode>();
@@ -105,7 +105,7 @@ TEST_CASE("a pool and its last leases may go at the same time") {
 }
 
 TEST_CASE("buffers that carried messages die on other threads while the node runs") {
-  Link link{any_backend()};
+  Link link{either_backend()};
   hr::Pool pool{link.rx_node.allocate(32 * large)};
   Consumers consumers;
   for (std::uint64_t seed = 0; seed < 200; ++seed) {
@@ -122,7 +122,7 @@ TEST_CASE("buffers that carried messages die on other threads while the node run
 }
 
 TEST_CASE("a buffer may die on another thread while a request uses it") {
-  Link link{any_backend()};
+  Link link{either_backend()};
   Bytes destination(128 * kib);
   for (std::uint64_t seed = 0; seed < 100; ++seed) {
     hr::Buffer source = filled(link.tx_node, destination.size(), seed);
@@ -136,7 +136,7 @@ TEST_CASE("a buffer may die on another thread while a request uses it") {
 
 TEST_CASE("no wake is lost, whether the node spins, sleeps or is between the two") {
   const bool own_loop = GENERATE(false, true);
-  Backend chosen = any_backend();
+  Backend chosen = either_backend();
   chosen.options.spin = 50us;
   Link link{chosen};
   Bytes idle(small);
@@ -167,7 +167,7 @@ TEST_CASE("no wake is lost, whether the node spins, sleeps or is between the two
 }
 
 TEST_CASE("a node on each of several threads") {
-  Hub hub{any_backend()};
+  Hub hub{either_backend()};
   const std::string address = hub.listener.address();
   constexpr int rounds = 10;
   std::array<std::future<void>, 3> clients;
@@ -190,7 +190,7 @@ TEST_CASE("a node on each of several threads") {
 }
 
 TEST_CASE("a node may pass from thread to thread, with requests pending") {
-  const Backend chosen = any_backend();
+  const Backend chosen = either_backend();
   std::optional<Link> link;
   on_thread([&] { link.emplace(chosen); }).get();
   const Bytes source = pattern(8 * large, 1);

@@ -1,6 +1,7 @@
 #include "sim/harness/traffic.hpp"
 
 #include <cstring>
+#include <list>
 
 namespace test::sim {
 namespace {
@@ -19,7 +20,10 @@ Traffic::Traffic(World& world, Pair& pair, Random& random, Duration length, bool
     : world_{world}, pair_{pair}, random_{random}, doomed_{doomed} {
   for (const std::size_t side : {dialler, acceptor}) plan(side, length);
   for (End& end : ends_) {
-    std::ranges::stable_sort(end.calls, {}, &Call::due);
+    // A list, since Clang 19 finds a deprecated call in GCC 12's `stable_sort`.
+    std::list<Call> in_order{end.calls.begin(), end.calls.end()};
+    in_order.sort([](const Call& left, const Call& right) { return left.due < right.due; });
+    end.calls.assign(in_order.begin(), in_order.end());
     // Only a message that came twice could match this.
     end.calls.push_back({Kind::spare_recv, end.calls.empty() ? world.now() : end.calls.back().due});
   }
