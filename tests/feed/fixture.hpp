@@ -202,7 +202,7 @@ inline feed::Batch carry(const Setting& setting, const std::function<void(feed::
 }
 
 // What a call threw. One type for all calls compiles faster.
-inline Thrown error_of(const std::function<void()>& call) { return thrown_by(call); }
+inline Thrown error_of(const std::function<void()>& call) { return thrown_by(std::cref(call)); }
 
 inline Thrown next_error(feed::Epoch& epoch) {
   return error_of([&] { next_of(epoch); });

@@ -91,7 +91,7 @@ class AnyWorker {
     std::thread thread;
   };
 
-  static const WorkerOptions& checked(const WorkerOptions& options) {
+  static WorkerOptions checked(WorkerOptions options) {
     const auto require = [](bool holds, const char* rule) {
       if (!holds) throw Error{Errc::bad_option, std::string{"WorkerOptions::"} + rule};
     };

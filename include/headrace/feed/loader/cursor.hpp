@@ -85,7 +85,7 @@ struct SavedState {
     for (auto at = cursor.ahead.begin(); at != cursor.ahead.end();) {
       const std::uint64_t first = *at;
       std::uint64_t last = first;
-      while (++at != cursor.ahead.end() && *at == last + 1) ++last;
+      for (++at; at != cursor.ahead.end() && *at == last + 1; ++at) ++last;
       append_item(steps, std::to_string(first) + (last != first ? "-" + std::to_string(last) : ""), ",");
     }
     put("ahead", steps);

@@ -8,6 +8,7 @@
 #include <iterator>
 #include <map>
 #include <memory>
+#include <ranges>
 #include <string>
 #include <utility>
 #include <vector>
@@ -143,9 +144,9 @@ class Puller {
 
   /// Frees the latest batch that waits for an earlier one, to be asked for again. False if there is none.
   bool evict() {
-    for (auto at = window_.wants().rbegin(); at != window_.wants().rend(); ++at) {
-      if (!at->second.parcel || at->second.parcel->bytes.empty()) continue;
-      release(std::move(at->second.parcel));
+    for (auto& [step, want] : std::views::reverse(window_.wants())) {
+      if (!want.parcel || want.parcel->bytes.empty()) continue;
+      release(std::move(want.parcel));
       return true;
     }
     return false;

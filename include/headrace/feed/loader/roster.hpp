@@ -140,16 +140,17 @@ class Roster {
         return message.kind == Say::status ? on_status(from, message, tail)
                                            : from.ready() && hear(from, message, tail);
       });
-      if (std::string why = supplier.line->fault();
-          !why.empty() || !(why = check_silence(supplier, now)).empty())
-        hang_up(supplier, why);
+      std::string why = supplier.line->fault();
+      if (why.empty()) why = check_silence(supplier, now);
+      if (!why.empty()) hang_up(supplier, why);
     }
     if (dataset_.batches == 0) choose_dataset(now);
     for (auto& [address, supplier] : suppliers_) {
       if (supplier.dataset.batches == 0) continue;
       std::string why = objection(supplier);
       supplier.misfit = !why.empty();
-      if (supplier.misfit || !(why = find_twin(supplier)).empty()) {
+      if (!supplier.misfit) why = find_twin(supplier);
+      if (!why.empty()) {
         hang_up(supplier, why, WorkerState::refused);
       } else if (!supplier.ready() && dataset_.batches != 0) {
         admit(supplier);
