@@ -159,6 +159,8 @@ TEST_CASE("the rank comes from the innermost launcher") {
   CHECK(rank_with({"SLURM_PROCID=5", "SLURM_NTASKS=6"}) == "5/6");
   CHECK(rank_with({"SLURM_PROCID=1", "SLURM_NTASKS=6", "SLURM_STEP_NUM_TASKS=2"}) == "1/2");
   CHECK(rank_with({"SLURM_PROCID=0"}) == "0/1");
+  CHECK(rank_with({"SLURM_PROCID=0", "SLURM_NTASKS=8", "SLURM_JOB_ID=7"}) == "0/1");
+  CHECK(rank_with({"SLURM_PROCID=0", "SLURM_NTASKS=8", "SLURM_JOB_ID=7", "SLURM_STEP_ID=0"}) == "0/8");
   CHECK(rank_with({"SLURM_PROCID=1", "SLURM_NTASKS=2", "RANK=9", "WORLD_SIZE=16"}) == "9/16");
   CHECK(rank_with({"SLURM_PROCID=0", "SLURM_NTASKS=2", "PMI_RANK=3", "PMI_SIZE=4"}) == "3/4");
 }

@@ -36,11 +36,14 @@ inline Rank rank_from_environment() {
                                        " and " + size_name + " is " + detail::in_quotes(read(size_name)) +
                                        "; they must be numbers, the first below the second"};
   };
+  // A batch script is told of all its job's tasks, though it runs alone.
+  const bool outside_srun = !read("SLURM_JOB_ID").empty() && read("SLURM_STEP_ID").empty();
   for (const auto& [rank_name, size_name] : launchers) {
     const std::string_view rank_text = read(rank_name);
     const std::string_view size_text = read(size_name);
     // Slurm has two names for the size, and leaves both out of a job that asked for no tasks.
-    if (rank_text.empty() || (size_text.empty() && std::string_view{rank_name} == "SLURM_PROCID")) continue;
+    const bool slurm = std::string_view{rank_name} == "SLURM_PROCID";
+    if (rank_text.empty() || (slurm && (size_text.empty() || outside_srun))) continue;
     const auto rank = detail::parse_number<std::uint32_t>(rank_text);
     const auto size = detail::parse_number<std::uint32_t>(size_text);
     if (rank && size && *rank < *size) return {*rank, *size};

@@ -208,7 +208,7 @@ class Engine {
     for (const Active& active : drivers_)
       worked |= active.timed ? timed([&] { return active.driver->poll(); }) : active.driver->poll();
     if (unflushed_) worked |= flush();
-    effort_ += worked ? 8 : 1;
+    effort_ += worked ? 8 : idle_effort_;
     // Preferably in a round that keeps nobody waiting.
     if (effort_ >= (worked ? 2 : 1) * effort_per_tick) [[unlikely]] {
       tick();
@@ -290,6 +290,8 @@ class Engine {
   bool unflushed_ = false;
   bool woke_to_work_ = false;
   unsigned effort_ = 0;
+  /// An idle round may hold a system call, so a short spin ends on time only if the clock is read often.
+  const unsigned idle_effort_ = options.spin < dispatch_interval ? effort_per_tick / 4 : 1;
   int spin_shift_ = 0;
   unsigned sleeps_ = 0;
   std::uint64_t rounds_ = 0;
