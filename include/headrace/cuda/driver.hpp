@@ -148,7 +148,11 @@ class Driver {
   }
 
   using Find = CUresult (*)(const char*, void**, int, cuuint64_t);
+#if CUDA_VERSION >= 12000
+  using FindV2 = PFN_cuGetProcAddress_v12000;
+#else
   using FindV2 = CUresult (*)(const char*, void**, int, cuuint64_t, void*);
+#endif
 
   Find find_;
   FindV2 find_v2_;
