@@ -60,9 +60,11 @@
 
 namespace stand_in {
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a declarator
 #define STAND_IN_DECLARE(name, base, suffix, version, next) \
   [[gnu::visibility("default")]] std::remove_pointer_t<PFN_##base##_v##version> name asm(#base suffix);
 STAND_IN_CALLS(STAND_IN_DECLARE)
 #undef STAND_IN_DECLARE
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace stand_in

@@ -81,6 +81,7 @@ stand_in::Control& control() {
   return *loaded_control;
 }
 
+// NOLINTBEGIN(bugprone-exception-escape): the constructors have shown that the driver is there
 InContext::InContext(int device) {
   static const auto push = DRIVER(cuCtxPushCurrent);
   EXPECT_CU(push(primary_context(device)));
@@ -117,6 +118,8 @@ Stream::~Stream() {
   const InContext context{0};
   DRIVER(cuStreamDestroy)(stream_);
 }
+
+// NOLINTEND(bugprone-exception-escape)
 
 void Stream::copy(void* to, const void* from, std::size_t size) const {
   const InContext context{0};
