@@ -46,9 +46,8 @@ using Units = std::map<std::string_view, double>;
 /// A number times the worth of the unit after it. NaN, which is in no range, for any other text.
 double quantity_of(std::string_view text, const Units& units) {
   double number = 0;
-  const char* const end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, number);
-  const auto unit = units.find({rest, end});
+  const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  const auto unit = units.find({rest, text.data() + text.size()});
   if (error != std::errc{} || unit == units.end()) return std::numeric_limits<double>::quiet_NaN();
   return number * unit->second;
 }

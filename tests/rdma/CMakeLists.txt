@@ -1,9 +1,9 @@
 set(HEADRACE_RDMA_TESTS all CACHE STRING "Which RDMA tests to run, since the guest is slow: all, short or none")
 
-# Further arguments are suites of `run`. They share one boot of the guest, which needs every core.
+# Further arguments are suites of `run`. They share one boot of the guest.
 function(headrace_add_rdma_test name)
   add_test(NAME rdma.${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run ${PROJECT_BINARY_DIR} ${ARGN})
-  set_tests_properties(rdma.${name} PROPERTIES LABELS rdma TIMEOUT 900 SKIP_RETURN_CODE 77 RUN_SERIAL ON)
+  set_tests_properties(rdma.${name} PROPERTIES LABELS rdma TIMEOUT 900 SKIP_RETURN_CODE 77 RESOURCE_LOCK guest COST 100)
 endfunction()
 
 if(NOT headrace_rdma_FOUND)

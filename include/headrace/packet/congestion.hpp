@@ -35,7 +35,7 @@ concept Controller =
     };
 
 inline constexpr double first_window = 16;
-inline constexpr double largest_window = window_packets / 2;
+inline constexpr double largest_window = window_packets / 2.0;
 
 inline double seconds(Duration time) noexcept { return std::chrono::duration<double>{time}.count(); }
 

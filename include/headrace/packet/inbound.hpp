@@ -163,7 +163,8 @@ class Inbound {
       const Mark& mark = marks_[acked_ % window_packets];
       if (mark.run.length == 0) continue;
       if (mark.chunk != static_cast<std::uint32_t>(placed_) || mark.run.start != filled_) return false;
-      if ((filled_ += mark.run.length) != claimed_.front().length) continue;
+      filled_ += mark.run.length;
+      if (filled_ != claimed_.front().length) continue;
       claimed_.pop();
       ++placed_;
       filled_ = 0;

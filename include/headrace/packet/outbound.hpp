@@ -72,10 +72,12 @@ class Outbound {
     if (content.kind == Kind::stream) {
       cut_ += content.length;
       ++stream_packets_;
-    } else if ((cutting_at_ += content.length) == chunk(cutting_).source.size) {
-      ++cutting_;
-      cutting_at_ = 0;
+      return;
     }
+    cutting_at_ += content.length;
+    if (cutting_at_ != chunk(cutting_).source.size) return;
+    ++cutting_;
+    cutting_at_ = 0;
   }
 
   template <Port P>
