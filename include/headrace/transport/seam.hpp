@@ -137,7 +137,8 @@ concept Sink = requires(S sink, FrameHead head, ConstBytes body, ChunkPlace plac
 
 /// One connection. Its destructor closes and drains it: afterwards nothing writes a claimed destination,
 /// and nothing read from a posted source is delivered. It never sees device memory, unless it has a
-/// `Reach reach(const Piece&, bool as_source)` that gives a route for that piece.
+/// `Reach reach(const Piece&, bool as_source)` that gives a route for that piece. If it has
+/// `size_t extend(const Piece&)`, that may add a prefix of the next piece to the chunk just posted.
 template <class R>
 concept Rail = requires(R rail, FrameHead head, ConstBytes body, ChunkPlace place, Piece source) {
   // False is back-pressure.

@@ -18,6 +18,7 @@ class AnyRail {
   virtual ~AnyRail() = default;
   virtual bool post(FrameHead head, ConstBytes body) = 0;
   virtual std::size_t post(ChunkPlace place, Piece source) = 0;
+  virtual std::size_t extend(const Piece& source) = 0;
   virtual Reach reach(const Piece& on_device, bool as_source) = 0;
   virtual bool show(Region& region) = 0;
   virtual BlockRef view(std::uint64_t region) = 0;
@@ -46,6 +47,11 @@ class RailOf final : public AnyRail {
   [[gnu::flatten]] bool post(FrameHead head, ConstBytes body) override { return rail_->post(head, body); }
   std::size_t post(ChunkPlace place, Piece source) override { return rail_->post(place, source); }
   [[nodiscard]] RailReport report() const override { return rail_->report(); }
+
+  std::size_t extend([[maybe_unused]] const Piece& source) override {
+    if constexpr (requires { rail_->extend(source); }) return rail_->extend(source);
+    return 0;
+  }
 
   Reach reach([[maybe_unused]] const Piece& on_device, [[maybe_unused]] bool as_source) override {
     if constexpr (requires { rail_->reach(on_device, as_source); }) {

@@ -82,9 +82,13 @@ class Lane {
   /// Takes a prefix of the range as a chunk, and gives its length. Zero is back-pressure.
   std::size_t post(Op& op, std::uint64_t offset, std::uint64_t limit) {
     const Piece source = op.memory.at(offset, limit);
-    const std::size_t length = source.device() != nullptr
-                                   ? post_from_device({&op, offset, source.size}, source)
-                                   : hand_over(op, offset, source);
+    std::size_t length = source.device() != nullptr ? post_from_device({&op, offset, source.size}, source)
+                                                    : hand_over(op, offset, source);
+    for (std::size_t added = length; added != 0 && length < limit && !op.memory.on_device();
+         length += added) {
+      added = rail->extend(op.memory.at(offset + length, limit - length));
+      posted.back().length += added;
+    }
     run.chunk_bytes_posted += length;
     return length;
   }

@@ -85,6 +85,11 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
     return source.size;
   }
 
+  /// A list's pieces share a chunk, which the receiver can then take in one read.
+  std::size_t extend(const Piece& source) {
+    return outbox_.extend(source, in_place_ && source.size >= least_in_place);
+  }
+
   [[nodiscard]] RailReport report() const {
     RailReport report{driver_.mode(), copied_ + inbox_.payload() + inbox_.staged(), inbox_.staged(), {}};
     if (in_place_) report.detail += used_fixed_ ? ", SEND_ZC from registered buffers" : ", SEND_ZC";
