@@ -1,4 +1,5 @@
 """The tools on RDMA. tests/rdma/run finds each class a machine that suits it."""
+import json
 import os
 import unittest
 
@@ -39,6 +40,10 @@ class WithDevice(ToolTest):
     def test_both_ends_need_no_address(self) -> None:
         row, = self.rows("pingpong --transport rdma --verify --size 1M")
         self.assertEqual((transports(row), row["bytes_copied"]), (["rdma"], 0))
+
+    def test_the_feed_runs_on_it(self) -> None:
+        command = "feed --json --transport rdma --scenario faults --batches 300"
+        self.assertEqual(json.loads(self.succeeds(self.start(command)))["batches"], 300)
 
 
 class WithoutDevice(ToolTest):

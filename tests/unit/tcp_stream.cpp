@@ -70,6 +70,10 @@ TEST_CASE("frames and chunks survive short writes and short reads at any byte") 
       outbox.add(ChunkPlace{1, posted}, Piece{&source[posted], size, nullptr});
       outbox.add(FrameHead{size % 50, frames.emplace_back(++chunks)}, std::span{source}.first(size % 50));
       posted += size;
+      for (auto pieces = random() % 4; pieces != 0 && posted < source.size(); --pieces) {
+        const std::size_t more = std::min<std::size_t>(1 + random() % 500, source.size() - posted);
+        posted += outbox.extend(Piece{&source[posted], more, nullptr}, false);
+      }
     }
     outbox.gather(vectors, least_in_place, 4000);
     const std::size_t count = transfer(vectors, wire.data(), 1 + random() % longest_call, false);
