@@ -33,7 +33,7 @@ target_link_libraries(flows PRIVATE bench_common)
 
 find_package(benchmark QUIET)
 if(benchmark_FOUND)
-  add_executable(micro micro.cpp)
+  add_executable(micro EXCLUDE_FROM_ALL micro.cpp)
   target_link_libraries(micro PRIVATE headrace::headrace headrace_warnings benchmark::benchmark)
 endif()
 

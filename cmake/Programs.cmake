@@ -14,7 +14,8 @@ endif()
 
 find_program(HEADRACE_CCACHE ccache)
 if(HEADRACE_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${HEADRACE_CCACHE})
+  # Without this, ccache passes over every file that uses a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_SLOPPINESS=pch_defines,time_macros ${HEADRACE_CCACHE})
 endif()
 
 add_library(headrace_warnings INTERFACE)

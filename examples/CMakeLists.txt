@@ -1,3 +1,9 @@
+# Beside the tests, the examples are built to be checked; optimising them would take minutes. ./dev demo has a
+# build of its own.
+if(HEADRACE_BUILD_TESTS)
+  add_compile_options(-O0)
+endif()
+
 add_executable(hello hello.cpp)
 add_executable(stream_files stream_files/main.cpp)
 foreach(example hello stream_files)
