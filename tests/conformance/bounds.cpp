@@ -197,9 +197,9 @@ TEST_CASE("the steady state allocates nothing") {
     return allocations() - before;
   };
   CHECK(run() > 0);  // warming up allocates, which shows that the counter works
-  // A rail makes its staging at first use, and extends it whenever more chunks are in flight than ever
-  // before. With several rails either may come late; an allocation for each message would never stop.
-  const bool late_warm_up = backend().on_device() && backend().rails.size() > 1;
+  // A rail's queues and staging grow when it is first used, which with several rails may come late. An
+  // allocation for each message would never stop.
+  const bool late_warm_up = backend().rails.size() > 1;
   std::size_t allocated = run();
   for (int again = 0; late_warm_up && allocated != 0 && again < 10; ++again) allocated = run();
   CHECK(allocated == 0);

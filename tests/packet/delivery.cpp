@@ -1,4 +1,5 @@
 // The packet protocol delivers everything once, in order, whatever the network and the peer do.
+#include <cstdlib>
 #include <headrace/packet/cubic.hpp>
 #include <headrace/packet/swift.hpp>
 
@@ -45,7 +46,8 @@ void run_schedule(std::uint64_t seed) {
 }
 
 TEST_CASE("every byte arrives once through seeded loss, duplication, reordering, corruption and pauses") {
-  for (std::uint64_t seed = 0; seed < 300; ++seed) {
+  const char* const count = secure_getenv("HEADRACE_SCHEDULES");
+  for (std::uint64_t seed = 0; seed < (count != nullptr ? std::stoull(count) : 300); ++seed) {
     CAPTURE(seed);
     REQUIRE_NOTHROW(seed % 2 == 0 ? run_schedule<packet::Swift>(seed) : run_schedule<packet::Cubic>(seed));
   }

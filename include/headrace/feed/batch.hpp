@@ -12,9 +12,8 @@
 
 namespace headrace::feed {
 
-/// Named tensors in one buffer. Its memory goes back to the loader when the batch is destroyed, and with it
-/// any request or DLPack tensor made from it. It may move to any thread, and outlive its loader and its
-/// worker.
+/// Named tensors in one buffer. Its memory goes back to the loader once the batch has gone, and every request
+/// and DLPack tensor made from it. It may move to any thread, and outlive its loader and its worker.
 class Batch {
  public:
   Batch() = default;
