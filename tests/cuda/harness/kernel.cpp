@@ -13,6 +13,7 @@ Comparer::Comparer() {
   EXPECT_CU(DRIVER(cuModuleGetFunction)(&function_, module_, "count_differences"));
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has made the same calls
 Comparer::~Comparer() {
   const InContext context{0};
   DRIVER(cuModuleUnload)(module_);
