@@ -19,7 +19,9 @@ double status_mib(pid_t process, const std::string& field) {
   for (std::string line; std::getline(status, line);) {
     if (line.starts_with(field + ':')) return std::stod(line.substr(field.size() + 1)) / 1024;
   }
-  throw std::runtime_error("cannot read " + field + " in " + path);
+  // Only a process that has exited lacks these fields.
+  throw std::runtime_error("process " + std::to_string(process) + " ended early: " + path + " has no " +
+                           field);
 }
 
 double shared_read_only_mib(pid_t process) {

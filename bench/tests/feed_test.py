@@ -100,8 +100,9 @@ class Failures(FeedTest):
     def test_a_killed_trainer_fails_the_run(self) -> None:
         tool = self.start("feed --scenario fan-out --processes 2 --batches 1000000")
         self.eventually(lambda: len(children_of(tool.pid)) == 3)
-        os.kill(children_of(tool.pid)[1], signal.SIGKILL)
-        self.fails(tool, "trainer 0 ended early")
+        victim = children_of(tool.pid)[1]
+        os.kill(victim, signal.SIGKILL)
+        self.fails(tool, rf"(trainer 0|process {victim}) ended early")
 
     def test_children_go_with_the_tool(self) -> None:
         tool = self.start("feed --scenario faults --batches 1000000")
