@@ -175,15 +175,21 @@ def measure(rig: Rig, names: Sequence[str], pairs: int) -> bool:
     return all(met)
 
 
-def main() -> int:
-    arguments = parse_arguments()
+def isolate(in_namespace: bool) -> list[int]:
+    """Moves to a network namespace of its own under reno, and gives the cores that it may use."""
     cpus = sorted(os.sched_getaffinity(0))
     if len(cpus) < 2:
         raise RunFailed("the comparison needs two cores")
-    if not arguments.in_namespace:
+    if not in_namespace:
         enter_namespace()
     output(["ip", "link", "set", "lo", "up"])
     Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
+    return cpus
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    cpus = isolate(arguments.in_namespace)
     rig = Rig(arguments.programs, arguments.ucx, cpus[0], cpus[1], arguments.seconds)
     return 0 if measure(rig, arguments.cases, arguments.pairs) else 1
 

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from compare import enter_namespace, machine, positive, print_head, print_row
+from compare import isolate, machine, positive, print_head, print_row
 from peers import Figures, Rig, RunFailed, output
 
 HERE = Path(__file__).parent
@@ -177,13 +177,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    cpus = sorted(os.sched_getaffinity(0))
-    if len(cpus) < 2:
-        raise RunFailed("the comparison needs two cores")
-    if not arguments.in_namespace:
-        enter_namespace()
-    output(["ip", "link", "set", "lo", "up"])
-    Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
+    cpus = isolate(arguments.in_namespace)
     # The tool and the peers pin themselves to these two cores.
     rig = Rig(arguments.programs.absolute(), Path(), cpus[0], cpus[-1], arguments.seconds)
     return 0 if measure(Bench(rig, arguments.python, arguments.pairs), arguments.cases) else 1

@@ -43,7 +43,10 @@ class Hello(unittest.TestCase):
             self.assertIn(cause, done.stderr)
 
 
-class StreamFiles(unittest.TestCase):
+class DirectoryTest(unittest.TestCase):
+    """For an example that takes a directory."""
+    program: str
+
     def setUp(self) -> None:
         directory = tempfile.TemporaryDirectory()
         self.addCleanup(directory.cleanup)
@@ -55,17 +58,21 @@ class StreamFiles(unittest.TestCase):
         path.write_bytes(random.Random(size).randbytes(size))
         return path
 
+    def refuses(self, directory: Path, cause: str, memlock: int = 8 * MIB) -> None:
+        done = run(self.program, directory, memlock=memlock)
+        self.assertEqual(done.returncode, 1, done.stderr)
+        self.assertRegex(done.stderr, cause)
+
+
+class StreamFiles(DirectoryTest):
+    program = "stream_files"
+
     def delivers(self, files: int, size: int) -> subprocess.CompletedProcess[str]:
         done = run("stream_files", self.root)
         self.assertEqual(done.returncode, 0, done.stderr)
         self.assertEqual(re.findall(r"^(\w+): (\d+) files, ([\d.]+) MB,", done.stdout, re.MULTILINE),
                          [(transport, str(files), f"{size / 1e6:.1f}") for transport in ("tcp", "shm")])
         return done
-
-    def refuses(self, directory: Path, cause: str, memlock: int = 8 * MIB) -> None:
-        done = run("stream_files", directory, memlock=memlock)
-        self.assertEqual(done.returncode, 1, done.stderr)
-        self.assertRegex(done.stderr, cause)
 
     def test_sizes_from_empty_to_larger_than_the_pool(self) -> None:
         sizes = [0, 1, 4, PIECE - 1, PIECE, PIECE + 1, 2 * PIECE, 20 * MIB + 3, *range(5, 300_000, 2_999)]

@@ -1,28 +1,16 @@
 """Runs feed_files as an ordinary user would. PROGRAM_DIR names where it is."""
 import os
-import random
 import re
 import subprocess
-import tempfile
 import unittest
-from pathlib import Path
 
-from examples_test import MIB, run
+from examples_test import MIB, DirectoryTest, run
 
 SAMPLE = 64 << 10
 
 
-class FeedFiles(unittest.TestCase):
-    def setUp(self) -> None:
-        directory = tempfile.TemporaryDirectory()
-        self.addCleanup(directory.cleanup)
-        self.root = Path(directory.name)
-
-    def write(self, name: str, size: int) -> Path:
-        path = self.root / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(random.Random(size).randbytes(size))
-        return path
+class FeedFiles(DirectoryTest):
+    program = "feed_files"
 
     def feeds(self, sizes: list[int]) -> subprocess.CompletedProcess[str]:
         done = run("feed_files", self.root)
@@ -32,11 +20,6 @@ class FeedFiles(unittest.TestCase):
         self.assertEqual(re.findall(r"epoch (\d): ([\d.]+) MB at", done.stdout),
                          [(epoch, f"{sum(sizes) / 1e6:.1f}") for epoch in "0101"])
         return done
-
-    def refuses(self, directory: Path, cause: str, memlock: int = 8 * MIB) -> None:
-        done = run("feed_files", directory, memlock=memlock)
-        self.assertEqual(done.returncode, 1, done.stderr)
-        self.assertRegex(done.stderr, cause)
 
     def test_sizes_from_empty_to_larger_than_the_pool(self) -> None:
         sizes = [0, 1, SAMPLE - 1, SAMPLE, SAMPLE + 1, 2 * SAMPLE, 20 * MIB + 3, *range(5, 200_000, 2_999)]
