@@ -22,6 +22,19 @@ from peers import MIB, Figures, Rig, RunFailed, output
 
 TO = os.environ.get("HEADRACE_RDMA_TO", "")
 FROM = os.environ.get("HEADRACE_RDMA_FROM", TO)
+EMULATED = "headrace_guest" in Path("/proc/cmdline").read_text()
+
+
+@contextmanager
+def across_the_link(name: str) -> Iterator[None]:
+    """Within one device Soft-RoCE skips the network stack, and is faster by half. So check the path."""
+    def packets() -> int:
+        return int(Path("/sys/class/net/a0/statistics/tx_packets").read_text())
+
+    before = packets() if EMULATED else 0
+    yield
+    if EMULATED and packets() - before < 100:
+        raise RunFailed(f"{name} did not cross the guest's link")
 
 
 @contextmanager
@@ -40,7 +53,8 @@ class RdmaRig(Rig):
 
     def headrace(self, tool: str, transport: str, size: int, *flags: object) -> Figures:
         program = [self.programs / tool, "--json", "--transport", transport]
-        with serving(self.server_cpu, [*program, "--trust-network", "--listen", f"{TO}:0"]) as server:
+        listener = [*program, "--trust-network", "--listen", f"{TO}:0"]
+        with across_the_link(tool), serving(self.server_cpu, listener) as server:
             assert server.stdout
             line = server.stdout.readline()
             if not line.startswith("{"):
@@ -55,7 +69,7 @@ class RdmaRig(Rig):
         """Gives the row of results."""
         port = self.new_port()
         program = [tool, "-R", "-F", "-p", port, "-s", size, "-n", max(count, 5), *flags]
-        with serving(self.server_cpu, [*program, "--source_ip", TO]) as server:
+        with across_the_link(tool), serving(self.server_cpu, [*program, "--source_ip", TO]) as server:
             deadline = time.monotonic() + 10
             while not re.search(f"LISTEN.*:{port} ", output(["rdma", "resource", "show", "cm_id"])):
                 if server.poll() is not None or time.monotonic() > deadline:
@@ -114,9 +128,12 @@ def main() -> int:
         raise RunFailed("the comparison needs two cores, and an RDMA device's address in HEADRACE_RDMA_TO")
 
     rig = RdmaRig(arguments.programs, Path(), cpus[0], cpus[1], arguments.seconds)
-    emulated = "headrace_guest" in Path("/proc/cmdline").read_text()
+    if EMULATED:
+        # With -R, perftest's client ignores --source_ip, so the route must choose the source for it.
+        output(["ip", "route", "replace", TO, "dev", "a0", "src", FROM, "table", "10"])
+        output(["ip", "rule", "add", "pref", "12", "iif", "lo", "from", "0.0.0.0/32", "to", TO, "lookup", "10"])
     print(f"From {FROM} to {TO}; medians of {arguments.pairs} turns of about {rig.seconds} s a side."
-          + (" Soft-RoCE in an emulator: only the ratios mean anything." if emulated else ""))
+          + (" Soft-RoCE in an emulator: only the ratios mean anything." if EMULATED else ""))
     print_head("case", "headrace", "peer", "median ratio", "spread", "floor", "result")
     met = [compare(rig, name, case, arguments.pairs) for name, case in CASES.items()]
     print_splits(rig)
