@@ -70,8 +70,8 @@ struct Options {
   std::chrono::nanoseconds host_timeout = std::chrono::seconds{10};
   /// How long a cancel lets a begun transfer run before the channel aborts.
   std::chrono::nanoseconds cancel_grace = std::chrono::milliseconds{200};
-  /// How long a wait polls before it sleeps.
-  std::chrono::nanoseconds spin = std::chrono::microseconds{200};
+  /// The longest that a wait polls before it sleeps. It polls for less while that does not pay.
+  std::chrono::nanoseconds spin = std::chrono::milliseconds{1};
   /// Memory, per channel, for small messages that arrive before their receive.
   std::size_t unread_bytes = std::size_t{4} << 20;
   /// How many of a peer's sends may wait for a receive, together with its reads and writes in progress.

@@ -13,6 +13,7 @@
 #include "headrace/channel/engine/arrivals.hpp"
 #include "headrace/channel/engine/flow_board.hpp"
 #include "headrace/channel/engine/op.hpp"
+#include "headrace/channel/engine/spin.hpp"
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/id_map.hpp"
 #include "headrace/core/poller.hpp"
@@ -148,8 +149,10 @@ class Engine {
     bool slept = false;
     for (std::uint64_t seen_ticks = ticks_;;) {
       const bool worked = round();
-      if (worked && std::exchange(idle_since, {}) != Instant{} && !std::exchange(slept, false))
-        spin_shift_ = 0;
+      if (worked && idle_since != Instant{}) {
+        if (!std::exchange(slept, false)) spin_.on_caught(now_ - idle_since);
+        idle_since = {};
+      }
       if (done(worked)) return Outcome::done;
       if (wakeable && poller_->take_wake()) return Outcome::interrupted;
       if (timeout.duration() == Duration::zero()) return Outcome::timed_out;
@@ -162,10 +165,9 @@ class Engine {
       if (now_ >= deadline) return Outcome::timed_out;
       if (worked) continue;
       if (idle_since == Instant{}) idle_since = now_;
-      if ((!bulk && now_ - idle_since < spin_time()) || !arm_drivers()) continue;
+      if ((!bulk && now_ - idle_since < spin_.time()) || !arm_drivers()) continue;
       slept = true;
-      if (!bulk) spin_shift_ = std::min(spin_shift_ + 1, 5);
-      ++sleeps_;
+      if (!bulk) spin_.on_missed();
       woke_to_work_ = poller_->dispatch(deadline);
       effort_ = 2 * effort_per_tick;
     }
@@ -265,12 +267,6 @@ class Engine {
     return true;
   }
 
-  /// Spinning that keeps ending in sleep is cut short, since the peer may need this very core. Every
-  /// so often it gets its full time again.
-  [[nodiscard]] Duration spin_time() const noexcept {
-    return sleeps_ % 16 == 0 ? options.spin : Duration{options.spin.count() >> spin_shift_};
-  }
-
   bool arm_drivers() {
     bool idle = true;
     for (const Active& active : drivers_) idle &= active.driver->arm();
@@ -292,8 +288,7 @@ class Engine {
   unsigned effort_ = 0;
   /// An idle round may hold a system call, so a short spin ends on time only if the clock is read often.
   const unsigned idle_effort_ = options.spin < dispatch_interval ? effort_per_tick / 4 : 1;
-  int spin_shift_ = 0;
-  unsigned sleeps_ = 0;
+  Spin spin_{options.spin};
   std::uint64_t rounds_ = 0;
   std::uint64_t endings_ = 0;
   std::uint64_t ticks_ = 0;
