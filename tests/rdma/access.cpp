@@ -9,7 +9,7 @@
 namespace test {
 namespace {
 
-enum class Answer : std::uint8_t { allowed, refused };
+enum class Answer : std::uint8_t { allowed, refused, none };
 
 // It takes the library's completions too, so the channel is of no use afterwards.
 Answer try_key(RemoteRead remote, ibv_wr_opcode opcode, std::span<std::byte> local) {
@@ -33,6 +33,7 @@ Answer try_key(RemoteRead remote, ibv_wr_opcode opcode, std::span<std::byte> loc
   ibv_wc done{};
   repeat_until([&] { return ::ibv_poll_cq(remote.qp->send_cq, 1, &done) == 1 && done.wr_id == id; });
   if (done.status == IBV_WC_SUCCESS) return Answer::allowed;
+  if (done.status == IBV_WC_RETRY_EXC_ERR || done.status == IBV_WC_WR_FLUSH_ERR) return Answer::none;
   expect(done.status == IBV_WC_REM_ACCESS_ERR || done.status == IBV_WC_REM_INV_REQ_ERR,
          ::ibv_wc_status_str(done.status), __FILE__, __LINE__);
   return Answer::refused;
@@ -41,6 +42,7 @@ Answer try_key(RemoteRead remote, ibv_wr_opcode opcode, std::span<std::byte> loc
 Backend without_grace() {
   Backend chosen = backend();
   chosen.options.cancel_grace = 0ms;
+  chosen.options.rdma.ack_timeout = 60ms;
   return chosen;
 }
 
@@ -129,6 +131,20 @@ TEST_CASE("a key opens nothing once its transfer has ended", "[short]") {
   REQUIRE(matches(lending.destination.bytes(), 2));
   REQUIRE(link.tx.stats().state == hr::ChannelState::open);
   CHECK(try_key(remote, IBV_WR_RDMA_READ, lending.seen) == Answer::refused);
+  CHECK(all_zero(lending.seen));
+}
+
+TEST_CASE("a key opens nothing once its transfer has been cut short") {
+  const bool windows = GENERATE(true, false);
+  CAPTURE(windows);
+  Lending lending{windows};
+  Link& link = lending.link;
+  hr::Window window = link.tx.expose(lending.meant);
+  lending.requests[0] = link.rx.read(window.token(), 0, lending.destination);
+  const RemoteRead remote = lending.await_key();
+  window.revoke();
+  REQUIRE(link.tx.stats().error == hr::Errc::aborted);
+  CHECK(try_key(remote, IBV_WR_RDMA_READ, lending.seen) == Answer::none);
   CHECK(all_zero(lending.seen));
 }
 

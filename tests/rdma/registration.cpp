@@ -1,4 +1,6 @@
 // What is registered, how often, and what happens when it cannot be.
+#include <sys/resource.h>
+
 #include "rdma/harness/exchange.hpp"
 #include "rdma/harness/site.hpp"
 #include "rdma/harness/spy.hpp"
@@ -108,6 +110,38 @@ TEST_CASE("a buffer past the memlock limit is staged, and stats name the limit, 
     // Without them a sender registers only the chunks in flight, and those fit.
     EXPECT(link.tx.stats().bytes_copied == 0);
     EXPECT(!fallback_about(link.tx.stats(), "zero copy"));
+  });
+}
+
+TEST_CASE("with the memlock limit full to the last page, payload is staged until there is room") {
+  check_in_child([] {
+    limit_locked_memory(2 * mib);
+    Link link{backend()};
+    const auto pass = [&](hr::Buffer& source, hr::Buffer& destination) {
+      const std::uint64_t before = link.rx.stats().bytes_staged;
+      pass_buffer(link, source, destination, link.rx.stats().messages_received);
+      return link.rx.stats().bytes_staged - before;
+    };
+    std::vector<hr::Buffer> held;
+    do {
+      EXPECT(held.size() < 256);
+      held.push_back(link.tx_node.allocate(8 * kib));
+      held.push_back(link.rx_node.allocate(8 * kib));
+    } while (pass(held[held.size() - 2], held.back()) == 0);
+
+    held.erase(held.begin(), held.end() - 2);
+    repeat_until([&] { return pass(held[0], held[1]) == 0; });
+  });
+}
+
+TEST_CASE("without memory windows, a raw span is lent in pieces that fit the memlock limit") {
+  check_in_child([] {
+    limit_locked_memory(8 * mib);
+    const Spy spy{{.memory_windows = false}};
+    Link link{backend()};
+    const rlimit tight{.rlim_cur = status_bytes("VmPin") + 24 * kib, .rlim_max = 8 * mib};
+    checked(::setrlimit(RLIMIT_MEMLOCK, &tight), "setrlimit");
+    EXPECT(link.carries(256 * kib));
   });
 }
 

@@ -158,6 +158,10 @@ class Link {
     // The peer may have withdrawn the message that a receive had matched.
     if (harmless()) receiver_.end_waiting(*cancelled, Errc::cancelled);
     if (done()) return;
+    // The rails have had their time.
+    for (const auto& lane : bundle_.lanes()) {
+      if (lane->rail) lane->rail->abandon();
+    }
     finish({Errc::aborted, why});
     if (cancelled != nullptr && cancelled->error) cancelled->error = Errc::cancelled;
   }

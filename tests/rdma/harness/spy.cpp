@@ -56,7 +56,10 @@ void watch_gpu_use(const ibv_send_wr& request) {
 
 int spy_on_post_send(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** refused) {
   Slots& slots = send_queues.at({qp->context, qp->qp_num});
+  ++active_spy->doorbells;
   for (const ibv_send_wr* request = first; request != nullptr; request = request->next) {
+    ++active_spy->requests;
+    if ((request->send_flags & IBV_SEND_SIGNALED) != 0) ++active_spy->signalled;
     slots.taken.push_back(request->wr_id);
     if (slots.taken.size() > slots.capacity || !within_limits(*request, active_spy->limits)) {
       ++active_spy->excesses;
@@ -168,6 +171,7 @@ ibv_mr* __wrap_ibv_reg_mr_iova2(ibv_pd* pd, void* start, std::size_t size, std::
   if (active_spy != nullptr) {
     const std::span memory{static_cast<const std::byte*>(start), size};
     active_spy->registered.push_back(memory);
+    if ((access & IBV_ACCESS_RELAXED_ORDERING) == 0) ++active_spy->strictly_ordered;
     if ((access & IBV_ACCESS_REMOTE_READ) != 0) active_spy->opened_to_peers.push_back(memory);
   }
   std::byte* const alias = device_alias(reinterpret_cast<std::uintptr_t>(start), size);

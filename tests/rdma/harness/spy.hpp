@@ -49,6 +49,10 @@ struct Spy {
   std::vector<std::span<const std::byte>> registered;
   std::vector<std::span<const std::byte>> opened_to_peers;  // by a memory window or by a registration
   std::optional<RemoteRead> last_read;
+  std::size_t doorbells = 0;
+  std::size_t requests = 0;
+  std::size_t signalled = 0;
+  std::size_t strictly_ordered = 0;  // registrations
 
   std::size_t dma_buf_registrations = 0;
   std::size_t peer_registrations = 0;

@@ -42,7 +42,9 @@ class Domain {
       why_not = "it is a raw span; use a node's Buffer, or adopt it";
       return nullptr;
     }
-    const Registration& known = obtain(*region);
+    Registration& known = obtain(*region);
+    // The memlock limit may have room by now.
+    if (!known.mr && region->device() == nullptr && ++known.misses % 64 == 0) try_host(*region, known);
     if (!known.mr) why_not = known.reason;
     return known.mr.get();
   }
@@ -76,22 +78,23 @@ class Domain {
     /// Why there is none; or, for device memory, why it is by this route.
     std::string reason;
     GpuRoute route = GpuRoute::staged;
+    unsigned misses = 0;
   };
 
   Registration& obtain(Region& region) {
     if (Registration* const known = registrations_.find(region)) return *known;
     registrations_.sweep();
     auto made = std::make_unique<Registration>();
-    if (region.device() != nullptr) {
-      try_device_routes(region, *made);
-    } else {
-      try {
-        made->mr = register_memory(region.bytes());
-      } catch (const Error& error) {
-        made->reason = error.what();
-      }
-    }
+    region.device() != nullptr ? try_device_routes(region, *made) : try_host(region, *made);
     return registrations_.insert(region, std::move(made));
+  }
+
+  void try_host(const Region& region, Registration& made) const {
+    try {
+      made.mr = register_memory(region.bytes());
+    } catch (const Error& error) {
+      made.reason = error.what();
+    }
   }
 
   void try_device_routes(const Region& region, Registration& made) const {
@@ -111,16 +114,6 @@ class Domain {
   Pd pd_;
   unsigned access_;
   RegionCache<Registration> registrations_;
-};
-
-/// Registered memory of the library's own.
-struct OwnMemory {
-  OwnMemory(const Domain& domain, std::size_t size)
-      : mapping{Mapping::anonymous(round_up(size, page_size()))},
-        mr{domain.register_memory(mapping.bytes())} {}
-
-  Mapping mapping;
-  Mr mr;
 };
 
 }  // namespace headrace::detail::rdma

@@ -15,7 +15,7 @@ namespace headrace::detail::rdma {
 /// ever writes this end's memory, destroying the queue pair is enough to stop all writes.
 class Fetcher {
  public:
-  Fetcher(Domain& domain, SendQueue& queue) noexcept : domain_{domain}, queue_{queue}, staging_{domain} {}
+  Fetcher(Domain& domain, SendQueue& queue) : domain_{domain}, queue_{queue}, staging_{&domain} {}
 
   void start(std::size_t max_reads, std::size_t max_message) noexcept {
     max_reads_ = max_reads;
@@ -29,7 +29,7 @@ class Fetcher {
 
   void add(const Loan& loan, const Landing& target) { jobs_.push({loan, target, 0}); }
 
-  /// No more reads than the peer serves at once, or they would hold up the packets behind them. May throw.
+  /// No more reads than the peer serves at once, or they would hold up the packets behind them.
   void issue() {
     while (issued_ < jobs_.size() && reads_ < max_reads_ && queue_.room() > 2 && issue_read(jobs_[issued_])) {
     }

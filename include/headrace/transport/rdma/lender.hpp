@@ -32,7 +32,7 @@ struct Loan {
 class Lender {
  public:
   Lender(Domain& domain, SendQueue& queue, bool use_windows)
-      : domain_{domain}, queue_{queue}, staging_{domain} {
+      : domain_{domain}, queue_{queue}, staging_{use_windows ? &domain : nullptr} {
     for (Slot& slot : slots_) {
       if (!use_windows) break;
       slot.window.reset(::ibv_alloc_mw(domain.pd(), IBV_MW_TYPE_2));
@@ -85,13 +85,9 @@ class Lender {
     if (mr == nullptr) {
       bytes = staging_.take(bytes.size());
       if (bytes.empty()) return std::nullopt;
+      if (!slot.window && !register_staged(slot, bytes)) return std::nullopt;
       copy_bytes(bytes.data(), source.data, slot.staged = bytes.size());
       mr = staging_.mr();
-      if (!slot.window && !register_range(slot, bytes)) {
-        if (lent_ == released_) throw Error{Errc::memlock_limit, staging_.reason};
-        staging_.undo(bytes.size());
-        return std::nullopt;
-      }
     }
     const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
     if (slot.window) {
@@ -148,6 +144,20 @@ class Lender {
       staging_.reason = error.what();
     }
     return slot.range != nullptr;
+  }
+
+  /// Shortens the range until it fits the memlock limit, unless an earlier loan will soon make room.
+  bool register_staged(Slot& slot, Bytes& bytes) {
+    while (!register_range(slot, bytes)) {
+      if (lent_ != released_) {
+        staging_.undo(bytes.size());
+        return false;
+      }
+      if (bytes.size() <= 2 * kib) throw Error{Errc::memlock_limit, staging_.reason};
+      staging_.undo(bytes.size() - bytes.size() / 2);
+      bytes = bytes.first(bytes.size() / 2);
+    }
+    return true;
   }
 
   Domain& domain_;

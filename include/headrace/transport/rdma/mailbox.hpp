@@ -31,7 +31,8 @@ struct PacketHeader {
 class Mailbox {
  public:
   Mailbox(const Domain& domain, ibv_qp* qp, SendQueue& queue, std::size_t slots, std::size_t inline_limit)
-      : memory_{domain, 2 * slots * slot_size},
+      : memory_{Mapping::anonymous(round_up(2 * slots * slot_size, page_size()))},
+        mr_{domain.register_memory(memory_.bytes(), IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING)},
         qp_{qp},
         queue_{queue},
         slots_{slots},
@@ -76,6 +77,7 @@ class Mailbox {
 
   void on_sent() noexcept { --sending_; }
   [[nodiscard]] bool sending() const noexcept { return sending_ != 0; }
+  [[nodiscard]] bool has_records() const noexcept { return filled_ > sizeof(PacketHeader); }
   [[nodiscard]] bool owes_credit() const noexcept { return owed_ != 0; }
 
   /// False if the peer returns more than it had.
@@ -94,7 +96,7 @@ class Mailbox {
     std::array<ibv_sge, max_slots> entries;
     for (std::size_t index = 0; index < spent_; ++index) {
       const std::size_t number = posted_++ % slots_;
-      entries[index] = {reinterpret_cast<std::uintptr_t>(slot(slots_ + number)), slot_size, memory_.mr->lkey};
+      entries[index] = {reinterpret_cast<std::uintptr_t>(slot(slots_ + number)), slot_size, mr_->lkey};
       requests[index] = {number | receive_mark, index + 1 < spent_ ? &requests[index + 1] : nullptr,
                          &entries[index], 1};
     }
@@ -105,7 +107,7 @@ class Mailbox {
 
  private:
   [[nodiscard]] std::byte* slot(std::size_t index) const noexcept {
-    return memory_.mapping.data() + index * slot_size;
+    return memory_.data() + index * slot_size;
   }
   [[nodiscard]] std::byte* outgoing() const noexcept { return slot(sealed_ % slots_); }
 
@@ -122,7 +124,7 @@ class Mailbox {
   void seal(bool released = false, std::optional<std::uint32_t> window = {}) {
     store(outgoing(), PacketHeader{static_cast<std::uint16_t>(std::exchange(owed_, 0)), released});
     ibv_send_wr& request =
-        queue_.add(window ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND, {}, {outgoing(), filled_}, memory_.mr->lkey);
+        queue_.add(window ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND, {}, {outgoing(), filled_}, mr_->lkey);
     request.invalidate_rkey = window.value_or(0);
     if (std::exchange(filled_, 0) <= inline_limit_) request.send_flags = IBV_SEND_INLINE;
     // So that a long burst frees its slots as it goes.
@@ -130,7 +132,8 @@ class Mailbox {
     ++sending_;
   }
 
-  OwnMemory memory_;
+  Mapping memory_;
+  Mr mr_;
   ibv_qp* qp_;
   SendQueue& queue_;
   std::size_t slots_;

@@ -121,8 +121,7 @@ class Rail : public Scanned, public Hook<Unrung> {
   void ring_doorbell() {
     if (down_ || broken_) return;
     guard([&] { pair_->fetcher.issue(); });
-    pair_->fetcher.release_placed(
-        [&](std::optional<std::uint32_t> window) { return pair_->mailbox.release(window); });
+    release_placed();
     pair_->mailbox.finish();
     check(pair_->queue.ring(), "cannot post to the send queue");
   }
@@ -150,6 +149,11 @@ class Rail : public Scanned, public Hook<Unrung> {
     pair_->mailbox.finish(true);
     ring_doorbell();
     come_up();
+  }
+
+  void release_placed() {
+    pair_->fetcher.release_placed(
+        [&](std::optional<std::uint32_t> window) { return pair_->mailbox.release(window); });
   }
 
   void come_up() {
@@ -277,8 +281,11 @@ class Rail : public Scanned, public Hook<Unrung> {
   /// Destroying a queue pair drops what it has yet to send, unlike closing a socket. The peer's NIC
   /// acknowledges by itself, so this is soon over unless the link is dead.
   void linger() noexcept {
-    ring_doorbell();
     down_ = true;
+    if (broken_) return;
+    release_placed();
+    if (pair_->mailbox.has_records()) pair_->mailbox.finish();
+    if (pair_->queue.ring() != 0) return;
     // Long enough for one retransmission, where that can be had.
     const Duration limit = std::clamp<Duration>(
         2 * std::min<Duration>(driver_.options_.rdma.ack_timeout, std::chrono::seconds{1}),

@@ -3,34 +3,37 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <string>
+#include <utility>
 
 #include "headrace/transport/rdma/domain.hpp"
 
 namespace headrace::detail::rdma {
 
-/// Registered memory that payload passes through when its own memory cannot be registered. Space is
-/// given back in the order that it was taken. It costs nothing until it is first needed.
+/// Memory that payload passes through when its own memory cannot be registered. Space is given back in the
+/// order that it was taken. It is often a full memlock limit that makes it needed, so a little is registered
+/// beforehand, and it grows at its first use if it can.
 class Staging {
  public:
-  explicit Staging(const Domain& domain) noexcept : domain_{domain} {}
+  /// With no domain, the caller registers what it takes. Throws.
+  explicit Staging(const Domain* domain) : domain_{domain} { allocate(least); }
 
-  /// Up to `size` bytes, or none for now. Throws when the memory cannot be registered.
+  /// Up to `size` bytes, or none for now.
   Bytes take(std::size_t size) {
-    if (!memory_) allocate();
-    const std::size_t offset = taken_ % capacity_;
-    size = std::min({size, capacity_ / 4, capacity_ - offset});
-    if (taken_ + size - returned_ > capacity_) return {};
+    if (taken_ == 0) grow();
+    const std::size_t capacity = mapping_.bytes().size();
+    const std::size_t offset = taken_ % capacity;
+    size = std::min({size, capacity / 4, capacity - offset});
+    if (taken_ + size - returned_ > capacity) return {};
     taken_ += size;
-    return memory_->mapping.bytes().subspan(offset, size);
+    return mapping_.bytes().subspan(offset, size);
   }
 
-  /// Takes back the latest `take`.
+  /// Takes back the end of the latest `take`.
   void undo(std::size_t size) noexcept { taken_ -= size; }
   void give_back(std::size_t size) noexcept { returned_ += size; }
 
-  [[nodiscard]] ibv_mr* mr() const noexcept { return memory_->mr.get(); }
+  [[nodiscard]] ibv_mr* mr() const noexcept { return mr_.get(); }
   /// All the payload that has passed through.
   [[nodiscard]] std::uint64_t bytes() const noexcept { return taken_; }
 
@@ -38,20 +41,26 @@ class Staging {
   std::string reason;
 
  private:
-  /// It is often a short memlock limit that makes it needed, so it makes do with less.
-  void allocate() {
-    for (; !memory_; capacity_ /= 2) {
+  static constexpr std::size_t least = 16 * kib;
+
+  void allocate(std::size_t size) {
+    Mapping mapping = Mapping::anonymous(round_up(size, page_size()));
+    if (domain_ != nullptr) mr_ = domain_->register_memory(mapping.bytes());
+    mapping_ = std::move(mapping);
+  }
+
+  void grow() {
+    for (std::size_t size = 512 * kib; size > mapping_.bytes().size(); size /= 2) {
       try {
-        return static_cast<void>(memory_.emplace(domain_, capacity_));
-      } catch (const Error&) {
-        if (capacity_ <= 16 * kib) throw;
+        allocate(size);
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): less will do
       }
     }
   }
 
-  const Domain& domain_;
-  std::optional<OwnMemory> memory_;
-  std::size_t capacity_ = 512 * kib;
+  const Domain* domain_;
+  Mapping mapping_;
+  Mr mr_;
   std::uint64_t taken_ = 0;
   std::uint64_t returned_ = 0;
 };
