@@ -170,6 +170,8 @@ inline void Lane::settle() {
 
 inline void Lane::on_room() { link.engine_.schedule(link.service_); }
 
+inline bool Lane::peer_has_polled() { return link.session_->peer_has_polled(path); }
+
 inline bool Lane::expects_chunks() const noexcept { return link.transfers_.expects_chunks(); }
 
 inline bool Lane::expects_more() noexcept {

@@ -42,6 +42,22 @@ struct RdmaOptions {
   std::uint8_t retries = 6;
 };
 
+struct DpdkOptions {
+  /// A PCI address, a virtual device such as "net_af_packet0,iface=eth1", or the name of a port that the
+  /// application has probed. With none, each rail is a memif link to a peer on this host.
+  std::string device{};
+  /// The device's own IPv4 address and prefix, as in "10.0.0.7/24", and the router to other subnets.
+  std::string address{};
+  std::string gateway{};
+  /// The largest IP packet; two ends use the smaller. 0 is 1500 on a device, and 9000 on memif.
+  std::uint16_t mtu = 0;
+  /// How many nodes of this process may share the device. Each takes a UDP port, from `udp_port` up.
+  std::uint16_t nodes = 8;
+  std::uint16_t udp_port = 7400;
+  /// Arguments for the EAL in place of the library's own, if it has yet to be started.
+  std::vector<std::string> eal{};
+};
+
 struct GpuOptions {
   /// Lets an RDMA NIC reach device memory by itself. Without it, payload is staged through host memory.
   bool direct_rdma = true;
@@ -78,6 +94,7 @@ struct Options {
   std::uint32_t max_announcements = 65536;
   TcpOptions tcp{};
   RdmaOptions rdma{};
+  DpdkOptions dpdk{};
   ScheduleOptions schedule{};
   GpuOptions gpu{};
 };
@@ -99,6 +116,14 @@ inline void check_options(const Options& options) {
   require(options.max_announcements > 0, "max_announcements must be at least 1");
   require(options.rdma.ack_timeout > seconds{0}, "rdma.ack_timeout must be above zero");
   require(options.rdma.retries <= 6, "rdma.retries must be at most 6: some devices take 7 to mean for ever");
+  const DpdkOptions& dpdk = options.dpdk;
+  require(dpdk.mtu == 0 || (dpdk.mtu >= 576 && dpdk.mtu <= 16000),
+          "dpdk.mtu must be 0, or from 576 to 16000");
+  require(dpdk.nodes >= 1 && dpdk.nodes <= 128, "dpdk.nodes must be from 1 to 128");
+  require(dpdk.udp_port != 0 && dpdk.udp_port + dpdk.nodes <= 65536,
+          "dpdk.udp_port must be above 0, and leave a port for each of dpdk.nodes");
+  require(!dpdk.device.empty() || (dpdk.address.empty() && dpdk.gateway.empty()),
+          "dpdk.address and dpdk.gateway need a dpdk.device");
   const ScheduleOptions& schedule = options.schedule;
   require(schedule.cpu_budget >= 0 && schedule.cpu_budget <= 1,
           "schedule.cpu_budget must be from 0 to 1, a share of one core");

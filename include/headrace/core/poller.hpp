@@ -83,7 +83,7 @@ class Poller {
 
   /// Makes `fd` readable when the earliest timer is due.
   void set_alarm() noexcept {
-    const Instant due = timers_.earliest();
+    const Instant due = std::min(timers_.earliest(), std::exchange(nap_end_, never));
     // An early alarm does no harm, so a timer that keeps moving later costs no system call.
     if (due >= alarm_) return;
     alarm_ = due;
@@ -91,6 +91,9 @@ class Poller {
     const itimerspec setting{{}, {nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000}};
     ::timerfd_settime(alarm_fd_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
   }
+
+  /// Ends the next sleep by then, for a transport that nothing wakes. Unlike a timer, that is no event.
+  void look_again_by(Instant time) noexcept { nap_end_ = std::min(nap_end_, time); }
 
   /// Asks for a `dispatch` in this round, where it would otherwise come only now and then.
   void check_soon() noexcept { check_wanted_ = true; }
@@ -130,6 +133,7 @@ class Poller {
   std::span<epoll_event> ready_;  // being dispatched
   Timers timers_;
   Instant alarm_ = never;
+  Instant nap_end_ = never;
   bool check_wanted_ = false;
   bool sleep_suggested_ = false;
   std::atomic<bool> woken_{false};

@@ -17,7 +17,7 @@ struct Feedback {
   double packets = 0;
   /// When the latest of those was sent.
   Instant sent;
-  /// The latest round trip.
+  /// The latest round trip, less what it may have spent waiting for either end to poll.
   Duration delay{};
   /// Whether the window, and not the want of data, had been holding the sender back.
   bool limited = true;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -57,11 +58,12 @@ class Connection {
     return taken;
   }
 
-  /// Ignores what is not a packet of this connection.
-  void on_packet(Instant now, ConstBytes packet) {
+  /// Ignores what is not a packet of this connection. It may have waited for this poll for as long as `away`.
+  void on_packet(Instant now, ConstBytes packet, Duration away = {}) {
     if (down_ || packet.size() < sizeof(Head)) return;
     const auto head = load<Head>(packet.data());
     if (head.connection != terms_.own) return;
+    away_ = away;
     if (!take(now, head, packet.subspan(sizeof head))) fail(bad_record("an invalid packet"));
   }
 
@@ -100,10 +102,17 @@ class Connection {
     return down_ ? never : std::min({flight_.loss_due(), probe_due(), ack_due_, resume_});
   }
 
-  /// Tells the peer that this end is going. It may not arrive.
+  /// Sends the frames that are left, and tells the peer that this end is going. None of that is sent twice.
   template <Port P>
   void reset(Instant now, P& port) {
-    if (!std::exchange(down_, true)) send_bare(now, port, Kind::reset);
+    if (std::exchange(down_, true)) return;
+    for (auto last = out_.peek(); last && last->kind == Kind::stream && flight_.has_numbers();
+         last = out_.peek()) {
+      if (!out_.send(port, head_for(now, flight_.next_sequence()), *last)) break;
+      out_.advance(*last);
+      flight_.on_new(now, *last);
+    }
+    send_bare(now, port, Kind::reset);
   }
 
  private:
@@ -132,6 +141,7 @@ class Connection {
     if (static_cast<std::int32_t>(head.stamp - echo_) > 0) {
       echo_ = head.stamp;
       echo_time_ = now;
+      echo_away_ = away_;
     }
     const bool hurry = verdict != Verdict::in_order || ++unacknowledged_ >= 8;
     ack_due_ = std::min(ack_due_, hurry ? now : now + ack_delay);
@@ -151,9 +161,13 @@ class Connection {
     if (head.full != 0) peer_was_full_ = now;
     out_.on_full(head.full);
     if (news->bytes != 0) {
-      control_.on_ack({now, in_packets(news->bytes), news->sent, flight_.latest_delay(),
-                       now - limited_ < 2 * flight_.trip().patience()},
-                      flight_.trip());
+      // An end that was away from its poll must not pass for a queue in the network.
+      const Duration waited =
+          away_ + std::chrono::microseconds{head.away != 0 ? 1LL << std::min<int>(head.away, 30) : 0};
+      control_.on_ack(
+          {now, in_packets(news->bytes), news->sent, std::max(flight_.latest_delay() - waited, Duration{}),
+           now - limited_ < 2 * flight_.trip().patience()},
+          flight_.trip());
       if (news->longest >= suspect_.length) suspect_ = {};
     }
     if (news->bytes != 0 || head.kind == Kind::ack) find_losses(now);
@@ -208,7 +222,10 @@ class Connection {
                                                                    : std::nullopt;
     if (!content) return false;
     const double window = control_.window();
-    const bool paced = now < pacer_.due();
+    // A few frames go at once, since their sender may not poll again soon.
+    const bool few_frames =
+        content->kind == Kind::stream && window >= 1 && in_packets(flight_.bytes()) < first_window;
+    const bool paced = now < pacer_.due() && !few_frames;
     if (paced || (flight_.bytes() != 0 && in_packets(flight_.bytes() + content->length / 2) > window)) {
       limited_ = now;
       if (paced) resume_ = pacer_.due();
@@ -239,8 +256,7 @@ class Connection {
     head.kind = kind;
     std::array<std::uint64_t, window_packets / 64> words;
     const ConstBytes bitmap = kind == Kind::ack ? in_.bitmap(words) : ConstBytes{};
-    const bool sent =
-        port.send(bytes_of(head), {const_cast<std::byte*>(bitmap.data()), bitmap.size(), nullptr});
+    const bool sent = port.send(bytes_of(head), bitmap);
     if (kind == Kind::ack && sent) on_ack_sent();
     // Otherwise a port that stays full would keep its owner spinning.
     if (kind == Kind::ack && !sent) ack_due_ = now + ack_delay;
@@ -252,15 +268,17 @@ class Connection {
   }
 
   [[nodiscard]] Head head_for(Instant now, std::uint64_t sequence) const noexcept {
-    const auto age =
-        std::chrono::duration_cast<std::chrono::microseconds>(now - std::min(now, echo_time_)).count();
+    const auto age = static_cast<std::uint64_t>((now - std::min(now, echo_time_)).count()) / 1000;
+    const std::uint64_t told = std::min<std::uint64_t>(age, 0xff);
+    const std::uint64_t away = static_cast<std::uint64_t>(echo_away_.count()) / 1000 + age - told;
     return {terms_.peers,
             static_cast<std::uint32_t>(sequence),
             flight_.next_stamp(),
             static_cast<std::uint32_t>(in_.acked()),
             echo_,
             static_cast<std::uint32_t>(in_.consumed()),
-            static_cast<std::uint16_t>(std::min<std::int64_t>(age, 0xffff)),
+            static_cast<std::uint8_t>(told),
+            static_cast<std::uint8_t>(64 - std::countl_zero(away)),
             Kind::ack,
             in_.full_mark()};
   }
@@ -303,6 +321,8 @@ class Connection {
   Inbound<Sink> in_;
   std::uint32_t echo_ = 0;
   Instant echo_time_ = never;
+  Duration echo_away_{};
+  Duration away_{};
   Instant ack_due_ = never;
   unsigned unacknowledged_ = 0;
   bool needs_bitmap_ = false;

@@ -12,6 +12,8 @@ namespace headrace::detail::packet {
 /// beside kernel TCP, where a delay-based flow would yield.
 class Cubic {
  public:
+  static constexpr const char* name = "CUBIC";
+
   [[nodiscard]] double window() const noexcept { return window_; }
   [[nodiscard]] double pacing_gain() const noexcept { return starting_ ? 2 : 1.25; }
 

@@ -45,18 +45,37 @@ struct IpUdpHeader {
   std::uint16_t udp_checksum;
 };
 
+inline constexpr std::uint16_t ipv4_type = 0x0800;
 inline constexpr std::size_t ip_size = 20;
 inline constexpr std::size_t udp_size = 8;
 inline constexpr std::size_t datagram_overhead = sizeof(EthernetHeader) + ip_size + udp_size;
 
-/// The Internet's ones' complement sum. It is zero over anything that ends in its own checksum.
-inline std::uint16_t checksum(ConstBytes bytes, std::uint64_t sum = 0) noexcept {
+/// Adds to the Internet's ones' complement sum. Only the last run of a sum may have an odd length.
+inline std::uint64_t add_to_sum(std::uint64_t sum, ConstBytes bytes) noexcept {
+  // Whole words, with the carries counted apart, so that no addition waits for another.
+  std::array<std::uint64_t, 4> words{};
+  std::array<std::uint64_t, 4> carries{};
   std::size_t at = 0;
-  for (; at + 4 <= bytes.size(); at += 4) sum += load<std::uint32_t>(&bytes[at]);
-  std::uint32_t tail = 0;
-  if (at < bytes.size()) std::memcpy(&tail, &bytes[at], bytes.size() - at);
-  for (sum += tail; sum >> 16 != 0;) sum = (sum & 0xffff) + (sum >> 16);
-  return static_cast<std::uint16_t>(~sum);
+  for (; at + sizeof words <= bytes.size(); at += sizeof words) {
+#pragma GCC unroll 4
+    for (std::size_t lane = 0; lane < words.size(); ++lane)
+      carries[lane] +=
+          __builtin_add_overflow(words[lane], load<std::uint64_t>(&bytes[at + 8 * lane]), &words[lane]);
+  }
+  for (std::size_t lane = 0; lane < words.size(); ++lane)
+    sum += (words[lane] >> 32) + (words[lane] & 0xffffffff) + carries[lane];
+  for (; at + 2 <= bytes.size(); at += 2) sum += load<std::uint16_t>(&bytes[at]);
+  return at < bytes.size() ? sum + std::to_integer<unsigned>(bytes[at]) : sum;
+}
+
+inline std::uint16_t fold_sum(std::uint64_t sum) noexcept {
+  while (sum >> 16 != 0) sum = (sum & 0xffff) + (sum >> 16);
+  return static_cast<std::uint16_t>(sum);
+}
+
+/// It is zero over anything that ends in its own checksum.
+inline std::uint16_t checksum(ConstBytes bytes, std::uint64_t sum = 0) noexcept {
+  return static_cast<std::uint16_t>(~fold_sum(add_to_sum(sum, bytes)));
 }
 
 /// What UDP's checksum covers besides the datagram.
@@ -64,38 +83,72 @@ inline std::uint64_t pseudo_header_sum(const IpUdpHeader& header) noexcept {
   return std::uint64_t{header.from_ip} + header.to_ip + htons(IPPROTO_UDP) + header.udp_length;
 }
 
-/// Writes the headers of a frame whose payload is in place behind them.
-inline void seal_datagram(Bytes frame, const Station& from, const Station& to) noexcept {
+/// Who computes a datagram's checksums.
+enum class Sums : std::uint8_t {
+  software,
+  /// The NIC finishes UDP's; or both that and IP's.
+  udp_by_nic,
+  all_by_nic,
+  /// The frame never leaves memory.
+  none,
+};
+
+/// Writes the headers of a frame whose payload is in place behind them, and may go on in `rest`.
+inline void seal_datagram(Bytes frame, const Station& from, const Station& to, Sums sums = Sums::software,
+                          ConstBytes rest = {}) noexcept {
   const Bytes ip = frame.subspan(sizeof(EthernetHeader));
-  const auto length = [](std::size_t size) { return htons(static_cast<std::uint16_t>(size)); };
+  const auto length = [&](std::size_t size) { return htons(static_cast<std::uint16_t>(size + rest.size())); };
   // Not to be fragmented: nothing here could put it together again.
   IpUdpHeader header{
       0x45,      0,       length(ip.size()),           0, htons(0x4000), 64, IPPROTO_UDP, 0, from.ip, to.ip,
       from.port, to.port, length(ip.size() - ip_size), 0};
-  header.ip_checksum = checksum(bytes_of(header).first(ip_size));
-  store(frame.data(), EthernetHeader{to.mac, from.mac, htons(0x0800)});
+  if (sums <= Sums::udp_by_nic) header.ip_checksum = checksum(bytes_of(header).first(ip_size));
+  if (sums == Sums::software) {
+    const std::uint64_t start = add_to_sum(pseudo_header_sum(header), bytes_of(header).subspan(ip_size));
+    const std::uint16_t sum = checksum(rest, add_to_sum(start, ip.subspan(sizeof header)));
+    // Zero would mean that there is none.
+    header.udp_checksum = sum != 0 ? sum : std::uint16_t{0xffff};
+  } else if (sums != Sums::none) {
+    header.udp_checksum = fold_sum(pseudo_header_sum(header));
+  }
+  store(frame.data(), EthernetHeader{to.mac, from.mac, htons(ipv4_type)});
   store(ip.data(), header);
-  const std::uint16_t sum = checksum(ip.subspan(ip_size), pseudo_header_sum(header));
-  // Zero would mean that there is none.
-  store(&ip[offsetof(IpUdpHeader, udp_checksum)], sum != 0 ? sum : std::uint16_t{0xffff});
 }
 
-/// The payload, if the frame is a whole and undamaged datagram for this station.
-inline std::optional<ConstBytes> open_datagram(ConstBytes frame, const Station& own) noexcept {
-  if (frame.size() < datagram_overhead || load<EthernetHeader>(frame.data()).type != htons(0x0800))
+struct Datagram {
+  IpUdpHeader header;
+  ConstBytes payload;
+
+  [[nodiscard]] bool undamaged() const noexcept {
+    const ConstBytes headers = bytes_of(header);
+    return checksum(headers.first(ip_size)) == 0 &&
+           checksum(payload, add_to_sum(pseudo_header_sum(header), headers.subspan(ip_size))) == 0;
+  }
+};
+
+/// Nothing unless the frame is a whole datagram. Its checksums are left to the caller.
+inline std::optional<Datagram> read_datagram(ConstBytes frame) noexcept {
+  if (frame.size() < datagram_overhead || load<EthernetHeader>(frame.data()).type != htons(ipv4_type))
     return std::nullopt;
   const ConstBytes ip = frame.subspan(sizeof(EthernetHeader));
   const auto header = load<IpUdpHeader>(ip.data());
   // Ethernet pads a short frame.
   const std::size_t length = ntohs(header.length);
   if (header.version_and_length != 0x45 || header.protocol != IPPROTO_UDP ||
-      (ntohs(header.fragment) & 0x3fff) != 0 || header.to_ip != own.ip || header.to_port != own.port ||
-      length < sizeof header || length > ip.size() || ntohs(header.udp_length) != length - ip_size ||
-      checksum(ip.first(ip_size)) != 0 ||
-      checksum(ip.subspan(ip_size, length - ip_size), pseudo_header_sum(header)) != 0) {
+      (ntohs(header.fragment) & 0x3fff) != 0 || length < sizeof header || length > ip.size() ||
+      ntohs(header.udp_length) != length - ip_size) {
     return std::nullopt;
   }
-  return ip.subspan(sizeof header, length - sizeof header);
+  return Datagram{header, ip.subspan(sizeof header, length - sizeof header)};
+}
+
+/// The payload, if the frame is a whole and undamaged datagram for this station.
+inline std::optional<ConstBytes> open_datagram(ConstBytes frame, const Station& own) noexcept {
+  const auto datagram = read_datagram(frame);
+  if (!datagram || datagram->header.to_ip != own.ip || datagram->header.to_port != own.port ||
+      !datagram->undamaged())
+    return std::nullopt;
+  return datagram->payload;
 }
 
 }  // namespace headrace::detail::packet

@@ -89,14 +89,14 @@ class Outbound {
       store(&start[sizeof head], StreamPart{static_cast<std::uint32_t>(content.position),
                                             static_cast<std::uint32_t>(content.number)});
       return port.send(ConstBytes{start}.first(sizeof head + sizeof(StreamPart)),
-                       {&stream_[content.position % stream_window], content.length, nullptr});
+                       {&stream_[content.position % stream_window], content.length});
     }
     const auto& [place, source] = chunk(content.number);
     store(&start[sizeof head],
           ChunkPart{place.transfer, place.offset, static_cast<std::uint32_t>(source.size),
                     static_cast<std::uint32_t>(content.number), static_cast<std::uint32_t>(content.position),
                     0});
-    return port.send(start, {source.data + content.position, content.length, source.block});
+    return port.lend(start, {source.data + content.position, content.length}, content.number);
   }
 
   /// This packet and all before it have arrived. True if that ends a chunk.

@@ -17,6 +17,8 @@ namespace headrace::detail::packet {
 /// path that damages a few packets in a hundred, a smaller window would mend nothing.
 class Swift {
  public:
+  static constexpr const char* name = "Swift";
+
   [[nodiscard]] double window() const noexcept { return draining_ ? window_ / 8 : window_; }
   [[nodiscard]] double pacing_gain() const noexcept { return window_ < 1 ? 1 : starting_ ? 2 : 1.25; }
 

@@ -6,7 +6,6 @@
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/size.hpp"
-#include "headrace/memory/block.hpp"
 
 // A reliable rail over datagrams that may be lost, repeated or reordered, but that arrive undamaged. Every
 // packet that carries data has a sequence number, which it keeps when it is sent again, and says where its
@@ -37,16 +36,30 @@ struct Head {
 
   /// All packets before this have arrived.
   std::uint32_t acked = 0;
-  /// The latest stamp that has arrived, and how many microseconds ago. That is zero if none is known.
+  /// The latest stamp that has arrived, or zero.
   std::uint32_t echo = 0;
   /// How much of the stream has been consumed, which makes room for more.
   std::uint32_t consumed = 0;
-  std::uint16_t echo_age = 0;
+  /// How many microseconds ago that stamp was read, as far as fits.
+  std::uint8_t echo_age = 0;
+  /// It may have spent up to two to this power of microseconds more at this end; none if zero.
+  std::uint8_t away = 0;
   Kind kind{};
   /// Zero; or 128 and the low 7 bits of the number of a chunk that has no place yet. It and later ones are
   /// dropped.
   std::uint8_t full = 0;
 };
+
+/// Opens a connection: the dialler repeats it until the acceptor answers with its own. It is known by its
+/// size.
+struct Greeting {
+  std::uint64_t connection = 0;
+  /// What the packets to its sender must carry, and the most that they may hold.
+  std::uint64_t own = 0;
+  std::uint64_t packet_size = 0;
+};
+
+static_assert(sizeof(Greeting) < sizeof(Head));
 
 struct StreamPart {
   std::uint32_t offset = 0;
@@ -82,11 +95,13 @@ constexpr std::int64_t widen(std::uint32_t low, std::uint64_t near) noexcept {
   return static_cast<std::int64_t>(near) + static_cast<std::int32_t>(low - static_cast<std::uint32_t>(near));
 }
 
-/// Where one connection's packets go. It copies `head`, and has finished with `payload` when it returns.
+/// Where one connection's packets go. False is back-pressure.
 template <class P>
-concept Port = requires(P port, ConstBytes head, const Piece& payload) {
-  // False is back-pressure.
+concept Port = requires(P port, ConstBytes head, ConstBytes payload, std::uint64_t chunk) {
+  // It has finished with both when it returns.
   { port.send(head, payload) } -> std::same_as<bool>;
+  // Part of the chunk with this number. A port that goes on reading it must hold back the chunk's release.
+  { port.lend(head, payload, chunk) } -> std::same_as<bool>;
 };
 
 }  // namespace headrace::detail::packet

@@ -133,6 +133,8 @@ concept Sink = requires(S sink, FrameHead head, ConstBytes body, ChunkPlace plac
   // Hints: a chunk may come at all; another will follow the one that was claimed last.
   { sink.expects_chunks() } -> std::same_as<bool>;
   { sink.expects_more() } -> std::same_as<bool>;
+  // Whether the peer has polled since the last call. It tells a cut link from a peer that is away.
+  { sink.peer_has_polled() } -> std::same_as<bool>;
 };
 
 /// One connection. Its destructor closes and drains it: afterwards nothing writes a claimed destination,

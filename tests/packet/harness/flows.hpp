@@ -23,8 +23,11 @@ struct End {
         connection{*this, {own, peers, on.conditions.mtu - packet::ip_size - packet::udp_size}} {}
 
   // The port.
-  bool send(detail::ConstBytes head, const detail::Piece& payload) {
-    return fabric.send(host, peer, head, {payload.data, payload.size});
+  bool send(detail::ConstBytes head, detail::ConstBytes payload) {
+    return fabric.send(host, peer, head, payload);
+  }
+  bool lend(detail::ConstBytes head, detail::ConstBytes payload, std::uint64_t /*chunk*/) {
+    return send(head, payload);
   }
 
   // The sink.
@@ -74,7 +77,8 @@ struct End {
   }
 
   void poll() {
-    for (; !inbox.empty(); inbox.pop_front()) connection.on_packet(fabric.now, inbox.front());
+    const Duration away = fabric.now - std::min(fabric.now, std::exchange(waiting_since, Instant::max()));
+    for (; !inbox.empty(); inbox.pop_front()) connection.on_packet(fabric.now, inbox.front(), away);
     connection.deliver();
     post();
     connection.transmit(fabric.now, *this);
@@ -94,6 +98,7 @@ struct End {
   std::size_t peer;
   packet::Connection<End, Control> connection;
   std::deque<Bytes> inbox;
+  Instant waiting_since = Instant::max();
   Instant away_until;
   detail::Failure failure;
 
@@ -137,8 +142,9 @@ struct Flows {
       fabric.now = std::clamp(next, fabric.now, end);
       if (fabric.now == end) return false;
       fabric.run([&](std::size_t /*host*/, detail::ConstBytes bytes) {
-        ends.at(detail::load<packet::Head>(bytes.data()).connection)
-            ->inbox.emplace_back(bytes.begin(), bytes.end());
+        End<Control>& to = *ends.at(detail::load<packet::Head>(bytes.data()).connection);
+        to.inbox.emplace_back(bytes.begin(), bytes.end());
+        to.waiting_since = std::min(to.waiting_since, fabric.now);
       });
       for (const auto& each : ends) {
         if (each->next_poll() <= fabric.now) each->poll();

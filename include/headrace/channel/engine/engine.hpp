@@ -166,8 +166,7 @@ class Engine {
       if (worked) continue;
       if (idle_since == Instant{}) idle_since = now_;
       if ((!bulk && now_ - idle_since < spin_.time()) || !arm_drivers()) continue;
-      slept = true;
-      if (!bulk) spin_.on_missed();
+      if (!std::exchange(slept, true) && !bulk) spin_.on_missed();
       woke_to_work_ = poller_->dispatch(deadline);
       effort_ = 2 * effort_per_tick;
     }

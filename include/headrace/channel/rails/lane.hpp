@@ -76,6 +76,7 @@ class Lane {
   void on_room();
   [[nodiscard]] bool expects_chunks() const noexcept;
   [[nodiscard]] bool expects_more() noexcept;
+  bool peer_has_polled();
   /// Passes on the posted chunks that are over and done with.
   void settle();
 

@@ -78,6 +78,9 @@ struct Note {
     fence,
     /// Either: ignored. It is sent for the kernel's acknowledgement.
     knock,
+    /// Either: asks for `present`, which shows that the peer polls.
+    roll_call,
+    present,
   };
 
   static constexpr std::size_t max_text = 1024;

@@ -43,6 +43,9 @@ class Path {
   bool mourned = false;
   /// It has yet to outlive a `knock`.
   bool knocked = false;
+  /// A roll call is unanswered; the last one was answered.
+  bool called = false;
+  bool present = false;
 
   [[nodiscard]] State state() const noexcept { return state_; }
 
@@ -55,7 +58,7 @@ class Path {
     in_.clear();
     out_.clear();
     out_.append(bytes_of(hello));
-    greeted_ = has_terms = mourned = knocked = false;
+    greeted_ = has_terms = mourned = knocked = called = present = false;
     next_route_ = 0;
     began = engine_.timers().now();
     state_ = State::connecting;

@@ -98,6 +98,14 @@ class Session {
     return true;
   }
 
+  /// Whether the peer answered the last roll call on this path. It makes another.
+  bool peer_has_polled(std::size_t index) {
+    Path& path = *paths_[index];
+    if (path.state() == Path::State::open && !std::exchange(path.called, true))
+      path.send({.type = Note::Type::roll_call});
+    return std::exchange(path.present, false);
+  }
+
   /// Acts on whatever is new on the paths and the lanes.
   void advance() {
     if (farewell_) return;
@@ -224,8 +232,11 @@ class Session {
       return true;
     }
     if (note.type == Note::Type::terms || !path.has_terms) return on_terms(path, note, text);
+    if (note.type == Note::Type::roll_call) path.send({.type = Note::Type::present});
+    if (note.type == Note::Type::present) path.present = std::exchange(path.called, false);
+    const bool only_a_sign = note.type >= Note::Type::knock && note.type <= Note::Type::present;
     // A slower path may still bring notes about the rails that the start dropped.
-    if (started() || note.type == Note::Type::knock) return true;
+    if (started() || only_a_sign) return true;
     if (note.type != Note::Type::start) return rigger_.on_note(note, text);
     const auto serving = std::count_if(bundle_.lanes().begin(), bundle_.lanes().end(), [](const auto& lane) {
       return lane->state == Lane::State::in_service;

@@ -10,8 +10,8 @@
 #include "headrace/core/poller.hpp"
 #include "headrace/memory/mapping.hpp"
 #include "headrace/transport/seam.hpp"
+#include "headrace/transport/shm/letter.hpp"
 #include "headrace/transport/shm/ring.hpp"
-#include "headrace/transport/shm/side_socket.hpp"
 
 namespace headrace::detail::shm {
 
@@ -40,7 +40,7 @@ class Attachment {
 
   std::string offer() {
     const Secret name = make_secret();
-    listener_ = listen_beside(name);
+    listener_ = listen_locally(name);
     listener_watch_.set(listener_.get(), EPOLLIN);
     return {reinterpret_cast<const char*>(name.data()), sizeof name};
   }
@@ -48,7 +48,7 @@ class Attachment {
   void dial(const std::string& offer) {
     if (offer.size() != sizeof(Secret))
       throw Error{Errc::protocol_violation, "the peer's offer is malformed"};
-    socket = dial_beside(load<Secret>(reinterpret_cast<const std::byte*>(offer.data())));
+    socket = dial_locally(load<Secret>(reinterpret_cast<const std::byte*>(offer.data())));
     greet();
     watch_.set(socket.get(), EPOLLIN);
   }
@@ -62,7 +62,7 @@ class Attachment {
   void greet() {
     SealedMemory memory = SealedMemory::create(segment::size);
     if (!memory) throw system_failure("cannot make a sealed memfd");
-    if (!send_letter(socket, {Letter::Kind::greeting, secret_}, memory.file.get())) {
+    if (!send_letter(socket, Letter{Letter::Kind::greeting, secret_}, memory.file.get())) {
       throw system_failure("cannot pass a memfd");
     }
     own = std::move(memory.mapping);
@@ -101,9 +101,9 @@ class Attachment {
 
   /// True once attached.
   bool hear() {
-    const Delivery delivery = receive_letter(socket);
-    if (delivery.status == Delivery::Status::nothing) return false;
-    if (delivery.status == Delivery::Status::ended || delivery.letter.kind != Letter::Kind::greeting ||
+    const auto delivery = receive_letter<Letter>(socket);
+    if (delivery.status == Post::nothing) return false;
+    if (delivery.status == Post::ended || delivery.letter.kind != Letter::Kind::greeting ||
         !same_secret(delivery.letter.words, secret_)) {
       if (!listener_) throw Error{Errc::peer_lost, "the peer did not attach"};
       // Anyone on the host can find the name, and a stranger must not spoil the rail.

@@ -152,7 +152,7 @@ class Rail : public Scanned, public Hook<Written> {
       why_not = region->unshared_because();
     } else if (lent_.find(*region) == nullptr) {
       if (lent_count_ < max_views &&
-          send_letter(link_.socket, {Letter::Kind::region, {region->id()}}, region->file().get())) {
+          send_letter(link_.socket, Letter{Letter::Kind::region, {region->id()}}, region->file().get())) {
         lent_.insert(*region, std::make_unique<Lent>());
         ++lent_count_;
       } else {
@@ -168,7 +168,7 @@ class Rail : public Scanned, public Hook<Written> {
     const std::uint64_t sleep = load_shared(link_.peers.data() + segment::sleeping);
     if (sleep == rung_ || (for_room && sleep % 2 == 0)) return;
     rung_ = sleep;
-    send_letter(link_.socket, {});
+    send_letter(link_.socket, Letter{});
   }
 
   [[nodiscard]] bool awaits_reader() const noexcept { return refused_ || !unreleased_.empty(); }
@@ -303,12 +303,12 @@ class Rail : public Scanned, public Hook<Written> {
 
   bool read_letter() {
     if (down_ || peer_gone_) return false;
-    const Delivery delivery = receive_letter(link_.socket);
-    if (delivery.status == Delivery::Status::ended) {
+    const auto delivery = receive_letter<Letter>(link_.socket);
+    if (delivery.status == Post::ended) {
       peer_gone_ = true;
       watch_.stop();
     }
-    if (delivery.status != Delivery::Status::letter) return false;
+    if (delivery.status != Post::letter) return false;
     if (delivery.letter.kind != Letter::Kind::region) return true;
     // Letters can run ahead of the records that forget older regions, hence the margin.
     if (views_.size() >= 2 * max_views) {

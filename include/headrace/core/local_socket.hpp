@@ -10,25 +10,20 @@
 #include <cstring>
 #include <string>
 
-#include "headrace/core/error.hpp"
-#include "headrace/core/fd.hpp"
 #include "headrace/core/random.hpp"
 #include "headrace/core/socket.hpp"
 
-// The Unix socket beside a rail's rings. It passes memfds, wakes a sleeping peer, and ends when the peer
-// does. Its name is abstract, so nothing stays in any file system.
-namespace headrace::detail::shm {
+// Unix sockets that carry letters of one size, each with at most one descriptor. Their names are abstract, so
+// nothing stays in any file system.
+namespace headrace::detail {
 
-struct Letter {
-  enum class Kind : std::uint64_t { greeting = 1, region, doorbell };
+inline std::string local_name(const Secret& name) {
+  return "headrace-" + std::to_string(name[0]) + "-" + std::to_string(name[1]);
+}
 
-  Kind kind = Kind::doorbell;
-  /// A greeting's secret, or a region's id first.
-  Secret words{};
-};
-
-inline Fd side_socket(const Secret& name, int (*attach)(int, const sockaddr*, socklen_t), const char* doing) {
-  const std::string text = "headrace-" + std::to_string(name[0]) + "-" + std::to_string(name[1]);
+inline Fd local_socket(const Secret& name, int (*attach)(int, const sockaddr*, socklen_t),
+                       const char* doing) {
+  const std::string text = local_name(name);
   sockaddr_un address{};
   address.sun_family = AF_UNIX;
   text.copy(&address.sun_path[1], text.size());
@@ -41,19 +36,19 @@ inline Fd side_socket(const Secret& name, int (*attach)(int, const sockaddr*, so
   throw system_failure(doing, number);
 }
 
-inline Fd listen_beside(const Secret& name) {
-  Fd socket = side_socket(name, &::bind, "cannot bind a Unix socket");
+inline Fd listen_locally(const Secret& name) {
+  Fd socket = local_socket(name, &::bind, "cannot bind a Unix socket");
   if (::listen(socket.get(), 4) != 0) throw system_failure("cannot listen on a Unix socket");
   return socket;
 }
 
-inline Fd dial_beside(const Secret& name) {
-  return side_socket(name, &::connect, "cannot reach the peer's Unix socket");
+inline Fd dial_locally(const Secret& name) {
+  return local_socket(name, &::connect, "cannot reach the peer's Unix socket");
 }
 
 /// A letter with room for exactly one descriptor, so that the kernel discards any more.
 struct Envelope {
-  explicit Envelope(Letter& letter) noexcept : data{&letter, sizeof letter} {
+  Envelope(void* letter, std::size_t size) noexcept : data{letter, size} {
     message.msg_iov = &data;
     message.msg_iovlen = 1;
     message.msg_control = control.data();
@@ -65,8 +60,9 @@ struct Envelope {
   msghdr message{};
 };
 
-[[gnu::noinline]] inline bool send_letter(const Fd& socket, Letter letter, int file = -1) noexcept {
-  Envelope envelope{letter};
+template <class Letter>
+[[gnu::noinline]] bool send_letter(const Fd& socket, Letter letter, int file = -1) noexcept {
+  Envelope envelope{&letter, sizeof letter};
   if (file >= 0) {
     cmsghdr* const rights = CMSG_FIRSTHDR(&envelope.message);
     rights->cmsg_len = CMSG_LEN(sizeof file);
@@ -79,25 +75,27 @@ struct Envelope {
   return ::sendmsg(socket.get(), &envelope.message, MSG_DONTWAIT | MSG_NOSIGNAL) > 0;
 }
 
-struct Delivery {
-  enum class Status : std::uint8_t { letter, nothing, ended };
+enum class Post : std::uint8_t { letter, nothing, ended };
 
-  Status status = Status::nothing;
-  Letter letter;
+template <class Letter>
+struct Delivery {
+  Post status = Post::nothing;
+  Letter letter{};
   /// Empty if none was sent, or if this process has no descriptor to spare.
   Fd file;
 };
 
-inline Delivery receive_letter(const Fd& socket) {
-  Delivery delivery;
+template <class Letter>
+Delivery<Letter> receive_letter(const Fd& socket) {
+  Delivery<Letter> delivery;
   delivery.file = Fd::open([&] {
-    Envelope envelope{delivery.letter};
+    Envelope envelope{&delivery.letter, sizeof(Letter)};
     ssize_t size = ::recvmsg(socket.get(), &envelope.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     // A peer that left with letters unread is reported once, ahead of the letters that it sent.
     if (size < 0 && errno == ECONNRESET)
       size = ::recvmsg(socket.get(), &envelope.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     if (size < 0 && would_block(errno)) return -1;
-    delivery.status = size == sizeof(Letter) ? Delivery::Status::letter : Delivery::Status::ended;
+    delivery.status = size == sizeof(Letter) ? Post::letter : Post::ended;
     int file = -1;
     const cmsghdr* const rights = size >= 0 ? CMSG_FIRSTHDR(&envelope.message) : nullptr;
     if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof file)) {
@@ -108,4 +106,4 @@ inline Delivery receive_letter(const Fd& socket) {
   return delivery;
 }
 
-}  // namespace headrace::detail::shm
+}  // namespace headrace::detail

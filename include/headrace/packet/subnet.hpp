@@ -1,0 +1,72 @@
+#pragma once
+
+#include <arpa/inet.h>
+
+#include <array>
+#include <charconv>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "headrace/core/error.hpp"
+#include "headrace/core/text.hpp"
+
+namespace headrace::detail::packet {
+
+inline std::string ip_text(std::uint32_t ip) {
+  std::array<char, INET_ADDRSTRLEN> text{};
+  return ::inet_ntop(AF_INET, &ip, text.data(), text.size());
+}
+
+/// A port's place in an IPv4 network. Addresses are in network order.
+struct Subnet {
+  std::uint32_t ip = 0;
+  std::uint32_t mask = 0;
+  /// Zero if there is none.
+  std::uint32_t gateway = 0;
+
+  bool operator==(const Subnet&) const = default;
+
+  /// Reads "10.0.0.7/24", and a gateway that may be empty. Throws.
+  static Subnet parse(std::string_view address, std::string_view gateway) {
+    address = trim(address);
+    const std::size_t slash = address.find('/');
+    Subnet subnet{read_host(address.substr(0, slash)), 0, read_host(trim(gateway))};
+    const std::string_view digits = slash == std::string_view::npos ? "" : address.substr(slash + 1);
+    unsigned bits = 0;
+    const char* const end = digits.data() + digits.size();
+    if (subnet.ip == 0 || std::from_chars(digits.data(), end, bits).ptr != end || bits < 1 || bits > 31) {
+      throw Error{Errc::bad_address,
+                  "Options::dpdk.address must be the port's IPv4 address and a prefix of 1 to 31 bits, as in "
+                  "10.0.0.7/24, not " +
+                      in_quotes(address)};
+    }
+    subnet.mask = htonl(~0U << (32 - bits));
+    if (!trim(gateway).empty() && (subnet.gateway == subnet.ip || !subnet.has(subnet.gateway))) {
+      throw Error{Errc::bad_address, "Options::dpdk.gateway must be another IPv4 address within " +
+                                         std::string{address} + ", not " + in_quotes(gateway)};
+    }
+    return subnet;
+  }
+
+  [[nodiscard]] bool has(std::uint32_t other) const noexcept {
+    return other != 0 && ((other ^ ip) & mask) == 0;
+  }
+
+  /// Throws if there is no way.
+  [[nodiscard]] std::uint32_t next_hop(std::uint32_t to) const {
+    if (has(to)) return to;
+    if (gateway != 0) return gateway;
+    throw Error{system_code(ENETUNREACH),
+                ip_text(to) + " is outside the subnet of " + ip_text(ip) + "; set Options::dpdk.gateway"};
+  }
+
+ private:
+  /// Zero unless it is an address that one host can have.
+  static std::uint32_t read_host(std::string_view text) {
+    std::uint32_t ip = 0;
+    return ::inet_pton(AF_INET, std::string{text}.c_str(), &ip) == 1 && ntohl(ip) >> 28 < 14 ? ip : 0;
+  }
+};
+
+}  // namespace headrace::detail::packet

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <rte_memory.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "headrace/memory/block.hpp"
+#include "headrace/memory/region_cache.hpp"
+#include "headrace/transport/dpdk/port.hpp"
+
+// DPDK 22.11 marks its calls for DMA mapping as experimental. They have not changed since.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
+namespace headrace::detail::dpdk {
+
+/// A region's pages, made known to DPDK and mapped at their own address for some devices. DPDK takes a range
+/// only once, so all nodes share this. Any thread.
+class DmaMapping {
+ public:
+  /// Throws.
+  static std::shared_ptr<DmaMapping> of(const Region& region, rte_device* device) {
+    const Eal::Lock held = Eal::lock();
+    static auto* const all = new std::map<std::uint64_t, std::weak_ptr<DmaMapping>>;
+    std::erase_if(*all, [](const auto& entry) { return entry.second.expired(); });
+    std::shared_ptr<DmaMapping> mapping = (*all)[region.id()].lock();
+    Eal::forget_log();
+    if (!mapping) (*all)[region.id()] = mapping = std::make_shared<DmaMapping>(pages_of(region.bytes()));
+    mapping->open_to(device);
+    return mapping;
+  }
+
+  explicit DmaMapping(Bytes pages) : pages_{pages} {
+    if (::rte_extmem_register(pages.data(), pages.size(), nullptr, 0, page_size()) == 0) return;
+    if (rte_errno == ENOSPC)
+      throw Error{system_code(ENOSPC), "DPDK can map only about a hundred buffers; use a Pool"};
+    throw Eal::failure("DPDK cannot take the buffer's pages", rte_errno);
+  }
+
+  DmaMapping(const DmaMapping&) = delete;
+  DmaMapping& operator=(const DmaMapping&) = delete;
+
+  ~DmaMapping() {
+    const Eal::Lock held = Eal::lock();
+    for (rte_device* const device : devices_)
+      ::rte_dev_dma_unmap(device, pages_.data(), address(), pages_.size());
+    ::rte_extmem_unregister(pages_.data(), pages_.size());
+  }
+
+ private:
+  [[nodiscard]] std::uint64_t address() const noexcept {
+    return reinterpret_cast<std::uintptr_t>(pages_.data());
+  }
+
+  void open_to(rte_device* device) {
+    if (std::find(devices_.begin(), devices_.end(), device) != devices_.end()) return;
+    if (::rte_dev_dma_map(device, pages_.data(), address(), pages_.size()) != 0) {
+      throw Eal::failure(
+          "cannot map " + format_size(pages_.size()) + " for DMA, which `ulimit -l` must allow",
+          rte_errno != 0 ? rte_errno : ENOMEM);
+    }
+    devices_.push_back(device);
+  }
+
+  Bytes pages_;
+  std::vector<rte_device*> devices_;
+};
+
+/// The regions that one node has sent from, each mapped at its first use.
+class DmaCache {
+ public:
+  explicit DmaCache(const Port& port) noexcept : device_{port.info.device} {}
+
+  /// Null if the NIC can read the piece, or else why not.
+  const char* why_unreadable(const Piece& piece) {
+    Region* const region = piece.region();
+    if (region == nullptr) return "it is a raw span; use a node's Buffer, or adopt it";
+    Entry* known = entries_.find(*region);
+    if (known == nullptr) {
+      entries_.sweep();
+      known = &entries_.insert(*region, std::make_unique<Entry>());
+    }
+    // A limit that was reached may have room by now.
+    if (!known->mapping && known->tries++ % 64 == 0) {
+      try {
+        known->mapping = DmaMapping::of(*region, device_);
+      } catch (const Error& error) {
+        known->failure = error.what();
+      }
+    }
+    return known->mapping ? nullptr : known->failure.c_str();
+  }
+
+ private:
+  struct Entry {
+    std::shared_ptr<DmaMapping> mapping;
+    std::string failure;
+    unsigned tries = 0;
+  };
+
+  rte_device* device_;
+  RegionCache<Entry> entries_;
+};
+
+}  // namespace headrace::detail::dpdk
+
+#pragma GCC diagnostic pop

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <glob.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cstddef>
+#include <fstream>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "headrace/core/error.hpp"
+#include "headrace/core/size.hpp"
+#include "headrace/core/text.hpp"
+
+// What a PCI device needs of this host. It is checked beforehand, since the EAL gets only one try, and prints
+// its failures.
+namespace headrace::detail::dpdk {
+
+/// `DpdkOptions::device`, taken apart.
+struct DeviceName {
+  explicit DeviceName(std::string_view typed) {
+    typed = trim(typed);
+    name = typed.substr(0, typed.find(','));
+    arguments = typed.substr(name.size());
+    pci = name.find('.') != std::string::npos && name.find(':') != std::string::npos &&
+          name.find_first_not_of("0123456789abcdefABCDEF:.") == std::string::npos;
+    if (!pci) return;
+    for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
+    if (std::count(name.begin(), name.end(), ':') == 1) name.insert(0, "0000:");
+  }
+
+  [[nodiscard]] std::string text() const { return name + arguments; }
+
+  std::string name;
+  std::string arguments;
+  bool pci = false;
+};
+
+/// The last part of where a link leads, or nothing.
+inline std::string link_name(const std::string& path) {
+  std::array<char, 512> target{};
+  const ssize_t size = ::readlink(path.c_str(), target.data(), target.size());
+  const std::string_view text{target.data(), static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
+  return std::string{text.substr(text.rfind('/') + 1)};
+}
+
+inline std::size_t free_hugepage_bytes() {
+  glob_t found{};
+  std::size_t bytes = 0;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): only its expansion of ~ is
+  if (::glob("/sys/kernel/mm/hugepages/hugepages-*kB", 0, nullptr, &found) != 0) return 0;
+  for (const std::string folder : std::span{found.gl_pathv, found.gl_pathc}) {
+    std::size_t pages = 0;
+    std::ifstream{folder + "/free_hugepages"} >> pages;
+    bytes += pages * std::stoul(folder.substr(folder.rfind('-') + 1)) * kib;
+  }
+  ::globfree(&found);
+  return bytes;
+}
+
+inline void require_hugepages(std::size_t need) {
+  const std::size_t free = free_hugepage_bytes();
+  if (free >= need) return;
+  throw Error{system_code(ENOMEM),
+              "DPDK needs " + format_size(need) + " of hugepages, and " + format_size(free) +
+                  " are free; reserve more with `sysctl vm.nr_hugepages=" + std::to_string(2 * need / mib) +
+                  "`"};
+}
+
+inline void require_pci_device(const std::string& address) {
+  const std::string folder = "/sys/bus/pci/devices/" + address;
+  if (::access(folder.c_str(), F_OK) != 0)
+    throw Error{system_code(ENODEV),
+                "there is no PCI device " + address + "; `dpdk-devbind.py -s` lists them"};
+  const std::string driver = link_name(folder + "/driver");
+  // These are shared with the kernel, or have no group to open.
+  if (driver.starts_with("mlx") || driver == "mana" || driver.find("uio") != std::string::npos) return;
+  if (driver != "vfio-pci") {
+    throw Error{system_code(EBUSY), address + " is bound to " + (driver.empty() ? "no driver" : driver) +
+                                        "; give it to DPDK with `dpdk-devbind.py -b vfio-pci " + address +
+                                        "`"};
+  }
+  const std::string group = "/dev/vfio/" + link_name(folder + "/iommu_group");
+  if (::access(group.c_str(), R_OK | W_OK) != 0 && errno == EACCES)
+    throw Error{system_code(EACCES), "this user has no permission for " + group + "; grant it with `chown`"};
+}
+
+}  // namespace headrace::detail::dpdk
