@@ -1,6 +1,8 @@
 """One measurement of each kind between the two hosts that `rig` builds."""
 import json
+import os
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -44,6 +46,32 @@ class Run:
     events_s: Sequence[float]
 
 
+@dataclass(frozen=True)
+class Transport:
+    """A value of --transport, and the flags that it needs on each host."""
+    name: str = "tcp"
+    near: Sequence[str] = ()
+    far: Sequence[str] = ()
+
+
+def on_bridge(name: str) -> Transport:
+    """Puts the DPDK rail on the link that `rig bridge` adds."""
+    port = ("--dpdk-device", "net_af_packet0,iface=p0", "--dpdk-address")
+    return Transport(name, (*port, "192.0.2.1/24"), (*port, "192.0.2.2/24"))
+
+
+def enter_rig() -> None:
+    """Starts this program again within a rig, unless it is in one."""
+    if os.environ.get("HEADRACE_RIG") != "built":
+        os.execv(RIG, [str(RIG), "run", sys.executable, "-B", *sys.argv])
+
+
+def bridge_counts() -> tuple[int, int]:
+    """The frames seen and dropped since the last `rig lose`."""
+    seen, dropped = output([RIG, "counts"]).split()
+    return int(seen), int(dropped)
+
+
 def change(command: str) -> None:
     output([RIG, *command.split()])
 
@@ -54,9 +82,10 @@ def reset(rates: str) -> None:
 
 
 @contextmanager
-def started(command: Sequence[object], seconds: float) -> Iterator[subprocess.Popen[str]]:
+def started(command: Sequence[object], seconds: float,
+            stdin: int | None = None) -> Iterator[subprocess.Popen[str]]:
     """The process is killed on the way out, or if it runs far longer than `seconds`."""
-    with subprocess.Popen([str(word) for word in command], text=True,
+    with subprocess.Popen([str(word) for word in command], text=True, stdin=stdin,
                           stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         watchdog = threading.Timer(seconds + LIMIT_S / 4, process.kill)
         watchdog.start()
@@ -93,18 +122,18 @@ def follow(sender: subprocess.Popen[str], events: Sequence[Event]) -> Run:
 
 
 def headrace(rig: Rig, tool: str, size: int, rails: Sequence[int] = BOTH, seconds: float | None = None,
-             events: Sequence[Event] = ()) -> Run:
+             events: Sequence[Event] = (), transport: Transport = Transport()) -> Run:
     """A verified run from near to far. `tool` may be followed by arguments."""
     name, *arguments = tool.split()
     seconds = seconds or rig.seconds
-    common = [rig.programs / name, *arguments, "--json", "--verify", "--transport", "tcp",
+    common = [rig.programs / name, *arguments, "--json", "--verify", "--transport", transport.name,
               "--cpu", f"{rig.server_cpu},{rig.client_cpu}"]
     listen = ",".join(f"{FAR_ADDRESSES[rail]}:0" for rail in rails)
-    with started([*FAR, *common, "--trust-network", "--listen", listen], seconds) as receiver:
+    with started([*FAR, *common, *transport.far, "--trust-network", "--listen", listen], seconds) as receiver:
         assert receiver.stdout and receiver.stderr
         if not (greeting := receiver.stdout.readline()):
             raise RunFailed(receiver.stderr.read().strip())
-        command = [*NEAR, *common, "--connect", json.loads(greeting)["listening"],
+        command = [*NEAR, *common, *transport.near, "--connect", json.loads(greeting)["listening"],
                    "--bind", ",".join(NEAR_ADDRESSES[rail] for rail in rails), "--size", size,
                    "--seconds", seconds, *(["--progress", SAMPLE_S] if events else [])]
         try:
@@ -117,7 +146,8 @@ def headrace(rig: Rig, tool: str, size: int, rails: Sequence[int] = BOTH, second
             raise RunFailed(f"{failure} {receiver.stderr.read()}".strip()) from failure
         if receiver.wait() != 0:
             raise RunFailed(receiver.stderr.read().strip() or "the receiver hung, or was killed")
-    if len({rail["address"] for rail in run.figures["rails"]}) != len(rails):
+    came_up = {(rail["transport"], rail["address"]) for rail in run.figures["rails"]}
+    if len(came_up) != len(rails) * len(transport.name.split("+")):
         raise RunFailed(f"a rail never came up: {run.figures['fallbacks']}")
     return run
 

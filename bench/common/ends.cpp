@@ -1,18 +1,22 @@
 #include "ends.hpp"
 
+#include <fcntl.h>
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
+#include <climits>
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
 #include <optional>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 #include "gpu.hpp"
 #include "report.hpp"
@@ -111,6 +115,41 @@ class Child {
   std::optional<int> status_;
 };
 
+/// Carries one short text to a child that was forked before the text was known.
+class Note {
+ public:
+  Note() {
+    if (pipe2(ends_.data(), O_CLOEXEC) != 0)
+      throw std::system_error(errno, std::generic_category(), "cannot make a pipe");
+  }
+  Note(const Note&) = delete;
+  Note& operator=(const Note&) = delete;
+  ~Note() {
+    for (const int end : ends_) close(end);
+  }
+
+  void write(const std::string& text) const {
+    if (::write(ends_[1], text.data(), text.size()) < 0)
+      throw std::system_error(errno, std::generic_category(), "cannot reach the connecting end");
+  }
+
+  /// Empty if the parent has gone.
+  std::string read() {
+    close(std::exchange(ends_[1], -1));
+    std::array<char, PIPE_BUF> text{};
+    const ssize_t size = ::read(ends_[0], text.data(), text.size());
+    return {text.data(), static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
+  }
+
+ private:
+  std::array<int, 2> ends_{};
+};
+
+hr::AnyNode make_listening_node(const Settings& settings) {
+  if (!settings.cpus.empty()) pin_to(settings.cpus.front());
+  return make_node(settings);
+}
+
 std::string loopback_addresses(unsigned count) {
   std::string addresses = "127.0.0.1:0";
   for (unsigned host = 2; host <= count; ++host)
@@ -118,24 +157,28 @@ std::string loopback_addresses(unsigned count) {
   return addresses;
 }
 
-int run_both(const std::string& program, const Settings& settings, hr::AnyNode& node, const Roles& roles) {
-  hr::Listener listener = node.listen(loopback_addresses(settings.rails));
-  const std::string address = listener.address();
+int run_both(const std::string& program, const Settings& settings, const Roles& roles) {
   // An ignored SIGCHLD is inherited, and would discard the child's status.
   std::signal(SIGCHLD, SIG_DFL);
   // Declared before the child: when this end throws, the child dies before it can see the channel end and
   // print a second line.
+  std::optional<hr::AnyNode> node;
+  std::optional<hr::Listener> listener;
   std::optional<Link> link;
-  // Nothing may use CUDA before this: a child that is forked afterwards could not.
+  Note address;
+  // Before any node: a child that is forked after CUDA or DPDK has started cannot use it.
   Child child{[&] {
-    return run_reporting_failure(program, [&] { return run_connector(settings, address, roles); });
+    return run_reporting_failure(program, [&] { return run_connector(settings, address.read(), roles); });
   }};
+  node.emplace(make_listening_node(settings));
+  listener.emplace(node->listen(loopback_addresses(settings.rails)));
+  address.write(listener->address());
 
   while (!link && child.running()) {
-    if (auto channel = listener.try_accept(50ms)) link.emplace(node, std::move(*channel));
+    if (auto channel = listener->try_accept(50ms)) link.emplace(*node, std::move(*channel));
   }
   try {
-    if (link) serve(listener, *link, roles);
+    if (link) serve(*listener, *link, roles);
   } catch (const LinkError&) {
     link.reset();
     if (child.finish() == EXIT_SUCCESS) throw;
@@ -147,11 +190,9 @@ int run_both(const std::string& program, const Settings& settings, hr::AnyNode& 
 
 int run_ends(const std::string& program, const Settings& settings, const Roles& roles) {
   if (!settings.connect.empty()) return run_connector(settings, settings.connect, roles);
+  if (settings.listen.empty()) return run_both(program, settings, roles);
 
-  if (!settings.cpus.empty()) pin_to(settings.cpus.front());
-  hr::AnyNode node = make_node(settings);
-  if (settings.listen.empty()) return run_both(program, settings, node, roles);
-
+  hr::AnyNode node = make_listening_node(settings);
   require_gpu(node, settings);
   // It lasts the whole run: a lost rail comes back through it.
   hr::Listener listener = node.listen(settings.listen);

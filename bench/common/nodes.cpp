@@ -8,10 +8,32 @@
 #ifdef HEADRACE_TOOLS_RDMA
 #include <headrace/transport/rdma.hpp>
 #endif
+#ifdef HEADRACE_TOOLS_DPDK
+#include <headrace/transport/dpdk.hpp>
+#endif
 
 #include "settings.hpp"
 
 namespace bench {
+namespace {
+
+[[noreturn, maybe_unused]] void fail_not_built(const std::string& transport, const std::string& packages) {
+  throw std::invalid_argument("--transport " + transport + " is not in this build; install " + packages +
+                              ", and rebuild");
+}
+
+template <class... Others>
+hr::AnyNode make_dpdk_node(const Settings& settings) {
+#ifdef HEADRACE_TOOLS_DPDK
+  if (settings.congestion == Congestion::cubic)
+    return hr::Node<hr::BasicDpdk<hr::Cubic>, Others...>{settings.options};
+  return hr::Node<hr::Dpdk, Others...>{settings.options};
+#else
+  fail_not_built(settings.transport, "libdpdk-dev and pkg-config");
+#endif
+}
+
+}  // namespace
 
 hr::AnyNode make_node(const Settings& settings) {
   const std::string& name = settings.transport;
@@ -23,16 +45,12 @@ hr::AnyNode make_node(const Settings& settings) {
   if (name == "auto") return hr::Node<hr::Shm, hr::Rdma, hr::Tcp>{settings.options};
 #else
   if (name == "auto") return hr::Node<hr::Shm, hr::Tcp>{settings.options};
-  if (name == "rdma" || name == "rdma+tcp") {
-    throw std::invalid_argument(
-        "--transport " + name +
-        " is not in this build; install libibverbs-dev and librdmacm-dev, and rebuild");
-  }
+  if (name == "rdma" || name == "rdma+tcp") fail_not_built(name, "libibverbs-dev and librdmacm-dev");
 #endif
-
-  const bool reserved = name == "dpdk" || name == "dpdk+tcp";
-  throw std::invalid_argument("--transport " + name + (reserved ? " is not in this version" : " is unknown") +
-                              "; use tcp, shm, rdma, rdma+tcp or auto");
+  if (name == "dpdk") return make_dpdk_node<>(settings);
+  if (name == "dpdk+tcp") return make_dpdk_node<hr::Tcp>(settings);
+  throw std::invalid_argument("--transport " + name +
+                              " is unknown; use tcp, shm, rdma, rdma+tcp, dpdk, dpdk+tcp or auto");
 }
 
 }  // namespace bench

@@ -5,14 +5,13 @@
 #include <algorithm>
 #include <charconv>
 #include <chrono>
-#include <iostream>
 #include <limits>
 #include <map>
 #include <sstream>
 #include <stdexcept>
 #include <string_view>
 
-#include <CLI/CLI.hpp>
+#include "parsing.hpp"
 
 namespace bench {
 namespace {
@@ -50,10 +49,6 @@ double quantity_of(std::string_view text, const Units& units) {
   const auto unit = units.find({rest, text.data() + text.size()});
   if (error != std::errc{} || unit == units.end()) return std::numeric_limits<double>::quiet_NaN();
   return number * unit->second;
-}
-
-void require(bool holds, const char* rule) {
-  if (!holds) throw std::invalid_argument(rule);
 }
 
 /// The flags for `Options::schedule`, as typed.
@@ -112,6 +107,45 @@ struct ScheduleFlags {
   }
 };
 
+/// The flags for `Options::dpdk`. The library checks the values.
+struct DpdkFlags {
+  std::string congestion = "swift";
+  std::string eal;
+
+  void add_to(CLI::App& app, hr::DpdkOptions& options) {
+    const auto add = [&app](const char* flag, auto& value, const char* type, const char* help) {
+      app.add_option(flag, value, help)->type_name(type)->group("DPDK");
+    };
+    add("--dpdk-device", options.device, "DEVICE",
+        "A PCI address, or a vdev such as net_af_packet0,iface=eth1; without it, memif on this host");
+    add("--dpdk-address", options.address, "IP/BITS", "The device's own address, as in 192.0.2.1/24");
+    add("--dpdk-gateway", options.gateway, "IP", "The router to peers in other subnets");
+    add("--dpdk-mtu", options.mtu, "BYTES", "The largest IP packet (1500, or 9000 on memif)");
+    add("--dpdk-congestion", congestion, "swift|cubic", "How this end paces what it sends (swift)");
+    add("--dpdk-eal", eal, "'ARG...'", "Arguments for the EAL, in place of the defaults");
+  }
+
+  void apply(const CLI::App& app, Settings& settings) const {
+    for (const CLI::Option* flag : app.get_options()) {
+      require(flag->get_group() != "DPDK" || flag->count() == 0 || settings.transport.starts_with("dpdk"),
+              flag->get_name() + " goes with --transport dpdk or dpdk+tcp");
+    }
+    hr::DpdkOptions& options = settings.options.dpdk;
+    if (options.device.empty()) {
+      require(options.address.empty(), "--dpdk-address goes with --dpdk-device");
+      require(options.gateway.empty(), "--dpdk-gateway goes with --dpdk-device");
+    } else {
+      require(!options.address.empty(), "--dpdk-device needs --dpdk-address, as in 192.0.2.1/24");
+      require(!settings.listen.empty() || !settings.connect.empty(),
+              "--dpdk-device needs --listen or --connect, since two processes cannot share a device");
+    }
+    require(congestion == "swift" || congestion == "cubic", "--dpdk-congestion takes swift or cubic");
+    settings.congestion = congestion == "cubic" ? Congestion::cubic : Congestion::swift;
+    std::istringstream words{eal};
+    for (std::string word; words >> word;) options.eal.push_back(word);
+  }
+};
+
 }  // namespace
 
 std::optional<Settings> parse_settings(const Identity& tool, int argc, char** argv) {
@@ -127,6 +161,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   std::string key_file;
   std::string case_name;
   ScheduleFlags schedule;
+  DpdkFlags dpdk;
 
   CLI::App app{tool.summary, tool.name};
   app.footer(
@@ -135,7 +170,8 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   app.get_formatter()->column_width(36);
   if (!tool.cases.empty()) app.add_option("CASE", case_name, "What to measure")->type_name("");
   app.add_option("--transport", settings.transport,
-                 "tcp, shm, rdma, rdma+tcp, or auto (the default): shm if it works, else rdma+tcp")
+                 "tcp, shm, rdma, rdma+tcp, dpdk, dpdk+tcp,\n"
+                 "or auto (the default): shm if it works, else rdma+tcp")
       ->type_name("T");
   auto* listen = app.add_option("--listen", settings.listen, "Be the listening end; port 0 picks a port")
                      ->type_name("ADDR[,ADDR]");
@@ -173,6 +209,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   app.add_flag("--trust-network", settings.options.trust_network, "Allow listening beyond loopback");
   auto* key = app.add_option("--key-file", key_file, "Not in this version")->type_name("F");
   app.add_flag("--json", settings.json, "One JSON object a line per size, in place of the table");
+  dpdk.add_to(app, settings.options.dpdk);
   if (tool.shows_progress) {
     app.add_option("--progress", settings.progress_seconds,
                    "The connecting end shows each rail's rate this often, on standard error; 0 for never.\n"
@@ -182,14 +219,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
         ->default_str(usual_progress_s);
   }
 
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::CallForHelp&) {
-    std::cout << app.help();
-    return std::nullopt;
-  } catch (const CLI::ParseError& error) {
-    throw std::invalid_argument(std::string{error.what()} + " (see --help)");
-  }
+  if (!parse_flags(app, argc, argv)) return std::nullopt;
 
   if (key->count() != 0) {
     throw std::invalid_argument(
@@ -221,6 +251,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
       settings.progress_seconds = std::stod(usual_progress_s);
   }
   settings.options.schedule = schedule.options();
+  dpdk.apply(app, settings);
   for (const std::string& item : items_of(sizes)) settings.sizes.push_back(size_of("--size", item));
   settings.working_set = size_of("--working-set", working_set);
   settings.memory = memories.at(memory);

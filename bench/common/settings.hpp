@@ -26,10 +26,14 @@ struct Identity {
 /// It crosses the wire.
 enum class MemoryKind : std::uint64_t { host, pinned, cuda };
 
+enum class Congestion { swift, cubic };
+
 struct Settings {
   /// An index into `Identity::cases`.
   std::size_t chosen_case = 0;
   std::string transport = "auto";
+  /// Of the DPDK rails that this end sends on.
+  Congestion congestion = Congestion::swift;
   std::string listen;
   std::string connect;
   /// How many loopback addresses to use when both ends run here.

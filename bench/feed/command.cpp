@@ -1,18 +1,8 @@
 #include "command.hpp"
 
-#include <iostream>
-#include <stdexcept>
-
-#include <CLI/CLI.hpp>
+#include "../common/parsing.hpp"
 
 namespace bench::feed {
-namespace {
-
-void require(bool holds, const std::string& rule) {
-  if (!holds) throw std::invalid_argument(rule);
-}
-
-}  // namespace
 
 std::optional<Command> parse_command(int argc, char** argv) {
   Command command;
@@ -55,14 +45,7 @@ std::optional<Command> parse_command(int argc, char** argv) {
   app.add_option("--processes", command.processes, "fan-in, fan-out: how many there are of the many (64)")
       ->type_name("N");
 
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::CallForHelp&) {
-    std::cout << app.help();
-    return std::nullopt;
-  } catch (const CLI::ParseError& error) {
-    throw std::invalid_argument(std::string{error.what()} + " (see --help)");
-  }
+  if (!parse_flags(app, argc, argv)) return std::nullopt;
 
   const auto only_if = [&](bool applies, const std::string& flag) {
     require(applies || app.count(flag) == 0, flag + " does not go with --scenario " + command.scenario);

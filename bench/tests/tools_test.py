@@ -240,7 +240,13 @@ class Failures(ToolTest):
     def test_bad_flags(self) -> None:
         causes = {
             "--transport pigeon": "pigeon is unknown",
-            "--transport dpdk+tcp": "not in this version",
+            "--dpdk-mtu 1500": "--dpdk-mtu goes with --transport dpdk",
+            "--transport dpdk --dpdk-mtu -1": "--dpdk-mtu",
+            "--transport dpdk --dpdk-congestion reno": "swift or cubic",
+            "--transport dpdk --dpdk-address 192.0.2.1/24": "goes with --dpdk-device",
+            "--transport dpdk --dpdk-gateway 192.0.2.9": "goes with --dpdk-device",
+            "--transport dpdk --dpdk-device net_null0": "needs --dpdk-address",
+            "--transport dpdk --dpdk-device net_null0 --dpdk-address 192.0.2.1/24": "--listen or --connect",
             "--memory cuda --device -1": "--device",
             "--device 1": "goes with --memory cuda",
             "--key-file key": "not in this version",
