@@ -6,7 +6,7 @@ is 1 if a target is missed. `./dev bench rails` installs and builds what this ne
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
@@ -14,10 +14,11 @@ from pathlib import Path
 from statistics import median
 
 import compare
-from compare import machine, positive, print_head, print_row, size_text
-from hosts import BOTH, RIG, Event, Run, Sample, headrace, iperf3_sum, reset
+from compare import machine, positive, print_head, size_text
+from hosts import BOTH, Event, Run, Sample, enter_rig, headrace, iperf3_sum, reset
 from peers import MIB, Rig, RunFailed
 from plot import TERMINALS, draw_failover
+from rows import Row, Rows, limit_row, print_rows, ratio_row, spread
 
 ROOT = Path(__file__).parent.parent
 LARGE = 16 * MIB
@@ -34,53 +35,18 @@ class Bench:
     baseline: Path | None
 
 
-@dataclass(frozen=True)
-class Row:
-    case: str
-    measured: str
-    target: str
-    met: bool | None
-
-
-Rows = Iterator[Row]
-
-
-def spread(values: Sequence[float], decimals: int) -> str:
-    return f"{min(values):.{decimals}f}-{max(values):.{decimals}f}"
-
-
-def ratio_row(bench: Bench, case: str, floor: float, ours: Callable[[], float], theirs: Callable[[], float],
-              unit: str = "Gbit/s") -> Row:
-    mine: list[float] = []
-    others: list[float] = []
-    sides = [(mine, ours), (others, theirs)]
-    for _ in range(bench.pairs):
-        for results, run in sides:
-            results.append(run())
-        sides.reverse()  # Neither side always goes first.
-    ratios = [one / other for one, other in zip(mine, others)]
-    return Row(case, f"{median(ratios):.3f} ({spread(ratios, 3)}): {median(mine):.2f} against "
-                     f"{median(others):.2f} {unit}", f"≥ {floor:g}", median(ratios) >= floor)
-
-
-def limit_row(case: str, values: Sequence[float], limit: float, unit: str, decimals: int, note: str) -> Row:
-    worst = "never" if max(values) == inf else f"{max(values):.{decimals}f} {unit}"
-    return Row(case, f"{worst} ({spread(values, decimals)}){note}", f"≤ {limit:g} {unit}",
-               max(values) <= limit)
-
-
 def goodput(bench: Bench, rails: Sequence[int] = BOTH) -> float:
     return float(headrace(bench.rig, "throughput", LARGE, rails).figures["gbit_per_s"])
 
 
 def both_rails(bench: Bench) -> Rows:
-    yield ratio_row(bench, "4 + 1 Gbit/s, 16 MiB, against the sum of two iperf3", 0.95,
+    yield ratio_row(bench.pairs, "4 + 1 Gbit/s, 16 MiB, against the sum of two iperf3", 0.95,
                     lambda: goodput(bench), lambda: iperf3_sum(bench.rig))
 
 
 def slow_rail(bench: Bench) -> Rows:
     reset("4gbit 40mbit")
-    yield ratio_row(bench, "4 Gbit/s + 40 Mbit/s, 16 MiB, against the fast rail alone", 0.97,
+    yield ratio_row(bench.pairs, "4 Gbit/s + 40 Mbit/s, 16 MiB, against the fast rail alone", 0.97,
                     lambda: goodput(bench), lambda: goodput(bench, [0]))
 
 
@@ -181,7 +147,8 @@ def loopback(bench: Bench, verify: bool = True) -> Rows:
         flags = ["--rails", rails, *(["--verify"] if verify else [])]
         return bench.rig.headrace("throughput", "tcp", LARGE, *flags)["gbit_per_s"]
 
-    yield ratio_row(bench, f"two loopback rails against one, 16 MiB{'' if verify else ', not verified'}",
+    yield ratio_row(bench.pairs,
+                    f"two loopback rails against one, 16 MiB{'' if verify else ', not verified'}",
                     0.97, lambda: rate(2), lambda: rate(1))
 
 
@@ -196,8 +163,8 @@ def one_rail(bench: Bench) -> Rows:
 
     for name, case in compare.CASES.items():
         if not name.endswith("-bare"):
-            yield ratio_row(bench, f"one rail against the baseline: {name}, {size_text(case.size)}", 0.97,
-                            partial(speed, bench.rig, case),
+            yield ratio_row(bench.pairs, f"one rail against the baseline: {name}, {size_text(case.size)}",
+                            0.97, partial(speed, bench.rig, case),
                             partial(speed, replace(bench.rig, programs=bench.baseline), case),
                             f"per {case.metric.unit}" if case.metric.lower_is_better else case.metric.unit)
 
@@ -219,18 +186,9 @@ ON_REQUEST: Cases = {"loopback-unverified": partial(loopback, verify=False), "on
 CASES = USUAL | ON_REQUEST
 
 
-def measure(bench: Bench, name: str) -> bool:
-    """Prints a case's rows. False if it misses a target, or cannot be run."""
-    met = True
-    try:
-        reset(RATES)
-        for row in CASES[name](bench):
-            print_row(row.case, row.measured, row.target, {True: "met", False: "MISSED", None: ""}[row.met])
-            met = met and row.met is not False
-    except RunFailed as failure:
-        print_row(name, f"failed: {' '.join(str(failure).split())}", "", "MISSED")
-        return False
-    return met
+def measure(bench: Bench, name: str) -> Rows:
+    reset(RATES)
+    yield from CASES[name](bench)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -254,15 +212,14 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    if os.environ.get("HEADRACE_RIG") != "built":
-        os.execv(RIG, [str(RIG), "run", sys.executable, "-B", *sys.argv])
+    enter_rig()
     cpus = sorted(os.sched_getaffinity(0))[:2]
     rig = Rig(arguments.programs, Path(), cpus[0], cpus[-1], arguments.seconds)
     bench = Bench(rig, arguments.pairs, arguments.plot, arguments.baseline)
     print(f"{machine(rig)}; veth rails shaped by tbf, under reno; {bench.pairs} pairs or runs of about "
           f"{rig.seconds} s. Ratios are medians and the rest worst runs, with the range in brackets.")
     print_head("case", "measured", "target", "result")
-    return 0 if all([measure(bench, name) for name in arguments.cases or USUAL]) else 1
+    return 0 if all([print_rows(name, measure(bench, name)) for name in arguments.cases or USUAL]) else 1
 
 
 if __name__ == "__main__":

@@ -131,7 +131,8 @@ def main() -> int:
     if EMULATED:
         # With -R, perftest's client ignores --source_ip, so the route must choose the source for it.
         output(["ip", "route", "replace", TO, "dev", "a0", "src", FROM, "table", "10"])
-        output(["ip", "rule", "add", "pref", "12", "iif", "lo", "from", "0.0.0.0/32", "to", TO, "lookup", "10"])
+        output(["ip", "rule", "add", "pref", "12", "iif", "lo", "from", "0.0.0.0/32", "to", TO,
+                "lookup", "10"])
     print(f"From {FROM} to {TO}; medians of {arguments.pairs} turns of about {rig.seconds} s a side."
           + (" Soft-RoCE in an emulator: only the ratios mean anything." if EMULATED else ""))
     print_head("case", "headrace", "peer", "median ratio", "spread", "floor", "result")
