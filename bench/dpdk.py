@@ -26,12 +26,11 @@ ETHERNET_HEADER = 14
 
 def bandwidth(mtu: int, rig: Rig, pairs: int) -> Rows:
     frame = mtu + ETHERNET_HEADER
-    # A short run may rank them wrongly, so the better of two counts in each turn.
-    settings = testpmd.ranked_settings(rig, frame)[:2]
+    setting = testpmd.best_setting(rig, frame)
     row = ratio_row(pairs, f"memif, MTU {mtu}, 1 MiB: goodput against testpmd's whole frames", 0.6,
                     lambda: rig.headrace("throughput", "dpdk", MIB, "--dpdk-mtu", mtu)["gbit_per_s"],
-                    lambda: max(testpmd.rate(rig, frame, setting) for setting in settings))
-    yield replace(row, measured=f"{row.measured} ({'; or '.join(map(str, settings))})")
+                    lambda: testpmd.rate(rig, frame, setting, rig.seconds))
+    yield replace(row, measured=f"{row.measured} ({setting})")
 
 
 def latency(rig: Rig, pairs: int) -> Rows:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
+from statistics import median
 
 from hosts import started
 from peers import Rig, RunFailed
@@ -89,14 +90,16 @@ def rates(rig: Rig, frame: int, ring: int, sender_role: str, bursts: Sequence[in
     return results
 
 
-def rate(rig: Rig, frame: int, setting: Setting) -> float:
-    return rates(rig, frame, setting.ring, setting.sender_role, [setting.burst], rig.seconds)[0]
+def rate(rig: Rig, frame: int, setting: Setting, seconds: float) -> float:
+    return rates(rig, frame, setting.ring, setting.sender_role, [setting.burst], seconds)[0]
 
 
-def ranked_settings(rig: Rig, frame: int) -> list[Setting]:
-    """The fastest first, by a short run of each."""
+def best_setting(rig: Rig, frame: int) -> Setting:
     found: dict[Setting, float] = {}
     for ring, role in product(RINGS, ("client", "server")):
-        for burst, result in zip(BURSTS, rates(rig, frame, ring, role, BURSTS, PROBE_S)):
-            found[Setting(ring, burst, role)] = result
-    return sorted(found, key=found.__getitem__, reverse=True)
+        result, burst = max(zip(rates(rig, frame, ring, role, BURSTS, PROBE_S), BURSTS))
+        found[Setting(ring, burst, role)] = result
+    # A spell in which the cores share a cache can crown a poor setting, so the leaders take turns again.
+    leaders = sorted(found, key=found.__getitem__)[-4:]
+    turns = [{setting: rate(rig, frame, setting, PROBE_S) for setting in leaders} for _ in range(3)]
+    return max(leaders, key=lambda setting: median(turn[setting] for turn in turns))
