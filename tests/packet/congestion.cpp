@@ -53,6 +53,38 @@ TEST_CASE("with 1% loss, the delay-based controller keeps its goodput") {
   CHECK(saturate<packet::Swift>({.delay = 25us, .loss = 0.01}, 1, 20ms).use >= 0.9);
 }
 
+TEST_CASE("a receiver that polls seldom is not taken for a queue") {
+  Flows<packet::Swift> net{{}};
+  net.near().chunks.assign(16, mib);
+  for (int poll = 0; poll < 40; ++poll) {
+    net.far().away_until = net.fabric.now + 1ms;
+    net.run(1ms + 1ns);
+  }
+  // That is a third of what the link could have carried.
+  CHECK(net.far().has_all_of(net.near()));
+}
+
+TEST_CASE("after a spell of slow polling, a lost tail is still found quickly") {
+  Flows<packet::Swift> net{{}};
+  for (int poll = 0; poll < 30; ++poll) {
+    net.near().frames = {8};
+    net.far().away_until = net.fabric.now + 100ms;
+    net.run(101ms);
+  }
+  net.fabric.conditions.loss = 1;
+  net.near().frames = {8};
+  net.run(1us);
+  net.fabric.conditions.loss = 0;
+  CHECK(net.run_until_delivered(10ms));
+}
+
+TEST_CASE("with 1% loss, one-packet chunks between large ones cost little") {
+  Flows<packet::Swift> net{{.delay = 25us, .loss = 0.01}};
+  for (int count = 0; count < 500; ++count)
+    net.near().chunks.insert(net.near().chunks.end(), {100, 32 * kib});
+  CHECK(net.run_until_delivered(20ms));  // the link needs 14
+}
+
 TEST_CASE("32 senders into a shallow buffer fill the link, and share it evenly") {
   const Conditions incast{.buffer = GENERATE(as<std::size_t>{}, 32 * kib, 128 * kib)};
   CAPTURE(incast.buffer);

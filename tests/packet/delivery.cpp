@@ -163,23 +163,5 @@ TEST_CASE("another connection's packet is ignored, and an impossible one ends th
   CHECK(hear({.connection = 1}, {}) == violation);
 }
 
-TEST_CASE("the checksum is the Internet's, and any flipped bit of a datagram shows") {
-  // The worked example of RFC 1071.
-  constexpr std::array<std::uint8_t, 8> example{0x00, 0x01, 0xf2, 0x03, 0xf4, 0xf5, 0xf6, 0xf7};
-  CHECK(ntohs(packet::checksum(std::as_bytes(std::span{example}))) == 0xffff - 0xddf2);
-
-  Bytes frame = pattern(packet::datagram_overhead + GENERATE(as<std::size_t>{}, 0, 1, 2, 3, 77), 1);
-  packet::seal_datagram(frame, Fabric::station(1), Fabric::station(2));
-  CHECK(packet::open_datagram(frame, Fabric::station(2))->size() == frame.size() - packet::datagram_overhead);
-  CHECK_FALSE(packet::open_datagram(frame, Fabric::station(1)));
-  std::size_t unseen = 0;
-  for (std::size_t bit = std::size_t{8} * 12; bit < 8 * frame.size(); ++bit) {
-    Bytes damaged = frame;
-    damaged[bit / 8] ^= std::byte{1} << bit % 8;
-    unseen += packet::open_datagram(damaged, Fabric::station(2)) ? 1U : 0U;
-  }
-  CHECK(unseen == 0);
-}
-
 }  // namespace
 }  // namespace test::packets

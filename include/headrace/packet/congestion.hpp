@@ -46,7 +46,8 @@ class Pacer {
 
   /// `packets` have gone, of a window that is to be spread over `round`.
   void on_sent(Instant now, double packets, double window, Duration round) noexcept {
-    const double each = static_cast<double>(round.count()) / window;
+    constexpr double longest_gap = 50e6;  // nanoseconds, since a gap cannot be shortened once it is set
+    const double each = std::min(static_cast<double>(round.count()) / window, longest_gap);
     const Duration burst{static_cast<Duration::rep>(each * std::min(window / 2, 32.0))};
     due_ = std::max(due_, now - burst) + Duration{static_cast<Duration::rep>(each * packets)};
   }

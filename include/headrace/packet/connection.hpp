@@ -150,7 +150,9 @@ class Connection {
   }
 
   bool take_ack(Instant now, const Head& head, ConstBytes bitmap) {
-    const auto news = flight_.on_ack(now, head, bitmap, [&](const Content& content) {
+    const Duration waited =
+        away_ + std::chrono::microseconds{head.away != 0 ? 1LL << std::min<int>(head.away, 30) : 0};
+    const auto news = flight_.on_ack(now, head, bitmap, waited, [&](const Content& content) {
       if (!out_.on_arrived(content)) return;
       room_ = true;
       sink_.on_released();
@@ -161,9 +163,6 @@ class Connection {
     if (head.full != 0) peer_was_full_ = now;
     out_.on_full(head.full);
     if (news->bytes != 0) {
-      // An end that was away from its poll must not pass for a queue in the network.
-      const Duration waited =
-          away_ + std::chrono::microseconds{head.away != 0 ? 1LL << std::min<int>(head.away, 30) : 0};
       control_.on_ack(
           {now, in_packets(news->bytes), news->sent, std::max(flight_.latest_delay() - waited, Duration{}),
            now - limited_ < 2 * flight_.trip().patience()},

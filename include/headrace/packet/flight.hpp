@@ -79,9 +79,10 @@ class Flight {
   [[nodiscard]] Duration latest_delay() const noexcept { return delay_; }
 
   /// Takes what a packet says of this direction, and passes each content to `done` once it and all before it
-  /// have arrived. Nothing if it acknowledges what was never sent.
+  /// have arrived. Nothing if it acknowledges what was never sent. Up to `waited` of the round trip was spent
+  /// at the ends.
   template <class Done>
-  std::optional<News> on_ack(Instant now, const Head& head, ConstBytes bitmap, Done done) {
+  std::optional<News> on_ack(Instant now, const Head& head, ConstBytes bitmap, Duration waited, Done done) {
     const std::int64_t acked = widen(head.acked, acked_);
     const std::int64_t echo = widen(head.echo, stamps_);
     if (acked > static_cast<std::int64_t>(next_) || echo > static_cast<std::int64_t>(stamps_))
@@ -104,7 +105,8 @@ class Flight {
       timed_ = static_cast<std::uint64_t>(echo);
       const Duration answer = now - times_[timed_ % times_.size()];
       delay_ = answer - std::min<Duration>(std::chrono::microseconds{head.echo_age}, answer);
-      trip_.add(now, delay_);
+      // An end that was long away from its poll says nothing about the path.
+      if (waited < std::max<Duration>(delay_ / 2, std::chrono::microseconds{200})) trip_.add(now, delay_);
     }
     // Only a bitmap tells of all that has arrived, and so of what has not.
     if (head.kind == Kind::ack && echo > static_cast<std::int64_t>(overtaken_))

@@ -37,7 +37,8 @@ class Inbound {
   [[nodiscard]] bool full() const noexcept { return refused_.has_value(); }
   /// As `Head::full` has it.
   [[nodiscard]] std::uint8_t full_mark() const noexcept {
-    return static_cast<std::uint8_t>(refused_ ? refused_->number | 128 : 0);
+    if (refused_) return static_cast<std::uint8_t>(refused_->number | 128);
+    return static_cast<std::uint8_t>(skipped_ ? (placed_ + claimed_.size() + 1) | 128 : 0);
   }
   /// The sink has left something for the next poll.
   [[nodiscard]] bool paused() const noexcept { return paused_ || full(); }
@@ -133,6 +134,7 @@ class Inbound {
     const std::size_t index = part.number - static_cast<std::uint32_t>(placed_);
     if (index >= max_chunks || part.length > max_chunk) return Verdict::invalid;
     // Chunks are claimed in order, so this one waits if not a single packet of an earlier one has come.
+    skipped_ |= index > claimed_.size();
     if (index > claimed_.size() || (index == claimed_.size() && full())) return Verdict::dropped;
     if (index == claimed_.size() && !claim(part)) {
       refused_ = part;
@@ -153,6 +155,7 @@ class Inbound {
   bool claim(const ChunkPart& part) {
     const Landing landing = sink_.claim({part.transfer, part.offset}, part.length);
     if (landing) claimed_.push({landing, part.length});
+    skipped_ = false;
     return static_cast<bool>(landing);
   }
 
@@ -202,6 +205,9 @@ class Inbound {
   std::uint64_t placed_ = 0;
   std::size_t filled_ = 0;
   std::optional<ChunkPart> refused_;
+  /// A later chunk has come before the next one to be claimed. The sender must not take its drop for
+  /// congestion.
+  bool skipped_ = false;
   std::uint64_t bytes_placed_ = 0;
 };
 

@@ -30,7 +30,7 @@ class RoundTrip {
       variation_ = sample / 2;
       return;
     }
-    // A peer that was away from its poll says nothing about the path.
+    // One stray delay must not undo the estimate.
     sample = std::min(sample, 4 * patience());
     variation_ += (std::chrono::abs(sample - smoothed_) - variation_) / 4;
     smoothed_ += (sample - smoothed_) / 8;

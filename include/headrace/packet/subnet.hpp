@@ -3,7 +3,6 @@
 #include <arpa/inet.h>
 
 #include <array>
-#include <charconv>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -32,10 +31,8 @@ struct Subnet {
     address = trim(address);
     const std::size_t slash = address.find('/');
     Subnet subnet{read_host(address.substr(0, slash)), 0, read_host(trim(gateway))};
-    const std::string_view digits = slash == std::string_view::npos ? "" : address.substr(slash + 1);
-    unsigned bits = 0;
-    const char* const end = digits.data() + digits.size();
-    if (subnet.ip == 0 || std::from_chars(digits.data(), end, bits).ptr != end || bits < 1 || bits > 31) {
+    const unsigned bits = parse_number<unsigned>(address.substr(slash + 1)).value_or(0);
+    if (subnet.ip == 0 || bits < 1 || bits > 31) {
       throw Error{Errc::bad_address,
                   "Options::dpdk.address must be the port's IPv4 address and a prefix of 1 to 31 bits, as in "
                   "10.0.0.7/24, not " +

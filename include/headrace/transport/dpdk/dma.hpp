@@ -37,6 +37,10 @@ class DmaMapping {
   }
 
   explicit DmaMapping(Bytes pages) : pages_{pages} {
+    // DPDK would report success for a range that overlaps another, and leave it unmapped.
+    if (::rte_memseg_list_walk(&overlaps, this) != 0)
+      throw Error{system_code(EEXIST),
+                  "it shares a page with memory that is mapped already; align it to pages"};
     if (::rte_extmem_register(pages.data(), pages.size(), nullptr, 0, page_size()) == 0) return;
     if (rte_errno == ENOSPC)
       throw Error{system_code(ENOSPC), "DPDK can map only about a hundred buffers; use a Pool"};
@@ -56,6 +60,12 @@ class DmaMapping {
  private:
   [[nodiscard]] std::uint64_t address() const noexcept {
     return reinterpret_cast<std::uintptr_t>(pages_.data());
+  }
+
+  static int overlaps(const rte_memseg_list* known, void* mapping) noexcept {
+    const auto& self = *static_cast<const DmaMapping*>(mapping);
+    const auto start = reinterpret_cast<std::uintptr_t>(known->base_va);
+    return start < self.address() + self.pages_.size() && self.address() < start + known->len ? 1 : 0;
   }
 
   void open_to(rte_device* device) {

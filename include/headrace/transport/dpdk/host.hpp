@@ -1,6 +1,7 @@
 #pragma once
 
 #include <glob.h>
+#include <ifaddrs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 #include <cctype>
 #include <cstddef>
 #include <fstream>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -71,14 +73,30 @@ inline void require_hugepages(std::size_t need) {
                   "`"};
 }
 
+/// DPDK shares such a NIC with the kernel, but a started port takes all of the interface's traffic.
+inline void require_unused_by_kernel(const std::string& address, const std::string& folder) {
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) throw system_failure("cannot list this host's addresses");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list{first, &::freeifaddrs};
+  const std::string interfaces = folder + "/net/";
+  const ifaddrs* at = first;
+  while (at != nullptr && (at->ifa_addr == nullptr || at->ifa_addr->sa_family != AF_INET ||
+                           ::access((interfaces + at->ifa_name).c_str(), F_OK) != 0))
+    at = at->ifa_next;
+  if (at == nullptr) return;
+  throw Error{system_code(EBUSY), address + " is " + at->ifa_name +
+                                      ", which has an address of the kernel's, and DPDK "
+                                      "would take its traffic; name a virtual function of it"};
+}
+
 inline void require_pci_device(const std::string& address) {
   const std::string folder = "/sys/bus/pci/devices/" + address;
   if (::access(folder.c_str(), F_OK) != 0)
     throw Error{system_code(ENODEV),
                 "there is no PCI device " + address + "; `dpdk-devbind.py -s` lists them"};
   const std::string driver = link_name(folder + "/driver");
-  // These are shared with the kernel, or have no group to open.
-  if (driver.starts_with("mlx") || driver == "mana" || driver.find("uio") != std::string::npos) return;
+  if (driver.starts_with("mlx") || driver == "mana") return require_unused_by_kernel(address, folder);
+  if (driver.find("uio") != std::string::npos) return;
   if (driver != "vfio-pci") {
     throw Error{system_code(EBUSY), address + " is bound to " + (driver.empty() ? "no driver" : driver) +
                                         "; give it to DPDK with `dpdk-devbind.py -b vfio-pci " + address +

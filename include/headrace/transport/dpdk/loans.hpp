@@ -41,16 +41,15 @@ class Loans {
     return true;
   }
 
-  /// Gets everything back from the driver, unless its link is so dead that it sends nothing.
+  /// Gets everything back from the driver, unless its link is stalled and its queue cannot be restarted.
   void recall(Transmitter& transmitter) noexcept {
     const auto all_returned = [&] { return std::all_of(slots_->begin(), slots_->end(), returned); };
     if (!all_returned()) transmitter.drop_waiting();
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds{100};
-    while (!all_returned()) {
-      // The driver will still count down in them some day.
-      if (std::chrono::steady_clock::now() > deadline) return static_cast<void>(slots_.release());
-      transmitter.reclaim();
-    }
+    while (!all_returned() && std::chrono::steady_clock::now() < deadline) transmitter.reclaim();
+    if (!all_returned()) transmitter.restart_queue();
+    // The driver will still count down in them some day.
+    if (!all_returned()) static_cast<void>(slots_.release());  // NOLINT(bugprone-unused-return-value)
   }
 
  private:

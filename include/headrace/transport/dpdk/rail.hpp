@@ -71,7 +71,7 @@ class Rail : public Hook<Busy>, public Hook<OnMemif> {
     refused_ |= loans_.full();
     const std::size_t taken = down_ || loans_.full() ? 0 : connection_->post(place, source);
     if (taken == 0) return 0;
-    const char* const why = wire_.why_copied(source);
+    const char* const why = sluggish_ ? "the driver is slow to give buffers back" : wire_.why_copied(source);
     if (why != nullptr && why_staged_ != why) why_staged_ = why;
     loans_.on_posted(why == nullptr);
     stir();
@@ -204,10 +204,15 @@ class Rail : public Hook<Busy>, public Hook<OnMemif> {
     bool any = false;
     for (; loans_.release(); any = true) sink_.on_released();
     if (any && std::exchange(refused_, false)) sink_.on_room();
-    if (any || !loans_.overdue()) released_at_ = now;
+    if (any || !loans_.overdue()) {
+      released_at_ = now;
+      reclaims_ = 0;
+    }
     // Later chunks usually push it out of the driver's ring.
-    if (loans_.overdue() && (loans_.all_arrived() || now - released_at_ > std::chrono::microseconds{200}))
+    if (loans_.overdue() && (loans_.all_arrived() || now - released_at_ > std::chrono::microseconds{200})) {
       wire_.transmitter().reclaim();
+      sluggish_ |= ++reclaims_ > 256 && now - released_at_ > std::chrono::seconds{1};
+    }
     return any;
   }
 
@@ -236,7 +241,9 @@ class Rail : public Hook<Busy>, public Hook<OnMemif> {
   bool stirred_ = false;
   bool greeting_due_ = false;
   bool refused_ = false;  // a chunk was, for want of a loan
+  bool sluggish_ = false;
   int missed_ = 0;
+  std::uint64_t reclaims_ = 0;
   Instant due_;
   const Instant began_ = rails_.timers.now();
   Instant retry_at_;

@@ -71,8 +71,8 @@ class Seat {
     }
     pass(read_common(0, buffers));
     // A driver that cannot steer may still spread packets over its queues.
-    if (const std::size_t rest = port().queues - 1 - nic_->steered(); rest != 0)
-      pass(read_common(nic_->steered() + 1 + turn_++ % rest, buffers));
+    for (std::size_t queue = nic_->steered() + 1; queue < port().queues; ++queue)
+      pass(read_common(queue, buffers));
     return most;
   }
 
@@ -115,7 +115,6 @@ class Seat {
   std::optional<Transmitter> transmitter_;
   std::optional<DmaCache> dma_;
   Instant common_due_;
-  std::size_t turn_ = 0;
 };
 
 }  // namespace headrace::detail::dpdk

@@ -91,6 +91,14 @@ class Transmitter {
     flush();
   }
 
+  /// Makes the driver drop all that it holds, if it can.
+  void restart_queue() noexcept {
+    const Eal::Lock held = Eal::lock();
+    take_turn([&] {
+      if (::rte_eth_dev_tx_queue_stop(port_.id, queue_) == 0) ::rte_eth_dev_tx_queue_start(port_.id, queue_);
+    });
+  }
+
  private:
   static std::byte* data_of(rte_mbuf& buffer) noexcept {
     return static_cast<std::byte*>(buffer.buf_addr) + buffer.data_off;
