@@ -1,9 +1,15 @@
 # Settings for the programs in this tree. None of them reaches a user of the library.
 
-if(NOT headrace_tcp_FOUND)
-  message(FATAL_ERROR "${headrace_tcp_MISSING} The tests, tools and examples need it; for the library alone, "
-                      "turn off HEADRACE_BUILD_TESTS, HEADRACE_BUILD_BENCH and HEADRACE_BUILD_EXAMPLES.")
+set(needed tcp)
+if(HEADRACE_BUILD_TESTS OR HEADRACE_BUILD_BENCH)
+  list(APPEND needed auth)
 endif()
+foreach(backend IN LISTS needed)
+  if(NOT headrace_${backend}_FOUND)
+    message(FATAL_ERROR "${headrace_${backend}_MISSING} The tests, tools and examples need it; for the library "
+                        "alone, turn off HEADRACE_BUILD_TESTS, HEADRACE_BUILD_BENCH and HEADRACE_BUILD_EXAMPLES.")
+  endif()
+endforeach()
 
 set(CMAKE_CXX_EXTENSIONS OFF)
 

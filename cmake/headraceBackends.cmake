@@ -72,4 +72,5 @@ set(_headrace_cuda_roots ${CUDAToolkit_ROOT} $ENV{CUDAToolkit_ROOT} $ENV{CUDA_HO
 list(TRANSFORM _headrace_cuda_roots APPEND /include)
 _headrace_backend(cuda HEADER cudaTypedefs.h HINTS ${_headrace_cuda_roots} LINK ${CMAKE_DL_LIBS}
                   PACKAGE "the headers of CUDA 11.7 or later")
+_headrace_backend(auth HEADER openssl/hmac.h LIBRARIES crypto PACKAGE libssl-dev)
 _headrace_backend(dlpack HEADER dlpack/dlpack.h PACKAGE libdlpack-dev)

@@ -16,8 +16,8 @@ file(WRITE ${CMAKE_BINARY_DIR}/CTestCustom.cmake
 
 add_library(test_options INTERFACE)
 target_include_directories(test_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(test_options INTERFACE headrace::headrace headrace::tcp headrace_warnings Catch2::Catch2
-                                             Threads::Threads)
+target_link_libraries(test_options INTERFACE headrace::headrace headrace::tcp headrace::auth headrace_warnings
+                                             Catch2::Catch2 Threads::Threads)
 target_compile_definitions(test_options INTERFACE HEADRACE_CATCH_MAJOR=${Catch2_VERSION_MAJOR})
 # Tests are built far more often than they are debugged, and none of them asserts a speed.
 set(HEADRACE_TEST_OPTIMISATION -O1 CACHE STRING "Under a sanitizer, optimising takes longer than it saves")

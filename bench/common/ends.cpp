@@ -157,6 +157,17 @@ std::string loopback_addresses(unsigned count) {
   return addresses;
 }
 
+/// A caller with the wrong key does not end the wait, but whoever started this end should hear of it.
+hr::Channel await_connector(const std::string& program, hr::Listener& listener) {
+  for (std::uint64_t refused = 0;;) {
+    if (std::optional<hr::Channel> channel = listener.try_accept(200ms)) return std::move(*channel);
+    const hr::ListenerStats callers = listener.stats();
+    if (std::exchange(refused, callers.refused) != callers.refused &&
+        callers.last_refusal.ends_with("Options::key"))
+      std::cerr << program << ": refused " << callers.last_refusal << '\n';
+  }
+}
+
 int run_both(const std::string& program, const Settings& settings, const Roles& roles) {
   // An ignored SIGCHLD is inherited, and would discard the child's status.
   std::signal(SIGCHLD, SIG_DFL);
@@ -197,7 +208,7 @@ int run_ends(const std::string& program, const Settings& settings, const Roles& 
   // It lasts the whole run: a lost rail comes back through it.
   hr::Listener listener = node.listen(settings.listen);
   print_listening(settings, listener.address());
-  Link link{node, listener.accept()};
+  Link link{node, await_connector(program, listener)};
   serve(listener, link, roles);
   return EXIT_SUCCESS;
 }

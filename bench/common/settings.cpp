@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <chrono>
+#include <headrace/auth.hpp>
 #include <limits>
 #include <map>
 #include <sstream>
@@ -206,8 +207,10 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   app.add_option("--tcp-io", tcp_io, "How this end drives TCP (auto)")
       ->type_name("auto|io_uring|epoll")
       ->check(CLI::IsMember(tcp_ios).description(""));
-  app.add_flag("--trust-network", settings.options.trust_network, "Allow listening beyond loopback");
-  auto* key = app.add_option("--key-file", key_file, "Not in this version")->type_name("F");
+  app.add_flag("--trust-network", settings.options.trust_network,
+               "Allow listening beyond loopback with no key");
+  auto* key =
+      app.add_option("--key-file", key_file, "Admit only an end with the key in this file")->type_name("F");
   app.add_flag("--json", settings.json, "One JSON object a line per size, in place of the table");
   dpdk.add_to(app, settings.options.dpdk);
   if (tool.shows_progress) {
@@ -221,10 +224,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
 
   if (!parse_flags(app, argc, argv)) return std::nullopt;
 
-  if (key->count() != 0) {
-    throw std::invalid_argument(
-        "--key-file: keys are not in this version; on a safe network use --trust-network");
-  }
+  if (key->count() != 0) settings.options.key = hr::read_key(key_file);
   require(settings.device >= 0, "--device takes the number of a GPU, from 0");
   // A listener may yet be asked for CUDA memory by the other end.
   require(app.count("--device") == 0 || memory == "cuda" || listen->count() != 0,

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import tempfile
 import unittest
 from itertools import product
 from pathlib import Path
@@ -205,6 +206,25 @@ class Rails(ToolTest):
                 self.assertEqual(" s | tcp 127.0.0.1:" in text, shown, text)
 
 
+class Keys(ToolTest):
+    def key_file(self, content: bytes) -> str:
+        file = tempfile.NamedTemporaryFile()
+        self.addCleanup(file.close)
+        file.write(content)
+        file.flush()
+        return file.name
+
+    def test_a_wrong_key_is_named_at_both_ends_and_the_right_one_still_runs(self) -> None:
+        unix, windows, other = (self.key_file(text) for text in (b"a" * 32 + b"\n", b"a" * 32 + b"\r\n", b"b" * 32))
+        listener, address = self.listen(f"throughput --transport tcp --key-file {unix}")
+        dial = f"throughput --transport tcp --size 1M --verify --connect {address} --key-file"
+        self.fails(self.start(f"{dial} {other}"), "its key is not this end's")
+        assert listener.stderr
+        self.assertRegex(listener.stderr.readline(), "refused .*its key is not this end's")
+        self.assertIs(self.rows(f"{dial} {windows}")[0]["verified"], True)
+        self.succeeds(listener)
+
+
 class Flows(ToolTest):
     def test_urgent(self) -> None:
         for path in ("shm", "tcp --rails 2"):
@@ -249,7 +269,8 @@ class Failures(ToolTest):
             "--transport dpdk --dpdk-device net_null0 --dpdk-address 192.0.2.1/24": "--listen or --connect",
             "--memory cuda --device -1": "--device",
             "--device 1": "goes with --memory cuda",
-            "--key-file key": "not in this version",
+            "--key-file /no/such/key": "cannot open the key file",
+            "--key-file /dev/null": "16 to 4096",
             "--memory tape": "--memory",
             "--tcp-io select": "--tcp-io",
             "--size 8,lots": "--size.*lots",

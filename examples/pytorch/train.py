@@ -20,6 +20,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--workers", nargs="+", metavar="ADDRESS")
     source.add_argument("--in-memory", action="store_true", help="make the batches here, with no loader")
+    parser.add_argument("--key-file", help="holds the workers' key")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0, help="of the batches; the first weights are fixed")
     parser.add_argument("--checkpoint", type=Path, help="saved as it trains, and resumed from if it exists")
@@ -107,7 +108,8 @@ def main(argv: Sequence[str] | None = None, after_step: AfterStep | None = None)
         loader = None
         if arguments.workers:
             loader = stack.enter_context(Loader(arguments.workers, dataset=digits.NAME, seed=arguments.seed,
-                                                rank=rank, world_size=world_size))
+                                                rank=rank, world_size=world_size,
+                                                key_file=arguments.key_file))
         model = train(arguments, rank, world_size, loader, after_step)
     if rank == 0:
         print(f"accuracy on held-out digits: {accuracy(model):.3f}")

@@ -9,7 +9,8 @@ from headrace_feed import BatchId, Worker, Writer
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("address", nargs="?", default="127.0.0.1:0")
-    parser.add_argument("--trust-network", action="store_true", help="allow an address beyond loopback")
+    parser.add_argument("--trust-network", action="store_true", help="allow an address beyond loopback, keyless")
+    parser.add_argument("--key-file", help="admit only trainers with the key in this file")
     arguments = parser.parse_args()
     data = digits.Digits()
 
@@ -18,7 +19,7 @@ def main() -> None:
             writer.add(name, array)
 
     worker = Worker(arguments.address, dataset=digits.NAME, batches=digits.BATCHES,
-                    trust_network=arguments.trust_network)
+                    trust_network=arguments.trust_network, key_file=arguments.key_file)
     print(worker.address, flush=True)
     with contextlib.suppress(KeyboardInterrupt):
         worker.run(make)

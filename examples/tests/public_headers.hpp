@@ -1,6 +1,7 @@
 // Read before cuda_kernel.cu, so that one slow run of nvcc shows that it accepts every public header.
 #pragma once
 
+#include <headrace/auth.hpp>
 #include <headrace/cuda.hpp>
 #include <headrace/headrace.hpp>
 #include <headrace/transport/shm.hpp>

@@ -1,4 +1,5 @@
 // Tcp with a rail to each of two addresses.
+#include "support/key.hpp"
 #include "support/nodes.hpp"
 
 test::Backend test::backend() {
@@ -6,5 +7,6 @@ test::Backend test::backend() {
   backend.listen = "127.0.0.1:0,127.0.0.2:0";
   backend.rails = {"tcp", "tcp"};
   backend.copies = {.at_sender = 1, .at_receiver = 1};
+  backend.options.key = some_key();
   return backend;
 }

@@ -115,11 +115,12 @@ TEST_CASE("a refused connection fails every request and names the peer") {
   CHECK(contains(stats.reason, nobody.address()));
 }
 
-TEST_CASE("listening beyond loopback needs trust_network") {
+TEST_CASE("listening beyond loopback needs a key or trust_network") {
   const std::string address = GENERATE("0.0.0.0:0", "[::]:0", "127.0.0.1:0,0.0.0.0:0");
   CAPTURE(address);
   Backend chosen = backend();
   chosen.options.trust_network = false;
+  chosen.options.key = {};
   hr::AnyNode node = chosen.node();
   const Thrown error = thrown_by([&] { return node.listen(address); });
   CHECK(error.code == hr::Errc::untrusted_network);

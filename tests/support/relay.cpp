@@ -14,6 +14,7 @@ std::string Relay::lead_to(const std::string& target) {
 void Relay::poll() {
   if (std::optional<Socket> dialler = entrance_.value().try_accept()) {
     connections_.push_back({.dialler = End{std::move(*dialler)}, .target = End{Socket::connected(target_)}});
+    if (recording_) connections_.back().dialler.tape = connections_.back().target.tape = "";
   }
   for (Connection& connection : connections_) {
     const std::size_t passed = pass(connection.dialler, connection.target, std::min(step_, allowance_));
@@ -21,6 +22,14 @@ void Relay::poll() {
     allowance_ -= passed;
     pass(connection.target, connection.dialler, step_);
   }
+}
+
+std::vector<Relay::Recording> Relay::recordings() const {
+  std::vector<Recording> all;
+  all.reserve(connections_.size());
+  for (const Connection& each : connections_)
+    all.push_back({each.dialler.tape.value(), each.target.tape.value()});
+  return all;
 }
 
 void Relay::garble() {
@@ -41,6 +50,7 @@ std::size_t Relay::pass(End& from, const End& to, std::size_t limit) {
     std::optional<std::string> arrived = from.socket.read(limit);
     from.ended = !arrived;
     if (arrived) from.unsent = std::move(*arrived);
+    if (from.tape) *from.tape += from.unsent;
     if (from.garbled) std::ranges::fill(from.unsent, '\xff');
   }
   if (from.ended) ::shutdown(to.socket.fd(), SHUT_WR);

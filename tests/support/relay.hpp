@@ -30,6 +30,16 @@ class Relay final : public Route {
   // From now on, every byte that the dialling end sends arrives as 0xff.
   void garble();
 
+  // What each end of a connection has sent.
+  struct Recording {
+    std::string sent;
+    std::string answered;
+  };
+
+  // Keeps all that passes on later connections.
+  void record() { recording_ = true; }
+  [[nodiscard]] std::vector<Recording> recordings() const;
+
   // Resets every connection, towards both ends.
   void reset();
 
@@ -39,6 +49,7 @@ class Relay final : public Route {
 
     Socket socket;
     std::string unsent;  // read from this end, and not yet taken by the other
+    std::optional<std::string> tape;
     bool ended = false;
     bool garbled = false;
   };
@@ -53,6 +64,7 @@ class Relay final : public Route {
   std::optional<Socket> entrance_;
   std::string target_;
   std::list<Connection> connections_;
+  bool recording_ = false;
   std::size_t forwarded_ = 0;
   std::size_t allowance_ = std::numeric_limits<std::size_t>::max();
   std::size_t step_ = 256 * kib;

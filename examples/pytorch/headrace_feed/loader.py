@@ -1,6 +1,7 @@
 """The trainer's side."""
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +22,7 @@ class Loader:
     The options are those of <headrace/feed/options.hpp>, with times in seconds. `memory` is "host", "pinned",
     "cuda" or "cuda:N". Pinned or CUDA memory is reused only after the work in the stream that was current
     when its batch was taken. `convert` makes a tensor from a DLPack producer; it is torch.from_dlpack unless
-    given.
+    given. `key_file` holds the workers' key.
     """
 
     def __init__(self, workers: Iterable[str], *, seed: int = 0, rank: int = 0, world_size: int = 1,
@@ -29,6 +30,7 @@ class Loader:
                  order: Literal["repeatable", "first_ready"] = "repeatable", pad: bool = False,
                  on_error: Literal["raise", "retry", "skip"] = "raise", retries: int = 3, dataset: str = "",
                  no_worker_timeout: float = 60, worker_timeout: float = 2, hold_timeout: float = 2,
+                 key_file: str | os.PathLike[str] | None = None,
                  convert: Callable[[Any], Any] | None = None) -> None:
         if isinstance(workers, str):
             raise TypeError("workers must be a list of addresses, not one string")
@@ -45,7 +47,8 @@ class Loader:
         self._fenced = native.has_cuda and memory != "host"
         self._native = native.Loader(list(workers), seed, rank, world_size, prefetch, memory == "pinned",
                                      self._gpu, pool_bytes, order == "first_ready", pad, on_error, retries,
-                                     dataset, no_worker_timeout, worker_timeout, hold_timeout)
+                                     dataset, no_worker_timeout, worker_timeout, hold_timeout,
+                                     None if key_file is None else os.fspath(key_file))
 
     def epoch(self, number: int) -> Iterator[Batch]:
         """Starts this epoch, or goes on if the loader is part-way through it, as after restore or a break.

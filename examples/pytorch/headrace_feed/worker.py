@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 import threading
 import time
 import traceback
@@ -27,12 +28,14 @@ class Worker:
 
     `batches` counts an epoch's for all ranks together. `memory_bytes` caps the batches being made or sent,
     and Writer.empty may use as much again; memory is taken only as needed. To listen beyond loopback needs
-    `trust_network`, since whoever can reach the port can then connect.
+    a `key_file`, whose key the loaders must have too, or `trust_network`, which lets anyone connect.
     """
 
     def __init__(self, address: str = "127.0.0.1:0", *, batches: int, dataset: str = "",
-                 memory_bytes: int = 2 << 30, trust_network: bool = False) -> None:
-        self._native = native.Worker(address, dataset, batches, memory_bytes, trust_network)
+                 memory_bytes: int = 2 << 30, trust_network: bool = False,
+                 key_file: str | os.PathLike[str] | None = None) -> None:
+        self._native = native.Worker(address, dataset, batches, memory_bytes, trust_network,
+                                     None if key_file is None else os.fspath(key_file))
         self._threads: list[threading.Thread] = []
         _workers.add(self)
 
@@ -40,6 +43,11 @@ class Worker:
     def address(self) -> str:
         """With the real port."""
         return self._native.address()
+
+    @property
+    def last_refusal(self) -> str:
+        """Who was last turned away and why, as for a wrong key. Empty if nobody was."""
+        return self._native.last_refusal()
 
     def run(self, make: Make) -> None:
         """Makes batches on this thread until stop().

@@ -83,7 +83,7 @@ inline std::shared_ptr<Loader> make_loader(const std::vector<std::string>& worke
                                            bool first_ready, bool pad, const std::string& on_error,
                                            std::uint32_t retries, std::string dataset,
                                            double no_worker_timeout, double worker_timeout,
-                                           double hold_timeout) {
+                                           double hold_timeout, const std::optional<std::string>& key_file) {
   using headrace::Memory;
   const auto duration = [](double seconds) {
     if (!(seconds >= 0)) throw py::value_error{"a timeout must be 0 or more seconds"};
@@ -112,6 +112,7 @@ inline std::shared_ptr<Loader> make_loader(const std::vector<std::string>& worke
       .no_worker_timeout = duration(no_worker_timeout),
       .worker_timeout = duration(worker_timeout),
       .hold_timeout = duration(hold_timeout),
+      .node = {.key = key_in(key_file)},
   };
   return std::make_shared<Loader>(workers, std::move(options));
 }

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -25,6 +27,7 @@ class Worker {
       : worker_{addresses, options}, rooms_{Node{}.allocate(options.memory_bytes)} {}
 
   [[nodiscard]] std::string address() const { return worker_.address(); }
+  [[nodiscard]] std::string last_refusal() const { return worker_.listener_stats().last_refusal; }
   void stop() noexcept { worker_.stop(); }
 
   /// `make(id, writer)` gives None, or the bytes of a message that fails the batch. What it raises stops the
@@ -67,15 +70,18 @@ class Worker {
 inline void bind_worker(py::module_& module) {
   py::class_<Worker>(module, "Worker")
       .def(py::init([](const std::string& addresses, std::string dataset, std::uint64_t batches,
-                       std::size_t memory_bytes, bool trust_network) {
+                       std::size_t memory_bytes, bool trust_network,
+                       const std::optional<std::string>& key_file) {
         const WithoutGil released;
-        return std::make_unique<Worker>(addresses,
-                                        feed::WorkerOptions{.dataset = std::move(dataset),
-                                                            .batches = batches,
-                                                            .memory_bytes = memory_bytes,
-                                                            .node = {.trust_network = trust_network}});
+        return std::make_unique<Worker>(
+            addresses,
+            feed::WorkerOptions{.dataset = std::move(dataset),
+                                .batches = batches,
+                                .memory_bytes = memory_bytes,
+                                .node = {.key = key_in(key_file), .trust_network = trust_network}});
       }))
       .def("address", &Worker::address)
+      .def("last_refusal", &Worker::last_refusal)
       .def("run", &Worker::run)
       .def("stop", &Worker::stop);
 }

@@ -1,10 +1,12 @@
 """Epochs, state, workers that come and go, and errors."""
 import os
 import pickle
+import tempfile
 import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -89,6 +91,16 @@ class Loading(FeedCase):
                 len(loader)
             with self.assertRaises(error):
                 next(loader.epoch(0))
+
+    def test_a_key_admits_only_loaders_that_have_it(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            key_file = Path(folder) / "key"
+            key_file.write_text("k" * 32 + "\n")
+            worker = self.worker(batches=2, key_file=key_file)
+            self.assertEqual(indices(self.loader(worker, key_file=key_file).epoch(0)), [0, 1])
+        with self.assertRaisesRegex(Error, "this end has none"):
+            len(self.loader(worker))
+        self.eventually(lambda: "it has no key" in worker.last_refusal)
 
     def test_bad_options_are_named(self) -> None:
         cases: dict[str, Any] = {"memory": "disk", "order": "any", "on_error": "hide", "rank": 1}

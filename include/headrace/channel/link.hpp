@@ -31,11 +31,12 @@ class Link {
   }
 
   /// The accepting end. `on_settled` is scheduled when the handshake is over, one way or the other.
-  Link(Engine& engine, const Hello& hello, Fd socket, Task& on_settled) : Link{engine, false} {
+  Link(Engine& engine, const Hello& hello, const Hello& welcome, Fd socket, Task& on_settled)
+      : Link{engine, false} {
     peer_ = remote_address(socket).text();
     on_settled_ = &on_settled;
     session_.emplace(engine, *this, bundle_, setup_, hello.secret);
-    session_->join(hello, std::move(socket));
+    session_->join(hello, welcome, std::move(socket));
   }
 
   Link(const Link&) = delete;

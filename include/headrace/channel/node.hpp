@@ -33,7 +33,7 @@ class AnyNode {
   ~AnyNode() { shut_down(); }
 
   /// Listens on "host:port[,host:port]"; port 0 picks one. Throws for a malformed address, a port in
-  /// use, or an address beyond loopback without `Options::trust_network`.
+  /// use, or an address beyond loopback with neither `Options::key` nor `Options::trust_network`.
   [[nodiscard]] Listener listen(std::string_view addresses) {
     detail::Engine& engine = inside_.require();
     return detail::Inside::make<Listener>(

@@ -45,6 +45,7 @@ enum class Errc {
   no_worker,
   dataset_mismatch,
   bad_state,
+  wrong_key,
 };
 
 }  // namespace headrace
@@ -81,7 +82,8 @@ inline const char* describe(Errc code) noexcept {
     case Errc::unknown_host: return "unknown host";
     case Errc::bad_size: return "malformed size";
     case Errc::bad_option: return "invalid option";
-    case Errc::untrusted_network: return "listening beyond loopback needs Options::trust_network";
+    case Errc::untrusted_network:
+      return "listening beyond loopback needs Options::key or Options::trust_network";
     case Errc::memlock_limit: return "the limit on locked memory is reached";
     case Errc::forked: return "the object was inherited through fork and is inert";
     case Errc::invalid_handle: return "the object is empty or moved from, or its node is gone";
@@ -93,6 +95,7 @@ inline const char* describe(Errc code) noexcept {
     case Errc::no_worker: return "no worker is left";
     case Errc::dataset_mismatch: return "the workers serve another dataset";
     case Errc::bad_state: return "the saved state is damaged, or is of another run";
+    case Errc::wrong_key: return "the two ends do not have the same key";
   }
   return "unknown error";
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "headrace/core/error.hpp"
+#include "headrace/core/key.hpp"
 
 namespace headrace {
 
@@ -77,7 +78,9 @@ struct ScheduleOptions {
 };
 
 struct Options {
-  /// Allows listening beyond loopback. Whoever can reach the port can then connect.
+  /// Admits only peers that have this key too, whichever end dials. It does not encrypt.
+  Key key{};
+  /// Allows listening beyond loopback with no key. Whoever can reach the port can then connect.
   bool trust_network = false;
   /// The host address that outgoing connections leave from, or one for each dialled address.
   std::string local_address{};

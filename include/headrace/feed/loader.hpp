@@ -55,7 +55,7 @@ class Epoch {
   };
 
   /// Blocks for the next batch, and gives nothing at the end. Throws `BatchError`, or an `Error` with
-  /// `no_worker`, `dataset_mismatch`, `pool_exhausted` or `short_buffer`.
+  /// `no_worker`, `dataset_mismatch`, `wrong_key`, `pool_exhausted` or `short_buffer`.
   [[nodiscard]] std::optional<Batch> next() {
     detail::BlockRef parcel = consumer().take();
     if (!parcel) return std::nullopt;

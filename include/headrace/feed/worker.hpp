@@ -27,6 +27,9 @@ class AnyWorker {
   /// The bound addresses with their real ports.
   [[nodiscard]] std::string address() const { return inside_->address; }
 
+  /// Who has called, and why the last was refused, as for a wrong key. From any thread.
+  [[nodiscard]] ListenerStats listener_stats() const { return inside_->shop.callers(); }
+
   /// Makes batches on this thread, with `make(BatchId, BatchWriter&)`, until `stop`. Call it from several
   /// threads to make several at once. What `make` throws goes to the trainer. With a timeout it returns
   /// between batches, and gives true unless the worker was stopped.

@@ -97,7 +97,7 @@ struct RailPlan {
   /// The two ends of the set-up socket. The rail goes to the same hosts.
   SocketAddress local;
   SocketAddress remote;
-  /// Known to the two ends alone: it tells the right caller from a stranger.
+  /// New for each rail, and known to the two ends alone: it tells the right caller from a stranger.
   Secret secret{};
   /// Dialling end: what the other end offered.
   std::string offer;

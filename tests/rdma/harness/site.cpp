@@ -5,6 +5,7 @@
 #include <headrace/transport/rdma.hpp>
 #include <headrace/transport/tcp.hpp>
 
+#include "support/key.hpp"
 #include "support/link.hpp"
 
 namespace test {
@@ -42,6 +43,7 @@ Backend rdma_tcp_backend() {
   Backend backend = rdma_backend();
   backend.factory = &make_node<hr::Node<hr::Rdma, hr::Tcp>>;
   backend.rails = {"rdma", "tcp"};
+  backend.options.key = some_key();
   backend.copies = {.at_sender = 1, .at_receiver = 1};
   return backend;
 }

@@ -39,6 +39,8 @@ class Lane {
   struct Run {
     /// Both ends know the rail by this.
     std::uint32_t serial = 0;
+    /// What the rail shows, to be taken for this one.
+    Secret secret{};
     /// In the set-up: the peer's end is up, and the peer has been told that this end is.
     bool peer_up = false;
     bool told = false;

@@ -26,11 +26,11 @@ class Gate {
     std::vector<std::pair<Endpoint, std::vector<SocketAddress>>> wanted;
     for (const Endpoint& endpoint : parse_endpoints(addresses)) {
       for (const SocketAddress& address : wanted.emplace_back(endpoint, resolve(endpoint)).second) {
-        if (address.loopback() || engine.options.trust_network) continue;
-        throw Error{Errc::untrusted_network,
-                    "refusing to listen on " + endpoint.text() +
-                        ", which is beyond loopback: anyone who reaches " +
-                        "the port could connect; set Options::trust_network if the network is trusted"};
+        if (address.loopback() || engine.options.key || engine.options.trust_network) continue;
+        throw Error{Errc::untrusted_network, "refusing to listen on " + endpoint.text() +
+                                                 ", which is beyond loopback: anyone who reaches " +
+                                                 "the port could connect; set Options::key, or "
+                                                 "Options::trust_network if the network is trusted"};
       }
     }
     for (const auto& [endpoint, found] : wanted) open(found, endpoint.port);
@@ -89,7 +89,7 @@ class Gate {
     Timer pause{gate.engine_.timers(), Callback<>::to<&Door::on_resume>(this)};
   };
 
-  /// A connection whose hello is not complete. Nothing past the hello is read here.
+  /// A connection that is yet to be admitted. Nothing past its hellos is read here.
   struct Caller {
     Caller(Gate& owner, Fd accepted) : gate{owner}, socket{std::move(accepted)} {}
 
@@ -104,6 +104,7 @@ class Gate {
     SocketAddress from = remote_address(socket);
     std::array<std::byte, sizeof(Hello)> hello{};
     std::size_t heard = 0;
+    Examiner examiner;
     std::list<Caller>::iterator place;
     Watch watch{gate.engine_.poller(), Callback<std::uint32_t>::to<&Caller::on_bytes>(this)};
     Timer deadline{gate.engine_.timers(), Callback<>::to<&Caller::on_deadline>(this)};
@@ -151,29 +152,51 @@ class Gate {
     if (count <= 0) return refuse(caller, "it hung up before the handshake");
     caller.heard += static_cast<std::size_t>(count);
     if (const Failure wrong = check_hello(std::span{caller.hello}.first(caller.heard))) {
-      const Hello ours{.kind = Hello::Kind::welcome};
       // So that it can name the cause too.
-      if (wrong.code == Errc::version_mismatch)
-        ::send(caller.socket.get(), &ours, sizeof ours, MSG_DONTWAIT | MSG_NOSIGNAL);
+      if (wrong.code == Errc::version_mismatch) answer(caller, {.kind = Hello::Kind::refusal});
       return refuse(caller, wrong.reason);
     }
-    if (caller.heard == sizeof(Hello)) admit(caller, load<Hello>(caller.hello.data()));
+    if (caller.heard < sizeof(Hello)) return;
+    caller.heard = 0;
+    examine(caller, load<Hello>(caller.hello.data()));
   }
 
-  void admit(Caller& caller, const Hello& hello) {
+  /// A new socket has room for a hello.
+  static void answer(const Caller& caller, const Hello& hello) noexcept {
+    ::send(caller.socket.get(), &hello, sizeof hello, MSG_DONTWAIT | MSG_NOSIGNAL);
+  }
+
+  void examine(Caller& caller, const Hello& hello) {
+    if (!caller.examiner.awaits_response()) {
+      // A rail has had its challenge over its channel.
+      if (hello.kind == Hello::Kind::rail) return admit(caller, hello, {});
+      if ((hello.kind != Hello::Kind::path && hello.kind != Hello::Kind::rejoin) ||
+          hello.serial >= max_addresses)
+        return refuse(caller, "its handshake is malformed");
+    }
+    Admission step;
+    try {
+      step = caller.examiner.hear(hello, engine_.options.key, engine_.identity);
+    } catch (const Error& error) {
+      step.failure = Failure{error};
+    }
+    if (step.admitted) return admit(caller, caller.examiner.hello(), *step.reply);
+    if (step.reply) answer(caller, *step.reply);
+    if (step.failure) refuse(caller, step.failure.reason);
+  }
+
+  void admit(Caller& caller, const Hello& hello, const Hello& welcome) {
     caller.watch.stop();
-    const bool path = hello.kind == Hello::Kind::path;
-    const bool joins = hello.kind == Hello::Kind::rail || hello.kind == Hello::Kind::rejoin;
-    if (path ? hello.serial >= max_addresses : !joins) return refuse(caller, "its handshake is malformed");
     if (Session* const session = engine_.sessions.find(hello.secret[0])) {
-      if (!session->join(hello, std::move(caller.socket)))
+      if (!(hello.kind == Hello::Kind::rail ? session->join_rail(hello, std::move(caller.socket))
+                                            : session->join(hello, welcome, std::move(caller.socket))))
         return refuse(caller, "its channel has no place for it");
-    } else if (!path) {
+    } else if (hello.kind != Hello::Kind::path) {
       return refuse(caller, "it belongs to no known channel");
     } else if (pending_.size() + ready_.size() >= max_unaccepted) {
       return refuse(caller, "too many channels are waiting to be accepted");
     } else {
-      pending_.push_back(std::make_unique<Link>(engine_, hello, std::move(caller.socket), sort_));
+      pending_.push_back(std::make_unique<Link>(engine_, hello, welcome, std::move(caller.socket), sort_));
     }
     callers_.erase(caller.place);
   }

@@ -14,7 +14,7 @@
 #include "headrace/core/fifo.hpp"
 #include "headrace/core/random.hpp"
 
-// What crosses a set-up socket: a `Hello` each way, and then notes.
+// What crosses a set-up socket: the hellos of admission.hpp, and then notes.
 namespace headrace::detail {
 
 inline constexpr std::uint16_t wire_version = 1;
@@ -30,6 +30,11 @@ struct Hello {
     welcome,
     /// As `path`, for a channel that has started: it must not begin a new one.
     rejoin,
+    /// The listener's: the secret is to be signed. The dialler's answer to that.
+    challenge,
+    response,
+    /// The listener's last word. The serial is a `KeyFault`.
+    refusal,
   };
 
   std::array<char, 8> magic{'h', 'e', 'a', 'd', 'r', 'a', 'c', 'e'};
@@ -37,6 +42,9 @@ struct Hello {
   Kind kind = Kind::path;
   std::uint32_t serial = 0;
   Secret secret{};
+  /// Of a `path` or a `rejoin`: a fresh number if the dialler has a key, and else zero. Of a `rail`: the
+  /// rail's secret. Of a `response` or a `welcome`: a signature.
+  Secret proof{};
 };
 
 /// Judges the start of a hello, so that a stranger is known by its first wrong byte.
@@ -62,7 +70,8 @@ struct Note {
     terms = 1,
     /// Dialler: prepare this rail, of the transport in the text, on the path in the first word.
     dial,
-    /// Acceptor: the text is what the transport needs to reach the rail.
+    /// Acceptor: the text is what the transport needs to reach the rail, and the words are a challenge for
+    /// it.
     offer,
     /// Acceptor: its end of the rail is connected.
     rail_up,

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "headrace/channel/engine/engine.hpp"
-#include "headrace/channel/setup/notes.hpp"
+#include "headrace/channel/setup/admission.hpp"
 #include "headrace/channel/setup/target.hpp"
 #include "headrace/core/fifo.hpp"
 #include "headrace/core/socket.hpp"
@@ -57,7 +57,8 @@ class Path {
   void dial(const Hello& hello) {
     in_.clear();
     out_.clear();
-    out_.append(bytes_of(hello));
+    held_.clear();
+    out_.append(bytes_of(applicant_.emplace(engine_.options.key, hello).hello()));
     greeted_ = has_terms = mourned = knocked = called = present = false;
     next_route_ = 0;
     began = engine_.timers().now();
@@ -65,18 +66,18 @@ class Path {
     try_next_route();
   }
 
-  /// Takes a socket whose hello the listener has read.
-  void accept(Fd socket) {
+  /// Takes a socket that the listener has admitted.
+  void accept(Fd socket, const Hello& welcome) {
     socket_ = std::move(socket);
-    out_.append(bytes_of(Hello{.kind = Hello::Kind::welcome, .secret = engine_.identity}));
+    out_.append(bytes_of(welcome));
     connected(State::open);
     target.name = remote.text();
   }
 
   void send(Note note, std::string_view text = {}) {
     if (state_ == State::ended) return;
-    append_note(out_, note, text);
-    if (state_ > State::connecting) write();
+    append_note(greeted_ ? out_ : held_, note, text);
+    if (greeted_) write();
   }
 
   /// Notes that came before the end can still be taken after it.
@@ -151,16 +152,28 @@ class Path {
       return;
     }
     in_.commit(static_cast<std::size_t>(count));
-    if (greeted_) return;
-    if (Failure wrong = check_hello(in_.content())) return end(std::move(wrong));
-    if (in_.size() < sizeof(Hello)) return;
-    const auto welcome = load<Hello>(in_.content().data());
-    if (welcome.kind != Hello::Kind::welcome)
-      return end({Errc::not_headrace, "it is not a headrace listener"});
-    peer = welcome.secret;
-    in_.consume(sizeof welcome);
+    try {
+      while (state_ == State::greeting && hear_hello()) write();
+    } catch (const Error& error) {
+      end(Failure{error});
+    }
+  }
+
+  /// False if there is no whole one. Throws to end the path.
+  bool hear_hello() {
+    if (const Failure wrong = check_hello(in_.content())) throw Error{wrong.code, wrong.reason};
+    if (in_.size() < sizeof(Hello)) return false;
+    const auto heard = load<Hello>(in_.content().data());
+    in_.consume(sizeof heard);
+    const Admission step = applicant_->hear(heard);
+    if (step.failure) throw Error{step.failure.code, step.failure.reason};
+    if (step.reply) out_.append(bytes_of(*step.reply));
+    if (!step.admitted) return true;
+    peer = heard.secret;
     greeted_ = true;
     state_ = State::open;
+    out_.append(held_.content());
+    return true;
   }
 
   void write() {
@@ -200,6 +213,9 @@ class Path {
   Timer knock_over_{engine_.timers(), Callback<>::to<&Path::on_knock_over>(this)};
   ByteQueue in_;
   ByteQueue out_;
+  /// Notes that wait until the listener is known to be one.
+  ByteQueue held_;
+  std::optional<Applicant> applicant_;
 };
 
 }  // namespace headrace::detail

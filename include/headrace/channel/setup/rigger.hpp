@@ -79,7 +79,8 @@ class Rigger {
     if (lane == nullptr) return true;
     switch (note.type) {
       case Note::Type::offer:
-        return dials_ && lane->state == Lane::State::connecting && !lane->rail && connect(*lane, text);
+        return dials_ && lane->state == Lane::State::connecting && !lane->rail &&
+               connect(*lane, note.words, text);
       case Note::Type::rail_up: return lane->run.peer_up = dials_;
       case Note::Type::rail_down:
         if (lane->state >= Lane::State::in_service) return false;
@@ -127,7 +128,7 @@ class Rigger {
 
   [[nodiscard]] RailPlan plan_for(const Lane& lane) const {
     const Path& path = *paths_[lane.path];
-    return {path.local, path.remote, secret_, {}, {}};
+    return {path.local, path.remote, lane.run.secret, {}, {}};
   }
 
   bool offer(const Note& note, const std::string& transport) {
@@ -141,21 +142,25 @@ class Rigger {
     begin(lane, note.serial);
     try {
       std::string offer;
+      const Secret challenge = make_secret();
+      lane.run.secret = rail_secret(engine_.options.key, secret_, note.serial, challenge);
       lane.rail = slot->driver->offer(lane, plan_for(lane), offer);
-      send(lane, {.type = Note::Type::offer}, offer);
+      send(lane, {.type = Note::Type::offer, .words = challenge}, offer);
     } catch (const Error& error) {
       give_up(lane, error.what());
     }
     return true;
   }
 
-  bool connect(Lane& lane, const std::string& offer) {
-    RailPlan plan = plan_for(lane);
-    plan.offer = offer;
-    const Hello hello{.kind = Hello::Kind::rail, .serial = lane.run.serial, .secret = secret_};
-    plan.preamble.assign(reinterpret_cast<const char*>(&hello), sizeof hello);
+  bool connect(Lane& lane, const Secret& challenge, const std::string& offer) {
     lane.run.began = engine_.timers().now();
     try {
+      lane.run.secret = rail_secret(engine_.options.key, secret_, lane.run.serial, challenge);
+      RailPlan plan = plan_for(lane);
+      plan.offer = offer;
+      const Hello hello{
+          .kind = Hello::Kind::rail, .serial = lane.run.serial, .secret = secret_, .proof = plan.secret};
+      plan.preamble.assign(reinterpret_cast<const char*>(&hello), sizeof hello);
       lane.rail = engine_.find_transport(lane.capabilities.name)->driver->dial(lane, plan);
     } catch (const Error& error) {
       give_up(lane, error.what());

@@ -68,20 +68,23 @@ class Session {
     return reached ? "waiting for its answer to the handshake" : "connecting";
   }
 
-  /// Takes a connection whose hello names this session. False if it has no place here.
-  bool join(const Hello& hello, Fd socket) {
-    if (!same_secret(hello.secret, secret_) || farewell_) return false;
-    if (hello.kind == Hello::Kind::rail) {
-      Lane* const lane = bundle_.find(hello.serial);
-      if (lane == nullptr || lane->state != Lane::State::connecting) return false;
-      lane->rail->adopt(std::move(socket));
-      return true;
-    }
-    if (hello.serial >= max_addresses) return false;
+  /// These two take a connection whose hello names this session. False if it has no place here.
+  bool join_rail(const Hello& hello, Fd socket) {
+    Lane* const lane =
+        same_secret(hello.secret, secret_) && !farewell_ ? bundle_.find(hello.serial) : nullptr;
+    if (lane == nullptr || lane->state != Lane::State::connecting ||
+        !same_secret(hello.proof, lane->run.secret))
+      return false;
+    lane->rail->adopt(std::move(socket));
+    return true;
+  }
+
+  bool join(const Hello& hello, const Hello& welcome, Fd socket) {
+    if (!same_secret(hello.secret, secret_) || farewell_ || hello.serial >= max_addresses) return false;
     if (hello.serial >= paths_.size()) paths_.resize(hello.serial + 1);
     // It replaces one that the dialler has lost, whether or not this end has noticed.
     Path& path = *(paths_[hello.serial] = std::make_unique<Path>(engine_, service_, Target{}));
-    path.accept(std::move(socket));
+    path.accept(std::move(socket), welcome);
     send_terms(path);
     return true;
   }
@@ -161,10 +164,11 @@ class Session {
     Failure chosen{Errc::host_lost, "none of its addresses answers"};
     int rank = 0;
     for (const auto& path : paths_) {
-      const int own = !path || !path->failure                 ? 0
-                      : path->failure.code == Errc::peer_lost ? 3
-                      : path->has_terms                       ? 2
-                                                              : !started();
+      const int own = !path || !path->failure                               ? 0
+                      : path->failure.code == Errc::wrong_key && !started() ? 4
+                      : path->failure.code == Errc::peer_lost               ? 3
+                      : path->has_terms                                     ? 2
+                                                                            : !started();
       if (own > rank) chosen = path->failure;
       rank = std::max(rank, own);
     }

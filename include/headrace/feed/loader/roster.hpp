@@ -34,6 +34,8 @@ struct Supplier {
   bool tried = false;
   /// When it last answered, it served another dataset.
   bool misfit = false;
+  /// Its last connection ended over the key.
+  bool locked = false;
 
   /// What it said of itself on this connection. No batches: nothing yet.
   Dataset dataset;
@@ -89,6 +91,13 @@ class Roster {
            std::ranges::none_of(suppliers_, [](const auto& entry) { return entry.second.ready(); });
   }
 
+  /// There are workers, and none has this end's key.
+  [[nodiscard]] bool all_locked() const noexcept {
+    return !suppliers_.empty() && std::ranges::all_of(suppliers_, [](const auto& entry) {
+      return entry.second.stats.state == WorkerState::refused && entry.second.locked;
+    });
+  }
+
   /// No worker is yet to be reached.
   [[nodiscard]] bool none_pending() const noexcept {
     return !directory_.changed() && std::ranges::none_of(directory_.names(), [](const auto& entry) {
@@ -142,7 +151,10 @@ class Roster {
       });
       std::string why = supplier.line->fault();
       if (why.empty()) why = check_silence(supplier, now);
-      if (!why.empty()) hang_up(supplier, why);
+      if (why.empty()) continue;
+      supplier.locked = supplier.line->link().ending().code == Errc::wrong_key;
+      supplier.misfit &= !supplier.locked;
+      hang_up(supplier, why, supplier.locked ? WorkerState::refused : WorkerState::connecting);
     }
     if (dataset_.batches == 0) choose_dataset(now);
     for (auto& [address, supplier] : suppliers_) {
@@ -201,6 +213,7 @@ class Roster {
     if (message.request != protocol || dataset.batches == 0 || name.size() > max_dataset_name) return false;
     supplier.tried = true;
     supplier.dataset = dataset;
+    supplier.locked = false;
     supplier.dataset_name = as_text(name);
     supplier.identity = message.a;
     supplier.stats.threads = static_cast<std::uint32_t>(std::min<std::uint64_t>(message.c, 65536));

@@ -237,6 +237,9 @@ class LoaderThread {
 
   /// The error for a trainer that has waited this long with no worker, if it is due.
   [[nodiscard]] std::exception_ptr verdict(Duration waited) const {
+    if (roster_.all_locked() && roster_.none_pending())
+      return std::make_exception_ptr(
+          Error{Errc::wrong_key, "no worker has this loader's key: " + roster_.complaints()});
     // A worker of the wrong dataset is seldom about to be joined by a right one, unless one is still being
     // dialled.
     const bool refused = roster_.all_refused();

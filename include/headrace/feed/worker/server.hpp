@@ -80,6 +80,9 @@ class Server {
       trainer.heard = clock_.now();
       say_status(trainer);
     }
+    const ListenerStats& callers = gate.stats();
+    const std::uint64_t count = callers.accepted + callers.refused;
+    if (std::exchange(callers_, count) != count) shop_.post_callers(callers);
   }
 
   bool dismiss(std::uint64_t trainer) {
@@ -207,6 +210,7 @@ class Server {
 
   AnyNode& node_;
   Listener listener_;
+  std::uint64_t callers_ = 0;
   Shop& shop_;
   const std::string dataset_;
   const std::uint64_t batches_;

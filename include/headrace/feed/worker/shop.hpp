@@ -31,6 +31,16 @@ class Shop {
 
   [[nodiscard]] std::size_t memory_bytes() const noexcept { return store_.cap(); }
 
+  [[nodiscard]] ListenerStats callers() {
+    const std::lock_guard lock{mutex_};
+    return callers_;
+  }
+
+  void post_callers(const ListenerStats& callers) {
+    const std::lock_guard lock{mutex_};
+    callers_ = callers;
+  }
+
   // The makers' side.
 
   void enter() {
@@ -175,6 +185,7 @@ class Shop {
   }
 
   AnyNode& node_;
+  ListenerStats callers_;
   SlotStore store_;
   std::mutex mutex_;
   std::condition_variable changed_;

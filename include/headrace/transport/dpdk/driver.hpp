@@ -33,7 +33,9 @@ class Driver {
 
   std::unique_ptr<Rail> offer(Sink& sink, const RailPlan& plan, std::string& offer) {
     auto rail = std::make_unique<Rail>(rails_, sink, open_wire(plan.secret), nullptr);
-    const Offer made = rail->offer();
+    Offer made = rail->offer();
+    // So that only the end with the rail's secret can address it.
+    made.connection ^= plan.secret[0];
     offer.assign(reinterpret_cast<const char*>(&made), sizeof made);
     return rail;
   }
@@ -41,7 +43,8 @@ class Driver {
   std::unique_ptr<Rail> dial(Sink& sink, const RailPlan& plan) {
     if (plan.offer.size() != sizeof(Offer))
       throw Error{Errc::protocol_violation, "the peer's offer is malformed"};
-    const auto offer = load<Offer>(reinterpret_cast<const std::byte*>(plan.offer.data()));
+    auto offer = load<Offer>(reinterpret_cast<const std::byte*>(plan.offer.data()));
+    offer.connection ^= plan.secret[0];
     if ((offer.on_memif != 0) == seat_.has_value())
       throw Error{Errc::no_transport, "only one end has an Options::dpdk.device; give both one, or neither"};
     return std::make_unique<Rail>(rails_, sink, open_wire(plan.secret, offer.memif), &offer);

@@ -63,7 +63,7 @@ class Memif {
   }
 
  private:
-  /// One of memif's, whose type is its first 16 bits. Before those, the dialler sends the channel's secret.
+  /// One of memif's, whose type is its first 16 bits. Before those, the dialler sends the rail's secret.
   struct Message {
     std::array<std::uint64_t, 16> words{};
   };
