@@ -139,6 +139,8 @@ if(feed_has_gpu)
   headrace_add_topics(feed_tests feed SOURCES feed/gpu.cpp LABELS feed cuda ENVIRONMENT ${on_stand_in})
 endif()
 
+add_subdirectory(dpdk)
+
 # Nearly every file starts with the same headers, and parsing them is a third of its time.
 file(CONFIGURE OUTPUT test_headers.cpp CONTENT "")
 add_library(test_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/test_headers.cpp)
@@ -147,9 +149,9 @@ target_compile_options(test_options INTERFACE "$<$<CXX_COMPILER_ID:Clang>:SHELL:
 target_link_libraries(test_headers PRIVATE test_options)
 target_precompile_headers(test_headers PRIVATE <headrace/headrace.hpp> support/catch.hpp)
 set_source_files_properties(support/runner.cpp support/bytes.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
-foreach(folder . cuda rdma)
+foreach(folder . cuda rdma dpdk)
   get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
-  list(REMOVE_ITEM targets tests test_options test_headers)
+  list(REMOVE_ITEM targets tests test_options test_headers dpdk_plugin)
   foreach(target IN LISTS targets)
     target_precompile_headers(${target} REUSE_FROM test_headers)
   endforeach()

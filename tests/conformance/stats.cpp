@@ -109,7 +109,10 @@ TEST_CASE("a large payload between buffers keeps to the copy budget") {
   CHECK(rx.bytes_staged < load / 16);
   const std::uint64_t offloaded = sent_on(tx, "rdma");
   CHECK(times_load(tx.bytes_copied + offloaded * chosen.copies.at_sender) == chosen.copies.at_sender);
-  CHECK(times_load(rx.bytes_copied + offloaded * chosen.copies.at_receiver) == chosen.copies.at_receiver);
+  // Beside a virtual DPDK driver, Tcp makes one copy fewer.
+  const std::uint64_t spared =
+      offloaded * chosen.copies.at_receiver + (chosen.rails.front() == "dpdk" ? sent_on(tx, "tcp") : 0);
+  CHECK(times_load(rx.bytes_copied + spared) == chosen.copies.at_receiver);
   for (const hr::Stats& stats : {tx, rx}) check_gpu_routes(stats, chosen.on_device() ? load : 0, offloaded);
   if (chosen.copies.at_sender == 0) {
     CHECK(tx.bytes_copied == 0);
@@ -123,7 +126,8 @@ TEST_CASE("staging a raw span is counted, and given a reason") {
   const std::size_t fallbacks_before = link.tx.stats().fallbacks.size();
   REQUIRE(link.carries(load));
   const hr::Stats stats = link.tx.stats();
-  const std::uint64_t on_other_transports = load - sent_on(stats, chosen.rails.front());
+  const std::uint64_t on_other_transports =
+      chosen.stages_raw_spans ? load - sent_on(stats, chosen.rails.front()) : 0;
   CHECK(times_load(stats.bytes_staged + on_other_transports) == (chosen.stages_raw_spans ? 1U : 0U));
   CHECK(stats.bytes_copied >= stats.bytes_staged);
   if (chosen.stages_raw_spans) CHECK(stats.fallbacks.size() > fallbacks_before);

@@ -23,7 +23,7 @@ TEST_CASE("one poll puts a burst of sends on its way") {
   Link link{backend()};
   link.settle();
   const Bytes source = pattern(64, 1);
-  std::vector<hr::Request> sends(20);
+  std::vector<hr::Request> sends(backend().loses_full_frames ? 8 : 20);
   for (hr::Request& send : sends) send = link.tx.send(tag, std::span{source});
   link.tx_node.poll();
 
@@ -125,7 +125,7 @@ TEST_CASE("an armed descriptor stays quiet until there is something to do") {
   link.settle();
   poll_until_quiet(link.rx_node);
   REQUIRE(link.rx_node.arm());
-  CHECK_FALSE(readable(link.rx_node.fd(), a_moment()));
+  if (!backend().polls_when_idle) CHECK_FALSE(readable(link.rx_node.fd(), a_moment()));
 
   const Bytes source = pattern(small, 1);
   hr::Request send;

@@ -19,7 +19,11 @@ function(install_headrace)
 endfunction()
 
 function(build_and_run_user program)
-  run(${configure_user} -B ${WORK_DIR}/user -DPROGRAM=${program} ${ARGN})
+  run(${configure_user} -B ${WORK_DIR}/user -DPROGRAM=${program} -DCMAKE_EXPORT_COMPILE_COMMANDS=ON ${ARGN})
+  file(READ ${WORK_DIR}/user/compile_commands.json commands)
+  if(commands MATCHES "include/dpdk|rte_config|-march|-mssse3")
+    message(FATAL_ERROR "DPDK's flags reached a program that does not use it: ${commands}")
+  endif()
   run(${CMAKE_COMMAND} --build ${WORK_DIR}/user)
   run(${WORK_DIR}/user/user)
 endfunction()
@@ -51,13 +55,15 @@ file(REMOVE_RECURSE ${WORK_DIR})
 if(SCENARIO STREQUAL "find_package")
   # Installed where there is no liburing, and used where there is.
   install_headrace(${no_libraries})
-  # A user of TCP must neither include nor link anything of RDMA's, CUDA's or DLPack's.
+  # A user of TCP must neither include nor link anything of RDMA's, DPDK's, CUDA's or DLPack's.
   poison(infiniband/verbs.h rdma/rdma_cma.h libibverbs.so librdmacm.so cuda.h cudaTypedefs.h cuda_runtime.h
-         dlpack/dlpack.h)
+         dlpack/dlpack.h rte_config.h rte_eal.h rte_ethdev.h librte_eal.so)
   build_and_run_user(tcp -DCOMPONENTS=tcp -DCMAKE_PREFIX_PATH=${prefix} -DPOISON_DIR=${WORK_DIR}/poison
                      ${no_gpu_headers}
                      -DHEADRACE_IBVERBS_LIBRARY=${WORK_DIR}/poison/libibverbs.so
-                     -DHEADRACE_RDMACM_LIBRARY=${WORK_DIR}/poison/librdmacm.so)
+                     -DHEADRACE_RDMACM_LIBRARY=${WORK_DIR}/poison/librdmacm.so
+                     -DHEADRACE_RTE_EAL_LIBRARY=${WORK_DIR}/poison/librte_eal.so)
+  expect_refusal("Install libdpdk-dev" -DCMAKE_PREFIX_PATH=${prefix} ${no_libraries} -DCOMPONENTS=dpdk)
   expect_refusal("Install libibverbs-dev" -DCMAKE_PREFIX_PATH=${prefix} ${no_libraries} -DCOMPONENTS=rdma)
   expect_refusal("Install the headers of CUDA" -DCMAKE_PREFIX_PATH=${prefix} ${no_gpu_headers} -DCOMPONENTS=cuda)
   expect_refusal("no component 'pigeon'" -DCMAKE_PREFIX_PATH=${prefix} -DCOMPONENTS=pigeon)

@@ -44,6 +44,9 @@ struct Backend {
   hr::Memory memory = buffer_memory;  // of the buffers that the suite allocates
   Copies copies;
   bool stages_raw_spans = false;      // large payloads outside a node's buffers go through the library's
+  bool has_runtime = false;           // DPDK's EAL, which has a thread, and descriptors that survive an exec
+  bool polls_when_idle = false;       // no interrupt tells of a packet, so the node's descriptor ticks
+  bool loses_full_frames = false;     // and they are resent only while their sender polls
   int slowdown = 1;                   // stretches every time limit, for emulated machines
   std::size_t shrink = test::shrink;  // divides the counts of the longest tests, likewise
   std::size_t bulk = test::bulk;

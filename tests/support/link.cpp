@@ -2,11 +2,11 @@
 
 namespace test {
 
-Link::Link(const Backend& backend, Route* through)
+Link::Link(const Backend& dialling, const Backend& listening, Route* through)
     : route{through},
-      tx_node{backend.node()},
-      rx_node{backend.node()},
-      listener{rx_node.listen(backend.listen)},
+      tx_node{dialling.node()},
+      rx_node{listening.node()},
+      listener{rx_node.listen(listening.listen)},
       tx{tx_node.connect(route != nullptr ? route->lead_to(listener.address()) : listener.address())},
       rx{accept()} {
   EXPECT_OK(finish(tx.ready()));

@@ -31,7 +31,8 @@ class Route {
 
 // `tx` dialled and `rx` was accepted. The names give the usual direction; both ends can do everything.
 struct Link {
-  explicit Link(const Backend& backend, Route* through = nullptr);
+  explicit Link(const Backend& backend, Route* through = nullptr) : Link{backend, backend, through} {}
+  Link(const Backend& dialling, const Backend& listening, Route* through = nullptr);
 
   void poll();
   void poll_until(const std::function<bool()>& done);
