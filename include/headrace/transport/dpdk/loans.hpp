@@ -16,11 +16,6 @@ namespace headrace::detail::dpdk {
 /// free a source: a second copy of some packet may still be in the driver's hands.
 class Loans {
  public:
-  Loans() {
-    // The count's first unit is ours, so DPDK never finds it at zero and has nothing to call.
-    for (Slot& slot : *slots_) slot.count = {[](void*, void*) {}, nullptr, 1};
-  }
-
   [[nodiscard]] bool full() const noexcept { return posted_ - released_ == packet::max_chunks; }
   /// A chunk has arrived, and only the driver holds it.
   [[nodiscard]] bool overdue() const noexcept { return released_ != arrived_; }
@@ -30,9 +25,7 @@ class Loans {
   void on_arrived() noexcept { ++arrived_; }
 
   /// Null if the chunk is to be copied.
-  rte_mbuf_ext_shared_info* count_of(std::uint64_t chunk) noexcept {
-    return slot(chunk).lent ? &slot(chunk).count : nullptr;
-  }
+  Loan* count_of(std::uint64_t chunk) noexcept { return slot(chunk).lent ? &slot(chunk).count : nullptr; }
 
   /// True if the oldest chunk has arrived and is back.
   bool release() noexcept {
@@ -48,17 +41,17 @@ class Loans {
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds{100};
     while (!all_returned() && std::chrono::steady_clock::now() < deadline) transmitter.reclaim();
     if (!all_returned()) transmitter.restart_queue();
-    // The driver will still count down in them some day.
+    // The driver will still count in them some day.
     if (!all_returned()) static_cast<void>(slots_.release());  // NOLINT(bugprone-unused-return-value)
   }
 
  private:
   struct Slot {
-    rte_mbuf_ext_shared_info count{};
+    Loan count;
     bool lent = false;
   };
 
-  static bool returned(const Slot& slot) noexcept { return ::rte_mbuf_ext_refcnt_read(&slot.count) == 1; }
+  static bool returned(const Slot& slot) noexcept { return slot.count.returned(); }
   Slot& slot(std::uint64_t chunk) noexcept { return (*slots_)[chunk % packet::max_chunks]; }
 
   using Slots = std::array<Slot, packet::max_chunks>;

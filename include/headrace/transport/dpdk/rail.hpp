@@ -136,7 +136,7 @@ class Rail : public Hook<Busy>, public Hook<OnMemif> {
   }
 
   bool lend(ConstBytes head, ConstBytes payload, std::uint64_t chunk) {
-    rte_mbuf_ext_shared_info* const loan = loans_.count_of(chunk);
+    Loan* const loan = loans_.count_of(chunk);
     if (!wire_.transmitter().send(wire_.route(), head, payload, loan)) return false;
     bytes_sent_ += payload.size();
     if (loan == nullptr) bytes_staged_ += payload.size();

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
+#include <new>
 
 #include "headrace/packet/arp.hpp"
 #include "headrace/transport/dpdk/port.hpp"
@@ -19,6 +21,21 @@ struct Route {
   packet::Station to;
   /// Set if the peer is on this very port, since no switch sends a frame back.
   rte_ring* inbox = nullptr;
+};
+
+/// Counts the packets that point into one source. Each count has one writer at a time, since a locked
+/// instruction for each packet would make a copying driver wait out all its cache misses.
+struct Loan {
+  [[nodiscard]] bool returned() const noexcept { return back.load(std::memory_order_acquire) == out; }
+
+  /// Called by whoever has the turn at the send queue.
+  static void on_freed(void* /*memory*/, void* loan) noexcept {
+    std::atomic<std::uint64_t>& back = static_cast<Loan*>(loan)->back;
+    back.store(back.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+  }
+
+  std::uint64_t out = 0;
+  std::atomic<std::uint64_t> back{0};
 };
 
 /// Builds one node's frames, and hands them to a send queue in bursts.
@@ -35,8 +52,7 @@ class Transmitter {
 
   /// False is back-pressure. With a `loan` the payload stays where it is, and the loan counts it until the
   /// driver lets go.
-  bool send(const Route& route, ConstBytes head, ConstBytes payload,
-            rte_mbuf_ext_shared_info* loan = nullptr) noexcept {
+  bool send(const Route& route, ConstBytes head, ConstBytes payload, Loan* loan = nullptr) noexcept {
     const std::size_t size = packet::datagram_overhead + head.size() + (loan != nullptr ? 0 : payload.size());
     rte_mbuf* const buffer = route.inbox != nullptr || has_room() ? allocate(size) : nullptr;
     if (buffer == nullptr) return false;
@@ -73,7 +89,9 @@ class Transmitter {
     bytes_ = 0;
   }
 
-  void drop_waiting() noexcept { ::rte_pktmbuf_free_bulk(waiting_.data(), std::exchange(count_, 0)); }
+  void drop_waiting() noexcept {
+    take_turn([&] { ::rte_pktmbuf_free_bulk(waiting_.data(), std::exchange(count_, 0)); });
+  }
 
   /// Presses the driver to let go of what it has sent. Most do that only as their ring goes round, so this
   /// sends a burst of the shortest frames to the port's own address, which a switch drops.
@@ -122,13 +140,15 @@ class Transmitter {
     return buffer;
   }
 
-  bool attach(rte_mbuf& first, ConstBytes payload, rte_mbuf_ext_shared_info& loan) const noexcept {
+  bool attach(rte_mbuf& first, ConstBytes payload, Loan& loan) const noexcept {
     rte_mbuf* const second = ::rte_pktmbuf_alloc(port_.pool);
     if (second == nullptr) return false;
     const auto size = static_cast<std::uint16_t>(payload.size());
-    ::rte_mbuf_ext_refcnt_update(&loan, 1);
+    // It lives in the room that the mbuf no longer needs for data.
+    auto* const owner = new (second->buf_addr) rte_mbuf_ext_shared_info{&Loan::on_freed, &loan, 1};
+    ++loan.out;
     ::rte_pktmbuf_attach_extbuf(second, const_cast<std::byte*>(payload.data()),
-                                reinterpret_cast<std::uintptr_t>(payload.data()), size, &loan);
+                                reinterpret_cast<std::uintptr_t>(payload.data()), size, owner);
     second->pkt_len = second->data_len = size;
     first.next = second;
     first.nb_segs = 2;
