@@ -46,8 +46,11 @@ class Nic {
       throw Error{Errc::bad_option, "Options::dpdk.mtu is " + std::to_string(mtu) + ", and " + port.name +
                                         " takes at most " + std::to_string(most)};
     }
-    const auto queues = static_cast<std::uint16_t>(std::min<unsigned>(
-        {options.nodes == 1 ? 1U : options.nodes + 1U, port.info.max_rx_queues, port.info.max_tx_queues}));
+    // The tap driver lists its queues' descriptors in one message, and overruns its stack if they do not fit.
+    const unsigned safe = port.driver == "net_tap" ? RTE_MP_MAX_FD_NUM / 2 : port.info.max_rx_queues;
+    const auto queues = static_cast<std::uint16_t>(
+        std::min<unsigned>({options.nodes == 1 ? 1U : options.nodes + 1U, safe, port.info.max_rx_queues,
+                            port.info.max_tx_queues}));
     const unsigned mbufs =
         queues * (Port::receive_ring + Port::send_ring + 0U) + options.nodes * (inbox_size + 8U * burst);
     // The pool is kept for good, since a stopped driver may still hold some of it.
