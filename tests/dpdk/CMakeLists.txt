@@ -16,6 +16,7 @@ function(headrace_add_dpdk_topics executable prefix)
     get_filename_component(topic ${source} NAME_WE)
     headrace_add_dpdk_test(${prefix}.${topic} $<TARGET_FILE:${executable}> --filenames-as-tags "[#${topic}]")
   endforeach()
+  add_dependencies(${executable} dpdk_plugin)
   add_dependencies(tests ${executable})
 endfunction()
 
@@ -52,7 +53,6 @@ file(GENERATE OUTPUT plugin_path.cpp
 add_library(dpdk_harness OBJECT harness/backends.cpp harness/bridge.cpp ${CMAKE_CURRENT_BINARY_DIR}/plugin_path.cpp)
 target_link_libraries(dpdk_harness PUBLIC test_support ${CMAKE_DL_LIBS})
 target_link_options(dpdk_harness INTERFACE LINKER:--export-dynamic)
-add_dependencies(dpdk_harness dpdk_plugin)
 
 get_target_property(contracts suite_contracts SOURCES)
 foreach(name dpdk dpdk_tcp dpdk_lossy)
@@ -67,6 +67,7 @@ headrace_add_dpdk_topics(conformance_dpdk dpdk four_gibibytes)
 if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize=thread")
   target_sources(feed_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/dpdk_feed.cpp)
   target_link_libraries(feed_tests PRIVATE dpdk_harness)
+  add_dependencies(feed_tests dpdk_plugin)
   headrace_add_dpdk_test(dpdk.feed $<TARGET_FILE:feed_tests> --filenames-as-tags "[#dpdk_feed]")
 endif()
 

@@ -31,6 +31,7 @@ Descriptor udp_socket(const std::string& own, const std::string& peer) {
 class KernelRelay final : public Route {
  public:
   explicit KernelRelay(const Bridge& bridge) : near_listener_{udp_socket(dialler_host, Bridge::kernel_host)} {
+    checked(::setsockopt(near_listener_.get(), SOL_SOCKET, SO_BINDTODEVICE, "kernel", 6), "setsockopt");
     bridge.visit([&] { near_dialler_ = udp_socket(Bridge::kernel_host, dialler_host); });
   }
 

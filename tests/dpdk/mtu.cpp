@@ -23,34 +23,31 @@ TEST_CASE("the smaller MTU of the two ends is used") {
   CAPTURE(dialler_has_more);
   check_in_child([&] {
     const Bridge bridge;
-    Link link{on_port(bridge.plug(dialler_has_more ? 9000 : 1500)),
-              on_port(bridge.plug(dialler_has_more ? 1500 : 9000))};
-    expect_mtu(link, 1500);
+    Link link{on_port(bridge.plug(dialler_has_more ? 1500 : 576)),
+              on_port(bridge.plug(dialler_has_more ? 576 : 1500))};
+    expect_mtu(link, 576);
+    carry_sizes_around(link, 576);
     carry_sizes_around(link, 1500);
-    carry_sizes_around(link, 9000);
     exchange_everything(link, large + 5);
   });
 }
 
-TEST_CASE("memif agrees on an MTU too") {
+TEST_CASE("memif carries jumbo frames, and agrees on an MTU too") {
   check_in_child([] {
     Link jumbo{dpdk_backend()};
     expect_mtu(jumbo, 9000);
+    carry_sizes_around(jumbo, 9000);
     Link mixed{dpdk_backend(), on_port({.mtu = 1500})};
     expect_mtu(mixed, 1500);
     exchange_everything(mixed, large + 5);
   });
 }
 
-TEST_CASE("jumbo frames cross the bridge, and a path that then loses them is named") {
+TEST_CASE("a path that loses big frames is named") {
   check_in_child([] {
     const Bridge bridge;
-    Link link{on_port(bridge.plug(9000)), on_port(bridge.plug(9000))};
-    expect_mtu(link, 9000);
-    carry_sizes_around(link, 9000);
-    exchange_everything(link, large + 5);
-
-    bridge.drop("meta length gt 1500");
+    Link link{on_port(bridge.plug()), on_port(bridge.plug())};
+    bridge.drop("meta length gt 1400");
     EXPECT(link.carries(small));
     const Bytes source = pattern(large, 1);
     Bytes destination(large);

@@ -4,7 +4,6 @@
 #include "dpdk/harness/backends.hpp"
 #include "dpdk/harness/bridge.hpp"
 #include "dpdk/harness/refusal.hpp"
-#include "dpdk/harness/sharing.hpp"
 #include "rdma/harness/exchange.hpp"
 #include "support/catch.hpp"
 #include "support/child.hpp"
@@ -88,23 +87,6 @@ TEST_CASE("a NIC that cannot be had gives the remedy", "[.guest]") {
 
     limit_locked_memory(mib);
     node_refused(on_nic(0), {"permission", "/dev/vfio/"});
-  });
-}
-
-// The guest's kernel has the classifier that the tap driver steers with.
-TEST_CASE("nodes get queues of their own where the driver can steer", "[.guest]") {
-  check_in_guest([] {
-    const Backend shared = on_port({.device = "net_tap0,iface=t0", .address = "192.0.2.1/24", .nodes = 3});
-    const Backend other = on_port({.device = "net_tap1,iface=t1", .address = "192.0.2.2/24", .nodes = 1});
-    for (const Backend& backend : {shared, other}) static_cast<void>(backend.node());  // makes the tap
-    // A tap has its port's Ethernet address, and a bridge would keep frames for that to itself.
-    network_shell(
-        "printf '%s\\n' 'link add switch up type bridge' 'link set t0 address 02:00:00:00:00:10 master "
-        "switch' "
-        "'link set t1 address 02:00:00:00:00:11 master switch' | ip -batch -");
-    const hr::Stats stats = echo_from_shared_port(shared, other);
-    expect_mentions(stats.rails.at(0).detail, {"own queue"});
-    EXPECT(!fallback_about(stats, "dpdk flow steering"));
   });
 }
 

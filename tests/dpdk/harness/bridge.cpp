@@ -53,7 +53,7 @@ hr::DpdkOptions Bridge::add_veth(const std::string& number, unsigned mtu) const 
   hr::DpdkOptions options;
   options.device = "net_af_packet" + number + ",iface=p" + number;
   // The rings are locked memory, of which an ordinary user has 8 MiB.
-  options.device += mtu > 1500 ? ",blocksz=12288,framesz=12288,framecnt=96" : ",framecnt=384";
+  options.device += ",framecnt=384";
   options.mtu = static_cast<std::uint16_t>(mtu);
   return options;
 }
