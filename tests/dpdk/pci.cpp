@@ -1,9 +1,11 @@
 // Virtio PCI NICs behind an IOMMU, in the guest. Only there does a missing DMA mapping show.
 #include <fstream>
+#include <thread>
 
 #include "dpdk/harness/backends.hpp"
 #include "dpdk/harness/bridge.hpp"
 #include "dpdk/harness/refusal.hpp"
+#include "dpdk/harness/sharing.hpp"
 #include "rdma/harness/exchange.hpp"
 #include "support/catch.hpp"
 #include "support/child.hpp"
@@ -59,6 +61,16 @@ TEST_CASE("a NIC sends from a node's buffers with no copy", "[.guest]") {
     EXPECT(link.carries(large));
     EXPECT(link.tx.stats().bytes_copied == large);
     expect_mentions(fallback_about(link.tx.stats(), "dpdk zero copy").value_or(""), {"raw span"});
+
+    // DPDK would leave the second half unmapped, since it starts in the first one's last page.
+    Bytes memory(512 * kib + 2);
+    for (std::vector<hr::Buffer> halves; halves.size() < 2;) {
+      halves.push_back(
+          link.tx_node.adopt(std::span{memory}.subspan(halves.size() * (256 * kib + 1), 256 * kib + 1)));
+      hr::Buffer destination = link.rx_node.allocate(halves.back().size());
+      pass_buffer(link, halves.back(), destination, halves.size());
+    }
+    EXPECT(fallback_about(link.tx.stats(), "shares a page").has_value());
     exchange_everything(link, 256 * kib + 5);
     EXPECT_OK(link.finish(link.tx.close()));
   });
@@ -87,6 +99,25 @@ TEST_CASE("a NIC that cannot be had gives the remedy", "[.guest]") {
 
     limit_locked_memory(mib);
     node_refused(on_nic(0), {"permission", "/dev/vfio/"});
+  });
+}
+
+// The guest's kernel has the classifier that the tap driver steers with.
+TEST_CASE("nodes get queues of their own where the driver can steer", "[.guest]") {
+  check_in_guest([] {
+    const Backend shared = on_port({.device = "net_tap0,iface=t0", .address = "192.0.2.1/24", .nodes = 3});
+    const Backend other = on_port({.device = "net_tap1,iface=t1", .address = "192.0.2.2/24", .nodes = 1});
+    for (const Backend& backend : {shared, other}) static_cast<void>(backend.node());  // makes the tap
+    network_shell(
+        "ip link add switch up type bridge && ip link set t0 master switch && ip link set t1 master switch");
+    // Each start of a port gives the tap its address, and a bridge would keep frames for that to itself.
+    const std::jthread readdresser{[](const std::stop_token& stop) {
+      for (; !stop.stop_requested(); std::this_thread::sleep_for(300ms))
+        network_shell("ip link set t0 address 02:00:00:00:00:10 && ip link set t1 address 02:00:00:00:00:11");
+    }};
+    const hr::Stats stats = echo_from_shared_port(shared, other);
+    expect_mentions(stats.rails.at(0).detail, {"own queue"});
+    EXPECT(!fallback_about(stats, "dpdk flow steering"));
   });
 }
 

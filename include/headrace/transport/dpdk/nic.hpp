@@ -48,9 +48,9 @@ class Nic {
     }
     // The tap driver lists its queues' descriptors in one message, and overruns its stack if they do not fit.
     const unsigned safe = port.driver == "net_tap" ? RTE_MP_MAX_FD_NUM / 2 : port.info.max_rx_queues;
-    const auto queues = static_cast<std::uint16_t>(
-        std::min<unsigned>({options.nodes == 1 ? 1U : options.nodes + 1U, safe, port.info.max_rx_queues,
-                            port.info.max_tx_queues}));
+    const auto queues =
+        static_cast<std::uint16_t>(std::min<unsigned>({options.nodes == 1 ? 1U : options.nodes + 1U, safe,
+                                                       port.info.max_rx_queues, port.info.max_tx_queues}));
     const unsigned mbufs =
         queues * (Port::receive_ring + Port::send_ring + 0U) + options.nodes * (inbox_size + 8U * burst);
     // The pool is kept for good, since a stopped driver may still hold some of it.
@@ -152,32 +152,43 @@ class Nic {
                 device.pci
                     ? "; check that its driver is installed, that no other process has it, and `ulimit -l`"
                     : "; check its name and arguments, that its driver is installed, and this user's "
-                      "permission (af_packet and af_xdp need CAP_NET_RAW)"}};
+                      "permission (af_packet and af_xdp need CAP_NET_RAW, and room under `ulimit -l`)"}};
+  }
+
+  /// Sends what matches to a queue. Gives null, or why not.
+  [[nodiscard]] const char* add_rule(const rte_flow_item* pattern, std::uint32_t priority,
+                                     std::size_t queue) const {
+    rte_flow_attr attributes{};
+    attributes.ingress = 1;
+    attributes.priority = priority;
+    const rte_flow_action_queue target{static_cast<std::uint16_t>(queue)};
+    const std::array<rte_flow_action, 2> actions{
+        {{RTE_FLOW_ACTION_TYPE_QUEUE, &target}, {RTE_FLOW_ACTION_TYPE_END, nullptr}}};
+    rte_flow_error error{};
+    if (::rte_flow_create(port.id, &attributes, pattern, actions.data(), &error) != nullptr) return nullptr;
+    return error.message != nullptr ? error.message : "no reason given";
   }
 
   void steer() {
+    rte_flow_item_udp wanted{};
+    rte_flow_item_udp mask{};
+    mask.hdr.dst_port = 0xffff;
+    std::array<rte_flow_item, 4> pattern{{{RTE_FLOW_ITEM_TYPE_ETH, nullptr, nullptr, nullptr},
+                                          {RTE_FLOW_ITEM_TYPE_IPV4, nullptr, nullptr, nullptr},
+                                          {RTE_FLOW_ITEM_TYPE_UDP, &wanted, nullptr, &mask},
+                                          {RTE_FLOW_ITEM_TYPE_END, nullptr, nullptr, nullptr}}};
     why_unsteered_ = port.name + " has too few queues";
     for (; steered_ + 1 < port.queues; ++steered_) {
-      rte_flow_attr attributes{};
-      attributes.ingress = 1;
-      rte_flow_item_udp wanted{};
-      rte_flow_item_udp mask{};
       wanted.hdr.dst_port = station(steered_).port;
-      mask.hdr.dst_port = 0xffff;
-      const std::array<rte_flow_item, 4> pattern{{{RTE_FLOW_ITEM_TYPE_ETH, nullptr, nullptr, nullptr},
-                                                  {RTE_FLOW_ITEM_TYPE_IPV4, nullptr, nullptr, nullptr},
-                                                  {RTE_FLOW_ITEM_TYPE_UDP, &wanted, nullptr, &mask},
-                                                  {RTE_FLOW_ITEM_TYPE_END, nullptr, nullptr, nullptr}}};
-      const rte_flow_action_queue queue{static_cast<std::uint16_t>(steered_ + 1)};
-      const std::array<rte_flow_action, 2> actions{
-          {{RTE_FLOW_ACTION_TYPE_QUEUE, &queue}, {RTE_FLOW_ACTION_TYPE_END, nullptr}}};
-      rte_flow_error error{};
-      if (::rte_flow_create(port.id, &attributes, pattern.data(), actions.data(), &error) != nullptr)
-        continue;
-      why_unsteered_ = port.name + " refuses to steer by UDP port: " +
-                       (error.message != nullptr ? error.message : "no reason given");
-      return;
+      if (const char* const why = add_rule(pattern.data(), 0, steered_ + 1)) {
+        why_unsteered_ = port.name + " refuses to steer by UDP port: " + why;
+        break;
+      }
     }
+    // ARP must not land on the queue of a node that is away. A NIC that refuses this rule does as much
+    // unasked.
+    pattern[1] = pattern.back();
+    if (steered_ != 0) static_cast<void>(add_rule(pattern.data(), 1, 0));
   }
 
   std::uint16_t first_udp_port_;
