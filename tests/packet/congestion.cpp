@@ -19,10 +19,10 @@ struct Outcome {
 };
 
 template <class Control>
-Outcome saturate(const Conditions& conditions, std::size_t senders, Duration time) {
+Outcome saturate(const Conditions& conditions, std::size_t senders, Duration time, bool greet = true) {
   Flows<Control> net{conditions, senders};
   // As a rail does, each connection exchanges a few frames before any bulk.
-  for (const auto& end : net.ends) end->frames = {8};
+  for (const auto& end : net.ends) end->frames.assign(greet ? 1 : 0, 8);
   net.run(2ms);
   for (std::size_t flow = 0; flow < senders; ++flow) {
     net.near(flow).chunks.assign(1000, 64 * kib);
@@ -89,10 +89,16 @@ TEST_CASE("32 senders into a shallow buffer fill the link, and share it evenly")
   const Conditions incast{.buffer = GENERATE(as<std::size_t>{}, 32 * kib, 128 * kib)};
   CAPTURE(incast.buffer);
   for (const auto run : {&saturate<packet::Swift>, &saturate<packet::Cubic>}) {
-    const Outcome outcome = run(incast, 32, 40ms);
+    const Outcome outcome = run(incast, 32, 40ms, true);
     CHECK(outcome.use >= 0.9);
     CHECK(outcome.fairness >= 0.95);
   }
+}
+
+TEST_CASE("flows that first measure the path behind a queue come to share it evenly") {
+  const Outcome outcome = saturate<packet::Swift>({.buffer = 128 * kib}, 32, 60ms, false);
+  CHECK(outcome.use >= 0.9);
+  CHECK(outcome.fairness >= 0.95);
 }
 
 TEST_CASE("the delay-based controller keeps the queue short with more senders than the path holds packets") {

@@ -21,6 +21,8 @@ struct Feedback {
   Duration delay{};
   /// Whether the window, and not the want of data, had been holding the sender back.
   bool limited = true;
+  /// It flips by the peer's clock, and so at the same time for all who send to that peer.
+  bool beat = false;
 };
 
 template <class C>

@@ -150,8 +150,8 @@ class Connection {
   }
 
   bool take_ack(Instant now, const Head& head, ConstBytes bitmap) {
-    const Duration waited =
-        away_ + std::chrono::microseconds{head.away != 0 ? 1LL << std::min<int>(head.away, 30) : 0};
+    const int power = std::min(head.away & ~beat, 30);
+    const Duration waited = away_ + std::chrono::microseconds{power != 0 ? 1LL << power : 0};
     const auto news = flight_.on_ack(now, head, bitmap, waited, [&](const Content& content) {
       if (!out_.on_arrived(content)) return;
       room_ = true;
@@ -165,7 +165,7 @@ class Connection {
     if (news->bytes != 0) {
       control_.on_ack(
           {now, in_packets(news->bytes), news->sent, std::max(flight_.latest_delay() - waited, Duration{}),
-           now - limited_ < 2 * flight_.trip().patience()},
+           now - limited_ < 2 * flight_.trip().patience(), (head.away & beat) != 0},
           flight_.trip());
       if (news->longest >= suspect_.length) suspect_ = {};
     }
@@ -277,7 +277,8 @@ class Connection {
             echo_,
             static_cast<std::uint32_t>(in_.consumed()),
             static_cast<std::uint8_t>(told),
-            static_cast<std::uint8_t>(64 - std::countl_zero(away)),
+            static_cast<std::uint8_t>((64 - std::countl_zero(away)) |
+                                      (now.time_since_epoch().count() >> 16 & beat)),
             Kind::ack,
             in_.full_mark()};
   }

@@ -24,7 +24,7 @@ class Swift {
 
   void on_ack(const Feedback& ack, const RoundTrip& trip) noexcept {
     note_loss(ack.packets, 0);
-    drain(ack.now, trip);
+    drain(ack, trip);
     // The lesser of two, since one late poll at either end looks like a queue.
     const double delay = seconds(std::min(ack.delay, std::exchange(last_delay_, ack.delay)));
     // On a short path all flows get the same target, whatever queue each found when it first measured.
@@ -55,12 +55,12 @@ class Swift {
   }
 
   /// A flow that began behind a queue takes that for part of the path, aims too high, and crowds the others
-  /// out. So it holds back now and then, which shortens the queue if it is the one that fills it. That
-  /// lessens the bias, which goes only when the path has had an idle moment.
-  void drain(Instant now, const RoundTrip& trip) noexcept {
-    if (now < drain_turn_ || starting_) return;
+  /// out. So such flows hold back now and then, all on their receiver's beat, which empties the queue.
+  void drain(const Feedback& ack, const RoundTrip& trip) noexcept {
+    const bool flipped = std::exchange(beat_, ack.beat) != ack.beat;
+    if (ack.now < drain_turn_ || starting_ || (!draining_ && !flipped)) return;
     draining_ = !draining_ && 1.25 * seconds(trip.least()) > short_path;
-    drain_turn_ = now + (draining_ ? 2 : 64) * trip.smoothed();
+    drain_turn_ = ack.now + (draining_ ? 3 : 32) * trip.smoothed();
   }
 
   /// Over the last hundred or so packets.
@@ -79,6 +79,7 @@ class Swift {
   double window_ = first_window;
   bool starting_ = true;
   bool draining_ = false;
+  bool beat_ = false;
   Instant drain_turn_;
   double loss_rate_ = 0;
   Duration last_delay_{};

@@ -42,13 +42,16 @@ struct Head {
   std::uint32_t consumed = 0;
   /// How many microseconds ago that stamp was read, as far as fits.
   std::uint8_t echo_age = 0;
-  /// It may have spent up to two to this power of microseconds more at this end; none if zero.
+  /// It may have spent up to two to this power of microseconds more at this end; none if zero. The top
+  /// bit is apart: it is `beat`, and flips every 8 ms of the sender's clock.
   std::uint8_t away = 0;
   Kind kind{};
   /// Zero; or 128 and the low 7 bits of the number of a chunk that has no place yet. It and later ones are
   /// dropped.
   std::uint8_t full = 0;
 };
+
+inline constexpr std::uint8_t beat = 128;
 
 /// Opens a connection: the dialler repeats it until the acceptor answers with its own. It is known by its
 /// size.
