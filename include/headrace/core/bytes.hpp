@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -27,6 +28,15 @@ template <WireValue T>
 T load(const std::byte* from) noexcept {
   T value;
   std::memcpy(static_cast<void*>(&value), from, sizeof value);
+  return value;
+}
+
+/// For bytes that a peer can change. After a plain `load`, the compiler may read them again in place of the
+/// copy that was checked.
+template <WireValue T>
+T load_once(const std::byte* from) noexcept {
+  const T value = load<T>(from);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
   return value;
 }
 

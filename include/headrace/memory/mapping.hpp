@@ -94,7 +94,9 @@ struct SealedMemory {
   static Mapping view(const Fd& file) noexcept {
     const int seals = ::fcntl(file.get(), F_GET_SEALS);
     struct stat status{};
-    if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || ::fstat(file.get(), &status) != 0) {
+    // Without a seal on writing, its owner could punch a hole that no huge page is left to fill.
+    if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || (seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)) == 0 ||
+        ::fstat(file.get(), &status) != 0) {
       errno = EINVAL;
       return {};
     }

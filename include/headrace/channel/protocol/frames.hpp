@@ -124,7 +124,7 @@ constexpr Errc code_of(FrameHead head) noexcept { return static_cast<Errc>(head.
 template <WireValue T>
 std::optional<T> body_as(ConstBytes body) noexcept {
   if (body.size() != sizeof(T)) return std::nullopt;
-  return load<T>(body.data());
+  return load_once<T>(body.data());
 }
 
 }  // namespace headrace::detail

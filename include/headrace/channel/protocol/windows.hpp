@@ -48,7 +48,7 @@ class Windows {
     const FrameType type = type_of(head);
     const std::uint64_t id = head.word;
     if (body.size() < sizeof(WindowRange) || !transfers_.admit(id)) return false;
-    const auto range = load<WindowRange>(body.data());
+    const auto range = load_once<WindowRange>(body.data());
     const ConstBytes payload = body.subspan(sizeof range);
     if (payload.size() != (type == FrameType::write_inline ? range.size : 0)) return false;
     // The peer may count a read as over a little before this end does.
