@@ -114,7 +114,7 @@ inline bool Link::dispatch(FrameHead head, ConstBytes body) {
       return boost.has_value();
     }
     case FrameType::note: return session_->queue_note(body);
-    default: return ipc().on_frame(head, body);
+    default: return shares_memory() && ipc().on_frame(head, body);
   }
 }
 

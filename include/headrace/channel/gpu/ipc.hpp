@@ -154,10 +154,8 @@ class Ipc {
   }
 
   bool on_offer(Op* op, const IpcOffer& offer) {
-    if (op == nullptr || !op->receives() || op->started != 0 || op->size == 0 || !op->memory.on_device() ||
-        !bundle_.lead()->capabilities.maps_buffers) {
+    if (op == nullptr || !op->receives() || op->started != 0 || op->size == 0 || !op->memory.on_device())
       return false;
-    }
     DeviceMemory view;
     try {
       view = open(*op, offer);

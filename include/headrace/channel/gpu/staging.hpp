@@ -118,8 +118,7 @@ inline void Link::offer_ipc(FrameHead head) {
   Op* const op = transfers_.find(head.word);
   const bool asked = type_of(head) == FrameType::grant || type_of(head) == FrameType::read;
   // It is in line for its first chunk.
-  if (asked && op != nullptr && op->memory.on_device() && op->Hook<Queued>::linked() &&
-      bundle_.lead()->capabilities.maps_buffers) {
+  if (asked && op != nullptr && op->memory.on_device() && op->Hook<Queued>::linked() && shares_memory()) {
     ipc().offer(*op);
   }
 }
