@@ -150,7 +150,8 @@ namespace detail {
 /// An `Error` for a failed system call: "`doing`: the system's words".
 inline Error system_failure(const std::string& doing, int number = errno) {
   std::string text = doing + ": " + system_code(number).message();
-  if (number == EMFILE) text += "; raise the limit with `ulimit -n`";
+  // The limit also bounds the descriptors that a user has in flight between processes.
+  if (number == EMFILE || number == ETOOMANYREFS) text += "; raise the limit with `ulimit -n`";
   return {system_code(number), text};
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -11,6 +12,13 @@
 #include <vector>
 
 namespace headrace::detail {
+
+/// `ulimit -n`.
+inline std::size_t descriptor_limit() noexcept {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  return limit.rlim_cur;
+}
 
 /// Goes up in each forked child. An object born under another value is inert.
 inline constinit std::atomic<unsigned> fork_count{0};

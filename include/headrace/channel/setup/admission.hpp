@@ -48,6 +48,19 @@ inline Failure key_failure(KeyFault fault, bool dials) {
                                : "it has no key and this end has one; give both ends the same Options::key"};
 }
 
+/// What a listener has run out of, as the serial of its `refusal`.
+enum class Shortage : std::uint32_t { handshakes = 16, channels, descriptors };
+
+inline Failure shortage_failure(Shortage shortage) {
+  const char* const why =
+      shortage == Shortage::handshakes
+          ? "too many connections were waiting to shake hands with the listener; try again"
+      : shortage == Shortage::channels
+          ? "too many channels are waiting for the listener to accept them; try again"
+          : "the listener's process has no descriptor left; raise its limit with `ulimit -n`";
+  return {system_code(ECONNREFUSED), why};
+}
+
 /// What follows from one hello.
 struct Admission {
   std::optional<Hello> reply;
@@ -69,7 +82,13 @@ class Applicant {
 
   /// Throws.
   Admission hear(const Hello& heard) {
-    if (heard.kind == Hello::Kind::refusal) return {{}, false, key_failure(KeyFault{heard.serial}, true)};
+    if (heard.kind == Hello::Kind::refusal) {
+      const Shortage shortage{heard.serial};
+      return {{},
+              false,
+              shortage >= Shortage::handshakes ? shortage_failure(shortage)
+                                               : key_failure(KeyFault{heard.serial}, true)};
+    }
     if (heard.kind == Hello::Kind::challenge && key_ && !challenge_) {
       challenge_ = heard.secret;
       const Statement own{Statement::Purpose::dialler, hello_, *challenge_};

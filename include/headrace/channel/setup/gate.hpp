@@ -34,6 +34,7 @@ class Gate {
       }
     }
     for (const auto& [endpoint, found] : wanted) open(found, endpoint.port);
+    keep_spare();
     engine.at_shutdown(eviction_);
   }
 
@@ -49,7 +50,7 @@ class Gate {
   }
 
  private:
-  static constexpr std::size_t max_callers = 1024;
+  static constexpr std::size_t max_callers = 4096;
   static constexpr std::size_t max_unaccepted = 4096;
 
   /// A listening socket.
@@ -68,7 +69,7 @@ class Gate {
 
     void on_caller(std::uint32_t /*events*/) {
       for (int count = 0; count < 16; ++count) {
-        Fd caller = accept_socket(socket);
+        Fd caller = gate.take_call(socket);
         if (caller) {
           gate.greet(std::move(caller));
         } else if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
@@ -131,9 +132,29 @@ class Gate {
     if (!any) throw failure.value_or(Error{Errc::unknown_host});
   }
 
+  /// False if the process has no descriptor left.
+  bool keep_spare() {
+    if (!spare_) spare_ = Fd::open([] { return ::eventfd(0, EFD_CLOEXEC); });
+    return static_cast<bool>(spare_);
+  }
+
+  /// Empty, with `errno` set, when there is none to take.
+  Fd take_call(const Fd& listening) {
+    keep_spare();
+    Fd caller = accept_socket(listening);
+    if (caller || errno != EMFILE || !spare_) return caller;
+    spare_.reset();
+    caller = accept_socket(listening);
+    const int number = errno;
+    keep_spare();
+    errno = number;
+    return caller;
+  }
+
   void greet(Fd socket) {
-    if (callers_.size() >= max_callers)
-      refuse(callers_.front(), "too many connections were waiting to shake hands");
+    // Strangers must not take all of the process's descriptors.
+    if (!callers_.empty() && callers_.size() >= std::min(max_callers, descriptor_limit() / 2))
+      refuse(callers_.front(), Shortage::handshakes);
     Caller& caller = callers_.emplace_back(*this, std::move(socket));
     caller.place = std::prev(callers_.end());
     caller.deadline.set_in(engine_.options.handshake_timeout);
@@ -187,14 +208,17 @@ class Gate {
 
   void admit(Caller& caller, const Hello& hello, const Hello& welcome) {
     caller.watch.stop();
+    const Failure trouble = keep_spare() ? Failure{} : shortage_failure(Shortage::descriptors);
+    // A rail's socket carries no answer, so its channel gives that.
+    if (trouble && hello.kind != Hello::Kind::rail) return refuse(caller, Shortage::descriptors);
     if (Session* const session = engine_.sessions.find(hello.secret[0])) {
-      if (!(hello.kind == Hello::Kind::rail ? session->join_rail(hello, std::move(caller.socket))
+      if (!(hello.kind == Hello::Kind::rail ? session->join_rail(hello, std::move(caller.socket), trouble)
                                             : session->join(hello, welcome, std::move(caller.socket))))
         return refuse(caller, "its channel has no place for it");
     } else if (hello.kind != Hello::Kind::path) {
       return refuse(caller, "it belongs to no known channel");
     } else if (pending_.size() + ready_.size() >= max_unaccepted) {
-      return refuse(caller, "too many channels are waiting to be accepted");
+      return refuse(caller, Shortage::channels);
     } else {
       pending_.push_back(std::make_unique<Link>(engine_, hello, welcome, std::move(caller.socket), sort_));
     }
@@ -205,6 +229,12 @@ class Gate {
     ++stats_.refused;
     stats_.last_refusal = caller.from.text() + ": " + why;
     callers_.erase(caller.place);
+    keep_spare();
+  }
+
+  void refuse(Caller& caller, Shortage shortage) {
+    answer(caller, {.kind = Hello::Kind::refusal, .serial = static_cast<std::uint32_t>(shortage)});
+    refuse(caller, shortage_failure(shortage).reason);
   }
 
   /// A channel that started is handed out even if it has ended since, as it may hold messages.
@@ -217,12 +247,14 @@ class Gate {
         ++stats_.refused;
         stats_.last_refusal = (*link)->ending().reason;
         pending_.erase(link);
+        keep_spare();
       }
     }
   }
 
   void close() noexcept {
     doors_.clear();
+    spare_.reset();
     callers_.clear();
     pending_.clear();
     ready_.clear();
@@ -231,6 +263,8 @@ class Gate {
   Engine& engine_;
   std::string address_;
   ListenerStats stats_;
+  /// Given up when descriptors run out, so that a caller can be told.
+  Fd spare_;
   Task sort_{Callback<>::to<&Gate::sort_pending>(this)};
   Task eviction_{Callback<>::to<&Gate::close>(this)};
   std::list<std::unique_ptr<Link>> pending_;

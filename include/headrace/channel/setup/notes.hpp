@@ -33,7 +33,7 @@ struct Hello {
     /// The listener's: the secret is to be signed. The dialler's answer to that.
     challenge,
     response,
-    /// The listener's last word. The serial is a `KeyFault`.
+    /// The listener's last word. The serial is a `KeyFault` or a `Shortage`.
     refusal,
   };
 

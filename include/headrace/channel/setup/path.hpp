@@ -102,6 +102,7 @@ class Path {
 
  private:
   static constexpr std::size_t read_size = 4 * kib;
+  static constexpr std::size_t max_queued = 256 * kib;
 
   void on_knock_over() noexcept {
     if (state_ != State::open) return;
@@ -152,6 +153,8 @@ class Path {
       return;
     }
     in_.commit(static_cast<std::size_t>(count));
+    // Nothing takes the notes that follow a `bye`.
+    if (in_.size() > max_queued) return end({Errc::protocol_violation, "the peer floods its set-up socket"});
     try {
       while (state_ == State::greeting && hear_hello()) write();
     } catch (const Error& error) {
@@ -187,7 +190,7 @@ class Path {
     } else if (!would_block(errno)) {
       return broke(errno);
     }
-    if (out_.size() > 256 * kib)
+    if (out_.size() > max_queued)
       return end({Errc::protocol_violation, "the peer does not read its set-up socket"});
     try {
       watch_.set(socket_.get(), EPOLLIN | (out_.empty() ? 0U : EPOLLOUT));

@@ -69,13 +69,15 @@ class Session {
   }
 
   /// These two take a connection whose hello names this session. False if it has no place here.
-  bool join_rail(const Hello& hello, Fd socket) {
+  /// With `trouble` the rail is given up, and the peer told why.
+  bool join_rail(const Hello& hello, Fd socket, const Failure& trouble) {
     Lane* const lane =
         same_secret(hello.secret, secret_) && !farewell_ ? bundle_.find(hello.serial) : nullptr;
     if (lane == nullptr || lane->state != Lane::State::connecting ||
         !same_secret(hello.proof, lane->run.secret))
       return false;
     lane->rail->adopt(std::move(socket));
+    if (trouble) lane->on_down(trouble);
     return true;
   }
 
