@@ -34,7 +34,8 @@ class Driver {
       ring_.emplace();
       ring_watch_.set(ring_->fd(), EPOLLIN);
     } catch (const Error& error) {
-      if (options().io == TcpIo::io_uring) throw;
+      if (options().io == TcpIo::io_uring)
+        throw Error{error.code(), std::string{error.what()} + "; TcpIo::automatic would run on epoll"};
       ring_.reset();
       no_ring_ = error.what();
     }

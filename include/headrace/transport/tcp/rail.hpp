@@ -95,6 +95,11 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
     if (in_place_) report.detail += used_fixed_ ? ", SEND_ZC from registered buffers" : ", SEND_ZC";
     driver_.add_fallbacks(report.fallbacks);
     if (!not_in_place_.empty()) report.fallbacks.push_back({"tcp SEND_ZC", not_in_place_});
+    if (missed_fixed_) {
+      report.fallbacks.push_back({"tcp registered buffers",
+                                  "the kernel did not register a pinned source: it takes 256 of up to 1 GiB "
+                                  "each, within `ulimit -l`"});
+    }
     return report;
   }
 
@@ -189,6 +194,8 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
     write_.serial = loans_.next_serial();
     write_.fixed_buffer = driver_.fixed_buffer(*step.in_place);
     used_fixed_ |= write_.fixed_buffer >= 0;
+    const Region* const region = step.in_place->region();
+    missed_fixed_ |= write_.fixed_buffer < 0 && region != nullptr && region->memory().is_pinned();
   }
 
   void digest_write() {
@@ -301,6 +308,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   bool spinning_ = false;
   bool in_place_ = false;
   bool used_fixed_ = false;
+  bool missed_fixed_ = false;
   unsigned empty_reads_ = 0;
   unsigned good_reads_ = 0;
   std::size_t low_water_ = 0;
