@@ -42,6 +42,9 @@ set_target_properties(incast PROPERTIES UNITY_BUILD ON)
 target_include_directories(incast PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(incast PRIVATE headrace::headrace headrace_warnings)
 
+add_executable(scaling EXCLUDE_FROM_ALL scaling.cpp)
+target_link_libraries(scaling PRIVATE headrace::tcp headrace_warnings)
+
 find_package(benchmark QUIET)
 if(benchmark_FOUND)
   add_executable(micro EXCLUDE_FROM_ALL micro.cpp)

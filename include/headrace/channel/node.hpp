@@ -74,9 +74,15 @@ class AnyNode {
   /// collected, are skipped. Gives nothing on timeout, after `wake`, or when none is left.
   [[nodiscard]] std::optional<std::size_t> wait_any(std::span<Request> requests, Timeout timeout = forever) {
     const auto open = [](const Request& request) { return request.state_ == Request::State::uncollected; };
+    const auto ended = [&](const Request& request) { return open(request) && !request.running(); };
+    // From the last one found, or collecting them all in turn would take quadratic time.
+    const auto start =
+        requests.begin() + static_cast<std::ptrdiff_t>(last_found_ < requests.size() ? last_found_ : 0);
     const auto find = [&] {
-      return std::find_if(requests.begin(), requests.end(),
-                          [&](const Request& request) { return open(request) && !request.running(); });
+      if (const auto later = std::find_if(start, requests.end(), ended); later != requests.end())
+        return later;
+      const auto earlier = std::find_if(requests.begin(), start, ended);
+      return earlier != start ? earlier : requests.end();
     };
     auto found = find();
     if (inside_.usable() &&
@@ -92,7 +98,7 @@ class AnyNode {
           timeout);
     }
     if (found == requests.end()) return std::nullopt;
-    return static_cast<std::size_t>(found - requests.begin());
+    return last_found_ = static_cast<std::size_t>(found - requests.begin());
   }
 
   /// For the caller's event loop. True: sleep until `fd` is readable, then `poll`. False: `poll` first.
@@ -132,6 +138,7 @@ class AnyNode {
   }
 
   detail::EngineRef inside_;
+  std::size_t last_found_ = 0;
 };
 
 /// One thread's set of transports, such as `Node<Shm, Tcp>`. Two nodes use those that they share.

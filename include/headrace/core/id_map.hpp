@@ -48,6 +48,10 @@ class IdMap {
     return removed;
   }
 
+  void clear() noexcept {
+    if (std::exchange(size_, 0) != 0) std::fill(slots_.begin(), slots_.end(), Slot{});
+  }
+
   /// A snapshot, in no particular order.
   [[nodiscard]] std::vector<T*> values() const {
     std::vector<T*> all;

@@ -5,7 +5,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstddef>
@@ -13,10 +12,11 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <iterator>
+#include <map>
 #include <mutex>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/error.hpp"
@@ -61,7 +61,7 @@ inline Error memlock_error(const std::string& doing, std::size_t need, std::size
 }
 
 /// Keeps pages locked in RAM. The kernel does not count locks, and adopted ranges may share pages, so
-/// the process's locks are listed here. Any thread.
+/// the process's locks are counted here. Any thread.
 class PageLock {
  public:
   PageLock() = default;
@@ -71,41 +71,50 @@ class PageLock {
   void lock(Bytes bytes) {
     const Bytes pages = pages_of(bytes);
     const std::lock_guard guard{registry().mutex};
-    registry().held.reserve(registry().held.size() + 1);
     // Not through libc, whose `mlock` sanitizers replace with nothing.
     if (::syscall(SYS_mlock, pages.data(), pages.size()) != 0) {
       throw memlock_error("cannot pin", pages.size(), process_bytes("VmLck:"));
     }
-    registry().held.push_back(pages_ = pages);
+    const auto end = add_edge(pages.data() + pages.size());
+    for (auto at = add_edge(pages.data()); at != end; ++at) ++at->second.covers;
+    pages_ = pages;
   }
 
   ~PageLock() {
     if (pages_.empty() || birth_.forked()) return;
     const std::lock_guard guard{registry().mutex};
-    std::vector<Bytes>& held = registry().held;
-    held.erase(std::find_if(held.begin(), held.end(), [&](Bytes other) {
-      return other.data() == pages_.data() && other.size() == pages_.size();
-    }));
-    // Unlock the gaps between the ranges that others still need.
-    std::byte* const end = pages_.data() + pages_.size();
-    for (std::byte* from = pages_.data(); from < end;) {
-      std::byte* gap_end = end;
-      std::byte* resume = from;
-      for (const Bytes other : held) {
-        if (other.data() > from) gap_end = std::min(gap_end, other.data());
-        if (other.data() <= from) resume = std::max(resume, other.data() + other.size());
-      }
-      if (resume == from) ::syscall(SYS_munlock, from, gap_end - from);
-      from = resume == from ? gap_end : resume;
+    Edges& edges = registry().edges;
+    const auto first = edges.find(pages_.data());
+    const auto end = edges.find(pages_.data() + pages_.size());
+    for (auto at = first; at != end; ++at) {
+      if (--at->second.covers == 0) ::syscall(SYS_munlock, at->first, std::next(at)->first - at->first);
+    }
+    for (const auto edge : {first, end}) {
+      if (--edge->second.users == 0) edges.erase(edge);
     }
   }
 
  private:
+  /// An address where locks start or end: how many do, and how many cover the pages up to the next edge.
+  struct Edge {
+    std::size_t users = 0;
+    std::size_t covers = 0;
+  };
+  using Edges = std::map<std::byte*, Edge>;
+
   struct Registry {
     std::mutex mutex;
-    std::vector<Bytes> held;
+    Edges edges;
     Birth birth;
   };
+
+  static Edges::iterator add_edge(std::byte* address) {
+    Edges& edges = registry().edges;
+    const auto [at, added] = edges.try_emplace(address);
+    if (added && at != edges.begin()) at->second.covers = std::prev(at)->second.covers;
+    ++at->second.users;
+    return at;
+  }
 
   static Registry& registry() {
     static std::atomic<Registry*> current{new Registry};

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <sys/resource.h>
 #include <sys/sysinfo.h>
 
 #include <atomic>
@@ -108,7 +107,11 @@ class Region {
 
   void watch(std::weak_ptr<RegionWatcher> watcher) {
     const std::lock_guard lock{mutex_};
-    std::erase_if(watchers_, [](const auto& weak) { return weak.expired(); });
+    // Only now and then, since one buffer may go to thousands of peers.
+    if (watchers_.size() == watchers_.capacity()) {
+      std::erase_if(watchers_, [](const auto& weak) { return weak.expired(); });
+      watchers_.reserve(2 * watchers_.size());
+    }
     watchers_.push_back(std::move(watcher));
   }
 
@@ -138,9 +141,7 @@ class Region {
   }
 
   void share(std::size_t size) {
-    rlimit limit{};
-    ::getrlimit(RLIMIT_NOFILE, &limit);
-    if (files_held().load(std::memory_order_relaxed) >= limit.rlim_cur / 4) return;
+    if (files_held().load(std::memory_order_relaxed) >= descriptor_limit() / 4) return;
     SealedMemory sealed = SealedMemory::create(size);
     unshared_because_ = sealed ? "it was inherited through fork" : "no memfd could be made for it";
     if (!sealed) return;

@@ -12,6 +12,9 @@
 
 namespace headrace::detail {
 
+/// Goes up whenever `has_gone` of any cache turns true, so that one look serves for many caches.
+inline constinit std::atomic<std::uint64_t> caches_to_sweep{0};
+
 /// A transport's registration of each region that it has used. A `T` is destroyed with the cache, or
 /// with its region on whichever thread drops that, so pages are never held past their owner. All calls
 /// are for the node's thread, and a hit takes no lock.
@@ -36,7 +39,7 @@ class RegionCache {
     region.watch(shared_);
     index_.insert(region.id(), value.get());
     const std::lock_guard lock{shared_->mutex};
-    shared_->gone.reserve(2 * index_.size());
+    if (shared_->gone.capacity() < index_.size()) shared_->gone.reserve(2 * index_.size());
     shared_->owned.insert(region.id(), value.get());
     return *value.release();
   }
@@ -66,7 +69,8 @@ class RegionCache {
       const std::lock_guard lock{self.mutex};
       delete self.owned.erase(region);
       self.gone.push_back(region);
-      self.any_gone.store(true, std::memory_order_relaxed);
+      if (!self.any_gone.exchange(true, std::memory_order_relaxed))
+        caches_to_sweep.fetch_add(1, std::memory_order_release);
     }
 
     std::mutex mutex;

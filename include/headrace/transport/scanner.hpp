@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <utility>
 
@@ -37,15 +38,17 @@ class Scanner {
       if (rail->poll()) worked = rail->busy = true;
     }
     if (crowded()) [[unlikely]] {
-      if (++polls_ % 4096 == 0) rest_idle_rails();
-      if (count < rails_ && !worked && polls_ % 64 == 0) poller_.check_soon();
+      // By looks and not by polls, or the cost of a poll would grow with the number of rails.
+      looks_ += std::max<std::size_t>(count, 8);
+      if (looks_ >= 32768) rest_idle_rails();
+      if (count < rails_ && !worked && ++polls_ % 64 == 0) poller_.check_soon();
     }
     return worked;
   }
 
   bool arm() {
     bool idle = true;
-    scanned_.for_each([&](Rail& rail) { idle &= crowded() && rail.may_rest() ? rest(rail) : rail.arm(); });
+    scanned_.for_each([&](Rail& rail) { idle &= crowded() ? rest(rail) : rail.arm(); });
     return idle;
   }
 
@@ -59,14 +62,16 @@ class Scanner {
   }
 
   void rest_idle_rails() {
+    looks_ = 0;
     scanned_.for_each([&](Rail& rail) {
-      if (!std::exchange(rail.busy, false) && rail.may_rest()) rest(rail);
+      if (!std::exchange(rail.busy, false)) rest(rail);
     });
   }
 
   Poller& poller_;
   List<Rail, InScan> scanned_;
   std::size_t rails_ = 0;
+  std::size_t looks_ = 0;
   unsigned polls_ = 0;
 };
 

@@ -34,8 +34,8 @@ class Receiver {
 
   void submit(Op& op) {
     op.sequence = ++receives_seen_;
-    if (!stalled_.empty() && follows_stalled(op)) [[unlikely]] {
-      return stalled_.push_back(op);
+    if (follows_stalled(op)) [[unlikely]] {
+      return stall(op);
     }
     if (!take_arrival(op)) matcher_.add(op);
   }
@@ -124,7 +124,7 @@ class Receiver {
       return op.ended();
     }
     if (!make_room(op, arrival->tag, arrival->size)) {
-      if (!op.ended()) stalled_.push_back(op);
+      if (!op.ended()) stall(op);
       return true;
     }
     arrival->transfer == 0 ? deliver(op, arrival->payload(), arrival->number)
@@ -155,25 +155,32 @@ class Receiver {
     stalled_.for_each(take);
     std::sort(in_order_.begin(), in_order_.end(),
               [](const Op* left, const Op* right) { return left->sequence < right->sequence; });
-    for (Op* const op : in_order_) stalled_.push_back(*op);
+    for (Op* const op : in_order_) stall(*op);
     in_order_.clear();
     retry_->set_in(retry_delay);
   }
 
+  [[gnu::noinline]] void stall(Op& op) {
+    stalled_.push_back(op);
+    stalled_any_ |= op.filter.any;
+    if (!op.filter.any && stalled_tags_.find(op.filter.tag) == nullptr)
+      stalled_tags_.insert(op.filter.tag, &op);
+  }
+
   /// Whether it could take a message that a stalled receive should have.
   [[nodiscard]] bool follows_stalled(const Op& op) const noexcept {
-    for (const Op* at = stalled_.front(); at != nullptr; at = stalled_.next(*at)) {
-      if (op.filter.any || at->filter.any || at->filter.tag == op.filter.tag) return true;
-    }
-    return false;
+    return !stalled_.empty() &&
+           (op.filter.any || stalled_any_ || stalled_tags_.find(op.filter.tag) != nullptr);
   }
 
   void resume() {
+    stalled_tags_.clear();
+    stalled_any_ = false;
     List<Op, Queued> due;
     while (Op* const op = stalled_.pop_front()) due.push_back(*op);
     while (Op* const op = due.pop_front()) {
       if (follows_stalled(*op)) {
-        stalled_.push_back(*op);
+        stall(*op);
       } else if (!take_arrival(*op)) {
         matcher_.add(*op);
       }
@@ -267,6 +274,9 @@ class Receiver {
   bool refuses_announcements_ = false;
   /// A receive whose pool waits for a GPU stream, and the later ones that must not overtake it.
   List<Op, Queued> stalled_;
+  /// What they accept. One that is cancelled counts until the next retry.
+  IdMap<Op> stalled_tags_;
+  bool stalled_any_ = false;
   std::vector<Op*> in_order_;
   Task eviction_{Callback<>::to<&Receiver::end_stall>(this)};
   std::optional<Timer> retry_{std::in_place, engine_.timers(), Callback<>::to<&Receiver::resume>(this)};

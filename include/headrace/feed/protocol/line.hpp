@@ -29,6 +29,10 @@ class Line {
   [[nodiscard]] bool congested() const noexcept { return !outgoing_.empty(); }
 
   void say(const Message& message, ConstBytes tail = {}) {
+    if (outgoing_.size() >= max_unsent) {
+      if (fault_.empty()) fault_ = "it does not read what it is sent";
+      return;
+    }
     Outgoing& item = outgoing_.emplace_back();
     item.bytes.resize(sizeof message + tail.size());
     store(item.bytes.data(), message);
@@ -45,9 +49,13 @@ class Line {
       const Result got = incoming_.cancel();
       if (got.error == Errc::short_buffer && got.size <= longest_) {
         buffer_.resize(got.size);
-      } else if (got.error && got.error != Errc::short_buffer) {
+      } else if (got.error == Errc::short_buffer) {
+        fault_ = "it sent a message of " + format_size(got.size) + ", and the feed's protocol allows " +
+                 format_size(longest_);
+        return;
+      } else if (got.error) {
         return fail(got.error);
-      } else if (got.error || got.size < sizeof(Message) ||
+      } else if (got.size < sizeof(Message) ||
                  !hear(load<Message>(buffer_.data()),
                        ConstBytes{buffer_}.first(got.size).subspan(sizeof(Message)))) {
         fault_ = "it does not speak this version of the feed's protocol";
@@ -64,6 +72,9 @@ class Line {
   }
 
  private:
+  /// The peer's own terms are no bound, since it may name any.
+  static constexpr std::size_t max_unsent = 65536;
+
   struct Outgoing {
     std::vector<std::byte> bytes;
     Request request;

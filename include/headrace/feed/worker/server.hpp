@@ -4,12 +4,12 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <iterator>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "headrace/feed/options.hpp"
 #include "headrace/feed/protocol/line.hpp"
@@ -66,6 +66,8 @@ class Server {
     explicit Trainer(Channel channel) : line{std::move(channel), 0} {}
 
     std::map<std::uint64_t, Order> orders;
+    /// The orders that have a `send`, which are few among many.
+    std::vector<std::uint64_t> sending;
     Instant heard;
     /// Last, so that its channel ends the sends before their memory goes.
     Line line;
@@ -99,12 +101,13 @@ class Server {
       trainer.heard = clock_.now();
       return hear(number, trainer, message);
     });
-    for (auto at = trainer.orders.begin(); at != trainer.orders.end();) {
-      Request& send = at->second.send;
-      const bool over = send && has_ended(send);
-      if (const std::error_code error = over ? send.cancel().error : no_error()) trainer.line.fail(error);
-      at = over ? trainer.orders.erase(at) : std::next(at);
-    }
+    std::erase_if(trainer.sending, [&](std::uint64_t request) {
+      Request& send = trainer.orders.at(request).send;
+      if (!has_ended(send)) return false;
+      if (const std::error_code error = send.cancel().error) trainer.line.fail(error);
+      trainer.orders.erase(request);
+      return true;
+    });
   }
 
   bool hear(std::uint64_t number, Trainer& trainer, const Message& message) {
@@ -135,6 +138,7 @@ class Server {
         if (!order->draft) return false;
         order->draft->reusable = true;
         order->send = trainer.line.channel().send(Tag{message.request}, order->draft->payload());
+        trainer.sending.push_back(message.request);
         return true;
       case Say::drop:
         if (order == nullptr) return true;
@@ -191,9 +195,7 @@ class Server {
     if (now < next_clearing_) return;
     next_clearing_ = now + WakingClock::longest_sleep;
     std::erase_if(trainers_, [&](const auto& entry) {
-      const auto sending = [](const auto& order) { return static_cast<bool>(order.second.send); };
-      return now - entry.second.heard > 3 * patience && std::ranges::any_of(entry.second.orders, sending) &&
-             dismiss(entry.first);
+      return now - entry.second.heard > 3 * patience && !entry.second.sending.empty() && dismiss(entry.first);
     });
     const bool loans_in_the_way = lent_bytes() + shortage_ > shop_.memory_bytes();
     for (auto& [number, trainer] : trainers_) {

@@ -107,8 +107,12 @@ class Shop {
     const std::lock_guard lock{mutex_};
     const auto found = jobs_.find(trainer);
     if (found == jobs_.end()) return;
-    std::erase_if(found->second, [&](const Job& job) { return !request || job.request == *request; });
-    if (found->second.empty()) jobs_.erase(found);
+    std::deque<Job>& queue = found->second;
+    if (request) {
+      if (const auto job = std::ranges::find(queue, *request, &Job::request); job != queue.end())
+        queue.erase(job);
+    }
+    if (!request || queue.empty()) jobs_.erase(found);
   }
 
   struct News {

@@ -116,8 +116,6 @@ class Rail : public Scanned, public Hook<Unrung> {
     return !poll();
   }
 
-  [[nodiscard]] bool may_rest() const noexcept { return true; }
-
   void ring_doorbell() {
     if (down_ || broken_) return;
     guard([&] { pair_->fetcher.issue(); });

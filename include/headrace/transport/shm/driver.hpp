@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -41,12 +43,14 @@ class Driver {
   }
 
   bool poll() {
+    rouse_lenders();
     const bool worked = scanner_.poll();
     flush();
     return worked;
   }
 
   bool arm() {
+    rouse_lenders();
     const bool idle = scanner_.arm();
     flush();
     return idle;
@@ -61,9 +65,23 @@ class Driver {
     if (!rail.Hook<Written>::linked()) written_.push_back(rail);
   }
 
+  /// A rail that rests must still tell its peer when a lent buffer is freed.
+  void rouse_lenders() noexcept {
+    const std::uint64_t count = caches_to_sweep.load(std::memory_order_acquire);
+    if (count == swept_) [[likely]] {
+      return;
+    }
+    swept_ = count;
+    lenders_.for_each([&](Rail& rail) {
+      if (rail.lent_.has_gone()) scanner_.scan(rail);
+    });
+  }
+
   Poller& poller_;
   Scanner<Rail> scanner_{poller_};
   List<Rail, Written> written_;
+  List<Rail, Lending> lenders_;
+  std::uint64_t swept_ = 0;
 };
 
 }  // namespace headrace::detail::shm

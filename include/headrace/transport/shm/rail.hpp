@@ -25,11 +25,12 @@ template <class Sink>
 class Driver;
 
 struct Written;
+struct Lending;
 
 /// A ring each way. A chunk in a node's buffer is only described there: the receiver maps the buffer
 /// read-only and makes the one copy. Any other chunk is staged through the ring.
 template <class Sink>
-class Rail : public Scanned, public Hook<Written> {
+class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
  public:
   Rail(Driver<Sink>& driver, Sink& sink, const Secret& secret)
       : driver_{driver},
@@ -155,6 +156,7 @@ class Rail : public Scanned, public Hook<Written> {
           send_letter(link_.socket, Letter{Letter::Kind::region, {region->id()}}, region->file().get())) {
         lent_.insert(*region, std::make_unique<Lent>());
         ++lent_count_;
+        if (!Hook<Lending>::linked()) driver_.lenders_.push_back(*this);
       } else {
         why_not = "too many buffers were passed to the peer; use a Pool";
       }
@@ -172,9 +174,6 @@ class Rail : public Scanned, public Hook<Written> {
   }
 
   [[nodiscard]] bool awaits_reader() const noexcept { return refused_ || !unreleased_.empty(); }
-
-  /// A rail that has lent buffers is always polled, to tell the peer promptly when they are freed.
-  [[nodiscard]] bool may_rest() const noexcept { return lent_count_ == 0; }
 
   /// Asks for a doorbell. False if there is work already.
   bool arm() {
@@ -227,7 +226,7 @@ class Rail : public Scanned, public Hook<Written> {
     std::size_t bytes = 0;
     for (RingReader::Record record = reader_.peek(); record.kind != Kind::none; record = reader_.peek()) {
       const std::uint64_t before = mapped_;
-      if (record.kind == Kind::frame ? !sink_.on_frame(load<FrameHead>(record.head), record.body)
+      if (record.kind == Kind::frame ? !sink_.on_frame(load_once<FrameHead>(record.head), record.body)
                                      : !take(record))
         break;
       reader_.pop(record);
@@ -248,13 +247,13 @@ class Rail : public Scanned, public Hook<Written> {
   [[gnu::noinline]] bool take(const RingReader::Record& record) {
     if (record.kind == Kind::padding) return true;
     if (record.kind == Kind::staged_chunk) {
-      if (!copy_in(load<ChunkPlace>(record.head), record.body)) return false;
+      if (!copy_in(load_once<ChunkPlace>(record.head), record.body)) return false;
       staged_ += record.body.size();
       sink_.on_placed();
       return true;
     }
     if (record.kind == Kind::mapped_chunk && record.body.size() == sizeof(Mapped)) {
-      return take_mapped(load<ChunkPlace>(record.head), load<Mapped>(record.body.data()));
+      return take_mapped(load_once<ChunkPlace>(record.head), load_once<Mapped>(record.body.data()));
     }
     if (record.kind == Kind::forget) {
       views_.erase(load<ChunkPlace>(record.head).transfer);
@@ -265,8 +264,9 @@ class Rail : public Scanned, public Hook<Written> {
   }
 
   Block* find_view(std::uint64_t region) {
-    // The memfd was sent before any record that names it was written.
-    while (!views_.contains(region) && read_letter()) {
+    // The memfd was sent before any record that names it was written. No socket holds this many letters, so
+    // only a peer that keeps sending them comes to the end.
+    for (std::size_t left = max_views; left != 0 && !views_.contains(region) && read_letter(); --left) {
     }
     const auto found = views_.find(region);
     return found != views_.end() ? found->second.get() : nullptr;
