@@ -68,15 +68,41 @@ void limit_descriptors(std::size_t count) {
   checked(::setrlimit(RLIMIT_NOFILE, &limit), "setrlimit");
 }
 
-void limit_locked_memory(std::size_t bytes) {
+void allow_descriptors(std::size_t count) {
+  rlimit limit{};
+  checked(::getrlimit(RLIMIT_NOFILE, &limit), "getrlimit");
+  limit.rlim_cur = count;
+  if (::setrlimit(RLIMIT_NOFILE, &limit) != 0)
+    throw Unsupported{"the hard limit on descriptors is under " + std::to_string(count)};
+}
+
+void cap_memory_and_time([[maybe_unused]] std::size_t bytes) {
+  // A sanitizer holds freed memory back, and is slow.
+#ifndef HEADRACE_SANITIZED
+  // Unlike RLIMIT_AS, this leaves out the addresses that malloc only reserves for each thread.
+  const std::size_t total = status_bytes("VmData") + bytes;
+  const rlimit memory{.rlim_cur = total, .rlim_max = total};
+  checked(::setrlimit(RLIMIT_DATA, &memory), "setrlimit");
+  const auto seconds = static_cast<rlim_t>(10 * slowdown());
+  const rlimit time{.rlim_cur = seconds, .rlim_max = seconds};
+  checked(::setrlimit(RLIMIT_CPU, &time), "setrlimit");
+#endif
+}
+
+void give_up_root() {
   constexpr uid_t nobody = 65534;
-  const rlimit limit{.rlim_cur = bytes, .rlim_max = bytes};
-  if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0) throw Unsupported{"the memlock limit is lower already"};
   if (::geteuid() != 0) return;
-  if (::setuid(nobody) != 0) throw Unsupported{"root cannot become an ordinary user here"};
+  if (::setgid(nobody) != 0 || ::setuid(nobody) != 0)
+    throw Unsupported{"root cannot become an ordinary user here"};
   // A change of user resets both.
   ::prctl(PR_SET_DUMPABLE, 1);
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+}
+
+void limit_locked_memory(std::size_t bytes) {
+  const rlimit limit{.rlim_cur = bytes, .rlim_max = bytes};
+  if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0) throw Unsupported{"the memlock limit is lower already"};
+  give_up_root();
 }
 
 void forbid_io_uring() {

@@ -37,6 +37,14 @@ std::string why_no_io_uring();
 
 void limit_descriptors(std::size_t count);
 
+// Lets the process have this many, if the hard limit does.
+void allow_descriptors(std::size_t count);
+
+// Allocating more than `bytes` from now on fails, and ten seconds of CPU time kill the process.
+void cap_memory_and_time(std::size_t bytes);
+
+void give_up_root();
+
 // Sets the limit on locked memory, and gives up root, which is exempt from it.
 void limit_locked_memory(std::size_t bytes);
 

@@ -1,6 +1,5 @@
 // The limits that containers impose.
 #include <sched.h>
-#include <sys/mount.h>
 
 #include <filesystem>
 
@@ -10,6 +9,7 @@
 #include "support/nodes.hpp"
 #include "support/process.hpp"
 #include "support/runner.hpp"
+#include "support/tight_hosts.hpp"
 
 namespace test {
 namespace {
@@ -42,7 +42,7 @@ TEST_CASE("where io_uring is forbidden but demanded, Tcp is unusable and says wh
     const hr::Options options{.tcp = {.io = hr::TcpIo::io_uring}};
     const Thrown error = thrown_by([&] { return make_node<TcpNode>(options); });
     EXPECT_CODE(error.code, hr::Errc::no_transport);
-    EXPECT(contains(error.text, "io_uring"));
+    EXPECT(contains(error.text, "seccomp") && contains(error.text, "TcpIo::automatic"));
 
     const std::vector<hr::TransportReport> report = make_node<ShmTcpNode>(options).report();
     EXPECT(report.at(0).usable && !report.at(1).usable);
@@ -64,11 +64,7 @@ TEST_CASE("two ordinary processes with a 64 KiB memlock limit exchange large mes
 
 TEST_CASE("Shm needs no room in /dev/shm, and a killed peer leaves nothing there") {
   check_in_child([] {
-    enter_namespaces(CLONE_NEWNS);
-    if (::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
-        ::mount("tiny", "/dev/shm", "tmpfs", 0, "size=1m") != 0) {
-      throw Unsupported{"a tmpfs cannot be mounted here"};
-    }
+    shrink_dev_shm();
     Hub hub{Backend::of<ShmNode>()};
     Peer peer = hub.spawn([](Remote& remote) {
       EXPECT_OK(remote.channel.send(tag, filled(remote.node, bulk, 1)).wait(patience()));
@@ -109,6 +105,46 @@ TEST_CASE("a peer in its own user, PID and mount namespaces is reached, and its 
     container.join();
     Bytes idle(small);
     EXPECT_CODE(channel.recv(tag, std::span{idle}).wait(scaled(1s)).error, hr::Errc::peer_lost);
+  });
+}
+
+TEST_CASE("on each tight host, two ordinary processes exchange small and large messages") {
+  const TightHost host = GENERATE(from_range(tight_hosts()));
+  const bool on_shm = GENERATE(false, true);
+  CAPTURE(host.name, on_shm);
+  Backend chosen = on_shm ? Backend::of<ShmNode>() : Backend::of<TcpNode>();
+  chosen.options.tcp.zero_copy = hr::ZeroCopy::always;
+  // More buffers than descriptors, and more bytes than /dev/shm or locked memory holds.
+  constexpr std::size_t count = 100;
+  constexpr std::size_t size = 64 * kib;
+  const auto serve = [&](const Line& parent) {
+    Hub hub{chosen};
+    parent.say(hub.listener.address());
+    hr::Channel channel = accept_from(hub.listener);
+    for (int round = 0; round < 3; ++round) give_echo(hub.node, channel);
+    std::vector<hr::Buffer> kept;
+    for (std::size_t seed = 0; seed < count; ++seed) {
+      EXPECT_OK(channel.recv(tag, kept.emplace_back(hub.node.allocate(size))).wait(patience()));
+      EXPECT(matches(kept.back(), seed));
+    }
+    EXPECT_OK(channel.close().wait(patience()));
+  };
+  const auto call = [&](const std::string& address) {
+    hr::AnyNode node = chosen.node();
+    hr::Channel channel = node.connect(address);
+    for (int round = 0; round < 3; ++round) ask_echo(node, channel);
+    std::vector<hr::Buffer> kept;
+    std::vector<hr::Request> sends;
+    for (std::size_t seed = 0; seed < count; ++seed)
+      sends.push_back(channel.send(tag, kept.emplace_back(filled(node, size, seed))));
+    for (hr::Request& send : sends) EXPECT_OK(send.wait(patience()));
+    EXPECT_OK(channel.close().wait(patience()));
+  };
+  check_in_child([&] {
+    Child server = start_on(host, serve);
+    const std::string address = server.line().hear();
+    start_on(host, [&](const Line&) { call(address); }).join();
+    server.join();
   });
 }
 
