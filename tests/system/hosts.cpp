@@ -4,6 +4,7 @@
 #include "support/namespaces.hpp"
 #include "support/nodes.hpp"
 #include "support/process.hpp"
+#include "support/relay.hpp"
 
 namespace test {
 namespace {
@@ -44,6 +45,25 @@ TEST_CASE("between hosts, a node with Shm and Tcp falls back and gives the reaso
     EXPECT(stats.rails[0].transport == "tcp");
     EXPECT(stats.rails[0].address.starts_with(far_host));
     EXPECT(!fallback_about(stats, "shm").value_or("").empty());
+  });
+}
+
+TEST_CASE("on a host with a bridge's, a link-local and a routed address, rails go only to a forwarded port") {
+  check_in_child([] {
+    enter_empty_network();
+    ip({"link", "add", "docker0", "up", "type", "veth", "peer", "name", "eth0"});
+    ip({"link", "set", "eth0", "up"});
+    ip({"address", "add", "172.17.0.1/16", "dev", "docker0"});
+    ip({"address", "add", "169.254.0.7/16", "dev", "eth0"});
+    ip({"address", "add", near_host + "/24", "dev", "eth0"});
+    Backend chosen = Backend::of<TcpNode>();
+    chosen.options.trust_network = true;
+    chosen.listen = near_host + ":0,172.17.0.1:0,169.254.0.7:0";
+    Relay relay;
+    Link link{chosen, &relay};
+    EXPECT(link.carries(large) && relay.forwarded() >= large);
+    const hr::Stats stats = link.tx.stats();
+    EXPECT(stats.rails.size() == 1 && stats.rails[0].address == relay.address());
   });
 }
 
