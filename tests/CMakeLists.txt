@@ -105,6 +105,7 @@ headrace_add_cuda_run(tcp_io_uring stream)
 headrace_add_cuda_run(tcp_two_rails)
 headrace_add_cuda_run(shm)
 add_subdirectory(rdma)
+add_subdirectory(soak)
 
 headrace_add_folder(unit_tests unit unit)
 headrace_add_folder(memory_tests memory memory)

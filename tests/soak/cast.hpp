@@ -1,0 +1,90 @@
+// Who takes part, and over which addresses.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <string>
+
+namespace test::soak {
+
+enum class Role { peer, worker, loader };
+
+// Every node has Tcp. This is what it has besides.
+enum class Extra { none, shm, dpdk, both };
+
+struct Actor {
+  const char* name;
+  Role role;
+  Extra extra;
+  bool lasting;  // never killed, so its memory and descriptors must stay flat
+};
+
+inline constexpr std::array<Actor, 13> actors{{
+    {"lasting-shm", Role::peer, Extra::shm, true},
+    {"lasting-tcp", Role::peer, Extra::none, true},
+    {"lasting-dpdk", Role::peer, Extra::dpdk, true},
+    {"lasting-all", Role::peer, Extra::both, true},
+    {"brief-shm", Role::peer, Extra::shm, false},
+    {"brief-tcp", Role::peer, Extra::none, false},
+    {"brief-dpdk", Role::peer, Extra::dpdk, false},
+    {"lasting-loader", Role::loader, Extra::shm, true},
+    {"brief-loader", Role::loader, Extra::shm, false},
+    {"lasting-shm-worker", Role::worker, Extra::shm, true},
+    {"lasting-tcp-worker", Role::worker, Extra::none, true},
+    {"brief-shm-worker", Role::worker, Extra::shm, false},
+    {"brief-tcp-worker", Role::worker, Extra::none, false},
+}};
+
+inline constexpr std::size_t lasting_loader = 7;
+
+// One channel at a time runs on a route. Both loaders dial a worker's.
+struct Route {
+  std::size_t dialler;
+  std::size_t listener;
+  std::size_t addresses;
+  std::size_t spared;  // the address that stays whole while others are cut, so the channel must survive
+  bool steady;         // nothing sets out to end its channel, so what leaks within one adds up
+};
+
+inline constexpr std::array<Route, 16> routes{{
+    {3, 0, 1, 0, true},   // Shm
+    {1, 0, 2, 0, true},   // two Tcp
+    {1, 3, 1, 0, true},   // lone Tcp
+    {2, 3, 2, 1, true},   // Dpdk and Tcp
+    {2, 1, 3, 2, false},  // three Tcp
+    {4, 0, 1, 0, false},  // Shm
+    {3, 4, 1, 0, false},  // Shm
+    {5, 1, 1, 0, false},  // lone Tcp
+    {0, 5, 2, 1, false},  // two Tcp
+    {6, 2, 2, 0, false},  // Dpdk and Tcp
+    {2, 6, 1, 0, false},  // Dpdk and Tcp
+    {4, 5, 2, 0, false},  // two Tcp
+    {lasting_loader, 9, 1, 0, false},
+    {lasting_loader, 10, 2, 0, false},
+    {lasting_loader, 11, 1, 0, false},
+    {lasting_loader, 12, 1, 0, false},
+}};
+
+inline bool is_feed(std::size_t route) { return routes[route].dialler == lasting_loader; }
+
+inline bool touches(std::size_t route, std::size_t actor) {
+  return routes[route].dialler == actor || routes[route].listener == actor;
+}
+
+// Each route has loopback addresses of its own, so that a cut hits no other.
+inline std::string host_of(std::size_t route, std::size_t address) {
+  return "127.1." + std::to_string(route) + "." + std::to_string(address + 1);
+}
+
+inline std::string addresses_of(std::size_t route) {
+  std::string list;
+  for (std::size_t address = 0; address < routes[route].addresses; ++address)
+    list += (address == 0 ? "" : ",") + host_of(route, address) + ":7000";
+  return list;
+}
+
+inline std::string route_name(std::size_t route) {
+  return std::string{actors[routes[route].dialler].name} + " to " + actors[routes[route].listener].name;
+}
+
+}  // namespace test::soak

@@ -1,0 +1,89 @@
+// The memory of one end's requests: buffers, raw spans and leases, whole or as lists.
+#pragma once
+
+#include <vector>
+
+#include "soak/plan.hpp"
+
+namespace test::soak {
+
+struct Place {
+  hr::Buffer owner;  // empty where the stock owns the memory
+  std::span<std::byte> bytes;
+  std::vector<hr::Slice> pieces;
+};
+
+class Stock {
+ public:
+  explicit Stock(hr::AnyNode& node)
+      : pool{touched(node.allocate(capacity))},
+        window{node.allocate(3 * window_part)},
+        node_{node},
+        buffer_{node.allocate(capacity)},
+        raw_(capacity) {
+    wipe();
+    copy_to(window.bytes().last(window_part), readable_content());
+  }
+
+  hr::Pool pool;
+  hr::Buffer window;
+
+  // Nothing that `take` gave is in use any more.
+  void rewind() { used_ = 0; }
+
+  Place take(std::size_t size, Random& random) {
+    Place place;
+    const std::size_t start = used_ + random.below(8);
+    used_ = start + size;
+    const std::uint64_t kind = size == 0 ? 0 : random.below(16);
+    if (kind == 14) place.owner = node_.allocate(size);
+    if (kind == 15) place.owner = pool.acquire(size);
+    const bool raw = kind < 4;
+    place.bytes = kind >= 14 ? place.owner.bytes() : (raw ? raw_ : buffer_.bytes()).subspan(start, size);
+    const auto piece = [&](std::size_t offset, std::size_t length) -> hr::Slice {
+      if (raw) return place.bytes.subspan(offset, length);
+      return kind >= 14 ? place.owner.slice(offset, length) : buffer_.slice(start + offset, length);
+    };
+    std::size_t offset = 0;
+    for (std::uint64_t cuts = random.one_in(3) ? random.below(20) : 0; cuts > 0; --cuts) {
+      place.pieces.push_back(piece(offset, pick_size(random, size - offset)));
+      offset += place.pieces.back().size();
+    }
+    place.pieces.push_back(piece(offset, size - offset));
+    return place;
+  }
+
+  // After a channel's end, so that `check_wiped` can tell whether anything wrote here later.
+  void wipe() {
+    for (const std::span<std::byte> part : parts()) std::memset(part.data(), 0, part.size());
+  }
+
+  void check_wiped() {
+    for (const std::span<std::byte> part : parts()) {
+      if (part[0] != std::byte{0} || std::memcmp(part.data(), &part[1], part.size() - 1) != 0)
+        throw Violation{"wrong byte: memory was written after its request and its channel had ended"};
+    }
+    if (pool.available() != pool.capacity()) throw Violation{"a lease has outlived its request"};
+  }
+
+ private:
+  // Both ends' messages and doubtful ones, a read and a write, and the slack around each.
+  static constexpr std::size_t capacity = 2 * round_bytes + 5 * window_part;
+
+  // So that it is resident from the start, and does not look like growth.
+  static hr::Buffer touched(hr::Buffer buffer) {
+    std::memset(buffer.bytes().data(), 0, buffer.size());
+    return buffer;
+  }
+
+  std::array<std::span<std::byte>, 3> parts() {
+    return {buffer_.bytes(), raw_, window.bytes().first(2 * window_part)};
+  }
+
+  hr::AnyNode& node_;
+  hr::Buffer buffer_;
+  std::vector<std::byte> raw_;
+  std::size_t used_ = 0;
+};
+
+}  // namespace test::soak
