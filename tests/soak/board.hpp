@@ -16,9 +16,15 @@ namespace test::soak {
 using Count = std::atomic<std::uint64_t>;
 
 enum class Fault { kill, freeze, short_hole, long_hole, reset, sever, fork, drop, abort, cancel };
-inline constexpr std::array fault_names{"kill and restart", "freeze and thaw", "short black hole",
-                                        "long black hole",  "rail reset",      "all rails cut",
-                                        "fork",             "channel dropped", "aborting cancel",
+inline constexpr std::array fault_names{"kill and restart",
+                                        "freeze and thaw",
+                                        "short black hole",
+                                        "long black hole",
+                                        "rail reset",
+                                        "all rails cut",
+                                        "fork",
+                                        "channel dropped",
+                                        "aborting cancel",
                                         "harmless cancel"};
 
 // A deliberate error, to show that a check can fail.

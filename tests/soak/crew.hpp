@@ -53,7 +53,8 @@ class Crew {
       const bool known = actor < actors.size();
       if (known) pids_[actor] = 0;
       if (status == 0 && (!known || board->phase == Phase::over)) continue;
-      throw Violation{std::string{known ? actors[actor].name : "a forked child"} + " " + describe_exit(status)};
+      throw Violation{std::string{known ? actors[actor].name : "a forked child"} + " " +
+                      describe_exit(status)};
     }
   }
 

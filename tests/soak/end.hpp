@@ -122,9 +122,12 @@ class Conversation {
     const bool fitting = error == hr::Errc::peer_lost || error == hr::Errc::host_lost ||
                          error == hr::Errc::aborted || error == hr::Errc::closed ||
                          (!round_ && error != hr::Errc::protocol_violation);
-    if (fitting && shared().explains(line_.generation)) return;
-    std::string text = "a channel died with no fault to explain it: " + error.message() + ": " + stats.reason;
-    for (const hr::Fallback& fallback : stats.fallbacks) text += "; " + fallback.what + ": " + fallback.reason;
+    const bool explained = shared().explains(line_.generation);
+    if (fitting && explained) return;
+    std::string text = explained ? "a channel died with the wrong code: " : "a channel died with no fault to explain it: ";
+    text += error.message() + ": " + stats.reason;
+    for (const hr::Fallback& fallback : stats.fallbacks)
+      text += "; " + fallback.what + ": " + fallback.reason;
     throw Violation{text + where()};
   }
 

@@ -25,8 +25,8 @@ class Gauges {
       for (std::string line; std::getline(maps, line);) ++mappings;
       const auto descriptors = std::distance(std::filesystem::directory_iterator{folder + "/fd"}, {});
       const std::array<std::uint64_t, kinds.size()> values{
-          pages * static_cast<std::uint64_t>(::getpagesize()) / 1024, board->actor[actor].heap / 1024, mappings,
-          static_cast<std::uint64_t>(descriptors)};
+          pages * static_cast<std::uint64_t>(::getpagesize()) / 1024, board->actor[actor].heap / 1024,
+          mappings, static_cast<std::uint64_t>(descriptors)};
       for (std::size_t kind = 0; kind < kinds.size(); ++kind) {
         Series& series = series_[actor][kind];
         std::vector<std::uint64_t>& sorted = when == When::early ? series.early : series.late;
@@ -41,8 +41,8 @@ class Gauges {
       for (std::size_t kind = 0; kind < kinds.size(); ++kind) {
         const auto& [early, late] = series_[actor][kind];
         if (early.empty() || late.empty() || late.front() <= early.back() + kinds[kind].slack) continue;
-        throw Violation{std::string{actors[actor].name} + " is not flat: " + kinds[kind].name + " rose from " +
-                        std::to_string(early.back()) + " to " + std::to_string(late.front())};
+        throw Violation{std::string{actors[actor].name} + " is not flat: " + kinds[kind].name +
+                        " rose from " + std::to_string(early.back()) + " to " + std::to_string(late.front())};
       }
     }
   }

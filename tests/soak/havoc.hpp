@@ -69,7 +69,9 @@ class Havoc {
   }
 
   // Ending a channel that hangs would hide the hang, so only one that has just moved is ended.
-  [[nodiscard]] bool lively(std::size_t route) const { return watchdog_.route_moved_after(route, now_ - 500ms); }
+  [[nodiscard]] bool lively(std::size_t route) const {
+    return watchdog_.route_moved_after(route, now_ - 500ms);
+  }
 
   void revive(std::size_t actor) {
     busy_[actor] = true;
@@ -85,7 +87,8 @@ class Havoc {
   }
 
   bool kill(std::size_t actor) {
-    if (actors[actor].lasting || busy_[actor] || !watchdog_.actor_moved_after(actor, now_ - 500ms)) return false;
+    if (actors[actor].lasting || busy_[actor] || !watchdog_.actor_moved_after(actor, now_ - 500ms))
+      return false;
     for (std::size_t route = 0; route < routes.size(); ++route) {
       if (touches(route, actor) && !lively(route)) return false;
     }
@@ -129,13 +132,17 @@ class Havoc {
     RouteBoard& shared = board->route[route];
     if (fatal) ++shared.doomed;
     ++shared.cuts;
-    const std::size_t victim = lone ? 0 : (plan.spared + 1 + random_.below(plan.addresses - 1)) % plan.addresses;
+    const std::size_t victim =
+        lone ? 0 : (plan.spared + 1 + random_.below(plan.addresses - 1)) % plan.addresses;
     for (std::size_t address = 0; address < plan.addresses; ++address) {
       if (!fatal && address != victim) continue;
       const std::string host = host_of(route, address);
       resets ? network_.reset(host, random_.one_in(2)) : network_.swallow(host, time);
     }
-    board->count(fatal ? Fault::sever : resets ? Fault::reset : is_long ? Fault::long_hole : Fault::short_hole);
+    board->count(fatal     ? Fault::sever
+                 : resets  ? Fault::reset
+                 : is_long ? Fault::long_hole
+                           : Fault::short_hole);
     after(time, [route, fatal, healed = Clock::now() + time] {
       if (Clock::now() < healed) return false;
       ++board->route[route].cuts;

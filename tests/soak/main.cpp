@@ -72,14 +72,17 @@ class Supervisor {
       measure();
       if (watch_.elapsed() - reported < 5min) continue;
       reported += 5min;
-      std::cout << reported / 1s << " s: " << count_faults() << " faults, " << board->messages << " messages, "
-                << board->batches << " batches" << std::endl;  // NOLINT(performance-avoid-endl)
+      std::cout << reported / 1s << " s: " << count_faults() << " faults, " << board->messages
+                << " messages, " << board->batches << " batches"
+                << std::endl;  // NOLINT(performance-avoid-endl)
     }
     // Everything must recover from the last faults, and then close cleanly.
     until("recovering", [&] { return havoc_.mended(); });
     const Millis mended = now_;
-    all_of("recovering", actors.size(), [&](std::size_t at) { return watchdog_.actor_moved_after(at, mended); });
-    all_of("recovering", routes.size(), [&](std::size_t at) { return watchdog_.route_moved_after(at, mended); });
+    all_of("recovering", actors.size(),
+           [&](std::size_t at) { return watchdog_.actor_moved_after(at, mended); });
+    all_of("recovering", routes.size(),
+           [&](std::size_t at) { return watchdog_.route_moved_after(at, mended); });
     board->phase = Phase::closing;
     all_of("closing", routes.size(), [](std::size_t at) { return is_feed(at) || board->route[at].closed; });
     board->phase = Phase::over;
@@ -139,9 +142,9 @@ void print_summary(const Gauges& gauges, Millis elapsed) {
   std::cout << "faults: " << count_faults() << ", besides harmless cancels\n";
   for (std::size_t kind = 0; kind < fault_names.size(); ++kind)
     std::cout << "  " << fault_names[kind] << ": " << board->faults[kind] << '\n';
-  std::cout << "checked: " << board->messages << " messages, " << board->reads << " reads and " << board->writes
-            << " writes, " << (board->bytes >> 20U) << " MiB; " << board->batches << " batches ("
-            << board->lent_batches << " lent), " << (board->batch_bytes >> 20U) << " MiB\n"
+  std::cout << "checked: " << board->messages << " messages, " << board->reads << " reads and "
+            << board->writes << " writes, " << (board->bytes >> 20U) << " MiB; " << board->batches
+            << " batches (" << board->lent_batches << " lent), " << (board->batch_bytes >> 20U) << " MiB\n"
             << "channels: " << board->channels << " opened, " << board->closes << " closed cleanly, "
             << board->failovers << " failovers\nMiB by transport, without the feed:";
   for (std::size_t kind = 0; kind < transport_names.size(); ++kind)
@@ -157,7 +160,8 @@ void print_summary(const Gauges& gauges, Millis elapsed) {
 }
 
 int soak(const Settings& settings) {
-  void* const shared = ::mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  void* const shared =
+      ::mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   EXPECT(shared != MAP_FAILED);
   board = new (shared) Board{};
   board->seed = settings.seed;

@@ -125,8 +125,8 @@ class Round {
       return receive(index);
     }
     job.place = line_.stock.take(content.size(), random_);
-    const hr::Priority priority = random_.one_in(2000) && !routes[line_.route].steady ? hr::Priority::urgent
-                                                                                      : hr::Priority::bulk;
+    const hr::Priority priority =
+        random_.one_in(2000) && !routes[line_.route].steady ? hr::Priority::urgent : hr::Priority::bulk;
     if (job.kind == Kind::read) {
       const auto offset = static_cast<std::size_t>(content.data() - readable_content().data());
       request = channel.read(line_.peers_window, 2 * window_part + offset, job.place.pieces, priority);

@@ -14,7 +14,8 @@ class Watchdog {
     now_ = now;
     std::string stuck;
     for (std::size_t actor = 0; actor < actors.size(); ++actor) {
-      if (hangs(actors_[actor], board->actor[actor].progress)) stuck += std::string{actors[actor].name} + "; ";
+      if (hangs(actors_[actor], board->actor[actor].progress))
+        stuck += std::string{actors[actor].name} + "; ";
     }
     for (std::size_t route = 0; route < routes.size(); ++route) {
       if (hangs(routes_[route], board->route[route].progress) && !board->route[route].closed)
