@@ -59,6 +59,24 @@ TEST_CASE("flushed messages survive the sender's death") {
   CHECK(peer.channel.recv(tag, std::span{destination}).wait(0s).error == hr::Errc::peer_lost);
 }
 
+TEST_CASE("a large message that can no longer come fails its receive, and no later one takes its place") {
+  const bool closes = GENERATE(false, true);
+  CAPTURE(closes);
+  Link link{backend()};
+  const hr::Buffer load = filled(link.tx_node, large, 1);
+  const Bytes note = pattern(small, 2);
+  std::array sends{link.tx.send(tag, load), link.tx.send(tag, std::span{note}),
+                   link.tx.send(other_tag, std::span{note})};
+  Bytes destination(large);
+  REQUIRE(link.finish(link.rx.recv(other_tag, std::span{destination})).error == success);
+  if (!closes) destroy(link.tx);
+  link.finish(closes ? link.rx.close() : link.rx.recv(other_tag, std::span{destination}));
+
+  CHECK(link.rx.recv(tag, std::span{destination}).wait(0s).error == hr::Errc::closed);
+  CHECK(link.rx.recv(tag, std::span{destination}).wait(0s).size == small);
+  CHECK(link.rx.recv(tag, std::span{destination}).wait(0s).error == hr::Errc::closed);
+}
+
 TEST_CASE("after close the peer receives all that was sent, and then closed") {
   Link link{backend()};
   const Bytes note = pattern(small, 1);

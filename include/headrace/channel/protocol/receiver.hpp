@@ -30,7 +30,9 @@ class Receiver {
     matcher_.for_each_arrival([&](Arrival& arrival) { discard(arrival); });
   }
 
-  [[nodiscard]] bool holds_announcements() const noexcept { return !announced_.empty(); }
+  [[nodiscard]] bool holds_announcements() const noexcept {
+    return !refuses_announcements_ && !announced_.empty();
+  }
 
   void submit(Op& op) {
     op.sequence = ++receives_seen_;
@@ -54,13 +56,9 @@ class Receiver {
     if (now == Errc::cancelled) stalled_.for_each([&](Op& op) { engine_.end(op, now); });
   }
 
-  /// No announced message will be granted, now or later.
-  void refuse_announcements() noexcept {
-    refuses_announcements_ = true;
-    matcher_.for_each_arrival([&](Arrival& arrival) {
-      if (arrival.transfer != 0) discard(arrival);
-    });
-  }
+  /// After `stop`: no announced message will be granted, now or later. Each keeps its place and fails the
+  /// receive that it matches, which would otherwise get a later message as if none were missing.
+  void refuse_announcements() noexcept { refuses_announcements_ = true; }
 
   Verdict on_message(std::uint64_t tag, ConstBytes payload) {
     const std::size_t price = footprint(payload.size());
@@ -84,8 +82,7 @@ class Receiver {
 
   bool on_announce(std::uint64_t id, const Announcement& message) {
     if (!transfers_.admit(id) || announced_.size() >= engine_.options.max_announcements) return false;
-    if (refuses_announcements_) return true;
-    if (Op* const op = match(message.tag, message.size)) {
+    if (Op* const op = refuses_announcements_ ? nullptr : match(message.tag, message.size)) {
       grant(*op, id, ++messages_seen_);
     } else {
       announced_.insert(id, &hold(message.tag, message.size, id));
@@ -122,6 +119,11 @@ class Receiver {
     if (arrival == nullptr) {
       if (stopped_) engine_.end(op, stopped_);
       return op.ended();
+    }
+    if (arrival->transfer != 0 && refuses_announcements_) {
+      discard(*arrival);
+      engine_.end(op, stopped_);
+      return true;
     }
     if (!make_room(op, arrival->tag, arrival->size)) {
       if (!op.ended()) stalled_.push_back(op);
