@@ -18,6 +18,12 @@ namespace headrace::detail {
 
 inline bool would_block(int number) noexcept { return number == EAGAIN || number == EINTR; }
 
+/// This host has ended the connection, with no word from the other.
+inline bool gave_up_on_host(int number) noexcept {
+  return number == ETIMEDOUT || number == ECONNABORTED || number == EHOSTUNREACH || number == EHOSTDOWN ||
+         number == ENETUNREACH || number == ENETDOWN;
+}
+
 template <class T>
 bool set_option(const Fd& socket, int level, int name, const T& value) noexcept {
   return ::setsockopt(socket.get(), level, name, &value, sizeof value) == 0;

@@ -203,6 +203,9 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
       if (count == write_.vectors.bytes) return;
       set_blocked(true);
       watch();
+    } else if (gave_up_on_host(number)) {
+      // The kernel tells only the first call, which might as well have been a read.
+      fail({Errc::host_lost, system_code(number).message()});
     } else if (write_.kind == Call::Kind::send_in_place && number != EPIPE && number != ECONNRESET) {
       stop_lending(number == ENOMEM ? "the pages in flight pass the memlock limit; raise `ulimit -l`"
                                     : "the kernel refused it: " + system_code(number).message());
