@@ -124,7 +124,8 @@ class Conversation {
                          (!round_ && error != hr::Errc::protocol_violation);
     const bool explained = shared().explains(line_.generation);
     if (fitting && explained) return;
-    std::string text = explained ? "a channel died with the wrong code: " : "a channel died with no fault to explain it: ";
+    std::string text =
+        explained ? "a channel died with the wrong code: " : "a channel died with no fault to explain it: ";
     text += error.message() + ": " + stats.reason;
     for (const hr::Fallback& fallback : stats.fallbacks)
       text += "; " + fallback.what + ": " + fallback.reason;
