@@ -17,6 +17,7 @@ void Relay::poll() {
     if (recording_) connections_.back().dialler.tape = connections_.back().target.tape = "";
   }
   for (Connection& connection : connections_) {
+    if (first_held_ && &connection == &connections_.front()) continue;
     const std::size_t passed = pass(connection.dialler, connection.target, std::min(step_, allowance_));
     forwarded_ += passed;
     allowance_ -= passed;

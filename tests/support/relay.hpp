@@ -24,6 +24,9 @@ class Relay final : public Route {
   [[nodiscard]] bool holding() const { return allowance_ == 0; }
   void release() { allowance_ = std::numeric_limits<std::size_t>::max(); }
 
+  // Holds both ways of the first connection, which is a channel's set-up socket.
+  void hold_first(bool held) { first_held_ = held; }
+
   // Moves at most this many bytes a poll, which cuts frames at awkward places.
   void trickle(std::size_t bytes) { step_ = bytes; }
 
@@ -65,6 +68,7 @@ class Relay final : public Route {
   std::string target_;
   std::list<Connection> connections_;
   bool recording_ = false;
+  bool first_held_ = false;
   std::size_t forwarded_ = 0;
   std::size_t allowance_ = std::numeric_limits<std::size_t>::max();
   std::size_t step_ = 256 * kib;

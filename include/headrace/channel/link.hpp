@@ -218,7 +218,10 @@ class Link {
     // The set-up socket and the rails end in any order, and each may have more to tell.
     if (farewell && (bundle_.count_healthy() == 0 || !started_ || farewell->failure.code == Errc::host_lost))
       return conclude();
-    if (!drain_->running()) drain_->set_in(drain_time);
+    // A peer that has finished closing shuts its rails, and only its farewell tells that from a failure.
+    const bool awaits_farewell =
+        !farewell && said_drained_ && broken_lane()->run.failure.code == Errc::peer_lost;
+    if (!drain_->running()) drain_->set_in(awaits_farewell ? engine_.options.host_timeout : drain_time);
   }
 
   /// One that has failed, and whose work no other can take over.

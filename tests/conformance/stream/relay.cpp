@@ -53,6 +53,19 @@ TEST_CASE("with a tiny send buffer and a slow reader, 1,000 messages arrive whol
   CHECK(link.finish_all(sends) == success);
 }
 
+TEST_CASE("a clean close is no failure at the peer when the set-up socket lags behind the rail") {
+  Relay relay;
+  Link link{backend(), &relay};
+  REQUIRE(link.carries());
+  relay.hold_first(true);
+  REQUIRE(link.finish(link.tx.close()).error == success);
+  const Stopwatch watch;
+  link.poll_until([&] { return watch.elapsed() > 700ms; });
+  relay.hold_first(false);
+  CHECK(link.finish(link.rx.close()).error == success);
+  CHECK(link.rx.stats().state == hr::ChannelState::closed);
+}
+
 TEST_CASE("flush and close wait while the bytes are held on the way") {
   const bool closing = GENERATE(false, true);
   Relay relay;
