@@ -58,7 +58,7 @@ class Conversation {
 
   [[nodiscard]] std::string where() const {
     return " (" + route_name(line_.route) + ", channel " + std::to_string(line_.generation) + ", round " +
-           std::to_string(rounds_) + ")";
+           std::to_string(rounds_) + (closing_ ? ", closing)" : ")");
   }
 
   bool finish_greeting() {

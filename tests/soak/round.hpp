@@ -167,13 +167,12 @@ class Round {
     RouteBoard& shared = board->route[line_.route];
     shared.cancelling[line_.side] = line_.generation;
     hr::Result result = requests_[index].cancel();
-    const bool cancelled = result.error == hr::Errc::cancelled;
-    const bool aborted = cancelled && line_.channel.stats().error == hr::Errc::aborted;
+    const bool aborted = line_.channel.stats().error == hr::Errc::aborted;
     if (aborted) shared.excuse(line_.generation);
     shared.cancelling[line_.side] = 0;
     board->count(aborted ? Fault::abort : Fault::cancel);
     if (aborted) throw Broken{hr::Errc::aborted};
-    if (!cancelled) return end(index, result);
+    if (result.error != hr::Errc::cancelled) return end(index, result);
     // It was the latest receive, so posting it again keeps the order.
     if (jobs_[index].kind == Kind::receive) return receive(index);
     release(jobs_[index]);
