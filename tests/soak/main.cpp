@@ -66,6 +66,9 @@ class Supervisor {
         patience_{std::chrono::seconds{settings.patience}} {}
 
   void run() {
+    // The clock starts when traffic flows everywhere, however long a busy machine takes to get there.
+    all_of("starting", routes.size(), [](std::size_t at) { return board->route[at].progress >= 10; });
+    watch_ = {};
     for (Millis reported{}; watch_.elapsed() < length_;) {
       tick();
       havoc_.strike(length_ - watch_.elapsed());
@@ -94,7 +97,7 @@ class Supervisor {
  private:
   void tick() {
     std::this_thread::sleep_for(20ms);
-    const Millis passed = watch_.elapsed() - ticked_;
+    const Millis passed = age_.elapsed() - ticked_;
     ticked_ += passed;
     now_ += std::min<Millis>(passed, 200ms);
     Throttle::grant(passed);
@@ -131,6 +134,7 @@ class Supervisor {
   Watchdog watchdog_;
   Havoc havoc_{crew_, network_, watchdog_};
   Throttle throttle_;
+  Stopwatch age_;
   Stopwatch watch_;
   Millis patience_;
   Millis now_{};

@@ -43,13 +43,13 @@ class Round {
     const std::size_t length = pick_size(random_, window_part);
     add(Kind::read, {{}, readable_content().subspan(random_.below(window_part - length + 1), length)});
     first_receive_ = next_receive_ = jobs_.size();
-    std::vector<Message> expected = theirs_.messages;
-    // Out of send order, as far as matching allows.
-    if (!theirs_.any_tag && random_.one_in(2)) {
-      const hr::Tag first = expected.back().tag;
-      std::stable_partition(expected.begin(), expected.end(), [&](auto& one) { return one.tag == first; });
+    // One tag's receives may come first, out of send order.
+    const bool reorders = !theirs_.any_tag && random_.one_in(2);
+    for (const bool early : {true, false}) {
+      for (const Message& message : theirs_.messages) {
+        if (early == (reorders && message.tag == theirs_.messages.back().tag)) add(Kind::receive, message);
+      }
     }
-    for (const Message& message : expected) add(Kind::receive, message);
     requests_.resize(jobs_.size());
   }
 
