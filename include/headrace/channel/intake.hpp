@@ -114,7 +114,10 @@ inline bool Link::dispatch(FrameHead head, ConstBytes body) {
       return boost.has_value();
     }
     case FrameType::note: return session_->queue_note(body);
-    default: return ipc().on_frame(head, body);
+    // Only an offer, or a region that was offered and refused, can be the first that this end hears of IPC.
+    case FrameType::ipc_offer:
+    case FrameType::ipc_forget: return shares_memory() && ipc().on_frame(head, body);
+    default: return ipc_ && ipc_->on_frame(head, body);
   }
 }
 

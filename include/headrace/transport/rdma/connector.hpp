@@ -48,7 +48,7 @@ class Connector {
     SocketAddress remote = plan.remote.with_port(offered.port);
     if (plan.remote.loopback()) {
       // The offer is followed only to an address of this very host: it is the source as well.
-      if (offered.host.find_first_not_of("0123456789abcdef.:") != std::string::npos)
+      if (!offered.numeric() || offered.host.find_first_not_of("0123456789abcdef.:") != std::string::npos)
         throw Error{Errc::bad_address};
       local = remote = resolve(offered).front();
     }

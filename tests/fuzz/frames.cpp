@@ -1,0 +1,251 @@
+// Frames and chunks into an open channel, lone or striped, while its owner goes on using it.
+#include <list>
+
+#include "fuzz/records.hpp"
+#include "fuzz/stage.hpp"
+
+namespace fuzz {
+namespace {
+
+enum class Move : std::uint8_t {
+  // The peer's and the rails'.
+  frame, ack, note, claim, place, release, fill_up, cut, wait,
+  // The owner's.
+  recv, recv_pooled, send, read, write, flush, close, cancel, revoke, limit,
+};
+
+class FramePlay {
+ public:
+  FramePlay(Input& input, unsigned setting)
+      : input_{input}, peer_{(setting & 1) != 0}, stage_{options_for(setting)} {
+    if ((setting & 2) != 0) {
+      channel_ = stage_.node.connect(peer_.address());
+      peer_.answer(stage_, link());
+    } else {
+      listener_ = stage_.node.listen("127.0.0.1:0");
+      peer_.dial(stage_, listener_);
+      channel_ = listener_.accept();
+    }
+    last_id_ = (setting & 2) != 0 ? 0 : ~std::uint64_t{0};
+    windows_[0] = channel_.expose(std::span{writable_});
+    windows_[1] = channel_.expose(std::span{readable_}, hr::Access::read);
+    keys_ = {key_of(windows_[0]), key_of(windows_[1]), 0};
+  }
+
+  void run() {
+    for (int count = 0; count < 200 && !input_.empty() && !link().ended(); ++count) {
+      const std::uint8_t flags = input_.byte();
+      const Move move = input_.choice(Move::limit);
+      if (move >= Move::recv) {
+        act(move);
+      } else if (!PuppetRail::all.empty()) {
+        play(move, *PuppetRail::all[flags % 4 % PuppetRail::all.size()]);
+      }
+      if ((flags & 4) == 0) stage_.node.poll();
+      collect();
+    }
+    stage_.poll();
+    require_reasons(channel_.stats());
+    channel_ = {};
+    collect();
+    require(jobs_.empty() && PuppetRail::all.empty(), "requests and rails end with their channel");
+    require(readable_ == Block(readable_.size()), "a read-only window is not written");
+  }
+
+ private:
+  // Its memory is freed the moment that it ends.
+  struct Job {
+    Block first;
+    Block second;
+    bool lands = false;
+    hr::Request request;
+  };
+
+  static hr::Options options_for(unsigned setting) {
+    hr::Options options;
+    options.unread_bytes = 2048;
+    options.max_announcements = 8;
+    options.schedule.mode = static_cast<hr::Mode>(setting / 4 % 3);
+    return options;
+  }
+
+  static std::uint64_t key_of(const hr::Window& window) {
+    return in::load<std::uint64_t>(window.token().to_bytes().data());
+  }
+
+  in::Link& link() { return *in::Inside::link_of(channel_); }
+
+  // Zero stands for the next transfer that the peer may start.
+  std::uint64_t transfer() {
+    const std::uint64_t id = input_.number();
+    return id != 0 ? id : last_id_ += 2;
+  }
+
+  void deliver(PuppetRail& rail, in::FrameHead head, const std::string& body, std::uint8_t behind = 0) {
+    const auto sequence = frames_ - static_cast<std::uint32_t>(static_cast<std::int8_t>(behind));
+    const bool taken = rail.deliver(in::with_sequence(head, sequence), std::as_bytes(std::span{body}));
+    if (taken && behind == 0 && in::type_of(head) < in::FrameType::ack) ++frames_;
+  }
+
+  static std::string filling(std::uint64_t size) { return std::string(size % 70'000, static_cast<char>(filler)); }
+
+  void play_frame(PuppetRail& rail) {
+    using enum in::FrameType;
+    const auto type = static_cast<in::FrameType>(input_.byte());
+    const std::uint8_t oddities = input_.byte();
+    in::FrameHead head = in::frame_head(type, type == message ? input_.number() : transfer());
+    if ((oddities & 1) != 0) head.control |= std::uint64_t{input_.raw<std::uint16_t>()} << 8;
+    std::string body;
+    if (type == message || type == payload) {
+      body = filling(input_.number());
+    } else if (type == announce) {
+      body = wire_text(in::Announcement{input_.number(), input_.number()});
+    } else if (type == write || type == write_inline || type == read) {
+      const in::WindowRange range{keys_[input_.byte() % keys_.size()], input_.number(), input_.number()};
+      body = wire_text(range) + filling(type == write_inline ? range.size : 0);
+    } else if (type == pace) {
+      body = wire_text(input_.number());
+    }
+    if ((oddities & 2) != 0) body.resize(input_.byte(), static_cast<char>(filler));
+    deliver(rail, head, body, (oddities & 4) != 0 ? input_.byte() : 0);
+  }
+
+  void play(Move move, PuppetRail& rail) {
+    switch (move) {
+      case Move::frame: return play_frame(rail);
+      case Move::ack: {
+        // As distances from all that was sent.
+        const in::Lane& lane = rail.lane;
+        const in::FrameHead head = in::frame_head(in::FrameType::ack, lane.schedule.estimate.sent() - input_.number());
+        const in::Acknowledgement ack{lane.run.settled + lane.posted.size() - input_.number(), input_.number()};
+        rail.deliver(in::with_sequence(head, static_cast<std::uint32_t>(input_.number())), in::bytes_of(ack));
+        return;
+      }
+      case Move::note:
+        if (input_.byte() % 2 == 0) return deliver(rail, in::frame_head(in::FrameType::note, 0), read_note(input_));
+        send_text(peer_.socket, read_note(input_));
+        return stage_.poll();
+      case Move::claim: {
+        const in::ChunkPlace place{input_.number(), input_.number()};
+        return rail.claim(place, input_.number());
+      }
+      case Move::place: return rail.place();
+      case Move::release: return rail.release();
+      case Move::fill_up: return rail.set_full(input_.byte() % 2 != 0);
+      case Move::cut: return rail.cut();
+      default: return stage_.wait(input_.number());
+    }
+  }
+
+  void act(Move move) {
+    const std::uint64_t number = input_.number();
+    if (move == Move::cancel) {
+      if (!jobs_.empty()) std::next(jobs_.begin(), static_cast<long>(number % jobs_.size()))->request.cancel();
+    } else if (move == Move::revoke) {
+      windows_[number % 2].revoke();
+      if (number % 2 == 0) writable_ = Block{};
+    } else if (move == Move::limit) {
+      channel_.set_flow({1, number, input_.number()});
+    } else {
+      start(move, number % 70'000);
+    }
+  }
+
+  void start(Move move, std::size_t size) {
+    const std::uint8_t tag = input_.byte();
+    const std::size_t cut = tag % 8 < 4 ? size : size / 3;
+    Job& job = jobs_.emplace_back(Job{Block(cut), Block(size - cut), move == Move::recv || move == Move::read, {}});
+    const std::array list{std::span{job.first}, std::span{job.second}};
+    const auto filter = tag % 4 == 3 ? in::TagFilter{hr::any_tag} : in::TagFilter{hr::Tag{tag % 4U}};
+    const hr::Priority priority = tag < 128 ? hr::Priority::bulk : hr::Priority::urgent;
+    switch (move) {
+      case Move::recv: job.request = channel_.recv(filter, list); break;
+      case Move::recv_pooled:
+        if (!pool_) pool_.emplace(stage_.node.adopt(pool_memory_));
+        job.request = channel_.recv(filter, *pool_);
+        break;
+      case Move::send: job.request = channel_.send(hr::Tag{tag}, list, priority); break;
+      case Move::read: job.request = channel_.read({}, 0, list, priority); break;
+      case Move::write: job.request = channel_.write({}, 0, list, priority); break;
+      case Move::flush: job.request = channel_.flush(); break;
+      default: job.request = channel_.close();
+    }
+  }
+
+  void collect() {
+    jobs_.remove_if([](Job& job) {
+      if (in::Inside::running(job.request)) return false;
+      const hr::Result result = job.request.cancel();
+      if (result.error || !job.lands) return true;
+      job.first.insert(job.first.end(), job.second.begin(), job.second.end());
+      require(result.size <= job.first.size(), "what has landed fits its buffer");
+      require(is_filled(std::span{job.first}.first(result.size)), "what has landed has no hole");
+      return true;
+    });
+  }
+
+  Input& input_;
+  Block writable_ = Block(300);
+  Block readable_ = Block(9000);
+  Block pool_memory_ = Block(1024);
+  Understudy peer_;
+  Understudy::PuppetStage stage_;
+  std::optional<hr::Pool> pool_;
+  hr::Listener listener_;
+  std::list<Job> jobs_;
+  std::array<hr::Window, 2> windows_;
+  std::array<std::uint64_t, 3> keys_{};
+  hr::Channel channel_;
+  std::uint64_t last_id_ = 0;
+  std::uint32_t frames_ = 0;
+};
+
+constexpr unsigned tcp_setting = 12;
+constexpr unsigned shm_setting = 13;
+
+void fuzz_frames(Input input) {
+  const unsigned setting = input.byte() % 14U;
+  if (setting == tcp_setting) return fuzz_tcp_records(input);
+  if (setting == shm_setting) return fuzz_shm_records(input);
+  FramePlay{input, setting}.run();
+}
+
+std::vector<std::string> frame_seeds() {
+  using enum Move;
+  using Type = in::FrameType;
+  using Note = in::Note::Type;
+  std::vector<std::string> seeds;
+  for (const int setting : {0, 1, 2, 3, 5}) {
+    const int ours = (setting & 2) != 0 ? 1 : 2;
+    const int theirs = 3 - ours;
+    const std::string start = script(setting, 0, ack, 0, 0, 0, 0, 1, ack, 0, 0, 0, 0).substr(0, setting % 2 != 0 ? 13 : 1);
+    const std::string granted = script(0, recv, 200, 5, 0, frame, Type::announce, 0, 0, 1, 200);
+    const std::string pushed = script(0, send, 252, 0, 40, 4, 0, frame, Type::grant, 0, ours);
+    const std::string halves = script(0, claim, theirs, 0, 100, 0, place, 1, claim, theirs, 100, 100, 1, place);
+    const std::string fenced = script(1, cut, 0, note, 0, Note::fence, 0, 2, 0, 0, 0);
+    const std::string released = script(0, release, 1, release, 0, release, 0, ack, 0, 0, 0, 1, 1, ack, 0, 0, 0, 1);
+    for (const std::string& moves :
+         {script(0, frame, Type::message, 0, 1, 50, 0, recv, 60, 1, 0, recv_pooled, 0, 3, 0, frame, Type::message, 0, 2, 9),
+          granted + halves, granted + script(0, frame, Type::withdraw, 0, theirs), pushed + released,
+          pushed + fenced + released + script(0, wait, 250, 0, wait, 250),
+          granted + script(1, claim, theirs, 0, 100) + fenced + script(0, note, 0, Note::dial, 0, 3, 0, 0, 1, 'b') + halves,
+          script(0, frame, Type::write, 0, 0, 0, 10, 200) + halves + script(0, revoke, 0, 0),
+          script(0, frame, Type::read, 0, 0, 1, 0, 252, 0, 30, 0, frame, Type::write_inline, 0, 0, 0, 5, 9) + released,
+          script(0, read, 20, 0, 0, frame, Type::payload, 0, ours, 20, 0, write, 9, 0, 0, frame, Type::done, 0, ours + 2),
+          script(0, frame, Type::pace, 0, 200, 100, 0, frame, Type::meter, 0, 1) + pushed + released,
+          script(0, flush, 0, 0, 0, frame, Type::done, 0, ours, 0, close, 0, 0, 0, frame, Type::drained, 0, 1),
+          script(0, frame, Type::closing, 0, 1, 0, note, 1, Note::bye, hr::Errc::closed, 0, 0, 0, 0, 0, wait, 251)})
+      seeds.push_back(start + moves);
+  }
+  const std::string head(16, '\1');
+  seeds.push_back(script(tcp_setting, 24, 4, 0, 0, 0) + head + "body" + script(20, 0x30, 0x23, 0, 0x80) + head + script(255, 255));
+  using Kind = in::shm::Kind;
+  seeds.push_back(script(shm_setting, RingStep::record, Kind::frame, 9, 1, 2, 3, 4, RingStep::letter, 2, 7, 0,
+                         RingStep::record, Kind::mapped_chunk, 24, 1, 7, 0, 100, RingStep::record, Kind::forget, 0, 7, 0, 0, 0));
+  return seeds;
+}
+
+const bool has_frames = enrol("frames", {fuzz_frames, frame_seeds});
+
+}  // namespace
+}  // namespace fuzz

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <functional>
+#include <headrace/headrace.hpp>
+
+#include "fuzz/sink.hpp"
+
+// A transport with no peer: a target makes the calls that the peer's bytes would.
+namespace fuzz {
+
+class PuppetRail {
+ public:
+  // Oldest first.
+  static inline std::vector<PuppetRail*> all;
+
+  explicit PuppetRail(in::Lane& sink) : lane{sink} {
+    all.push_back(this);
+    lane.on_up();
+  }
+  PuppetRail(const PuppetRail&) = delete;
+  PuppetRail& operator=(const PuppetRail&) = delete;
+  ~PuppetRail() { std::erase(all, this); }
+
+  bool post(in::FrameHead /*head*/, in::ConstBytes body) {
+    touch(body);
+    return !full_;
+  }
+
+  std::size_t post(in::ChunkPlace /*place*/, in::Piece source) {
+    require(source.size != 0, "no chunk is empty");
+    if (full_ || sources_.size() >= 8) return 0;
+    return sources_.emplace_back(source.data, std::min<std::size_t>(source.size, 4096)).size();
+  }
+
+  static in::RailReport report() { return {}; }
+
+  bool deliver(in::FrameHead head, in::ConstBytes body) { return !down_ && lane.on_frame(head, block_of(body)); }
+
+  // It keeps plain addresses, as a NIC does.
+  void claim(in::ChunkPlace place, std::size_t length) {
+    const in::Landing landing = down_ ? in::Landing{} : lane.claim(place, length);
+    if (!landing) return;
+    std::vector<in::Piece>& pieces = claims_.emplace_back();
+    for (std::size_t done = 0; done < length; done += pieces.back().size)
+      pieces.push_back(landing.at(done, length - done));
+  }
+
+  void place() {
+    if (down_ || claims_.empty()) return;
+    for (const in::Piece& piece : claims_.front()) std::memset(piece.data, std::to_integer<int>(filler), piece.size);
+    claims_.pop_front();
+    lane.on_placed();
+  }
+
+  void release() {
+    if (down_ || sources_.empty()) return;
+    touch(sources_.front());
+    sources_.pop_front();
+    lane.on_released();
+    lane.on_room();
+  }
+
+  void set_full(bool full) {
+    if (std::exchange(full_, full) && !down_) lane.on_room();
+  }
+
+  void cut() {
+    if (!std::exchange(down_, true)) lane.on_down({hr::Errc::peer_lost, "it was cut"});
+  }
+
+  in::Lane& lane;
+
+ private:
+  std::deque<in::ConstBytes> sources_;
+  std::deque<std::vector<in::Piece>> claims_;
+  bool full_ = false;
+  bool down_ = false;
+};
+
+struct PuppetDriver {
+  using Rail = PuppetRail;
+
+  // Runs in each poll, for code that has a loop of its own.
+  static inline std::function<void()> on_poll;
+
+  explicit PuppetDriver(in::DriverContext /*context*/) {}
+  static std::unique_ptr<Rail> offer(in::Lane& sink, const in::RailPlan& /*plan*/, std::string& /*offer*/) {
+    return std::make_unique<Rail>(sink);
+  }
+  static std::unique_ptr<Rail> dial(in::Lane& sink, const in::RailPlan& /*plan*/) {
+    return std::make_unique<Rail>(sink);
+  }
+  static void flush() {}
+  static bool poll() {
+    if (on_poll) on_poll();
+    return true;
+  }
+  static bool arm() { return false; }
+  static std::string describe() { return "puppet"; }
+};
+
+// Named "a", a CPU rail; "b", an offload rail; and "c", an exclusive one.
+template <std::size_t number>
+struct Puppet {
+  static constexpr in::Capabilities capabilities{
+      .name = std::string_view{"abc"}.substr(number, 1), .eager_limit = 128, .offload = number == 1, .exclusive = number == 2};
+  template <class Sink>
+  using Driver = PuppetDriver;
+};
+
+}  // namespace fuzz

@@ -1,0 +1,57 @@
+// A loader's saved state.
+#include <headrace/feed/loader/cursor.hpp>
+
+#include "fuzz/target.hpp"
+
+namespace fuzz {
+namespace {
+
+using in::feed::SavedState;
+
+enum class StateForm : std::uint8_t { as_it_is, with_check, from_fields };
+
+SavedState state_from_fields(Input& input) {
+  SavedState state{{input.number(), input.number()},
+                   {input.number(), input.number(), input.number(), input.byte() % 2 != 0},
+                   {input.number(), input.number(), {}, input.byte() % 2 != 0}};
+  for (int count = 0; count < 64 && !input.empty(); ++count) state.cursor.ahead.insert(input.number());
+  return state;
+}
+
+void fuzz_state(Input input) {
+  const StateForm form = input.choice(StateForm::from_fields);
+  in::feed::Share share{0, 0, input.number() % 0xffffffff + 1};
+  share.rank = input.number() % share.world_size;
+  std::string text = form == StateForm::from_fields ? state_from_fields(input).encode() : std::string{text_of(input.rest())};
+  if (form == StateForm::with_check) text += " check=" + std::to_string(in::feed::fingerprint(text));
+
+  try {
+    const SavedState state = SavedState::decode(text_of(block_of(std::as_bytes(std::span{text}))));
+    require(text.find(state.encode()) != std::string::npos, "only what was written is read");
+    require(state.cursor.ahead.size() <= in::feed::Cursor::max_ahead, "a state is small");
+    share.seed = state.share.seed;
+    share.pad = state.share.pad;
+    in::feed::Cursor cursor = in::feed::resume_from(state, share);
+    const std::uint64_t steps = share.steps(state.dataset.batches);
+    require(cursor.next <= steps, "a cursor is within its epoch");
+    if (cursor.next == steps) return;
+    require(share.index(cursor.next, state.dataset.batches) < state.dataset.batches, "a step has a batch");
+    cursor.consume(cursor.next);
+    require(cursor.next <= steps, "a cursor stays within its epoch");
+  } catch (const hr::Error& error) {
+    require(error.code() == hr::Errc::bad_state, "a damaged state gives bad_state");
+    require_plain(error.what());
+  }
+}
+
+std::vector<std::string> state_seeds() {
+  const std::string text = SavedState{{5, 100}, {7, 1, 2, true}, {3, 10, {12, 13, 14, 20}, true}}.encode();
+  return {script(StateForm::as_it_is, 1, 1) + text,
+          script(StateForm::with_check, 1, 1) + text.substr(0, text.rfind(' ')),
+          script(StateForm::from_fields, 3, 0, 5, 100, 7, 1, 2, 0, 3, 10, 0)};
+}
+
+const bool has_state = enrol("state", {fuzz_state, state_seeds});
+
+}  // namespace
+}  // namespace fuzz
