@@ -2,10 +2,12 @@
 //
 //   hello receive 127.0.0.1:7000
 //   hello send 127.0.0.1:7000 "some text"
+#include <algorithm>
 #include <chrono>
 #include <iostream>
 #include <span>
 #include <stdexcept>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -36,7 +38,9 @@ void receive(std::string_view address) {
   hr::Buffer buffer = node.allocate(hr::parse_size("1MiB"), hr::Memory::pinned);
   const hr::Result got = channel.recv(greeting, buffer).wait(5s);
   check(got);
-  const std::string_view text{reinterpret_cast<const char*>(buffer.bytes().data()), got.size};
+  std::string text{reinterpret_cast<const char*>(buffer.bytes().data()), got.size};
+  // A peer must not get to steer the terminal.
+  std::ranges::replace_if(text, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
   std::cout << "received over " << channel.stats().rails.front().transport << ": " << text << '\n';
   check(channel.close().wait(5s));
 }

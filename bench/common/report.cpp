@@ -7,20 +7,13 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "text.hpp"
+
 namespace bench {
 namespace {
 
 void print(const std::string& text) {
   if (!(std::cout << text << std::flush)) throw std::runtime_error("cannot write to standard output");
-}
-
-std::string json_string(const std::string& text) {
-  std::string quoted = "\"";
-  for (const char c : text) {
-    if (c == '"' || c == '\\') quoted += '\\';
-    quoted += static_cast<unsigned char>(c) < ' ' ? ' ' : c;
-  }
-  return quoted + '"';
 }
 
 const char* state_text(hr::RailState state) {
@@ -44,7 +37,7 @@ const char* route_text(hr::GpuRoute route) {
 const char* end_text(const RouteShare& share) { return share.at_listener ? "listener" : "connector"; }
 
 std::string reason_text(const RouteShare& share) {
-  return {share.reason.begin(), std::ranges::find(share.reason, '\0')};
+  return plain_text({share.reason.begin(), std::ranges::find(share.reason, '\0')});
 }
 
 std::string json_fields(const RailShare& rail) {

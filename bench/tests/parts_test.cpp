@@ -8,6 +8,7 @@
 
 #include "../common/histogram.hpp"
 #include "../common/pattern.hpp"
+#include "../common/text.hpp"
 
 namespace {
 
@@ -61,6 +62,11 @@ void histogram_gives_percentiles() {
   }
 }
 
+void a_peers_text_stays_text() {
+  expect(bench::plain_text("a\x1b[2J\n\x7f\x9b") == "a?[2J???", "no control character");
+  expect(bench::json_string("\"}\\\n\xff") == R"("\"}\\??")", "one valid JSON string");
+}
+
 }  // namespace
 
 int main() {
@@ -68,6 +74,7 @@ int main() {
     pattern_shows_every_wrong_byte();
     pattern_is_the_same_in_pieces();
     histogram_gives_percentiles();
+    a_peers_text_stays_text();
     return 0;
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';

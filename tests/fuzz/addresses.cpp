@@ -29,7 +29,8 @@ void read_size(std::string_view text) {
 
 void read_subnet(std::string_view text) {
   const std::size_t bar = std::min(text.find('|'), text.size());
-  const auto subnet = in::packet::Subnet::parse(text.substr(0, bar), text.substr(std::min(bar + 1, text.size())));
+  const auto subnet =
+      in::packet::Subnet::parse(text.substr(0, bar), text.substr(std::min(bar + 1, text.size())));
   require(subnet.has(subnet.ip) && !subnet.has(~subnet.ip), "a subnet holds its own address, and not all");
   require(subnet.has(subnet.next_hop(~subnet.ip)), "the next hop is on the link");
 }
@@ -50,8 +51,14 @@ void fuzz_addresses(Input input) {
 }
 
 std::vector<std::string> address_seeds() {
-  return {"127.0.0.1:7000, node7:0,[::1]:65535", "[::ffff:10.0.0.1]:1", "[fe80::1%lo]:7", "tcp://a:1", " 1.5 GiB ",
-          "18446744073709551615", "10.0.0.7/24|10.0.0.1", "caf\xc3\xa9\n\xf0\x9f\x8c\x8a"};
+  return {"127.0.0.1:7000, node7:0,[::1]:65535",
+          "[::ffff:10.0.0.1]:1",
+          "[fe80::1%lo]:7",
+          "tcp://a:1",
+          " 1.5 GiB ",
+          "18446744073709551615",
+          "10.0.0.7/24|10.0.0.1",
+          "caf\xc3\xa9\n\xf0\x9f\x8c\x8a"};
 }
 
 const bool has_addresses = enrol("addresses", {fuzz_addresses, address_seeds});

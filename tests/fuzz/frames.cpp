@@ -9,9 +9,26 @@ namespace {
 
 enum class Move : std::uint8_t {
   // The peer's and the rails'.
-  frame, ack, note, claim, place, release, fill_up, cut, wait,
+  frame,
+  ack,
+  note,
+  claim,
+  place,
+  release,
+  fill_up,
+  cut,
+  wait,
   // The owner's.
-  recv, recv_pooled, send, read, write, flush, close, cancel, revoke, limit,
+  recv,
+  recv_pooled,
+  send,
+  read,
+  write,
+  flush,
+  close,
+  cancel,
+  revoke,
+  limit,
 };
 
 class FramePlay {
@@ -87,7 +104,9 @@ class FramePlay {
     if (taken && behind == 0 && in::type_of(head) < in::FrameType::ack) ++frames_;
   }
 
-  static std::string filling(std::uint64_t size) { return std::string(size % 70'000, static_cast<char>(filler)); }
+  static std::string filling(std::uint64_t size) {
+    return std::string(size % 70'000, static_cast<char>(filler));
+  }
 
   void play_frame(PuppetRail& rail) {
     using enum in::FrameType;
@@ -116,13 +135,16 @@ class FramePlay {
       case Move::ack: {
         // As distances from all that was sent.
         const in::Lane& lane = rail.lane;
-        const in::FrameHead head = in::frame_head(in::FrameType::ack, lane.schedule.estimate.sent() - input_.number());
-        const in::Acknowledgement ack{lane.run.settled + lane.posted.size() - input_.number(), input_.number()};
+        const in::FrameHead head =
+            in::frame_head(in::FrameType::ack, lane.schedule.estimate.sent() - input_.number());
+        const in::Acknowledgement ack{lane.run.settled + lane.posted.size() - input_.number(),
+                                      input_.number()};
         rail.deliver(in::with_sequence(head, static_cast<std::uint32_t>(input_.number())), in::bytes_of(ack));
         return;
       }
       case Move::note:
-        if (input_.byte() % 2 == 0) return deliver(rail, in::frame_head(in::FrameType::note, 0), read_note(input_));
+        if (input_.byte() % 2 == 0)
+          return deliver(rail, in::frame_head(in::FrameType::note, 0), read_note(input_));
         send_text(peer_.socket, read_note(input_));
         return stage_.poll();
       case Move::claim: {
@@ -140,7 +162,8 @@ class FramePlay {
   void act(Move move) {
     const std::uint64_t number = input_.number();
     if (move == Move::cancel) {
-      if (!jobs_.empty()) std::next(jobs_.begin(), static_cast<long>(number % jobs_.size()))->request.cancel();
+      if (!jobs_.empty())
+        std::next(jobs_.begin(), static_cast<long>(number % jobs_.size()))->request.cancel();
     } else if (move == Move::revoke) {
       windows_[number % 2].revoke();
       if (number % 2 == 0) writable_ = Block{};
@@ -154,7 +177,8 @@ class FramePlay {
   void start(Move move, std::size_t size) {
     const std::uint8_t tag = input_.byte();
     const std::size_t cut = tag % 8 < 4 ? size : size / 3;
-    Job& job = jobs_.emplace_back(Job{Block(cut), Block(size - cut), move == Move::recv || move == Move::read, {}});
+    Job& job =
+        jobs_.emplace_back(Job{Block(cut), Block(size - cut), move == Move::recv || move == Move::read, {}});
     const std::array list{std::span{job.first}, std::span{job.second}};
     const auto filter = tag % 4 == 3 ? in::TagFilter{hr::any_tag} : in::TagFilter{hr::Tag{tag % 4U}};
     const hr::Priority priority = tag < 128 ? hr::Priority::bulk : hr::Priority::urgent;
@@ -218,30 +242,41 @@ std::vector<std::string> frame_seeds() {
   for (const int setting : {0, 1, 2, 3, 5}) {
     const int ours = (setting & 2) != 0 ? 1 : 2;
     const int theirs = 3 - ours;
-    const std::string start = script(setting, 0, ack, 0, 0, 0, 0, 1, ack, 0, 0, 0, 0).substr(0, setting % 2 != 0 ? 13 : 1);
+    const std::string start =
+        script(setting, 0, ack, 0, 0, 0, 0, 1, ack, 0, 0, 0, 0).substr(0, setting % 2 != 0 ? 13 : 1);
     const std::string granted = script(0, recv, 200, 5, 0, frame, Type::announce, 0, 0, 1, 200);
     const std::string pushed = script(0, send, 252, 0, 40, 4, 0, frame, Type::grant, 0, ours);
-    const std::string halves = script(0, claim, theirs, 0, 100, 0, place, 1, claim, theirs, 100, 100, 1, place);
+    const std::string halves =
+        script(0, claim, theirs, 0, 100, 0, place, 1, claim, theirs, 100, 100, 1, place);
     const std::string fenced = script(1, cut, 0, note, 0, Note::fence, 0, 2, 0, 0, 0);
-    const std::string released = script(0, release, 1, release, 0, release, 0, ack, 0, 0, 0, 1, 1, ack, 0, 0, 0, 1);
+    const std::string released =
+        script(0, release, 1, release, 0, release, 0, ack, 0, 0, 0, 1, 1, ack, 0, 0, 0, 1);
     for (const std::string& moves :
-         {script(0, frame, Type::message, 0, 1, 50, 0, recv, 60, 1, 0, recv_pooled, 0, 3, 0, frame, Type::message, 0, 2, 9),
+         {script(0, frame, Type::message, 0, 1, 50, 0, recv, 60, 1, 0, recv_pooled, 0, 3, 0, frame,
+                 Type::message, 0, 2, 9),
           granted + halves, granted + script(0, frame, Type::withdraw, 0, theirs), pushed + released,
           pushed + fenced + released + script(0, wait, 250, 0, wait, 250),
-          granted + script(1, claim, theirs, 0, 100) + fenced + script(0, note, 0, Note::dial, 0, 3, 0, 0, 1, 'b') + halves,
+          granted + script(1, claim, theirs, 0, 100) + fenced +
+              script(0, note, 0, Note::dial, 0, 3, 0, 0, 1, 'b') + halves,
           script(0, frame, Type::write, 0, 0, 0, 10, 200) + halves + script(0, revoke, 0, 0),
-          script(0, frame, Type::read, 0, 0, 1, 0, 252, 0, 30, 0, frame, Type::write_inline, 0, 0, 0, 5, 9) + released,
-          script(0, read, 20, 0, 0, frame, Type::payload, 0, ours, 20, 0, write, 9, 0, 0, frame, Type::done, 0, ours + 2),
+          script(0, frame, Type::read, 0, 0, 1, 0, 252, 0, 30, 0, frame, Type::write_inline, 0, 0, 0, 5, 9) +
+              released,
+          script(0, read, 20, 0, 0, frame, Type::payload, 0, ours, 20, 0, write, 9, 0, 0, frame, Type::done,
+                 0, ours + 2),
           script(0, frame, Type::pace, 0, 200, 100, 0, frame, Type::meter, 0, 1) + pushed + released,
-          script(0, flush, 0, 0, 0, frame, Type::done, 0, ours, 0, close, 0, 0, 0, frame, Type::drained, 0, 1),
-          script(0, frame, Type::closing, 0, 1, 0, note, 1, Note::bye, hr::Errc::closed, 0, 0, 0, 0, 0, wait, 251)})
+          script(0, flush, 0, 0, 0, frame, Type::done, 0, ours, 0, close, 0, 0, 0, frame, Type::drained, 0,
+                 1),
+          script(0, frame, Type::closing, 0, 1, 0, note, 1, Note::bye, hr::Errc::closed, 0, 0, 0, 0, 0, wait,
+                 251)})
       seeds.push_back(start + moves);
   }
   const std::string head(16, '\1');
-  seeds.push_back(script(tcp_setting, 24, 4, 0, 0, 0) + head + "body" + script(20, 0x30, 0x23, 0, 0x80) + head + script(255, 255));
+  seeds.push_back(script(tcp_setting, 24, 4, 0, 0, 0) + head + "body" + script(20, 0x30, 0x23, 0, 0x80) +
+                  head + script(255, 255));
   using Kind = in::shm::Kind;
   seeds.push_back(script(shm_setting, RingStep::record, Kind::frame, 9, 1, 2, 3, 4, RingStep::letter, 2, 7, 0,
-                         RingStep::record, Kind::mapped_chunk, 24, 1, 7, 0, 100, RingStep::record, Kind::forget, 0, 7, 0, 0, 0));
+                         RingStep::record, Kind::mapped_chunk, 24, 1, 7, 0, 100, RingStep::record,
+                         Kind::forget, 0, 7, 0, 0, 0));
   return seeds;
 }
 

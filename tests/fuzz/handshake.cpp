@@ -1,5 +1,6 @@
 // The handshake, into a listener and into a dialler. Two real nodes talk through a relay that the input
 // works, so whatever is forged follows a genuine prefix, keys and all.
+#include <headrace/auth.hpp>
 #include <headrace/transport/tcp.hpp>
 
 #include "fuzz/stage.hpp"
@@ -7,11 +8,28 @@
 namespace fuzz {
 namespace {
 
-enum class Meddle : std::uint8_t { relay, hear, pass, drop, flip, insert, note, replay, hang_up, stranger, cut_rail, wait };
+enum class Meddle : std::uint8_t {
+  relay,
+  hear,
+  pass,
+  drop,
+  flip,
+  insert,
+  note,
+  replay,
+  hang_up,
+  stranger,
+  cut_rail,
+  wait
+};
 
 class HandshakePlay {
  public:
-  HandshakePlay(Input& input, unsigned setting) : input_{input}, acceptor_{options_for(setting, 0)}, dialler_{options_for(setting, 1)} {
+  HandshakePlay(Input& input, unsigned setting)
+      : input_{input},
+        setting_{setting},
+        acceptor_{options_for(setting, 0)},
+        dialler_{options_for(setting, 1)} {
     const std::string door = in::local_address(door_).text();
     dialled_ = dialler_.node.connect((setting & 1) != 0 ? door + "," + door : door);
   }
@@ -19,7 +37,8 @@ class HandshakePlay {
   void run() {
     for (int count = 0; count < 64 && !input_.empty(); ++count) {
       meddle(input_.choice(Meddle::wait));
-      while (std::optional<hr::Channel> channel = listener_.try_accept()) accepted_.push_back(std::move(*channel));
+      while (std::optional<hr::Channel> channel = listener_.try_accept())
+        accepted_.push_back(std::move(*channel));
     }
     // Twice the time limit, since a caller may be admitted at the end of its own.
     for (int count = 0; count < 3; ++count) wait(11'000);
@@ -27,6 +46,11 @@ class HandshakePlay {
     require(stats.state != hr::ChannelState::connecting, "a handshake ends in time");
     require_reasons(stats);
     for (const hr::Channel& channel : accepted_) require_reasons(channel.stats());
+    if (const std::size_t key = key_number(setting_, 0); key != key_number(setting_, 1)) {
+      require(key == 0 || accepted_.empty(), "a listener with a key admits nobody without it");
+      require(key_number(setting_, 1) == 0 || !in::Inside::link_of(dialled_)->started(),
+              "a dialler with a key trusts nobody without it");
+    }
     require_plain(listener_.stats().last_refusal);
   }
 
@@ -40,9 +64,19 @@ class HandshakePlay {
     std::string sent;
   };
 
+  // Zero is none. Mostly the two ends agree.
+  static std::size_t key_number(unsigned setting, unsigned side) {
+    constexpr std::array<std::array<std::size_t, 2>, 8> pairs{
+        {{0, 0}, {1, 1}, {0, 0}, {1, 1}, {1, 1}, {1, 2}, {1, 0}, {0, 1}}};
+    return pairs[setting / 4 % pairs.size()][side];
+  }
+
   static hr::Options options_for(unsigned setting, unsigned side) {
     hr::Options options;
     if ((setting & 2) != 0 && side == 0) options.schedule.mode = hr::Mode::offload_first;
+    static const std::array keys{hr::Key{}, hr::make_key("the first key, of two"),
+                                 hr::make_key("the other key, of two")};
+    options.key = keys[key_number(setting, side)];
     return options;
   }
 
@@ -106,12 +140,15 @@ class HandshakePlay {
         return;
       case Meddle::insert: end.due += text_of(input_.bytes(input_.byte())); return;
       case Meddle::note: end.due += read_note(input_); return;
-      case Meddle::replay: end.due += ends_[input_.byte() % ends_.size()].sent.substr(0, input_.byte()); return;
+      case Meddle::replay:
+        end.due += ends_[input_.byte() % ends_.size()].sent.substr(0, input_.byte());
+        return;
       default: end.socket.reset();
     }
   }
 
   Input& input_;
+  unsigned setting_;
   in::Fd door_ = listen_on_loopback();
   std::vector<End> ends_;
   HandshakeStage acceptor_;
@@ -127,14 +164,16 @@ std::vector<std::string> handshake_seeds() {
   using enum Meddle;
   using Type = in::Note::Type;
   std::vector<std::string> seeds;
-  for (const int setting : {0, 1, 2}) {
+  for (const int setting : {0, 3, 4, 5, 20, 24, 28}) {
     for (const int rounds : {2, 6, 15}) {
       const std::string start = script(setting, relay, rounds);
       const std::string finish = script(relay, 15);
       seeds.push_back(start + script(flip, 1, 12, 1) + finish);
-      seeds.push_back(start + script(note, rounds % 2, Type::bye, hr::Errc::aborted, 0, 0, 0, 2, 27, 'c') + finish);
+      seeds.push_back(start + script(note, rounds % 2, Type::bye, hr::Errc::aborted, 0, 0, 0, 2, 27, 'c') +
+                      finish);
       seeds.push_back(start + script(note, 1, Type::dial, 0, 9, 0, 0, 3, 't', 'c', 'p') + finish);
-      seeds.push_back(start + script(stranger, 0, replay, 253, 0, 1, 255, hang_up, 0, wait, 252, 0, 4) + finish);
+      seeds.push_back(start + script(stranger, 0, replay, 253, 0, 1, 255, hang_up, 0, wait, 252, 0, 4) +
+                      finish);
     }
   }
   return seeds;

@@ -22,7 +22,8 @@ Described describe_batch(Input& input) {
     const auto type = static_cast<feed::DType>(input.byte() % feed::dtypes.size());
     std::vector<std::int64_t> shape(input.byte() % (feed::max_rank + 1));
     for (std::int64_t& extent : shape) extent = static_cast<std::int64_t>(input.number());
-    feed::append_entry(batch.header, name < names.size() ? names[name] : text_of(input.bytes(name)), type, shape);
+    feed::append_entry(batch.header, name < names.size() ? names[name] : text_of(input.bytes(name)), type,
+                       shape);
     batch.payload += in::round_up(in::checked_size(shape, size_of(type)).value_or(0), feed::tensor_alignment);
   }
   return batch;
@@ -46,8 +47,10 @@ void read_header(const Described& given, Input& input) {
   Block again;
   std::uint64_t end = 0;
   for (const feed::Entry& entry : header->entries()) {
-    require(entry.offset >= end && entry.offset % feed::tensor_alignment == 0, "tensors are aligned and apart");
-    require(entry.offset <= given.payload && entry.size <= given.payload - entry.offset, "a tensor is in the payload");
+    require(entry.offset >= end && entry.offset % feed::tensor_alignment == 0,
+            "tensors are aligned and apart");
+    require(entry.offset <= given.payload && entry.size <= given.payload - entry.offset,
+            "a tensor is in the payload");
     require(header->find(entry.name) == &entry, "a name finds its tensor");
     end = entry.offset + entry.size;
     feed::append_entry(again, entry.name, entry.type, entry.shape());
@@ -79,8 +82,9 @@ void play_feed(Input& input) {
   const std::uint64_t number = input.number();
   if (cue == Cue::message) {
     const auto kind = static_cast<feed::Say>(input.byte());
-    const feed::Message message{kind, kind == feed::Say::status ? number + feed::protocol : number,
-                                input.number(), input.number(), input.number(), input.number()};
+    const feed::Message message{kind,           kind == feed::Say::status ? number + feed::protocol : number,
+                                input.number(), input.number(),
+                                input.number(), input.number()};
     say(message, input.bytes(input.byte()));
   } else if (cue == Cue::ready) {
     const Described batch = describe_batch(input);
@@ -187,7 +191,8 @@ std::vector<std::string> header_seeds() {
   using enum feed::Say;
   const std::string jagged = script(3, 0, uint8, 1, 4, 1, int32, 1, 3, 2, int16, 1, 3);
   const std::string rows = script(9, 9, 9, 9, 0, 0, 0, 0, 1, 0, 0, 0, 4, 0, 0, 0, 1, 0, 0, 0, 1, 0);
-  const std::string greeted = script(FeedPart::loader, 1, 0, Cue::message, 0, status, 1, 10, 2, 0, 3, 's', 'e', 't');
+  const std::string greeted =
+      script(FeedPart::loader, 1, 0, Cue::message, 0, status, 1, 10, 2, 0, 3, 's', 'e', 't');
   const std::string offered = greeted + script(Cue::ready, 1) + jagged + script(5, 0);
   const std::string asked = script(FeedPart::worker, Cue::message, 1, ask, 0, 0, 100, 0, 0, Cue::turn, 0);
   return {script(FeedPart::raw_header, 64, uint8, 1, 1, 0) + wire_text(std::int64_t{64}) + "x",
@@ -195,8 +200,10 @@ std::vector<std::string> header_seeds() {
           offered + script(Cue::bytes, 1, 192, 0, Cue::turn, 0),
           offered + script(Cue::message, 1, evicted, 0, 0, 0, 0, 0),
           greeted + script(Cue::message, 1, failed, 0, 0, 0, 0, 3, 27, '[', 'J'),
-          asked + script(Cue::message, 1, fetch, 0, 0, 0, 0, 0, Cue::turn, 0, Cue::grant, 2, Cue::release, 0, Cue::turn, 0),
-          asked + script(Cue::message, 1, defer, 0, 0, 0, 0, 0, Cue::message, 1, drop, 0, 0, 0, 0, 0, Cue::turn, 0)};
+          asked + script(Cue::message, 1, fetch, 0, 0, 0, 0, 0, Cue::turn, 0, Cue::grant, 2, Cue::release, 0,
+                         Cue::turn, 0),
+          asked + script(Cue::message, 1, defer, 0, 0, 0, 0, 0, Cue::message, 1, drop, 0, 0, 0, 0, 0,
+                         Cue::turn, 0)};
 }
 
 const bool has_header = enrol("header", {fuzz_header, header_seeds});

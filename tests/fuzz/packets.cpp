@@ -32,7 +32,8 @@ void read_link_frame(in::ConstBytes frame) {
   if (const auto datagram = packet::read_datagram(frame)) touch(datagram->payload);
   if (const auto payload = packet::open_datagram(frame, own_station)) touch(*payload);
   const Block sealed = sealed_frame(frame);
-  require(std::ranges::equal(packet::open_datagram(sealed, own_station).value(), frame), "a datagram reads back");
+  require(std::ranges::equal(packet::open_datagram(sealed, own_station).value(), frame),
+          "a datagram reads back");
 }
 
 template <class Control>
@@ -47,14 +48,28 @@ struct PacketEnd {
     return true;
   }
 
-  bool lend(in::ConstBytes head, in::ConstBytes payload, std::uint64_t /*chunk*/) { return send(head, payload); }
+  bool lend(in::ConstBytes head, in::ConstBytes payload, std::uint64_t /*chunk*/) {
+    return send(head, payload);
+  }
 
   CheckingSink sink;
   packet::Connection<CheckingSink, Control> connection;
   std::deque<Block> sent;
 };
 
-enum class PacketStep : std::uint8_t { frame, chunk, transmit, pass, pass_all, lose, forge, invent, wait, pause, reset };
+enum class PacketStep : std::uint8_t {
+  frame,
+  chunk,
+  transmit,
+  pass,
+  pass_all,
+  lose,
+  forge,
+  invent,
+  wait,
+  pause,
+  reset
+};
 
 template <class From, class To>
 void packet_step(PacketStep step, Input& input, From& from, To& to, in::Instant& now, bool& honest) {
@@ -63,7 +78,8 @@ void packet_step(PacketStep step, Input& input, From& from, To& to, in::Instant&
     to.connection.deliver();
   };
   const std::uint64_t number = input.number();
-  const auto chosen = from.sent.begin() + static_cast<long>(number % std::max<std::size_t>(from.sent.size(), 1));
+  const auto chosen =
+      from.sent.begin() + static_cast<long>(number % std::max<std::size_t>(from.sent.size(), 1));
   switch (step) {
     case PacketStep::frame: from.connection.post({1, 2}, Block(number % packet::eager_limit, filler)); break;
     case PacketStep::chunk: {
@@ -125,9 +141,13 @@ std::vector<std::string> packet_seeds() {
   packet::write_arp(arp.data(), {true, other_station, own_station});
   const std::string posts = script(1, frame, 0, 40, chunk, 0, 252, 0, 20, chunk, 1, 100, transmit, 0, 0);
   const std::string rounds = script(pass_all, 0, 0, wait, 0, 100, pass_all, 1, 0, wait, 0, 252, 0, 99);
-  return {script(0).append(text_of(arp)), script(0).append(text_of(sealed_frame(arp))), posts + rounds + rounds,
-          posts + script(lose, 0, 2) + rounds + rounds + rounds, posts + script(forge, 0, 1, 48, 9) + rounds,
-          posts + script(pause, 0, 1) + rounds + script(pause, 0, 0) + rounds + script(reset, 0, 0, pass, 0, 0)};
+  return {
+      script(0).append(text_of(arp)),
+      script(0).append(text_of(sealed_frame(arp))),
+      posts + rounds + rounds,
+      posts + script(lose, 0, 2) + rounds + rounds + rounds,
+      posts + script(forge, 0, 1, 48, 9) + rounds,
+      posts + script(pause, 0, 1) + rounds + script(pause, 0, 0) + rounds + script(reset, 0, 0, pass, 0, 0)};
 }
 
 const bool has_packets = enrol("packets", {fuzz_packets, packet_seeds});

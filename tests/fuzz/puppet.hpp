@@ -34,7 +34,9 @@ class PuppetRail {
 
   static in::RailReport report() { return {}; }
 
-  bool deliver(in::FrameHead head, in::ConstBytes body) { return !down_ && lane.on_frame(head, block_of(body)); }
+  bool deliver(in::FrameHead head, in::ConstBytes body) {
+    return !down_ && lane.on_frame(head, block_of(body));
+  }
 
   // It keeps plain addresses, as a NIC does.
   void claim(in::ChunkPlace place, std::size_t length) {
@@ -47,7 +49,8 @@ class PuppetRail {
 
   void place() {
     if (down_ || claims_.empty()) return;
-    for (const in::Piece& piece : claims_.front()) std::memset(piece.data, std::to_integer<int>(filler), piece.size);
+    for (const in::Piece& piece : claims_.front())
+      std::memset(piece.data, std::to_integer<int>(filler), piece.size);
     claims_.pop_front();
     lane.on_placed();
   }
@@ -102,8 +105,10 @@ struct PuppetDriver {
 // Named "a", a CPU rail; "b", an offload rail; and "c", an exclusive one.
 template <std::size_t number>
 struct Puppet {
-  static constexpr in::Capabilities capabilities{
-      .name = std::string_view{"abc"}.substr(number, 1), .eager_limit = 128, .offload = number == 1, .exclusive = number == 2};
+  static constexpr in::Capabilities capabilities{.name = std::string_view{"abc"}.substr(number, 1),
+                                                 .eager_limit = 128,
+                                                 .offload = number == 1,
+                                                 .exclusive = number == 2};
   template <class Sink>
   using Driver = PuppetDriver;
 };

@@ -30,7 +30,8 @@ inline void fuzz_tcp_records(Input& input) {
       inbox.advance(count, sink);
       sink.paused = length % 8 == 7;
       auto status = inbox.parse(sink);
-      if (std::exchange(sink.paused, false) && status != in::tcp::Inbox::Status::malformed) status = inbox.parse(sink);
+      if (std::exchange(sink.paused, false) && status != in::tcp::Inbox::Status::malformed)
+        status = inbox.parse(sink);
       if (status != in::tcp::Inbox::Status::hungry) return;
     }
   }
@@ -62,7 +63,11 @@ inline void fuzz_shm_records(Input& input) {
         const std::uint64_t kind = input.byte();
         const std::uint64_t length = input.number() & 0xffffff;
         const std::array<std::uint64_t, 6> line{shm::stamp_at(position) | length << 32 | kind << 56,
-                                                input.number(), 0, input.number(), input.number(), input.number()};
+                                                input.number(),
+                                                0,
+                                                input.number(),
+                                                input.number(),
+                                                input.number()};
         in::store(segment.mapping.data() + shm::segment::ring + position % shm::ring_size, line);
         const bool pads = static_cast<shm::Kind>(kind) == shm::Kind::padding;
         position = pads ? in::round_up(position + 1, shm::ring_size) : position + shm::record_size(length);
@@ -81,7 +86,8 @@ inline void fuzz_shm_records(Input& input) {
       }
       case RingStep::post: {
         Block source(input.number() % shm::max_body + 1);
-        if (rail->post(in::ChunkPlace{}, in::Piece{source.data(), source.size()}) != 0) sink.sources.emplace_back();
+        if (rail->post(in::ChunkPlace{}, in::Piece{source.data(), source.size()}) != 0)
+          sink.sources.emplace_back();
         break;
       }
       case RingStep::poll: poller.dispatch(); break;

@@ -12,7 +12,8 @@ inline constexpr std::byte filler{0xab};
 
 inline bool is_filled(in::ConstBytes bytes) {
   // Unlike a loop, this is not slowed by the fuzzer's tracing of comparisons.
-  return bytes.empty() || (bytes[0] == filler && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0);
+  return bytes.empty() ||
+         (bytes[0] == filler && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0);
 }
 
 // Holds a rail to the seam's rules. Memory is freed the moment that the rail says it is done with it.

@@ -27,8 +27,11 @@ inline std::string note_text(in::Note note, std::string_view text = {}) {
 }
 
 inline std::string read_note(Input& input) {
-  const in::Note note{static_cast<in::Note::Type>(input.byte()), input.byte(), 0,
-                      static_cast<std::uint32_t>(input.number()), {input.number(), input.number()}};
+  const in::Note note{static_cast<in::Note::Type>(input.byte()),
+                      input.byte(),
+                      0,
+                      static_cast<std::uint32_t>(input.number()),
+                      {input.number(), input.number()}};
   return note_text(note, text_of(input.bytes(input.byte())));
 }
 
@@ -101,7 +104,8 @@ class Understudy {
     until(stage, [&] { return link.stats().reason.ends_with("rails"); });
     std::string words;
     for (std::uint32_t serial = 1; serial <= rails_; ++serial)
-      words += note_text({.type = Type::offer, .serial = serial}) + note_text({.type = Type::rail_up, .serial = serial});
+      words += note_text({.type = Type::offer, .serial = serial}) +
+               note_text({.type = Type::rail_up, .serial = serial});
     send_text(socket, words);
     until(stage, [&] { return link.started(); });
   }
@@ -119,7 +123,9 @@ class Understudy {
     }
   }
 
-  [[nodiscard]] std::string terms() const { return note_text({.words = {4096, 8}}, rails_ > 1 ? "a,b" : "a"); }
+  [[nodiscard]] std::string terms() const {
+    return note_text({.words = {4096, 8}}, rails_ > 1 ? "a,b" : "a");
+  }
 
   std::uint32_t rails_;
   in::Fd door_;

@@ -22,7 +22,8 @@ void fuzz_state(Input input) {
   const StateForm form = input.choice(StateForm::from_fields);
   in::feed::Share share{0, 0, input.number() % 0xffffffff + 1};
   share.rank = input.number() % share.world_size;
-  std::string text = form == StateForm::from_fields ? state_from_fields(input).encode() : std::string{text_of(input.rest())};
+  std::string text =
+      form == StateForm::from_fields ? state_from_fields(input).encode() : std::string{text_of(input.rest())};
   if (form == StateForm::with_check) text += " check=" + std::to_string(in::feed::fingerprint(text));
 
   try {

@@ -114,9 +114,11 @@ inline bool Link::dispatch(FrameHead head, ConstBytes body) {
       return boost.has_value();
     }
     case FrameType::note: return session_->queue_note(body);
-    // Only an offer, or a region that was offered and refused, can be the first that this end hears of IPC.
-    case FrameType::ipc_offer:
-    case FrameType::ipc_forget: return shares_memory() && ipc().on_frame(head, body);
+    case FrameType::ipc_offer: {
+      const Op* const op = transfers_.find(head.word);
+      return op != nullptr && op->memory.on_device() && ipc().on_frame(head, body);
+    }
+    // The other frames of IPC follow an offer, one way or the other.
     default: return ipc_ && ipc_->on_frame(head, body);
   }
 }

@@ -54,6 +54,8 @@ inline std::size_t letter_length(std::string_view text) noexcept {
     if ((next & 0xc0) != 0x80) return 0;
     code = code << 6 | static_cast<unsigned>(next & 0x3f);
   }
+  // These break a line, or turn the direction of what follows.
+  if ((code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069)) return 0;
   const unsigned least = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
   return code >= least && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length : 0;
 }

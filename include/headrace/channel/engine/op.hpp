@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <system_error>
 
+#include "headrace/channel/engine/coverage.hpp"
 #include "headrace/core/flow.hpp"
 #include "headrace/core/list.hpp"
 #include "headrace/core/tag.hpp"
@@ -63,11 +64,19 @@ struct Op : Hook<Queued>, Hook<Tracked> {
   Segments memory;
   BlockRef pool;
   BlockRef lease;
+  /// The ranges that rails have claimed.
+  Coverage claims;
 
   [[nodiscard]] bool ended() const noexcept { return stage == Stage::ended; }
   [[nodiscard]] bool serves() const noexcept { return kind == Kind::serve_write || kind == Kind::serve_read; }
   [[nodiscard]] bool receives() const noexcept {
     return kind == Kind::recv || kind == Kind::read || kind == Kind::serve_write;
+  }
+
+  /// The range will have to come again.
+  void unclaim(std::uint64_t offset, std::uint64_t length) noexcept {
+    started -= length;
+    claims.remove(offset, length);
   }
 };
 

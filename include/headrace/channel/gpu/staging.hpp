@@ -69,7 +69,7 @@ inline void count_route(GpuLedger& ledger, const Lane& lane, const Reach& reach,
     claimed.push(chunk);
     count_route(link.gpu_, *this, reach, on_device, false);
   } else {
-    op.started -= chunk.length;
+    op.unclaim(chunk.offset, chunk.length);
     run.silence.excuse();
   }
   return landing;

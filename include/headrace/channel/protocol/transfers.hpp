@@ -54,6 +54,7 @@ class Transfers {
   void add(Op& op, std::uint64_t id, Op::Stage stage) {
     ops_.insert(id, &op);
     op.id = id;
+    op.claims = {};
     op.stage = stage;
     count(op, 1);
   }
@@ -112,8 +113,8 @@ class Transfers {
     if (op.finished == op.size && !op.awaits_done) end(op, no_error());
   }
 
-  /// Null unless the range is one that the peer may fill. Since no byte can be claimed twice over, no
-  /// rail is still writing when the count of placed bytes is complete.
+  /// Null unless the range is one that the peer may fill. Claims never add up to more than the size, so
+  /// no rail is still writing when the count of placed bytes is complete.
   Op* claim(ChunkPlace place, std::size_t length) noexcept {
     Op* const op = find(place.transfer);
     if (op == nullptr || !op->receives() || place.offset > op->size || length > op->size - place.offset ||
@@ -121,7 +122,12 @@ class Transfers {
       return nullptr;
     }
     op->started += length;
-    return op;
+    op->claims.add(place.offset, length);
+    // Chunks that overlap would leave a hole, and pass off what the buffer held before as part of the
+    // message.
+    if (op->started != op->size || op->claims.covers(op->size)) return op;
+    op->unclaim(place.offset, length);
+    return nullptr;
   }
 
   void placed(Op& op, std::size_t length) {

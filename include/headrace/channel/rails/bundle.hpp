@@ -190,17 +190,12 @@ class Bundle {
     return true;
   }
 
-  /// Closes a lane for good, while others carry on. What it had begun to place is no longer claimed.
+  /// Closes a lane for good, while others carry on.
   void fence(Lane& lane) {
     lane.rail->abandon();
     lane.close();
     lane.state = Lane::State::fenced;
     ++lane.failovers;
-    while (!lane.claimed.empty()) {
-      const Chunk chunk = lane.claimed.pop();
-      chunk.op->started -= chunk.length;
-    }
-    if (lane.inflow) lane.inflow->drop_unfilled();
     // These never reached the rail, so they need not wait for the peer's word.
     if (lane.outflow) lane.outflow->take_unposted([&](const Chunk& chunk) { dispatcher_.resend(chunk); });
     lane.outflow.reset();

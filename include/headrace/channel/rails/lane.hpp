@@ -114,10 +114,15 @@ class Lane {
     state = State::connecting;
   }
 
-  /// After this, the rail touches no op's memory.
+  /// After this, the rail touches no op's memory, and what it had begun to place is no longer claimed.
   void close() noexcept {
     if (rail) past_ = report();
     rail.reset();
+    while (!claimed.empty()) {
+      const Chunk chunk = claimed.pop();
+      chunk.op->unclaim(chunk.offset, chunk.length);
+    }
+    if (inflow) inflow->drop_unfilled();
     schedule.usable = false;
     state = State::down;
   }

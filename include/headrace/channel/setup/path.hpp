@@ -152,6 +152,8 @@ class Path {
       return;
     }
     in_.commit(static_cast<std::size_t>(count));
+    // Nothing takes notes after a `bye`, while the rails drain.
+    if (in_.size() > 256 * kib) return end(bad_record("more set-up notes than can wait"));
     try {
       while (state_ == State::greeting && hear_hello()) write();
     } catch (const Error& error) {

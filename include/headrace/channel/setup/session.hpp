@@ -231,6 +231,7 @@ class Session {
 
   /// False for an invalid note.
   bool on_note(Path& path, const Note& note, const std::string& text) {
+    if (text.size() > Note::max_text) return false;
     if (note.type == Note::Type::bye) {
       on_bye(note, printable(text));
       return true;

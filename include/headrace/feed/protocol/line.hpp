@@ -29,12 +29,15 @@ class Line {
   [[nodiscard]] bool congested() const noexcept { return !outgoing_.empty(); }
 
   void say(const Message& message, ConstBytes tail = {}) {
+    if (!fault_.empty()) return;
     Outgoing& item = outgoing_.emplace_back();
     item.bytes.resize(sizeof message + tail.size());
     store(item.bytes.data(), message);
     copy_bytes(item.bytes.data() + sizeof message, tail.data(), tail.size());
     item.request = channel_.send(control_tag, item.bytes);
+    waiting_ += cost_of(item);
     tidy();
+    if (waiting_ > max_waiting) fault_ = "it asks without reading the answers";
   }
 
   /// Passes each message that has come to `hear(message, tail)`, which gives false for an invalid one.
@@ -69,6 +72,12 @@ class Line {
     Request request;
   };
 
+  /// Far more than the answers to all the requests that a peer may have open.
+  static constexpr std::size_t max_waiting = 256 * mib;
+
+  /// With its op, roughly.
+  static std::size_t cost_of(const Outgoing& item) noexcept { return item.bytes.size() + 512; }
+
   void listen() { incoming_ = channel_.recv(control_tag, buffer_); }
 
   void tidy() {
@@ -76,10 +85,12 @@ class Line {
       // When the channel has failed, the receive says so, after what had arrived.
       const std::error_code error = outgoing_.front().request.cancel().error;
       if (error == Errc::too_many_announcements) fail(error);
+      waiting_ -= cost_of(outgoing_.front());
     }
   }
 
   std::size_t longest_;
+  std::size_t waiting_ = 0;
   std::string fault_;
   std::vector<std::byte> buffer_ = std::vector<std::byte>(4096);
   Request incoming_;

@@ -265,8 +265,9 @@ class Rail : public Scanned, public Hook<Written> {
   }
 
   Block* find_view(std::uint64_t region) {
-    // The memfd was sent before any record that names it was written.
-    while (!views_.contains(region) && read_letter()) {
+    // The memfd was sent before any record that names it was written. No socket holds this many letters, but
+    // a peer could go on sending them.
+    for (int count = 0; count < 65536 && !views_.contains(region) && read_letter(); ++count) {
     }
     const auto found = views_.find(region);
     return found != views_.end() ? found->second.get() : nullptr;

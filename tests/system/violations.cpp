@@ -1,0 +1,147 @@
+// Admitted peers that break the protocol. Most cases began as a fuzzer's input.
+#include <headrace/feed.hpp>
+
+#include "fuzz/stage.hpp"
+#include "support/catch.hpp"
+#include "support/nodes.hpp"
+#include "support/relay.hpp"
+
+namespace test {
+namespace {
+
+using hr::detail::FrameType;
+using NoteType = hr::detail::Note::Type;
+
+// An open channel whose peer is played by hand.
+struct Haunted {
+  explicit Haunted(bool striped = false) : peer{striped} {
+    peer.dial(stage, listener);
+    channel = listener.accept();
+  }
+
+  static fuzz::PuppetRail& rail(std::size_t number = 0) { return *fuzz::PuppetRail::all.at(number); }
+
+  void say(FrameType type, std::uint64_t word, const std::string& body = {}) {
+    rail().deliver(with_sequence(frame_head(type, word), frames++), std::as_bytes(std::span{body}));
+    stage.poll();
+  }
+
+  // Transfer 1 then has all of `destination` to fill.
+  hr::Request grant() {
+    hr::Request receive = channel.recv(tag, std::span{destination});
+    say(FrameType::announce, 1, fuzz::wire_text(hr::detail::Announcement{tag.value, destination.size()}));
+    return receive;
+  }
+
+  void fill(std::uint64_t offset, std::size_t length, std::size_t on_rail = 0) {
+    rail(on_rail).claim({1, offset}, length);
+    rail(on_rail).place();
+    stage.poll();
+  }
+
+  hr::Stats await_end() {
+    repeat_until([&] {
+      stage.wait(1);
+      return channel.stats().error;
+    });
+    return channel.stats();
+  }
+
+  Bytes destination = Bytes(300);
+  fuzz::Understudy peer;
+  fuzz::Understudy::PuppetStage stage;
+  hr::Listener listener = stage.node.listen("127.0.0.1:0");
+  hr::Channel channel;
+  std::uint32_t frames = 0;
+};
+
+TEST_CASE("a peer that breaks the protocol loses its channel, and another carries on") {
+  Relay relay;
+  Link link{Backend::of<TcpNode>(), &relay};
+  hr::AnyNode other_node = TcpNode{};
+  hr::Channel other = other_node.connect(link.listener.address());
+  hr::Request ready = other.ready();
+  link.poll_until([&] { return ready.test(); });
+  hr::Channel accepted = link.accept();
+  const Bytes source = pattern(large, 1);
+  Bytes destination(large);
+  hr::Request receive = accepted.recv(tag, std::span{destination});
+
+  relay.garble();
+  const hr::Request spoilt = link.tx.send(tag, std::span{source}.first(small));
+  link.poll_until([&] { return link.rx.stats().state == hr::ChannelState::failed; });
+  CHECK(link.rx.stats().error == hr::Errc::protocol_violation);
+  CHECK(contains(link.rx.stats().reason, "the peer sent"));
+
+  hr::Request send = other.send(tag, std::span{source});
+  link.poll_until([&] { return send.test(); });
+  CHECK(link.finish(receive).error == success);
+  CHECK(matches(destination, 1));
+}
+
+TEST_CASE("chunks may come in any order, but one that overlaps never completes a receive") {
+  const std::uint64_t last = GENERATE(100U, 0U, 99U, 101U, 200U);
+  Haunted haunted;
+  hr::Request receive = haunted.grant();
+  haunted.fill(200, 100);
+  haunted.fill(0, 100);
+  haunted.fill(last, 100);
+  CHECK(receive.cancel().error == (last == 100 ? success : make_error_code(hr::Errc::protocol_violation)));
+}
+
+TEST_CASE("a chunk begun on a rail that never came into service does not count") {
+  Haunted haunted{true};
+  const auto note = [&](NoteType type, std::uint32_t serial, std::string_view text = {}) {
+    haunted.say(FrameType::note, 0, fuzz::note_text({.type = type, .serial = serial}, text));
+  };
+  hr::Request receive = haunted.grant();
+  note(NoteType::fence, 2);
+  note(NoteType::dial, 3, "b");
+  Haunted::rail(1).claim({1, 0}, 200);
+  note(NoteType::rail_down, 3);
+  note(NoteType::dial, 4, "b");
+  haunted.fill(200, 100, 1);
+  CHECK_FALSE(receive.test());
+  haunted.fill(0, 200);
+  CHECK(receive.cancel().error == success);
+  CHECK(fuzz::is_filled(haunted.destination));
+}
+
+TEST_CASE("a frame of no known type, or of IPC with no offer, ends the channel") {
+  Haunted haunted;
+  haunted.say(GENERATE(FrameType{}, FrameType::ipc_offer, FrameType::ipc_forget, FrameType{200}), 1);
+  CHECK(haunted.await_end().error == hr::Errc::protocol_violation);
+}
+
+TEST_CASE("a peer's parting words stay text, and have a limit") {
+  Haunted haunted;
+  const bool too_long = GENERATE(false, true);
+  const std::string words = "\x1b[2J\n\x9b" + std::string(too_long ? hr::detail::Note::max_text : 0, '.');
+  fuzz::send_text(haunted.peer.socket, fuzz::note_text({.type = NoteType::bye}, words));
+  CHECK(haunted.await_end().reason.ends_with(too_long ? "an invalid set-up note" : "saying: ?[2J??"));
+}
+
+TEST_CASE("a rail's reason stays text") {
+  Haunted haunted{true};
+  haunted.say(FrameType::note, 0, fuzz::note_text({.type = NoteType::fence, .serial = 2}, "\x1b[2J\n"));
+  CHECK(fallback_about(haunted.channel.stats(), "failed: ?[2J?").has_value());
+}
+
+TEST_CASE("a worker's error keeps its lines and letters, but cannot turn what follows around") {
+  CHECK(hr::detail::printable_lines("caf\xc3\xa9\n\r") == "caf\xc3\xa9\n?");
+  CHECK(hr::detail::printable_lines(std::string{'\xe2', '\x80', '\xae'}) == "???");
+}
+
+TEST_CASE("the feed's answers do not pile up for a peer that never reads them") {
+  Haunted haunted;
+  hr::detail::feed::Line line{std::move(haunted.channel), 0};
+  const Bytes tail(mib);
+  for (int count = 0; count < 256; ++count) {
+    REQUIRE(line.fault().empty());
+    line.say({}, tail);
+  }
+  CHECK(contains(line.fault(), "without reading"));
+}
+
+}  // namespace
+}  // namespace test
