@@ -47,7 +47,7 @@ struct Dataset {
   /// Gives the start of `into`, which must have room for the largest sample.
   std::span<std::uint8_t> read(std::uint64_t sample, std::span<std::uint8_t> into) const {
     std::ifstream file{path_of(sample), std::ios::binary};
-    file.seekg(static_cast<std::streamoff>(samples.at(sample).offset));
+    file.seekg(static_cast<std::streamoff>(samples[sample].offset));
     file.read(reinterpret_cast<char*>(into.data()), largest_sample);
     if (!file && !file.eof())
       throw std::system_error(errno, std::generic_category(), "cannot read " + shown(path_of(sample)));

@@ -29,10 +29,10 @@ class Hello(unittest.TestCase):
             try:
                 assert receiver.stdout
                 address = receiver.stdout.readline().split()[-1]
-                sender = run("hello", "send", address, "water to the wheel")
+                sender = run("hello", "send", address, "water to the wheel\x1b")
                 self.assertEqual((sender.returncode, sender.stderr), (0, ""))
                 out, _ = receiver.communicate(timeout=LIMIT_S)
-                self.assertEqual((receiver.returncode, out), (0, "received over tcp: water to the wheel\n"))
+                self.assertEqual((receiver.returncode, out), (0, "received over tcp: water to the wheel?\n"))
             finally:
                 receiver.kill()
 

@@ -127,6 +127,30 @@ TEST_CASE("a rail's reason stays text") {
   CHECK(fallback_about(haunted.channel.stats(), "failed: ?[2J?").has_value());
 }
 
+TEST_CASE("the names of a dataset and of a tensor stay text in errors") {
+  namespace wire = hr::detail::feed;
+  const std::string name = "\x1b[2J\n";
+  fuzz::Understudy peer{false};
+  fuzz::Understudy::PuppetStage stage;
+  wire::Roster roster{stage.node, {.dataset = "letters"}};
+  const auto tend = [&] { roster.tend(stage.now, [](auto&&...) { return false; }, [](auto&&...) {}); };
+  roster.directory().add(peer.address());
+  tend();
+  peer.answer(stage, roster.suppliers().begin()->second.line->link());
+  const std::string status = fuzz::wire_text(wire::Message{wire::Say::status, wire::protocol, 1, 5}) + name;
+  Haunted::rail().deliver(frame_head(FrameType::message, wire::control_tag.value), wire::text_bytes(status));
+  tend();
+  CHECK(contains(roster.complaints(), R"(the dataset "?[2J?")"));
+
+  Bytes header;
+  wire::append_entry(header, name, wire::DType::uint8, {});
+  wire::Parcel parcel;
+  parcel.header = wire::Header::parse(header, wire::tensor_alignment).value();
+  parcel.dispose = [](hr::detail::Block& /*block*/) noexcept {};
+  const auto batch = hr::detail::Inside::make<hr::feed::Batch>(hr::detail::BlockRef{&parcel});
+  CHECK(thrown_by([&] { return batch["image"]; }).text.ends_with(R"(it has "?[2J?")"));
+}
+
 TEST_CASE("a worker's error keeps its lines and letters, but cannot turn what follows around") {
   CHECK(hr::detail::printable_lines("caf\xc3\xa9\n\r") == "caf\xc3\xa9\n?");
   CHECK(hr::detail::printable_lines(std::string{'\xe2', '\x80', '\xae'}) == "???");
