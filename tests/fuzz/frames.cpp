@@ -234,6 +234,7 @@ void fuzz_frames(Input input) {
   FramePlay{input, setting}.run();
 }
 
+// NOLINTBEGIN(performance-inefficient-string-concatenation)
 std::vector<std::string> frame_seeds() {
   using enum Move;
   using Type = in::FrameType;
@@ -279,6 +280,7 @@ std::vector<std::string> frame_seeds() {
                          Kind::forget, 0, 7, 0, 0, 0));
   return seeds;
 }
+// NOLINTEND(performance-inefficient-string-concatenation)
 
 const bool has_frames = enrol("frames", {fuzz_frames, frame_seeds});
 

@@ -160,6 +160,7 @@ class HandshakePlay {
 
 void fuzz_handshake(Input input) { HandshakePlay{input, input.byte()}.run(); }
 
+// NOLINTBEGIN(performance-inefficient-string-concatenation)
 std::vector<std::string> handshake_seeds() {
   using enum Meddle;
   using Type = in::Note::Type;
@@ -178,6 +179,7 @@ std::vector<std::string> handshake_seeds() {
   }
   return seeds;
 }
+// NOLINTEND(performance-inefficient-string-concatenation)
 
 const bool has_handshake = enrol("handshake", {fuzz_handshake, handshake_seeds});
 
