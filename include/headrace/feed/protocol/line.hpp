@@ -29,19 +29,16 @@ class Line {
   [[nodiscard]] bool congested() const noexcept { return !outgoing_.empty(); }
 
   void say(const Message& message, ConstBytes tail = {}) {
+    if (fault_.empty() && (outgoing_.size() >= max_unsent || unsent_bytes_ > max_unsent_bytes))
+      fault_ = "it does not read what it is sent";
     if (!fault_.empty()) return;
-    if (outgoing_.size() >= max_unsent) {
-      if (fault_.empty()) fault_ = "it does not read what it is sent";
-      return;
-    }
     Outgoing& item = outgoing_.emplace_back();
     item.bytes.resize(sizeof message + tail.size());
     store(item.bytes.data(), message);
     copy_bytes(item.bytes.data() + sizeof message, tail.data(), tail.size());
     item.request = channel_.send(control_tag, item.bytes);
-    waiting_ += cost_of(item);
+    unsent_bytes_ += item.bytes.size();
     tidy();
-    if (waiting_ > max_waiting) fault_ = "it asks without reading the answers";
   }
 
   /// Passes each message that has come to `hear(message, tail)`, which gives false for an invalid one.
@@ -77,17 +74,12 @@ class Line {
  private:
   /// The peer's own terms are no bound, since it may name any.
   static constexpr std::size_t max_unsent = 65536;
+  static constexpr std::size_t max_unsent_bytes = 256 * mib;
 
   struct Outgoing {
     std::vector<std::byte> bytes;
     Request request;
   };
-
-  /// Far more than the answers to all the requests that a peer may have open.
-  static constexpr std::size_t max_waiting = 256 * mib;
-
-  /// With its op, roughly.
-  static std::size_t cost_of(const Outgoing& item) noexcept { return item.bytes.size() + 512; }
 
   void listen() { incoming_ = channel_.recv(control_tag, buffer_); }
 
@@ -96,12 +88,12 @@ class Line {
       // When the channel has failed, the receive says so, after what had arrived.
       const std::error_code error = outgoing_.front().request.cancel().error;
       if (error == Errc::too_many_announcements) fail(error);
-      waiting_ -= cost_of(outgoing_.front());
+      unsent_bytes_ -= outgoing_.front().bytes.size();
     }
   }
 
   std::size_t longest_;
-  std::size_t waiting_ = 0;
+  std::size_t unsent_bytes_ = 0;
   std::string fault_;
   std::vector<std::byte> buffer_ = std::vector<std::byte>(4096);
   Request incoming_;
