@@ -64,6 +64,19 @@ TEST_CASE("peers that are killed in mid-stream never take the survivor with them
   });
 }
 
+TEST_CASE("with 64 descriptors, a channel is refused before DPDK runs out of them") {
+  check_in_child([] {
+    limit_descriptors(64);
+    hr::AnyNode node = dpdk_backend().node();
+    const hr::Listener listener = node.listen("127.0.0.1:0");
+    std::vector<hr::Channel> channels;
+    while (!channels.emplace_back(node.connect(listener.address())).ready().wait(patience()).error) {
+    }
+    EXPECT(channels.size() > 1);
+    expect_mentions(channels.back().stats().reason, {"24 free descriptors", "ulimit -n"});
+  });
+}
+
 TEST_CASE("when a process has no port left, a channel says so and the others go on") {
   check_in_child([] {
     Link link{dpdk_backend()};

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fcntl.h>
+
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -26,6 +28,7 @@ class MemifPort {
   /// Throws.
   MemifPort(Role role, const MemifKey& key, std::size_t mtu) {
     const Eal::Lock held = Eal::lock();
+    require_descriptors();
     try {
       open(role, key, mtu);
     } catch (...) {
@@ -56,6 +59,15 @@ class MemifPort {
   static Process& process() {
     static Process only;
     return only;
+  }
+
+  /// The EAL's thread makes its epoll set anew whenever a port comes or goes, and aborts if it cannot.
+  static void require_descriptors() {
+    int missing = 24;
+    for (std::size_t above = descriptor_limit(); above != 0 && missing != 0; --above) {
+      if (::fcntl(static_cast<int>(above - 1), F_GETFD) < 0) --missing;
+    }
+    if (missing != 0) throw system_failure("a memif rail needs 24 free descriptors", EMFILE);
   }
 
   static void probe(const std::string& device) {
