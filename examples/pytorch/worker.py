@@ -1,9 +1,23 @@
 """Serves batches of digits to train.py until Ctrl-C. It prints its address first."""
 import argparse
 import contextlib
+import sys
+import threading
+import time
 
 import digits
 from headrace_feed import BatchId, Worker, Writer
+
+
+def report_refusals(worker: Worker) -> None:
+    said = ""
+    while True:
+        time.sleep(1)
+        # Without the caller's address, whose port changes with each try.
+        why = worker.last_refusal.partition(": ")[2]
+        if why != said:
+            print("refused a caller:", why, file=sys.stderr, flush=True)
+            said = why
 
 
 def main() -> None:
@@ -21,6 +35,7 @@ def main() -> None:
     worker = Worker(arguments.address, dataset=digits.NAME, batches=digits.BATCHES,
                     trust_network=arguments.trust_network, key_file=arguments.key_file)
     print(worker.address, flush=True)
+    threading.Thread(target=report_refusals, args=(worker,), daemon=True).start()
     with contextlib.suppress(KeyboardInterrupt):
         worker.run(make)
 

@@ -66,6 +66,31 @@ TEST_CASE("past the limit on handshakes the oldest is dropped and told why, and 
   });
 }
 
+TEST_CASE("strangers leave the last descriptors to the open channels") {
+  check_in_child([] {
+    limit_descriptors(128);
+    Hub hub{unhurried(true)};
+    Peer peer = hub.spawn([](Remote& remote) {
+      remote.serve();
+      const hr::Buffer source = filled(remote.node, large, 1);
+      EXPECT_OK(remote.channel.send(tag, source).wait(patience()));
+    });
+    std::vector<Descriptor> others;
+    while (others.empty() || others.back().get() < 90) others.emplace_back(::dup(STDERR_FILENO));
+    const Child crowd = start_crowd(hub, 100, false);
+    repeat_until([&] {
+      hub.node.poll(1ms);
+      return hub.listener.stats().refused >= 60;
+    });
+    EXPECT(open_descriptors().size() <= 128 - 8);
+
+    peer.process.line().say();
+    Bytes destination(large);
+    EXPECT_OK(peer.channel.recv(tag, destination).wait(patience()));
+    EXPECT(matches(destination, 1));
+  });
+}
+
 TEST_CASE("past 4,096 channels that wait to be accepted, a dialler is told so") {
   check_in_child([] {
     allow_descriptors(8400);

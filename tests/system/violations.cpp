@@ -1,59 +1,15 @@
 // Admitted peers that break the protocol. Most cases began as a fuzzer's input.
 #include <headrace/feed.hpp>
 
-#include "fuzz/stage.hpp"
 #include "support/catch.hpp"
+#include "support/haunted.hpp"
 #include "support/nodes.hpp"
 #include "support/relay.hpp"
 
 namespace test {
 namespace {
 
-using hr::detail::FrameType;
 using NoteType = hr::detail::Note::Type;
-
-// An open channel whose peer is played by hand.
-struct Haunted {
-  explicit Haunted(bool striped = false) : peer{striped} {
-    peer.dial(stage, listener);
-    channel = listener.accept();
-  }
-
-  static fuzz::PuppetRail& rail(std::size_t number = 0) { return *fuzz::PuppetRail::all.at(number); }
-
-  void say(FrameType type, std::uint64_t word, const std::string& body = {}) {
-    rail().deliver(with_sequence(frame_head(type, word), frames++), std::as_bytes(std::span{body}));
-    stage.poll();
-  }
-
-  // Transfer 1 then has all of `destination` to fill.
-  hr::Request grant() {
-    hr::Request receive = channel.recv(tag, std::span{destination});
-    say(FrameType::announce, 1, fuzz::wire_text(hr::detail::Announcement{tag.value, destination.size()}));
-    return receive;
-  }
-
-  void fill(std::uint64_t offset, std::size_t length, std::size_t on_rail = 0) {
-    rail(on_rail).claim({1, offset}, length);
-    rail(on_rail).place();
-    stage.poll();
-  }
-
-  hr::Stats await_end() {
-    repeat_until([&] {
-      stage.wait(1);
-      return channel.stats().error;
-    });
-    return channel.stats();
-  }
-
-  Bytes destination = Bytes(300);
-  fuzz::Understudy peer;
-  fuzz::Understudy::PuppetStage stage;
-  hr::Listener listener = stage.node.listen("127.0.0.1:0");
-  hr::Channel channel;
-  std::uint32_t frames = 0;
-};
 
 TEST_CASE("a peer that breaks the protocol loses its channel, and another carries on") {
   Relay relay;
@@ -105,6 +61,48 @@ TEST_CASE("a chunk begun on a rail that never came into service does not count")
   haunted.fill(0, 200);
   CHECK(receive.cancel().error == success);
   CHECK(fuzz::is_filled(haunted.destination));
+}
+
+TEST_CASE("what answers a redial gets nothing into the channel until the peer has vouched for the rail") {
+  using hr::detail::Lane;
+  fuzz::Understudy peer{true};
+  fuzz::Understudy::PuppetStage stage;
+  hr::Channel channel = stage.node.connect(peer.address());
+  peer.answer(stage, *hr::detail::Inside::link_of(channel));
+  std::uint32_t frames = 0;
+  const auto say = [&](std::size_t rail, FrameType type, std::uint64_t word, const std::string& body) {
+    return Haunted::rail(rail).deliver(with_sequence(frame_head(type, word), frames),
+                                       std::as_bytes(std::span{body}));
+  };
+  const auto from_peer = [&](FrameType type, std::uint64_t word, const std::string& body) {
+    REQUIRE(say(0, type, word, body));
+    ++frames;
+    stage.poll();
+  };
+  Bytes destination(300);
+  hr::Request receive = channel.recv(tag, std::span{destination});
+  const bool as_chunk = GENERATE(false, true);
+  if (as_chunk) from_peer(FrameType::announce, 1, fuzz::wire_text(hr::detail::Announcement{tag.value, 300}));
+  const Lane& lane = Haunted::rail(1).lane;
+  from_peer(FrameType::note, 0, fuzz::note_text({.type = NoteType::fence, .serial = 2}));
+  repeat_until([&] {
+    stage.wait(10);
+    return lane.state == Lane::State::connecting;
+  });
+  from_peer(FrameType::note, 0, fuzz::note_text({.type = NoteType::offer, .serial = lane.run.serial}));
+  REQUIRE(lane.state == Lane::State::up);
+
+  if (as_chunk) {
+    Haunted::rail(1).claim({1, 0}, 300);
+    Haunted::rail(1).place();
+  } else {
+    CHECK_FALSE(say(1, FrameType::message, tag.value, "forged"));
+  }
+  stage.poll();
+  CHECK_FALSE(receive.test());
+  CHECK(all_zero(destination));
+  CHECK(contains(lane.why_down, "is not the peer"));
+  CHECK(channel.stats().state == hr::ChannelState::open);
 }
 
 TEST_CASE("a frame of no known type, or of IPC with no offer, ends the channel") {

@@ -116,7 +116,7 @@ inline bool Link::dispatch(FrameHead head, ConstBytes body) {
     case FrameType::note: return session_->queue_note(body);
     case FrameType::ipc_offer: {
       const Op* const op = transfers_.find(head.word);
-      return op != nullptr && op->memory.on_device() && ipc().on_frame(head, body);
+      return shares_memory() && op != nullptr && op->memory.on_device() && ipc().on_frame(head, body);
     }
     // The other frames of IPC follow an offer, one way or the other.
     default: return ipc_ && ipc_->on_frame(head, body);
@@ -133,9 +133,19 @@ inline void Lane::on_down(Failure why) {
   link.engine_.schedule(link.setup_);
 }
 
-inline bool Lane::on_frame(FrameHead head, ConstBytes body) { return link.on_frame(*this, head, body); }
+/// The peer says nothing on a rail until the dialler has put it into service.
+[[gnu::noinline, gnu::cold]] inline bool Lane::refuses_stranger() {
+  if (run.dialled) on_down({Errc::protocol_violation, "what answered at " + address + " is not the peer"});
+  return run.dialled;
+}
+
+inline bool Lane::on_frame(FrameHead head, ConstBytes body) {
+  if (state < State::in_service && refuses_stranger()) return false;
+  return link.on_frame(*this, head, body);
+}
 
 inline Landing Lane::claim(ChunkPlace place, std::size_t length) {
+  if (state < State::in_service && refuses_stranger()) return {};
   Op* const op = length != 0 && !link.fault_ ? link.transfers_.claim(place, length) : nullptr;
   if (op == nullptr) {
     link.violate("a chunk that has no place");

@@ -41,6 +41,8 @@ class Lane {
     std::uint32_t serial = 0;
     /// What the rail shows, to be taken for this one.
     Secret secret{};
+    /// This end called. Whoever answered is known to be the peer only once the rail is in service.
+    bool dialled = false;
     /// In the set-up: the peer's end is up, and the peer has been told that this end is.
     bool peer_up = false;
     bool told = false;
@@ -165,6 +167,7 @@ class Lane {
  private:
   std::size_t post_from_device(const Chunk& chunk, const Piece& source);
   Landing claim_on_device(Chunk chunk);
+  bool refuses_stranger();
 
   RailReport past_;
 };

@@ -50,6 +50,7 @@ class Gate {
   }
 
  private:
+  static constexpr std::size_t least_callers = 4;
   static constexpr std::size_t max_callers = 4096;
   static constexpr std::size_t max_unaccepted = 4096;
 
@@ -151,10 +152,18 @@ class Gate {
     return caller;
   }
 
+  /// Strangers must not take the descriptors that open channels need.
+  bool has_room_for(const Fd& socket) {
+    const std::size_t limit = descriptor_limit();
+    if (callers_.empty()) room_ = std::clamp(limit / 2, least_callers, max_callers);
+    // The kernel gives the lowest free number, so a high one shows that few are left.
+    if (static_cast<std::size_t>(socket.get()) + std::min<std::size_t>(limit / 8, 256) >= limit)
+      room_ = std::clamp(callers_.size(), least_callers, room_);
+    return callers_.size() < room_;
+  }
+
   void greet(Fd socket) {
-    // Strangers must not take all of the process's descriptors.
-    if (!callers_.empty() && callers_.size() >= std::min(max_callers, descriptor_limit() / 2))
-      refuse(callers_.front(), Shortage::handshakes);
+    if (!has_room_for(socket)) refuse(callers_.front(), Shortage::handshakes);
     Caller& caller = callers_.emplace_back(*this, std::move(socket));
     caller.place = std::prev(callers_.end());
     caller.deadline.set_in(engine_.options.handshake_timeout);
@@ -265,6 +274,8 @@ class Gate {
   ListenerStats stats_;
   /// Given up when descriptors run out, so that a caller can be told.
   Fd spare_;
+  /// How many callers may wait. It only falls, until none does.
+  std::size_t room_ = max_callers;
   Task sort_{Callback<>::to<&Gate::sort_pending>(this)};
   Task eviction_{Callback<>::to<&Gate::close>(this)};
   std::list<std::unique_ptr<Link>> pending_;

@@ -55,6 +55,7 @@ class Rigger {
   /// The dialler asks for a rail.
   void ask(Lane& lane) {
     begin(lane, ++last_serial_);
+    lane.run.dialled = true;
     send(lane, {.type = Note::Type::dial, .words = {lane.path}}, lane.capabilities.name);
   }
 

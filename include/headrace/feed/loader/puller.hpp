@@ -56,7 +56,8 @@ class Puller {
     if (message.kind == Say::failed) {
       ++from.failures;
       from.failed_at = now;
-      on_failure(pull, "on " + from.stats.address + ": " + printable_lines(as_text(tail)));
+      on_failure(
+          pull, "on " + from.stats.address + ": " + printable_lines(as_text(tail).substr(0, max_error_text)));
     }
     end(at);
     return message.kind == Say::failed || message.kind == Say::evicted;

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "fuzz/stage.hpp"
+#include "support/link.hpp"
+
+namespace test {
+
+using hr::detail::FrameType;
+
+// An open channel whose peer is played by the test.
+struct Haunted {
+  explicit Haunted(bool striped = false) : peer{striped} {
+    peer.dial(stage, listener);
+    channel = listener.accept();
+  }
+
+  static fuzz::PuppetRail& rail(std::size_t number = 0) { return *fuzz::PuppetRail::all.at(number); }
+
+  void say(FrameType type, std::uint64_t word, const std::string& body = {}) {
+    rail().deliver(with_sequence(frame_head(type, word), frames++), std::as_bytes(std::span{body}));
+    stage.poll();
+  }
+
+  // Transfer 1 then has all of `destination` to fill.
+  hr::Request grant() {
+    hr::Request receive = channel.recv(tag, std::span{destination});
+    say(FrameType::announce, 1, fuzz::wire_text(hr::detail::Announcement{tag.value, destination.size()}));
+    return receive;
+  }
+
+  void fill(std::uint64_t offset, std::size_t length, std::size_t on_rail = 0) {
+    rail(on_rail).claim({1, offset}, length);
+    rail(on_rail).place();
+    stage.poll();
+  }
+
+  hr::Stats await_end() {
+    repeat_until([&] {
+      stage.wait(1);
+      return channel.stats().error;
+    });
+    return channel.stats();
+  }
+
+  Bytes destination = Bytes(300);
+  fuzz::Understudy peer;
+  fuzz::Understudy::PuppetStage stage;
+  hr::Listener listener = stage.node.listen("127.0.0.1:0");
+  hr::Channel channel;
+  std::uint32_t frames = 0;
+};
+
+}  // namespace test
