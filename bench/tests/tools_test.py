@@ -7,7 +7,6 @@ import socket
 import subprocess
 import tempfile
 import time
-import tempfile
 import unittest
 from itertools import product
 from pathlib import Path
@@ -215,7 +214,7 @@ class Keys(ToolTest):
         return file.name
 
     def test_a_wrong_key_is_named_at_both_ends_and_the_right_one_still_runs(self) -> None:
-        unix, windows, other = (self.key_file(text) for text in (b"a" * 32 + b"\n", b"a" * 32 + b"\r\n", b"b" * 32))
+        unix, windows, other = map(self.key_file, (b"a" * 32 + b"\n", b"a" * 32 + b"\r\n", b"b" * 32))
         listener, address = self.listen(f"throughput --transport tcp --key-file {unix}")
         dial = f"throughput --transport tcp --size 1M --verify --connect {address} --key-file"
         self.fails(self.start(f"{dial} {other}"), "its key is not this end's")

@@ -23,7 +23,7 @@ def report_refusals(worker: Worker) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("address", nargs="?", default="127.0.0.1:0")
-    parser.add_argument("--trust-network", action="store_true", help="allow an address beyond loopback, keyless")
+    parser.add_argument("--trust-network", action="store_true", help="listen beyond loopback with no key")
     parser.add_argument("--key-file", help="admit only trainers with the key in this file")
     arguments = parser.parse_args()
     data = digits.Digits()
