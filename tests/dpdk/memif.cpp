@@ -41,7 +41,7 @@ TEST_CASE("peers that are killed in mid-stream never take the survivor with them
         Hub own{dpdk_backend()};
         parent.say(own.listener.address());
         hr::Channel channel = survivor_dials ? accept_from(own.listener) : own.node.connect(address);
-        stream_both_ways(own.node, channel, [] {});
+        std::ignore = stream_both_ways(own.node, channel, [] {});
       }};
       const std::string victims = victim.line().hear();
       hr::Channel channel = survivor_dials ? hub.node.connect(victims) : accept_from(hub.listener);

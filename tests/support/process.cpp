@@ -83,7 +83,7 @@ void cap_memory_and_time([[maybe_unused]] std::size_t bytes) {
   const std::size_t total = status_bytes("VmData") + bytes;
   const rlimit memory{.rlim_cur = total, .rlim_max = total};
   checked(::setrlimit(RLIMIT_DATA, &memory), "setrlimit");
-  const auto seconds = static_cast<rlim_t>(10 * slowdown());
+  const auto seconds = 10 * static_cast<rlim_t>(slowdown());
   const rlimit time{.rlim_cur = seconds, .rlim_max = seconds};
   checked(::setrlimit(RLIMIT_CPU, &time), "setrlimit");
 #endif

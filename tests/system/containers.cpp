@@ -135,6 +135,7 @@ TEST_CASE("on each tight host, two ordinary processes exchange small and large m
     for (int round = 0; round < 3; ++round) ask_echo(node, channel);
     std::vector<hr::Buffer> kept;
     std::vector<hr::Request> sends;
+    sends.reserve(count);
     for (std::size_t seed = 0; seed < count; ++seed)
       sends.push_back(channel.send(tag, kept.emplace_back(filled(node, size, seed))));
     for (hr::Request& send : sends) EXPECT_OK(send.wait(patience()));

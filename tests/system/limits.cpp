@@ -68,7 +68,7 @@ TEST_CASE("past the limit on handshakes the oldest is dropped and told why, and 
 
 TEST_CASE("strangers leave the last descriptors to the open channels") {
   check_in_child([] {
-    limit_descriptors(128);
+    allow_descriptors(128);
     Hub hub{unhurried(true)};
     Peer peer = hub.spawn([](Remote& remote) {
       remote.serve();

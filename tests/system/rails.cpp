@@ -151,7 +151,8 @@ struct TwoVeths {
   static inline const std::array<std::string, 2> devices{"near", "near2"};
 
   Child far = start_far_host(&run_far_host);
-  hr::AnyNode node = make_node<TcpNode>({});
+  // Both rails share this CPU, so the default mode may rightly leave one of them idle.
+  hr::AnyNode node = make_node<TcpNode>({.schedule = {.mode = hr::Mode::weighted}});
   hr::Channel channel;
   std::uint64_t sent = 0;
 };

@@ -82,7 +82,7 @@ TEST_CASE("what answers a redial gets nothing into the channel until the peer ha
   Bytes destination(300);
   hr::Request receive = channel.recv(tag, std::span{destination});
   const bool as_chunk = GENERATE(false, true);
-  if (as_chunk) from_peer(FrameType::announce, 1, fuzz::wire_text(hr::detail::Announcement{tag.value, 300}));
+  if (as_chunk) from_peer(FrameType::announce, 2, fuzz::wire_text(hr::detail::Announcement{tag.value, 300}));
   const Lane& lane = Haunted::rail(1).lane;
   from_peer(FrameType::note, 0, fuzz::note_text({.type = NoteType::fence, .serial = 2}));
   repeat_until([&] {
@@ -93,7 +93,7 @@ TEST_CASE("what answers a redial gets nothing into the channel until the peer ha
   REQUIRE(lane.state == Lane::State::up);
 
   if (as_chunk) {
-    Haunted::rail(1).claim({1, 0}, 300);
+    Haunted::rail(1).claim({2, 0}, 300);
     Haunted::rail(1).place();
   } else {
     CHECK_FALSE(say(1, FrameType::message, tag.value, "forged"));
@@ -158,11 +158,11 @@ TEST_CASE("the feed's answers do not pile up for a peer that never reads them") 
   Haunted haunted;
   hr::detail::feed::Line line{std::move(haunted.channel), 0};
   const Bytes tail(mib);
-  for (int count = 0; count < 256; ++count) {
+  for (int count = 0; count <= 256; ++count) {
     REQUIRE(line.fault().empty());
     line.say({}, tail);
   }
-  CHECK(contains(line.fault(), "without reading"));
+  CHECK(contains(line.fault(), "does not read"));
 }
 
 }  // namespace

@@ -1,14 +1,16 @@
 // Errors that must name their cause or their remedy.
 #pragma once
 
+#include <algorithm>
+
 #include "support/link.hpp"
 
 namespace test {
 
 inline void expect_mentions(const std::string& text, std::initializer_list<std::string> words) {
-  for (const std::string& word : words) {
-    if (!contains(text, word)) throw std::runtime_error{"'" + word + "' is missing from '" + text + "'"};
-  }
+  const auto* const missing =
+      std::ranges::find_if(words, [&](const std::string& word) { return !contains(text, word); });
+  if (missing != words.end()) throw std::runtime_error{"'" + *missing + "' is missing from '" + text + "'"};
 }
 
 // Making the node must throw, with all these words.

@@ -3,10 +3,12 @@
 #include <fcntl.h>
 
 #include <bit>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <thread>
 
 #include "headrace/core/local_socket.hpp"
 #include "headrace/transport/dpdk/transmitter.hpp"
@@ -105,7 +107,19 @@ class MemifPort {
       port.start(pool_, 1, 1500);
     });
     transmitter_.emplace(*port_, 0, nullptr);
-    control_ = server ? dial_locally(socket) : accept_own(listener);
+    control_ = server ? dial_own(socket) : accept_own(listener);
+  }
+
+  /// The driver queues only two callers, and its thread may not have had its turn since the last ones.
+  static Fd dial_own(const Secret& socket) {
+    for (int tries_left = 5000;; --tries_left) {
+      try {
+        return dial_locally(socket);
+      } catch (const Error& error) {
+        if (tries_left == 0 || error.code() != std::errc::resource_unavailable_try_again) throw;
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    }
   }
 
   static Fd accept_own(const Fd& listener) {

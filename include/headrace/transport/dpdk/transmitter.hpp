@@ -176,8 +176,9 @@ class Transmitter {
 
   void push(rte_mbuf& buffer) noexcept {
     waiting_[count_++] = &buffer;
+    bytes_ += buffer.pkt_len;
     // So that the peer can start on jumbo frames while more are built.
-    if ((bytes_ += buffer.pkt_len) >= 64 * kib) flush();
+    if (bytes_ >= 64 * kib) flush();
   }
 
   const Port& port_;
