@@ -24,7 +24,7 @@ Backend unhurried(bool on_shm = false) {
 Child start_crowd(Hub& hub, std::size_t count, bool with_hello) {
   const std::string address = hub.listener.address();
   Child crowd{[&](const Line& parent) {
-    allow_descriptors(count + 64);
+    allow_descriptors(open_descriptors().size() + count + 64);
     std::vector<Socket> sockets;
     while (sockets.size() < count) {
       const hr::detail::Hello hello{.secret = {sockets.size() + 1, 0}};
