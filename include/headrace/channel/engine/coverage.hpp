@@ -19,6 +19,7 @@ class Coverage {
     return hash(offset + length) - hash(offset);
   }
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): a node could not be made if the kernel gave no random bytes
   static std::uint64_t hash(std::uint64_t word) noexcept {
     // Peers choose the ranges, and must not be able to make them cancel.
     static const Secret seed = make_secret();
