@@ -197,9 +197,9 @@ TEST_CASE("the steady state allocates nothing") {
     return allocations() - before;
   };
   CHECK(run() > 0);  // warming up allocates, which shows that the counter works
-  // A rail's queues and staging grow when it is first used, which with several rails may come late. An
-  // allocation for each message would never stop.
-  const bool late_warm_up = backend().rails.size() > 1;
+  // A rail's queues and staging grow when it is first used, which with several rails may come late, and at
+  // its worst loss so far. An allocation for each message would never stop.
+  const bool late_warm_up = backend().rails.size() > 1 || backend().loses_full_frames;
   std::size_t allocated = run();
   for (int again = 0; late_warm_up && allocated != 0 && again < 10; ++again) allocated = run();
   CHECK(allocated == 0);
