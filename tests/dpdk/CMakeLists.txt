@@ -46,7 +46,11 @@ target_link_libraries(dpdk_plugin PRIVATE -Wl,--whole-archive ${archives} -Wl,--
                                           test_options headrace::dpdk numa bsd ${CMAKE_DL_LIBS})
 # The library's statics are the program's where that has them, and otherwise each copy's own.
 target_compile_options(dpdk_plugin PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique>)
-target_link_options(dpdk_plugin PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed LINKER:--no-undefined)
+target_link_options(dpdk_plugin PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
+# A sanitizer's runtime is in the program.
+if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  target_link_options(dpdk_plugin PRIVATE LINKER:--no-undefined)
+endif()
 
 file(GENERATE OUTPUT plugin_path.cpp
      CONTENT "extern \"C\" const char* const headrace_dpdk_plugin_path = \"$<TARGET_FILE:dpdk_plugin>\";\n")
