@@ -145,14 +145,26 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def add_run_flags(parser: argparse.ArgumentParser, *, pairs: int = 5, pairs_help: str = "turns for each case",
+                  seconds: int = 2, seconds_help: str = "length of each run") -> None:
+    parser.add_argument("--pairs", type=positive, default=pairs, help=f"{pairs_help} ({pairs})")
+    parser.add_argument("--seconds", type=positive, default=seconds, help=f"{seconds_help} ({seconds})")
+    parser.add_argument("--programs", type=Path, default=Path(__file__).parent.parent / "build/bench",
+                        metavar="DIR", help="where the built tools are (build/bench)")
+
+
+def usable_cores() -> list[int]:
+    cpus = sorted(os.sched_getaffinity(0))
+    if len(cpus) < 2:
+        raise RunFailed("the comparison needs two cores")
+    return cpus
+
+
 def parse_arguments() -> argparse.Namespace:
     names = [*CASES, FOOTPRINT]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(names)}; the default is all")
-    parser.add_argument("--pairs", type=positive, default=5, help="turns for each case (5)")
-    parser.add_argument("--seconds", type=positive, default=2, help="length of each run (2)")
-    parser.add_argument("--programs", type=Path, default=Path(__file__).parent.parent / "build/bench",
-                        metavar="DIR", help="where the built tools are (build/bench)")
+    add_run_flags(parser)
     parser.add_argument("--ucx", type=Path, default=Path("/usr/bin/ucx_perftest"), metavar="FILE",
                         help="the ucx_perftest to run")
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
@@ -177,9 +189,7 @@ def measure(rig: Rig, names: Sequence[str], pairs: int) -> bool:
 
 def isolate(in_namespace: bool) -> list[int]:
     """Moves to a network namespace of its own under reno, and gives the cores that it may use."""
-    cpus = sorted(os.sched_getaffinity(0))
-    if len(cpus) < 2:
-        raise RunFailed("the comparison needs two cores")
+    cpus = usable_cores()
     if not in_namespace:
         enter_namespace()
     output(["ip", "link", "set", "lo", "up"])

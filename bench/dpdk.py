@@ -6,7 +6,6 @@ run. The exit status is 1 if a target is missed. `./dev bench dpdk` installs and
 """
 import argparse
 import json
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 import testpmd
-from compare import machine, positive, print_head
+from compare import add_run_flags, machine, print_head, usable_cores
 from hosts import Event, bridge_counts, change, enter_rig, headrace, on_bridge
 from peers import MIB, Figures, Rig, RunFailed, output
 from rows import Row, Rows, limit_row, print_rows, ratio_row, spread
@@ -115,10 +114,7 @@ CASES: dict[str, Callable[[Rig, int], Rows]] = {
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)}; the default is all")
-    parser.add_argument("--pairs", type=positive, default=5, help="pairs, runs or seeds for each row (5)")
-    parser.add_argument("--seconds", type=positive, default=2, help="length of each run (2)")
-    parser.add_argument("--programs", type=Path, default=Path(__file__).parent.parent / "build/bench",
-                        metavar="DIR", help="where the built tools are (build/bench)")
+    add_run_flags(parser, pairs_help="pairs, runs or seeds for each row")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.cases if name not in CASES]:
         parser.error(f"there is no case {unknown[0]}; the cases are {', '.join(CASES)}")
@@ -127,9 +123,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    cpus = sorted(os.sched_getaffinity(0))
-    if len(cpus) < 2:
-        raise RunFailed("the comparison needs two cores")
+    cpus = usable_cores()
     enter_rig()
     change("bridge")
     rig = Rig(arguments.programs, Path(), cpus[0], cpus[1], arguments.seconds)

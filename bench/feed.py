@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from compare import isolate, machine, positive, print_head, print_row
+from compare import add_run_flags, isolate, machine, print_head, print_row
 from peers import Figures, Rig, RunFailed, output
 
 HERE = Path(__file__).parent
@@ -160,11 +160,8 @@ def parse_arguments() -> argparse.Namespace:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(names)}; the default is all")
-    parser.add_argument("--pairs", type=positive, default=5, help="turns for each case with a peer (5)")
-    parser.add_argument("--seconds", type=positive, default=2,
-                        help=f"length of each run, which is the median of {WINDOWS} windows (2)")
-    parser.add_argument("--programs", type=Path, default=HERE.parent / "build/bench", metavar="DIR",
-                        help="where the built tools are (build/bench)")
+    add_run_flags(parser, pairs_help="turns for each case with a peer",
+                  seconds_help=f"length of each run, which is the median of {WINDOWS} windows")
     parser.add_argument("--python", type=Path, default=cache / "headrace/pytorch/bin/python", metavar="PATH",
                         help="a Python with torch, numpy and pyzmq (~/.cache/headrace/pytorch/bin/python)")
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)

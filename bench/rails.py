@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 import compare
-from compare import machine, positive, print_head, size_text
+from compare import add_run_flags, machine, print_head, size_text
 from hosts import BOTH, Event, Run, Sample, enter_rig, headrace, iperf3_sum, reset
 from peers import MIB, Rig, RunFailed
 from plot import TERMINALS, draw_failover
@@ -195,10 +195,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE",
                         help=f"by default {', '.join(USUAL)}; and only by name {', '.join(ON_REQUEST)}")
-    parser.add_argument("--pairs", type=positive, default=3, help="pairs, or runs, for each row (3)")
-    parser.add_argument("--seconds", type=positive, default=3, help="length of most runs (3)")
-    parser.add_argument("--programs", type=Path, default=ROOT / "build/bench", metavar="DIR",
-                        help="where the built tools are (build/bench)")
+    add_run_flags(parser, pairs=3, pairs_help="pairs, or runs, for each row",
+                  seconds=3, seconds_help="length of most runs")
     parser.add_argument("--baseline", type=Path, metavar="DIR", help="for one-rail: an earlier build's tools")
     parser.add_argument("--plot", type=Path, default=ROOT / "docs/failover.svg", metavar="FILE",
                         help="for plot: the .svg or .png to write (docs/failover.svg)")

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from compare import BANDWIDTH, LATENCY, Case, compare, positive, print_head, print_row
+from compare import BANDWIDTH, LATENCY, Case, add_run_flags, compare, print_head, print_row
 from peers import MIB, Figures, Rig, RunFailed, output
 
 TO = os.environ.get("HEADRACE_RDMA_TO", "")
@@ -118,10 +118,7 @@ def print_splits(rig: Rig) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=positive, default=5, help="turns for each case (5)")
-    parser.add_argument("--seconds", type=positive, default=2, help="length of each run (2)")
-    parser.add_argument("--programs", type=Path, default=Path(__file__).parent.parent / "build/bench",
-                        metavar="DIR", help="where the built tools are (build/bench)")
+    add_run_flags(parser)
     arguments = parser.parse_args()
     cpus = sorted(os.sched_getaffinity(0))
     if not TO or len(cpus) < 2:
