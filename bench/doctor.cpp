@@ -33,7 +33,7 @@ hr::AnyNode node_of(const std::string& transport) {
 }
 
 /// Sends a message from the node to itself, checks it, and gives the sender's stats.
-hr::Stats send_round(hr::AnyNode& node, hr::Memory memory) {
+hr::ChannelStats send_round(hr::AnyNode& node, hr::Memory memory) {
   constexpr std::chrono::seconds patience{10};
   hr::Listener listener = node.listen("127.0.0.1:0");
   hr::Channel out = node.connect(listener.address());
@@ -69,13 +69,13 @@ bool examine(const std::string& subject, const std::function<void()>& trial) {
   }
 }
 
-void say_fallbacks(const hr::Stats& stats) {
+void say_fallbacks(const hr::ChannelStats& stats) {
   for (const hr::Fallback& fallback : stats.fallbacks) say("", "but", fallback.what + ": " + fallback.reason);
 }
 
 void try_transport(const std::string& name) {
   hr::AnyNode node = node_of(name);
-  const hr::Stats stats = send_round(node, hr::Memory::host);
+  const hr::ChannelStats stats = send_round(node, hr::Memory::host);
   say(name, "yes", node.report().at(0).detail);
   say_fallbacks(stats);
 }
@@ -87,7 +87,7 @@ void try_pinning(const std::string& transport) {
 
 void try_gpu(const std::string& transport) {
   hr::AnyNode node = node_of(transport);
-  const hr::Stats stats = send_round(node, open_gpu(node, 0));
+  const hr::ChannelStats stats = send_round(node, open_gpu(node, 0));
   const hr::GpuRouteStats& route = stats.gpu_routes.at(0);
   say("gpu on " + transport, "yes",
       (route.route == hr::GpuRoute::staged ? "staged: " : "direct: ") + route.reason);

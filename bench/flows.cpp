@@ -127,7 +127,7 @@ Row lead_bytes(const Links& links, const Order& order, std::size_t size) {
   Link& link = *links.front();
   link.send(std::uint64_t{size});
   std::deque<Source> sources;
-  std::vector<hr::Stats> before;
+  std::vector<hr::ChannelStats> before;
   before.reserve(links.size());
   for (Link* each : links) {
     sources.emplace_back(*each, order.plan(size));

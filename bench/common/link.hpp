@@ -63,7 +63,7 @@ class Link {
 
  private:
   [[noreturn, gnu::cold]] void fail(std::error_code error) {
-    const hr::Stats stats = channel_.stats();
+    const hr::ChannelStats stats = channel_.stats();
     const std::string cause = stats.reason.empty() ? stats.peer + ": " + error.message() : stats.reason;
     if (error == hr::Errc::closed)
       throw LinkError("the other end stopped early, and prints why (" + cause + ")");

@@ -5,7 +5,7 @@
 
 namespace bench {
 
-std::vector<RailShare> rail_shares(const hr::Stats& before, const hr::Stats& after) {
+std::vector<RailShare> rail_shares(const hr::ChannelStats& before, const hr::ChannelStats& after) {
   std::vector<RailShare> shares;
   shares.reserve(after.rails.size());
   // Rails keep their order, but one that was unreachable at first joins the list in its place.
@@ -40,7 +40,7 @@ Progress::Progress(const Settings& settings, hr::Channel& channel, std::size_t s
 }
 
 void Progress::show(Clock::time_point now) {
-  hr::Stats stats = channel_->stats();
+  hr::ChannelStats stats = channel_->stats();
   if (settings_->progress_asked || stats.rails.size() > 1) {
     print_progress(*settings_, {.size = size_,
                                 .monotonic_s = Seconds{now.time_since_epoch()}.count(),

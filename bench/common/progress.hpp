@@ -11,7 +11,7 @@
 namespace bench {
 
 /// What each rail carried, in both directions, between two readings of one channel's stats.
-std::vector<RailShare> rail_shares(const hr::Stats& before, const hr::Stats& after);
+std::vector<RailShare> rail_shares(const hr::ChannelStats& before, const hr::ChannelStats& after);
 
 /// It reads no clock of its own per message, so it costs a comparison until a line is due.
 class Progress {
@@ -45,7 +45,7 @@ class Progress {
   Clock::duration interval_{};
   Clock::time_point start_;
   Clock::time_point shown_;
-  hr::Stats stats_;
+  hr::ChannelStats stats_;
 };
 
 }  // namespace bench

@@ -74,24 +74,28 @@ struct ScheduleFlags {
     add("--rail-timeout", rail_timeout, "TIME", "How long a rail may be silent while another answers (80ms)");
   }
 
-  hr::Mode chosen_mode() const {
-    if (!mode) return shares ? hr::Mode::weighted : cpu_budget ? hr::Mode::offload_first : hr::Mode::fastest;
-    if (*mode == "offload_first" || *mode == "offload-first") return hr::Mode::offload_first;
-    if (*mode == "weighted") return hr::Mode::weighted;
+  hr::ScheduleMode chosen_mode() const {
+    if (!mode)
+      return shares       ? hr::ScheduleMode::weighted
+             : cpu_budget ? hr::ScheduleMode::offload_first
+                          : hr::ScheduleMode::fastest;
+    if (*mode == "offload_first" || *mode == "offload-first") return hr::ScheduleMode::offload_first;
+    if (*mode == "weighted") return hr::ScheduleMode::weighted;
     require(*mode == "fastest", "--mode takes fastest, offload_first or weighted");
-    return hr::Mode::fastest;
+    return hr::ScheduleMode::fastest;
   }
 
   hr::ScheduleOptions options() const {
     hr::ScheduleOptions schedule{.mode = chosen_mode()};
     if (cpu_budget) {
-      require(schedule.mode == hr::Mode::offload_first, "--cpu-budget goes with --mode offload_first");
+      require(schedule.mode == hr::ScheduleMode::offload_first,
+              "--cpu-budget goes with --mode offload_first");
       schedule.cpu_budget = quantity_of(*cpu_budget, {{"", 1}, {"%", 0.01}});
       require(schedule.cpu_budget >= 0 && schedule.cpu_budget <= 1,
               "--cpu-budget takes a share of one core, from 0 to 1 or from 0% to 100%");
     }
     if (shares) {
-      require(schedule.mode == hr::Mode::weighted, "--shares goes with --mode weighted");
+      require(schedule.mode == hr::ScheduleMode::weighted, "--shares goes with --mode weighted");
       for (const std::string& item : items_of(*shares)) {
         const double share = schedule.shares.emplace_back(quantity_of(item, {{"", 1}}));
         require(share >= 0 && share <= 1e9, "--shares takes a number from 0 to 1e9 for each rail, as in 3,1");

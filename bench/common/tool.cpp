@@ -66,7 +66,7 @@ class Meter {
  private:
   Link* link_;
   const Inbox* inbox_;
-  hr::Stats stats_;
+  hr::ChannelStats stats_;
   std::uint64_t received_;
   double cpu_seconds_ = process_cpu_seconds();
   Clock::time_point start_ = Clock::now();

@@ -74,7 +74,7 @@ Delivery stream(const Listing& listing) {
 
   const Delivery delivery = Trainer{*channel, pool}.receive_files(listing.files);
 
-  const hr::Stats stats = channel->stats();
+  const hr::ChannelStats stats = channel->stats();
   const double seconds = delivery.elapsed.count();
   const double megabytes = static_cast<double>(delivery.bytes) / 1e6;
   std::cout << std::fixed << std::setprecision(1) << stats.rails.front().transport << ": " << delivery.files

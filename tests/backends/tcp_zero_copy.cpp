@@ -5,7 +5,7 @@
 test::Backend test::backend() {
   Backend backend = Backend::of<TcpNode>();
   backend.options.tcp.io = hr::TcpIo::io_uring;
-  backend.options.tcp.zero_copy = hr::ZeroCopy::always;
+  backend.options.tcp.zero_copy = hr::TcpZeroCopy::always;
   backend.rails = {"tcp"};
   backend.detail = "io_uring";
   backend.copies = {.at_sender = 1, .at_receiver = 1};  // on loopback the kernel copies all the same

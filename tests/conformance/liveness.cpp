@@ -44,7 +44,7 @@ TEST_CASE("a sender killed halfway fails its own receives within a second, and n
   CHECK(pool.available() == pool.capacity());
   CHECK(victim.channel.recv(tag, pool).wait(patience()).error == hr::Errc::peer_lost);
 
-  const hr::Stats stats = victim.channel.stats();
+  const hr::ChannelStats stats = victim.channel.stats();
   CHECK(stats.state == hr::ChannelState::failed);
   CHECK(stats.error == hr::Errc::peer_lost);
   CHECK(contains(stats.reason, stats.peer));

@@ -109,7 +109,7 @@ TEST_CASE("a refused connection fails every request and names the peer") {
   }
   CHECK(channel.send(tag, buffer).wait(patience()).error == std::errc::connection_refused);
 
-  const hr::Stats stats = channel.stats();
+  const hr::ChannelStats stats = channel.stats();
   CHECK(stats.state == hr::ChannelState::failed);
   CHECK(stats.error == std::errc::connection_refused);
   CHECK(contains(stats.reason, nobody.address()));

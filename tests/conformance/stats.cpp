@@ -10,14 +10,14 @@ constexpr std::size_t load = 16 * large;
 // A read-ahead buffer may catch the start of a payload, so copies are counted to the nearest whole.
 std::size_t times_load(std::uint64_t bytes) { return (bytes + load / 2) / load; }
 
-std::uint64_t sent_on(const hr::Stats& stats, std::string_view transport) {
+std::uint64_t sent_on(const hr::ChannelStats& stats, std::string_view transport) {
   std::uint64_t bytes = 0;
   for (const auto& rail : stats.rails) bytes += rail.transport == transport ? rail.bytes_sent : 0;
   return bytes;
 }
 
 // A NIC needs no staging, where its GPU allows that.
-void check_gpu_routes(const hr::Stats& stats, std::uint64_t on_device, std::uint64_t offloaded) {
+void check_gpu_routes(const hr::ChannelStats& stats, std::uint64_t on_device, std::uint64_t offloaded) {
   std::uint64_t total = 0;
   std::uint64_t staged = 0;
   for (const auto& route : stats.gpu_routes) {
@@ -32,7 +32,7 @@ void check_gpu_routes(const hr::Stats& stats, std::uint64_t on_device, std::uint
 TEST_CASE("stats name the rails") {
   const Backend chosen = backend();
   Link link{chosen};
-  for (const hr::Stats& stats : {link.tx.stats(), link.rx.stats()}) {
+  for (const hr::ChannelStats& stats : {link.tx.stats(), link.rx.stats()}) {
     std::vector<std::string> transports;
     for (const auto& rail : stats.rails) {
       transports.push_back(rail.transport);
@@ -59,8 +59,8 @@ TEST_CASE("stats count messages and payload, and the rails add up") {
   EXPECT_OK(link.finish(link.tx.close()));  // the figures outlast the connection
   link.settle();
 
-  const hr::Stats tx = link.tx.stats();
-  const hr::Stats rx = link.rx.stats();
+  const hr::ChannelStats tx = link.tx.stats();
+  const hr::ChannelStats rx = link.rx.stats();
   CHECK(tx.messages_sent == 3);
   CHECK(tx.messages_received == 0);
   CHECK(rx.messages_sent == 0);
@@ -69,7 +69,7 @@ TEST_CASE("stats count messages and payload, and the rails add up") {
   CHECK(rx.bytes_received == small + 2 * large + 100);
   CHECK(tx.bytes_received == large + 10);
   CHECK(rx.bytes_sent == large + 10);
-  for (const hr::Stats& stats : {tx, rx}) {
+  for (const hr::ChannelStats& stats : {tx, rx}) {
     std::uint64_t sent = 0;
     std::uint64_t received = 0;
     for (const auto& rail : stats.rails) {
@@ -103,8 +103,8 @@ TEST_CASE("a large payload between buffers keeps to the copy budget") {
   REQUIRE(link.finish_all(requests) == success);
   link.settle();
 
-  const hr::Stats tx = link.tx.stats();
-  const hr::Stats rx = link.rx.stats();
+  const hr::ChannelStats tx = link.tx.stats();
+  const hr::ChannelStats rx = link.rx.stats();
   CHECK(tx.bytes_staged < load / 16);
   CHECK(rx.bytes_staged < load / 16);
   const std::uint64_t offloaded = sent_on(tx, "rdma");
@@ -113,7 +113,8 @@ TEST_CASE("a large payload between buffers keeps to the copy budget") {
   const std::uint64_t spared =
       offloaded * chosen.copies.at_receiver + (chosen.rails.front() == "dpdk" ? sent_on(tx, "tcp") : 0);
   CHECK(times_load(rx.bytes_copied + spared) == chosen.copies.at_receiver);
-  for (const hr::Stats& stats : {tx, rx}) check_gpu_routes(stats, chosen.on_device() ? load : 0, offloaded);
+  for (const hr::ChannelStats& stats : {tx, rx})
+    check_gpu_routes(stats, chosen.on_device() ? load : 0, offloaded);
   if (chosen.copies.at_sender == 0) {
     CHECK(tx.bytes_copied == 0);
     CHECK(rx.bytes_copied == chosen.copies.at_receiver * load);
@@ -125,7 +126,7 @@ TEST_CASE("staging a raw span is counted, and given a reason") {
   Link link{chosen};
   const std::size_t fallbacks_before = link.tx.stats().fallbacks.size();
   REQUIRE(link.carries(load));
-  const hr::Stats stats = link.tx.stats();
+  const hr::ChannelStats stats = link.tx.stats();
   const std::uint64_t on_other_transports =
       chosen.stages_raw_spans ? load - sent_on(stats, chosen.rails.front()) : 0;
   CHECK(times_load(stats.bytes_staged + on_other_transports) == (chosen.stages_raw_spans ? 1U : 0U));

@@ -77,7 +77,7 @@ TEST_CASE("cutting Dpdk beside Tcp loses nothing, and it carries again once heal
     const Bridge bridge;
     Backend chosen = dpdk_tcp_backend();
     // Only fixed shares make sure that the message which is cut has chunks on that rail.
-    chosen.options.schedule.mode = hr::Mode::weighted;
+    chosen.options.schedule.mode = hr::ScheduleMode::weighted;
     Link link{on_port(bridge.plug(), chosen), on_port(bridge.plug(), chosen)};
     const Bytes source = pattern(16 * large, 1);
     Bytes destination(source.size());

@@ -9,7 +9,7 @@ namespace test {
 namespace {
 
 void expect_mtu(const Link& link, unsigned mtu) {
-  for (const hr::Stats& stats : {link.tx.stats(), link.rx.stats()}) {
+  for (const hr::ChannelStats& stats : {link.tx.stats(), link.rx.stats()}) {
     EXPECT(contains(stats.rails.at(0).detail, "MTU " + std::to_string(mtu)));
   }
 }

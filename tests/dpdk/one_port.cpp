@@ -51,7 +51,7 @@ TEST_CASE("forty peers send to one port at once") {
 TEST_CASE("nodes on threads share a port, and one that does not poll blocks nobody") {
   check_in_child([] {
     const Bridge bridge;
-    const hr::Stats stats = echo_from_shared_port(on_port(bridge.plug()), on_port(bridge.plug()));
+    const hr::ChannelStats stats = echo_from_shared_port(on_port(bridge.plug()), on_port(bridge.plug()));
     EXPECT(fallback_about(stats, "dpdk flow steering"));
   });
 }

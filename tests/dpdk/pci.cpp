@@ -115,7 +115,7 @@ TEST_CASE("nodes get queues of their own where the driver can steer", "[.guest]"
       for (; !stop.stop_requested(); std::this_thread::sleep_for(300ms))
         network_shell("ip link set t0 address 02:00:00:00:00:10 && ip link set t1 address 02:00:00:00:00:11");
     }};
-    const hr::Stats stats = echo_from_shared_port(shared, other);
+    const hr::ChannelStats stats = echo_from_shared_port(shared, other);
     expect_mentions(stats.rails.at(0).detail, {"own queue"});
     EXPECT(!fallback_about(stats, "dpdk flow steering"));
   });

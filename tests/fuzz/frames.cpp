@@ -82,7 +82,7 @@ class FramePlay {
     hr::Options options;
     options.unread_bytes = 2048;
     options.max_announcements = 8;
-    options.schedule.mode = static_cast<hr::Mode>(setting / 4 % 3);
+    options.schedule.mode = static_cast<hr::ScheduleMode>(setting / 4 % 3);
     return options;
   }
 

@@ -42,7 +42,7 @@ class HandshakePlay {
     }
     // Twice the time limit, since a caller may be admitted at the end of its own.
     for (int count = 0; count < 3; ++count) wait(11'000);
-    const hr::Stats stats = dialled_.stats();
+    const hr::ChannelStats stats = dialled_.stats();
     require(stats.state != hr::ChannelState::connecting, "a handshake ends in time");
     require_reasons(stats);
     for (const hr::Channel& channel : accepted_) require_reasons(channel.stats());
@@ -73,7 +73,7 @@ class HandshakePlay {
 
   static hr::Options options_for(unsigned setting, unsigned side) {
     hr::Options options;
-    if ((setting & 2) != 0 && side == 0) options.schedule.mode = hr::Mode::offload_first;
+    if ((setting & 2) != 0 && side == 0) options.schedule.mode = hr::ScheduleMode::offload_first;
     static const std::array keys{hr::Key{}, hr::make_key("the first key, of two"),
                                  hr::make_key("the other key, of two")};
     options.key = keys[key_number(setting, side)];

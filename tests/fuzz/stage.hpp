@@ -35,7 +35,7 @@ inline std::string read_note(Input& input) {
   return note_text(note, text_of(input.bytes(input.byte())));
 }
 
-inline void require_reasons(const hr::Stats& stats) {
+inline void require_reasons(const hr::ChannelStats& stats) {
   require_plain(stats.reason);
   for (const hr::Fallback& fallback : stats.fallbacks) require_plain(fallback.reason);
   require(stats.state != hr::ChannelState::failed || (stats.error && !stats.reason.empty()),

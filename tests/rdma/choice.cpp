@@ -68,7 +68,7 @@ TEST_CASE("a device that cannot serve is skipped with the reason, and Tcp takes 
   Link link{rdma_tcp_backend()};
   CHECK(link.carries(large));
   CHECK_FALSE(link.tx_node.report().at(0).usable);
-  const hr::Stats stats = link.tx.stats();
+  const hr::ChannelStats stats = link.tx.stats();
   REQUIRE(stats.rails.size() == 1);
   CHECK(stats.rails[0].transport == "tcp");
   CHECK(contains(fallback_about(stats, "rdma").value_or(""), reason));

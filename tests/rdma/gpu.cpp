@@ -159,7 +159,7 @@ TEST_CASE("a message striped over a direct and a staged rail ends only when all 
     control().abilities.needs_flush = true;
     const Spy spy;
     Backend chosen = rdma_tcp_backend();
-    chosen.options.schedule.mode = hr::Mode::weighted;
+    chosen.options.schedule.mode = hr::ScheduleMode::weighted;
     chosen.options.schedule.rail_timeout = patience();  // a rail whose copies are held has not failed
     Link link{chosen};
     const hr::Buffer source = filled(link.tx_node, size, 1);

@@ -32,7 +32,7 @@ TEST_CASE("without memory windows nothing is copied, and stats say what is done 
   hr::Buffer source = link.tx_node.allocate(2 * large);
   hr::Buffer destination = link.rx_node.allocate(2 * large);
   pass_buffer(link, source, destination, 1);
-  for (const hr::Stats& stats : {link.tx.stats(), link.rx.stats()}) {
+  for (const hr::ChannelStats& stats : {link.tx.stats(), link.rx.stats()}) {
     CHECK(stats.bytes_copied == 0);
     CHECK(contains(stats.rails.at(0).detail, "own protection domain"));
     CHECK(fallback_about(stats, "memory windows").has_value());

@@ -69,7 +69,7 @@ TEST_CASE("a raw span is never registered, and each of its bytes counts as stage
   CHECK(matches(destination, 1));
   CHECK(spy.registrations_touching(source) == 0);
   CHECK(spy.registrations_touching(destination) == 0);
-  for (const hr::Stats& stats : {link.tx.stats(), link.rx.stats()}) {
+  for (const hr::ChannelStats& stats : {link.tx.stats(), link.rx.stats()}) {
     CHECK(stats.bytes_staged == source.size());
     CHECK(stats.bytes_copied == source.size());
     CHECK(fallback_about(stats, "raw span").has_value());
@@ -101,7 +101,7 @@ TEST_CASE("a buffer past the memlock limit is staged, and stats name the limit, 
     hr::Buffer source = link.tx_node.allocate(5 * mib);
     hr::Buffer destination = link.rx_node.allocate(5 * mib);
     pass_buffer(link, source, destination, 1);
-    const auto expect_staged = [&](const hr::Stats& stats) {
+    const auto expect_staged = [&](const hr::ChannelStats& stats) {
       EXPECT(stats.bytes_staged == source.size());
       expect_memlock_advice(fallback_about(stats, "zero copy").value_or(""), "4 MiB", "5 MiB");
     };

@@ -35,12 +35,12 @@ class RdmaCut {
 struct BothRails {
   static constexpr std::size_t size = 4 * large;
 
-  explicit BothRails(hr::Mode mode) : link{in_mode(mode)} {}
+  explicit BothRails(hr::ScheduleMode mode) : link{in_mode(mode)} {}
 
-  static Backend in_mode(hr::Mode mode) {
+  static Backend in_mode(hr::ScheduleMode mode) {
     Backend chosen = rdma_tcp_backend();
     chosen.options.schedule.mode = mode;
-    if (mode == hr::Mode::offload_first) chosen.options.schedule.cpu_budget = 0;
+    if (mode == hr::ScheduleMode::offload_first) chosen.options.schedule.cpu_budget = 0;
     return chosen;
   }
 
@@ -92,7 +92,7 @@ TEST_CASE("one large message goes over both Rdma and Tcp", "[guest]") {
 
 TEST_CASE("cutting Rdma in mid-transfer loses nothing, and it carries again once healed", "[guest]") {
   // Only fixed shares make sure that the message which is cut has chunks on that rail.
-  const hr::Mode mode = GENERATE(hr::Mode::fastest, hr::Mode::weighted);
+  const hr::ScheduleMode mode = GENERATE(hr::ScheduleMode::fastest, hr::ScheduleMode::weighted);
   CAPTURE(mode);
   BothRails both{mode};
   both.begin();
@@ -117,7 +117,7 @@ TEST_CASE("cutting Rdma in mid-transfer loses nothing, and it carries again once
 }
 
 TEST_CASE("with a CPU budget of 0, Tcp carries nothing until Rdma is cut, and then everything", "[guest]") {
-  BothRails both{hr::Mode::offload_first};
+  BothRails both{hr::ScheduleMode::offload_first};
   both.carry();
   both.begin();
   CHECK(both.rail("rdma").bytes_received > BothRails::size);

@@ -101,7 +101,7 @@ TEST_CASE("losing every rail fails the channel, and says so") {
   world.run_for(1s);
   for (const std::size_t side : {dialler, acceptor}) {
     CHECK(receives.at(side).wait(0s).error == std::errc::network_down);
-    const hr::Stats stats = pair.ends.at(side).stats();
+    const hr::ChannelStats stats = pair.ends.at(side).stats();
     INFO(stats.reason);
     CHECK(stats.state == hr::ChannelState::failed);
     CHECK(contains(stats.reason, "no rail is left"));

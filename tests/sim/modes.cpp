@@ -1,4 +1,4 @@
-// Mode::offload_first and Mode::weighted, in virtual time.
+// ScheduleMode::offload_first and ScheduleMode::weighted, in virtual time.
 #include "sim/harness/stream.hpp"
 #include "support/catch.hpp"
 
@@ -9,11 +9,11 @@ namespace {
 const World::Cables offload_then_cpu{{.rate = gbit(2), .lends = true}, {.rate = gbit(2), .cpu_per_byte = 2}};
 
 hr::Options with_budget(double budget) {
-  return {.schedule = {.mode = hr::Mode::offload_first, .cpu_budget = budget}};
+  return {.schedule = {.mode = hr::ScheduleMode::offload_first, .cpu_budget = budget}};
 }
 
 hr::Options with_shares(std::vector<double> shares) {
-  return {.schedule = {.mode = hr::Mode::weighted, .shares = std::move(shares)}};
+  return {.schedule = {.mode = hr::ScheduleMode::weighted, .shares = std::move(shares)}};
 }
 
 // The second rail carries nothing, but while the first is down.

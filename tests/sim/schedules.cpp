@@ -27,10 +27,10 @@ hr::Options random_options(Random& random) {
   hr::Options options;
   options.unread_bytes = random.pick<std::size_t>({0, 16 * kib, mib, mib});
   hr::ScheduleOptions& schedule = options.schedule;
-  schedule.mode =
-      random.pick({hr::Mode::fastest, hr::Mode::fastest, hr::Mode::offload_first, hr::Mode::weighted});
+  schedule.mode = random.pick({hr::ScheduleMode::fastest, hr::ScheduleMode::fastest,
+                               hr::ScheduleMode::offload_first, hr::ScheduleMode::weighted});
   schedule.cpu_budget = random.pick({0.0, 0.001, 0.5});
-  if (schedule.mode == hr::Mode::weighted) schedule.shares.resize(4);
+  if (schedule.mode == hr::ScheduleMode::weighted) schedule.shares.resize(4);
   for (double& share : schedule.shares) share = random.pick({0.0, 1.0, 3.0});
   return options;
 }
@@ -52,7 +52,7 @@ Pair& random_channel(World& world, Random& random) {
 std::string describe(const Pair& pair) {
   std::string text;
   for (const hr::Channel& end : pair.ends) {
-    const hr::Stats stats = end.stats();
+    const hr::ChannelStats stats = end.stats();
     text += "\n[" + stats.reason + "]";
     for (const hr::Fallback& fallback : stats.fallbacks) text += " " + fallback.reason + ";";
   }

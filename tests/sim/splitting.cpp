@@ -1,4 +1,4 @@
-// Mode::fastest, in virtual time: how much of the rails' capacity a channel gets.
+// ScheduleMode::fastest, in virtual time: how much of the rails' capacity a channel gets.
 #include "sim/harness/stream.hpp"
 #include "support/catch.hpp"
 

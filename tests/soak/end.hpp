@@ -115,7 +115,7 @@ class Conversation {
   }
 
   void explain(std::error_code error) const {
-    const hr::Stats stats = line_.channel.stats();
+    const hr::ChannelStats stats = line_.channel.stats();
     // A channel is promised failover only once it is set up.
     if (line_.side == 0 && !round_ && shared().cuts != cuts_at_start_) shared().excuse(line_.generation);
     // No fault here explains any other code, such as protocol_violation.

@@ -23,11 +23,11 @@ inline hr::AnyNode make_node(std::size_t actor, Random& random) {
   options.handshake_timeout = 60s;  // the peer may be frozen, or starved
   options.cancel_grace = 5s;
   // Every rail is then sure to be in use when it is cut.
-  if (actor % 2 == 0) options.schedule.mode = hr::Mode::weighted;
+  if (actor % 2 == 0) options.schedule.mode = hr::ScheduleMode::weighted;
   if (!actors[actor].lasting) {
     options.cancel_grace = random.pick<Millis>({0ms, 20ms, 200ms});
     options.tcp.io = random.pick({hr::TcpIo::automatic, hr::TcpIo::epoll});
-    options.tcp.zero_copy = random.pick({hr::ZeroCopy::automatic, hr::ZeroCopy::always});
+    options.tcp.zero_copy = random.pick({hr::TcpZeroCopy::automatic, hr::TcpZeroCopy::always});
     if (random.one_in(2)) options.unread_bytes = std::size_t{64} << 10;
   }
   const Extra extra = actors[actor].extra;

@@ -34,7 +34,7 @@ struct Haunted {
     stage.poll();
   }
 
-  hr::Stats await_end() {
+  hr::ChannelStats await_end() {
     repeat_until([&] {
       stage.wait(1);
       return channel.stats().error;

@@ -90,7 +90,7 @@ Foreign::Foreign(hr::AnyNode& node, hr::Slice memory) {
   }
 }
 
-std::optional<std::string> fallback_about(const hr::Stats& stats, std::string_view word) {
+std::optional<std::string> fallback_about(const hr::ChannelStats& stats, std::string_view word) {
   for (const auto& fallback : stats.fallbacks) {
     if (contains(fallback.what, word) || contains(fallback.reason, word)) return fallback.reason;
   }

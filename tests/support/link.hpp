@@ -102,6 +102,6 @@ Thrown thrown_by(Call call) {
 }
 
 // The reason given for a fallback that has `word` in its name or its reason.
-std::optional<std::string> fallback_about(const hr::Stats& stats, std::string_view word);
+std::optional<std::string> fallback_about(const hr::ChannelStats& stats, std::string_view word);
 
 }  // namespace test

@@ -30,7 +30,8 @@ TEST_CASE("a node with both transports uses the one that its peer has") {
   Meeting meeting{dialling ? both : one, dialling ? one : both};
   REQUIRE(meeting.channel.ready().wait(0s).error == success);
 
-  const hr::Stats stats = dialling ? meeting.channel.stats() : accept_from(meeting.hub.listener).stats();
+  const hr::ChannelStats stats =
+      dialling ? meeting.channel.stats() : accept_from(meeting.hub.listener).stats();
   REQUIRE(stats.rails.size() == 1);
   CHECK(stats.rails[0].transport == (peer_has_shm ? "shm" : "tcp"));
   CHECK(fallback_about(stats, "shm").has_value() == !peer_has_shm);

@@ -29,7 +29,7 @@ TEST_CASE("where io_uring is forbidden, Tcp runs on epoll and says so") {
     const hr::TransportReport report = link.tx_node.report().at(0);
     EXPECT(report.usable);
     EXPECT(contains(report.detail, "epoll"));
-    for (const hr::Stats& stats : {link.tx.stats(), link.rx.stats()}) {
+    for (const hr::ChannelStats& stats : {link.tx.stats(), link.rx.stats()}) {
       EXPECT(contains(stats.rails.at(0).detail, "epoll"));
       EXPECT(contains(fallback_about(stats, "io_uring").value_or(""), "forbidden"));
     }
@@ -53,7 +53,7 @@ TEST_CASE("where io_uring is forbidden but demanded, Tcp is unusable and says wh
 TEST_CASE("two ordinary processes with a 64 KiB memlock limit exchange large messages") {
   Backend chosen = GENERATE(false, true) ? Backend::of<ShmNode>() : Backend::of<TcpNode>();
   // io_uring charges rings and zero-copy sends to the user, across all of that user's processes.
-  chosen.options.tcp.zero_copy = GENERATE(hr::ZeroCopy::automatic, hr::ZeroCopy::always);
+  chosen.options.tcp.zero_copy = GENERATE(hr::TcpZeroCopy::automatic, hr::TcpZeroCopy::always);
   check_in_child([&] {
     limit_locked_memory(64 * kib);
     Hub hub{chosen};
@@ -98,7 +98,7 @@ TEST_CASE("a peer in its own user, PID and mount namespaces is reached, and its 
     container.line().hear();
     hr::Channel channel = accept_from(hub.listener);
     ask_echo(hub.node, channel);
-    const hr::Stats stats = channel.stats();
+    const hr::ChannelStats stats = channel.stats();
     EXPECT(stats.rails.at(0).transport == "shm" || fallback_about(stats, "shm"));
 
     container.line().say();
@@ -113,7 +113,7 @@ TEST_CASE("on each tight host, two ordinary processes exchange small and large m
   const bool on_shm = GENERATE(false, true);
   CAPTURE(host.name, on_shm);
   Backend chosen = on_shm ? Backend::of<ShmNode>() : Backend::of<TcpNode>();
-  chosen.options.tcp.zero_copy = hr::ZeroCopy::always;
+  chosen.options.tcp.zero_copy = hr::TcpZeroCopy::always;
   // More buffers than descriptors, and more bytes than /dev/shm or locked memory holds.
   constexpr std::size_t count = 100;
   constexpr std::size_t size = 64 * kib;

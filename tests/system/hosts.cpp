@@ -40,7 +40,7 @@ TEST_CASE("between hosts, a node with Shm and Tcp falls back and gives the reaso
   check_in_child([] {
     TwoHosts hosts{Backend::of<ShmTcpNode>()};
     ask_echo(hosts.node, hosts.channel);
-    const hr::Stats stats = hosts.channel.stats();
+    const hr::ChannelStats stats = hosts.channel.stats();
     EXPECT(stats.rails.size() == 1);
     EXPECT(stats.rails[0].transport == "tcp");
     EXPECT(stats.rails[0].address.starts_with(far_host));
@@ -62,7 +62,7 @@ TEST_CASE("on a host with a bridge's, a link-local and a routed address, rails g
     Relay relay;
     Link link{chosen, &relay};
     EXPECT(link.carries(large) && relay.forwarded() >= large);
-    const hr::Stats stats = link.tx.stats();
+    const hr::ChannelStats stats = link.tx.stats();
     EXPECT(stats.rails.size() == 1 && stats.rails[0].address == relay.address());
   });
 }
@@ -83,7 +83,7 @@ TEST_CASE("off loopback SEND_ZC is tried, and given up when the kernel copies") 
     EXPECT_OK(hosts.channel.ready().wait(patience()));
     EXPECT(!fallback_about(hosts.channel.stats(), "copie"));
     ask_echo(hosts.node, hosts.channel);
-    const hr::Stats stats = hosts.channel.stats();
+    const hr::ChannelStats stats = hosts.channel.stats();
     EXPECT(fallback_about(stats, "copie"));  // a veth always copies
     EXPECT(stats.bytes_copied >= stats.bytes_sent + stats.bytes_received);
   });

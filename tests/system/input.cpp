@@ -91,8 +91,8 @@ TEST_CASE("an option that cannot be used is named") {
   for (const double budget : {-0.1, 1.1, not_a_number})
     check_refused({.schedule = {.cpu_budget = budget}}, "cpu_budget");
   for (const double share : {-1.0, 1e10, not_a_number})
-    check_refused({.schedule = {.mode = hr::Mode::weighted, .shares = {1, share}}}, "shares");
-  check_refused({.schedule = {.shares = {1, 2}}}, "Mode::weighted");
+    check_refused({.schedule = {.mode = hr::ScheduleMode::weighted, .shares = {1, share}}}, "shares");
+  check_refused({.schedule = {.shares = {1, 2}}}, "ScheduleMode::weighted");
   check_refused({.schedule = {.rail_timeout = 0s}}, "rail_timeout");
   check_refused({.schedule = {.rail_timeout = 25h}}, "rail_timeout");
 }
@@ -116,7 +116,7 @@ TEST_CASE("connections leave from local_address") {
   const bool one_each = GENERATE(false, true);
   chosen.options.local_address = one_each ? "127.0.0.5, 127.0.0.6" : " 127.0.0.5 ";
   Link link{chosen};
-  const hr::Stats stats = link.rx.stats();
+  const hr::ChannelStats stats = link.rx.stats();
   REQUIRE(stats.rails.size() == 2);
   CHECK(host_of(stats.rails[0].address) == "127.0.0.5");
   CHECK(host_of(stats.rails[1].address) == (one_each ? "127.0.0.6" : "127.0.0.5"));

@@ -70,7 +70,7 @@ TEST_CASE("a rail that a relay holds or resets in mid-transfer loses nothing, an
   CAPTURE(lost, resets);
   Backend chosen = Backend::of<TcpNode>();
   chosen.listen = "127.0.0.1:0,127.0.0.2:0";
-  chosen.options.schedule.mode = hr::Mode::weighted;  // so that the rail is sure to be in use
+  chosen.options.schedule.mode = hr::ScheduleMode::weighted;  // so that the rail is sure to be in use
   TwoRelays route;
   Relay& relay = route.relays.at(lost);
   Link link{chosen, &route};
@@ -152,7 +152,7 @@ struct TwoVeths {
 
   Child far = start_far_host(&run_far_host);
   // Both rails share this CPU, so the default mode may rightly leave one of them idle.
-  hr::AnyNode node = make_node<TcpNode>({.schedule = {.mode = hr::Mode::weighted}});
+  hr::AnyNode node = make_node<TcpNode>({.schedule = {.mode = hr::ScheduleMode::weighted}});
   hr::Channel channel;
   std::uint64_t sent = 0;
 };

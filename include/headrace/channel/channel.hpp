@@ -95,9 +95,9 @@ class Channel {
     link_.get()->set_flow(flow);
   }
 
-  [[nodiscard]] Stats stats() const {
+  [[nodiscard]] ChannelStats stats() const {
     if (const detail::Link* const link = link_.get()) return link->stats();
-    Stats stats;
+    ChannelStats stats;
     stats.state = ChannelState::failed;
     stats.error = link_.engine().why_unusable();
     stats.reason = stats.error.message();

@@ -117,8 +117,8 @@ class Link {
     }
   }
 
-  [[nodiscard]] Stats stats() const {
-    Stats stats;
+  [[nodiscard]] ChannelStats stats() const {
+    ChannelStats stats;
     stats.peer = peer_;
     stats.state = state_;
     stats.error = ending_.code;

@@ -12,10 +12,10 @@
 namespace headrace {
 
 enum class TcpIo : std::uint8_t { automatic, io_uring, epoll };
-enum class ZeroCopy : std::uint8_t { automatic, always, never };
+enum class TcpZeroCopy : std::uint8_t { automatic, always, never };
 
 /// How a channel with several rails splits large transfers.
-enum class Mode : std::uint8_t {
+enum class ScheduleMode : std::uint8_t {
   /// The most goodput from all rails.
   fastest,
   /// Offload rails carry all that they can, and CPU rails the overflow, within `cpu_budget`.
@@ -31,7 +31,7 @@ struct TcpOptions {
   /// `automatic` uses io_uring where it is allowed, and epoll elsewhere.
   TcpIo io = TcpIo::automatic;
   /// `automatic` uses SEND_ZC off loopback, for as long as the kernel does not copy.
-  ZeroCopy zero_copy = ZeroCopy::automatic;
+  TcpZeroCopy zero_copy = TcpZeroCopy::automatic;
 };
 
 struct RdmaOptions {
@@ -67,7 +67,7 @@ struct GpuOptions {
 };
 
 struct ScheduleOptions {
-  Mode mode = Mode::fastest;
+  ScheduleMode mode = ScheduleMode::fastest;
   /// `offload_first`: the share of a core that CPU rails may take at each end. 0 keeps them for failover.
   double cpu_budget = 0.25;
   /// `weighted`: for each dialled address, one share for each of the node's transports but `Shm`. A rail
@@ -133,7 +133,8 @@ inline void check_options(const Options& options) {
   require(schedule.rail_timeout >= std::chrono::milliseconds{1} &&
               schedule.rail_timeout <= std::chrono::hours{24},
           "schedule.rail_timeout must be from 1 ms to a day");
-  require(schedule.shares.empty() || schedule.mode == Mode::weighted, "schedule.shares needs Mode::weighted");
+  require(schedule.shares.empty() || schedule.mode == ScheduleMode::weighted,
+          "schedule.shares needs ScheduleMode::weighted");
   for (const double share : schedule.shares)
     require(share >= 0 && share <= 1e9, "schedule.shares must be from 0 to 1e9");
 }

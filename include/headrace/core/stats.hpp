@@ -63,7 +63,7 @@ struct GpuRouteStats {
 };
 
 /// A snapshot of one end of a channel. Byte counts are of payload.
-struct Stats {
+struct ChannelStats {
   std::string peer;
   ChannelState state = ChannelState::connecting;
   std::error_code error;

@@ -13,11 +13,11 @@ struct ScheduledRail {
   /// Its transport takes no more just now.
   bool blocked = false;
 
-  /// `Mode::weighted`: its share, and the bytes that it has had for each unit of that.
+  /// `ScheduleMode::weighted`: its share, and the bytes that it has had for each unit of that.
   double share = 1;
   double served = 0;
 
-  /// `Mode::fastest`: the channel does better without it. The times are of the channel's busy time.
+  /// `ScheduleMode::fastest`: the channel does better without it. The times are of the channel's busy time.
   bool benched = false;
   Duration next_trial{};
   Duration trial_interval{};

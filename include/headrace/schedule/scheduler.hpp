@@ -27,12 +27,12 @@ class Scheduler {
   /// Not owned. Call `on_rails_changed` after changing it, or whether a rail is usable.
   std::vector<ScheduledRail*> rails;
 
-  void configure(Mode mode, double cpu_budget, Instant now) noexcept {
+  void configure(ScheduleMode mode, double cpu_budget, Instant now) noexcept {
     mode_ = mode;
     for (TokenBucket* const cpu : {&own_cpu_, &peers_cpu_}) cpu->set_rate(now, cpu_budget);
   }
 
-  [[nodiscard]] Mode mode() const noexcept { return mode_; }
+  [[nodiscard]] ScheduleMode mode() const noexcept { return mode_; }
 
   void on_rails_changed() noexcept {
     trials_.restart(rails);
@@ -70,13 +70,13 @@ class Scheduler {
 
   /// `busy`: chunks are waiting or in flight.
   void on_progress(Instant now, std::uint64_t delivered, bool busy) noexcept {
-    if (mode_ == Mode::fastest && rails.size() > 1) trials_.advance(now, delivered, busy, rails);
+    if (mode_ == ScheduleMode::fastest && rails.size() > 1) trials_.advance(now, delivered, busy, rails);
   }
 
   /// Whether the mode lets the rail carry bulk at all, as things stand.
   [[nodiscard]] bool carries_bulk(const ScheduledRail& rail) const noexcept {
-    return rail.usable &&
-           (preferred(rail) || none_preferred() || (mode_ == Mode::offload_first && own_cpu_.rate() > 0));
+    return rail.usable && (preferred(rail) || none_preferred() ||
+                           (mode_ == ScheduleMode::offload_first && own_cpu_.rate() > 0));
   }
 
   /// Whether any chunk at all could go now.
@@ -89,11 +89,11 @@ class Scheduler {
   /// wait. `queued` is `left` and all that is to be sent before it.
   [[nodiscard]] std::optional<Choice> choose(Instant now, std::uint64_t left,
                                              std::uint64_t queued) const noexcept {
-    if (mode_ == Mode::weighted) return choose_by_share(now, left);
-    const bool overflow =
-        mode_ != Mode::offload_first || std::none_of(rails.begin(), rails.end(), [&](const auto* rail) {
-          return rail->usable && rail->offload && has_room(*rail, now);
-        });
+    if (mode_ == ScheduleMode::weighted) return choose_by_share(now, left);
+    const bool overflow = mode_ != ScheduleMode::offload_first ||
+                          std::none_of(rails.begin(), rails.end(), [&](const auto* rail) {
+                            return rail->usable && rail->offload && has_room(*rail, now);
+                          });
     // With three rails each may defer to another, and then no acknowledgement would end the wait.
     const bool may_wait = overflow && std::any_of(rails.begin(), rails.end(), [](const auto* rail) {
                             return rail->usable && rail->estimate.in_flight() >= RailEstimate::least_chunk;
@@ -129,7 +129,7 @@ class Scheduler {
   [[nodiscard]] std::size_t choose_lead(Instant now, std::size_t current, std::size_t pending,
                                         bool saturated) const noexcept {
     const auto cost = [&](const ScheduledRail& rail) {
-      if (!rail.usable || (mode_ != Mode::fastest && !preferred(rail) && !none_preferred())) {
+      if (!rail.usable || (mode_ != ScheduleMode::fastest && !preferred(rail) && !none_preferred())) {
         return std::numeric_limits<double>::infinity();
       }
       const RailEstimate& estimate = rail.estimate;
@@ -157,9 +157,9 @@ class Scheduler {
   };
 
   [[nodiscard]] bool preferred(const ScheduledRail& rail) const noexcept {
-    return mode_ == Mode::offload_first ? rail.offload
-           : mode_ == Mode::weighted    ? rail.share > 0
-                                        : !rail.benched;
+    return mode_ == ScheduleMode::offload_first ? rail.offload
+           : mode_ == ScheduleMode::weighted    ? rail.share > 0
+                                                : !rail.benched;
   }
 
   /// Then the others take over, with no limit.
@@ -205,7 +205,7 @@ class Scheduler {
     return next && has_room(*rails[next->rail], now) ? next : std::nullopt;
   }
 
-  Mode mode_ = Mode::fastest;
+  ScheduleMode mode_ = ScheduleMode::fastest;
   Trials trials_;
   TokenBucket own_cpu_;
   TokenBucket peers_cpu_;

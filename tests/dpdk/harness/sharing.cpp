@@ -6,7 +6,7 @@
 
 namespace test {
 
-hr::Stats echo_from_shared_port(const Backend& shared, const Backend& other) {
+hr::ChannelStats echo_from_shared_port(const Backend& shared, const Backend& other) {
   constexpr std::size_t count = 2;
   Link idle{shared, other};
   const Bytes unread = pattern(small, 1);
@@ -14,7 +14,7 @@ hr::Stats echo_from_shared_port(const Backend& shared, const Backend& other) {
   for (hr::Request& send : waiting) send = idle.rx.send(tag, std::span{unread});
 
   const std::string address = idle.listener.address();
-  std::array<hr::Stats, count> stats;
+  std::array<hr::ChannelStats, count> stats;
   std::array<std::exception_ptr, count> failures;
   {
     std::vector<std::jthread> threads;

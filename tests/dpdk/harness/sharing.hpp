@@ -7,6 +7,6 @@ namespace test {
 
 // Nodes on `shared`, each on a thread of its own, echo with one on `other` while another node of `shared`
 // is not polled. Gives the stats of one of their channels.
-hr::Stats echo_from_shared_port(const Backend& shared, const Backend& other);
+hr::ChannelStats echo_from_shared_port(const Backend& shared, const Backend& other);
 
 }  // namespace test

@@ -77,7 +77,7 @@ class GpuLedger {
     });
   }
 
-  void add_to(Stats& stats) const {
+  void add_to(ChannelStats& stats) const {
     stats.gpu_routes = routes_;
     for (const Fallback& fallback : fallbacks_) add_fallback(stats.fallbacks, fallback);
   }

@@ -16,7 +16,7 @@ inline RailState state_of(const Lane& lane, const Scheduler& scheduler) noexcept
 }
 
 /// Adds what the rails know to `stats`.
-inline void add_rail_stats(const Bundle& bundle, Stats& stats) {
+inline void add_rail_stats(const Bundle& bundle, ChannelStats& stats) {
   const auto alone = [](const auto& lane) { return lane->served && lane->capabilities.exclusive; };
   // Nothing is faster than an exclusive rail.
   const bool fastest = std::any_of(bundle.lanes().begin(), bundle.lanes().end(), alone);

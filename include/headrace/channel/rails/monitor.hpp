@@ -61,7 +61,7 @@ class Monitor {
     if (delivered != 0) run.silence.on_answer();
     if (delivered != 0 && lane.healthy() && !std::exchange(lane.schedule.usable, true))
       bundle_.on_lanes_changed();
-    if (scheduler.mode() == Mode::offload_first) count_cpu(ack.cpu_rail_time, now);
+    if (scheduler.mode() == ScheduleMode::offload_first) count_cpu(ack.cpu_rail_time, now);
     if (bundle_.striped() && !tick_.running()) tick_.set(now + interval());
     return bundle_.on_acknowledged(sequence_of(head), delivered, now);
   }

@@ -66,7 +66,7 @@ inline Failure check_hello(ConstBytes start) {
 struct Note {
   enum class Type : std::uint8_t {
     /// Both ends, first. The words are `Terms`; the text lists the usable transports. The code is 1 for
-    /// `Mode::offload_first`, and the serial is then the CPU budget in millionths.
+    /// `ScheduleMode::offload_first`, and the serial is then the CPU budget in millionths.
     terms = 1,
     /// Dialler: prepare this rail, of the transport in the text, on the path in the first word.
     dial,

@@ -213,7 +213,7 @@ class Session {
     }
     const Options& options = engine_.options;
     path.send({.type = Note::Type::terms,
-               .code = options.schedule.mode == Mode::offload_first,
+               .code = options.schedule.mode == ScheduleMode::offload_first,
                .serial = static_cast<std::uint32_t>(options.schedule.cpu_budget * 1e6),
                .words = {options.unread_bytes, options.max_announcements}},
               names);
@@ -313,11 +313,12 @@ class Session {
     }
     // The receiver's cores may be the precious ones, so its wish to spare them counts too.
     const ScheduleOptions& own = engine_.options.schedule;
-    const Mode mode = own.mode == Mode::fastest && peers_cpu_budget_ ? Mode::offload_first : own.mode;
-    const double own_budget = own.mode == Mode::offload_first ? own.cpu_budget : 1;
+    const ScheduleMode mode =
+        own.mode == ScheduleMode::fastest && peers_cpu_budget_ ? ScheduleMode::offload_first : own.mode;
+    const double own_budget = own.mode == ScheduleMode::offload_first ? own.cpu_budget : 1;
     bundle_.scheduler().configure(mode, std::min(own_budget, peers_cpu_budget_.value_or(1)),
                                   engine_.timers().now());
-    if (striped && (own.mode == Mode::offload_first || peers_cpu_budget_)) engine_.time_cpu_rails();
+    if (striped && (own.mode == ScheduleMode::offload_first || peers_cpu_budget_)) engine_.time_cpu_rails();
     bundle_.start(striped, eager_limit);
   }
 
@@ -333,7 +334,7 @@ class Session {
   /// The listener's identity, once the peer's terms have come.
   std::optional<Secret> peer_;
   Terms peers_terms_;
-  /// Set if the peer runs `Mode::offload_first`.
+  /// Set if the peer runs `ScheduleMode::offload_first`.
   std::optional<double> peers_cpu_budget_;
   std::vector<const TransportSlot*> shared_;
   std::vector<Fallback> unshared_;

@@ -118,8 +118,8 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
     if (local) ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
     // The network may drop this connection and spare the set-up socket.
     keep_alive(socket_, driver_.context_.options.host_timeout);
-    const ZeroCopy wish = driver_.options().zero_copy;
-    if (wish == ZeroCopy::always || (wish == ZeroCopy::automatic && !local)) {
+    const TcpZeroCopy wish = driver_.options().zero_copy;
+    if (wish == TcpZeroCopy::always || (wish == TcpZeroCopy::automatic && !local)) {
       not_in_place_ = driver_.why_not_in_place();
       in_place_ = not_in_place_.empty();
     }
@@ -241,7 +241,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
     const std::size_t bytes = loans_.give_back(release.serial);
     if (release.copied) {
       copied_ += bytes;
-      if (in_place_ && driver_.options().zero_copy == ZeroCopy::automatic) {
+      if (in_place_ && driver_.options().zero_copy == TcpZeroCopy::automatic) {
         stop_lending("the kernel copied the payload anyway, as it does on a virtual device");
       }
     }
