@@ -3,3 +3,6 @@
 // Nodes, channels and memory. Add the header of each transport that the node names.
 #include "headrace/channel/node.hpp"
 #include "headrace/core/size.hpp"
+#ifndef HEADRACE_SEPARATE_COMPILATION
+#include "headrace/channel/calls.hpp"
+#endif

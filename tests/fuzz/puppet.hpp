@@ -104,7 +104,7 @@ struct PuppetDriver {
 
 // Named "a", a CPU rail; "b", an offload rail; and "c", an exclusive one.
 template <std::size_t number>
-struct Puppet {
+struct Puppet : in::TransportName {
   static constexpr in::Capabilities capabilities{.name = std::string_view{"abc"}.substr(number, 1),
                                                  .eager_limit = 128,
                                                  .offload = number == 1,

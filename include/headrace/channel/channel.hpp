@@ -1,12 +1,14 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
-#include <memory>
 #include <utility>
 
 #include "headrace/channel/data_argument.hpp"
 #include "headrace/channel/request.hpp"
 #include "headrace/channel/window.hpp"
+#include "headrace/core/flow.hpp"
+#include "headrace/core/stats.hpp"
 #include "headrace/memory/pool.hpp"
 
 namespace headrace {
@@ -17,142 +19,88 @@ namespace headrace {
 /// Destroying the channel aborts its requests, and does not wait for messages to arrive.
 class Channel {
  public:
+  /// An empty channel, whose requests fail with `Errc::invalid_handle`.
   Channel() = default;
 
   /// Ends when the handshake does. The other calls need not wait for it.
-  Request ready() {
-    return start(Kind::ready, [](detail::Link& link, detail::Op& op) { link.await_ready(op); });
-  }
+  Request ready();
 
   /// Ends when the source may be reused. It may wait for the peer to post its receive.
-  [[gnu::flatten]] Request send(Tag tag, const detail::Source& source, Priority priority = Priority::bulk) {
-    if (detail::Link* const link = link_.get(); link != nullptr && source.single()) [[likely]] {
-      const detail::Piece& piece = source.piece();
-      if (piece.device() == nullptr && link->try_send(tag.value, {piece.data, piece.size}, priority))
-        return {*link_.engine(), tag, piece.size};
-    }
-    return send_later(tag, source, priority);
+  [[gnu::always_inline]] Request send(Tag tag, const detail::Source& source,
+                                      Priority priority = Priority::bulk) {
+    const detail::Piece piece = source.piece();
+    if (source.single() && piece.device() == nullptr && try_send(tag, {piece.data, piece.size}, priority))
+      return {*link_.engine().anchor(), tag, piece.size};
+    return request_for(start_send(tag, source, priority));
   }
 
   /// Takes the earliest message with this tag, or with `any_tag`. If the destination is too short, the
   /// result gives the size needed and the message stays queued.
-  [[gnu::flatten]] Request recv(detail::TagFilter tag, const detail::Destination& destination) {
-    return start(Kind::recv, [&](detail::Link& link, detail::Op& op) {
-      op.filter = tag;
-      destination.copy_to(op.memory);
-      link.receive(op);
-    });
+  [[gnu::always_inline]] Request recv(detail::TagFilter tag, const detail::Destination& destination) {
+    const detail::Piece piece = destination.piece();
+    return request_for(destination.single()
+                           ? start_recv(tag.tag, tag.any, {piece.data, piece.size}, piece.block)
+                           : start_recv(tag, destination));
   }
 
   /// Receives into a lease of the message's size, which comes in `Result::buffer`. If the pool has no
-  /// room, the result gives the size needed and the message stays queued.
-  Request recv(detail::TagFilter tag, Pool& pool) {
-    detail::Block* const arena = detail::Inside::of(pool).get();
-    if (arena == nullptr) return Request{Errc::invalid_handle};
-    return start(Kind::recv, [&](detail::Link& link, detail::Op& op) {
-      op.filter = tag;
-      op.pool = detail::BlockRef{arena};
-      link.receive(op);
-    });
-  }
+  /// room, the result gives the size needed and the message stays queued. The request keeps the pool alive.
+  Request recv(detail::TagFilter tag, Pool& pool);
 
-  /// Opens memory to the peer until the window is revoked. A read-only slice can only be read.
+  /// Opens memory to the peer until the window is revoked. A read-only slice can only be read. Throws
+  /// `Errc::invalid_handle` if the channel is empty or its node is gone.
   template <std::convertible_to<ConstSlice> Data>
   Window expose(Data&& data, Access access = Access::read_write) {
     const ConstSlice slice = std::forward<Data>(data);
     return open_window(detail::Inside::of(slice), std::convertible_to<Data, Slice> ? access : Access::read);
   }
 
-  /// Ends when the bytes are in the peer's window, from `offset` on.
+  /// Ends when the bytes are in the peer's window, from `offset` on. The peer must poll meanwhile.
   Request write(WindowToken window, std::uint64_t offset, const detail::Source& source,
-                Priority priority = Priority::bulk) {
-    return reach(Kind::write, window, offset, source, priority);
-  }
+                Priority priority = Priority::bulk);
 
-  /// Fills the destination from the peer's window, from `offset` on.
+  /// Fills the destination from the peer's window, from `offset` on. The peer must poll meanwhile.
   Request read(WindowToken window, std::uint64_t offset, const detail::Destination& destination,
-               Priority priority = Priority::bulk) {
-    return reach(Kind::read, window, offset, destination, priority);
-  }
+               Priority priority = Priority::bulk);
 
   /// Ends when all earlier sends and writes are at the peer.
-  Request flush() {
-    return start(Kind::flush, [](detail::Link& link, detail::Op& op) { link.flush(op); });
-  }
+  Request flush();
 
   /// Cancels the receives that have not matched, and shuts the channel. Success means that all that was
   /// sent has arrived.
-  Request close() {
-    return start(Kind::close, [](detail::Link& link, detail::Op& op) { link.close(op); });
-  }
+  Request close();
 
   /// Sets the channel's weight among its node's channels, and its rate limits, from now on. Throws
   /// `Errc::bad_option` for a weight that is not above zero.
-  void set_flow(const Flow& flow) {
-    static_cast<void>(link_.engine().require());
-    const bool valid = flow.weight > 0 && flow.weight <= 1e9;
-    if (!valid) throw Error{Errc::bad_option, "Flow::weight must be above 0 and at most 1e9"};
-    link_.get()->set_flow(flow);
-  }
+  void set_flow(const Flow& flow);
 
-  [[nodiscard]] ChannelStats stats() const {
-    if (const detail::Link* const link = link_.get()) return link->stats();
-    ChannelStats stats;
-    stats.state = ChannelState::failed;
-    stats.error = link_.engine().why_unusable();
-    stats.reason = stats.error.message();
-    return stats;
-  }
+  /// A snapshot, which can still be taken once the channel has ended. It allocates, and does not poll.
+  [[nodiscard]] ChannelStats stats() const;
 
  private:
   friend detail::Inside;
-  using Kind = detail::Op::Kind;
 
   explicit Channel(detail::Owned<detail::Link> link) noexcept : link_{std::move(link)} {}
 
+  [[gnu::always_inline]] Request request_for(detail::Op* op) const noexcept {
+    if (op == nullptr) [[unlikely]] {
+      return Request{link_.engine().why_unusable()};
+    }
+    return {*link_.engine().anchor(), *op};
+  }
+
+  // What every message calls takes and gives only values that fit in registers. A null op: no usable node.
+  bool try_send(Tag tag, detail::ConstBytes bytes, Priority priority);
+  detail::Op* start_send(Tag tag, const detail::Source& source, Priority priority);
+  detail::Op* start_recv(std::uint64_t tag, bool any, detail::Bytes bytes, detail::Block* block);
+  detail::Op* start_recv(detail::TagFilter tag, const detail::Destination& list);
+
   template <class Submit>
-  Request start(Kind kind, Submit submit) {
-    detail::Link* const link = link_.get();
-    if (!link_.engine().usable()) return Request{link_.engine().why_unusable()};
-    detail::Op& op = link_.engine()->new_op(kind, link);
-    submit(*link, op);
-    return {*link_.engine(), op};
-  }
-
-  [[gnu::noinline]] Request send_later(Tag tag, const detail::Source& source, Priority priority) {
-    return start(Kind::send, [&](detail::Link& link, detail::Op& op) {
-      op.tag = tag.value;
-      op.priority = priority;
-      source.copy_to(op.memory);
-      op.size = op.memory.size();
-      link.submit(op);
-    });
-  }
-
+  detail::Op* start(detail::Op::Kind kind, Submit submit);
   template <class Data>
-  Request reach(Kind kind, WindowToken window, std::uint64_t offset, const Data& data, Priority priority) {
-    return start(kind, [&](detail::Link& link, detail::Op& op) {
-      op.priority = priority;
-      op.window = window.key_;
-      op.window_offset = offset;
-      data.copy_to(op.memory);
-      op.size = op.memory.size();
-      link.submit(op);
-    });
-  }
-
-  Window open_window(const detail::Piece& piece, Access access) {
-    detail::Link* const link = link_.get();
-    if (!link_.engine().usable()) throw Error{link_.engine().why_unusable()};
-    auto exposure = std::make_unique<detail::Exposure>();
-    exposure->piece = piece;
-    exposure->keep = detail::BlockRef{piece.block};
-    exposure->readable = access != Access::write;
-    exposure->writable = access != Access::read;
-    link->expose(*exposure);
-    const WindowToken token{exposure->key, piece.size};
-    return {{*link_.engine(), std::move(exposure)}, token};
-  }
+  Request reach(detail::Op::Kind kind, WindowToken window, std::uint64_t offset, const Data& data,
+                Priority priority);
+  Window open_window(const detail::Piece& piece, Access access);
 
   detail::Owned<detail::Link> link_;
 };

@@ -14,6 +14,7 @@ namespace headrace::detail {
 /// Notes a fault seen inside a rail's callback, where the rail cannot be destroyed.
 [[gnu::noinline, gnu::cold]] inline bool Link::violate(const char* what) {
   if (!fault_) fault_ = bad_record(what);
+  direct_ = false;
   engine_.schedule(setup_);
   return false;
 }
@@ -98,6 +99,7 @@ inline bool Link::dispatch(FrameHead head, ConstBytes body) {
       return transfers_.admit(head.word);
     case FrameType::closing:
       peer_closing_ = true;
+      direct_ = false;
       state_ = ChannelState::closing;
       if (ipc_) ipc_->stop_caching();
       sender_.on_closing();
@@ -140,6 +142,15 @@ inline void Lane::on_down(Failure why) {
 }
 
 inline bool Lane::on_frame(FrameHead head, ConstBytes body) {
+  if (link.direct_ && type_of(head) == FrameType::message && link.receiver_.try_deliver(head.word, body))
+      [[likely]] {
+    frame_bytes_received += body.size();
+    return true;
+  }
+  return on_other_frame(head, body);
+}
+
+[[gnu::noinline]] inline bool Lane::on_other_frame(FrameHead head, ConstBytes body) {
   if (state < State::in_service && refuses_stranger()) return false;
   return link.on_frame(*this, head, body);
 }

@@ -49,8 +49,8 @@ class Link {
 
   bool try_send(std::uint64_t tag, ConstBytes bytes, Priority priority) {
     if (state_ != ChannelState::open) return false;
-    if (priority == Priority::urgent) bundle_.note_urgent();
-    return sender_.try_send(tag, bytes, priority);
+    return priority == Priority::urgent ? try_send_urgently(tag, bytes)
+                                        : sender_.try_send(tag, bytes, Priority::bulk);
   }
 
   void set_flow(const Flow& flow) { pacer_.set_flow(flow); }
@@ -77,7 +77,7 @@ class Link {
 
   void await_ready(Op& op) noexcept {
     if (!started_ && !ended()) return waiters_.push_back(op);
-    engine_.end(op, state_ == ChannelState::failed || !started_ ? ending_.code : no_error());
+    engine_.end(op, state_ == ChannelState::failed || !started_ ? ending_.code : success);
   }
 
   void flush(Op& op) noexcept { ended() ? engine_.end(op, delivery_) : sender_.submit(op); }
@@ -140,6 +140,11 @@ class Link {
 
   Link(Engine& engine, bool dials) : engine_{engine}, transfers_{engine, bundle_, gpu_, service_, dials} {
     engine.at_shutdown(eviction_);
+  }
+
+  [[gnu::noinline]] bool try_send_urgently(std::uint64_t tag, ConstBytes bytes) {
+    bundle_.note_urgent();
+    return sender_.try_send(tag, bytes, Priority::urgent);
   }
 
   void abandon() noexcept {
@@ -236,12 +241,13 @@ class Link {
 
   void start() {
     started_ = true;
+    direct_ = !bundle_.striped();
     if (state_ == ChannelState::connecting) state_ = ChannelState::open;
     if (bundle_.striped()) monitor_->start_acknowledging();
     pacer_.start();
     sender_.start(session_->peers_terms());
     waiters_.for_each([&](Op& op) {
-      if (op.kind == Op::Kind::ready) engine_.end(op, no_error());
+      if (op.kind == Op::Kind::ready) engine_.end(op, success);
     });
     engine_.schedule(service_);
     settle();
@@ -302,7 +308,7 @@ class Link {
     receiver_.stop(code, code);
     receiver_.refuse_announcements();
     windows_.remove_all();
-    delivery_ = all_arrived && !sender_.lost_any() ? no_error() : code;
+    delivery_ = all_arrived && !sender_.lost_any() ? success : code;
     waiters_.for_each([&](Op& op) { engine_.end(op, op.kind == Op::Kind::close ? delivery_ : code); });
     service_.unlink();
     setup_.unlink();
@@ -312,6 +318,8 @@ class Link {
   Engine& engine_;
   ChannelState state_ = ChannelState::connecting;
   bool started_ = false;
+  /// Messages may go straight to the receiver: the channel has one rail, and has no cause to refuse them.
+  bool direct_ = false;
   bool closing_ = false;
   bool said_closing_ = false;
   bool peer_closing_ = false;

@@ -8,8 +8,7 @@
 #include <string>
 #include <utility>
 
-#include "headrace/channel/engine/engine_ref.hpp"
-#include "headrace/channel/link.hpp"
+#include "headrace/channel/engine/anchor.hpp"
 
 namespace headrace {
 
@@ -20,6 +19,7 @@ class Window;
 enum class Access : std::uint8_t { read = 1, write = 2, read_write = 3 };
 
 /// Names a window to the peer, on the channel that exposed it and no other. It holds no address.
+/// A plain value, for any thread.
 class WindowToken {
  public:
   using Bytes = std::array<std::byte, 16>;
@@ -29,6 +29,7 @@ class WindowToken {
   /// The window's length.
   [[nodiscard]] std::uint64_t size() const noexcept { return size_; }
 
+  /// For sending to the peer.
   [[nodiscard]] Bytes to_bytes() const noexcept { return std::bit_cast<Bytes>(*this); }
 
   /// Throws `Errc::bad_size` unless `bytes` has the length that `to_bytes` gives.
@@ -48,7 +49,8 @@ class WindowToken {
   std::uint64_t size_ = 0;
 };
 
-/// Memory that the peer may read or write while this end polls. It keeps its buffer alive.
+/// Memory that the peer may read or write while this end polls. It keeps its buffer alive, and belongs to its
+/// node's thread. Destroying or replacing it revokes it.
 class [[nodiscard]] Window {
  public:
   Window() = default;
@@ -65,15 +67,12 @@ class [[nodiscard]] Window {
 
   ~Window() { revoke(); }
 
+  /// What the peer passes to `read` and `write`. It goes stale when the window is revoked.
   [[nodiscard]] WindowToken token() const noexcept { return token_; }
 
   /// After this, nothing touches the memory. Transfers in progress get `Options::cancel_grace` to
   /// finish, and then the channel aborts.
-  void revoke() noexcept {
-    detail::Exposure* const exposure = exposure_.get();
-    if (exposure != nullptr && exposure->link != nullptr) exposure->link->revoke(*exposure);
-    exposure_ = {};
-  }
+  void revoke() noexcept;
 
  private:
   friend Channel;

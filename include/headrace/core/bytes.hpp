@@ -45,11 +45,19 @@ void store(std::byte* to, const T& value) noexcept {
   std::memcpy(to, &value, sizeof value);
 }
 
-/// `memcpy` that takes null with a size of zero, and makes no call for the shortest messages.
+/// Copies from `unit` to twice as many bytes, as two runs that may overlap.
+template <std::size_t unit>
+void copy_ends(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+  std::memcpy(to, from, unit);
+  std::memcpy(to + size - unit, from + size - unit, unit);
+}
+
+/// `memcpy` that takes null with a size of zero, and makes no call for short messages.
 inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t size) noexcept {
-  if (size >= 8 && size <= 16) {
-    std::memcpy(to, from, 8);
-    std::memcpy(to + size - 8, from + size - 8, 8);
+  if (size >= 8 && size <= 64) {
+    size <= 16   ? copy_ends<8>(to, from, size)
+    : size <= 32 ? copy_ends<16>(to, from, size)
+                 : copy_ends<32>(to, from, size);
   } else if (size != 0) {
     std::memcpy(to, from, size);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cerrno>
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <system_error>
@@ -119,10 +120,7 @@ class ErrorCategory final : public std::error_category {
 inline constinit const ErrorCategory error_category{};
 
 /// Success, without the call into the standard library that `std::error_code{}` makes.
-inline std::error_code no_error() noexcept {
-  static const std::error_code none;
-  return none;
-}
+inline const std::error_code success;
 
 inline std::error_code system_code(int number) noexcept { return {number, std::generic_category()}; }
 
@@ -154,6 +152,28 @@ inline Error system_failure(const std::string& doing, int number = errno) {
   if (number == EMFILE || number == ETOOMANYREFS) text += "; raise the limit with `ulimit -n`";
   return {system_code(number), text};
 }
+
+/// An `Errc`, an error number or success, in a size that is cheap to move.
+class ShortCode {
+ public:
+  ShortCode() = default;
+  ShortCode(Errc code) noexcept : value_{static_cast<std::int16_t>(code)} {}
+  explicit ShortCode(std::error_code code) noexcept
+      : value_{static_cast<std::int16_t>(code && code.category() == std::generic_category() ? -code.value()
+                                                                                            : code.value())} {
+  }
+
+  explicit operator bool() const noexcept { return value_ != 0; }
+  friend bool operator==(ShortCode, ShortCode) noexcept = default;
+
+  [[nodiscard]] std::error_code code() const noexcept {
+    if (value_ == 0) return success;
+    return value_ < 0 ? system_code(-value_) : make_error_code(static_cast<Errc>(value_));
+  }
+
+ private:
+  std::int16_t value_ = 0;
+};
 
 /// Why something ended, as a code and in words.
 struct Failure {

@@ -16,8 +16,10 @@ class [[gnu::may_alias]] Hook {
   [[nodiscard]] bool linked() const noexcept { return next_ != this; }
 
   void unlink() noexcept {
-    prev_->next_ = next_;
-    next_->prev_ = prev_;
+    Hook* const prev = prev_;
+    Hook* const next = next_;
+    prev->next_ = next;
+    next->prev_ = prev;
     prev_ = next_ = this;
   }
 
@@ -43,9 +45,10 @@ class List {
   void push_front(Hook<Role>& added) noexcept { insert_before(*root_.next_, added); }
 
   static void insert_before(Hook<Role>& place, Hook<Role>& added) noexcept {
+    Hook<Role>* const prev = place.prev_;
     added.next_ = &place;
-    added.prev_ = place.prev_;
-    place.prev_->next_ = &added;
+    added.prev_ = prev;
+    prev->next_ = &added;
     place.prev_ = &added;
   }
 

@@ -35,7 +35,7 @@ class BlockRef {
     std::swap(block_, other.block_);
     return *this;
   }
-  ~BlockRef() {
+  [[gnu::always_inline]] ~BlockRef() {
     if (block_ != nullptr && block_->references.fetch_sub(1, std::memory_order_acq_rel) == 1) {
       block_->dispose(*block_);
     }

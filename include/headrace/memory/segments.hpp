@@ -18,8 +18,21 @@ class Segments {
   /// Whether any of it is device memory, which `scatter` and `gather` cannot reach.
   [[nodiscard]] bool on_device() const noexcept { return on_device_; }
 
+  /// Whether it is a single piece of host memory, of at least this size and not empty.
+  [[nodiscard]] bool is_one_host_run(std::size_t least) const noexcept {
+    return first_.end == size_ && least <= size_ && size_ != 0 && !on_device_;
+  }
+
+  [[nodiscard]] std::byte* first_byte() const noexcept { return first_.data; }
+
   void assign(const Piece& piece) noexcept {
-    first_ = {piece.data, piece.size, BlockRef{piece.block}};
+    first_kept_ = BlockRef{piece.block};
+    borrow(piece);
+  }
+
+  /// As `assign` to empty memory, but the caller keeps the block alive until `give_back`.
+  void borrow(const Piece& piece) noexcept {
+    first_ = {piece.data, piece.size, piece.block};
     size_ = piece.size;
     on_device_ = piece.device() != nullptr;
   }
@@ -27,15 +40,19 @@ class Segments {
   void append(const Piece& piece) {
     if (size_ == 0) return assign(piece);
     if (piece.size == 0) return;
-    rest_.push_back({piece.data, size_ + piece.size, BlockRef{piece.block}});
+    rest_.push_back({{piece.data, size_ + piece.size, piece.block}, BlockRef{piece.block}});
     size_ += piece.size;
     on_device_ |= piece.device() != nullptr;
   }
 
-  void clear() noexcept {
-    first_ = {};
+  [[gnu::noinline]] void clear() noexcept {
+    first_kept_ = {};
     rest_.clear();
-    size_ = 0;
+    give_back();
+  }
+
+  void give_back() noexcept {
+    first_.end = size_ = 0;
     on_device_ = false;
   }
 
@@ -49,7 +66,7 @@ class Segments {
       segment = &*found;
       start = found == rest_.begin() ? first_.end : (found - 1)->end;
     }
-    return {segment->data + (offset - start), std::min(segment->end - offset, limit), segment->block.get()};
+    return {segment->data + (offset - start), std::min(segment->end - offset, limit), segment->block};
   }
 
   /// Whether `test` holds for each run of the range. It stops at the first for which it does not.
@@ -87,13 +104,18 @@ class Segments {
   struct Segment {
     std::byte* data = nullptr;
     std::uint64_t end = 0;  // offset in the transfer
-    BlockRef block;
+    Block* block = nullptr;
+  };
+
+  struct KeptSegment : Segment {
+    BlockRef kept;
   };
 
   Segment first_;
-  std::vector<Segment> rest_;
   std::uint64_t size_ = 0;
   bool on_device_ = false;
+  BlockRef first_kept_;
+  std::vector<KeptSegment> rest_;
 };
 
 }  // namespace headrace::detail

@@ -6,6 +6,7 @@
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/size.hpp"
+#include "headrace/transport/packing.hpp"
 
 // A reliable rail over datagrams that may be lost, repeated or reordered, but that arrive undamaged. Every
 // packet that carries data has a sequence number, which it keeps when it is sent again, and says where its
@@ -87,8 +88,7 @@ inline constexpr std::size_t window_packets = 4096;
 inline constexpr std::size_t stream_window = 256 * kib;
 /// Chunks that may be unacknowledged at once.
 inline constexpr std::size_t max_chunks = 64;
-/// In the stream, a frame is the length of its body in 32 bits, its head and its body.
-inline constexpr std::size_t frame_prefix = 20;
+/// The stream holds frames as transport/packing.hpp lays them out.
 inline constexpr std::size_t eager_limit = 16 * kib;
 /// Every packet but one of data fits in this, which is within IPv4's smallest MTU.
 inline constexpr std::size_t least_packet = sizeof(Head) + window_packets / 8;

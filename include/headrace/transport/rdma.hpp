@@ -1,17 +1,13 @@
 #pragma once
 
-#include "headrace/transport/rdma/driver.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/transport/name.hpp"
+#ifndef HEADRACE_SEPARATE_COMPILATION
+#include "headrace/transport/rdma/backend.hpp"
+#endif
 
 namespace headrace {
 
 /// Reliable connected verbs, on InfiniBand or RoCE: the NIC places the payload. Link with `headrace::rdma`.
-struct Rdma {
-  static constexpr detail::Capabilities capabilities{
-      .name = "rdma", .eager_limit = detail::rdma::eager_limit, .offload = true};
-
-  template <class Sink>
-  using Driver = detail::rdma::Driver<Sink>;
-};
+struct Rdma : detail::TransportName {};
 
 }  // namespace headrace

@@ -61,7 +61,7 @@ class Scanner {
     return true;
   }
 
-  void rest_idle_rails() {
+  [[gnu::noinline]] void rest_idle_rails() {
     looks_ = 0;
     scanned_.for_each([&](Rail& rail) {
       if (!std::exchange(rail.busy, false)) rest(rail);

@@ -18,6 +18,7 @@
 #include "headrace/core/size.hpp"
 #include "headrace/core/stats.hpp"
 #include "headrace/memory/segments.hpp"
+#include "headrace/transport/name.hpp"
 
 // What a channel asks of a transport. A rail carries two things, each reliably and in order: small
 // frames, which it copies, and chunks, whose payload it moves from the sender's memory to the receiver's
@@ -165,7 +166,7 @@ concept Driver = Sink<S> && Rail<typename D::Rail> && std::constructible_from<D,
                    { driver.describe() } -> std::same_as<std::string>;
                  };
 
-/// The type that users name in `Node<...>`.
+/// The `Backend` of a type that users name in `Node<...>`.
 template <class T, class S>
 concept Transport = Driver<typename T::template Driver<S>, S> && requires {
   { T::capabilities } -> std::convertible_to<Capabilities>;

@@ -1,17 +1,13 @@
 #pragma once
 
-#include "headrace/transport/seam.hpp"
-#include "headrace/transport/shm/driver.hpp"
+#include "headrace/transport/name.hpp"
+#ifndef HEADRACE_SEPARATE_COMPILATION
+#include "headrace/transport/shm/backend.hpp"
+#endif
 
 namespace headrace {
 
 /// Shared memory between processes of one host and network namespace.
-struct Shm {
-  static constexpr detail::Capabilities capabilities{
-      .name = "shm", .eager_limit = detail::shm::eager_limit, .exclusive = true, .maps_buffers = true};
-
-  template <class Sink>
-  using Driver = detail::shm::Driver<Sink>;
-};
+struct Shm : detail::TransportName {};
 
 }  // namespace headrace

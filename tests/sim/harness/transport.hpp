@@ -75,7 +75,7 @@ class Rail {
 };
 
 template <bool offload>
-struct Transport {
+struct Transport : hr::detail::TransportName {
   static constexpr hr::detail::Capabilities capabilities{
       .name = offload ? "offload" : "cpu", .eager_limit = offload ? 4 * kib : 8 * kib, .offload = offload};
 

@@ -111,8 +111,10 @@ struct TransportSlot {
   Failure why_not;
 };
 
-template <Transport<Lane> T>
+template <class Name>
 TransportSlot open_transport(DriverContext context) {
+  using T = Backend<Name>;
+  static_assert(Transport<T, Lane>);
   try {
     return {T::capabilities, std::make_unique<DriverOf<typename T::template Driver<Lane>>>(context), {}};
   } catch (const Error& error) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstddef>
@@ -34,7 +33,7 @@ struct Arrival : Hook<OfTag>, Hook<OfChannel> {
 /// sizes to each power of two.
 constexpr std::size_t footprint(std::size_t payload) noexcept {
   const std::size_t bytes = payload + 64;
-  const std::size_t step = std::max<std::size_t>(64, std::bit_floor(bytes) / 4);
+  const std::size_t step = bytes < 512 ? 64 : std::bit_floor(bytes) / 4;
   return (bytes + step - 1) & ~(step - 1);
 }
 

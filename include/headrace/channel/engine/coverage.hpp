@@ -10,24 +10,25 @@ namespace headrace::detail {
 /// hash of its end and takes away one of its start, so only where they all meet do the inner ones cancel.
 class Coverage {
  public:
+  Coverage() = default;
+  /// Peers choose the ranges, and must not be able to make them cancel.
+  explicit Coverage(const Secret& seed) noexcept : seed_{seed} {}
   void add(std::uint64_t offset, std::uint64_t length) noexcept { sum_ += weight(offset, length); }
   void remove(std::uint64_t offset, std::uint64_t length) noexcept { sum_ -= weight(offset, length); }
   [[nodiscard]] bool covers(std::uint64_t size) const noexcept { return sum_ == weight(0, size); }
 
  private:
-  static std::uint64_t weight(std::uint64_t offset, std::uint64_t length) noexcept {
+  [[nodiscard]] std::uint64_t weight(std::uint64_t offset, std::uint64_t length) const noexcept {
     return hash(offset + length) - hash(offset);
   }
 
-  // NOLINTNEXTLINE(bugprone-exception-escape): a node could not be made if the kernel gave no random bytes
-  static std::uint64_t hash(std::uint64_t word) noexcept {
-    // Peers choose the ranges, and must not be able to make them cancel.
-    static const Secret seed = make_secret();
-    word = (word ^ seed[0]) * 0x9e3779b97f4a7c15U;
-    word = ((word ^ word >> 32) + seed[1]) * 0xd6e8feb86659fd93U;
+  [[nodiscard]] std::uint64_t hash(std::uint64_t word) const noexcept {
+    word = (word ^ seed_[0]) * 0x9e3779b97f4a7c15U;
+    word = ((word ^ word >> 32) + seed_[1]) * 0xd6e8feb86659fd93U;
     return word ^ word >> 29;
   }
 
+  Secret seed_{};
   std::uint64_t sum_ = 0;
 };
 

@@ -9,15 +9,16 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/channel/engine/anchor.hpp"
 #include "headrace/channel/engine/any_driver.hpp"
 #include "headrace/channel/engine/arrivals.hpp"
 #include "headrace/channel/engine/flow_board.hpp"
 #include "headrace/channel/engine/op.hpp"
 #include "headrace/channel/engine/spin.hpp"
+#include "headrace/channel/engine/tenancy.hpp"
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/id_map.hpp"
 #include "headrace/core/poller.hpp"
-#include "headrace/core/recycler.hpp"
 
 namespace headrace::detail {
 
@@ -31,7 +32,7 @@ struct Task : Hook<> {
 
 /// What a node is: its transports, and the loop that drives them. It lives on, shut down, for as long as
 /// any handle refers to it.
-class Engine {
+class Engine : public Anchor {
  public:
   using Opener = TransportSlot (*)(DriverContext);
   enum class Outcome : std::uint8_t { done, timed_out, interrupted };
@@ -51,6 +52,8 @@ class Engine {
 
   const Options options;
   const Secret identity = make_secret();
+  /// Unlike the identity, no peer learns it.
+  const Secret seed = make_secret();
   ArrivalStore arrivals;
   /// Accepted sessions, by the first word of their secret, for further paths and rails to find.
   IdMap<Session> sessions;
@@ -59,8 +62,7 @@ class Engine {
   [[nodiscard]] Timers& timers() noexcept { return poller_->timers(); }
   [[nodiscard]] const std::vector<TransportSlot>& transports() const noexcept { return transports_; }
   [[nodiscard]] FlowBoard& flows() noexcept { return *flows_; }
-  [[nodiscard]] bool forked() const noexcept { return birth_.forked(); }
-  [[nodiscard]] bool usable() const noexcept { return poller_ && !forked(); }
+
   [[nodiscard]] std::uint64_t round_number() const noexcept { return rounds_; }
   /// Goes up whenever a request ends.
   [[nodiscard]] std::uint64_t endings() const noexcept { return endings_; }
@@ -95,28 +97,43 @@ class Engine {
     Op& op = ops_.take();
     op.kind = kind;
     op.stage = Op::Stage::waiting;
-    op.awaits_done = false;
+    op.link = link;
+    op.tag = op.size = 0;
+    if (op.light) return op;
+    op.awaits_done = op.needs_flush = false;
     op.priority = Priority::bulk;
     op.ipc = Op::Ipc::none;
-    op.needs_flush = false;
-    op.link = link;
-    op.tag = op.size = op.id = op.started = op.finished = 0;
+    op.id = op.started = op.finished = 0;
     return op;
   }
 
-  /// The one place where an op ends. No rail refers to it by now.
+  /// Gives a new receive its one piece of memory.
+  void set_destination(Op& op, const Piece& piece) noexcept {
+    op.tenant = tenancy_.join(piece.block);
+    op.tenant ? op.memory.borrow(piece) : op.memory.assign(piece);
+  }
+
+  /// Every op ends here or in `end_received`. No rail refers to it by now.
   void end(Op& op, std::error_code error) noexcept {
     op.Hook<Queued>::unlink();
     op.Hook<Tracked>::unlink();
-    op.memory.clear();
+    op.light = false;
+    release_memory(op);
     op.pool = {};
     if (error) op.lease = {};
-    op.error = error;
+    op.error = ShortCode{error};
     op.stage = Op::Stage::ended;
     op.serves() ? recycle(op) : static_cast<void>(++endings_);
   }
 
-  void recycle(Op& op) noexcept { ops_.give_back(op); }
+  /// The same in less time, for a receive that is in no list and has one piece of memory, now filled.
+  void end_received(Op& op) noexcept {
+    op.stage = Op::Stage::ended;
+    op.error = {};
+    op.light = true;
+    ++endings_;
+    release_memory(op);
+  }
 
   /// Runs the task in the next round, once.
   void schedule(Task& task) noexcept {
@@ -132,10 +149,10 @@ class Engine {
   void send_off() {
     if (!unflushed_) return;
     flush();
-    if (unflushed_ || clock_moved()) round();
+    if (unflushed_ || clock_moved()) poll();
   }
 
-  bool poll() {
+  [[gnu::noinline]] bool poll() {
     clock_moved();
     return round();
   }
@@ -187,12 +204,10 @@ class Engine {
     transports_.clear();
     flows_.reset();
     poller_.reset();
-    unflushed_ = false;
+    open_ = unflushed_ = false;
   }
 
  private:
-  friend class EngineRef;
-
   struct Active {
     AnyDriver* driver;
     bool timed;
@@ -201,7 +216,13 @@ class Engine {
   static constexpr unsigned effort_per_tick = 128;
   static constexpr Duration dispatch_interval = std::chrono::microseconds{100};
 
-  bool round() {
+  void release_memory(Op& op) noexcept {
+    if (!std::exchange(op.tenant, false)) return op.memory.clear();
+    op.memory.give_back();
+    tenancy_.leave();
+  }
+
+  [[gnu::always_inline]] bool round() {
     ++rounds_;
     bool worked = std::exchange(woke_to_work_, false);
     if (unflushed_) worked |= flush();
@@ -272,17 +293,15 @@ class Engine {
     return idle && !unflushed_;
   }
 
-  std::size_t references_ = 0;
-  Birth birth_;
   std::optional<Poller> poller_;
   std::vector<TransportSlot> transports_;
   std::vector<Active> drivers_;
   std::optional<FlowBoard> flows_;
   Duration cpu_rail_time_{};
-  Recycler<Op> ops_;
+
+  Tenancy tenancy_;
   List<Task> tasks_;
   List<Task> residents_;
-  bool unflushed_ = false;
   bool woke_to_work_ = false;
   unsigned effort_ = 0;
   /// An idle round may hold a system call, so a short spin ends on time only if the clock is read often.

@@ -2,11 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <system_error>
 
 #include "headrace/channel/engine/coverage.hpp"
+#include "headrace/core/error.hpp"
 #include "headrace/core/flow.hpp"
 #include "headrace/core/list.hpp"
+#include "headrace/core/size.hpp"
 #include "headrace/core/tag.hpp"
 #include "headrace/memory/block.hpp"
 #include "headrace/memory/segments.hpp"
@@ -21,7 +22,7 @@ struct Queued;
 struct Tracked;
 
 /// One request in progress, or the serving of one of the peer's. Ops are recycled.
-struct Op : Hook<Queued>, Hook<Tracked> {
+struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   enum class Kind : std::uint8_t { send, recv, write, read, serve_write, serve_read, flush, close, ready };
   enum class Stage : std::uint8_t {
     /// The peer knows nothing of it.
@@ -36,22 +37,29 @@ struct Op : Hook<Queued>, Hook<Tracked> {
   /// How far a copy from GPU to GPU has got.
   enum class Ipc : std::uint8_t { none, offered, copying, copied };
 
+  // A small receive touches only the first two cache lines, which end inside `memory`.
   Kind kind = Kind::send;
   Stage stage = Stage::ended;
-  /// It ends only once the peer says `done`.
-  bool awaits_done = false;
-  Priority priority = Priority::bulk;
-  Ipc ipc = Ipc::none;
-  /// A NIC has been told to write to its device memory.
-  bool needs_flush = false;
+  ShortCode error;
+  /// The engine's `Tenancy` keeps its memory alive.
+  bool tenant = false;
+  /// Nothing after `memory` was used.
+  bool light = false;
   Link* link = nullptr;
-  std::error_code error;
   /// What a receive accepts; and, once known, the message's tag.
   TagFilter filter;
   std::uint64_t tag = 0;
   std::uint64_t size = 0;
   /// A receive's place among receives.
   std::uint64_t sequence = 0;
+  Segments memory;
+
+  /// It ends only once the peer says `done`.
+  bool awaits_done = false;
+  Priority priority = Priority::bulk;
+  Ipc ipc = Ipc::none;
+  /// A NIC has been told to write to its device memory.
+  bool needs_flush = false;
   /// The transfer's number, or zero while it has none.
   std::uint64_t id = 0;
   /// Bytes given to rails or claimed by them, and bytes that they are done with.
@@ -61,7 +69,6 @@ struct Op : Hook<Queued>, Hook<Tracked> {
   std::uint64_t message = 0;
   std::uint64_t window = 0;
   std::uint64_t window_offset = 0;
-  Segments memory;
   BlockRef pool;
   BlockRef lease;
   /// The ranges that rails have claimed.

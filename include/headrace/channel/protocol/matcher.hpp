@@ -19,10 +19,13 @@ class Matcher {
   /// The earliest waiting receive that fits the tag. It stays until it is removed.
   Op* receive_for(std::uint64_t tag) noexcept {
     const Bucket* const bucket = find(tag);
-    Op* const exact = bucket != nullptr ? bucket->receives.front() : nullptr;
-    Op* const any = any_receives_.front();
-    return any == nullptr || (exact != nullptr && exact->sequence < any->sequence) ? exact : any;
+    if (bucket == nullptr || bucket->receives.empty()) return any_receives_.front();
+    Op* const exact = bucket->receives.front();
+    return any_receives_.empty() || exact->sequence < any_receives_.front()->sequence ? exact
+                                                                                      : any_receives_.front();
   }
+
+  [[nodiscard]] bool holds_arrivals() const noexcept { return !arrivals_.empty(); }
 
   /// The earliest waiting message that the filter accepts. It stays until it is removed.
   Arrival* arrival_for(TagFilter filter) noexcept {
@@ -44,7 +47,7 @@ class Matcher {
 
   void remove(Op& receive) noexcept {
     receive.Hook<Queued>::unlink();
-    if (!receive.filter.any) tidy(receive.filter.tag);
+    if (!receive.filter.any && buckets_.size() > 1) tidy(receive.filter.tag);
   }
 
   void add(Arrival& arrival) {
@@ -86,8 +89,11 @@ class Matcher {
   }
 
   Bucket* find(std::uint64_t tag) noexcept {
-    return recent_ != nullptr && recent_->tag == tag ? recent_ : buckets_.find(tag);
+    if (recent_ != nullptr && recent_->tag == tag) return recent_;
+    return buckets_.size() > 1 ? look_up(tag) : nullptr;
   }
+
+  [[gnu::noinline]] Bucket* look_up(std::uint64_t tag) const noexcept { return buckets_.find(tag); }
 
   Bucket& obtain(std::uint64_t tag) {
     if (recent_ == nullptr || recent_->tag != tag) [[unlikely]] {
@@ -107,7 +113,7 @@ class Matcher {
   }
 
   /// An empty bucket goes, unless it is the recent one.
-  void tidy(std::uint64_t tag) noexcept {
+  [[gnu::noinline]] void tidy(std::uint64_t tag) noexcept {
     Bucket* const bucket = find(tag);
     if (bucket == nullptr || bucket == recent_ || !bucket->receives.empty() || !bucket->arrivals.empty())
       return;
@@ -115,6 +121,7 @@ class Matcher {
     spare_.give_back(*bucket);
   }
 
+  /// It is among the buckets, if there are any.
   Bucket* recent_ = nullptr;
   List<Op, Queued> any_receives_;
   List<Arrival, OfChannel> arrivals_;

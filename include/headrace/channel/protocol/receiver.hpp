@@ -36,10 +36,10 @@ class Receiver {
 
   void submit(Op& op) {
     op.sequence = ++receives_seen_;
-    if (follows_stalled(op)) [[unlikely]] {
-      return stall(op);
+    if (matcher_.holds_arrivals() || !stalled_.empty() || stopped_) [[unlikely]] {
+      return place(op);
     }
-    if (!take_arrival(op)) matcher_.add(op);
+    matcher_.add(op);
   }
 
   /// Ends a receive that has not matched.
@@ -60,17 +60,32 @@ class Receiver {
   /// receive that it matches, which would otherwise get a later message as if none were missing.
   void refuse_announcements() noexcept { refuses_announcements_ = true; }
 
+  /// The fast path: a receive is waiting, with room in one run of host memory. False leaves all as it was.
+  bool try_deliver(std::uint64_t tag, ConstBytes payload) {
+    Op* const op = matcher_.receive_for(tag);
+    if (op == nullptr || !op->memory.is_one_host_run(payload.size())) return false;
+    matcher_.remove(*op);
+    op->tag = tag;
+    op->size = payload.size();
+    copy_bytes(op->memory.first_byte(), payload.data(), payload.size());
+    engine_.end_received(*op);
+    matched_in_round_ = engine_.round_number();
+    last_matched_ = ++messages_seen_;
+    ++transfers_.messages_received;
+    owe(footprint(payload.size()));
+    return true;
+  }
+
   Verdict on_message(std::uint64_t tag, ConstBytes payload) {
     const std::size_t price = footprint(payload.size());
-    if (price > budget_ - unpaid_) return Verdict::invalid;
+    if (held_ + owed_ + price > budget_) return Verdict::invalid;
     if (Op* const op = match(tag, payload.size())) {
-      unpaid_ += price;
       matched_in_round_ = engine_.round_number();
       deliver(*op, payload, ++messages_seen_);
     } else {
       // The caller has results to act on, and may post the receive that spares this message a copy.
       if (matched_in_round_ == engine_.round_number()) return Verdict::later;
-      unpaid_ += price;
+      held_ += price;
       copy_bytes(hold(tag, payload.size(), 0).payload().data(), payload.data(), payload.size());
       transfers_.bytes_staged += payload.size();
     }
@@ -113,6 +128,11 @@ class Receiver {
  private:
   static constexpr Duration retry_delay = std::chrono::microseconds{50};
 
+  [[gnu::noinline]] void place(Op& op) {
+    if (follows_stalled(op)) return stall(op);
+    if (!take_arrival(op)) matcher_.add(op);
+  }
+
   /// Tells whether the receive found a message, or ended for want of one.
   bool take_arrival(Op& op) {
     Arrival* const arrival = matcher_.arrival_for(op.filter);
@@ -129,8 +149,12 @@ class Receiver {
       if (!op.ended()) stall(op);
       return true;
     }
-    arrival->transfer == 0 ? deliver(op, arrival->payload(), arrival->number)
-                           : grant(op, arrival->transfer, arrival->number);
+    if (arrival->transfer == 0) {
+      held_ -= footprint(arrival->size);
+      deliver(op, arrival->payload(), arrival->number);
+    } else {
+      grant(op, arrival->transfer, arrival->number);
+    }
     discard(*arrival);
     return true;
   }
@@ -180,13 +204,7 @@ class Receiver {
     stalled_any_ = false;
     List<Op, Queued> due;
     while (Op* const op = stalled_.pop_front()) due.push_back(*op);
-    while (Op* const op = due.pop_front()) {
-      if (follows_stalled(*op)) {
-        stall(*op);
-      } else if (!take_arrival(*op)) {
-        matcher_.add(*op);
-      }
-    }
+    while (Op* const op = due.pop_front()) place(*op);
   }
 
   /// A stall outlasts the channel, since its message is here already, but not the node or the channel's
@@ -224,16 +242,19 @@ class Receiver {
   }
 
   void deliver(Op& op, ConstBytes payload, std::uint64_t number) {
-    engine_.end(op, transfers_.copy_in(op.memory, payload) ? no_error() : make_error_code(Errc::gpu_failure));
+    engine_.end(op, transfers_.copy_in(op.memory, payload) ? success : make_error_code(Errc::gpu_failure));
     last_matched_ = std::max(last_matched_, number);
-    // Credit goes back in batches.
-    owed_ += footprint(payload.size());
-    if (owed_ >= budget_ / 4 && !stopped_) return_credit();
+    owe(footprint(payload.size()));
+  }
+
+  /// Credit goes back in batches.
+  void owe(std::size_t price) {
+    owed_ += price;
+    if (owed_ >= budget_ / 4) return_credit();
   }
 
   [[gnu::noinline]] void return_credit() {
-    bundle_.post(frame_head(FrameType::credit, owed_));
-    unpaid_ -= std::exchange(owed_, 0);
+    if (!stopped_) bundle_.post(frame_head(FrameType::credit, std::exchange(owed_, 0)));
   }
 
   [[gnu::noinline]] void grant(Op& op, std::uint64_t id, std::uint64_t number) {
@@ -264,8 +285,8 @@ class Receiver {
   Transfers& transfers_;
   Matcher matcher_;
   const std::uint64_t budget_;
-  /// Credit that the peer has spent, and the part of it that is free to go back.
-  std::uint64_t unpaid_ = 0;
+  /// Credit that the peer has spent: on messages that wait here, and on those that were delivered.
+  std::uint64_t held_ = 0;
   std::uint64_t owed_ = 0;
   std::uint64_t receives_seen_ = 0;
   std::uint64_t messages_seen_ = 0;

@@ -87,7 +87,7 @@ class Sender {
         return false;
       fail(*op, code);
     } else if (is_flush(*op)) {
-      transfers_.end(*op, lost_any_ ? make_error_code(Errc::closed) : no_error());
+      transfers_.end(*op, lost_any_ ? make_error_code(Errc::closed) : success);
     } else {
       if (!std::exchange(op->awaits_done, false) || op->stage != Op::Stage::moving) return false;
       // An inline write had no chunks.
@@ -121,7 +121,7 @@ class Sender {
           is_flush(op) ? !lost_any_ : op.kind == Op::Kind::send && op.stage != Op::Stage::waiting;
       // The peer said `done`, and only a rail's acknowledgement or release was missing.
       const bool written = op.kind == Op::Kind::write && op.stage == Op::Stage::moving && !op.awaits_done;
-      written || (all_arrived && arrived) ? transfers_.end(op, no_error()) : fail(op, error);
+      written || (all_arrived && arrived) ? transfers_.end(op, success) : fail(op, error);
     };
     // The flushes that went out are older than all that is unfinished.
     for (Op* const op : transfers_.all()) {
@@ -148,8 +148,9 @@ class Sender {
   }
 
   bool send_eagerly(std::uint64_t tag, ConstBytes bytes, Priority priority) {
+    const std::size_t price = footprint(bytes.size());
     if (!bundle_.try_post(frame_head(FrameType::message, tag), bytes, bytes.size(), priority)) return false;
-    credit_ -= footprint(bytes.size());
+    credit_ -= price;
     ++messages_posted_;
     ++transfers_.messages_sent;
     return true;
@@ -175,7 +176,7 @@ class Sender {
       const auto body = flatten(op, {});
       if (!body || !send_eagerly(op.tag, *body, op.priority)) return false;
       transfers_.count_framed(op);
-      engine_.end(op, no_error());
+      engine_.end(op, success);
       return true;
     }
     // Credit may be waiting unread on the rail, and is worth one look.

@@ -54,7 +54,7 @@ class Transfers {
   void add(Op& op, std::uint64_t id, Op::Stage stage) {
     ops_.insert(id, &op);
     op.id = id;
-    op.claims = {};
+    op.claims = Coverage{engine_.seed};
     op.stage = stage;
     count(op, 1);
   }
@@ -110,7 +110,7 @@ class Transfers {
   /// The rails are done with this much of the source.
   void sent(Op& op, std::size_t length) noexcept {
     op.finished += length;
-    if (op.finished == op.size && !op.awaits_done) end(op, no_error());
+    if (op.finished == op.size && !op.awaits_done) end(op, success);
   }
 
   /// Null unless the range is one that the peer may fill. Claims never add up to more than the size, so
@@ -135,7 +135,7 @@ class Transfers {
     if (op.finished != op.size || (op.needs_flush && !gpu_.flush(op.memory, op.size))) return;
     if (op.kind == Op::Kind::recv) ++messages_received;
     if (op.kind == Op::Kind::serve_write) bundle_.post(frame_head(FrameType::done, op.id));
-    end(op, no_error());
+    end(op, success);
   }
 
   /// False if the frame is invalid.

@@ -167,6 +167,7 @@ class Lane {
  private:
   std::size_t post_from_device(const Chunk& chunk, const Piece& source);
   Landing claim_on_device(Chunk chunk);
+  bool on_other_frame(FrameHead head, ConstBytes body);
   bool refuses_stranger();
 
   RailReport past_;

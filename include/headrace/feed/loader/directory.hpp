@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/channel/node.hpp"
+#include "headrace/headrace.hpp"
 
 namespace headrace::detail::feed {
 

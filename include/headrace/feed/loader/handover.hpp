@@ -14,9 +14,9 @@
 #include <mutex>
 #include <utility>
 
-#include "headrace/channel/node.hpp"
 #include "headrace/feed/batch_id.hpp"
 #include "headrace/feed/format/header.hpp"
+#include "headrace/headrace.hpp"
 
 namespace headrace::detail::feed {
 

@@ -6,8 +6,10 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/channel/channel.hpp"
+#include "headrace/channel/intake.hpp"
+#include "headrace/channel/setup/gate.hpp"
 #include "headrace/feed/protocol/messages.hpp"
+#include "headrace/headrace.hpp"
 
 namespace headrace::detail::feed {
 

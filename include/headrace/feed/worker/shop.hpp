@@ -14,8 +14,8 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/channel/node.hpp"
 #include "headrace/feed/worker/draft.hpp"
+#include "headrace/headrace.hpp"
 
 namespace headrace::detail::feed {
 

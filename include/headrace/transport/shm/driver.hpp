@@ -36,13 +36,10 @@ class Driver {
   }
 
   void flush() noexcept {
-    if (written_.empty()) return;
-    // Either the peer sees the records before it sleeps, or this end sees it asleep.
-    full_fence();
-    while (Rail* const rail = written_.pop_front()) rail->ring_doorbell(false);
+    if (!written_.empty()) ring_doorbells();
   }
 
-  bool poll() {
+  [[gnu::flatten]] bool poll() {
     rouse_lenders();
     const bool worked = scanner_.poll();
     flush();
@@ -61,6 +58,13 @@ class Driver {
  private:
   friend Rail;
 
+  [[gnu::noinline]] void ring_doorbells() noexcept {
+    written_.for_each([](Rail& rail) { rail.end_burst(); });
+    // Either the peer sees the records before it sleeps, or this end sees it asleep.
+    full_fence();
+    while (Rail* const rail = written_.pop_front()) rail->ring_doorbell(false);
+  }
+
   void want_doorbell(Rail& rail) noexcept {
     if (!rail.Hook<Written>::linked()) written_.push_back(rail);
   }
@@ -68,9 +72,10 @@ class Driver {
   /// A rail that rests must still tell its peer when a lent buffer is freed.
   void rouse_lenders() noexcept {
     const std::uint64_t count = caches_to_sweep.load(std::memory_order_acquire);
-    if (count == swept_) [[likely]] {
-      return;
-    }
+    if (count != swept_) rouse_lenders(count);
+  }
+
+  [[gnu::noinline]] void rouse_lenders(std::uint64_t count) noexcept {
     swept_ = count;
     lenders_.for_each([&](Rail& rail) {
       if (rail.lent_.has_gone()) scanner_.scan(rail);

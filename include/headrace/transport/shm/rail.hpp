@@ -44,6 +44,7 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
   ~Rail() {
     driver_.scanner_.dismiss();
     if (!link_.own) return;
+    writer_.close_batch();
     // The peer checks this after each copy, so what the caller writes to a source later is not delivered.
     store_shared(link_.own.data() + segment::revoked, 1);
     full_fence();
@@ -52,9 +53,7 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
   Attachment& attachment() noexcept { return link_; }
 
   bool post(FrameHead head, ConstBytes body) {
-    if (!has_room(body.size())) return false;
-    write(Kind::frame, head, body);
-    return true;
+    return writer_.add_to_batch(head, body) || post_apart(head, body);
   }
 
   std::size_t post(ChunkPlace place, Piece source) {
@@ -106,6 +105,8 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
   struct Lent {};
 
   static constexpr std::size_t least_mapped = 2 * kib;
+  /// Fetching more lines than these ahead of a record slows its writer.
+  static constexpr std::size_t max_expected = 8 * cache_line;
   static constexpr std::size_t bytes_per_poll = 256 * kib;
   /// Well under the kernel's default limit on a process's mappings.
   static constexpr std::size_t max_views = 16384;
@@ -123,13 +124,40 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     sink_.on_up();
   }
 
-  void fail(Failure failure) {
+  [[gnu::noinline]] void fail(Failure failure) {
     if (std::exchange(down_, true)) return;
     watch_.stop();
     sink_.on_down(std::move(failure));
   }
 
+  /// The first frames after a doorbell are shown at once, since they may be all that there is.
+  [[gnu::flatten, gnu::noinline]] bool post_apart(FrameHead head, ConstBytes body) {
+    if (++burst_ > 2 || !writer_.write_line(head, body)) return post_longer(head, body);
+    driver_.want_doorbell(*this);
+    return true;
+  }
+
+  [[gnu::flatten, gnu::noinline]] bool post_longer(FrameHead head, ConstBytes body) {
+    if (burst_ > 2 && body.size() <= max_batched_body) {
+      writer_.close_batch();
+      if (writer_.fits(max_batch)) {
+        writer_.open_batch();
+        driver_.want_doorbell(*this);
+        return writer_.add_to_batch(head, body);
+      }
+    }
+    if (!has_room(body.size())) return false;
+    write(Kind::frame, head, body);
+    return true;
+  }
+
+  void end_burst() noexcept {
+    writer_.close_batch();
+    burst_ = 0;
+  }
+
   bool has_room(std::size_t body) noexcept {
+    writer_.close_batch();
     if (writer_.fits(body)) [[likely]] {
       return true;
     }
@@ -188,14 +216,19 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
   bool poll() {
     // Read first: a peer that has gone may have taken our chunks, or left records.
     const bool gone = peer_gone_;
-    bool worked = reader_.ready() && !down_ && read_records();
+    reader_.expect(expected_);
+    bool worked = reader_.ready() && !down_ && ((was_empty_ && read_line()) || read_records());
     was_empty_ = !worked;
     if (awaits_reader() || lent_.has_gone()) worked |= tend_writer();
     if (gone && !worked && !down_) [[unlikely]] {
-      fail({Errc::peer_lost, "the connection was closed"});
-      return true;
+      return mourn();
     }
     return worked;
+  }
+
+  [[gnu::noinline]] bool mourn() {
+    fail({Errc::peer_lost, "the connection was closed"});
+    return true;
   }
 
   [[gnu::noinline]] bool tend_writer() {
@@ -206,7 +239,7 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
       unreleased_.pop();
       sink_.on_released();
     }
-    if (refused_ && writer_.fits(max_body)) {
+    if (refused_ && has_room(max_body)) {
       refused_ = false;
       worked = true;
       sink_.on_room();
@@ -219,6 +252,17 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
       return worked = true;
     });
     return worked;
+  }
+
+  /// A short frame that comes after a pause is most likely answered at once, so the line for the answer is
+  /// fetched meanwhile. False leaves the record to `read_records`.
+  bool read_line() {
+    const RingReader::Record record = reader_.peek_line();
+    if (record.kind == Kind::none || reader_.owes_room()) return false;
+    writer_.prepare();
+    if (sink_.on_frame(load_once<FrameHead>(record.head), record.body)) reader_.pop(record);
+    expected_ = 0;
+    return true;
   }
 
   [[gnu::flatten, gnu::noinline]] bool read_records() {
@@ -235,6 +279,7 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
       // A record that comes after a pause is awaited, and looking for another would cost a cache miss.
       if (was_empty_ || bytes >= bytes_per_poll || reader_.owes_room()) break;
     }
+    expected_ = was_empty_ && bytes <= max_expected ? bytes : 0;
     if (lender_waits || reader_.owes_room()) {
       reader_.publish();
       full_fence();
@@ -243,8 +288,20 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     return true;
   }
 
+  bool take_batch(ConstBytes body) {
+    if (in_first_line + unpacked_ <= body.size()) {
+      const ConstBytes left = body.subspan(in_first_line + unpacked_);
+      const Unpacked frames = unpack_frames(left, max_body, sink_);
+      unpacked_ = frames.refused ? unpacked_ + frames.bytes : 0;
+      if (frames.refused || frames.bytes == left.size()) return !frames.refused;
+    }
+    fail(bad_record("a malformed batch"));
+    return false;
+  }
+
   /// Any record but a frame.
   [[gnu::noinline]] bool take(const RingReader::Record& record) {
+    if (record.kind == Kind::batch) return take_batch(record.body);
     if (record.kind == Kind::padding) return true;
     if (record.kind == Kind::staged_chunk) {
       if (!copy_in(load_once<ChunkPlace>(record.head), record.body)) return false;
@@ -329,8 +386,11 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
   RingReader reader_;
   bool down_ = false;
   bool peer_gone_ = false;
-  bool was_empty_ = false;  // at the last poll
-  bool refused_ = false;    // a post was
+  bool was_empty_ = false;    // at the last poll
+  bool refused_ = false;      // a post was
+  std::size_t burst_ = 0;     // frames posted since the last doorbell, but for those that joined a batch
+  std::size_t unpacked_ = 0;  // of a batch that the sink left
+  std::size_t expected_ = 0;  // the size of the last record, if it was awaited and short
   std::uint64_t sleeps_ = 0;
   std::uint64_t rung_ = 0;          // the peer's sleep that was last answered
   Fifo<std::uint64_t> unreleased_;  // for each chunk, how far the peer must have read

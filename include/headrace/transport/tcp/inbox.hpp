@@ -7,7 +7,7 @@
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/fifo.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/transport/packing.hpp"
 #include "headrace/transport/tcp/record.hpp"
 
 namespace headrace::detail::tcp {
@@ -62,14 +62,14 @@ class Inbox {
         if (!begin_chunk(load<ChunkPlace>(held.data() + 4), length, sink)) return Status::paused;
         continue;
       }
-      if (length > eager_limit + frame_slack) return Status::malformed;
+      if (mark > eager_limit + frame_slack) return Status::malformed;
       if (held.size() < header_size + length) {
         missing_ = header_size + length - held.size();
         break;
       }
-      if (!sink.on_frame(load<FrameHead>(held.data() + 4), held.subspan(header_size, length)))
-        return Status::paused;
-      buffer_.consume(header_size + length);
+      const Unpacked frames = unpack_frames(held, eager_limit + frame_slack, sink);
+      buffer_.consume(frames.bytes);
+      if (frames.refused) return Status::paused;
     }
     return Status::hungry;
   }

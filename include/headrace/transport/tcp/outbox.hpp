@@ -8,7 +8,7 @@
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/fifo.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/transport/packing.hpp"
 #include "headrace/transport/tcp/record.hpp"
 
 namespace headrace::detail::tcp {
@@ -34,11 +34,9 @@ class Outbox {
   void add_raw(ConstBytes bytes) { frames_.append(bytes); }
 
   void add(FrameHead head, ConstBytes body) {
-    std::byte* const record = frames_.reserve(header_size + body.size());
-    store(record, static_cast<std::uint32_t>(body.size()));
-    store(record + 4, head);
-    copy_bytes(record + header_size, body.data(), body.size());
-    frames_.commit(header_size + body.size());
+    std::byte* const record = frames_.reserve(frame_prefix + body.size());
+    frames_.commit(frame_prefix + body.size());
+    pack_frame(record, head, body);
   }
 
   void add(ChunkPlace place, const Piece& source, bool lent = false) {

@@ -7,13 +7,14 @@
 #include <cstdint>
 
 #include "headrace/core/size.hpp"
+#include "headrace/transport/packing.hpp"
 
 // The stream is a series of records: a 32-bit length, 16 bytes of `FrameHead` or `ChunkPlace`, and that
 // many bytes of body or payload. The length's top two bits are the marks below.
 namespace headrace::detail::tcp {
 
 inline constexpr std::size_t eager_limit = 32 * kib;
-inline constexpr std::size_t header_size = 20;
+inline constexpr std::size_t header_size = frame_prefix;
 inline constexpr std::uint32_t chunk_mark = 1U << 31;
 /// The chunk is sent zero-copy, so its send ends only when the receiver's kernel acknowledges it.
 inline constexpr std::uint32_t lent_mark = 1U << 30;

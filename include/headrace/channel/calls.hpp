@@ -1,0 +1,306 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "headrace/channel/intake.hpp"
+#include "headrace/channel/node.hpp"
+#include "headrace/channel/setup/gate.hpp"
+
+// The calls of the public handles that reach into the engine. With HEADRACE_SEPARATE_COMPILATION only
+// separate.cpp reads this, and emits them all. They stay inline there, so that a program may hold it twice.
+#ifdef HEADRACE_SEPARATE_COMPILATION
+#define HEADRACE_CALL [[gnu::used]] inline
+#else
+#define HEADRACE_CALL inline
+#endif
+
+namespace headrace {
+
+[[gnu::noinline]] HEADRACE_CALL void detail::Disposer::operator()(Anchor* engine) const noexcept {
+  // A forked child leaves everything be: the engine's memory is shared with the parent's peers.
+  if (!engine->forked()) delete static_cast<Engine*>(engine);
+}
+
+HEADRACE_CALL void detail::Disposer::operator()(Link* link) const noexcept { delete link; }
+HEADRACE_CALL void detail::Disposer::operator()(Gate* gate) const noexcept { delete gate; }
+HEADRACE_CALL void detail::Disposer::operator()(Exposure* exposure) const noexcept { delete exposure; }
+
+HEADRACE_CALL bool Request::test() {
+  if (engine_.usable()) running() ? static_cast<void>(engine_->poll()) : engine_->send_off();
+  return !running();
+}
+
+HEADRACE_CALL Result Request::cancel() {
+  if (running()) op_->link->cancel(*op_);
+  return collect();
+}
+
+[[gnu::noinline]] HEADRACE_CALL Errc Request::block(detail::Anchor& engine, const detail::Op& op,
+                                                    Timeout timeout) {
+  switch (static_cast<detail::Engine&>(engine).wait([&op](bool) { return op.ended(); }, timeout)) {
+    case detail::Engine::Outcome::timed_out: return Errc::timed_out;
+    case detail::Engine::Outcome::interrupted: return Errc::interrupted;
+    default: return {};
+  }
+}
+
+[[gnu::noinline]] HEADRACE_CALL void Request::send_off(detail::Anchor& engine) {
+  if (engine.usable()) static_cast<detail::Engine&>(engine).send_off();
+}
+
+[[gnu::noinline]] HEADRACE_CALL std::error_code Request::collect_failure() noexcept {
+  if (state_ != State::empty) state_ = State::collected;
+  if (state_ == State::empty || engine_.forked()) {
+    size_ = 0;
+    tag_ = {};
+    return engine_.why_unusable();
+  }
+  if (detail::Op* const op = std::exchange(op_, nullptr)) {
+    error_ = op->error;
+    size_ = error_ == Errc::short_buffer || error_ == Errc::pool_exhausted ? op->size : 0;
+    tag_ = {op->tag};
+    engine_->recycle(*op);
+  }
+  return error_.code();
+}
+
+[[gnu::noinline]] HEADRACE_CALL Result Request::give_up(Errc early) {
+  Result result = cancel();
+  if (result.error == Errc::cancelled) result.error = early;
+  return result;
+}
+
+[[gnu::noinline]] HEADRACE_CALL void Request::drop() noexcept { static_cast<void>(cancel()); }
+
+HEADRACE_CALL void Window::revoke() noexcept {
+  detail::Exposure* const exposure = exposure_.get();
+  if (exposure != nullptr && exposure->link != nullptr) exposure->link->revoke(*exposure);
+  exposure_ = {};
+}
+
+template <class Submit>
+detail::Op* Channel::start(detail::Op::Kind kind, Submit submit) {
+  detail::Link* const link = link_.get();
+  if (link == nullptr || !link_.engine()->open()) return nullptr;
+  detail::Op& op = link_.engine()->new_op(kind, link);
+  submit(*link, op);
+  return &op;
+}
+
+template <class Data>
+Request Channel::reach(detail::Op::Kind kind, WindowToken window, std::uint64_t offset, const Data& data,
+                       Priority priority) {
+  return request_for(start(kind, [&](detail::Link& link, detail::Op& op) {
+    op.priority = priority;
+    op.window = window.key_;
+    op.window_offset = offset;
+    data.copy_to(op.memory);
+    op.size = op.memory.size();
+    link.submit(op);
+  }));
+}
+
+HEADRACE_CALL Request Channel::ready() {
+  return request_for(
+      start(detail::Op::Kind::ready, [](detail::Link& link, detail::Op& op) { link.await_ready(op); }));
+}
+
+[[gnu::flatten]] HEADRACE_CALL bool Channel::try_send(Tag tag, detail::ConstBytes bytes, Priority priority) {
+  detail::Link* const link = link_.get();
+  return link != nullptr && link->try_send(tag.value, bytes, priority);
+}
+
+[[gnu::noinline]] HEADRACE_CALL detail::Op* Channel::start_send(Tag tag, const detail::Source& source,
+                                                                Priority priority) {
+  return start(detail::Op::Kind::send, [&](detail::Link& link, detail::Op& op) {
+    op.tag = tag.value;
+    op.priority = priority;
+    source.copy_to(op.memory);
+    op.size = op.memory.size();
+    link.submit(op);
+  });
+}
+
+[[gnu::flatten]] HEADRACE_CALL detail::Op* Channel::start_recv(std::uint64_t tag, bool any,
+                                                               detail::Bytes bytes, detail::Block* block) {
+  return start(detail::Op::Kind::recv, [&](detail::Link& link, detail::Op& op) {
+    op.filter.tag = tag;
+    op.filter.any = any;
+    link_.engine()->set_destination(op, {bytes.data(), bytes.size(), block});
+    link.receive(op);
+  });
+}
+
+HEADRACE_CALL detail::Op* Channel::start_recv(detail::TagFilter tag, const detail::Destination& list) {
+  return start(detail::Op::Kind::recv, [&](detail::Link& link, detail::Op& op) {
+    op.filter = tag;
+    list.copy_to(op.memory);
+    link.receive(op);
+  });
+}
+
+HEADRACE_CALL Request Channel::recv(detail::TagFilter tag, Pool& pool) {
+  detail::Block* const arena = detail::Inside::of(pool).get();
+  if (arena == nullptr) return Request{Errc::invalid_handle};
+  return request_for(start(detail::Op::Kind::recv, [&](detail::Link& link, detail::Op& op) {
+    op.filter = tag;
+    op.pool = detail::BlockRef{arena};
+    link.receive(op);
+  }));
+}
+
+HEADRACE_CALL Request Channel::write(WindowToken window, std::uint64_t offset, const detail::Source& source,
+                                     Priority priority) {
+  return reach(detail::Op::Kind::write, window, offset, source, priority);
+}
+
+HEADRACE_CALL Request Channel::read(WindowToken window, std::uint64_t offset,
+                                    const detail::Destination& destination, Priority priority) {
+  return reach(detail::Op::Kind::read, window, offset, destination, priority);
+}
+
+HEADRACE_CALL Request Channel::flush() {
+  return request_for(
+      start(detail::Op::Kind::flush, [](detail::Link& link, detail::Op& op) { link.flush(op); }));
+}
+
+HEADRACE_CALL Request Channel::close() {
+  return request_for(
+      start(detail::Op::Kind::close, [](detail::Link& link, detail::Op& op) { link.close(op); }));
+}
+
+HEADRACE_CALL void Channel::set_flow(const Flow& flow) {
+  static_cast<void>(link_.engine().require());
+  const bool valid = flow.weight > 0 && flow.weight <= 1e9;
+  if (!valid) throw Error{Errc::bad_option, "Flow::weight must be above 0 and at most 1e9"};
+  link_.get()->set_flow(flow);
+}
+
+HEADRACE_CALL ChannelStats Channel::stats() const {
+  if (const detail::Link* const link = link_.get()) return link->stats();
+  ChannelStats stats;
+  stats.state = ChannelState::failed;
+  stats.error = link_.engine().why_unusable();
+  stats.reason = stats.error.message();
+  return stats;
+}
+
+HEADRACE_CALL Window Channel::open_window(const detail::Piece& piece, Access access) {
+  detail::Engine& engine = link_.engine().require();
+  auto exposure = std::make_unique<detail::Exposure>();
+  exposure->piece = piece;
+  exposure->keep = detail::BlockRef{piece.block};
+  exposure->readable = access != Access::write;
+  exposure->writable = access != Access::read;
+  link_.get()->expose(*exposure);
+  const WindowToken token{exposure->key, piece.size};
+  return {{engine, std::move(exposure)}, token};
+}
+
+HEADRACE_CALL std::optional<Channel> Listener::try_accept(Timeout timeout) {
+  detail::Engine& engine = gate_.engine().require();
+  detail::Gate& gate = *gate_.get();
+  if (!gate.has_channel()) engine.wait([&](bool) { return gate.has_channel(); }, timeout);
+  if (!gate.has_channel()) return std::nullopt;
+  return detail::Inside::make<Channel>(detail::Owned<detail::Link>{engine, gate.take_channel()});
+}
+
+HEADRACE_CALL std::string Listener::address() const {
+  return gate_.get() != nullptr ? gate_.get()->address() : "";
+}
+
+HEADRACE_CALL ListenerStats Listener::stats() const {
+  return gate_.get() != nullptr ? gate_.get()->stats() : ListenerStats{};
+}
+
+HEADRACE_CALL AnyNode::AnyNode(const Options& options, std::initializer_list<detail::Engine::Opener> openers)
+    : inside_{*new detail::Engine{options, openers}} {}
+
+HEADRACE_CALL void AnyNode::shut_down() noexcept {
+  if (inside_.usable()) inside_->shut_down();
+}
+
+HEADRACE_CALL Listener AnyNode::listen(std::string_view addresses) {
+  detail::Engine& engine = inside_.require();
+  return detail::Inside::make<Listener>(
+      detail::Owned<detail::Gate>{engine, std::make_unique<detail::Gate>(engine, addresses)});
+}
+
+HEADRACE_CALL Channel AnyNode::connect(std::string_view addresses) {
+  detail::Engine& engine = inside_.require();
+  auto targets = detail::plan_targets(addresses, engine.options.local_address);
+  return detail::Inside::make<Channel>(
+      detail::Owned<detail::Link>{engine, std::make_unique<detail::Link>(engine, std::move(targets))});
+}
+
+HEADRACE_CALL Buffer AnyNode::allocate(std::size_t size, Memory memory) {
+  const bool shareable = inside_.require().maps_buffers();
+  return detail::Inside::make<Buffer>(detail::whole_block(detail::Region::allocate(size, memory, shareable)));
+}
+
+HEADRACE_CALL Buffer AnyNode::adopt(std::span<std::byte> bytes, Memory memory) {
+  static_cast<void>(inside_.require());
+  return detail::Inside::make<Buffer>(detail::whole_block(detail::Region::adopt(bytes, memory)));
+}
+
+HEADRACE_CALL bool AnyNode::poll() { return inside_.usable() && inside_->poll(); }
+
+HEADRACE_CALL bool AnyNode::poll(Timeout timeout) {
+  return inside_.usable() &&
+         inside_->wait([](bool worked) { return worked; }, timeout) == detail::Engine::Outcome::done;
+}
+
+HEADRACE_CALL std::optional<std::size_t> AnyNode::wait_any(std::span<Request> requests, Timeout timeout) {
+  const auto open = [](const Request& request) { return request.state_ == Request::State::uncollected; };
+  const auto ended = [&](const Request& request) { return open(request) && !request.running(); };
+  // From the last one found, or collecting them all in turn would take quadratic time.
+  const auto start =
+      requests.begin() + static_cast<std::ptrdiff_t>(last_found_ < requests.size() ? last_found_ : 0);
+  const auto find = [&] {
+    if (const auto later = std::find_if(start, requests.end(), ended); later != requests.end()) return later;
+    const auto earlier = std::find_if(requests.begin(), start, ended);
+    return earlier != start ? earlier : requests.end();
+  };
+  auto found = find();
+  if (inside_.usable() && (found != requests.end() || std::none_of(requests.begin(), requests.end(), open))) {
+    inside_->send_off();
+  } else if (inside_.usable()) {
+    std::uint64_t seen = inside_->endings();
+    inside_->wait(
+        [&](bool) {
+          return std::exchange(seen, inside_->endings()) != inside_->endings() &&
+                 (found = find()) != requests.end();
+        },
+        timeout);
+  }
+  if (found == requests.end()) return std::nullopt;
+  return last_found_ = static_cast<std::size_t>(found - requests.begin());
+}
+
+HEADRACE_CALL bool AnyNode::arm() { return inside_.usable() && inside_->arm(); }
+
+HEADRACE_CALL int AnyNode::fd() const noexcept { return inside_.usable() ? inside_->poller().fd() : -1; }
+
+HEADRACE_CALL void AnyNode::wake() noexcept {
+  if (inside_.usable()) inside_->poller().wake();
+}
+
+HEADRACE_CALL std::vector<TransportReport> AnyNode::report() const {
+  std::vector<TransportReport> reports;
+  for (const detail::TransportSlot& slot : inside_.require().transports()) {
+    reports.push_back({std::string{slot.capabilities.name}, slot.driver != nullptr,
+                       slot.driver ? slot.driver->describe() : slot.why_not.reason});
+  }
+  return reports;
+}
+
+}  // namespace headrace
+
+#undef HEADRACE_CALL

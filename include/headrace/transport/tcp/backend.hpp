@@ -1,0 +1,19 @@
+#pragma once
+
+#include "headrace/transport/seam.hpp"
+#include "headrace/transport/tcp/driver.hpp"
+
+namespace headrace {
+
+struct Tcp;
+
+template <>
+struct detail::Backend<Tcp> {
+  static constexpr Capabilities capabilities{
+      .name = "tcp", .eager_limit = tcp::eager_limit, .frame_copies = 2};
+
+  template <class Sink>
+  using Driver = tcp::Driver<Sink>;
+};
+
+}  // namespace headrace
