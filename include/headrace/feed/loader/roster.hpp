@@ -32,10 +32,8 @@ struct Supplier {
   Backoff redial;
   /// It has answered or failed at least once.
   bool tried = false;
-  /// When it last answered, it served another dataset.
-  bool misfit = false;
-  /// Its last connection ended over the key.
-  bool locked = false;
+  /// While it is refused for its dataset or its key: `dataset_mismatch` or `wrong_key`.
+  Errc refusal{};
 
   /// What it said of itself on this connection. No batches: nothing yet.
   Dataset dataset;
@@ -84,9 +82,7 @@ class Roster {
 
   /// Some workers have answered, and all of those are refused.
   [[nodiscard]] bool all_refused() const noexcept {
-    const auto misfit = [](const auto& entry) {
-      return entry.second.stats.state == WorkerState::refused && entry.second.misfit;
-    };
+    const auto misfit = [](const auto& entry) { return entry.second.refusal == Errc::dataset_mismatch; };
     return std::ranges::any_of(suppliers_, misfit) &&
            std::ranges::none_of(suppliers_, [](const auto& entry) { return entry.second.ready(); });
   }
@@ -94,7 +90,7 @@ class Roster {
   /// There are workers, and none has this end's key.
   [[nodiscard]] bool all_locked() const noexcept {
     return !suppliers_.empty() && std::ranges::all_of(suppliers_, [](const auto& entry) {
-      return entry.second.stats.state == WorkerState::refused && entry.second.locked;
+      return entry.second.refusal == Errc::wrong_key;
     });
   }
 
@@ -152,16 +148,16 @@ class Roster {
       std::string why = supplier.line->fault();
       if (why.empty()) why = check_silence(supplier, now);
       if (why.empty()) continue;
-      supplier.locked = supplier.line->link().ending().code == Errc::wrong_key;
-      supplier.misfit &= !supplier.locked;
-      hang_up(supplier, why, supplier.locked ? WorkerState::refused : WorkerState::connecting);
+      const bool locked = supplier.line->link().ending().code == Errc::wrong_key;
+      supplier.refusal = locked ? Errc::wrong_key : Errc{};
+      hang_up(supplier, why, locked ? WorkerState::refused : WorkerState::connecting);
     }
     if (dataset_.batches == 0) choose_dataset(now);
     for (auto& [address, supplier] : suppliers_) {
       if (supplier.dataset.batches == 0) continue;
       std::string why = objection(supplier);
-      supplier.misfit = !why.empty();
-      if (!supplier.misfit) why = find_twin(supplier);
+      supplier.refusal = why.empty() ? Errc{} : Errc::dataset_mismatch;
+      if (why.empty()) why = find_twin(supplier);
       if (!why.empty()) {
         hang_up(supplier, why, WorkerState::refused);
       } else if (!supplier.ready() && dataset_.batches != 0) {
@@ -213,7 +209,6 @@ class Roster {
     if (message.request != protocol || dataset.batches == 0 || name.size() > max_dataset_name) return false;
     supplier.tried = true;
     supplier.dataset = dataset;
-    supplier.locked = false;
     supplier.dataset_name = as_text(name);
     supplier.identity = message.a;
     supplier.stats.threads = static_cast<std::uint32_t>(std::min<std::uint64_t>(message.c, 65536));
