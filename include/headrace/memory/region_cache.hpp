@@ -44,6 +44,14 @@ class RegionCache {
     return *value.release();
   }
 
+  /// The region's value, which `make` gives as a `std::unique_ptr` at the first use.
+  template <class Make>
+  T& obtain(Region& region, Make make) {
+    if (T* const known = find(region)) return *known;
+    sweep();
+    return insert(region, make());
+  }
+
   [[nodiscard]] bool has_gone() const noexcept { return shared_->any_gone.load(std::memory_order_relaxed); }
 
   /// Offers the id of each region that has gone, until `accept` returns false.

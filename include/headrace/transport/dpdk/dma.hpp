@@ -12,6 +12,7 @@
 
 #include "headrace/memory/block.hpp"
 #include "headrace/memory/region_cache.hpp"
+#include "headrace/memory/registration.hpp"
 #include "headrace/transport/dpdk/port.hpp"
 
 // DPDK 22.11 marks its calls for DMA mapping as experimental. They have not changed since.
@@ -90,29 +91,14 @@ class DmaCache {
   /// Null if the NIC can read the piece, or else why not.
   const char* why_unreadable(const Piece& piece) {
     Region* const region = piece.region();
-    if (region == nullptr) return "it is a raw span; use a node's Buffer, or adopt it";
-    Entry* known = entries_.find(*region);
-    if (known == nullptr) {
-      entries_.sweep();
-      known = &entries_.insert(*region, std::make_unique<Entry>());
-    }
-    // A limit that was reached may have room by now.
-    if (!known->mapping && known->tries++ % 64 == 0) {
-      try {
-        known->mapping = DmaMapping::of(*region, device_);
-      } catch (const Error& error) {
-        known->failure = error.what();
-      }
-    }
-    return known->mapping ? nullptr : known->failure.c_str();
+    if (region == nullptr) return raw_span_reason;
+    Entry& known = entries_.obtain(*region, [] { return std::make_unique<Entry>(); });
+    known.ensure([&] { return DmaMapping::of(*region, device_); });
+    return known.handle ? nullptr : known.reason.c_str();
   }
 
  private:
-  struct Entry {
-    std::shared_ptr<DmaMapping> mapping;
-    std::string failure;
-    unsigned tries = 0;
-  };
+  using Entry = Registration<std::shared_ptr<DmaMapping>>;
 
   rte_device* device_;
   RegionCache<Entry> entries_;

@@ -8,6 +8,7 @@
 #include "headrace/memory/block.hpp"
 #include "headrace/memory/mapping.hpp"
 #include "headrace/memory/region_cache.hpp"
+#include "headrace/memory/registration.hpp"
 #include "headrace/transport/rdma/handles.hpp"
 #include "headrace/transport/seam.hpp"
 
@@ -39,19 +40,18 @@ class Domain {
   ibv_mr* find(const Piece& piece, std::string& why_not) {
     Region* const region = piece.region();
     if (region == nullptr) {
-      why_not = "it is a raw span; use a node's Buffer, or adopt it";
+      why_not = raw_span_reason;
       return nullptr;
     }
-    Registration& known = obtain(*region);
-    // The memlock limit may have room by now.
-    if (!known.mr && region->device() == nullptr && ++known.misses % 64 == 0) try_host(*region, known);
-    if (!known.mr) why_not = known.reason;
-    return known.mr.get();
+    Entry& known = obtain(*region);
+    if (region->device() == nullptr) known.ensure([&] { return register_memory(region->bytes()); });
+    if (!known.handle) why_not = known.reason;
+    return known.handle.get();
   }
 
   /// Registers device memory by the best route that works.
   Reach reach(Region& region) {
-    const Registration& known = obtain(region);
+    const Entry& known = obtain(region);
     return {known.route, known.reason};
   }
 
@@ -73,35 +73,24 @@ class Domain {
   }
 
  private:
-  struct Registration {
-    Mr mr;
-    /// Why there is none; or, for device memory, why it is by this route.
-    std::string reason;
+  /// For device memory, `reason` says why it is by this route.
+  struct Entry : Registration<Mr> {
     GpuRoute route = GpuRoute::staged;
-    unsigned misses = 0;
   };
 
-  Registration& obtain(Region& region) {
-    if (Registration* const known = registrations_.find(region)) return *known;
-    registrations_.sweep();
-    auto made = std::make_unique<Registration>();
-    region.device() != nullptr ? try_device_routes(region, *made) : try_host(region, *made);
-    return registrations_.insert(region, std::move(made));
+  Entry& obtain(Region& region) {
+    return registrations_.obtain(region, [&] {
+      auto made = std::make_unique<Entry>();
+      if (region.device() != nullptr) try_device_routes(region, *made);
+      return made;
+    });
   }
 
-  void try_host(const Region& region, Registration& made) const {
-    try {
-      made.mr = register_memory(region.bytes());
-    } catch (const Error& error) {
-      made.reason = error.what();
-    }
-  }
-
-  void try_device_routes(const Region& region, Registration& made) const {
+  void try_device_routes(const Region& region, Entry& made) const {
     region.device()->open_to_nics(region.bytes());
     for (const GpuRoute route : {GpuRoute::dma_buf, GpuRoute::peer_memory}) {
       try {
-        made.mr = register_device(region, route, access_);
+        made.handle = register_device(region, route, access_);
         made.route = route;
         if (made.reason.empty()) made.reason = "the NIC reaches the GPU's memory through a dma-buf";
         return;
@@ -113,7 +102,7 @@ class Domain {
 
   Pd pd_;
   unsigned access_;
-  RegionCache<Registration> registrations_;
+  RegionCache<Entry> registrations_;
 };
 
 }  // namespace headrace::detail::rdma

@@ -49,18 +49,13 @@ class Lender {
     const Reach reach = domain_.reach(region);
     if (reach.route == GpuRoute::staged || (reach.route == GpuRoute::peer_memory && slots_[0].window))
       return reach;
-    const Opened* known = opened_.find(region);
-    if (known == nullptr) {
-      opened_.sweep();
+    // Tried only once, since a route's reason must last as long as the region.
+    const Opened& known = opened_.obtain(region, [&] {
       auto made = std::make_unique<Opened>();
-      try {
-        made->mr = domain_.register_device(region, reach.route, readable);
-      } catch (const Error& error) {
-        made->failure = error.what();
-      }
-      known = &opened_.insert(region, std::move(made));
-    }
-    return known->mr ? reach : Reach{GpuRoute::staged, known->failure};
+      made->ensure([&] { return domain_.register_device(region, reach.route, readable); });
+      return made;
+    });
+    return known.handle ? reach : Reach{GpuRoute::staged, known.reason};
   }
 
   /// Lends a prefix of the source, or nothing for now. The queue has room for a request. May throw.
@@ -72,7 +67,7 @@ class Lender {
     slot.bound = slot.window != nullptr;
     if (const Opened* const open = source.device() != nullptr ? opened_.find(*source.region()) : nullptr) {
       slot.bound = false;
-      return lend(bytes, open->mr->rkey, false);
+      return lend(bytes, open->handle->rkey, false);
     }
     ibv_mr* mr = nullptr;
     if (slot.window || source.region() == nullptr) {
@@ -116,10 +111,7 @@ class Lender {
  private:
   static constexpr unsigned readable = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING;
 
-  struct Opened {
-    Mr mr;
-    std::string failure;
-  };
+  using Opened = Registration<Mr>;
 
   struct Slot {
     Mw window;
