@@ -25,7 +25,7 @@ std::uint64_t fan_batches(const Command& command) {
 Workers start_fan_workers(const Command& command, std::size_t count, std::size_t cap, const Ledger& ledger) {
   return {command,
           count,
-          {.batches = fan_batches(command), .memory_bytes = cap * fan_batch_bytes},
+          {.batches = fan_batches(command), .pool_bytes = cap * fan_batch_bytes},
           [&](hr::feed::BatchId id, hr::feed::BatchWriter& out) { ledger.write(id, out); }};
 }
 

@@ -48,7 +48,7 @@ class Writer:
 
 
 class Worker:
-    def __init__(self, addresses: str, dataset: str, batches: int, memory_bytes: int, trust_network: bool,
+    def __init__(self, addresses: str, dataset: str, batches: int, pool_bytes: int, trust_network: bool,
                  key_file: str | None, /) -> None: ...
 
     def address(self) -> str: ...

@@ -110,7 +110,7 @@ TEST_CASE("senseless options and addresses are refused at once") {
     return error_of([&] { const feed::AnyWorker made{on_tcp().node(), address, options}; });
   };
   CHECK(contains(worker(serving(0)).text, "batches"));
-  CHECK(contains(worker(serving(1, 0)).text, "memory_bytes"));
+  CHECK(contains(worker(serving(1, 0)).text, "pool_bytes"));
   CHECK(contains(worker({.dataset = std::string(1025, 'x'), .batches = 1}).text, "dataset"));
   CHECK(worker(serving(1), "127.0.0.1").code == hr::Errc::bad_address);
   const Crew crew{on_tcp(), serving(1)};

@@ -64,8 +64,8 @@ inline bool intact(const feed::Batch& batch) {
          contents(batch["label"].slice()) == pattern(64, seed_of(batch.id()) + data.size() + 64);
 }
 
-inline feed::WorkerOptions serving(std::uint64_t batches, std::size_t memory_bytes = 64 * mib) {
-  return {.dataset = "numbers", .batches = batches, .memory_bytes = memory_bytes};
+inline feed::WorkerOptions serving(std::uint64_t batches, std::size_t pool_bytes = 64 * mib) {
+  return {.dataset = "numbers", .batches = batches, .pool_bytes = pool_bytes};
 }
 
 inline void sleep_until(const std::function<bool()>& done) {

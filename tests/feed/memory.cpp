@@ -73,7 +73,7 @@ TEST_CASE("a batch larger than either side's memory is an error in its place", "
   CHECK(drain(epoch, 2) == range(0, 2));
   const Thrown error = next_error(epoch);
   CHECK(error.code == (at_worker ? hr::Errc::batch_failed : hr::Errc::short_buffer));
-  CHECK(contains(error.text, at_worker ? "memory_bytes" : "pool_bytes"));
+  CHECK(contains(error.text, at_worker ? "WorkerOptions::pool_bytes" : "LoaderOptions::pool_bytes"));
   CHECK(drain(loader.epoch(1)) == range(0, 6));
 }
 

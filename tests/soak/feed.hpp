@@ -33,7 +33,7 @@ class Maker {
           return hr::feed::AnyWorker{
               make_node(actor, random),
               addresses_of(route),
-              {.dataset = "soak", .batches = epoch_length, .memory_bytes = std::size_t{24} << 20}};
+              {.dataset = "soak", .batches = epoch_length, .pool_bytes = std::size_t{24} << 20}};
         })} {}
 
   // False when the run is over.

@@ -26,15 +26,15 @@ _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 class Worker:
     """Listens at once, and makes batches for any number of trainers with make(id, writer).
 
-    `batches` counts an epoch's for all ranks together. `memory_bytes` caps the batches being made or sent,
+    `batches` counts an epoch's for all ranks together. `pool_bytes` caps the batches being made or sent,
     and Writer.empty may use as much again; memory is taken only as needed. To listen beyond loopback needs
     a `key_file`, whose key the loaders must have too, or `trust_network`, which lets anyone connect.
     """
 
     def __init__(self, address: str = "127.0.0.1:0", *, batches: int, dataset: str = "",
-                 memory_bytes: int = 2 << 30, trust_network: bool = False,
+                 pool_bytes: int = 2 << 30, trust_network: bool = False,
                  key_file: str | os.PathLike[str] | None = None) -> None:
-        self._native = native.Worker(address, dataset, batches, memory_bytes, trust_network,
+        self._native = native.Worker(address, dataset, batches, pool_bytes, trust_network,
                                      None if key_file is None else os.fspath(key_file))
         self._threads: list[threading.Thread] = []
         _workers.add(self)

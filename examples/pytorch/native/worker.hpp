@@ -24,7 +24,7 @@ namespace binding {
 class Worker {
  public:
   Worker(const std::string& addresses, const feed::WorkerOptions& options)
-      : worker_{addresses, options}, rooms_{Node{}.allocate(options.memory_bytes)} {}
+      : worker_{addresses, options}, rooms_{Node{}.allocate(options.pool_bytes)} {}
 
   [[nodiscard]] std::string address() const { return worker_.address(); }
   [[nodiscard]] std::string last_refusal() const { return worker_.listener_stats().last_refusal; }
@@ -70,14 +70,14 @@ class Worker {
 inline void bind_worker(py::module_& module) {
   py::class_<Worker>(module, "Worker")
       .def(py::init([](const std::string& addresses, std::string dataset, std::uint64_t batches,
-                       std::size_t memory_bytes, bool trust_network,
+                       std::size_t pool_bytes, bool trust_network,
                        const std::optional<std::string>& key_file) {
         const WithoutGil released;
         return std::make_unique<Worker>(
             addresses,
             feed::WorkerOptions{.dataset = std::move(dataset),
                                 .batches = batches,
-                                .memory_bytes = memory_bytes,
+                                .pool_bytes = pool_bytes,
                                 .node = {.key = key_in(key_file), .trust_network = trust_network}});
       }))
       .def("address", &Worker::address)

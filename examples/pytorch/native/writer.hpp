@@ -87,7 +87,7 @@ class Writer {
     static_cast<void>(open());
     const feed::DType type = dtype_named(dtype);
     if (size > pool_.capacity())
-      throw py::value_error{"the tensor '" + name + "' is larger than the worker's memory_bytes"};
+      throw py::value_error{"the tensor '" + name + "' is larger than the worker's pool_bytes"};
     rooms_.push_back({std::move(name), type, std::move(shape), std::make_shared<Room>(pool_, size)});
     return rooms_.back().room;
   }

@@ -57,7 +57,7 @@ class Loading(FeedCase):
             writer.add("padding", [0] * 4000)
             numbered(id, writer)
 
-        loader = self.loader(self.worker(make, 30, memory_bytes=80 << 10), prefetch=8)
+        loader = self.loader(self.worker(make, 30, pool_bytes=80 << 10), prefetch=8)
         self.assertEqual(indices(loader.epoch(0)), list(range(30)))
 
     def test_an_exception_reaches_the_trainer(self) -> None:

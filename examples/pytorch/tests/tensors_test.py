@@ -65,7 +65,7 @@ class Tensors(FeedCase):
             (lambda writer: writer.add("x", torch.empty(2, device="meta")), "on the CPU"),
             (lambda writer: [writer.add("x", 1), writer.empty("x", 1, "int8")], "one of that name"),
             (lambda writer: writer.empty("x", (-1, -1), "int8"), "negative"),
-            (lambda writer: writer.empty("x", 1 << 50, "int8"), "memory_bytes"),
+            (lambda writer: writer.empty("x", 1 << 50, "int8"), "pool_bytes"),
             (lambda writer: writer.add_jagged("x", [1, 2], [0, 3]), "must rise"),
             (lambda writer: writer.add_jagged("x", [1, 2], [0.0, 2.0]), "int32 or int64"),
         ]

@@ -36,7 +36,7 @@ struct WorkerOptions {
   /// In an epoch, for all ranks together.
   std::uint64_t batches = 0;
   /// The cap on batches that are being made, sent or lent. Memory is taken only as it is needed.
-  std::size_t memory_bytes = std::size_t{2} << 30;
+  std::size_t pool_bytes = std::size_t{2} << 30;
   /// For the worker's node.
   Options node{};
 };

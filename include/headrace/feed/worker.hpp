@@ -63,7 +63,7 @@ class AnyWorker {
   struct Parts {
     Parts(AnyNode given, std::string_view addresses, const WorkerOptions& options)
         : node{std::move(given)},
-          shop{node, options.memory_bytes, detail::Inside::of(node).require().maps_buffers()} {
+          shop{node, options.pool_bytes, detail::Inside::of(node).require().maps_buffers()} {
       Listener listener = node.listen(addresses);
       address = listener.address();
       auto server = std::make_unique<detail::feed::Server>(node, std::move(listener), shop, options);
@@ -101,7 +101,7 @@ class AnyWorker {
     require(options.batches > 0, "batches must be at least 1");
     require(options.dataset.size() <= detail::feed::max_dataset_name,
             "dataset must be at most 1024 bytes long");
-    require(options.memory_bytes >= 4096, "memory_bytes must be at least 4 KiB");
+    require(options.pool_bytes >= 4096, "pool_bytes must be at least 4 KiB");
     return options;
   }
 

@@ -141,8 +141,7 @@ class Draft {
   Bytes reserve(std::size_t size) {
     if (size > store_.cap() - needed_) {
       throw Error{Errc::short_buffer, "the batch needs at least " + format_size(needed_ + size) +
-                                          ", and WorkerOptions::memory_bytes is " +
-                                          format_size(store_.cap())};
+                                          ", and WorkerOptions::pool_bytes is " + format_size(store_.cap())};
     }
     needed_ += size;
     if (size > room_.size()) {

@@ -169,7 +169,7 @@ class Server {
     }
     // A loan lasts as long as the trainer likes, so half of the memory is kept for batches that are sent.
     Block* const slot = draft->lendable();
-    const bool lent = slot != nullptr && lent_bytes() + slot->bytes.size() <= shop_.memory_bytes() / 2 &&
+    const bool lent = slot != nullptr && lent_bytes() + slot->bytes.size() <= shop_.pool_bytes() / 2 &&
                       trainer.line.link().show(*slot->region);
     draft->reusable = !lent;
     trainer.line.say({Say::ready, job.request, draft->size(),
@@ -197,7 +197,7 @@ class Server {
     std::erase_if(trainers_, [&](const auto& entry) {
       return now - entry.second.heard > 3 * patience && !entry.second.sending.empty() && dismiss(entry.first);
     });
-    const bool loans_in_the_way = lent_bytes() + shortage_ > shop_.memory_bytes();
+    const bool loans_in_the_way = lent_bytes() + shortage_ > shop_.pool_bytes();
     for (auto& [number, trainer] : trainers_) {
       // One that is silent gets no fresh patience with each batch of its queue.
       std::erase_if(trainer.orders, [&, heard = trainer.heard](const auto& entry) {

@@ -26,10 +26,9 @@ class Shop {
   using Drafts = std::vector<std::unique_ptr<Draft>>;
 
   /// `node` is woken when there is news for the progress thread.
-  Shop(AnyNode& node, std::size_t memory_bytes, bool shareable)
-      : node_{node}, store_{memory_bytes, shareable} {}
+  Shop(AnyNode& node, std::size_t pool_bytes, bool shareable) : node_{node}, store_{pool_bytes, shareable} {}
 
-  [[nodiscard]] std::size_t memory_bytes() const noexcept { return store_.cap(); }
+  [[nodiscard]] std::size_t pool_bytes() const noexcept { return store_.cap(); }
 
   [[nodiscard]] ListenerStats callers() {
     const std::lock_guard lock{mutex_};
