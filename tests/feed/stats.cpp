@@ -42,7 +42,7 @@ TEST_CASE("the trainer is the bottleneck when it never waits") {
   }
   const feed::LoaderStats stats = loader.stats();
   CHECK(stats.bottleneck == feed::Bottleneck::trainer);
-  CHECK(stats.stalled == 0ms);
+  CHECK(stats.stall_time == 0ms);
   CHECK(stats.stall_fraction == 0);
 }
 
@@ -62,16 +62,16 @@ TEST_CASE("the workers are the bottleneck while a batch is made, and the network
   CHECK(contents(take(epoch)["data"].slice()) == pattern(64, 1));
 
   const feed::LoaderStats stats = loader.stats();
-  CHECK(stats.stalled >= 2 * a_moment());
+  CHECK(stats.stall_time >= 2 * a_moment());
   CHECK((stats.stall_fraction > 0 && stats.stall_fraction <= 1));
   std::this_thread::sleep_for(2ms);
-  CHECK(loader.stats().stalled == stats.stalled);
+  CHECK(loader.stats().stall_time == stats.stall_time);
 }
 
 TEST_CASE("the Prometheus text declares each metric once, and escapes its labels") {
   feed::LoaderStats stats;
   stats.batches = UINT64_MAX;
-  stats.stalled = 1500ms;
+  stats.stall_time = 1500ms;
   stats.bottleneck = feed::Bottleneck::network;
   stats.workers.resize(2);
   stats.workers[0].address = "[::1]:7000";
@@ -81,7 +81,7 @@ TEST_CASE("the Prometheus text declares each metric once, and escapes its labels
   const std::string text = feed::to_prometheus(stats);
   for (const char* line :
        {"# TYPE headrace_feed_batches_total counter", "# TYPE headrace_feed_queue_depth gauge",
-        "headrace_feed_batches_total 18446744073709551615", "headrace_feed_stalled_seconds_total 1.5",
+        "headrace_feed_batches_total 18446744073709551615", "headrace_feed_stall_seconds_total 1.5",
         R"(headrace_feed_bottleneck{cause="workers"} 0)", R"(headrace_feed_bottleneck{cause="network"} 1)",
         R"(headrace_feed_worker_make_seconds{worker="[::1]:7000"} 0.25)",
         R"(headrace_feed_worker_up{worker="[::1]:7000"} 1)",
@@ -117,9 +117,9 @@ TEST_CASE("other work after a wait that timed out is no stall, and earns no erro
   feed::Epoch epoch = loader.epoch(0);
   feed::Batch held = take(epoch);
   CHECK(!epoch.wait(0s));
-  const auto stalled = loader.stats().stalled;
+  const auto stalled = loader.stats().stall_time;
   std::this_thread::sleep_for(250ms);
-  CHECK(loader.stats().stalled == stalled);
+  CHECK(loader.stats().stall_time == stalled);
   held = {};
   held = take(epoch);
   CHECK(held.id().index == 1);

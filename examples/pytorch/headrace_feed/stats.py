@@ -27,7 +27,7 @@ class LoaderStats:
     late_copies: int
     failures: int
     last_failure: str
-    stalled_seconds: float
+    stall_seconds: float
     stall_fraction: float
     bottleneck: Literal["trainer", "workers", "network", "prefetch"]
     queue_depth: int

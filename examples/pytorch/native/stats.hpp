@@ -38,7 +38,7 @@ inline py::dict to_python(const headrace::feed::LoaderStats& stats) {
   fields["late_copies"] = stats.late_copies;
   fields["failures"] = stats.failures;
   fields["last_failure"] = lenient_text(stats.last_failure);
-  fields["stalled_seconds"] = seconds(stats.stalled);
+  fields["stall_seconds"] = seconds(stats.stall_time);
   fields["stall_fraction"] = stats.stall_fraction;
   fields["bottleneck"] = name_of(stats.bottleneck);
   fields["queue_depth"] = stats.queue_depth;

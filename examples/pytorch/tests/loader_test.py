@@ -124,7 +124,7 @@ class Loading(FeedCase):
         loader = self.loader(self.worker(make, 1))
         with ThreadPoolExecutor(1) as other:
             taken = other.submit(indices, loader.epoch(0))
-            self.eventually(lambda: loader.stats().stalled_seconds > 0.1)
+            self.eventually(lambda: loader.stats().stall_seconds > 0.1)
             self.assertFalse(taken.done())
             go.set()
             self.assertEqual(taken.result(), [0])
@@ -134,7 +134,7 @@ class Loading(FeedCase):
         loader = self.loader()
         with ThreadPoolExecutor(1) as other:
             taken = other.submit(indices, loader.epoch(6))
-            self.eventually(lambda: loader.stats().stalled_seconds > 0)
+            self.eventually(lambda: loader.stats().stall_seconds > 0)
             self.assertIn(" epoch=6 ", loader.state())
             loader.close()
             with self.assertRaisesRegex(Error, "closed"):

@@ -63,7 +63,7 @@ struct LoaderStats {
   std::uint64_t failures = 0;
   std::string last_failure;
   /// All the time that the trainer has waited for batches, and its share of the last few seconds.
-  std::chrono::nanoseconds stalled{};
+  std::chrono::nanoseconds stall_time{};
   double stall_fraction = 0;
   Bottleneck bottleneck = Bottleneck::trainer;
   /// Batches that the trainer can have at once, and the most that there may be.
@@ -124,7 +124,7 @@ inline std::string to_prometheus(const LoaderStats& stats) {
   single("asked_again_total", "Requests that repeated an earlier one.", stats.asked_again);
   single("late_copies_total", "Copies that came too late.", stats.late_copies);
   single("failures_total", "Exceptions in worker code.", stats.failures);
-  single("stalled_seconds_total", "Time that the trainer waited.", seconds(stats.stalled));
+  single("stall_seconds_total", "Time that the trainer waited.", seconds(stats.stall_time));
   single("stall_ratio", "The share of recent time that the trainer waited.", stats.stall_fraction);
   single("queue_depth", "Batches that are ready.", stats.queue_depth);
   single("prefetch", "The most batches that are asked for ahead.", stats.prefetch);

@@ -101,7 +101,7 @@ class LoaderThread {
     const std::lock_guard lock{mutex_};
     headrace::feed::LoaderStats stats = counts_;
     gauges_.add_to(stats);
-    stats.stalled = handover_->stalled(std::chrono::steady_clock::now());
+    stats.stall_time = handover_->stalled(std::chrono::steady_clock::now());
     stats.queue_depth = handover_->depth();
     stats.prefetch = prefetch_;
     stats.memory_used = storage_.used();
