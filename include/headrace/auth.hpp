@@ -75,10 +75,11 @@ inline Key key_from(std::string_view text, const std::string& source) {
 
 }  // namespace detail
 
-/// A key for `Options::key`, of 16 to 4096 bytes. Line ends at its end do not count. Throws `bad_option`.
+/// A key for `Options::key`, of 16 to 4096 bytes. Line ends at its end do not count. The text is copied.
+/// Throws `Errc::bad_option` for another length. Any thread.
 [[nodiscard]] inline Key make_key(std::string_view text) { return detail::key_from(text, "the key"); }
 
-/// The same, from a file or a pipe. Throws if that cannot be read.
+/// The same, from a file or a pipe. It blocks until the end, and throws if that cannot be read.
 [[nodiscard]] inline Key read_key(const std::string& path) {
   const std::string source = "the key file " + detail::in_quotes(path);
   // Outside `Fd::open`, whose lock must not be held while a named pipe waits for its writer.

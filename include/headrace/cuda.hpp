@@ -16,7 +16,7 @@ namespace headrace {
 
 /// Makes sure that uploads from this `pinned` buffer are asynchronous, or throws to say why they are not. The
 /// library registers pinned memory by itself, but only when it is called while the process has a CUDA
-/// context.
+/// context. The registration lasts as long as the buffer's memory. Any thread.
 inline void register_with_cuda(ConstSlice pinned) {
   const detail::Region* const region = detail::Inside::of(pinned).region();
   if (!pinned.memory().is_pinned())

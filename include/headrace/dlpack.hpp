@@ -69,7 +69,7 @@ struct Exported : Managed {
 
 /// A tensor's memory as a buffer, with no copy. On success the buffer owns the tensor, and calls its deleter
 /// on whichever thread lets go last, perhaps inside a poll, so it must not use the node. Throws
-/// `Errc::bad_tensor` for a strided or read-only one.
+/// `Errc::bad_tensor` for a strided or read-only one, and the caller then still owns it. Any thread.
 template <detail::ManagedTensor Managed>
 [[nodiscard]] Buffer from_dlpack(Managed* tensor) {
   if (tensor == nullptr) throw Error{Errc::bad_tensor, "the tensor is null"};
@@ -89,7 +89,8 @@ template <detail::ManagedTensor Managed>
 }
 
 /// A row-major tensor over a buffer or a slice of one, with no copy. It keeps the buffer's memory until its
-/// deleter is called, on any thread. Throws `Errc::bad_tensor` unless shape and type give the slice's size.
+/// deleter is called, on any thread. Throws `Errc::bad_tensor` unless shape and type give the slice's size,
+/// and `Errc::wrong_memory` for raw memory.
 template <detail::ManagedTensor Managed = DLManagedTensor>
 [[nodiscard]] Managed* to_dlpack(Slice slice, DLDataType type, std::span<const std::int64_t> shape) {
   const detail::Piece& piece = detail::Inside::of(slice);

@@ -14,12 +14,13 @@ namespace headrace::feed {
 
 /// Named tensors in one buffer. Its memory goes back to the loader once the batch has gone, and every request
 /// and DLPack tensor made from it. It may move to any thread, and outlive its loader and its worker.
+/// The tensors and slices that it gives are views, valid while it is.
 class Batch {
  public:
   Batch() = default;
 
-  /// False when default-constructed, moved from or released. The other calls then throw
-  /// `Errc::invalid_handle`.
+  /// False when default-constructed, moved from or released. The other calls but `release_after` then
+  /// throw `Errc::invalid_handle`.
   explicit operator bool() const noexcept { return block() != nullptr; }
 
   [[nodiscard]] BatchId id() const { return parcel().id; }
@@ -37,6 +38,7 @@ class Batch {
                                       (names.empty() ? "none" : names)};
   }
 
+  /// Nothing if it has no such tensor.
   [[nodiscard]] std::optional<Tensor> find(std::string_view name) const {
     const detail::feed::Entry* const entry = parcel().header.find(name);
     return entry != nullptr ? std::optional{view(*entry)} : std::nullopt;
@@ -50,7 +52,8 @@ class Batch {
     return all;
   }
 
-  /// What `add_jagged` wrote: the tensors `name.values`, `name.offsets` and perhaps `name.inverse`.
+  /// What `add_jagged` wrote: the tensors `name.values`, `name.offsets` and perhaps `name.inverse`. Throws
+  /// `Errc::bad_tensor` without the first two.
   [[nodiscard]] Jagged jagged(std::string_view name) const {
     const std::string stem{name};
     return {(*this)[stem + ".values"], (*this)[stem + ".offsets"], find(stem + ".inverse")};
@@ -63,6 +66,7 @@ class Batch {
   }
 
   /// Gives the batch up, but keeps its memory from reuse until the work now in the CUDA stream has ended.
+  /// Throws as `Buffer::release_after` does.
   void release_after(CUstream_st* stream) { inside_.release_after(stream); }
 
  private:

@@ -6,6 +6,10 @@
 
 #include "headrace/core/error.hpp"
 
+namespace headrace::detail {
+struct Inside;
+}
+
 namespace headrace::feed {
 
 /// A batch must be a pure function of its id, so that any worker can make it, and make it again.
@@ -21,14 +25,16 @@ struct BatchId {
 /// A worker's code threw for this batch. The code is `Errc::batch_failed`, and `what()` has the message.
 class BatchError : public Error {
  public:
+  [[nodiscard]] BatchId id() const noexcept { return id_; }
+
+ private:
+  friend detail::Inside;
+
   BatchError(BatchId id, const std::string& text)
       : Error{Errc::batch_failed, "batch " + std::to_string(id.index) + " of epoch " +
                                       std::to_string(id.epoch) + " failed " + text},
         id_{id} {}
 
-  [[nodiscard]] BatchId id() const noexcept { return id_; }
-
- private:
   BatchId id_;
 };
 

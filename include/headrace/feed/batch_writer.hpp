@@ -55,6 +55,7 @@ concept Offsets = Elements<Range> && sizeof(std::ranges::range_value_t<Range>) >
 
 namespace headrace::feed {
 
+/// Which rows `add_jagged` sends.
 enum class Rows : std::uint8_t {
   all,
   /// Equal rows are sent once, with an index that says which each row is.
@@ -63,7 +64,7 @@ enum class Rows : std::uint8_t {
 
 /// Builds one batch, inside a worker's callback and on its thread. The calls throw `Errc::bad_tensor` for a
 /// repeated name or a wrong shape. When the worker's memory runs short they throw too, and the callback is
-/// run again later.
+/// run again later. The writer ends with the callback.
 class BatchWriter {
  public:
   BatchWriter(const BatchWriter&) = delete;
@@ -76,6 +77,7 @@ class BatchWriter {
     return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
   }
 
+  /// The same as bytes, which also serves the types that C++ lacks.
   std::span<std::byte> add(std::string_view name, DType type, const detail::feed::Shape& shape) {
     return draft_.add(name, type, shape.extents());
   }
@@ -90,6 +92,7 @@ class BatchWriter {
                   detail::Hold{owner, const_cast<void*>(owner.get())});
   }
 
+  /// The same, with the type of the range's elements.
   template <detail::feed::Elements Range>
     requires std::ranges::borrowed_range<Range>
   void attach(std::string_view name, const detail::feed::Shape& shape, Range&& elements,
@@ -108,6 +111,7 @@ class BatchWriter {
                rows);
   }
 
+  /// The same, with the values as bytes.
   template <detail::feed::Offsets Offsets>
   void add_jagged(std::string_view name, DType type, std::span<const std::byte> values,
                   const Offsets& offsets, Rows rows = Rows::all) {

@@ -70,16 +70,17 @@ concept Element = (std::integral<T> && sizeof(T) <= 8) || std::same_as<T, float>
 
 namespace headrace::feed {
 
-/// The bytes of one element.
-constexpr std::size_t size_of(DType type) {
+/// The bytes of one element. Like `name_of`, it throws `std::out_of_range` for a value that is no type.
+[[nodiscard]] constexpr std::size_t size_of(DType type) {
   return detail::feed::dtypes.at(static_cast<std::size_t>(type)).size;
 }
 
 /// As PyTorch spells it.
-constexpr std::string_view name_of(DType type) {
+[[nodiscard]] constexpr std::string_view name_of(DType type) {
   return detail::feed::dtypes.at(static_cast<std::size_t>(type)).name;
 }
 
+/// For `bool`, an integer type, `float` or `double`.
 template <detail::feed::Element T>
 inline constexpr DType dtype_of = [] {
   if (std::same_as<T, bool>) return DType::boolean;

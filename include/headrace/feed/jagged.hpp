@@ -23,17 +23,19 @@ struct Jagged {
   /// The narrowest of `int16`, `int32` and `int64` that will do.
   std::optional<Tensor> inverse;
 
+  /// Owns its rows, so it outlives the batch.
   template <class T>
   struct Expanded {
     std::vector<T> values;
     std::vector<std::int64_t> offsets;
   };
 
-  /// Repeats count.
+  /// The batch's rows, with each repeat.
   [[nodiscard]] std::size_t rows() const {
     return inverse ? inverse->count() : std::max<std::size_t>(offsets.count(), 1) - 1;
   }
 
+  /// A view of one row. Throws `Errc::out_of_range` from `rows()` on.
   template <detail::feed::Element T>
   [[nodiscard]] std::span<const T> row(std::size_t number) const {
     if (number >= rows()) {

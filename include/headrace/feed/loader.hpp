@@ -18,9 +18,9 @@
 namespace headrace::feed {
 
 /// A pass over one epoch: a range of batches, each exactly once. A call that throws has consumed nothing,
-/// and the next one tries the same batch again.
+/// and the next one tries the same batch again. It is for the thread that uses its loader, and throws
+/// `Errc::invalid_handle` once that has gone or has moved to another epoch.
 class Epoch {
- public:
   /// It takes a batch only when that is read or stepped over, so a loop that stops early loses none.
   class Iterator {
    public:
@@ -54,6 +54,7 @@ class Epoch {
     Epoch* epoch_ = nullptr;
   };
 
+ public:
   /// Blocks for the next batch, and gives nothing at the end. Throws `BatchError`, or an `Error` with
   /// `no_worker`, `dataset_mismatch`, `wrong_key`, `pool_exhausted` or `short_buffer`.
   [[nodiscard]] std::optional<Batch> next() {
@@ -62,11 +63,12 @@ class Epoch {
     return detail::Inside::make<Batch>(std::move(parcel));
   }
 
-  /// True when `next` will not block.
+  /// True when `next` will not block, and false on timeout.
   [[nodiscard]] bool wait(Timeout timeout) {
     return consumer().await(detail::after(std::chrono::steady_clock::now(), timeout.duration()));
   }
 
+  /// An input iterator, valid until the epoch is moved or destroyed. It blocks and throws as `next` does.
   [[nodiscard]] Iterator begin() noexcept {
     current_.reset();
     return Iterator{*this};
@@ -98,7 +100,8 @@ class Epoch {
 
 /// A loader on any node: what every `Loader<Node>` is. It owns a progress thread, so batches arrive while the
 /// trainer computes. `stats`, `add_worker` and `remove_worker` are for any thread, and the rest for one at a
-/// time.
+/// time. Destroying it drops the workers, and its batches stay valid. Its calls throw `Errc::invalid_handle`
+/// once it is moved from, and `Errc::forked` in a forked child.
 class AnyLoader {
  public:
   /// Returns at once, and dials the workers as they appear. Each is "host:port", or a list with commas for
@@ -119,7 +122,7 @@ class AnyLoader {
   [[nodiscard]] std::uint64_t steps() { return try_steps(forever).value(); }
 
   /// The same, but it gives nothing on timeout.
-  [[nodiscard]] std::optional<std::uint64_t> try_steps(Timeout timeout) {
+  [[nodiscard]] std::optional<std::uint64_t> try_steps(Timeout timeout = std::chrono::seconds{0}) {
     return inside_->steps(detail::after(std::chrono::steady_clock::now(), timeout.duration()));
   }
 
@@ -131,7 +134,7 @@ class AnyLoader {
   /// `Errc::dataset_mismatch`, and then changes nothing.
   void restore(std::string_view state) { inside_->restore(state); }
 
-  /// Throws for a malformed address.
+  /// Takes a name as the constructor does, and returns at once. Throws for a malformed one.
   void add_worker(std::string_view address) {
     inside_->thread().add_worker(detail::feed::worker_name(address));
   }
@@ -141,6 +144,7 @@ class AnyLoader {
     return inside_->thread().remove_worker(detail::feed::worker_name(address));
   }
 
+  /// A snapshot.
   [[nodiscard]] LoaderStats stats() const { return inside_->stats(); }
 
  private:
@@ -166,6 +170,7 @@ class AnyLoader {
 template <std::derived_from<AnyNode> Node>
 class Loader : public AnyLoader {
  public:
+  /// Makes its node from `options.node`, and throws as the node and `AnyLoader` do.
   explicit Loader(const std::vector<std::string>& workers, LoaderOptions options = {})
       : AnyLoader{Node{detail::feed::for_progress_thread(options.node)}, workers, std::move(options)} {}
 };

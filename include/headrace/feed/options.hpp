@@ -11,9 +11,11 @@
 
 namespace headrace::feed {
 
+/// The order in which an epoch gives its batches.
 enum class Order : std::uint8_t {
   /// By index, whatever the number and speed of the workers.
   repeatable,
+  /// As they arrive.
   first_ready,
 };
 
@@ -42,7 +44,9 @@ struct WorkerOptions {
 };
 
 struct LoaderOptions {
+  /// Passed to the workers in each batch's id.
   std::uint64_t seed = 0;
+  /// Rank `r` takes batches `r`, `r + world_size`, and so on.
   std::uint32_t rank = 0;
   std::uint32_t world_size = 1;
   /// How many batches are asked for ahead of the trainer. Zero: enough to keep every worker thread busy.
@@ -60,6 +64,7 @@ struct LoaderOptions {
   /// out.
   bool pad = false;
   OnError on_error = OnError::raise;
+  /// For `OnError::retry`.
   std::uint32_t retries = 3;
   /// The dataset that workers must serve. Empty: that of most of those which answer first.
   std::string dataset{};

@@ -12,7 +12,8 @@
 namespace headrace::feed {
 
 /// A shuffle of 0 to `size` - 1 with no table: a Feistel network over the next power of four, applied again
-/// until the result is in range. The order for a size, seed and epoch is the same in every release.
+/// until the result is in range. The order for a size, seed and epoch is the same in every release. Any
+/// threads may share one.
 class Permutation {
  public:
   Permutation(std::uint64_t size, std::uint64_t seed, std::uint64_t epoch = 0) noexcept

@@ -11,6 +11,7 @@
 
 namespace headrace::feed {
 
+/// A trainer's place among all of them, for `LoaderOptions`.
 struct Rank {
   std::uint32_t rank = 0;
   std::uint32_t world_size = 1;
@@ -18,7 +19,8 @@ struct Rank {
 
 /// Reads the variables of torchrun, Open MPI, MVAPICH, MPICH or Slurm, in that order, since each may run
 /// under a later one. With none, it is rank 0 of 1. Throws `Errc::bad_option` for values that make no sense.
-inline Rank rank_from_environment() {
+/// No other thread may change the environment meanwhile.
+[[nodiscard]] inline Rank rank_from_environment() {
   constexpr std::array<std::pair<const char*, const char*>, 6> launchers{{
       {"RANK", "WORLD_SIZE"},
       {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},

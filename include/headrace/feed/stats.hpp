@@ -17,7 +17,7 @@ enum class WorkerState : std::uint8_t {
   /// Not reached yet, or lost and being dialled again.
   connecting,
   ready,
-  /// It serves another dataset, or is a worker that another address reaches already.
+  /// It has another key or dataset, or is a worker that another address reaches already.
   refused,
 };
 
@@ -30,6 +30,7 @@ enum class Bottleneck : std::uint8_t {
   prefetch,
 };
 
+/// One worker, as a loader sees it.
 struct WorkerStats {
   std::string address;
   WorkerState state = WorkerState::connecting;
@@ -51,6 +52,7 @@ struct WorkerStats {
   std::uint64_t losses = 0;
 };
 
+/// A snapshot of a loader.
 struct LoaderStats {
   /// Consumed by the trainer.
   std::uint64_t batches = 0;
@@ -75,16 +77,17 @@ struct LoaderStats {
   std::vector<WorkerStats> workers;
 };
 
-constexpr std::string_view name_of(Bottleneck bottleneck) {
+/// The enumerator's name, in static storage.
+[[nodiscard]] constexpr std::string_view name_of(Bottleneck bottleneck) {
   return std::array{"trainer", "workers", "network", "prefetch"}.at(static_cast<std::size_t>(bottleneck));
 }
 
-constexpr std::string_view name_of(WorkerState state) {
+[[nodiscard]] constexpr std::string_view name_of(WorkerState state) {
   return std::array{"connecting", "ready", "refused"}.at(static_cast<std::size_t>(state));
 }
 
 /// The stats in Prometheus's text format.
-inline std::string to_prometheus(const LoaderStats& stats) {
+[[nodiscard]] inline std::string to_prometheus(const LoaderStats& stats) {
   std::string text;
   std::string metric;
   const auto declare = [&](std::string_view name, std::string_view help) {

@@ -11,7 +11,8 @@
 
 namespace headrace::feed {
 
-/// One dense, row-major tensor of a batch, on a 64-byte boundary. It is a view, valid while its batch is.
+/// One dense, row-major tensor of a batch, on a 64-byte boundary. It is a view, valid while its batch is,
+/// as is all that it gives. Any thread may use it.
 class Tensor {
  public:
   [[nodiscard]] std::string_view name() const noexcept { return entry_->name; }
@@ -30,7 +31,7 @@ class Tensor {
                 "the batch is a worker's memory, lent read-only; turn LoaderOptions::borrow off"};
   }
 
-  /// Throws `Errc::bad_tensor` for another type, and `Errc::wrong_memory` on a GPU.
+  /// Its elements. Throws `Errc::bad_tensor` for another type, and `Errc::wrong_memory` on a GPU.
   template <detail::feed::Element T>
   [[nodiscard]] std::span<const T> as() const {
     if (dtype_of<T> != dtype()) {

@@ -17,22 +17,24 @@
 namespace headrace::feed {
 
 /// A worker on any node: what every `Worker<Node>` is. It owns a progress thread, so batches move while its
-/// callback computes. `run`, `stop` and `address` may be called from any threads at once.
+/// callback computes. Any threads may make its calls at once. All but `stop` throw `Errc::invalid_handle`
+/// once it is moved from, and `Errc::forked` in a forked child.
 class AnyWorker {
  public:
-  /// Listens at once, as `listen` does, and throws as that does. `options.node` is not used.
+  /// Listens at once, as `listen` does, and throws as that does or for a bad option. `options.node` is not
+  /// used.
   AnyWorker(AnyNode node, std::string_view addresses, const WorkerOptions& options)
       : inside_{std::make_unique<Parts>(std::move(node), addresses, checked(options))} {}
 
   /// The bound addresses with their real ports.
   [[nodiscard]] std::string address() const { return inside_->address; }
 
-  /// Who has called, and why the last was refused, as for a wrong key. From any thread.
+  /// Who has called, and why the last was refused, as for a wrong key.
   [[nodiscard]] ListenerStats listener_stats() const { return inside_->shop.callers(); }
 
   /// Makes batches on this thread, with `make(BatchId, BatchWriter&)`, until `stop`. Call it from several
   /// threads to make several at once. What `make` throws goes to the trainer. With a timeout it returns
-  /// between batches, and gives true unless the worker was stopped.
+  /// between batches, and gives true unless the worker was stopped. Throws if the progress thread has failed.
   template <std::invocable<BatchId, BatchWriter&> Make>
   bool run(Make&& make, Timeout timeout = forever) {
     detail::feed::Shop& shop = inside_->shop;
@@ -128,6 +130,7 @@ class AnyWorker {
 template <std::derived_from<AnyNode> Node>
 class Worker : public AnyWorker {
  public:
+  /// Makes its node from `options.node`, and throws as the node and `AnyWorker` do.
   Worker(std::string_view addresses, const WorkerOptions& options)
       : AnyWorker{Node{detail::feed::for_progress_thread(options.node)}, addresses, options} {}
 };

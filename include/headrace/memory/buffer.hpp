@@ -36,6 +36,7 @@ class BasicSlice {
     inside_ = {const_cast<std::byte*>(bytes.data()), bytes.size(), nullptr};
   }
 
+  /// All of a buffer.
   BasicSlice(std::conditional_t<read_only, const Buffer&, Buffer&> buffer) noexcept;
 
   template <class Other>
@@ -68,11 +69,13 @@ class BasicSlice {
 }  // namespace detail
 
 /// A view of a buffer or of raw memory. Like a span it owns nothing, but a request made from it keeps
-/// its buffer alive.
+/// its buffer alive. It is valid while that memory is, on any thread.
 using Slice = detail::BasicSlice<std::byte>;
 using ConstSlice = detail::BasicSlice<const std::byte>;
 
-/// Owns memory from `allocate`, `adopt` or a pool. It may be moved to, and destroyed on, any thread.
+/// Owns memory from `allocate`, `adopt` or a pool. It may be moved to, and destroyed on, any thread, and may
+/// outlive its node. Its spans, slices and addresses are valid until it is destroyed or released. When
+/// default-constructed, moved from or released, it is empty.
 class Buffer {
  public:
   Buffer() = default;
@@ -89,7 +92,8 @@ class Buffer {
   [[nodiscard]] const void* device_data() const noexcept { return ConstSlice{*this}.device_data(); }
 
   /// Gives the buffer up, but keeps its memory from reuse until the work now in the CUDA stream has ended.
-  /// For a lease it returns at once; freeing any other buffer waits. If it throws, the buffer is kept.
+  /// For a lease it returns at once; freeing any other buffer waits. Throws `Errc::no_gpu` or
+  /// `Errc::gpu_failure`, and the buffer is then kept.
   void release_after(CUstream_st* stream) {
     if (detail::Block* const block = inside_.get())
       detail::require_device_runtime().record(block->fence, stream, block->device);
@@ -103,6 +107,7 @@ class Buffer {
   [[nodiscard]] ConstSlice slice(std::size_t offset, std::size_t length) const {
     return detail::Inside::make<ConstSlice>(part(offset, length));
   }
+  /// From `offset` to the end.
   [[nodiscard]] Slice slice(std::size_t offset) { return slice(offset, rest(offset)); }
   [[nodiscard]] ConstSlice slice(std::size_t offset) const { return slice(offset, rest(offset)); }
 

@@ -5,7 +5,7 @@
 
 namespace headrace {
 
-/// Where a buffer lives.
+/// Where a buffer lives. A plain value: `allocate` and `adopt` throw for one that cannot be had.
 class Memory {
  public:
   /// Ordinary memory.
@@ -21,7 +21,9 @@ class Memory {
   [[nodiscard]] constexpr Memory on_numa_node(int node) const noexcept { return {kind_, node, device_}; }
 
   [[nodiscard]] constexpr bool is_pinned() const noexcept { return kind_ == Kind::pinned; }
+  /// Nothing unless it is bound to one.
   [[nodiscard]] constexpr std::optional<int> numa_node() const noexcept { return numa_node_; }
+  /// Nothing for host memory.
   [[nodiscard]] constexpr std::optional<int> cuda_device() const noexcept {
     return kind_ == Kind::cuda ? std::optional{device_} : std::nullopt;
   }

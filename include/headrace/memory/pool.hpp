@@ -19,7 +19,7 @@ namespace headrace {
 /// receive into the pool is pending.
 class Pool {
  public:
-  /// The buffer's size is the hard cap.
+  /// The buffer's size is the hard cap. Its memory is freed with the pool and its last lease.
   explicit Pool(Buffer buffer) {
     if (auto& backing = detail::Inside::of(buffer)) inside_ = detail::Arena::create(std::move(backing));
   }
@@ -46,6 +46,7 @@ class Pool {
                                           " are still held; drop some, or make the pool larger"};
   }
 
+  /// Zero when moved from.
   [[nodiscard]] std::size_t capacity() const noexcept { return inside_ ? arena().capacity() : 0; }
   /// The bytes not leased. They need not be in one run. For the thread that takes leases.
   [[nodiscard]] std::size_t available() const noexcept { return inside_ ? arena().available() : 0; }

@@ -347,7 +347,7 @@ class Puller {
 
   void on_failure(const Pull& pull, const std::string& text) {
     using headrace::feed::OnError;
-    const headrace::feed::BatchError error{pull.parcel->id, text};
+    const auto error = Inside::make<headrace::feed::BatchError>(pull.parcel->id, text);
     ++counts_.failures;
     counts_.last_failure = error.what();
     StepWindow::Want* const want = want_of(pull);
