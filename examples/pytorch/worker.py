@@ -6,7 +6,7 @@ import threading
 import time
 
 import digits
-from headrace_feed import BatchId, Worker, Writer
+from headrace_feed import BatchId, BatchWriter, Worker
 
 
 def report_refusals(worker: Worker) -> None:
@@ -28,7 +28,7 @@ def main() -> None:
     arguments = parser.parse_args()
     data = digits.Digits()
 
-    def make(id: BatchId, writer: Writer) -> None:
+    def make(id: BatchId, writer: BatchWriter) -> None:
         for name, array in data.batch(id).items():
             writer.add(name, array)
 

@@ -49,5 +49,5 @@ class Batch(dict[str, "torch.Tensor"]):
     nbytes: int
 
     def jagged(self, name: str) -> Jagged:
-        """What Writer.add_jagged wrote."""
+        """What BatchWriter.add_jagged wrote."""
         return Jagged(self[f"{name}.values"], self[f"{name}.offsets"], self.get(f"{name}.inverse"))

@@ -3,7 +3,7 @@ from .batch import BatchId
 
 
 class Error(RuntimeError):
-    pass
+    """The base of the library's errors. Its text names the cause."""
 
 
 class BatchError(Error):

@@ -22,7 +22,7 @@ class Loader:
     The options are those of <headrace/feed/options.hpp>, with times in seconds. `memory` is "host", "pinned",
     "cuda" or "cuda:N". Pinned or CUDA memory is reused only after the work in the stream that was current
     when its batch was taken. `convert` makes a tensor from a DLPack producer; it is torch.from_dlpack unless
-    given. `key_file` holds the workers' key.
+    given. `key_file` holds the workers' key. Any thread may use it, and leaving a `with` block closes it.
     """
 
     def __init__(self, workers: Iterable[str], *, seed: int = 0, rank: int = 0, world_size: int = 1,
@@ -77,10 +77,14 @@ class Loader:
         return self._native.state()
 
     def restore(self, state: str) -> None:
-        """Goes to where the state was taken: epoch(current_epoch) gives the rest."""
+        """Goes to where the state was taken: epoch(current_epoch) gives the rest.
+
+        Raises StateError or DatasetMismatchError, and then changes nothing.
+        """
         self._native.restore(state)
 
     def add_worker(self, address: str) -> None:
+        """Returns at once. Raises Error for a malformed address."""
         self._native.add_worker(address)
 
     def remove_worker(self, address: str) -> bool:
@@ -88,6 +92,7 @@ class Loader:
         return self._native.remove_worker(address)
 
     def stats(self) -> LoaderStats:
+        """A snapshot."""
         fields = self._native.stats()
         fields["workers"] = [WorkerStats(**worker) for worker in fields["workers"]]
         return LoaderStats(**fields)
@@ -97,7 +102,7 @@ class Loader:
         return self._native.prometheus()
 
     def close(self) -> None:
-        """Drops the workers. Tensors stay valid."""
+        """Drops the workers. Tensors stay valid, and later calls raise Error."""
         self._native.close()
 
     def __enter__(self) -> Loader:

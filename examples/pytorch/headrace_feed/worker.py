@@ -13,9 +13,9 @@ import _headrace_feed as native
 
 from .batch import BatchId
 from .loader import POLL_S
-from .writer import Writer
+from .writer import BatchWriter
 
-Make = Callable[[BatchId, Writer], object]
+Make = Callable[[BatchId, BatchWriter], object]
 
 # How long an exiting interpreter waits for batches that are being made.
 EXIT_GRACE_S = 1.0
@@ -27,8 +27,9 @@ class Worker:
     """Listens at once, and makes batches for any number of trainers with make(id, writer).
 
     `batches` counts an epoch's for all ranks together. `pool_bytes` caps the batches being made or sent,
-    and Writer.empty may use as much again; memory is taken only as needed. To listen beyond loopback needs
-    a `key_file`, whose key the loaders must have too, or `trust_network`, which lets anyone connect.
+    and BatchWriter.empty may use as much again; memory is taken only as needed. To listen beyond loopback
+    needs a `key_file`, whose key the loaders must have too, or `trust_network`, which lets anyone connect.
+    Raises Error if it cannot listen. Any thread may use it, and leaving a `with` block stops it.
     """
 
     def __init__(self, address: str = "127.0.0.1:0", *, batches: int, dataset: str = "",
@@ -57,7 +58,7 @@ class Worker:
         """
         def callback(id: tuple[int, int, int], writer: native.Writer) -> bytes | None:
             try:
-                make(BatchId(*id), Writer(writer))
+                make(BatchId(*id), BatchWriter(writer))
                 writer.finish()
             except Exception as error:
                 return _describe(error)

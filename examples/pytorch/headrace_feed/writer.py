@@ -9,7 +9,7 @@ import _headrace_feed as native
 import numpy
 
 
-class Writer:
+class BatchWriter:
     """Builds one batch, inside the callback and on its thread. It takes numpy arrays and CPU tensors."""
 
     def __init__(self, writer: native.Writer) -> None:

@@ -13,14 +13,14 @@ from unittest import mock
 from support import LIMIT_S, FeedCase, numbered
 
 from headrace_feed import (Batch, BatchError, BatchId, DatasetMismatchError, Error, Loader, NoWorkerError,
-                           Permutation, StateError, Writer, rank_from_environment)
+                           Permutation, StateError, BatchWriter, rank_from_environment)
 
 
 def indices(batches: Iterable[Batch]) -> list[int]:
     return [int(batch["index"][-1]) for batch in batches]
 
 
-def fails_at_two(id: BatchId, writer: Writer) -> None:
+def fails_at_two(id: BatchId, writer: BatchWriter) -> None:
     if id.index == 2:
         raise ValueError("the café is shut")
     numbered(id, writer)
@@ -53,7 +53,7 @@ class Loading(FeedCase):
         self.assertIn("headrace_feed_batches_total 40\n", loader.prometheus())
 
     def test_a_worker_with_little_memory_still_serves(self) -> None:
-        def make(id: BatchId, writer: Writer) -> None:
+        def make(id: BatchId, writer: BatchWriter) -> None:
             writer.add("padding", [0] * 4000)
             numbered(id, writer)
 
@@ -76,7 +76,7 @@ class Loading(FeedCase):
 
         faults = [OSError("try again")] * 2
 
-        def flaky(id: BatchId, writer: Writer) -> None:
+        def flaky(id: BatchId, writer: BatchWriter) -> None:
             if faults:
                 raise faults.pop()
             numbered(id, writer)
@@ -116,7 +116,7 @@ class Loading(FeedCase):
             self.addCleanup(patch.stop)
         go = threading.Event()
 
-        def make(id: BatchId, writer: Writer) -> None:
+        def make(id: BatchId, writer: BatchWriter) -> None:
             go.wait(LIMIT_S)
             numbered(id, writer)
 

@@ -5,13 +5,13 @@ import unittest
 from collections.abc import Callable
 from typing import Any
 
-from headrace_feed import Batch, BatchId, Loader, Worker, Writer
+from headrace_feed import Batch, BatchId, BatchWriter, Loader, Worker
 from headrace_feed.worker import Make
 
 LIMIT_S = 60
 
 
-def numbered(id: BatchId, writer: Writer) -> None:
+def numbered(id: BatchId, writer: BatchWriter) -> None:
     writer.empty("index", 4096, "int64")[:] = id.index
 
 

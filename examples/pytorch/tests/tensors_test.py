@@ -7,7 +7,7 @@ import numpy
 import torch
 from support import FeedCase
 
-from headrace_feed import BatchError, BatchId, Error, NoRoomError, Writer
+from headrace_feed import BatchError, BatchId, BatchWriter, Error, NoRoomError
 
 DTYPES = ("bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 "
           "float8_e4m3fn float8_e5m2 complex64 complex128").split()
@@ -21,7 +21,7 @@ class Tensors(FeedCase):
     def test_every_dtype_arrives_in_place(self) -> None:
         sent = {name: torch.arange(6).reshape(2, 3).to(getattr(torch, name)) for name in DTYPES}
 
-        def make(_: BatchId, writer: Writer) -> None:
+        def make(_: BatchId, writer: BatchWriter) -> None:
             for name, tensor in sent.items():
                 writer.add(f"{name} torch", tensor)
                 writer.empty(f"{name} filled", tensor.shape, tensor.dtype).copy_(tensor)
@@ -45,7 +45,7 @@ class Tensors(FeedCase):
         arrays = [array.T, array[::-1, ::2], array[:1, 1], array[2, 3], array[:0], array.astype(">f4")]
         sent = tensors + arrays
 
-        def make(_: BatchId, writer: Writer) -> None:
+        def make(_: BatchId, writer: BatchWriter) -> None:
             for number, value in enumerate(sent):
                 writer.add(str(number), value)
             writer.empty("no tensor", (0, 3), torch.int8)
@@ -117,9 +117,9 @@ class Tensors(FeedCase):
 
     def test_a_view_or_a_writer_that_outlives_its_callback_is_harmless(self) -> None:
         views: list[Any] = []
-        writers: list[Writer] = []
+        writers: list[BatchWriter] = []
 
-        def make(id: BatchId, writer: Writer) -> None:
+        def make(id: BatchId, writer: BatchWriter) -> None:
             for view in views:
                 view[:] = -1
             views.append(writer.empty("index", 1 << 14, torch.int64 if id.index % 2 else "int64"))
@@ -143,7 +143,7 @@ class Tensors(FeedCase):
         values = torch.tensor(sum(rows, []), dtype=torch.bfloat16)
         offsets = numpy.cumsum([0] + [len(row) for row in rows])
 
-        def make(_: BatchId, writer: Writer) -> None:
+        def make(_: BatchId, writer: BatchWriter) -> None:
             writer.add_jagged("all", values, offsets)
             writer.add_jagged("once", values, offsets.astype("int32"), deduplicate=True)
 
