@@ -107,6 +107,8 @@ headrace_add_cuda_run(shm)
 add_subdirectory(rdma)
 add_subdirectory(soak)
 
+headrace_add_program_test(layers_test.py Layers)
+
 headrace_add_folder(unit_tests unit unit)
 headrace_add_folder(memory_tests memory memory)
 headrace_add_folder(system_tests system system)
