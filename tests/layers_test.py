@@ -10,7 +10,7 @@ BACK_ENDS = ("tcp", "shm", "rdma", "dpdk")
 BASE = {"core", "memory"}
 
 # What each part may include besides itself, lowest first. "seam" is all of transport/ that is no back end's.
-BELOW = {
+BELOW: dict[str, set[str]] = {
     "core": set(),
     "memory": {"core"},
     "auth": BASE,
