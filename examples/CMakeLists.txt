@@ -45,4 +45,5 @@ target_link_libraries(feed_files PRIVATE headrace::tcp headrace_warnings)
 
 if(HEADRACE_BUILD_TESTS)
   headrace_add_program_test(tests/feed_files_test.py FeedFiles)
+  include(Samples.cmake)
 endif()
