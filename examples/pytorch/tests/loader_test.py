@@ -13,14 +13,14 @@ from unittest import mock
 from support import LIMIT_S, FeedCase, numbered
 
 from headrace_feed import (Batch, BatchError, BatchId, DatasetMismatchError, Error, Loader, NoWorkerError,
-                           Permutation, StateError, Writer, rank_from_environment)
+                           Permutation, StateError, BatchWriter, rank_from_environment)
 
 
 def indices(batches: Iterable[Batch]) -> list[int]:
     return [int(batch["index"][-1]) for batch in batches]
 
 
-def fails_at_two(id: BatchId, writer: Writer) -> None:
+def fails_at_two(id: BatchId, writer: BatchWriter) -> None:
     if id.index == 2:
         raise ValueError("the café is shut")
     numbered(id, writer)
@@ -53,11 +53,11 @@ class Loading(FeedCase):
         self.assertIn("headrace_feed_batches_total 40\n", loader.prometheus())
 
     def test_a_worker_with_little_memory_still_serves(self) -> None:
-        def make(id: BatchId, writer: Writer) -> None:
+        def make(id: BatchId, writer: BatchWriter) -> None:
             writer.add("padding", [0] * 4000)
             numbered(id, writer)
 
-        loader = self.loader(self.worker(make, 30, memory_bytes=80 << 10), prefetch=8)
+        loader = self.loader(self.worker(make, 30, pool_bytes=80 << 10), prefetch=8)
         self.assertEqual(indices(loader.epoch(0)), list(range(30)))
 
     def test_an_exception_reaches_the_trainer(self) -> None:
@@ -76,7 +76,7 @@ class Loading(FeedCase):
 
         faults = [OSError("try again")] * 2
 
-        def flaky(id: BatchId, writer: Writer) -> None:
+        def flaky(id: BatchId, writer: BatchWriter) -> None:
             if faults:
                 raise faults.pop()
             numbered(id, writer)
@@ -116,7 +116,7 @@ class Loading(FeedCase):
             self.addCleanup(patch.stop)
         go = threading.Event()
 
-        def make(id: BatchId, writer: Writer) -> None:
+        def make(id: BatchId, writer: BatchWriter) -> None:
             go.wait(LIMIT_S)
             numbered(id, writer)
 
@@ -124,7 +124,7 @@ class Loading(FeedCase):
         loader = self.loader(self.worker(make, 1))
         with ThreadPoolExecutor(1) as other:
             taken = other.submit(indices, loader.epoch(0))
-            self.eventually(lambda: loader.stats().stalled_seconds > 0.1)
+            self.eventually(lambda: loader.stats().stall_seconds > 0.1)
             self.assertFalse(taken.done())
             go.set()
             self.assertEqual(taken.result(), [0])
@@ -134,7 +134,7 @@ class Loading(FeedCase):
         loader = self.loader()
         with ThreadPoolExecutor(1) as other:
             taken = other.submit(indices, loader.epoch(6))
-            self.eventually(lambda: loader.stats().stalled_seconds > 0)
+            self.eventually(lambda: loader.stats().stall_seconds > 0)
             self.assertIn(" epoch=6 ", loader.state())
             loader.close()
             with self.assertRaisesRegex(Error, "closed"):
