@@ -28,6 +28,15 @@ add_library(headrace::feed ALIAS headrace_feed)
 set_target_properties(headrace_feed PROPERTIES EXPORT_NAME feed)
 target_link_libraries(headrace_feed INTERFACE headrace::headrace)
 
+# Compiles the library's insides once for the target that links it, and not in each of that target's files.
+add_library(headrace_separate INTERFACE)
+add_library(headrace::separate ALIAS headrace_separate)
+set_target_properties(headrace_separate PROPERTIES EXPORT_NAME separate)
+target_link_libraries(headrace_separate INTERFACE headrace::headrace)
+target_compile_definitions(headrace_separate INTERFACE HEADRACE_SEPARATE_COMPILATION)
+target_sources(headrace_separate INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include/headrace/separate.cpp>
+                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/headrace/separate.cpp>)
+
 include(cmake/headraceBackends.cmake)
 foreach(backend IN LISTS headrace_BACKENDS)
   if(NOT headrace_${backend}_FOUND)

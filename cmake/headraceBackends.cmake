@@ -49,6 +49,9 @@ function(_headrace_backend name)
   endif()
   target_include_directories(headrace::${name} INTERFACE "${${include_dir}}")
   target_link_libraries(headrace::${name} INTERFACE headrace::headrace ${libraries} ${arg_LINK})
+  # Tells separate.cpp which transports to compile.
+  string(TOUPPER HEADRACE_WITH_${name} macro)
+  target_compile_definitions(headrace::${name} INTERFACE ${macro})
 endfunction()
 
 set(headrace_BACKENDS "")

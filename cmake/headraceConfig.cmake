@@ -1,4 +1,4 @@
-# find_package(headrace [COMPONENTS feed auth tcp rdma dpdk cuda dlpack]). Every back end whose vendor library is present gets its
+# find_package(headrace [COMPONENTS feed separate auth tcp rdma dpdk cuda dlpack]). Every back end whose vendor library is present gets its
 # target; naming one as a component makes its absence an error.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
@@ -8,6 +8,7 @@ include("${CMAKE_CURRENT_LIST_DIR}/headraceTargets.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/headraceBackends.cmake")
 set(headrace_headrace_FOUND TRUE)
 set(headrace_feed_FOUND TRUE)
+set(headrace_separate_FOUND TRUE)
 
 foreach(_headrace_component IN LISTS headrace_FIND_COMPONENTS)
   if(headrace_FIND_REQUIRED_${_headrace_component} AND NOT headrace_${_headrace_component}_FOUND)
@@ -16,7 +17,7 @@ foreach(_headrace_component IN LISTS headrace_FIND_COMPONENTS)
       set(headrace_NOT_FOUND_MESSAGE "${headrace_${_headrace_component}_MISSING}")
     else()
       set(headrace_NOT_FOUND_MESSAGE
-          "headrace has no component '${_headrace_component}'. The components are: feed;${headrace_BACKENDS}.")
+          "headrace has no component '${_headrace_component}'. The components are: feed;separate;${headrace_BACKENDS}.")
     endif()
   endif()
 endforeach()

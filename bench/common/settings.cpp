@@ -187,6 +187,12 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
       ->type_name("N")
       ->excludes(listen)
       ->excludes(connect);
+  if (tool.cases.empty()) {
+    app.add_option("--idle-channels", settings.idle_channels,
+                   "Further channels to hold open, each with a receive posted (0)")
+        ->type_name("N")
+        ->excludes(listen);
+  }
   app.add_option("--size", sizes, "Sizes to sweep (" + tool.default_sizes + "); K, M, G are powers of two")
       ->type_name("SIZE[,SIZE]");
   app.add_option("--seconds", settings.seconds, "Measured time per size (1), after a warm-up")
@@ -240,6 +246,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   if (!seconds_in_range) throw std::invalid_argument("--seconds must be more than 0 and at most 86400");
   if (settings.cpus.size() > 2) throw std::invalid_argument("--cpu takes one core or two, as N or N,M");
   require(settings.rails >= 1 && settings.rails <= 4, "--rails takes 1 to 4");
+  require(settings.idle_channels <= 4096, "--idle-channels takes 0 to 4096");
   const double every = settings.progress_seconds;
   require(every == 0 || (every >= 0.001 && every <= longest_run_s),
           "--progress takes 0, or 0.001 to 86400 seconds");

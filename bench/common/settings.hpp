@@ -38,6 +38,8 @@ struct Settings {
   std::string connect;
   /// How many loopback addresses to use when both ends run here.
   unsigned rails = 1;
+  /// Further channels between the two nodes, which carry nothing.
+  unsigned idle_channels = 0;
   std::vector<std::size_t> sizes;
   double seconds = 1;
   std::vector<unsigned> cpus;

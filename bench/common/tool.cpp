@@ -25,12 +25,28 @@ namespace {
 struct Greeting {
   std::array<char, 16> tool{};
   std::uint64_t sizes = 0;
+  std::uint64_t idle_channels = 0;
 };
 
-Greeting greeting_of(const Tool& tool, std::size_t sizes) {
-  Greeting greeting{.sizes = sizes};
+Greeting greeting_of(const Tool& tool, const Settings& settings) {
+  Greeting greeting{.sizes = settings.sizes.size(), .idle_channels = settings.idle_channels};
   tool.identity().name.copy(greeting.tool.data(), greeting.tool.size());
   return greeting;
+}
+
+/// A channel that waits for a message which never comes.
+struct Bystander {
+  explicit Bystander(const Opener& open)
+      : link{open()}, receive{link.channel().recv(hr::any_tag, std::span<std::byte>{})} {}
+
+  Link link;
+  hr::Request receive;
+};
+
+std::vector<Bystander> open_bystanders(const Opener& open, std::uint64_t count) {
+  std::vector<Bystander> bystanders;
+  while (bystanders.size() < count) bystanders.emplace_back(open);
+  return bystanders;
 }
 
 class Meter {
@@ -145,8 +161,9 @@ Row lead_size(Tool& tool, Link& link, const Plan& plan, const Settings& settings
   return row;
 }
 
-void lead_run(Tool& tool, Link& link, const Settings& settings) {
-  link.send(greeting_of(tool, settings.sizes.size()));
+void lead_run(Tool& tool, Link& link, const Opener& open, const Settings& settings) {
+  link.send(greeting_of(tool, settings));
+  const auto bystanders = open_bystanders(open, settings.idle_channels);
   Report report{settings};
   for (const std::size_t size : settings.sizes) {
     const Plan plan{size, settings.working_set, settings.memory, settings.verify ? 1U : 0U};
@@ -155,11 +172,12 @@ void lead_run(Tool& tool, Link& link, const Settings& settings) {
   report.finish();
 }
 
-void follow_run(Tool& tool, Link& link, const Settings& settings) {
+void follow_run(Tool& tool, Link& link, const Opener& open, const Settings& settings) {
   const auto greeting = link.receive<Greeting>();
-  if (greeting.tool != greeting_of(tool, 0).tool) {
+  if (greeting.tool != greeting_of(tool, settings).tool) {
     throw std::runtime_error("the connecting end is not " + tool.identity().name);
   }
+  const auto bystanders = open_bystanders(open, greeting.idle_channels);
   for (std::uint64_t i = 0; i < greeting.sizes; ++i) {
     auto plan = link.receive<Plan>();
     // This end's flags can ask for more than the plan does, and must not be dropped in silence.
@@ -185,9 +203,10 @@ int run_tool(Tool& tool, int argc, char** argv) {
     const std::optional<Settings> parsed = parse_settings(identity, argc, argv);
     if (!parsed) return EXIT_SUCCESS;
     const Settings& settings = *parsed;
-    return run_ends(identity.name, settings,
-                    {.connector = [&](Link& link, const Opener&) { lead_run(tool, link, settings); },
-                     .listener = [&](Link& link, const Opener&) { follow_run(tool, link, settings); }});
+    return run_ends(
+        identity.name, settings,
+        {.connector = [&](Link& link, const Opener& open) { lead_run(tool, link, open, settings); },
+         .listener = [&](Link& link, const Opener& open) { follow_run(tool, link, open, settings); }});
   });
 }
 

@@ -131,7 +131,7 @@ TEST_CASE("report says how each transport runs") {
   const Backend chosen = backend();
   const std::vector<hr::TransportReport> report = chosen.node().report();
   REQUIRE_FALSE(report.empty());
-  CHECK(report.front().name == chosen.rails.front());
+  CHECK(report.front().transport == chosen.rails.front());
   CHECK(contains(report.front().detail, chosen.detail));
   for (const hr::TransportReport& transport : report) {
     CHECK(transport.usable);

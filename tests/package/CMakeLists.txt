@@ -66,7 +66,7 @@ target_sources(every_header PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/main.cpp)
 target_compile_options(every_header PRIVATE -O0)
 target_link_libraries(every_header PRIVATE headrace::headrace headrace_warnings)
 
-set(scenarios find_package add_subdirectory fetch_content without_liburing)
+set(scenarios find_package add_subdirectory fetch_content without_liburing separate)
 if(headrace_cuda_FOUND AND headrace_dlpack_FOUND)
   list(APPEND scenarios cuda_and_dlpack)
 endif()

@@ -92,6 +92,13 @@ elseif(SCENARIO STREQUAL "without_liburing")
   build_and_run_user(shm -DCMAKE_PREFIX_PATH=${prefix} ${no_libraries} -DPOISON_DIR=${WORK_DIR}/poison)
   expect_refusal("Install liburing-dev" -DCMAKE_PREFIX_PATH=${prefix} ${no_libraries} -DCOMPONENTS=tcp)
 
+elseif(SCENARIO STREQUAL "separate")
+  install_headrace()
+  # Only the library's own file may read liburing.
+  poison(for-main/liburing.h)
+  build_and_run_user(separate -DCOMPONENTS=tcp,separate -DCMAKE_PREFIX_PATH=${prefix}
+                     -DMAIN_POISON_DIR=${WORK_DIR}/poison/for-main)
+
 elseif(SCENARIO STREQUAL "cuda_and_dlpack")
   install_headrace(${no_gpu_headers})
   get_filename_component(toolkit ${CUDA_INCLUDE_DIR} DIRECTORY)

@@ -52,8 +52,8 @@ TEST_CASE("nodes that share no transport say so at both ends") {
 TEST_CASE("report lists the transports in the order of the node's type") {
   const std::vector<hr::TransportReport> report = make_node<ShmTcpNode>({}).report();
   REQUIRE(report.size() == 2);
-  CHECK(report[0].name == "shm");
-  CHECK(report[1].name == "tcp");
+  CHECK(report[0].transport == "shm");
+  CHECK(report[1].transport == "tcp");
 }
 
 }  // namespace

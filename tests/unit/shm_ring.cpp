@@ -3,7 +3,7 @@
 #include <random>
 #include <vector>
 
-#include "headrace/transport/seam.hpp"
+#include "headrace/transport/packing.hpp"
 #include "headrace/transport/shm/ring.hpp"
 #include "support/catch.hpp"
 
@@ -69,6 +69,67 @@ TEST_CASE("payload that imitates the next lap's records is not taken for them") 
     phantoms += pair.reader.ready();
   }
   CHECK(phantoms == 0);
+}
+
+TEST_CASE("one-line frames never take old payload for a record, nor overrun the reader") {
+  Pair pair;
+  std::vector<std::byte> body(max_body);
+  for (std::size_t line = cache_line; line < max_body; line += cache_line)
+    store(&body[line - record_header], word_at(ring_size + line, Kind::frame, 0));
+  pair.writer.write(Kind::frame, FrameHead{}, body);
+  REQUIRE(pair.next().body.size() == max_body);
+
+  std::uint64_t written = 0;
+  std::size_t quick = 0;
+  const auto write = [&] {
+    const bool went = pair.writer.write_line({1, written}, {});
+    quick += went;
+    if (!went && !pair.writer.fits(0)) return false;
+    if (!went) pair.writer.write(Kind::frame, FrameHead{1, written}, {});
+    return ++written != 0;
+  };
+  std::size_t phantoms = 0;
+  while (pair.writer.position() < ring_size + max_body && write()) {
+    REQUIRE(pair.reader.peek_line().kind == Kind::frame);
+    pair.next();
+    phantoms += pair.reader.ready();
+  }
+  CHECK(phantoms == 0);
+  CHECK(quick > written / 2);
+
+  std::uint64_t expected = written;
+  while (write()) {
+  }
+  for (auto record = pair.next(); record.kind != Kind::none; record = pair.next())
+    REQUIRE(load<FrameHead>(record.head).word == expected++);
+  CHECK(expected == written);
+}
+
+TEST_CASE("a batch is shown only when it is closed, and then holds its frames in order") {
+  struct Frames {
+    std::uint64_t next = 0;
+    bool on_frame(FrameHead head, ConstBytes body) {
+      const bool intact = head.word == next && body.size() == next % 200 &&
+                          std::ranges::count(body, static_cast<std::byte>(next)) == std::ssize(body);
+      next += intact;
+      return intact;
+    }
+  } frames;
+  Pair pair;
+  for (std::uint64_t written = 0; pair.writer.position() < 3 * ring_size;) {
+    REQUIRE(pair.writer.fits(max_batch));
+    pair.writer.open_batch();
+    while (
+        pair.writer.add_to_batch({0, written}, std::vector(written % 200, static_cast<std::byte>(written))))
+      ++written;
+    REQUIRE(pair.next().kind == Kind::none);
+    pair.writer.close_batch();
+    const RingReader::Record batch = pair.next();
+    REQUIRE(batch.kind == Kind::batch);
+    REQUIRE(unpack_frames(batch.body.subspan(in_first_line), max_body, frames).bytes ==
+            batch.body.size() - in_first_line);
+    REQUIRE(frames.next == written);
+  }
 }
 
 TEST_CASE("a record that claims to pass the end of the ring is malformed") {

@@ -97,7 +97,7 @@ TEST_CASE("an oversized frame is refused from its header alone") {
   Vectors vectors;
   inbox.gather(vectors, false);
   store(static_cast<std::byte*>(vectors.items[0].iov_base), std::uint32_t{1} << 29);
-  inbox.advance(header_size, sink);
+  inbox.advance(frame_prefix, sink);
   CHECK(inbox.parse(sink) == Inbox::Status::malformed);
 }
 

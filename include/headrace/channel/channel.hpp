@@ -71,7 +71,7 @@ class Channel {
   Request close();
 
   /// Sets the channel's weight among its node's channels, and its rate limits, from now on. Throws
-  /// `Errc::bad_option` for a weight that is not above zero.
+  /// `Errc::bad_option` unless the weight is above 0 and at most 1e9.
   void set_flow(const Flow& flow);
 
   /// A snapshot, which can still be taken once the channel has ended. It allocates, and does not poll.

@@ -33,7 +33,7 @@ class WindowToken {
   [[nodiscard]] Bytes to_bytes() const noexcept { return std::bit_cast<Bytes>(*this); }
 
   /// Throws `Errc::bad_size` unless `bytes` has the length that `to_bytes` gives.
-  static WindowToken from_bytes(std::span<const std::byte> bytes) {
+  [[nodiscard]] static WindowToken from_bytes(std::span<const std::byte> bytes) {
     if (bytes.size() == sizeof(Bytes)) return detail::load<WindowToken>(bytes.data());
     throw Error{Errc::bad_size, "a window token is 16 bytes long, not " + std::to_string(bytes.size())};
   }

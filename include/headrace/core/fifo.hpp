@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstring>
 #include <memory>
+#include <new>
 #include <span>
 #include <utility>
 #include <vector>
@@ -78,6 +79,14 @@ class ByteQueue {
   void clear() noexcept { first_ = end_ = 0; }
 
  private:
+  /// The kernel's copies to and from it can be many times slower at what `malloc` gives.
+  static constexpr std::align_val_t alignment{64};
+
+  struct Free {
+    void operator()(std::byte* storage) const noexcept { ::operator delete(storage, alignment); }
+  };
+  using Storage = std::unique_ptr<std::byte, Free>;
+
   [[gnu::noinline]] void make_room(std::size_t wanted) {
     const std::size_t held = size();
     // Sliding only when it frees as much as it moves keeps the cost per byte constant.
@@ -85,7 +94,7 @@ class ByteQueue {
       std::memmove(storage_.get(), storage_.get() + first_, held);
     } else {
       capacity_ = std::max(capacity_, 2 * (held + wanted));
-      auto larger = std::make_unique_for_overwrite<std::byte[]>(capacity_);
+      Storage larger{static_cast<std::byte*>(::operator new(capacity_, alignment))};
       if (held != 0) std::memcpy(larger.get(), storage_.get() + first_, held);
       storage_ = std::move(larger);
     }
@@ -93,7 +102,7 @@ class ByteQueue {
     end_ = held;
   }
 
-  std::unique_ptr<std::byte[]> storage_;
+  Storage storage_;
   std::size_t capacity_ = 0;
   std::size_t first_ = 0;
   std::size_t end_ = 0;

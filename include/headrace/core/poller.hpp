@@ -99,9 +99,9 @@ class Poller {
   void check_soon() noexcept { check_wanted_ = true; }
   [[nodiscard]] bool check_wanted() const noexcept { return check_wanted_; }
 
-  /// What is awaited is bulk, which takes long enough that spinning for it only burns the core.
-  void suggest_sleep() noexcept { sleep_suggested_ = true; }
-  bool take_sleep_suggestion() noexcept { return std::exchange(sleep_suggested_, false); }
+  /// What is awaited is bulk. Unless the link is fast, spinning for it only burns the core.
+  void await_bulk(bool awaited) noexcept { awaits_bulk_ = awaited; }
+  [[nodiscard]] bool awaits_bulk() const noexcept { return awaits_bulk_; }
 
   /// Any thread.
   void wake() noexcept {
@@ -135,7 +135,7 @@ class Poller {
   Instant alarm_ = never;
   Instant nap_end_ = never;
   bool check_wanted_ = false;
-  bool sleep_suggested_ = false;
+  bool awaits_bulk_ = false;
   std::atomic<bool> woken_{false};
   Watch wake_watch_{*this, Callback<std::uint32_t>::to<&Poller::on_wake>(this)};
   Watch alarm_watch_{*this, Callback<std::uint32_t>::to<&Poller::on_alarm>(this)};

@@ -46,7 +46,7 @@ inline int unit_shift(std::string_view typed) {
 
 /// Reads a size as people type it: "4096", "64k", "1MiB", " 1.5 GB ". Every unit is a power of two.
 /// Throws `Errc::bad_size` for anything else.
-inline std::size_t parse_size(std::string_view typed) {
+[[nodiscard]] inline std::size_t parse_size(std::string_view typed) {
   const auto refuse = [&](const char* why) {
     return Error{Errc::bad_size, "the size " + detail::in_quotes(typed) + " " + why};
   };

@@ -89,7 +89,7 @@ struct ListenerStats {
 };
 
 struct TransportReport {
-  std::string name;
+  std::string transport;
   bool usable = false;
   /// How the transport runs here, or why it cannot.
   std::string detail;

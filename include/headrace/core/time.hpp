@@ -21,6 +21,7 @@ class Timeout {
     }
   }
 
+  /// `forever` is the longest that there is.
   [[nodiscard]] constexpr std::chrono::nanoseconds duration() const noexcept { return limit_; }
 
  private:

@@ -41,6 +41,14 @@ class BlockRef {
     }
   }
 
+  /// These two pass a reference on as a plain pointer, with the count unchanged.
+  [[nodiscard]] Block* release() noexcept { return std::exchange(block_, nullptr); }
+  static BlockRef adopt(Block* counted) noexcept {
+    BlockRef reference;
+    reference.block_ = counted;
+    return reference;
+  }
+
   [[nodiscard]] Block* get() const noexcept { return block_; }
   explicit operator bool() const noexcept { return block_ != nullptr; }
 

@@ -79,6 +79,9 @@ using ConstSlice = detail::BasicSlice<const std::byte>;
 class Buffer {
  public:
   Buffer() = default;
+  Buffer(Buffer&&) noexcept = default;
+  Buffer& operator=(Buffer&&) noexcept = default;
+  [[gnu::always_inline]] ~Buffer() = default;
 
   [[nodiscard]] std::size_t size() const noexcept { return piece().size; }
   [[nodiscard]] Memory memory() const noexcept { return ConstSlice{*this}.memory(); }

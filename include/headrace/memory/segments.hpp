@@ -23,7 +23,7 @@ class Segments {
     return first_.end == size_ && least <= size_ && size_ != 0 && !on_device_;
   }
 
-  [[nodiscard]] std::byte* first_byte() const noexcept { return first_.data; }
+  [[nodiscard]] Piece first() const noexcept { return {first_.data, first_.end, first_.block}; }
 
   void assign(const Piece& piece) noexcept {
     first_kept_ = BlockRef{piece.block};

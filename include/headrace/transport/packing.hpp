@@ -11,6 +11,9 @@ namespace headrace::detail {
 
 inline constexpr std::size_t frame_prefix = 4 + sizeof(FrameHead);
 
+/// Set in the length of a record that is about a chunk, where a transport mixes those with frames.
+inline constexpr std::uint32_t chunk_mark = 1U << 31;
+
 /// `to` has room for the prefix and the body.
 inline void pack_frame(std::byte* to, FrameHead head, ConstBytes body) noexcept {
   store(to, static_cast<std::uint32_t>(body.size()));

@@ -76,6 +76,9 @@ struct Capabilities {
   std::string_view name;
   /// The largest payload worth sending inside a frame.
   std::size_t eager_limit = 0;
+  /// If it is more: the same for a message that has no other ahead of it, where the round trip of an
+  /// announcement costs more than the copies.
+  std::size_t lone_eager_limit = 0;
   /// How many times a CPU copies a frame at each end.
   unsigned frame_copies = 1;
   /// The NIC places the payload, and no CPU copies it.
@@ -171,6 +174,13 @@ template <class T, class S>
 concept Transport = Driver<typename T::template Driver<S>, S> && requires {
   { T::capabilities } -> std::convertible_to<Capabilities>;
 };
+
+/// Reads an offer that is a `T` as it is. Throws.
+template <WireValue T>
+T offer_as(const std::string& offer) {
+  if (offer.size() != sizeof(T)) throw Error{Errc::protocol_violation, "the peer's offer is malformed"};
+  return load<T>(reinterpret_cast<const std::byte*>(offer.data()));
+}
 
 inline Failure bad_record(const std::string& what) {
   return {Errc::protocol_violation, "the peer sent " + what};

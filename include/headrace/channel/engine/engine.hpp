@@ -15,10 +15,10 @@
 #include "headrace/channel/engine/flow_board.hpp"
 #include "headrace/channel/engine/op.hpp"
 #include "headrace/channel/engine/spin.hpp"
-#include "headrace/channel/engine/tenancy.hpp"
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/id_map.hpp"
 #include "headrace/core/poller.hpp"
+#include "headrace/memory/tenancy.hpp"
 
 namespace headrace::detail {
 
@@ -109,8 +109,9 @@ class Engine : public Anchor {
 
   /// Gives a new receive its one piece of memory.
   void set_destination(Op& op, const Piece& piece) noexcept {
-    op.tenant = tenancy_.join(piece.block);
-    op.tenant ? op.memory.borrow(piece) : op.memory.assign(piece);
+    op.tenant = true;
+    op.memory.borrow(piece);
+    tenancy_.join(piece.block);
   }
 
   /// Every op ends here or in `end_received`. No rail refers to it by now.
@@ -174,7 +175,7 @@ class Engine : public Anchor {
       if (wakeable && poller_->take_wake()) return Outcome::interrupted;
       if (timeout.duration() == Duration::zero()) return Outcome::timed_out;
       if (idle_since != Instant{}) relax();
-      const bool bulk = !worked && poller_->take_sleep_suggestion();
+      const bool bulk = !worked && poller_->awaits_bulk();
       if (bulk) tick();
       // The clock is read only now and then, and not at all in a wait that is soon over.
       if (std::exchange(seen_ticks, ticks_) == ticks_) continue;
@@ -182,7 +183,9 @@ class Engine : public Anchor {
       if (now_ >= deadline) return Outcome::timed_out;
       if (worked) continue;
       if (idle_since == Instant{}) idle_since = now_;
-      if ((!bulk && now_ - idle_since < spin_.time()) || !arm_drivers()) continue;
+      if (now_ - idle_since < (bulk ? std::min(bulk_spin, spin_.time()) : spin_.time()) || !arm_drivers())
+        continue;
+      poller_->await_bulk(false);
       if (!std::exchange(slept, true) && !bulk) spin_.on_missed();
       woke_to_work_ = poller_->dispatch(deadline);
       effort_ = 2 * effort_per_tick;
@@ -215,11 +218,14 @@ class Engine : public Anchor {
 
   static constexpr unsigned effort_per_tick = 128;
   static constexpr Duration dispatch_interval = std::chrono::microseconds{100};
+  /// Enough for the next step of a stream of 20 Gbit/s, whose sender would be slowed by having to wake this
+  /// end.
+  static constexpr Duration bulk_spin = std::chrono::microseconds{200};
 
   void release_memory(Op& op) noexcept {
     if (!std::exchange(op.tenant, false)) return op.memory.clear();
     op.memory.give_back();
-    tenancy_.leave();
+    tenancy_.leave(op.memory.first().block);
   }
 
   [[gnu::always_inline]] bool round() {

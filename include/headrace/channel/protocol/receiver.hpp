@@ -67,7 +67,7 @@ class Receiver {
     matcher_.remove(*op);
     op->tag = tag;
     op->size = payload.size();
-    copy_bytes(op->memory.first_byte(), payload.data(), payload.size());
+    copy_bytes(op->memory.first().data, payload.data(), payload.size());
     engine_.end_received(*op);
     matched_in_round_ = engine_.round_number();
     last_matched_ = ++messages_seen_;

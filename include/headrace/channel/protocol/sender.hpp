@@ -38,7 +38,8 @@ class Sender {
 
   /// The fast path: a small message goes at once, and needs no op.
   bool try_send(std::uint64_t tag, ConstBytes bytes, Priority priority) {
-    return backlog_.empty() && is_eager(bytes.size()) && send_eagerly(tag, bytes, priority);
+    if (!backlog_.empty()) return false;
+    return is_eager(bytes.size()) ? send_eagerly(tag, bytes, priority) : try_send_lone(tag, bytes, priority);
   }
 
   void submit(Op& op) noexcept {
@@ -154,6 +155,12 @@ class Sender {
     ++messages_posted_;
     ++transfers_.messages_sent;
     return true;
+  }
+
+  /// In a stream, announcements hide each other's round trips, and the copies of a frame would only cost.
+  [[gnu::noinline]] bool try_send_lone(std::uint64_t tag, ConstBytes bytes, Priority priority) {
+    return bytes.size() <= bundle_.lone_eager_limit() && footprint(bytes.size()) <= credit_ &&
+           unfinished_.empty() && !engine_.unflushed() && send_eagerly(tag, bytes, priority);
   }
 
   /// The op's payload as one run of host memory, behind `prefix`. Nothing if a GPU has failed.

@@ -38,6 +38,10 @@ class Bundle {
   /// Null unless the channel is open.
   [[nodiscard]] Lane* lead() const noexcept { return lead_; }
   [[nodiscard]] std::size_t eager_limit() const noexcept { return eager_limit_; }
+  /// Zero unless the channel has one rail, on which nothing is scheduled.
+  [[nodiscard]] std::size_t lone_eager_limit() const noexcept {
+    return scheduled_ || lead_ == nullptr ? 0 : lead_->capabilities.lone_eager_limit;
+  }
   [[nodiscard]] std::size_t backlog_bytes() const noexcept { return log_.size(); }
   /// The most that `try_post` has ever let the backlog hold.
   [[nodiscard]] std::size_t frame_window() const noexcept { return widest_frame_window_; }

@@ -41,9 +41,7 @@ class Driver {
   }
 
   std::unique_ptr<Rail> dial(Sink& sink, const RailPlan& plan) {
-    if (plan.offer.size() != sizeof(Offer))
-      throw Error{Errc::protocol_violation, "the peer's offer is malformed"};
-    auto offer = load<Offer>(reinterpret_cast<const std::byte*>(plan.offer.data()));
+    auto offer = offer_as<Offer>(plan.offer);
     offer.connection ^= plan.secret[0];
     if ((offer.on_memif != 0) == seat_.has_value())
       throw Error{Errc::no_transport, "only one end has an Options::dpdk.device; give both one, or neither"};

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "headrace/transport/packing.hpp"
 #include "headrace/transport/rdma/domain.hpp"
 #include "headrace/transport/rdma/send_queue.hpp"
 #include "headrace/transport/seam.hpp"
@@ -15,8 +16,7 @@ namespace headrace::detail::rdma {
 
 inline constexpr std::size_t eager_limit = 4 * kib;
 inline constexpr std::size_t slot_size = eager_limit + 128;
-inline constexpr std::size_t record_header = 20;
-inline constexpr std::uint32_t chunk_mark = 1U << 31;
+
 inline constexpr std::size_t max_slots = 64;
 
 struct PacketHeader {
@@ -43,7 +43,7 @@ class Mailbox {
 
   /// Whether a record with this body can be added now. It leaves a slot of the queue for a bind.
   bool has_room(std::size_t body) {
-    if (filled_ != 0 && filled_ + record_header + body > slot_size) seal();
+    if (filled_ != 0 && filled_ + frame_prefix + body > slot_size) seal();
     return filled_ != 0 ? queue_.room() > 1 : open(1 + peers_receives_ / 4);
   }
 
@@ -52,8 +52,8 @@ class Mailbox {
     std::byte* const record = outgoing() + filled_;
     store(record, static_cast<std::uint32_t>(body.size()) | mark);
     store(record + 4, head);
-    copy_bytes(record + record_header, body.data(), body.size());
-    filled_ += record_header + body.size();
+    copy_bytes(record + frame_prefix, body.data(), body.size());
+    filled_ += frame_prefix + body.size();
   }
 
   /// Tells the peer that its oldest chunk has been read, and closes the window that it came through.

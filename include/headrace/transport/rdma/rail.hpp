@@ -253,14 +253,14 @@ class Rail : public Scanned, public Hook<Unrung> {
   }
 
   bool read_record(ConstBytes& records) {
-    const std::uint32_t mark = records.size() >= record_header ? load<std::uint32_t>(records.data()) : ~0U;
-    const std::size_t size = record_header + (mark & ~chunk_mark);
+    const std::uint32_t mark = records.size() >= frame_prefix ? load<std::uint32_t>(records.data()) : ~0U;
+    const std::size_t size = frame_prefix + (mark & ~chunk_mark);
     const bool chunk = (mark & chunk_mark) != 0;
-    if (size > records.size() || (chunk && (size != record_header + sizeof(Loan) || pair_->fetcher.full()))) {
+    if (size > records.size() || (chunk && (size != frame_prefix + sizeof(Loan) || pair_->fetcher.full()))) {
       fail(bad_record("a malformed record"));
       return false;
     }
-    const ConstBytes body = records.subspan(record_header, size - record_header);
+    const ConstBytes body = records.subspan(frame_prefix, size - frame_prefix);
     // On a stopped queue pair a chunk is skipped: waiting for room to stage it would keep the rail from going
     // down.
     if (chunk && !broken_ && !disconnected_) {

@@ -46,9 +46,7 @@ class Attachment {
   }
 
   void dial(const std::string& offer) {
-    if (offer.size() != sizeof(Secret))
-      throw Error{Errc::protocol_violation, "the peer's offer is malformed"};
-    socket = dial_locally(load<Secret>(reinterpret_cast<const std::byte*>(offer.data())));
+    socket = dial_locally(offer_as<Secret>(offer));
     greet();
     watch_.set(socket.get(), EPOLLIN);
   }

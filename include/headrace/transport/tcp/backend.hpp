@@ -9,8 +9,10 @@ struct Tcp;
 
 template <>
 struct detail::Backend<Tcp> {
-  static constexpr Capabilities capabilities{
-      .name = "tcp", .eager_limit = tcp::eager_limit, .frame_copies = 2};
+  static constexpr Capabilities capabilities{.name = "tcp",
+                                             .eager_limit = tcp::eager_limit,
+                                             .lone_eager_limit = tcp::lone_eager_limit,
+                                             .frame_copies = 2};
 
   template <class Sink>
   using Driver = tcp::Driver<Sink>;

@@ -151,7 +151,7 @@ class Driver {
   void want_read(Rail& rail) noexcept {
     if (!rail.Hook<Reading>::linked()) reading_.push_back(rail);
     rail.empty_reads_ = 0;
-    poller().take_sleep_suggestion();  // what it was for has come
+    poller().await_bulk(false);
   }
 
   /// Leaves the rail to epoll.
@@ -168,9 +168,8 @@ class Driver {
 
   std::span<Rail* const> run_batch() {
     const std::span<Call* const> calls{calls_.data(), std::exchange(batch_size_, 0)};
-    // A lone small call has nothing to share a submission with, and the plain call is quicker.
-    const bool lone =
-        calls.size() == 1 && calls[0]->kind != Call::Kind::send_in_place && calls[0]->vectors.count == 1;
+    // A lone call has nothing to share a submission with, and the plain call is quicker.
+    const bool lone = calls.size() == 1 && calls[0]->kind != Call::Kind::send_in_place;
     if (ring_ && !lone) {
       ring_->run(calls);
     } else {
@@ -207,7 +206,7 @@ class Driver {
       bytes_read_ += static_cast<std::size_t>(std::max(rail->read_.result, 0L));
       more_to_read_ |= !rail->drained() && rail->sink_.expects_chunks();
       if (rail->await_bulk()) {
-        poller().suggest_sleep();
+        poller().await_bulk(true);
         rest(*rail);
       } else if (came) {
         rail->empty_reads_ = 0;

@@ -54,27 +54,28 @@ class Inbox {
         fill(piece.size, sink);
         continue;
       }
-      if (held.size() < header_size) break;
+      if (held.size() < frame_prefix) break;
       const auto mark = load<std::uint32_t>(held.data());
       const std::size_t length = mark & ~(chunk_mark | lent_mark);
       if ((mark & chunk_mark) != 0) {
+        if (held.size() < chunk_header) break;
         lent_ = (mark & lent_mark) != 0;
         if (!begin_chunk(load<ChunkPlace>(held.data() + 4), length, sink)) return Status::paused;
         continue;
       }
-      if (mark > eager_limit + frame_slack) return Status::malformed;
-      if (held.size() < header_size + length) {
-        missing_ = header_size + length - held.size();
+      if (mark > lone_eager_limit) return Status::malformed;
+      if (held.size() < frame_prefix + length) {
+        missing_ = frame_prefix + length - held.size();
         break;
       }
-      const Unpacked frames = unpack_frames(held, eager_limit + frame_slack, sink);
+      const Unpacked frames = unpack_frames(held, lone_eager_limit, sink);
       buffer_.consume(frames.bytes);
       if (frames.refused) return Status::paused;
     }
     return Status::hungry;
   }
 
-  /// The rest of the chunk being read, if that is long enough to sleep for. Otherwise zero.
+  /// The rest of the chunk being read, if that is long enough to wait for. Otherwise zero.
   [[nodiscard]] std::size_t bulk_left() const noexcept { return left_ >= 128 * kib ? left_ : 0; }
 
   /// Whether a zero-copy chunk has ended since the last call.
@@ -92,7 +93,7 @@ class Inbox {
   bool begin_chunk(ChunkPlace place, std::size_t length, Sink& sink) {
     target_ = sink.claim(place, length);
     if (!target_) return false;
-    buffer_.consume(header_size);
+    buffer_.consume(chunk_header);
     offset_ = 0;
     left_ = length;
     // Short chunks cost less to copy than to read one by one.

@@ -40,7 +40,7 @@ class Outbox {
   }
 
   void add(ChunkPlace place, const Piece& source, bool lent = false) {
-    Chunk chunk{{}, header_size, true, source};
+    Chunk chunk{{}, chunk_header, true, source};
     store(chunk.header.data(), static_cast<std::uint32_t>(source.size) | chunk_mark | (lent ? lent_mark : 0));
     store(chunk.header.data() + 4, place);
     last_header_ = added_++;
@@ -101,7 +101,7 @@ class Outbox {
  private:
   /// One piece of a chunk. Only the first has the header in front of it.
   struct Chunk {
-    std::array<std::byte, header_size> header{};
+    std::array<std::byte, chunk_header> header{};
     std::size_t lead = 0;
     bool last = true;
     Piece source;

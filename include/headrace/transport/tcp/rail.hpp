@@ -106,7 +106,9 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
  private:
   friend Driver<Sink>;
 
-  static constexpr std::size_t burst_bytes = 64 * kib;
+  static constexpr std::size_t burst_bytes = 256 * kib;
+  /// A stream of chunks is read in such steps, which are still in the cache.
+  static constexpr std::size_t bulk_step = 512 * kib;
   static constexpr std::size_t max_chunks = 32;
   /// Below this, pinning and the release cost more than a copy.
   static constexpr std::size_t least_in_place = 32 * kib;
@@ -181,7 +183,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
       write_.run_plain();
       digest_write();
     }
-    return outbox_.frame_bytes() < 4 * burst_bytes;
+    return outbox_.frame_bytes() < 2 * burst_bytes;
   }
 
   void prepare_write() {
@@ -277,11 +279,11 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   }
 
   /// In a stream of large chunks, a reader that chases the sender packet by packet slows both by half.
-  /// This has the socket stay unready until the chunk is all there. The last chunk that is expected is
+  /// This has the socket stay unready until a step of the chunk is there. The last chunk that is expected is
   /// still read as it comes, so that the two copies overlap.
   bool await_bulk() noexcept {
     const std::size_t left =
-        drained() && !down_ && sink_.expects_more() ? std::min(inbox_.bulk_left(), max_chunk) : 0;
+        drained() && !down_ && sink_.expects_more() ? std::min(inbox_.bulk_left(), bulk_step) : 0;
     if (std::exchange(low_water_, left) != left)
       set_option(socket_, SOL_SOCKET, SO_RCVLOWAT, std::max(static_cast<int>(left), 1));
     return left != 0;

@@ -14,8 +14,11 @@
 namespace headrace::detail::tcp {
 
 inline constexpr std::size_t eager_limit = 32 * kib;
-inline constexpr std::size_t header_size = frame_prefix;
-inline constexpr std::uint32_t chunk_mark = 1U << 31;
+inline constexpr std::size_t lone_eager_limit = 64 * kib;
+/// A chunk's header is padded to this, so that its payload has the same alignment in the kernel's buffers as
+/// in the user's. Some AMD cores copy eight times slower to an address 1 to 31 bytes further into its page.
+inline constexpr std::size_t chunk_header = cache_line;
+
 /// The chunk is sent zero-copy, so its send ends only when the receiver's kernel acknowledges it.
 inline constexpr std::uint32_t lent_mark = 1U << 30;
 

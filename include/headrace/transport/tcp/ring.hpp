@@ -113,9 +113,7 @@ class Ring {
   int fixed_buffer(const Piece& source) {
     Region* const region = source.region();
     if (region == nullptr || !fixed_ || !region->memory().is_pinned()) return -1;
-    if (const Fixed* const known = fixed_->find(*region)) return known->slot;
-    fixed_->sweep();
-    return fixed_->insert(*region, std::make_unique<Fixed>(*this, region->bytes())).slot;
+    return fixed_->obtain(*region, [&] { return std::make_unique<Fixed>(*this, region->bytes()); }).slot;
   }
 
  private:

@@ -1,0 +1,34 @@
+#include "headrace/memory/tenancy.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <random>
+#include <vector>
+
+#include "support/catch.hpp"
+
+using headrace::detail::Block;
+using headrace::detail::Tenancy;
+
+TEST_CASE("a tenancy holds each block for exactly as long as it has tenants") {
+  std::array<Block, 3> blocks;
+  for (Block& block : blocks) block.dispose = [](Block& /*self*/) noexcept {};
+  std::mt19937 random{7};
+  Tenancy tenancy;
+  std::vector<Block*> tenants;
+  std::size_t wrong = 0;
+  for (int step = 0; step < 20000 || !tenants.empty(); ++step) {
+    if (step < 20000 && tenants.size() <= random() % 8) {
+      const std::size_t index = random() % 4;
+      tenancy.join(tenants.emplace_back(index < blocks.size() ? &blocks[index] : nullptr));
+    } else {
+      std::swap(tenants[random() % tenants.size()], tenants.back());
+      tenancy.leave(tenants.back());
+      tenants.pop_back();
+    }
+    for (Block& block : blocks)
+      wrong += (block.references != 0) != (std::ranges::count(tenants, &block) != 0);
+  }
+  CHECK(wrong == 0);
+}
