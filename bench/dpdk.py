@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 import testpmd
-from compare import add_run_flags, machine, print_head, usable_cores
+from harness import add_run_flags, machine, print_head, usable_cores
 from hosts import Event, bridge_counts, change, enter_rig, headrace, on_bridge
 from peers import MIB, Figures, Rig, RunFailed, output
 from rows import Row, Rows, limit_row, print_rows, ratio_row, spread

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from compare import add_run_flags, isolate, machine, print_head, print_row
+from harness import add_run_flags, isolate, machine, print_head, print_row
 from peers import Figures, Rig, RunFailed, output
 
 HERE = Path(__file__).parent

@@ -18,9 +18,23 @@ MIB = 1 << 20
 FIRST_PORT = 17000  # The comparison has a network namespace to itself, so any port is free.
 LIMIT_S = 120
 
+UCX_TRANSPORTS = {"tcp": "tcp", "shm": "sm,self"}
+# Seconds for each message, and bytes a second.
+UCX_ROUGH_PACE = {("tcp", "tag_lat"): (14e-6, 2e9), ("tcp", "tag_bw"): (6e-6, 4e9),
+                  ("shm", "tag_lat"): (0.4e-6, 4e9), ("shm", "tag_bw"): (0.06e-6, 10e9)}
+
 
 class RunFailed(Exception):
     pass
+
+
+class PeerMissing(RunFailed):
+    pass
+
+
+def cpu_figures(gbit_per_s: float, sender_cores: float, receiver_cores: float) -> Figures:
+    return {"sender_cpu_s_per_gb": sender_cores * 8 / gbit_per_s,
+            "receiver_cpu_s_per_gb": receiver_cores * 8 / gbit_per_s}
 
 
 def output(command: Sequence[object], env: Mapping[str, str] | None = None) -> str:
@@ -50,7 +64,7 @@ def serving(port: int, server: Sequence[object], env: Mapping[str, str] | None =
             while not listening(port, host):
                 if peer.poll() is not None or time.monotonic() > deadline:
                     raise RunFailed(f"{' '.join(command)} did not start listening")
-                time.sleep(0.02)
+                time.sleep(0.005)
             yield
         finally:
             peer.kill()
@@ -62,7 +76,7 @@ class Rig:
     ucx_perftest: Path
     server_cpu: int
     client_cpu: int
-    seconds: int
+    seconds: float
     runs: int = 0
 
     def headrace(self, tool: str, transport: str, size: int, *flags: object) -> Figures:
@@ -72,28 +86,36 @@ class Rig:
         return figures
 
     def zeromq(self, size: int) -> Figures:
-        figures: Figures = json.loads(output([
-            self.programs / "zeromq_stream", size, self.seconds, self.server_cpu, self.client_cpu]))
-        return figures
+        return self._own("zeromq_stream", size)
 
-    def ucx(self, transports: str, test: str, size: int, typical_per_s: int) -> Figures:
-        env = os.environ | {"UCX_TLS": transports, "UCX_NET_DEVICES": "lo"}
-        if size >= MIB:  # Its best setting: the default segments make large messages over TCP much slower.
-            env |= {"UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
-        count = typical_per_s * self.seconds
+    def limit(self, name: str, size: int, working_set: int = 0) -> Figures:
+        return self._own("limits", name, size, working_set)
+
+    def ucx(self, transport: str, test: str, size: int, settings: Mapping[str, str]) -> Figures:
+        if not self.ucx_perftest.exists():
+            raise PeerMissing("no UCX; install micromamba, or give --ucx")
+        env = os.environ | {"UCX_TLS": UCX_TRANSPORTS[transport], "UCX_NET_DEVICES": "lo", **settings}
+        # It runs for a count, not for a time.
+        seconds_each, bytes_per_s = UCX_ROUGH_PACE[transport, test]
+        count = max(3, int(self.seconds / (seconds_each + size / bytes_per_s)))
         port = self.new_port()
         tool = [self.ucx_perftest, "-p", port]
-        client = [*tool, "127.0.0.1", "-f", "-t", test, "-s", size, "-n", count, "-w", count // 5]
+        client = [*tool, "127.0.0.1", "-f", "-t", test, "-s", size, "-n", count, "-w", max(1, count // 5)]
         row = self._pair(port, tool, client, env).splitlines()[-1].split()
-        return {"p50_us": float(row[1]), "gbit_per_s": float(row[5]) * MIB * 8e-9,
-                "messages_per_s": float(row[7])}
+        gbit_per_s = float(row[5]) * MIB * 8e-9
+        # Both ends spin throughout, so each takes a core.
+        return {"p50_us": float(row[1]), "gbit_per_s": gbit_per_s, "messages_per_s": float(row[7]),
+                **cpu_figures(gbit_per_s, 1, 1)}
 
-    def iperf3(self, size: int) -> Figures:
+    def iperf3(self, size: int, *flags: str) -> Figures:
         port = self.new_port()
-        result = json.loads(self._pair(
+        end = json.loads(self._pair(
             port, ["iperf3", "-s", "-1", "-B", "127.0.0.1", "-p", port],
-            ["iperf3", "-c", "127.0.0.1", "-p", port, "-t", self.seconds, "-l", size, "-J"]))
-        return {"gbit_per_s": result["end"]["sum_received"]["bits_per_second"] / 1e9}
+            ["iperf3", "-c", "127.0.0.1", "-p", port, "-t", self.seconds, "-l", size, "-J", *flags]))["end"]
+        gbit_per_s = end["sum_received"]["bits_per_second"] / 1e9
+        used = end["cpu_utilization_percent"]
+        return {"gbit_per_s": gbit_per_s,
+                **cpu_figures(gbit_per_s, used["host_total"] / 100, used["remote_total"] / 100)}
 
     def sockperf(self) -> Figures:
         port = self.new_port()
@@ -108,6 +130,11 @@ class Rig:
         """The last run's port may linger in TIME_WAIT."""
         self.runs += 1
         return FIRST_PORT + self.runs
+
+    def _own(self, program: str, *arguments: object) -> Figures:
+        figures: Figures = json.loads(output([
+            self.programs / program, *arguments, self.seconds, self.server_cpu, self.client_cpu]))
+        return figures
 
     def _pair(self, port: int, server: Sequence[object], client: Sequence[object],
               env: Mapping[str, str] | None = None) -> str:

@@ -13,8 +13,9 @@ from math import inf
 from pathlib import Path
 from statistics import median
 
-import compare
-from compare import add_run_flags, machine, print_head, size_text
+from cases import CASES as PEER_CASES
+from duel import Case
+from harness import add_run_flags, machine, print_head, size_text
 from hosts import BOTH, Event, Run, Sample, enter_rig, headrace, iperf3_sum, reset
 from peers import MIB, Rig, RunFailed
 from plot import TERMINALS, draw_failover
@@ -157,12 +158,12 @@ def one_rail(bench: Bench) -> Rows:
     if bench.baseline is None:
         raise RunFailed("this case needs --baseline")
 
-    def speed(rig: Rig, case: compare.Case) -> float:
+    def speed(rig: Rig, case: Case) -> float:
         figure = case.headrace(rig)[case.metric.key] * case.metric.scale
         return 1 / figure if case.metric.lower_is_better else figure
 
-    for name, case in compare.CASES.items():
-        if not name.endswith("-bare"):
+    for name, case in PEER_CASES.items():
+        if name.count("-") == 1:  # The others differ only in the peer, or need flags that the baseline lacks.
             yield ratio_row(bench.pairs, f"one rail against the baseline: {name}, {size_text(case.size)}",
                             0.97, partial(speed, bench.rig, case),
                             partial(speed, replace(bench.rig, programs=bench.baseline), case),

@@ -17,7 +17,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from compare import BANDWIDTH, LATENCY, Case, add_run_flags, compare, print_head, print_row
+from duel import BANDWIDTH, HEADINGS, LATENCY, Case, duel
+from harness import add_run_flags, print_head, print_row
 from peers import MIB, Figures, Rig, RunFailed, output
 
 TO = os.environ.get("HEADRACE_RDMA_TO", "")
@@ -132,8 +133,12 @@ def main() -> int:
                 "lookup", "10"])
     print(f"From {FROM} to {TO}; medians of {arguments.pairs} turns of about {rig.seconds} s a side."
           + (" Soft-RoCE in an emulator: only the ratios mean anything." if EMULATED else ""))
-    print_head("case", "headrace", "peer", "median ratio", "spread", "floor", "result")
-    met = [compare(rig, name, case, arguments.pairs) for name, case in CASES.items()]
+    print_head(*HEADINGS)
+    met = []
+    for case in CASES.values():
+        outcome = duel(rig, case, arguments.pairs)
+        print_row(*outcome.cells())
+        met.append(outcome.met())
     print_splits(rig)
     return 0 if all(met) else 1
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import inf
 from statistics import median
 
-from compare import print_row
+from harness import print_row
 from peers import RunFailed
 
 

@@ -1,24 +1,18 @@
 // ZeroMQ's side of the comparison: PUSH to PULL over loopback TCP, each process on one core, which its I/O
 // thread shares. As in `throughput`, the sender reuses one buffer and the receiver does not read the payload.
-#include <sched.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
 #include <zmq.h>
 
 #include <array>
-#include <chrono>
-#include <csignal>
 #include <cstdlib>
 #include <iostream>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "common/duet.hpp"
+
 namespace {
 
-using Clock = std::chrono::steady_clock;
-using Seconds = std::chrono::duration<double>;
 using Endpoint = std::array<char, 64>;
 
 void check(bool ok, const char* what) {
@@ -28,12 +22,8 @@ void check(bool ok, const char* what) {
 // Large messages are fastest lent to ZeroMQ and with a short queue, small ones copied and with a long one.
 bool is_large(std::size_t size) { return size >= 4096; }
 
-/// Pins first, so that the I/O thread inherits the core. The socket lasts as long as the process.
-void* open_socket(int type, std::size_t size, std::size_t cpu) {
-  cpu_set_t set{};
-  CPU_SET(cpu, &set);
-  check(sched_setaffinity(0, sizeof set, &set) == 0, "pin");
-
+/// Its I/O thread inherits the caller's core. The socket lasts as long as the process.
+void* open_socket(int type, std::size_t size) {
   void* socket = zmq_socket(zmq_ctx_new(), type);
   check(socket != nullptr, "socket");
   const auto set_option = [&](int option, int value) {
@@ -57,51 +47,34 @@ void* open_socket(int type, std::size_t size, std::size_t cpu) {
   }
 }
 
-double messages_per_second(void* socket, std::size_t size, Seconds duration) {
-  const int batch = is_large(size) ? 4 : 1024;
-  zmq_msg_t message;
-  zmq_msg_init(&message);
-  const auto start = Clock::now();
-  double count = 0;
-  Seconds elapsed{};
-  while (elapsed < duration) {
-    for (int i = 0; i < batch; ++i) {
-      check(zmq_msg_recv(&message, socket, 0) == static_cast<int>(size), "receive");
-    }
-    count += batch;
-    elapsed = Clock::now() - start;
-  }
-  zmq_msg_close(&message);
-  return count / elapsed.count();
-}
-
-void run(std::size_t size, Seconds duration, std::size_t receiver_cpu, std::size_t sender_cpu) {
+void run(std::size_t size, duet::Seconds duration, std::size_t receiver_cpu, std::size_t sender_cpu) {
   Endpoint endpoint{};
   std::array<int, 2> pipe_ends{};
   check(pipe(pipe_ends.data()) == 0, "pipe");
-  const pid_t sender = fork();
-  check(sender >= 0, "fork");
-  if (sender == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    close(pipe_ends[1]);
-    check(read(pipe_ends[0], endpoint.data(), endpoint.size()) > 0, "read the endpoint");
-    void* socket = open_socket(ZMQ_PUSH, size, sender_cpu);
-    check(zmq_connect(socket, endpoint.data()) == 0, "connect");
-    send_until_killed(socket, size);
-  }
+  const duet::Partner sender{sender_cpu, [&] {
+                               check(read(pipe_ends[0], endpoint.data(), endpoint.size()) > 0,
+                                     "read the endpoint");
+                               void* socket = open_socket(ZMQ_PUSH, size);
+                               check(zmq_connect(socket, endpoint.data()) == 0, "connect");
+                               send_until_killed(socket, size);
+                             }};
 
-  void* socket = open_socket(ZMQ_PULL, size, receiver_cpu);
+  duet::pin(receiver_cpu);
+  void* socket = open_socket(ZMQ_PULL, size);
   check(zmq_bind(socket, "tcp://127.0.0.1:*") == 0, "bind");
   std::size_t length = endpoint.size();
   check(zmq_getsockopt(socket, ZMQ_LAST_ENDPOINT, endpoint.data(), &length) == 0, "endpoint");
   check(write(pipe_ends[1], endpoint.data(), endpoint.size()) > 0, "write the endpoint");
 
-  messages_per_second(socket, size, duration / 5);  // warm-up
-  const double rate = messages_per_second(socket, size, duration);
-  kill(sender, SIGKILL);
-  waitpid(sender, nullptr, 0);
-  std::cout << R"({"messages_per_s": )" << rate << R"(, "gbit_per_s": )"
-            << rate * static_cast<double>(size) * 8e-9 << "}\n";
+  const int batch = is_large(size) ? 4 : 1024;
+  zmq_msg_t message;
+  zmq_msg_init(&message);
+  duet::report_stream(size, duration, sender.pid(), [&] {
+    for (int i = 0; i < batch; ++i)
+      check(zmq_msg_recv(&message, socket, 0) == static_cast<int>(size), "receive");
+    return batch;
+  });
+  zmq_msg_close(&message);
 }
 
 }  // namespace
@@ -109,7 +82,7 @@ void run(std::size_t size, Seconds duration, std::size_t receiver_cpu, std::size
 int main(int argc, char** argv) {
   try {
     if (argc != 5) throw std::invalid_argument("the arguments are BYTES SECONDS RECEIVER_CPU SENDER_CPU");
-    run(std::stoul(argv[1]), Seconds{std::stod(argv[2])}, std::stoul(argv[3]), std::stoul(argv[4]));
+    run(std::stoul(argv[1]), duet::Seconds{std::stod(argv[2])}, std::stoul(argv[3]), std::stoul(argv[4]));
     return EXIT_SUCCESS;
   } catch (const std::exception& error) {
     std::cerr << "zeromq_stream: " << error.what() << '\n';

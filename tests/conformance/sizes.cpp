@@ -14,6 +14,35 @@ std::vector<std::span<std::byte>> cut(std::span<std::byte> bytes, std::size_t st
   return pieces;
 }
 
+TEST_CASE("a burst of mixed sizes keeps its order and its bytes, though few receives are posted at a time") {
+  constexpr std::size_t count = 300;
+  constexpr std::size_t place = 70 * kib;
+  const auto size_of = [](std::size_t index) {
+    return index % 50 == 49 ? place - (index * 100) : index * 7 % 150;
+  };
+  Link link{backend()};
+  link.finish(link.tx.ready());
+  hr::Buffer source = allocate(link.tx_node, (count * 150) + (count / 50 * place));
+  hr::Buffer destination = allocate(link.rx_node, 3 * place);
+  std::vector<hr::Request> sends;
+  for (std::size_t index = 0, offset = 0; index < count; offset += size_of(index++)) {
+    fill(source.slice(offset, size_of(index)), index);
+    sends.push_back(link.tx.send(tag, source.slice(offset, size_of(index))));
+  }
+  for (std::size_t first = 0; first < count; first += 3) {
+    std::array<hr::Request, 3> receives;
+    for (std::size_t at = 0; at < 3; ++at)
+      receives.at(at) = link.rx.recv(tag, destination.slice(at * place, place));
+    for (std::size_t at = 0; at < 3; ++at) {
+      const hr::Result got = link.finish(receives.at(at));
+      CAPTURE(first + at);
+      REQUIRE((!got.error && got.size == size_of(first + at)));
+      REQUIRE(matches(destination.slice(at * place, got.size), first + at));
+    }
+  }
+  CHECK_FALSE(link.finish_all(sends));
+}
+
 TEST_CASE("sizes around each power of two arrive exactly, and write nothing else", "[brief]") {
   const bool raw = GENERATE(false, true);
   constexpr std::size_t margin = 67;  // odd, so that nothing is aligned

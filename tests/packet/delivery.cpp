@@ -59,7 +59,7 @@ TEST_CASE("small frames share packets") {
   Pair net{{}};
   net.near().frames.assign(1000, 8);
   REQUIRE(net.run_until_delivered());
-  CHECK(net.near().connection.counts().packets_sent <= 1000 * (8 + packet::frame_prefix) / 1400 + 1);
+  CHECK(net.near().connection.counts().packets_sent <= 1000 * (8 + hr::detail::frame_prefix) / 1400 + 1);
 }
 
 TEST_CASE("only what is lost is sent again") {
