@@ -15,13 +15,13 @@ EAGER = {"UCX_RNDV_THRESH": "inf"}
 def ucx(transport: str, size: int, metric: Metric) -> dict[str, Run]:
     """UCX at each setting that is its best at some such size."""
     settings: dict[str, dict[str, str]] = {}
-    if transport == "shm" or size <= 8 * KIB:
+    if transport == "shm" or size <= 16 * KIB:
         settings["UCX"] = {}
     if transport == "tcp" and size >= 8 * KIB:
         settings["UCX, 1 MiB segments"] = LARGE_SEGMENTS
         settings["UCX, 1 MiB segments, eager"] = LARGE_SEGMENTS | EAGER
-    if transport == "shm" and size >= 4 * KIB:
-        settings["UCX, eager"] = EAGER | {"UCX_MM_SEG_SIZE": "64K"}
+    if transport == "shm" and size >= 8 * KIB:
+        settings["UCX, eager"] = EAGER
     test = "tag_lat" if metric is LATENCY else "tag_bw"
     return {name: partial(Rig.ucx, transport=transport, test=test, size=size, settings=chosen)
             for name, chosen in settings.items()}
@@ -29,6 +29,11 @@ def ucx(transport: str, size: int, metric: Metric) -> dict[str, Run]:
 
 def limit(name: str, size: int, working_set: int = 0) -> Run:
     return partial(Rig.limit, name=name, size=size, working_set=working_set)
+
+
+def bare_streams(working_set: int = 0) -> dict[str, Run]:
+    return {"bare sockets": limit("socket-stream", MIB, working_set),
+            "bare sockets, in steps": limit("socket-steps", MIB, working_set)}
 
 
 def alone(transport: str, size: int, metric: Metric) -> Run:
@@ -46,9 +51,9 @@ def past_switch(transport: str, last_eager: int, metric: Metric) -> Case:
                 1.1 if metric is LATENCY else 0.9, note="just announced")
 
 
-def out_of_cache(transport: str, rival: str, name: str, target: float | None) -> Case:
-    return Case(transport, MIB, BANDWIDTH, {rival: limit(name, MIB, WORKING_SET)}, target,
-                ("--working-set", WORKING_SET), f"through {size_text(WORKING_SET)}")
+def out_of_cache(transport: str, rivals: dict[str, Run], target: float | None) -> Case:
+    return Case(transport, MIB, BANDWIDTH, rivals, target, ("--working-set", WORKING_SET),
+                f"through {size_text(WORKING_SET)}")
 
 
 def iperf3(*flags: str) -> Callable[[Rig], Figures]:
@@ -61,10 +66,11 @@ CASES = {
     "tcp-latency-limit": Case("tcp", 8, LATENCY, {"bare sockets": limit("socket-latency", 8)}),
     "tcp-rate": Case("tcp", 64, RATE, {"ZeroMQ": partial(Rig.zeromq, size=64)}, 3),
     "tcp-bandwidth": Case("tcp", MIB, BANDWIDTH, {"ZeroMQ": partial(Rig.zeromq, size=MIB), "iperf3": iperf3(),
-                                                  **ucx("tcp", MIB, BANDWIDTH)}, 1.15),
-    "tcp-bandwidth-sendfile": Case("tcp", MIB, BANDWIDTH, {"iperf3 -Z": iperf3("-Z")}),
-    "tcp-bandwidth-limit": Case("tcp", MIB, BANDWIDTH, {"bare sockets": limit("socket-stream", MIB)}),
-    "tcp-working-set": out_of_cache("tcp", "bare sockets", "socket-stream", None),
+                                                  **ucx("tcp", MIB, BANDWIDTH)}, 1.15,
+                          note="of the peers that copy"),
+    "tcp-bandwidth-sendfile": Case("tcp", MIB, BANDWIDTH, {"iperf3 -Z": iperf3("-Z")}, 1.15),
+    "tcp-bandwidth-limit": Case("tcp", MIB, BANDWIDTH, bare_streams()),
+    "tcp-working-set": out_of_cache("tcp", bare_streams(WORKING_SET), None),
     "tcp-idle-rate": among_idle("tcp", 64, RATE),
     "tcp-idle-bandwidth": among_idle("tcp", MIB, BANDWIDTH),
     "tcp-switch-latency": past_switch("tcp", 64 * KIB, LATENCY),
@@ -73,10 +79,11 @@ CASES = {
     "shm-latency-limit": Case("shm", 8, LATENCY, {"a bare cache line": limit("cache-line", 8)}),
     "shm-rate": Case("shm", 64, RATE, ucx("shm", 64, RATE), 1.5),
     "shm-bandwidth": Case("shm", MIB, BANDWIDTH, ucx("shm", MIB, BANDWIDTH), 3),
+    "shm-bandwidth-defaults": Case("shm", MIB, BANDWIDTH, {"UCX": ucx("shm", MIB, BANDWIDTH)["UCX"]}),
     "shm-bandwidth-limit": Case("shm", MIB, BANDWIDTH, {"memcpy": limit("memcpy", MIB)}),
-    "shm-working-set": out_of_cache("shm", "memcpy", "memcpy", 0.85),
+    "shm-working-set": out_of_cache("shm", {"memcpy": limit("memcpy", MIB, WORKING_SET)}, 0.85),
     "shm-idle-rate": among_idle("shm", 64, RATE),
     "shm-idle-bandwidth": among_idle("shm", MIB, BANDWIDTH),
-    "shm-switch-latency": past_switch("shm", 8 * KIB, LATENCY),
-    "shm-switch-bandwidth": past_switch("shm", 8 * KIB, BANDWIDTH),
+    "shm-switch-latency": past_switch("shm", 16 * KIB - 64, LATENCY),
+    "shm-switch-bandwidth": past_switch("shm", 16 * KIB - 64, BANDWIDTH),
 }

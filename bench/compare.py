@@ -121,6 +121,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments.cases = arguments.cases or names
     if arguments.publish and len(CASES.keys() & arguments.cases) not in (0, len(CASES)):
         parser.error(f"--publish replaces whole tables, so name no case but {FOOTPRINT} or {SWEEP}")
+    if arguments.publish and arguments.pairs < 5:
+        parser.error("--publish needs five pairs or more")
     if arguments.publish and not arguments.ucx.exists():
         parser.error(f"--publish needs UCX, and there is no {arguments.ucx}")
     return arguments
@@ -132,7 +134,8 @@ def main() -> int:
     rig = Rig(arguments.programs, arguments.ucx, cpus[0], cpus[1], arguments.seconds)
     arguments.output.mkdir(parents=True, exist_ok=True)
     method = (f"{machine(rig)}; loopback under reno; medians of {arguments.pairs} turns of about "
-              f"{rig.seconds} s a side. No receiver reads the payload.")
+              f"{rig.seconds} s a side, and a tenth of that in the sweep. No sender rewrites the payload, and "
+              "no receiver reads it. UCX's CPU time is taken to be a core at each end.")
     print(method)
 
     report = Report()

@@ -1,6 +1,7 @@
 // What the machine can do with no protocol at all: the limits that headrace's figures lie close to.
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 
@@ -145,14 +146,24 @@ void socket_latency(const Trial& trial) {
       [&] { move_all(::recv, ends[0], in.next()); });
 }
 
+/// With a `step`, the receiver spins until that much has come, and does not chase the sender.
+template <int step>
 void socket_stream(const Trial& trial) {
   const std::array<int, 2> ends = connect_sockets();
+  const int low_water = step;
+  require(step == 0 || setsockopt(ends[0], SOL_SOCKET, SO_RCVLOWAT, &low_water, sizeof low_water) == 0,
+          "no socket");
+  const auto receive = [](int socket, char* data, std::size_t size, int flags) {
+    for (pollfd ready{socket, POLLIN, 0}; step != 0 && poll(&ready, 1, 0) == 0;) {
+    }
+    return recv(socket, data, size, flags);
+  };
   const duet::Partner sender{trial.sender_cpu, [&] {
                                for (Places places{trial};;) move_all(::send, ends[1], places.next());
                              }};
   Places places{trial};
   duet::report_stream(trial.size, trial.duration, sender.pid(), [&] {
-    move_all(::recv, ends[0], places.next());
+    move_all(receive, ends[0], places.next());
     return 1;
   });
 }
@@ -164,10 +175,12 @@ int main(int argc, char** argv) {
     const std::map<std::string, void (*)(const Trial&)> limits{{"cache-line", cache_line},
                                                                {"memcpy", copy},
                                                                {"socket-latency", socket_latency},
-                                                               {"socket-stream", socket_stream}};
+                                                               {"socket-stream", socket_stream<0>},
+                                                               {"socket-steps", socket_stream<256 * 1024>}};
     if (argc != 7 || !limits.contains(argv[1]) || std::stoul(argv[2]) == 0) {
       throw std::invalid_argument(
-          "the arguments are cache-line, memcpy, socket-latency or socket-stream, and then BYTES WORKING_SET "
+          "the arguments are cache-line, memcpy, socket-latency, socket-stream or socket-steps, and then "
+          "BYTES WORKING_SET "
           "SECONDS RECEIVER_CPU SENDER_CPU");
     }
     const Trial trial{std::stoul(argv[2]), std::stoul(argv[3]), duet::Seconds{std::stod(argv[4])},

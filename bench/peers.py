@@ -103,7 +103,7 @@ class Rig:
         client = [*tool, "127.0.0.1", "-f", "-t", test, "-s", size, "-n", count, "-w", max(1, count // 5)]
         row = self._pair(port, tool, client, env).splitlines()[-1].split()
         gbit_per_s = float(row[5]) * MIB * 8e-9
-        # Both ends spin throughout, so each takes a core.
+        # It does not tell its CPU time, but both ends spin throughout.
         return {"p50_us": float(row[1]), "gbit_per_s": gbit_per_s, "messages_per_s": float(row[7]),
                 **cpu_figures(gbit_per_s, 1, 1)}
 

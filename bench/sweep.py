@@ -16,7 +16,7 @@ HEADINGS = ("size", *(f"`{transport.title()}` {'latency' if metric is LATENCY el
 
 def limits(transport: str, metric: Metric, size: int) -> Mapping[str, Run]:
     if transport == "tcp":
-        return {"bare sockets": limit("socket-latency" if metric is LATENCY else "socket-stream", size)}
+        return {"bare sockets": limit("socket-latency" if metric is LATENCY else "socket-steps", size)}
     return {} if metric is LATENCY else {"memcpy": limit("memcpy", size)}
 
 

@@ -17,7 +17,7 @@ hr::AnyNode feed_node(const Command& command) {
   Settings settings;
   settings.transport = command.transport;
   // What `Worker<Node>` and `Loader<Node>` give their own nodes.
-  settings.options.spin = std::chrono::microseconds{10};
+  settings.options.max_spin = std::chrono::microseconds{10};
   return make_node(settings);
 }
 

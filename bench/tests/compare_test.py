@@ -28,7 +28,8 @@ class Comparison(unittest.TestCase):
 
     def test_the_tools_run_beside_the_limits_and_idle_channels(self) -> None:
         for transport, metric, limit in (("shm", LATENCY, "cache-line"), ("shm", BANDWIDTH, "memcpy"),
-                                         ("tcp", LATENCY, "socket-latency"), ("tcp", BANDWIDTH, "socket-stream")):
+                                         ("tcp", LATENCY, "socket-latency"), ("tcp", BANDWIDTH, "socket-stream"),
+                                         ("tcp", BANDWIDTH, "socket-steps")):
             with self.subTest(limit):
                 rivals = {limit: lambda rig: rig.limit(limit, 4096, 1 << 20)}
                 result = duel(RIG, Case(transport, 4096, metric, rivals, flags=("--idle-channels", 12)), 1)

@@ -9,7 +9,7 @@ namespace {
 
 Backend little_credit() {
   Backend chosen = backend();
-  chosen.options.unread_bytes = 64 * kib;
+  chosen.options.max_unread_bytes = 64 * kib;
   return chosen;
 }
 
@@ -81,7 +81,7 @@ TEST_CASE("four senders that flood an idle receiver keep it in budget, and lose 
   constexpr std::size_t size = 8 * kib;
   const std::size_t count = 3000 / backend().shrink;  // 94 MiB from the four, against a budget of 16
   Backend chosen = backend();
-  chosen.options.unread_bytes = 4 * mib;
+  chosen.options.max_unread_bytes = 4 * mib;
   Hub hub{chosen};
   std::vector<Peer> peers;
   while (peers.size() < 4) {

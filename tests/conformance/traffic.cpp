@@ -151,8 +151,8 @@ TEST_CASE("random traffic arrives whole and in order", "[brief]") {
   const std::uint64_t seed = GENERATE(1U, 2U, 3U, 4U);
   CAPTURE(seed);
   Backend chosen = backend();
-  chosen.options.cancel_grace = 0ms;                          // the test ends with transfers under way
-  if (seed % 2 == 0) chosen.options.unread_bytes = 64 * kib;  // so that credit keeps running out
+  chosen.options.cancel_grace = 0ms;                              // the test ends with transfers under way
+  if (seed % 2 == 0) chosen.options.max_unread_bytes = 64 * kib;  // so that credit keeps running out
   Link link{chosen};
   Flow there{link.tx_node, link.tx, link.rx_node, link.rx, 2 * seed};
   Flow back{link.rx_node, link.rx, link.tx_node, link.tx, 2 * seed + 1};

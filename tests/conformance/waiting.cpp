@@ -37,9 +37,7 @@ TEST_CASE("a wait on one request progresses the whole node") {
   const Backend chosen = backend();
   Hub hub{chosen};
   hr::Channel tx = hub.node.connect(hub.listener.address());
-  hr::Channel other = hub.node.connect(hub.listener.address());
   REQUIRE(tx.ready().wait(patience()).error == success);  // though nobody calls accept
-  destroy(other);
 
   hr::Channel rx = accept_from(hub.listener);
   const hr::Buffer source = filled(hub.node, large, 1);
@@ -151,7 +149,7 @@ TEST_CASE("no wake-up is lost when both ends sleep for every message") {
     EXPECT_OK(request.wait(patience()));
   };
   Backend chosen = backend();
-  chosen.options.spin = 0us;
+  chosen.options.max_spin = 0us;
   Hub hub{chosen};
   Peer peer = hub.spawn([&](Remote& remote) {
     Bytes bytes(bulk / 8);

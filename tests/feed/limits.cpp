@@ -9,7 +9,7 @@ namespace {
 // Says this to a worker again and again, under new numbers, and reads nothing. Gives how often that took.
 std::uint64_t repeat_until_dropped(const std::string& address, wire::Say kind) {
   Setting boundless = on_tcp();
-  boundless.backend.options.unread_bytes = 0;
+  boundless.backend.options.max_unread_bytes = 0;
   boundless.backend.options.max_announcements = UINT32_MAX;
   hr::AnyNode node = boundless.node();
   hr::Channel channel = node.connect(address);

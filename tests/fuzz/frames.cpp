@@ -80,7 +80,7 @@ class FramePlay {
 
   static hr::Options options_for(unsigned setting) {
     hr::Options options;
-    options.unread_bytes = 2048;
+    options.max_unread_bytes = 2048;
     options.max_announcements = 8;
     options.schedule.mode = static_cast<hr::ScheduleMode>(setting / 4 % 3);
     return options;

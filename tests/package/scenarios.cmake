@@ -96,7 +96,7 @@ elseif(SCENARIO STREQUAL "separate")
   install_headrace()
   # Only the library's own file may read liburing.
   poison(for-main/liburing.h)
-  build_and_run_user(separate -DCOMPONENTS=tcp,separate -DCMAKE_PREFIX_PATH=${prefix}
+  build_and_run_user(separate -DCOMPONENTS=tcp,auth,feed,separate -DCMAKE_PREFIX_PATH=${prefix}
                      -DMAIN_POISON_DIR=${WORK_DIR}/poison/for-main)
 
 elseif(SCENARIO STREQUAL "cuda_and_dlpack")

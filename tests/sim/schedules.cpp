@@ -25,7 +25,7 @@ CableSpec random_cable(Random& random) {
 
 hr::Options random_options(Random& random) {
   hr::Options options;
-  options.unread_bytes = random.pick<std::size_t>({0, 16 * kib, mib, mib});
+  options.max_unread_bytes = random.pick<std::size_t>({0, 16 * kib, mib, mib});
   hr::ScheduleOptions& schedule = options.schedule;
   schedule.mode = random.pick({hr::ScheduleMode::fastest, hr::ScheduleMode::fastest,
                                hr::ScheduleMode::offload_first, hr::ScheduleMode::weighted});

@@ -19,7 +19,7 @@ namespace test::soak {
 inline hr::AnyNode make_node(std::size_t actor, Random& random) {
   hr::Options options;
   options.key = hr::make_key("the key that all of the soak's nodes share");
-  options.spin = 10us;
+  options.max_spin = 10us;
   options.handshake_timeout = 60s;  // the peer may be frozen, or starved
   options.cancel_grace = 5s;
   // Every rail is then sure to be in use when it is cut.
@@ -28,7 +28,7 @@ inline hr::AnyNode make_node(std::size_t actor, Random& random) {
     options.cancel_grace = random.pick<Millis>({0ms, 20ms, 200ms});
     options.tcp.io = random.pick({hr::TcpIo::automatic, hr::TcpIo::epoll});
     options.tcp.zero_copy = random.pick({hr::TcpZeroCopy::automatic, hr::TcpZeroCopy::always});
-    if (random.one_in(2)) options.unread_bytes = std::size_t{64} << 10;
+    if (random.one_in(2)) options.max_unread_bytes = std::size_t{64} << 10;
   }
   const Extra extra = actors[actor].extra;
 #ifdef HEADRACE_TOOLS_DPDK

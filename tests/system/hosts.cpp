@@ -118,7 +118,7 @@ TEST_CASE("a frozen peer on a live host is not lost, even with its socket full")
     constexpr std::size_t count = 1000;
     constexpr std::size_t size = 16 * kib;
     Backend chosen = with_short_host_timeout(Backend::of<TcpNode>());
-    chosen.options.unread_bytes = 2 * count * size;  // so that only the socket holds the sends back
+    chosen.options.max_unread_bytes = 2 * count * size;  // so that only the socket holds the sends back
     TwoHosts hosts{chosen};
     ask_echo(hosts.node, hosts.channel);
     hosts.far.freeze();

@@ -85,7 +85,7 @@ TEST_CASE("an option that cannot be used is named") {
   check_refused({.handshake_timeout = 0s}, "handshake_timeout");
   check_refused({.host_timeout = 1s}, "host_timeout");
   check_refused({.cancel_grace = -1s}, "cancel_grace");
-  check_refused({.spin = -1s}, "spin");
+  check_refused({.max_spin = -1s}, "max_spin");
   check_refused({.max_announcements = 0}, "max_announcements");
   constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
   for (const double budget : {-0.1, 1.1, not_a_number})
@@ -103,8 +103,8 @@ TEST_CASE("the most extreme options still work") {
   chosen.options = {.handshake_timeout = longest,
                     .host_timeout = longest,
                     .cancel_grace = longest,
-                    .spin = 0s,
-                    .unread_bytes = 0,
+                    .max_spin = 0s,
+                    .max_unread_bytes = 0,
                     .max_announcements = 1};
   Link link{chosen};
   for (const std::size_t size : {std::size_t{0}, small, large}) CHECK(link.carries(size));

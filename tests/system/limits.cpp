@@ -172,7 +172,7 @@ TEST_CASE("sends of different tags use up the default credit and announcements, 
     cap_memory_and_time(96 * mib);
     Link link{chosen};
     // An empty message takes 64 bytes of credit.
-    const std::size_t count = chosen.options.unread_bytes / 64 + chosen.options.max_announcements;
+    const std::size_t count = chosen.options.max_unread_bytes / 64 + chosen.options.max_announcements;
     const std::span<std::byte> nothing;
     std::vector<hr::Request> sends;
     sends.reserve(count);

@@ -137,7 +137,7 @@ TEST_CASE("a buffer may die on another thread while a request uses it") {
 TEST_CASE("no wake is lost, whether the node spins, sleeps or is between the two") {
   const bool own_loop = GENERATE(false, true);
   Backend chosen = either_backend();
-  chosen.options.spin = 50us;
+  chosen.options.max_spin = 50us;
   Link link{chosen};
   Bytes idle(small);
   hr::Request never = link.rx.recv(tag, std::span{idle});

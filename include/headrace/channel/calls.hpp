@@ -23,6 +23,17 @@
 
 namespace headrace {
 
+template <class Name>
+detail::TransportSlot detail::open_transport(DriverContext context) {
+  using T = Backend<Name>;
+  static_assert(Transport<T, Lane>);
+  try {
+    return {T::capabilities, std::make_unique<DriverOf<typename T::template Driver<Lane>>>(context), {}};
+  } catch (const Error& error) {
+    return {T::capabilities, nullptr, Failure{error}};
+  }
+}
+
 [[gnu::noinline]] HEADRACE_CALL void detail::Disposer::operator()(Anchor* engine) const noexcept {
   // A forked child leaves everything be: the engine's memory is shared with the parent's peers.
   if (!engine->forked()) delete static_cast<Engine*>(engine);

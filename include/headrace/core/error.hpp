@@ -120,7 +120,8 @@ class ErrorCategory final : public std::error_category {
 inline constinit const ErrorCategory error_category{};
 
 /// Success, without the call into the standard library that `std::error_code{}` makes.
-inline const std::error_code success;
+/// It is ready before any static of the program's.
+[[gnu::init_priority(101)]] inline const std::error_code success;
 
 inline std::error_code system_code(int number) noexcept { return {number, std::generic_category()}; }
 

@@ -90,9 +90,9 @@ struct Options {
   /// How long a cancel lets a begun transfer run before the channel aborts.
   std::chrono::nanoseconds cancel_grace = std::chrono::milliseconds{200};
   /// The longest that a wait polls before it sleeps. It polls for less while that does not pay.
-  std::chrono::nanoseconds spin = std::chrono::milliseconds{1};
+  std::chrono::nanoseconds max_spin = std::chrono::milliseconds{1};
   /// Memory, per channel, for small messages that arrive before their receive.
-  std::size_t unread_bytes = std::size_t{4} << 20;
+  std::size_t max_unread_bytes = std::size_t{4} << 20;
   /// How many of a peer's sends may wait for a receive, together with its reads and writes in progress.
   std::uint32_t max_announcements = 65536;
   TcpOptions tcp{};
@@ -115,7 +115,7 @@ inline void check_options(const Options& options) {
   require(options.host_timeout >= seconds{2},
           "host_timeout must be at least 2 s: the kernel probes once a second");
   require(options.cancel_grace >= seconds{0}, "cancel_grace must not be negative");
-  require(options.spin >= seconds{0}, "spin must not be negative");
+  require(options.max_spin >= seconds{0}, "max_spin must not be negative");
   require(options.max_announcements > 0, "max_announcements must be at least 1");
   require(options.rdma.ack_timeout > seconds{0}, "rdma.ack_timeout must be above zero");
   require(options.rdma.retries <= 6, "rdma.retries must be at most 6: some devices take 7 to mean for ever");

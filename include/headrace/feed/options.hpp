@@ -90,7 +90,7 @@ inline constexpr std::size_t max_dataset_name = 1024;
 /// A progress thread shares its cores with user code, and what it waits for takes long, so it spins less than
 /// a node does by default.
 inline Options for_progress_thread(Options options) {
-  if (options.spin == Options{}.spin) options.spin = std::chrono::microseconds{10};
+  if (options.max_spin == Options{}.max_spin) options.max_spin = std::chrono::microseconds{10};
   return options;
 }
 

@@ -111,15 +111,4 @@ struct TransportSlot {
   Failure why_not;
 };
 
-template <class Name>
-TransportSlot open_transport(DriverContext context) {
-  using T = Backend<Name>;
-  static_assert(Transport<T, Lane>);
-  try {
-    return {T::capabilities, std::make_unique<DriverOf<typename T::template Driver<Lane>>>(context), {}};
-  } catch (const Error& error) {
-    return {T::capabilities, nullptr, Failure{error}};
-  }
-}
-
 }  // namespace headrace::detail

@@ -311,8 +311,8 @@ class Engine : public Anchor {
   bool woke_to_work_ = false;
   unsigned effort_ = 0;
   /// An idle round may hold a system call, so a short spin ends on time only if the clock is read often.
-  const unsigned idle_effort_ = options.spin < dispatch_interval ? effort_per_tick / 4 : 1;
-  Spin spin_{options.spin};
+  const unsigned idle_effort_ = options.max_spin < dispatch_interval ? effort_per_tick / 4 : 1;
+  Spin spin_{options.max_spin};
   std::uint64_t rounds_ = 0;
   std::uint64_t endings_ = 0;
   std::uint64_t ticks_ = 0;

@@ -19,7 +19,7 @@ class Receiver {
   enum class Verdict : std::uint8_t { taken, later, invalid };
 
   Receiver(Engine& engine, Bundle& bundle, Transfers& transfers) noexcept
-      : engine_{engine}, bundle_{bundle}, transfers_{transfers}, budget_{engine.options.unread_bytes} {
+      : engine_{engine}, bundle_{bundle}, transfers_{transfers}, budget_{engine.options.max_unread_bytes} {
     engine.at_shutdown(eviction_);
   }
   Receiver(const Receiver&) = delete;

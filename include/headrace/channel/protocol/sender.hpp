@@ -13,7 +13,7 @@ namespace headrace::detail {
 
 /// What an end allows its peer.
 struct Terms {
-  std::uint64_t unread_bytes = 0;
+  std::uint64_t max_unread_bytes = 0;
   std::uint64_t max_announcements = 0;
 };
 
@@ -25,7 +25,7 @@ class Sender {
 
   void start(const Terms& peers) noexcept {
     terms_ = peers;
-    credit_ = peers.unread_bytes;
+    credit_ = peers.max_unread_bytes;
     started_ = true;
   }
 
@@ -99,7 +99,7 @@ class Sender {
   }
 
   bool on_credit(std::uint64_t bytes) noexcept {
-    if (bytes > terms_.unread_bytes - credit_) return false;
+    if (bytes > terms_.max_unread_bytes - credit_) return false;
     credit_ += bytes;
     looked_for_credit_ = false;
     return true;

@@ -215,7 +215,7 @@ class Session {
     path.send({.type = Note::Type::terms,
                .code = options.schedule.mode == ScheduleMode::offload_first,
                .serial = static_cast<std::uint32_t>(options.schedule.cpu_budget * 1e6),
-               .words = {options.unread_bytes, options.max_announcements}},
+               .words = {options.max_unread_bytes, options.max_announcements}},
               names);
   }
 

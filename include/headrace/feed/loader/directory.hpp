@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/channel/setup/target.hpp"
 #include "headrace/headrace.hpp"
 
 namespace headrace::detail::feed {

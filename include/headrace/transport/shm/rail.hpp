@@ -19,7 +19,8 @@
 
 namespace headrace::detail::shm {
 
-inline constexpr std::size_t eager_limit = 8 * kib;
+/// A smaller buffer has no memfd, so announcing it would save no copy.
+inline constexpr std::size_t eager_limit = Region::least_shared - 1;
 
 template <class Sink>
 class Driver;

@@ -16,6 +16,8 @@ namespace headrace::detail::tcp {
 /// What a rail has yet to write. Frames are copied here, and go out at the next chunk boundary.
 class Outbox {
  public:
+  /// Frames are written once there are this many bytes of them, doorbell or not.
+  static constexpr std::size_t burst_bytes = 256 * kib;
   /// How the gathered bytes are to be sent.
   struct Step {
     /// They are all payload of one chunk, and may go by SEND_ZC from this memory.
@@ -25,7 +27,7 @@ class Outbox {
   };
 
   // Pages that are never written cost nothing, and growing later would allocate in the steady state.
-  Outbox() { frames_.reserve(64 * kib); }
+  Outbox() { frames_.reserve(burst_bytes); }
 
   [[nodiscard]] bool empty() const noexcept { return frames_.empty() && chunks_.empty(); }
   [[nodiscard]] std::size_t frame_bytes() const noexcept { return frames_.size(); }

@@ -65,7 +65,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   void abandon() noexcept { set_option(socket_, SOL_SOCKET, SO_LINGER, linger{1, 0}); }
 
   bool post(FrameHead head, ConstBytes body) {
-    if (outbox_.frame_bytes() >= burst_bytes && !make_room()) [[unlikely]] {
+    if (outbox_.frame_bytes() >= Outbox::burst_bytes && !make_room()) [[unlikely]] {
       refused_ = true;
       return false;
     }
@@ -106,7 +106,6 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
  private:
   friend Driver<Sink>;
 
-  static constexpr std::size_t burst_bytes = 256 * kib;
   /// A stream of chunks is read in such steps, which are still in the cache.
   static constexpr std::size_t bulk_step = 512 * kib;
   static constexpr std::size_t max_chunks = 32;
@@ -183,7 +182,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
       write_.run_plain();
       digest_write();
     }
-    return outbox_.frame_bytes() < 2 * burst_bytes;
+    return outbox_.frame_bytes() < 2 * Outbox::burst_bytes;
   }
 
   void prepare_write() {
