@@ -47,8 +47,9 @@ def among_idle(transport: str, size: int, metric: Metric) -> Case:
 
 def past_switch(transport: str, last_eager: int, metric: Metric) -> Case:
     """The first size that is announced, against the last that is not."""
-    return Case(transport, last_eager + 64, metric, {size_text(last_eager): alone(transport, last_eager, metric)},
-                1.1 if metric is LATENCY else 0.9, note="just announced")
+    below = {f"at {size_text(last_eager)}": alone(transport, last_eager, metric)}
+    target = 1.1 if metric is LATENCY else 0.9
+    return Case(transport, last_eager + 64, metric, below, target, note="just announced")
 
 
 def out_of_cache(transport: str, rivals: dict[str, Run], target: float | None) -> Case:

@@ -1,6 +1,6 @@
 """Measures headrace beside the tools a user would pick instead, and writes Markdown tables and plots.
 
-A machine's speed drifts, so the sides take turns, and the result is the median of the ratios within each turn.
+A machine's speed drifts, so the sides take turns, and the result is the median of a ratio for each turn.
 All run in a network namespace of their own under reno, since BBR's pacing halves loopback speed. The exit
 status is 1 if a target is missed. `./dev bench` installs and builds what this needs.
 """
@@ -63,8 +63,9 @@ def add_cpu(report: Report, outcome: Outcome) -> None:
         return " + ".join(f"{median(turn[f'{end}_cpu_s_per_gb'] for turn in outcome.turns[side]):.3f}"
                           for end in ("sender", "receiver"))
 
+    others = "; ".join(f"{rival} {cost(rival)}" for rival in outcome.case.rivals)
     report.add("cpu", ("CPU s/GB, sender + receiver", OURS, "others"),
-               (outcome.case.title(), cost(OURS), "; ".join(f"{rival} {cost(rival)}" for rival in outcome.case.rivals)))
+               (outcome.case.title(), cost(OURS), others))
 
 
 def compare(report: Report, rig: Rig, names: Sequence[str], pairs: int) -> None:
@@ -76,7 +77,8 @@ def compare(report: Report, rig: Rig, names: Sequence[str], pairs: int) -> None:
         except PeerMissing as missing:
             report.add("targets", HEADINGS, (CASES[name].title(), "", f"skipped: {missing}", "", "", ""))
     for outcome in outcomes:
-        if outcome.case.metric is BANDWIDTH and outcome.case.size == MIB and "alone" not in outcome.case.rivals:
+        case = outcome.case
+        if case.metric is BANDWIDTH and case.size == MIB and "alone" not in case.rivals:
             add_cpu(report, outcome)
 
 
@@ -134,8 +136,8 @@ def main() -> int:
     rig = Rig(arguments.programs, arguments.ucx, cpus[0], cpus[1], arguments.seconds)
     arguments.output.mkdir(parents=True, exist_ok=True)
     method = (f"{machine(rig)}; loopback under reno; medians of {arguments.pairs} turns of about "
-              f"{rig.seconds} s a side, and a tenth of that in the sweep. No sender rewrites the payload, and "
-              "no receiver reads it. UCX's CPU time is taken to be a core at each end.")
+              f"{rig.seconds} s a side, and a tenth of that in the sweep. No sender rewrites the payload, "
+              "and no receiver reads it. UCX's CPU time is taken to be a core at each end.")
     print(method)
 
     report = Report()

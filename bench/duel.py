@@ -41,7 +41,8 @@ class Case:
 
     def title(self) -> str:
         kind = {LATENCY: "latency", RATE: "rate", BANDWIDTH: "stream"}[self.metric]
-        return ", ".join(filter(None, (f"`{self.transport.title()}`", f"{size_text(self.size)} {kind}", self.note)))
+        title = f"`{self.transport.title()}`, {size_text(self.size)} {kind}"
+        return f"{title}, {self.note}" if self.note else title
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,11 @@ class Outcome:
     def cells(self) -> list[str]:
         """A row under `HEADINGS`."""
         case, rival = self.case, self.best_rival()
-        target = "" if case.target is None else f"{'≤' if case.metric.lower_is_better else '≥'} {case.target:g}"
-        return [case.title(), f"{self.figure(OURS):.3g} {case.metric.unit}", f"{rival} {self.figure(rival):.3g}",
-                f"{self.ratio():.2f}", self.spread(), target if self.met() else f"{target}: **missed**"]
+        bound = "≤" if case.metric.lower_is_better else "≥"
+        target = "" if case.target is None else f"{bound} {case.target:g}"
+        return [case.title(), f"{self.figure(OURS):.3g} {case.metric.unit}",
+                f"{rival}: {self.figure(rival):.3g}", f"{self.ratio():.2f}", self.spread(),
+                target if self.met() else f"{target}: **missed**"]
 
 
 def duel(rig: Rig, case: Case, pairs: int) -> Outcome:

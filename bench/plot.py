@@ -34,7 +34,8 @@ def draw_against_size(panels: Sequence[Panel], sizes: Sequence[int], label: str,
     script = (f"set multiplot layout 1,{len(panels)}\nset logscale xy\nset xtics ({tics}) font ',10'\n"
               f"set xrange [{sizes[0]}:{sizes[-1]}]\nset ylabel '{label}'\nset key top left Left reverse\n")
     for panel in panels:
-        plots = ", ".join(f"'-' with lines {style} title '{name}'" for name, style in zip(panel.lines, styles))
+        plots = ", ".join(f"'-' with lines {style} title '{name}'"
+                          for name, style in zip(panel.lines, styles))
         script += f"set title '{panel.title}'\nplot {plots}\n"
         for values in panel.lines.values():
             script += "".join(f"{size} {value}\n" for size, value in zip(sizes, values)) + "e\n"

@@ -24,7 +24,8 @@ def sweep(rig: Rig, sizes: Sequence[int], pairs: int) -> Iterator[list[Outcome]]
     """For each size, an outcome for each of `COLUMNS`."""
     for size in sizes:
         yield [duel(rig, Case(transport, size, metric, ucx(transport, size, metric), 1,
-                              limits=limits(transport, metric, size)), pairs) for transport, metric in COLUMNS]
+                              limits=limits(transport, metric, size)), pairs)
+               for transport, metric in COLUMNS]
 
 
 def cells(row: Sequence[Outcome]) -> list[str]:

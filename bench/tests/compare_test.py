@@ -15,20 +15,22 @@ RIG = Rig(Path(os.environ["PROGRAM_DIR"]), Path(), CPUS[0], CPUS[-1], 0.05)
 
 def outcome(metric: Metric, target: float, **figures: list[float]) -> Outcome:
     case = Case("tcp", 8, metric, {name: Rig.sockperf for name in figures if name != OURS}, target)
-    return Outcome(case, {side: [{metric.key: value} for value in values] for side, values in figures.items()})
+    turns = {side: [{metric.key: value} for value in values] for side, values in figures.items()}
+    return Outcome(case, turns)
 
 
 class Comparison(unittest.TestCase):
     def test_ratios_are_taken_within_turns_against_the_best_rival(self) -> None:
         figures = {OURS: [10.0, 20, 40], "low": [5.0, 10, 20], "high": [20.0, 16, 32]}
         rate = outcome(BANDWIDTH, 1.5, **figures)
-        self.assertEqual(rate.cells()[2:], ["high 20", "1.25", "0.50-1.25", "≥ 1.5: **missed**"])
+        self.assertEqual(rate.cells()[2:], ["high: 20", "1.25", "0.50-1.25", "≥ 1.5: **missed**"])
         latency = outcome(LATENCY, 2, **figures)
-        self.assertEqual(latency.cells()[2:], ["low 10", "2.00", "2.00-2.00", "≤ 2"])
+        self.assertEqual(latency.cells()[2:], ["low: 10", "2.00", "2.00-2.00", "≤ 2"])
 
     def test_the_tools_run_beside_the_limits_and_idle_channels(self) -> None:
         for transport, metric, limit in (("shm", LATENCY, "cache-line"), ("shm", BANDWIDTH, "memcpy"),
-                                         ("tcp", LATENCY, "socket-latency"), ("tcp", BANDWIDTH, "socket-stream"),
+                                         ("tcp", LATENCY, "socket-latency"),
+                                         ("tcp", BANDWIDTH, "socket-stream"),
                                          ("tcp", BANDWIDTH, "socket-steps")):
             with self.subTest(limit):
                 rivals = {limit: lambda rig: rig.limit(limit, 4096, 1 << 20)}

@@ -1,14 +1,14 @@
 #pragma once
 
 #include <fcntl.h>
+#include <poll.h>
 
 #include <bit>
-#include <chrono>
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <thread>
 
 #include "headrace/core/local_socket.hpp"
 #include "headrace/transport/dpdk/transmitter.hpp"
@@ -110,16 +110,14 @@ class MemifPort {
     control_ = server ? dial_own(socket) : accept_own(listener);
   }
 
-  /// The driver queues only two callers, and its thread may not have had its turn since the last ones.
+  /// Waits for the driver's greeting. It aborts the process if a caller has gone before it is greeted, and it
+  /// queues only two.
   static Fd dial_own(const Secret& socket) {
-    for (int tries_left = 5000;; --tries_left) {
-      try {
-        return dial_locally(socket);
-      } catch (const Error& error) {
-        if (tries_left == 0 || error.code() != std::errc::resource_unavailable_try_again) throw;
-      }
-      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    Fd control = dial_locally(socket);
+    pollfd greeting{control.get(), POLLIN, 0};
+    while (::poll(&greeting, 1, 5000) < 0 && errno == EINTR) {
     }
+    return control;
   }
 
   static Fd accept_own(const Fd& listener) {

@@ -3,18 +3,16 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <map>
-#include <memory>
 #include <string>
 #include <utility>
 
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/fifo.hpp"
 #include "headrace/core/list.hpp"
-#include "headrace/memory/region_cache.hpp"
 #include "headrace/transport/scanner.hpp"
 #include "headrace/transport/seam.hpp"
 #include "headrace/transport/shm/attachment.hpp"
+#include "headrace/transport/shm/lending.hpp"
 #include "headrace/transport/shm/ring.hpp"
 
 namespace headrace::detail::shm {
@@ -84,9 +82,9 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
 
   [[nodiscard]] RailReport report() const {
     RailReport report{"sealed memfd", staged_ + mapped_, staged_, {}};
-    if (not_lent_ != nullptr) {
+    if (lent_.refusal() != nullptr) {
       report.fallbacks.push_back(
-          {"shm single copy", std::string{"a source was staged, because "} + not_lent_});
+          {"shm single copy", std::string{"a source was staged, because "} + lent_.refusal()});
     }
     return report;
   }
@@ -102,15 +100,10 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     std::uint64_t length;
   };
 
-  /// The peer has this region's memfd.
-  struct Lent {};
-
   static constexpr std::size_t least_mapped = 2 * kib;
   /// Fetching more lines than these ahead of a record slows its writer.
   static constexpr std::size_t max_expected = 8 * cache_line;
   static constexpr std::size_t bytes_per_poll = 256 * kib;
-  /// Well under the kernel's default limit on a process's mappings.
-  static constexpr std::size_t max_views = 16384;
 
   void on_attached() {
     if (link_.failure) return fail(link_.failure);
@@ -173,25 +166,10 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     driver_.want_doorbell(*this);
   }
 
-  /// Makes sure that the peer can map the region.
   bool lend(Region* region) {
-    const char* why_not = nullptr;
-    if (region == nullptr) {
-      why_not = "it is a raw span; send from a node's Buffer";
-    } else if (!region->shared()) {
-      why_not = region->unshared_because();
-    } else if (lent_.find(*region) == nullptr) {
-      if (lent_count_ < max_views &&
-          send_letter(link_.socket, Letter{Letter::Kind::region, {region->id()}}, region->file().get())) {
-        lent_.insert(*region, std::make_unique<Lent>());
-        ++lent_count_;
-        if (!Hook<Lending>::linked()) driver_.lenders_.push_back(*this);
-      } else {
-        why_not = "too many buffers were passed to the peer; use a Pool";
-      }
-    }
-    if (why_not != nullptr) not_lent_ = why_not;
-    return why_not == nullptr;
+    if (!lent_.lend(region, link_.socket)) return false;
+    if (!Hook<Lending>::linked()) driver_.lenders_.push_back(*this);
+    return true;
   }
 
   /// Wakes the peer if it sleeps. The caller has fenced what was written from this look.
@@ -249,7 +227,6 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     lent_.sweep([&](std::uint64_t region) {
       if (!has_room(0)) return false;
       write(Kind::forget, ChunkPlace{region, 0}, {});
-      --lent_count_;
       return worked = true;
     });
     return worked;
@@ -314,7 +291,7 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
       return take_mapped(load_once<ChunkPlace>(record.head), load_once<Mapped>(record.body.data()));
     }
     if (record.kind == Kind::forget) {
-      views_.erase(load<ChunkPlace>(record.head).transfer);
+      views_.forget(load<ChunkPlace>(record.head).transfer);
       return true;
     }
     fail(bad_record("a malformed record"));
@@ -324,10 +301,9 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
   Block* find_view(std::uint64_t region) {
     // The memfd was sent before any record that names it was written. No socket holds this many letters, so
     // only a peer that keeps sending them comes to the end.
-    for (std::size_t left = max_views; left != 0 && !views_.contains(region) && read_letter(); --left) {
+    for (std::size_t left = max_views; left != 0 && views_.find(region) == nullptr && read_letter(); --left) {
     }
-    const auto found = views_.find(region);
-    return found != views_.end() ? found->second.get() : nullptr;
+    return views_.find(region);
   }
 
   bool take_mapped(ChunkPlace place, const Mapped& chunk) {
@@ -368,16 +344,7 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     }
     if (delivery.status != Post::letter) return false;
     if (delivery.letter.kind != Letter::Kind::region) return true;
-    // Letters can run ahead of the records that forget older regions, hence the margin.
-    if (views_.size() >= 2 * max_views) {
-      fail(bad_record("too many buffers"));
-    } else if (!delivery.file) {
-      fail(Failure{system_failure("cannot take a buffer's memfd", EMFILE)});
-    } else if (Mapping view = SealedMemory::view(delivery.file)) {
-      views_[delivery.letter.words[0]] = whole_block(Region::view(std::move(view)));
-    } else {
-      fail(Failure{system_failure("cannot map the peer's buffer")});
-    }
+    if (Failure failure = views_.add(delivery.letter.words[0], delivery.file)) fail(std::move(failure));
     return !down_;
   }
 
@@ -397,10 +364,8 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
   Fifo<std::uint64_t> unreleased_;  // for each chunk, how far the peer must have read
   Attachment link_;
   Watch watch_{driver_.poller_, Callback<std::uint32_t>::to<&Rail::on_letters>(this)};
-  RegionCache<Lent> lent_;
-  std::size_t lent_count_ = 0;
-  const char* not_lent_ = nullptr;
-  std::map<std::uint64_t, BlockRef> views_;  // of the peer's regions
+  LentRegions lent_;
+  Views views_;
   std::uint64_t staged_ = 0;
   std::uint64_t mapped_ = 0;
 };
