@@ -278,6 +278,9 @@ std::vector<std::string> frame_seeds() {
   seeds.push_back(script(shm_setting, RingStep::record, Kind::frame, 9, 1, 2, 3, 4, RingStep::letter, 2, 7, 0,
                          RingStep::record, Kind::mapped_chunk, 24, 1, 7, 0, 100, RingStep::record,
                          Kind::forget, 0, 7, 0, 0, 0));
+  seeds.push_back(script(shm_setting, RingStep::record, Kind::long_frame, 50, 1, 2, 3, 4, RingStep::record,
+                         Kind::staged_chunk, 50, 1, 0, 0, 0, RingStep::record, Kind::long_frame, 39, 1, 2, 3,
+                         4));
   return seeds;
 }
 // NOLINTEND(performance-inefficient-string-concatenation)

@@ -132,6 +132,23 @@ TEST_CASE("a batch is shown only when it is closed, and then holds its frames in
   }
 }
 
+TEST_CASE("long payloads come whole, from the second line, however they were copied in") {
+  std::mt19937_64 random{5};
+  std::vector<std::byte> bytes(2 * max_payload);
+  std::ranges::generate(bytes, [&] { return static_cast<std::byte>(random()); });
+  Pair pair;
+  for (std::uint64_t number = 0; number < 2000; ++number) {
+    const ConstBytes payload{&bytes[random() % max_payload], random() % (max_payload + 1)};
+    REQUIRE(pair.writer.fits(in_first_line + payload.size()));
+    pair.writer.write_long(Kind::long_frame, FrameHead{0, number}, payload, number % 2 == 0);
+    const RingReader::Record record = pair.next();
+    REQUIRE(record.kind == Kind::long_frame);
+    REQUIRE(load<FrameHead>(record.head).word == number);
+    REQUIRE(std::ranges::equal(record.body.subspan(in_first_line), payload));
+    REQUIRE_FALSE(pair.reader.ready());
+  }
+}
+
 TEST_CASE("a record that claims to pass the end of the ring is malformed") {
   Pair pair;
   store(pair.ring.data(), stamp_at(0) | std::uint64_t{ring_size} << 32 | std::uint64_t{2} << 56);

@@ -51,8 +51,6 @@ class Landing {
     return memory_->at(offset_ + offset, limit);
   }
 
-  void fill(ConstBytes payload) const noexcept { memory_->scatter(payload, offset_); }
-
  private:
   const Segments* memory_ = nullptr;
   std::uint64_t offset_ = 0;

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "headrace/core/time.hpp"
+#include "headrace/core/uncached.hpp"
 #include "headrace/feed/batch_id.hpp"
 #include "headrace/feed/format/header.hpp"
 #include "headrace/feed/worker/slots.hpp"
@@ -94,8 +95,10 @@ class Draft {
                                         std::to_string(source.size)};
     }
     // A borrower can map only a slot, and this is the one copy that it would otherwise have to make itself.
-    if (source.device() == nullptr && (job.borrows || size < least_attached))
-      return copy_bytes(add(name, type, shape).data(), source.data, size);
+    if (source.device() == nullptr && (job.borrows || size < least_attached)) {
+      const auto copy = size <= most_cached ? copy_bytes : copy_uncached;
+      return copy(add(name, type, shape).data(), source.data, size);
+    }
 
     const std::size_t padding = round_up(size, tensor_alignment) - size;
     // From the end of its room, so that it joins the next tensor that is added.

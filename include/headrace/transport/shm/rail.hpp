@@ -9,6 +9,7 @@
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/fifo.hpp"
 #include "headrace/core/list.hpp"
+#include "headrace/core/uncached.hpp"
 #include "headrace/transport/scanner.hpp"
 #include "headrace/transport/seam.hpp"
 #include "headrace/transport/shm/attachment.hpp"
@@ -63,9 +64,8 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
       write(Kind::mapped_chunk, place, bytes_of(Mapped{region->id(), offset, source.size}));
       unreleased_.push(writer_.position());
     } else {
-      source.size = std::min(source.size, max_body);
-      if (!has_room(source.size)) return 0;
-      write(Kind::staged_chunk, place, {source.data, source.size});
+      source.size = std::min(source.size, max_payload);
+      if (!post_long(Kind::staged_chunk, place, {source.data, source.size}, false)) return 0;
       staged_ += source.size;
       unreleased_.push(0);
     }
@@ -100,6 +100,7 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     std::uint64_t length;
   };
 
+  static constexpr std::size_t least_long = kib;
   static constexpr std::size_t least_mapped = 2 * kib;
   /// Fetching more lines than these ahead of a record slows its writer.
   static constexpr std::size_t max_expected = 8 * cache_line;
@@ -140,8 +141,17 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
         return writer_.add_to_batch(head, body);
       }
     }
+    if (body.size() >= least_long) return post_long(Kind::long_frame, head, body, burst_ == 1);
     if (!has_room(body.size())) return false;
     write(Kind::frame, head, body);
+    return true;
+  }
+
+  template <class Head>
+  bool post_long(Kind kind, const Head& head, ConstBytes payload, bool lone) noexcept {
+    if (!has_room(in_first_line + payload.size())) return false;
+    writer_.write_long(kind, head, payload, lone);
+    driver_.want_doorbell(*this);
     return true;
   }
 
@@ -277,13 +287,16 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     return false;
   }
 
-  /// Any record but a frame.
+  /// Any record but a `frame`.
   [[gnu::noinline]] bool take(const RingReader::Record& record) {
     if (record.kind == Kind::batch) return take_batch(record.body);
     if (record.kind == Kind::padding) return true;
-    if (record.kind == Kind::staged_chunk) {
-      if (!copy_in(load_once<ChunkPlace>(record.head), record.body)) return false;
-      staged_ += record.body.size();
+    if (record.kind == Kind::long_frame && record.body.size() >= in_first_line) {
+      return sink_.on_frame(load_once<FrameHead>(record.head), record.body.subspan(in_first_line));
+    }
+    if (record.kind == Kind::staged_chunk && record.body.size() >= in_first_line) {
+      if (!copy_in(load_once<ChunkPlace>(record.head), record.body.subspan(in_first_line))) return false;
+      staged_ += record.body.size() - in_first_line;
       sink_.on_placed();
       return true;
     }
@@ -325,8 +338,13 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
 
   bool copy_in(ChunkPlace place, ConstBytes payload) {
     const Landing target = sink_.claim(place, payload.size());
-    if (target) target.fill(payload);
-    return static_cast<bool>(target);
+    if (!target) return false;
+    for (std::size_t done = 0; done < payload.size();) {
+      const Piece piece = target.at(done, payload.size() - done);
+      (place.offset < most_cached ? copy_bytes : copy_uncached)(piece.data, &payload[done], piece.size);
+      done += piece.size;
+    }
+    return true;
   }
 
   void on_letters(std::uint32_t /*events*/) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -10,23 +11,36 @@
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/size.hpp"
 #include "headrace/transport/packing.hpp"
+#include "headrace/transport/shm/copier.hpp"
 
 // A ring with one writer, whose reader may be unable to write to it. A record starts on a cache line: an
 // 8-byte word (stamp, length, kind), 16 bytes of head, and the body. The stamp comes from the record's
 // position, so the word is also the flag, and a body of up to 40 bytes shares its line. The
 // frames of a burst share a record, a batch, in which they are packed from the second line on: the reader
-// then takes fewer lines, and none that the writer is still filling.
+// then takes fewer lines, and none that the writer is still filling. A long payload also starts on the
+// second line, since whole lines are quicker to copy.
 namespace headrace::detail::shm {
 
 inline constexpr std::size_t ring_size = 512 * kib;
 inline constexpr std::size_t record_header = 24;
 inline constexpr std::size_t in_first_line = cache_line - record_header;
-inline constexpr std::size_t max_body = 32 * kib;
+inline constexpr std::size_t max_payload = 32 * kib;
+inline constexpr std::size_t max_body = in_first_line + max_payload;
 /// The body of a batch, and the longest that a frame may have to open one.
 inline constexpr std::size_t max_batch = 4 * kib - record_header;
 inline constexpr std::size_t max_batched_body = kib;
 
-enum class Kind : std::uint8_t { none, padding, frame, staged_chunk, mapped_chunk, forget, batch, malformed };
+enum class Kind : std::uint8_t {
+  none,
+  padding,
+  frame,
+  staged_chunk,
+  mapped_chunk,
+  forget,
+  batch,
+  long_frame,
+  malformed
+};
 
 inline std::uint64_t load_shared(const std::byte* word) noexcept {
   return __atomic_load_n(reinterpret_cast<const std::uint64_t*>(word), __ATOMIC_ACQUIRE);
@@ -87,6 +101,16 @@ class RingWriter {
     if (size <= 4 * cache_line) clear_ahead();
   }
 
+  /// The body is `in_first_line` unused bytes and then the payload, and fits. A `lone` record is not part of
+  /// a burst.
+  template <WireValue Head>
+  void write_long(Kind kind, const Head& head, ConstBytes payload, bool lone) noexcept {
+    std::byte* const record = begin_record(record_size(in_first_line + payload.size()));
+    copy_payload(record, payload, lone);
+    store(record + 8, head);
+    publish_long(kind, payload.size());
+  }
+
   /// Writes a frame that fills no more than one line, in the least time. False if it must go by `write`.
   bool write_line(FrameHead head, ConstBytes body) noexcept {
     // What is cleared is free.
@@ -107,8 +131,9 @@ class RingWriter {
 
   /// A body of `max_batch` fits.
   void open_batch() noexcept {
-    batch_at_ = begin_record(record_size(max_batch)) + cache_line;
-    batch_end_ = batch_at_ + (max_batch - in_first_line);
+    std::byte* const record = begin_record(record_size(max_batch));
+    batch_at_ = copier_.wants_next() ? draft_.data() : record + cache_line;
+    batch_end_ = batch_at_ + draft_.size();
   }
 
   /// False if no batch is open, or it has no room.
@@ -125,9 +150,10 @@ class RingWriter {
   /// Shows the reader the batch, if one is open.
   void close_batch() noexcept {
     if (batch_at_ == nullptr) return;
-    const auto body = static_cast<std::size_t>(batch_at_ - (ring_ + position_ % ring_size + record_header));
+    const ConstBytes frames{batch_end_ - draft_.size(), batch_at_};
+    if (frames.data() == draft_.data()) copy_payload(ring_ + position_ % ring_size, frames, false);
     batch_at_ = batch_end_ = nullptr;
-    publish(Kind::batch, body, record_size(body));
+    publish_long(Kind::batch, frames.size());
   }
 
  private:
@@ -136,6 +162,16 @@ class RingWriter {
       publish(Kind::padding, 0, to_end);
     }
     return ring_ + position_ % ring_size;
+  }
+
+  void copy_payload(std::byte* record, ConstBytes payload, bool lone) noexcept {
+    // `publish` looks at the line after the record.
+    prefetch_to_write(ring_ + (position_ + record_size(in_first_line + payload.size())) % ring_size);
+    copier_.copy(record + cache_line, payload, lone);
+  }
+
+  void publish_long(Kind kind, std::size_t payload) noexcept {
+    publish(kind, in_first_line + payload, record_size(in_first_line + payload));
   }
 
   void publish(Kind kind, std::size_t body, std::size_t size) noexcept {
@@ -170,6 +206,9 @@ class RingWriter {
   std::uint64_t seen_consumed_ = 0;
   /// No line from `position_` up to here looks like a record.
   std::uint64_t cleared_ = 0;
+  Copier<> copier_;
+  /// Where a batch is put together, if it is to be copied in.
+  std::array<std::byte, max_batch - in_first_line> draft_{};
 };
 
 class RingReader {

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+#include "headrace/core/bytes.hpp"
+#include "headrace/core/size.hpp"
+
+namespace headrace::detail {
+
+/// Writing more than this in one run only pushes its start out of the cache.
+inline constexpr std::size_t most_cached = 8 * mib;
+
+#if defined(__x86_64__)
+
+inline constexpr bool can_copy_uncached = true;
+
+/// Writes whole lines straight to memory, without first fetching them from it or from another core. As with
+/// `memcpy`, no later store is seen before these.
+inline void copy_uncached(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+  const std::size_t first = std::min(size, -reinterpret_cast<std::uintptr_t>(to) % cache_line);
+  const std::size_t end = size - (size - first) % cache_line;
+  copy_bytes(to, from, first);
+  copy_bytes(to + end, from + end, size - end);
+  for (std::size_t line = first; line != end; line += cache_line) {
+    // The CPU's own prefetcher stops at the end of each page.
+    __builtin_prefetch(from + std::min(line + 4 * kib, end));
+#pragma GCC unroll 4
+    for (std::size_t at = 0; at != cache_line; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + line + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + line + at)));
+    }
+  }
+  _mm_sfence();
+}
+
+#else
+
+inline constexpr bool can_copy_uncached = false;
+
+inline void copy_uncached(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+  copy_bytes(to, from, size);
+}
+
+#endif
+
+}  // namespace headrace::detail
