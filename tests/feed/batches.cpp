@@ -181,6 +181,14 @@ TEST_CASE("a mapped file and a buffer are attached among added tensors", "[trans
   CHECK((contents(batch["passing"].slice()) == pattern(lendable, 4)));
 }
 
+TEST_CASE("a tensor that is too large for the cache is lent whole") {
+  constexpr std::size_t size = (9 * mib) + 5;
+  const Bytes data = pattern(size, 1);
+  const feed::Batch batch =
+      carry(on_shm(), [&](feed::BatchWriter& out) { out.attach("data", feed::DType::uint8, {size}, data); });
+  CHECK((contents(batch["data"].slice()) == data));
+}
+
 TEST_CASE("attached memory is let go of once it has been read", "[transport]") {
   FOR_EACH_SETTING;
   std::atomic<int> owned{0};

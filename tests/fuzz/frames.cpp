@@ -281,6 +281,7 @@ std::vector<std::string> frame_seeds() {
   seeds.push_back(script(shm_setting, RingStep::record, Kind::long_frame, 50, 1, 2, 3, 4, RingStep::record,
                          Kind::staged_chunk, 50, 1, 0, 0, 0, RingStep::record, Kind::long_frame, 39, 1, 2, 3,
                          4));
+  seeds.push_back(script(shm_setting, RingStep::record, Kind::staged_chunk, 39, 1, 0, 0, 0));
   return seeds;
 }
 // NOLINTEND(performance-inefficient-string-concatenation)

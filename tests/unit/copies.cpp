@@ -56,5 +56,8 @@ TEST_CASE("a ring's copier follows whichever way is quicker, as that changes") {
   shm::Copier<ScriptedClock> copier;
   CHECK_FALSE(bypasses_cache(copier, 100, 300));
   CHECK(bypasses_cache(copier, 1500, 300) == can_copy_uncached);
+  CHECK(copier.prefers_uncached(true) == can_copy_uncached);
+  CHECK(bypasses_cache(copier, 450, 300) == can_copy_uncached);
+  CHECK_FALSE(copier.prefers_uncached(true));
   CHECK_FALSE(bypasses_cache(copier, 100, 300));
 }

@@ -28,7 +28,7 @@ class Channel {
   /// Ends when the source may be reused. It may wait for the peer to post its receive.
   [[gnu::always_inline]] Request send(Tag tag, const detail::Source& source,
                                       Priority priority = Priority::bulk) {
-    const detail::Piece piece = source.piece();
+    const detail::Piece& piece = source.piece();
     if (source.single() && piece.device() == nullptr && try_send(tag, {piece.data, piece.size}, priority))
       return {*link_.engine().anchor(), tag, piece.size};
     return request_for(start_send(tag, source, priority));
@@ -37,7 +37,7 @@ class Channel {
   /// Takes the earliest message with this tag, or with `any_tag`. If the destination is too short, the
   /// result gives the size needed and the message stays queued.
   [[gnu::always_inline]] Request recv(detail::TagFilter tag, const detail::Destination& destination) {
-    const detail::Piece piece = destination.piece();
+    const detail::Piece& piece = destination.piece();
     return request_for(destination.single()
                            ? start_recv(tag.tag, tag.any, {piece.data, piece.size}, piece.block)
                            : start_recv(tag, destination));

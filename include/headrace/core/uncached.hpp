@@ -13,6 +13,8 @@
 
 namespace headrace::detail {
 
+/// For less, waiting for memory costs more than it saves.
+inline constexpr std::size_t least_uncached = 3 * kib / 2;
 /// Writing more than this in one run only pushes its start out of the cache.
 inline constexpr std::size_t most_cached = 8 * mib;
 
@@ -30,11 +32,12 @@ inline void copy_uncached(std::byte* to, const std::byte* from, std::size_t size
   for (std::size_t line = first; line != end; line += cache_line) {
     // The CPU's own prefetcher stops at the end of each page.
     __builtin_prefetch(from + std::min(line + 4 * kib, end));
-#pragma GCC unroll 4
-    for (std::size_t at = 0; at != cache_line; at += sizeof(__m128i)) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to + line + at),
-                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + line + at)));
-    }
+    auto* const out = reinterpret_cast<__m128i*>(to + line);
+    const auto* const in = reinterpret_cast<const __m128i*>(from + line);
+    _mm_stream_si128(out, _mm_loadu_si128(in));
+    _mm_stream_si128(out + 1, _mm_loadu_si128(in + 1));
+    _mm_stream_si128(out + 2, _mm_loadu_si128(in + 2));
+    _mm_stream_si128(out + 3, _mm_loadu_si128(in + 3));
   }
   _mm_sfence();
 }

@@ -39,9 +39,11 @@ class BasicSlice {
   /// All of a buffer.
   BasicSlice(std::conditional_t<read_only, const Buffer&, Buffer&> buffer) noexcept;
 
+  // Copied whole, a slice that was just made would be read with one wide load, which waits for the stores.
   template <class Other>
     requires(read_only && !std::is_const_v<Other>)
-  BasicSlice(const BasicSlice<Other>& writable) noexcept : inside_{Inside::of(writable)} {}
+  BasicSlice(const BasicSlice<Other>& writable) noexcept
+      : inside_{Inside::of(writable).data, Inside::of(writable).size, Inside::of(writable).block} {}
 
   [[nodiscard]] std::size_t size() const noexcept { return inside_.size; }
   [[nodiscard]] Memory memory() const noexcept {

@@ -5,7 +5,6 @@
 #include <cstddef>
 
 #include "headrace/core/cpu.hpp"
-#include "headrace/core/size.hpp"
 #include "headrace/core/uncached.hpp"
 
 namespace headrace::detail::shm {
@@ -16,31 +15,28 @@ namespace headrace::detail::shm {
 template <class Clock = std::chrono::steady_clock>
 class Copier {
  public:
-  /// Whether the next record of a burst should come through `copy`. If not, it counts as written.
+  /// A `lone` record is awaited, so the time that the reader takes to fetch it counts too.
+  [[nodiscard]] bool prefers_uncached(bool lone) const noexcept { return gain_ > (lone ? 2 : 1); }
+
+  /// Whether the next long record of a burst should come through `copy`. If not, it counts as written.
   bool wants_next() noexcept {
-    if (until_trial_ <= 0 || gain_ > least_gain) return true;
+    if (until_trial_ <= 0 || prefers_uncached(false)) return true;
     count();
     return false;
   }
 
-  /// A `lone` record is awaited, so the time that the reader takes to fetch it counts too.
   void copy(std::byte* to, ConstBytes from, bool lone) noexcept {
-    from.size() < least_long ? copy_bytes(to, from.data(), from.size()) : copy_long(to, from, lone);
+    from.size() < least_uncached ? copy_bytes(to, from.data(), from.size()) : copy_long(to, from, lone);
   }
 
  private:
-  /// For less, waiting for memory costs more than it saves.
-  static constexpr std::size_t least_long = 3 * kib / 2;
-  static constexpr double least_gain = 1;
-  static constexpr double least_lone_gain = 2;
   static constexpr int copies_per_trial = 128;
 
   void count() noexcept { until_trial_ -= can_copy_uncached ? 1 : 0; }
 
   [[gnu::noinline]] void copy_long(std::byte* to, ConstBytes from, bool lone) noexcept {
     if (until_trial_ > 0) {
-      const bool uncached = gain_ > (lone ? least_lone_gain : least_gain);
-      (uncached ? copy_uncached : copy_bytes)(to, from.data(), from.size());
+      (prefers_uncached(lone) ? copy_uncached : copy_bytes)(to, from.data(), from.size());
     } else if (until_trial_ == 0) {
       cached_pace_ = pace_of(copy_bytes, to, from);
     } else {

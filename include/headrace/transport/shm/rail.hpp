@@ -341,7 +341,8 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     if (!target) return false;
     for (std::size_t done = 0; done < payload.size();) {
       const Piece piece = target.at(done, payload.size() - done);
-      (place.offset < most_cached ? copy_bytes : copy_uncached)(piece.data, &payload[done], piece.size);
+      const bool uncached = place.offset >= most_cached && piece.size >= least_uncached;
+      (uncached ? copy_uncached : copy_bytes)(piece.data, &payload[done], piece.size);
       done += piece.size;
     }
     return true;

@@ -132,7 +132,7 @@ class RingWriter {
   /// A body of `max_batch` fits.
   void open_batch() noexcept {
     std::byte* const record = begin_record(record_size(max_batch));
-    batch_at_ = copier_.wants_next() ? draft_.data() : record + cache_line;
+    batch_at_ = last_batch_ >= least_uncached && copier_.wants_next() ? draft_.data() : record + cache_line;
     batch_end_ = batch_at_ + draft_.size();
   }
 
@@ -153,6 +153,7 @@ class RingWriter {
     const ConstBytes frames{batch_end_ - draft_.size(), batch_at_};
     if (frames.data() == draft_.data()) copy_payload(ring_ + position_ % ring_size, frames, false);
     batch_at_ = batch_end_ = nullptr;
+    last_batch_ = frames.size();
     publish_long(Kind::batch, frames.size());
   }
 
@@ -206,6 +207,8 @@ class RingWriter {
   std::uint64_t seen_consumed_ = 0;
   /// No line from `position_` up to here looks like a record.
   std::uint64_t cleared_ = 0;
+  /// The size of the last batch, which the next is likely to have too.
+  std::size_t last_batch_ = 0;
   Copier<> copier_;
   /// Where a batch is put together, if it is to be copied in.
   std::array<std::byte, max_batch - in_first_line> draft_{};
