@@ -30,6 +30,48 @@ TEST_CASE("with 1% loss each way, every byte arrives", "[guest]") {
   CHECK(Loss::dropped() > 0);
 }
 
+TEST_CASE("a packet that is acknowledged twice does not spoil the read behind it", "[guest]") {
+  Backend chosen = backend();
+  chosen.options.rdma.ack_timeout = 120ms;
+  const Spy spy;
+  Link link{chosen};
+  const hr::Buffer source = filled(link.tx_node, large / 4, 1);
+  hr::Buffer destination = link.rx_node.allocate(source.size());
+  hr::Request receive = link.rx.recv(tag, destination);
+  hr::Request send = link.tx.send(tag, source);
+  // The sender polls last, so the receiver has yet to see the loan.
+  repeat_until([&] {
+    link.rx_node.poll();
+    link.tx_node.poll();
+    return !spy.opened_to_peers.empty();
+  });
+
+  // A round trip outlasts the timeout, so everything is sent twice. The loss leaves a gap in the reply.
+  const Loss loss{5, 80ms};
+  const Bytes note = pattern(3 * kib, 2);  // one to a packet, so the first goes ahead of the read
+  std::array requests{link.rx.send(other_tag, std::span{note}), link.rx.send(other_tag, std::span{note}),
+                      std::move(receive), std::move(send)};
+  const std::error_code error = link.finish_all(requests);
+  CAPTURE(link.rx.stats().reason);
+  CHECK(error == success);
+  CHECK(matches(destination.bytes(), 1));
+}
+
+TEST_CASE("a read that the device abandons is not delivered", "[guest]") {
+  const bool staged = GENERATE(false, true);
+  CAPTURE(staged);
+  const Spy spy{{.whole_reads = false}};
+  Link link{backend()};
+  const hr::Buffer source = filled(link.tx_node, large / 4, 1);
+  hr::Buffer buffer = link.rx_node.allocate(source.size());
+  Bytes raw(source.size());
+  hr::Request send = link.tx.send(tag, source);
+  hr::Request receive = staged ? link.rx.recv(tag, std::span{raw}) : link.rx.recv(tag, buffer);
+  CHECK(link.finish(receive).error == hr::Errc::peer_lost);
+  CHECK(link.finish(send).error == hr::Errc::peer_lost);
+  CHECK(contains(link.rx.stats().reason, "the NIC stopped the queue pair"));
+}
+
 TEST_CASE("a cut link fails both ends, and once it heals nothing old lands", "[guest]") {
   Backend chosen = quick_to_retry();
   chosen.options.host_timeout = 3s;

@@ -22,7 +22,10 @@ struct Provider {
 struct Slots {
   std::size_t capacity = 0;
   std::deque<std::uint64_t> taken;
+  std::uint64_t cut_read = std::numeric_limits<std::uint64_t>::max();  // ids rise
 };
+
+constexpr std::uint32_t smallest_mtu = 256;
 
 Spy* active_spy = nullptr;
 std::map<ibv_context*, Provider> providers;
@@ -69,6 +72,10 @@ int spy_on_post_send(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** refused) {
     watch_gpu_use(*request);
     if (request->opcode == IBV_WR_RDMA_READ) {
       active_spy->last_read = RemoteRead{qp, request->wr.rdma.remote_addr, request->wr.rdma.rkey};
+      if (!active_spy->limits.whole_reads && request->sg_list->length > smallest_mtu) {
+        request->sg_list->length /= 2;
+        slots.cut_read = std::min(slots.cut_read, request->wr_id);
+      }
     } else if (request->opcode == IBV_WR_BIND_MW) {
       const ibv_mw_bind_info& range = request->bind_mw.bind_info;
       active_spy->opened_to_peers.emplace_back(reinterpret_cast<const std::byte*>(range.addr), range.length);
@@ -79,12 +86,13 @@ int spy_on_post_send(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** refused) {
 
 int spy_on_poll_cq(ibv_cq* cq, int room, ibv_wc* completions) {
   const int count = providers.at(cq->context).poll_cq(cq, room, completions);
-  for (const ibv_wc& completion : std::span{completions, static_cast<std::size_t>(std::max(count, 0))}) {
+  for (ibv_wc& completion : std::span{completions, static_cast<std::size_t>(std::max(count, 0))}) {
     if (completion.status != IBV_WC_SUCCESS || (completion.opcode & IBV_WC_RECV) != 0) continue;
     if (completion.opcode == IBV_WC_RDMA_READ) active_spy->flushes_at_last_read = gpu_flushes();
-    std::deque<std::uint64_t>& taken = send_queues.at({cq->context, completion.qp_num}).taken;
-    const auto found = std::ranges::find(taken, completion.wr_id);
-    if (found != taken.end()) taken.erase(taken.begin(), found + 1);
+    Slots& slots = send_queues.at({cq->context, completion.qp_num});
+    const auto found = std::ranges::find(slots.taken, completion.wr_id);
+    if (found != slots.taken.end()) slots.taken.erase(slots.taken.begin(), found + 1);
+    if (completion.wr_id > slots.cut_read) completion.status = IBV_WC_WR_FLUSH_ERR;
   }
   return count;
 }

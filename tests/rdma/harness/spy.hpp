@@ -21,6 +21,9 @@ struct Limits {
   bool memory_windows = true;
   bool reliable_connections = true;
   bool ports_up = true;
+  // Otherwise a READ of several packets stops halfway and succeeds, and all that follows it is flushed.
+  // Soft-RoCE does that when a late acknowledgement lands among the reply's packets.
+  bool whole_reads = true;
 
   // The ways to the stand-in GPU's memory, which a software device lacks. With no spy, it is given both.
   bool dma_buf = true;

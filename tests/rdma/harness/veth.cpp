@@ -25,9 +25,9 @@ std::uint64_t bytes_across_veth() {
   return bytes;
 }
 
-Loss::Loss(int percent) {
+Loss::Loss(int percent, std::chrono::milliseconds delay) {
   guest_shell("for end in a0 a1; do echo qdisc add dev $end root netem loss " + std::to_string(percent) +
-              "%; done | tc -batch -");
+              "% delay " + std::to_string(delay.count()) + "ms; done | tc -batch -");
 }
 
 Loss::~Loss() {

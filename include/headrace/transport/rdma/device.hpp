@@ -52,8 +52,8 @@ class Device {
   /// Whether type-2 memory windows work. All rails then share one domain.
   [[nodiscard]] bool has_windows() const noexcept { return shared_domain_ != nullptr; }
 
-  /// When Soft-RoCE retransmits, it also runs the binds behind the lost packet again, and fails them.
-  [[nodiscard]] bool repeats_binds() const noexcept {
+  /// Its retransmission has faults, which `SendQueue::must_wait` and `Fetcher::issue_read` work around.
+  [[nodiscard]] bool soft_roce() const noexcept {
     return limits_.vendor_id == 0xffffff || limits_.vendor_id == 0;
   }
 

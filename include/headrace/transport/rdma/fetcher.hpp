@@ -15,7 +15,8 @@ namespace headrace::detail::rdma {
 /// ever writes this end's memory, destroying the queue pair is enough to stop all writes.
 class Fetcher {
  public:
-  Fetcher(Domain& domain, SendQueue& queue) : domain_{domain}, queue_{queue}, staging_{&domain} {}
+  Fetcher(Domain& domain, SendQueue& queue, bool soft_roce)
+      : domain_{domain}, queue_{queue}, staging_{&domain}, soft_roce_{soft_roce} {}
 
   void start(std::size_t max_reads, std::size_t max_message) noexcept {
     max_reads_ = max_reads;
@@ -31,7 +32,7 @@ class Fetcher {
 
   /// No more reads than the peer serves at once, or they would hold up the packets behind them.
   void issue() {
-    while (issued_ < jobs_.size() && reads_ < max_reads_ && queue_.room() > 2 && issue_read(jobs_[issued_])) {
+    while (issued_ < jobs_.size() && reads_ < max_reads_ && queue_.room() > 3 && issue_read(jobs_[issued_])) {
     }
   }
 
@@ -54,6 +55,9 @@ class Fetcher {
   }
 
  private:
+  /// Half of the smallest MTU, and more than a NIC leaves to the CPU.
+  static constexpr std::size_t tail_size = 128;
+
   struct Job {
     Loan loan;
     Landing target;
@@ -74,18 +78,29 @@ class Fetcher {
       mr = staging_.mr();
     }
     work.last = job.asked + landing.size() == job.loan.length;
-    ibv_send_wr& request = queue_.add(IBV_WR_RDMA_READ, work, landing, mr->lkey);
+    // Soft-RoCE can give up halfway through a reply and report success, but it then flushes all that follows.
+    // So the completion that counts is that of a tail, which comes whole or not at all.
+    if (soft_roce_ && work.awaited() && landing.size() > 2 * tail_size) {
+      post(job, {.kind = Work::Kind::read, .staged = {}}, landing.first(landing.size() - tail_size), *mr);
+      landing = landing.last(tail_size);
+    }
+    post(job, work, landing, *mr);
+    return true;
+  }
+
+  void post(Job& job, const Work& work, ConstBytes landing, const ibv_mr& mr) {
+    ibv_send_wr& request = queue_.add(IBV_WR_RDMA_READ, work, landing, mr.lkey);
     request.wr.rdma = {job.loan.address + job.asked, job.loan.key};
-    if (work.last || work.home != nullptr) request.send_flags = IBV_SEND_SIGNALED;
+    if (work.awaited()) request.send_flags = IBV_SEND_SIGNALED;
     job.asked += landing.size();
     issued_ += work.last;
     ++reads_;
-    return true;
   }
 
   Domain& domain_;
   SendQueue& queue_;
   Staging staging_;
+  bool soft_roce_;
   /// Oldest first: those placed and not yet released, those being read, and those yet to be asked for.
   Fifo<Job> jobs_;
   std::size_t placed_ = 0;

@@ -41,10 +41,10 @@ struct QueuePair {
   ibv_qp_cap capacity{depth, slots, 1, 1, 0};
   Cq cq;
   Qp qp;
-  SendQueue queue{qp.get(), depth, device->repeats_binds()};
+  SendQueue queue{qp.get(), depth, device->soft_roce()};
   Mailbox mailbox{*domain, qp.get(), queue, slots, capacity.max_inline_data};
   Lender lender{*domain, queue, device->has_windows()};
-  Fetcher fetcher{*domain, queue};
+  Fetcher fetcher{*domain, queue, device->soft_roce()};
 
  private:
   Qp create() {

@@ -204,11 +204,17 @@ class Rail : public Scanned, public Hook<Unrung> {
     return count > 0;
   }
 
+  static Failure failure_of(ibv_wc_status status) {
+    if (status == IBV_WC_RETRY_EXC_ERR) return {Errc::host_lost, "the peer's NIC did not answer"};
+    // A flush comes first only when no request was at fault.
+    if (status == IBV_WC_WR_FLUSH_ERR)
+      return {Errc::peer_lost, "the NIC stopped the queue pair; the kernel's log may say why"};
+    return {Errc::peer_lost, ::ibv_wc_status_str(status)};
+  }
+
   void complete(const ibv_wc& completion) {
     if (completion.status != IBV_WC_SUCCESS) {
-      const bool silent = completion.status == IBV_WC_RETRY_EXC_ERR;
-      broken_ = {silent ? Errc::host_lost : Errc::peer_lost,
-                 silent ? "the peer's NIC did not answer" : ::ibv_wc_status_str(completion.status)};
+      broken_ = failure_of(completion.status);
     } else if ((completion.wr_id & receive_mark) != 0) {
       if (!down_) receive(completion);
     } else {

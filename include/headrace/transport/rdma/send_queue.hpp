@@ -22,6 +22,9 @@ struct Work {
   /// A staged read: where it lands, and where that belongs.
   ConstBytes staged;
   std::byte* home = nullptr;
+
+  /// A read: bytes are passed on when it completes.
+  [[nodiscard]] bool awaited() const noexcept { return last || home != nullptr; }
 };
 
 /// Chains work requests behind one doorbell, and counts the queue's slots itself: a NIC frees the slot
@@ -29,9 +32,7 @@ struct Work {
 /// which every device allows.
 class SendQueue {
  public:
-  /// With `fence_binds`, a bind is held back until all that it follows on the wire is complete.
-  SendQueue(ibv_qp* qp, std::size_t depth, bool fence_binds)
-      : qp_{qp}, slots_(depth), fence_binds_{fence_binds} {}
+  SendQueue(ibv_qp* qp, std::size_t depth, bool soft_roce) : qp_{qp}, slots_(depth), soft_roce_{soft_roce} {}
 
   [[nodiscard]] std::size_t room() const noexcept { return slots_.size() - (added_ - retired_); }
   [[nodiscard]] bool unrung() const noexcept { return posted_ != added_; }
@@ -53,9 +54,10 @@ class SendQueue {
   int ring() noexcept {
     const std::uint64_t first = posted_;
     for (; posted_ != added_; ++posted_) {
-      const bool bind = at(posted_).work.kind == Work::Kind::bind;
-      if (bind && fence_binds_ && retired_ < wire_end_) break;
-      if (!bind) wire_end_ = posted_ + 1;
+      const Work::Kind kind = at(posted_).work.kind;
+      if (soft_roce_ && must_wait(kind)) break;
+      if (kind != Work::Kind::bind) wire_end_ = posted_ + 1;
+      if (kind == Work::Kind::packet) packets_end_ = posted_ + 1;
       if (posted_ != first) at(posted_ - 1).request.next = &at(posted_).request;
     }
     if (posted_ == first) return 0;
@@ -80,13 +82,21 @@ class SendQueue {
 
   Slot& at(std::uint64_t id) noexcept { return slots_[id % slots_.size()]; }
 
+  /// When Soft-RoCE retransmits, it runs the binds behind the lost request again, and fails them. And the
+  /// second acknowledgement of a packet makes it lose its place in the reply to a later read.
+  [[nodiscard]] bool must_wait(Work::Kind kind) const noexcept {
+    return (kind == Work::Kind::bind && retired_ < wire_end_) ||
+           (kind == Work::Kind::read && retired_ < packets_end_);
+  }
+
   ibv_qp* qp_;
   std::vector<Slot> slots_;
-  bool fence_binds_;
+  bool soft_roce_;
   std::uint64_t retired_ = 0;
   std::uint64_t posted_ = 0;
   std::uint64_t added_ = 0;
-  std::uint64_t wire_end_ = 0;  // just past the last posted request that is not a bind
+  std::uint64_t wire_end_ = 0;     // just past the last posted request that is not a bind
+  std::uint64_t packets_end_ = 0;  // just past the last posted packet
 };
 
 }  // namespace headrace::detail::rdma
