@@ -54,9 +54,9 @@ struct Lending {
 
   // Polls until the receiver has been given the key, and no further.
   RemoteRead await_key() {
-    spy.last_read.reset();
-    link.poll_until([&] { return spy.last_read.has_value(); });
-    return spy.last_read.value();
+    spy.first_read.reset();
+    link.poll_until([&] { return spy.first_read.has_value(); });
+    return spy.first_read.value();
   }
 
   RemoteRead begin_send() {

@@ -23,7 +23,7 @@ TEST_CASE("a device's limits are kept", "[short]") {
   Link link{backend()};
   CHECK_NOTHROW(exchange_everything(link, large + 5));
   CHECK(spy.excesses == 0);
-  CHECK(spy.last_read.has_value());  // so the spy was in the way
+  CHECK(spy.first_read.has_value());  // so the spy was in the way
 }
 
 TEST_CASE("without memory windows nothing is copied, and stats say what is done instead") {

@@ -16,7 +16,7 @@ TEST_CASE("the traffic class, the timeout and the retries reach the queue pair",
   ibv_qp_attr set{};
   ibv_qp_init_attr made{};
   const int wanted = IBV_QP_AV | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT;
-  REQUIRE(::ibv_query_qp(spy.last_read.value().qp, &set, wanted, &made) == 0);
+  REQUIRE(::ibv_query_qp(spy.first_read.value().qp, &set, wanted, &made) == 0);
   CHECK(set.ah_attr.grh.traffic_class == 104);
   CHECK(set.timeout == 14);  // 67 ms
   CHECK(set.retry_cnt == 3);

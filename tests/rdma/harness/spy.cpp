@@ -71,7 +71,8 @@ int spy_on_post_send(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** refused) {
     }
     watch_gpu_use(*request);
     if (request->opcode == IBV_WR_RDMA_READ) {
-      active_spy->last_read = RemoteRead{qp, request->wr.rdma.remote_addr, request->wr.rdma.rkey};
+      if (!active_spy->first_read)
+        active_spy->first_read = RemoteRead{qp, request->wr.rdma.remote_addr, request->wr.rdma.rkey};
       if (!active_spy->limits.whole_reads && request->sg_list->length > smallest_mtu) {
         request->sg_list->length /= 2;
         slots.cut_read = std::min(slots.cut_read, request->wr_id);

@@ -51,7 +51,7 @@ struct Spy {
   std::size_t excesses = 0;  // work requests that were refused for passing a limit
   std::vector<std::span<const std::byte>> registered;
   std::vector<std::span<const std::byte>> opened_to_peers;  // by a memory window or by a registration
-  std::optional<RemoteRead> last_read;
+  std::optional<RemoteRead> first_read;
   std::size_t doorbells = 0;
   std::size_t requests = 0;
   std::size_t signalled = 0;
