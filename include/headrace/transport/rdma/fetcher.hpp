@@ -27,12 +27,15 @@ class Fetcher {
   /// A peer that keeps to the protocol never lends more than this end can hold.
   [[nodiscard]] bool full() const noexcept { return jobs_.size() == max_loans; }
   [[nodiscard]] bool has_work() const noexcept { return issued_ < jobs_.size() || placed_ != 0; }
+  /// A read waits for earlier packets. It does so outside the queue, where it would strand later ones.
+  [[nodiscard]] bool held() const noexcept { return held_; }
 
   void add(const Loan& loan, const Landing& target) { jobs_.push({loan, target, 0}); }
 
   /// No more reads than the peer serves at once, or they would hold up the packets behind them.
   void issue() {
-    while (issued_ < jobs_.size() && reads_ < max_reads_ && queue_.room() > 3 && issue_read(jobs_[issued_])) {
+    held_ = wants_read() && !queue_.may_read();
+    while (!held_ && wants_read() && queue_.room() > 3 && issue_read(jobs_[issued_])) {
     }
   }
 
@@ -63,6 +66,8 @@ class Fetcher {
     Landing target;
     std::size_t asked = 0;
   };
+
+  [[nodiscard]] bool wants_read() const noexcept { return issued_ < jobs_.size() && reads_ < max_reads_; }
 
   bool issue_read(Job& job) {
     Piece piece = job.target.at(job.asked, job.loan.length - job.asked);
@@ -108,6 +113,7 @@ class Fetcher {
   std::size_t reads_ = 0;
   std::size_t max_reads_ = 0;
   std::size_t max_message_ = 0;
+  bool held_ = false;
 };
 
 }  // namespace headrace::detail::rdma

@@ -120,7 +120,7 @@ class Rail : public Scanned, public Hook<Unrung> {
     if (down_ || broken_) return;
     guard([&] { pair_->fetcher.issue(); });
     release_placed();
-    pair_->mailbox.finish();
+    if (!pair_->fetcher.held() || pair_->mailbox.has_records()) pair_->mailbox.finish();
     check(pair_->queue.ring(), "cannot post to the send queue");
   }
 
@@ -189,7 +189,8 @@ class Rail : public Scanned, public Hook<Unrung> {
   bool has_room(std::size_t body) {
     if (down_) return false;
     driver_.want_doorbell(*this);
-    const bool room = pair_->mailbox.has_room(body);
+    // While a read is held, records and credit wait too, or steady packets would hold it for ever.
+    const bool room = !pair_->fetcher.held() && pair_->mailbox.has_room(body);
     refused_ |= !room;
     return room;
   }

@@ -37,6 +37,10 @@ class SendQueue {
   [[nodiscard]] std::size_t room() const noexcept { return slots_.size() - (added_ - retired_); }
   [[nodiscard]] bool unrung() const noexcept { return posted_ != added_; }
 
+  /// On Soft-RoCE the second acknowledgement of a packet makes the device lose its place in the reply to a
+  /// later read.
+  [[nodiscard]] bool may_read() const noexcept { return !soft_roce_ || retired_ >= packets_end_; }
+
   /// There is room. The caller fills in what the opcode needs.
   ibv_send_wr& add(ibv_wr_opcode opcode, const Work& work, ConstBytes local = {}, std::uint32_t key = 0) {
     Slot& slot = at(added_);
@@ -44,6 +48,7 @@ class SendQueue {
             {reinterpret_cast<std::uintptr_t>(local.data()), static_cast<std::uint32_t>(local.size()), key},
             work};
     slot.request.wr_id = added_++;
+    if (work.kind == Work::Kind::packet) packets_end_ = added_;
     slot.request.opcode = opcode;
     slot.request.sg_list = &slot.entry;
     slot.request.num_sge = local.empty() ? 0 : 1;
@@ -54,10 +59,10 @@ class SendQueue {
   int ring() noexcept {
     const std::uint64_t first = posted_;
     for (; posted_ != added_; ++posted_) {
-      const Work::Kind kind = at(posted_).work.kind;
-      if (soft_roce_ && must_wait(kind)) break;
-      if (kind != Work::Kind::bind) wire_end_ = posted_ + 1;
-      if (kind == Work::Kind::packet) packets_end_ = posted_ + 1;
+      const bool bind = at(posted_).work.kind == Work::Kind::bind;
+      // When Soft-RoCE retransmits, it runs the binds behind the lost request again, and fails them.
+      if (soft_roce_ && bind && retired_ < wire_end_) break;
+      if (!bind) wire_end_ = posted_ + 1;
       if (posted_ != first) at(posted_ - 1).request.next = &at(posted_).request;
     }
     if (posted_ == first) return 0;
@@ -82,13 +87,6 @@ class SendQueue {
 
   Slot& at(std::uint64_t id) noexcept { return slots_[id % slots_.size()]; }
 
-  /// When Soft-RoCE retransmits, it runs the binds behind the lost request again, and fails them. And the
-  /// second acknowledgement of a packet makes it lose its place in the reply to a later read.
-  [[nodiscard]] bool must_wait(Work::Kind kind) const noexcept {
-    return (kind == Work::Kind::bind && retired_ < wire_end_) ||
-           (kind == Work::Kind::read && retired_ < packets_end_);
-  }
-
   ibv_qp* qp_;
   std::vector<Slot> slots_;
   bool soft_roce_;
@@ -96,7 +94,7 @@ class SendQueue {
   std::uint64_t posted_ = 0;
   std::uint64_t added_ = 0;
   std::uint64_t wire_end_ = 0;     // just past the last posted request that is not a bind
-  std::uint64_t packets_end_ = 0;  // just past the last posted packet
+  std::uint64_t packets_end_ = 0;  // just past the last packet
 };
 
 }  // namespace headrace::detail::rdma
