@@ -39,12 +39,7 @@ TEST_CASE("a packet that is acknowledged twice does not spoil the read behind it
   hr::Buffer destination = link.rx_node.allocate(source.size());
   hr::Request receive = link.rx.recv(tag, destination);
   hr::Request send = link.tx.send(tag, source);
-  // The sender polls last, so the receiver has yet to see the loan.
-  repeat_until([&] {
-    link.rx_node.poll();
-    link.tx_node.poll();
-    return !spy.opened_to_peers.empty();
-  });
+  poll_until_lent(link, spy);
 
   // A round trip outlasts the timeout, so everything is sent twice. The loss leaves a gap in the reply.
   const Loss loss{5, 80ms};

@@ -2,6 +2,7 @@
 #include <fstream>
 #include <thread>
 
+#include "rdma/harness/exchange.hpp"
 #include "rdma/harness/spy.hpp"
 #include "rdma/harness/veth.hpp"
 #include "support/catch.hpp"
@@ -48,12 +49,7 @@ TEST_CASE("a read that has to wait strands no packet behind it", "[guest]") {
   const hr::Buffer source = filled(link.tx_node, large / 4, 1);
   hr::Buffer destination = link.rx_node.allocate(source.size());
   std::array requests{link.rx.recv(tag, destination), link.tx.send(tag, source)};
-  // The sender polls last, so the receiver has yet to see the loan.
-  repeat_until([&] {
-    link.rx_node.poll();
-    link.tx_node.poll();
-    return !spy.opened_to_peers.empty();
-  });
+  poll_until_lent(link, spy);
   std::this_thread::sleep_for(100ms);
 
   // The first note goes ahead of the read, and the second is sent before the first is acknowledged.

@@ -63,4 +63,12 @@ void exchange_everything(Link& link, std::size_t size) {
   EXPECT(matches(local, 3));
 }
 
+void poll_until_lent(Link& link, const Spy& spy) {
+  repeat_until([&] {
+    link.rx_node.poll();
+    link.tx_node.poll();
+    return !spy.opened_to_peers.empty();
+  });
+}
+
 }  // namespace test

@@ -1,6 +1,7 @@
 // Traffic with every byte checked, to put through a link in some unusual state.
 #pragma once
 
+#include "rdma/harness/spy.hpp"
 #include "support/link.hpp"
 
 namespace test {
@@ -11,5 +12,8 @@ void pass_buffer(Link& link, hr::Buffer& source, hr::Buffer& destination, std::u
 // A burst of small and middling messages each way; then `size` bytes as a message, as a raw span, as a write
 // and as a read.
 void exchange_everything(Link& link, std::size_t size);
+
+// Polls until the first chunk is lent. The sender polls last, so the receiver has yet to see the loan.
+void poll_until_lent(Link& link, const Spy& spy);
 
 }  // namespace test
