@@ -10,9 +10,11 @@ if(NOT DEFINED CMAKE_UNITY_BUILD)
 endif()
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 9)
 
-# ctest hides the output of a test that it shows as skipped, and the reason is in there.
+# ctest hides the output of a test that it shows as skipped, and the reason is in there. Only the newest log
+# is this run's: it has a temporary name until ctest ends, and lies beside the last run's.
 file(WRITE ${CMAKE_BINARY_DIR}/CTestCustom.cmake
-     [[set(CTEST_CUSTOM_POST_TEST "sh -c \"sed -n /^SKIPPED/p Testing/Temporary/LastTest.log* || true\"")]])
+     [[set(CTEST_CUSTOM_POST_TEST
+           "sh -c \"ls -t Testing/Temporary/LastTest.log* | head -n 1 | xargs -r sed -n /^SKIPPED/p\"")]])
 
 add_library(test_options INTERFACE)
 target_include_directories(test_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
