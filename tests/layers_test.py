@@ -16,15 +16,16 @@ BELOW: dict[str, set[str]] = {
     "auth": BASE,
     "dlpack": BASE,
     "cuda": BASE,
+    "trace": {"core"},
     "seam": BASE,
     "schedule": BASE,
     "packet": BASE | {"seam"},
     **{name: BASE | {"seam", "packet"} for name in BACK_ENDS},
-    "channel": BASE | {"seam", "schedule"},
+    "channel": BASE | {"seam", "schedule", "trace"},
     "headrace": BASE | {"channel"},
     "separate": BASE | {"channel", *BACK_ENDS},
     "cuda.hpp": BASE | {"cuda", "headrace"},
-    "feed": BASE | {"schedule", "channel", "headrace"},
+    "feed": BASE | {"schedule", "trace", "channel", "headrace"},
     "feed/dlpack.hpp": BASE | {"channel", "feed", "dlpack"},
 }
 
@@ -89,7 +90,7 @@ class Layers(unittest.TestCase):
                                  ("feed/a.hpp", "<headrace/transport/shm.hpp>"),
                                  ("feed.hpp", '"headrace/feed/dlpack.hpp"'),
                                  ("transport/rdma/a.hpp", '"headrace/transport/tcp/record.hpp"'),
-                                 ("transport/seam.hpp", "<liburing.h>"),
+                                 ("seam/rail.hpp", "<liburing.h>"),
                                  ("packet/a.hpp", "<rte_mbuf.h>"),
                                  ("memory/a.hpp", '"../channel/node.hpp"'),
                                  ("transport/new/a.hpp", "<vector>")]:

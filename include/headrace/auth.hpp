@@ -70,7 +70,7 @@ class HmacSigner final : public Signer {
 };
 
 inline Key key_from(std::string_view text, const std::string& source) {
-  return Inside::make<Key>(std::make_shared<const HmacSigner>(text, source));
+  return Internals::make<Key>(std::make_shared<const HmacSigner>(text, source));
 }
 
 }  // namespace detail

@@ -18,7 +18,7 @@ namespace headrace {
 /// library registers pinned memory by itself, but only when it is called while the process has a CUDA
 /// context. The registration lasts as long as the buffer's memory. Any thread.
 inline void register_with_cuda(ConstSlice pinned) {
-  const detail::Region* const region = detail::Inside::of(pinned).region();
+  const detail::Region* const region = detail::Internals::of(pinned).region();
   if (!pinned.memory().is_pinned())
     throw Error{Errc::wrong_memory, "only Memory::pinned can be registered with CUDA"};
   if (region->device_pin()) detail::cuda::Runtime::require_registered(region->device_pin());

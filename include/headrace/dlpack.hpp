@@ -85,7 +85,7 @@ template <detail::ManagedTensor Managed>
   region->keep({tensor, [](Managed* self) {
                   if (self->deleter != nullptr) self->deleter(self);
                 }});
-  return detail::Inside::make<Buffer>(detail::whole_block(std::move(region)));
+  return detail::Internals::make<Buffer>(detail::whole_block(std::move(region)));
 }
 
 /// A row-major tensor over a buffer or a slice of one, with no copy. It keeps the buffer's memory until its
@@ -93,7 +93,7 @@ template <detail::ManagedTensor Managed>
 /// and `Errc::wrong_memory` for raw memory.
 template <detail::ManagedTensor Managed = DLManagedTensor>
 [[nodiscard]] Managed* to_dlpack(Slice slice, DLDataType type, std::span<const std::int64_t> shape) {
-  const detail::Piece& piece = detail::Inside::of(slice);
+  const detail::Piece& piece = detail::Internals::of(slice);
   if (piece.block == nullptr && piece.size != 0)
     throw Error{Errc::wrong_memory,
                 "only a Buffer can be exported, since nothing would keep raw memory alive"};

@@ -90,7 +90,7 @@ class FramePlay {
     return in::load<std::uint64_t>(window.token().to_bytes().data());
   }
 
-  in::Link& link() { return *in::Inside::link_of(channel_); }
+  in::ChannelImpl& link() { return *in::Internals::of(channel_).get(); }
 
   // Zero stands for the next transfer that the peer may start.
   std::uint64_t transfer() {
@@ -98,7 +98,7 @@ class FramePlay {
     return id != 0 ? id : last_id_ += 2;
   }
 
-  void deliver(PuppetRail& rail, in::FrameHead head, const std::string& body, std::uint8_t behind = 0) {
+  void deliver(PuppetRail& rail, in::FrameHeader head, const std::string& body, std::uint8_t behind = 0) {
     const auto sequence = frames_ - static_cast<std::uint32_t>(static_cast<std::int8_t>(behind));
     const bool taken = rail.deliver(in::with_sequence(head, sequence), std::as_bytes(std::span{body}));
     if (taken && behind == 0 && in::type_of(head) < in::FrameType::ack) ++frames_;
@@ -112,7 +112,7 @@ class FramePlay {
     using enum in::FrameType;
     const auto type = static_cast<in::FrameType>(input_.byte());
     const std::uint8_t oddities = input_.byte();
-    in::FrameHead head = in::frame_head(type, type == message ? input_.number() : transfer());
+    in::FrameHeader head = in::frame_header(type, type == message ? input_.number() : transfer());
     if ((oddities & 1) != 0) head.control |= std::uint64_t{input_.raw<std::uint16_t>()} << 8;
     std::string body;
     if (type == message || type == payload) {
@@ -135,8 +135,8 @@ class FramePlay {
       case Move::ack: {
         // As distances from all that was sent.
         const in::Lane& lane = rail.lane;
-        const in::FrameHead head =
-            in::frame_head(in::FrameType::ack, lane.schedule.estimate.sent() - input_.number());
+        const in::FrameHeader head =
+            in::frame_header(in::FrameType::ack, lane.schedule.estimate.sent() - input_.number());
         const in::Acknowledgement ack{lane.run.settled + lane.posted.size() - input_.number(),
                                       input_.number()};
         rail.deliver(in::with_sequence(head, static_cast<std::uint32_t>(input_.number())), in::bytes_of(ack));
@@ -144,11 +144,11 @@ class FramePlay {
       }
       case Move::note:
         if (input_.byte() % 2 == 0)
-          return deliver(rail, in::frame_head(in::FrameType::note, 0), read_note(input_));
+          return deliver(rail, in::frame_header(in::FrameType::note, 0), read_note(input_));
         send_text(peer_.socket, read_note(input_));
         return stage_.poll();
       case Move::claim: {
-        const in::ChunkPlace place{input_.number(), input_.number()};
+        const in::ChunkHeader place{input_.number(), input_.number()};
         return rail.claim(place, input_.number());
       }
       case Move::place: return rail.place();
@@ -198,7 +198,7 @@ class FramePlay {
 
   void collect() {
     jobs_.remove_if([](Job& job) {
-      if (in::Inside::running(job.request)) return false;
+      if (in::Internals::running(job.request)) return false;
       const hr::Result result = job.request.cancel();
       if (result.error || !job.lands) return true;
       job.first.insert(job.first.end(), job.second.begin(), job.second.end());
@@ -238,7 +238,7 @@ void fuzz_frames(Input input) {
 std::vector<std::string> frame_seeds() {
   using enum Move;
   using Type = in::FrameType;
-  using Note = in::Note::Type;
+  using ControlMessage = in::ControlMessage::Type;
   std::vector<std::string> seeds;
   for (const int setting : {0, 1, 2, 3, 5}) {
     const int ours = (setting & 2) != 0 ? 1 : 2;
@@ -249,7 +249,7 @@ std::vector<std::string> frame_seeds() {
     const std::string pushed = script(0, send, 252, 0, 40, 4, 0, frame, Type::grant, 0, ours);
     const std::string halves =
         script(0, claim, theirs, 0, 100, 0, place, 1, claim, theirs, 100, 100, 1, place);
-    const std::string fenced = script(1, cut, 0, note, 0, Note::fence, 0, 2, 0, 0, 0);
+    const std::string fenced = script(1, cut, 0, note, 0, ControlMessage::fence, 0, 2, 0, 0, 0);
     const std::string released =
         script(0, release, 1, release, 0, release, 0, ack, 0, 0, 0, 1, 1, ack, 0, 0, 0, 1);
     for (const std::string& moves :
@@ -258,7 +258,7 @@ std::vector<std::string> frame_seeds() {
           granted + halves, granted + script(0, frame, Type::withdraw, 0, theirs), pushed + released,
           pushed + fenced + released + script(0, wait, 250, 0, wait, 250),
           granted + script(1, claim, theirs, 0, 100) + fenced +
-              script(0, note, 0, Note::dial, 0, 3, 0, 0, 1, 'b') + halves,
+              script(0, note, 0, ControlMessage::dial, 0, 3, 0, 0, 1, 'b') + halves,
           script(0, frame, Type::write, 0, 0, 0, 10, 200) + halves + script(0, revoke, 0, 0),
           script(0, frame, Type::read, 0, 0, 1, 0, 252, 0, 30, 0, frame, Type::write_inline, 0, 0, 0, 5, 9) +
               released,
@@ -267,8 +267,8 @@ std::vector<std::string> frame_seeds() {
           script(0, frame, Type::pace, 0, 200, 100, 0, frame, Type::meter, 0, 1) + pushed + released,
           script(0, flush, 0, 0, 0, frame, Type::done, 0, ours, 0, close, 0, 0, 0, frame, Type::drained, 0,
                  1),
-          script(0, frame, Type::closing, 0, 1, 0, note, 1, Note::bye, hr::Errc::closed, 0, 0, 0, 0, 0, wait,
-                 251)})
+          script(0, frame, Type::closing, 0, 1, 0, note, 1, ControlMessage::bye, hr::Errc::closed, 0, 0, 0, 0,
+                 0, wait, 251)})
       seeds.push_back(start + moves);
   }
   const std::string head(16, '\1');

@@ -48,7 +48,7 @@ class HandshakePlay {
     for (const hr::Channel& channel : accepted_) require_reasons(channel.stats());
     if (const std::size_t key = key_number(setting_, 0); key != key_number(setting_, 1)) {
       require(key == 0 || accepted_.empty(), "a listener with a key admits nobody without it");
-      require(key_number(setting_, 1) == 0 || !in::Inside::link_of(dialled_)->started(),
+      require(key_number(setting_, 1) == 0 || !in::Internals::of(dialled_).get()->started(),
               "a dialler with a key trusts nobody without it");
     }
     require_plain(listener_.stats().last_refusal);
@@ -163,7 +163,7 @@ void fuzz_handshake(Input input) { HandshakePlay{input, input.byte()}.run(); }
 // NOLINTBEGIN(performance-inefficient-string-concatenation)
 std::vector<std::string> handshake_seeds() {
   using enum Meddle;
-  using Type = in::Note::Type;
+  using Type = in::ControlMessage::Type;
   std::vector<std::string> seeds;
   for (const int setting : {0, 3, 4, 5, 20, 24, 28}) {
     for (const int rounds : {2, 6, 15}) {

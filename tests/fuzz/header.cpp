@@ -65,7 +65,7 @@ void read_header(const Described& given, Input& input) {
   parcel.header = std::move(*header);
   parcel.bytes = payload;
   parcel.dispose = [](in::Block& /*block*/) noexcept {};
-  read_batch(in::Inside::make<hr::feed::Batch>(in::BlockRef{&parcel}));
+  read_batch(in::Internals::make<hr::feed::Batch>(in::BlockRef{&parcel}));
 }
 
 enum class Cue : std::uint8_t { message, ready, bytes, grant, release, fill_up, turn };
@@ -77,7 +77,7 @@ void play_feed(Input& input) {
   PuppetRail& rail = *PuppetRail::all.front();
   const auto say = [&](const feed::Message& message, in::ConstBytes tail) {
     const std::string body = wire_text(message).append(text_of(tail));
-    rail.deliver(in::frame_head(in::FrameType::message, feed::control_tag.value), feed::text_bytes(body));
+    rail.deliver(in::frame_header(in::FrameType::message, feed::control_tag.value), feed::text_bytes(body));
   };
   const std::uint64_t number = input.number();
   if (cue == Cue::message) {
@@ -92,9 +92,9 @@ void play_feed(Input& input) {
   } else if (cue == Cue::bytes) {
     Block body(input.number() % 4096);
     std::ranges::copy(input.bytes(std::min<std::size_t>(input.byte(), body.size())), body.begin());
-    rail.deliver(in::frame_head(in::FrameType::message, number), body);
+    rail.deliver(in::frame_header(in::FrameType::message, number), body);
   } else if (cue == Cue::grant) {
-    rail.deliver(in::frame_head(in::FrameType::grant, number), {});
+    rail.deliver(in::frame_header(in::FrameType::grant, number), {});
   } else if (cue != Cue::turn) {
     cue == Cue::release ? rail.release() : rail.set_full(number % 2 != 0);
   }
@@ -128,7 +128,7 @@ void fuzz_loader(Input& input) {
     puller.ask(stage.now, true);
     while (const feed::Parcel* const parcel = handover->front()) {
       const bool whole = !parcel->error && !parcel->skipped;
-      const auto batch = in::Inside::make<hr::feed::Batch>(handover->take());
+      const auto batch = in::Internals::make<hr::feed::Batch>(handover->take());
       if (whole) read_batch(batch);
     }
     require(storage.used() <= storage.cap(), "batches stay within the pool");

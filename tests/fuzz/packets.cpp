@@ -84,7 +84,7 @@ void packet_step(PacketStep step, Input& input, From& from, To& to, in::Instant&
     case PacketStep::frame: from.connection.post({1, 2}, Block(number % packet::eager_limit, filler)); break;
     case PacketStep::chunk: {
       Block source(number % CheckingSink::max_claim + 1, filler);
-      if (from.connection.post(in::ChunkPlace{}, in::Piece{source.data(), source.size()}) != 0)
+      if (from.connection.post(in::ChunkHeader{}, in::Piece{source.data(), source.size()}) != 0)
         from.sink.sources.push_back(std::move(source));
       break;
     }

@@ -21,12 +21,12 @@ class PuppetRail {
   PuppetRail& operator=(const PuppetRail&) = delete;
   ~PuppetRail() { std::erase(all, this); }
 
-  bool post(in::FrameHead /*head*/, in::ConstBytes body) {
+  bool post(in::FrameHeader /*head*/, in::ConstBytes body) {
     touch(body);
     return !full_;
   }
 
-  std::size_t post(in::ChunkPlace /*place*/, in::Piece source) {
+  std::size_t post(in::ChunkHeader /*place*/, in::Piece source) {
     require(source.size != 0, "no chunk is empty");
     if (full_ || sources_.size() >= 8) return 0;
     return sources_.emplace_back(source.data, std::min<std::size_t>(source.size, 4096)).size();
@@ -34,13 +34,13 @@ class PuppetRail {
 
   static in::RailReport report() { return {}; }
 
-  bool deliver(in::FrameHead head, in::ConstBytes body) {
+  bool deliver(in::FrameHeader head, in::ConstBytes body) {
     return !down_ && lane.on_frame(head, block_of(body));
   }
 
   // It keeps plain addresses, as a NIC does.
-  void claim(in::ChunkPlace place, std::size_t length) {
-    const in::Landing landing = down_ ? in::Landing{} : lane.claim(place, length);
+  void claim(in::ChunkHeader place, std::size_t length) {
+    const in::ChunkTarget landing = down_ ? in::ChunkTarget{} : lane.claim(place, length);
     if (!landing) return;
     std::vector<in::Piece>& pieces = claims_.emplace_back();
     for (std::size_t done = 0; done < length; done += pieces.back().size)
@@ -60,11 +60,11 @@ class PuppetRail {
     touch(sources_.front());
     sources_.pop_front();
     lane.on_released();
-    lane.on_room();
+    lane.on_writable();
   }
 
   void set_full(bool full) {
-    if (std::exchange(full_, full) && !down_) lane.on_room();
+    if (std::exchange(full_, full) && !down_) lane.on_writable();
   }
 
   void cut() {
@@ -87,10 +87,10 @@ struct PuppetDriver {
   static inline std::function<void()> on_poll;
 
   explicit PuppetDriver(in::DriverContext /*context*/) {}
-  static std::unique_ptr<Rail> offer(in::Lane& sink, const in::RailPlan& /*plan*/, std::string& /*offer*/) {
+  static std::unique_ptr<Rail> offer(in::Lane& sink, const in::RailParams& /*plan*/, std::string& /*offer*/) {
     return std::make_unique<Rail>(sink);
   }
-  static std::unique_ptr<Rail> dial(in::Lane& sink, const in::RailPlan& /*plan*/) {
+  static std::unique_ptr<Rail> dial(in::Lane& sink, const in::RailParams& /*plan*/) {
     return std::make_unique<Rail>(sink);
   }
   static void flush() {}

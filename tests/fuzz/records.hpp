@@ -86,7 +86,7 @@ inline void fuzz_shm_records(Input& input) {
       }
       case RingStep::post: {
         Block source(input.number() % shm::max_body + 1);
-        if (rail->post(in::ChunkPlace{}, in::Piece{source.data(), source.size()}) != 0)
+        if (rail->post(in::ChunkHeader{}, in::Piece{source.data(), source.size()}) != 0)
           sink.sources.emplace_back();
         break;
       }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deque>
-#include <headrace/transport/seam.hpp>
+#include <headrace/seam/rail.hpp>
 
 #include "fuzz/target.hpp"
 
@@ -31,13 +31,13 @@ struct CheckingSink {
     require(!failure && why && !why.reason.empty(), "a rail goes down once, with a reason");
     failure = std::move(why);
   }
-  bool on_frame(in::FrameHead /*head*/, in::ConstBytes body) {
+  bool on_frame(in::FrameHeader /*head*/, in::ConstBytes body) {
     require(!failure, "a rail that is down delivers nothing");
     touch(body);
     garbled |= !is_filled(body);
     return !paused;
   }
-  in::Landing claim(in::ChunkPlace /*place*/, std::size_t length) {
+  in::ChunkTarget claim(in::ChunkHeader /*place*/, std::size_t length) {
     require(!failure, "a rail that is down claims nothing");
     if (paused || length == 0 || length > max_claim) return {};
     Claim& made = claims.emplace_back(Claim{Block(length / 2), Block(length - length / 2), {}});
@@ -53,7 +53,7 @@ struct CheckingSink {
     require(!sources.empty(), "only a posted chunk is released");
     sources.pop_front();
   }
-  static void on_room() {}
+  static void on_writable() {}
   static bool expects_chunks() { return true; }
   static bool expects_more() { return false; }
   static bool peer_has_polled() { return true; }

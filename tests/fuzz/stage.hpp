@@ -21,17 +21,17 @@ inline void send_text(const in::Fd& socket, std::string_view bytes) {
   ::send(socket.get(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-inline std::string note_text(in::Note note, std::string_view text = {}) {
+inline std::string note_text(in::ControlMessage note, std::string_view text = {}) {
   note.length = static_cast<std::uint16_t>(text.size());
   return wire_text(note).append(text);
 }
 
 inline std::string read_note(Input& input) {
-  const in::Note note{static_cast<in::Note::Type>(input.byte()),
-                      input.byte(),
-                      0,
-                      static_cast<std::uint32_t>(input.number()),
-                      {input.number(), input.number()}};
+  const in::ControlMessage note{static_cast<in::ControlMessage::Type>(input.byte()),
+                                input.byte(),
+                                0,
+                                static_cast<std::uint32_t>(input.number()),
+                                {input.number(), input.number()}};
   return note_text(note, text_of(input.bytes(input.byte())));
 }
 
@@ -55,7 +55,7 @@ struct Stage {
     engine().timers().use_virtual_time(&now);
   }
 
-  in::Engine& engine() { return in::Inside::of(static_cast<hr::AnyNode&>(node)).require(); }
+  in::Engine& engine() { return in::Internals::of(static_cast<hr::AnyNode&>(node)).require(); }
 
   void poll() {
     engine().poller().check_soon();
@@ -89,7 +89,7 @@ class Understudy {
       words += note_text({.type = Type::use, .serial = serial});
     }
     send_text(socket, words + note_text({.type = Type::start, .code = rails_ > 1}));
-    until(stage, [&] { return in::Inside::gate_of(listener)->has_channel(); });
+    until(stage, [&] { return in::Internals::of(listener).get()->has_channel(); });
   }
 
   // Where the node must connect to, before `answer`.
@@ -98,7 +98,7 @@ class Understudy {
     return in::local_address(door_).text();
   }
 
-  void answer(PuppetStage& stage, in::Link& link) {
+  void answer(PuppetStage& stage, in::ChannelImpl& link) {
     until(stage, [&] { return static_cast<bool>(socket = abrupt(in::accept_socket(door_))); });
     send_text(socket, wire_text(in::Hello{.kind = in::Hello::Kind::welcome}) + terms());
     until(stage, [&] { return link.stats().reason.ends_with("rails"); });
@@ -113,7 +113,7 @@ class Understudy {
   in::Fd socket;
 
  private:
-  using Type = in::Note::Type;
+  using Type = in::ControlMessage::Type;
 
   template <class Done>
   static void until(PuppetStage& stage, Done done) {

@@ -17,7 +17,7 @@ struct Haunted {
   static fuzz::PuppetRail& rail(std::size_t number = 0) { return *fuzz::PuppetRail::all.at(number); }
 
   void say(FrameType type, std::uint64_t word, const std::string& body = {}) {
-    rail().deliver(with_sequence(frame_head(type, word), frames++), std::as_bytes(std::span{body}));
+    rail().deliver(with_sequence(frame_header(type, word), frames++), std::as_bytes(std::span{body}));
     stage.poll();
   }
 

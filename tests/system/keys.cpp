@@ -161,14 +161,14 @@ TEST_CASE("one who has overheard the set-up socket cannot be the rail that it aw
     });
   };
   // The dialler is not polled again, so its own rail has yet to call.
-  using hr::detail::Note;
-  std::optional<Note> offer;
+  using hr::detail::ControlMessage;
+  std::optional<ControlMessage> offer;
   poll_until([&] {
     hr::detail::ByteQueue notes;
     const std::string heard = relay.recordings().empty() ? "" : relay.recordings()[0].answered;
     notes.append(std::as_bytes(std::span{heard}).subspan(std::min(heard.size(), 2 * sizeof(Hello))));
-    while (const auto taken = hr::detail::take_note(notes)) {
-      if (taken->note.type == Note::Type::offer) offer = taken->note;
+    while (const auto taken = hr::detail::take_control_message(notes)) {
+      if (taken->note.type == ControlMessage::Type::offer) offer = taken->note;
     }
     return offer.has_value();
   });

@@ -9,7 +9,7 @@
 namespace test {
 namespace {
 
-using NoteType = hr::detail::Note::Type;
+using NoteType = hr::detail::ControlMessage::Type;
 
 TEST_CASE("a peer that breaks the protocol loses its channel, and another carries on") {
   Relay relay;
@@ -68,10 +68,10 @@ TEST_CASE("what answers a redial gets nothing into the channel until the peer ha
   fuzz::Understudy peer{true};
   fuzz::Understudy::PuppetStage stage;
   hr::Channel channel = stage.node.connect(peer.address());
-  peer.answer(stage, *hr::detail::Inside::link_of(channel));
+  peer.answer(stage, *hr::detail::Internals::of(channel).get());
   std::uint32_t frames = 0;
   const auto say = [&](std::size_t rail, FrameType type, std::uint64_t word, const std::string& body) {
-    return Haunted::rail(rail).deliver(with_sequence(frame_head(type, word), frames),
+    return Haunted::rail(rail).deliver(with_sequence(frame_header(type, word), frames),
                                        std::as_bytes(std::span{body}));
   };
   const auto from_peer = [&](FrameType type, std::uint64_t word, const std::string& body) {
@@ -114,7 +114,8 @@ TEST_CASE("a frame of no known type, or of IPC with no offer, ends the channel")
 TEST_CASE("a peer's parting words stay text, and have a limit") {
   Haunted haunted;
   const bool too_long = GENERATE(false, true);
-  const std::string words = "\x1b[2J\n\x9b" + std::string(too_long ? hr::detail::Note::max_text : 0, '.');
+  const std::string words =
+      "\x1b[2J\n\x9b" + std::string(too_long ? hr::detail::ControlMessage::max_text : 0, '.');
   fuzz::send_text(haunted.peer.socket, fuzz::note_text({.type = NoteType::bye}, words));
   CHECK(haunted.await_end().reason.ends_with(too_long ? "an invalid set-up note" : "saying: ?[2J??"));
 }
@@ -136,7 +137,8 @@ TEST_CASE("the names of a dataset and of a tensor stay text in errors") {
   tend();
   peer.answer(stage, roster.suppliers().begin()->second.line->link());
   const std::string status = fuzz::wire_text(wire::Message{wire::Say::status, wire::protocol, 1, 5}) + name;
-  Haunted::rail().deliver(frame_head(FrameType::message, wire::control_tag.value), wire::text_bytes(status));
+  Haunted::rail().deliver(frame_header(FrameType::message, wire::control_tag.value),
+                          wire::text_bytes(status));
   tend();
   CHECK(contains(roster.complaints(), R"(the dataset "?[2J?")"));
 
@@ -145,7 +147,7 @@ TEST_CASE("the names of a dataset and of a tensor stay text in errors") {
   wire::Parcel parcel;
   parcel.header = wire::Header::parse(header, wire::tensor_alignment).value();
   parcel.dispose = [](hr::detail::Block& /*block*/) noexcept {};
-  const auto batch = hr::detail::Inside::make<hr::feed::Batch>(hr::detail::BlockRef{&parcel});
+  const auto batch = hr::detail::Internals::make<hr::feed::Batch>(hr::detail::BlockRef{&parcel});
   CHECK(thrown_by([&] { return batch["image"]; }).text.ends_with(R"(it has "?[2J?")"));
 }
 

@@ -12,7 +12,7 @@ using namespace headrace::detail;
 TEST_CASE("the matcher picks what a linear search in posting order picks") {
   std::mt19937_64 random{5};
   std::list<Op> receives;
-  std::list<Arrival> arrivals;
+  std::list<UnexpectedMessage> arrivals;
   Matcher matcher;
   std::size_t wrong = 0;
   std::size_t matches = 0;
@@ -33,7 +33,7 @@ TEST_CASE("the matcher picks what a linear search in posting order picks") {
       arrivals.emplace_back().tag = tag;
       matcher.add(arrivals.back());
     } else {
-      const auto fits = [&](const Arrival& arrival) { return filter.any || arrival.tag == tag; };
+      const auto fits = [&](const UnexpectedMessage& arrival) { return filter.any || arrival.tag == tag; };
       if (settle(arrivals, matcher.arrival_for(filter), fits)) continue;
       receives.emplace_back().filter = filter;
       receives.back().sequence = step;
@@ -46,8 +46,8 @@ TEST_CASE("the matcher picks what a linear search in posting order picks") {
 
 TEST_CASE("a held message is charged at least its memory, and at most a quarter more") {
   std::size_t wrong = 0;
-  for (std::size_t size = 0; size <= ArrivalStore::max_payload; ++size) {
-    const std::size_t need = size + sizeof(Arrival);
+  for (std::size_t size = 0; size <= UnexpectedPool::max_payload; ++size) {
+    const std::size_t need = size + sizeof(UnexpectedMessage);
     wrong += footprint(size) < need || footprint(size) > need + std::max<std::size_t>(64, need / 4);
   }
   CHECK(wrong == 0);

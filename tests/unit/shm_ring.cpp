@@ -3,7 +3,7 @@
 #include <random>
 #include <vector>
 
-#include "headrace/transport/packing.hpp"
+#include "headrace/seam/packing.hpp"
 #include "headrace/transport/shm/ring.hpp"
 #include "support/catch.hpp"
 
@@ -40,10 +40,10 @@ TEST_CASE("a ring that is filled and drained by turns delivers every record inta
   for (int turn = 0; turn < 100; ++turn) {
     for (std::size_t size = 0; pair.writer.fits(size); size = random() % (turn % 2 == 0 ? 100 : max_body)) {
       const std::vector<std::byte> body(size, static_cast<std::byte>(written));
-      pair.writer.write(Kind::frame, FrameHead{written++, size}, body);
+      pair.writer.write(Kind::frame, FrameHeader{written++, size}, body);
     }
     for (auto record = pair.next(); record.kind != Kind::none; record = pair.next(), ++read) {
-      const auto head = load<FrameHead>(record.head);
+      const auto head = load<FrameHeader>(record.head);
       const auto intact = std::count(record.body.begin(), record.body.end(), static_cast<std::byte>(read));
       wrong += head.control != read || head.word != static_cast<std::size_t>(intact);
     }
@@ -60,11 +60,11 @@ TEST_CASE("payload that imitates the next lap's records is not taken for them") 
   for (std::size_t line = cache_line; line < max_body; line += cache_line) {
     store(&body[line - record_header], stamp_at(ring_size + line) | std::uint64_t{2} << 56);
   }
-  pair.writer.write(Kind::frame, FrameHead{}, body);
+  pair.writer.write(Kind::frame, FrameHeader{}, body);
   REQUIRE(pair.next().body.size() == max_body);
   std::size_t phantoms = 0;
   while (pair.writer.position() < ring_size + max_body) {
-    pair.writer.write(Kind::frame, FrameHead{}, {});
+    pair.writer.write(Kind::frame, FrameHeader{}, {});
     pair.next();
     phantoms += pair.reader.ready();
   }
@@ -76,7 +76,7 @@ TEST_CASE("one-line frames never take old payload for a record, nor overrun the 
   std::vector<std::byte> body(max_body);
   for (std::size_t line = cache_line; line < max_body; line += cache_line)
     store(&body[line - record_header], word_at(ring_size + line, Kind::frame, 0));
-  pair.writer.write(Kind::frame, FrameHead{}, body);
+  pair.writer.write(Kind::frame, FrameHeader{}, body);
   REQUIRE(pair.next().body.size() == max_body);
 
   std::uint64_t written = 0;
@@ -85,7 +85,7 @@ TEST_CASE("one-line frames never take old payload for a record, nor overrun the 
     const bool went = pair.writer.write_line({1, written}, {});
     quick += went;
     if (!went && !pair.writer.fits(0)) return false;
-    if (!went) pair.writer.write(Kind::frame, FrameHead{1, written}, {});
+    if (!went) pair.writer.write(Kind::frame, FrameHeader{1, written}, {});
     return ++written != 0;
   };
   std::size_t phantoms = 0;
@@ -101,14 +101,14 @@ TEST_CASE("one-line frames never take old payload for a record, nor overrun the 
   while (write()) {
   }
   for (auto record = pair.next(); record.kind != Kind::none; record = pair.next())
-    REQUIRE(load<FrameHead>(record.head).word == expected++);
+    REQUIRE(load<FrameHeader>(record.head).word == expected++);
   CHECK(expected == written);
 }
 
 TEST_CASE("a batch is shown only when it is closed, and then holds its frames in order") {
   struct Frames {
     std::uint64_t next = 0;
-    bool on_frame(FrameHead head, ConstBytes body) {
+    bool on_frame(FrameHeader head, ConstBytes body) {
       const bool intact = head.word == next && body.size() == next % 200 &&
                           std::ranges::count(body, static_cast<std::byte>(next)) == std::ssize(body);
       next += intact;
@@ -140,10 +140,10 @@ TEST_CASE("long payloads come whole, from the second line, however they were cop
   for (std::uint64_t number = 0; number < 2000; ++number) {
     const ConstBytes payload{&bytes[random() % max_payload], random() % (max_payload + 1)};
     REQUIRE(pair.writer.fits(in_first_line + payload.size()));
-    pair.writer.write_long(Kind::long_frame, FrameHead{0, number}, payload, number % 2 == 0);
+    pair.writer.write_long(Kind::long_frame, FrameHeader{0, number}, payload, number % 2 == 0);
     const RingReader::Record record = pair.next();
     REQUIRE(record.kind == Kind::long_frame);
-    REQUIRE(load<FrameHead>(record.head).word == number);
+    REQUIRE(load<FrameHeader>(record.head).word == number);
     REQUIRE(std::ranges::equal(record.body.subspan(in_first_line), payload));
     REQUIRE_FALSE(pair.reader.ready());
   }

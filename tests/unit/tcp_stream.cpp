@@ -20,11 +20,11 @@ struct Recorder {
   std::vector<std::uint64_t> frames;
   std::size_t chunks = 0;
 
-  bool on_frame(FrameHead head, ConstBytes body) {
+  bool on_frame(FrameHeader head, ConstBytes body) {
     frames.push_back(body.size() == head.control ? head.word : 0);
     return true;
   }
-  [[nodiscard]] Landing claim(ChunkPlace place, std::size_t /*length*/) const {
+  [[nodiscard]] ChunkTarget claim(ChunkHeader place, std::size_t /*length*/) const {
     return {target, place.offset};
   }
   void on_placed() { ++chunks; }
@@ -67,8 +67,8 @@ TEST_CASE("frames and chunks survive short writes and short reads at any byte") 
   while (posted < source.size() || !outbox.empty()) {
     if (posted < source.size() && outbox.chunk_count() < 8) {
       const std::size_t size = std::min<std::size_t>(1 + random() % 900, source.size() - posted);
-      outbox.add(ChunkPlace{1, posted}, Piece{&source[posted], size, nullptr});
-      outbox.add(FrameHead{size % 50, frames.emplace_back(++chunks)}, std::span{source}.first(size % 50));
+      outbox.add(ChunkHeader{1, posted}, Piece{&source[posted], size, nullptr});
+      outbox.add(FrameHeader{size % 50, frames.emplace_back(++chunks)}, std::span{source}.first(size % 50));
       posted += size;
       for (auto pieces = random() % 4; pieces != 0 && posted < source.size(); --pieces) {
         const std::size_t more = std::min<std::size_t>(1 + random() % 500, source.size() - posted);

@@ -30,7 +30,7 @@ class Channel {
                                       Priority priority = Priority::bulk) {
     const detail::Piece& piece = source.piece();
     if (source.single() && piece.device() == nullptr && try_send(tag, {piece.data, piece.size}, priority))
-      return {*link_.engine().anchor(), tag, piece.size};
+      return {*impl_.engine().anchor(), tag, piece.size};
     return request_for(start_send(tag, source, priority));
   }
 
@@ -52,7 +52,8 @@ class Channel {
   template <std::convertible_to<ConstSlice> Data>
   Window expose(Data&& data, Access access = Access::read_write) {
     const ConstSlice slice = std::forward<Data>(data);
-    return open_window(detail::Inside::of(slice), std::convertible_to<Data, Slice> ? access : Access::read);
+    return open_window(detail::Internals::of(slice),
+                       std::convertible_to<Data, Slice> ? access : Access::read);
   }
 
   /// Ends when the bytes are in the peer's window, from `offset` on. The peer must poll meanwhile.
@@ -78,15 +79,15 @@ class Channel {
   [[nodiscard]] ChannelStats stats() const;
 
  private:
-  friend detail::Inside;
+  friend detail::Internals;
 
-  explicit Channel(detail::Owned<detail::Link> link) noexcept : link_{std::move(link)} {}
+  explicit Channel(detail::Owned<detail::ChannelImpl> link) noexcept : impl_{std::move(link)} {}
 
   [[gnu::always_inline]] Request request_for(detail::Op* op) const noexcept {
     if (op == nullptr) [[unlikely]] {
-      return Request{link_.engine().why_unusable()};
+      return Request{impl_.engine().why_unusable()};
     }
-    return {*link_.engine().anchor(), *op};
+    return {*impl_.engine().anchor(), *op};
   }
 
   // What every message calls takes and gives only values that fit in registers. A null op: no usable node.
@@ -102,7 +103,7 @@ class Channel {
                 Priority priority);
   Window open_window(const detail::Piece& piece, Access access);
 
-  detail::Owned<detail::Link> link_;
+  detail::Owned<detail::ChannelImpl> impl_;
 };
 
 }  // namespace headrace

@@ -32,7 +32,7 @@ class DataArgument {
       : list_{&list}, append_{&append_range<const std::initializer_list<S>>} {}
 
   [[nodiscard]] bool single() const noexcept { return list_ == nullptr; }
-  [[nodiscard]] const Piece& piece() const noexcept { return Inside::of(one_); }
+  [[nodiscard]] const Piece& piece() const noexcept { return Internals::of(one_); }
 
   void copy_to(Segments& segments) const { single() ? segments.assign(piece()) : append_(list_, segments); }
 
@@ -41,7 +41,7 @@ class DataArgument {
   static void append_range(const void* list, Segments& segments) {
     for (auto&& item : *static_cast<Range*>(const_cast<void*>(list))) {
       const S slice = item;
-      segments.append(Inside::of(slice));
+      segments.append(Internals::of(slice));
     }
   }
 

@@ -12,14 +12,14 @@
 namespace headrace::detail {
 
 /// Notes a fault seen inside a rail's callback, where the rail cannot be destroyed.
-[[gnu::noinline, gnu::cold]] inline bool Link::violate(const char* what) {
+[[gnu::noinline, gnu::cold]] inline bool ChannelImpl::violate(const char* what) {
   if (!fault_) fault_ = bad_record(what);
   direct_ = false;
   engine_.schedule(setup_);
   return false;
 }
 
-inline bool Link::on_frame(Lane& lane, FrameHead head, ConstBytes body) {
+inline bool ChannelImpl::on_frame(Lane& lane, FrameHeader head, ConstBytes body) {
   if (!started_ || fault_) [[unlikely]] {
     // The peer's `start` note is still on its way.
     engine_.poller().check_soon();
@@ -31,7 +31,7 @@ inline bool Link::on_frame(Lane& lane, FrameHead head, ConstBytes body) {
   return bundle_.striped() ? on_numbered_frame(lane, head, body) : deliver(lane, head, body);
 }
 
-[[gnu::noinline]] inline bool Link::on_rail_frame(Lane& lane, FrameHead head, ConstBytes body) {
+[[gnu::noinline]] inline bool ChannelImpl::on_rail_frame(Lane& lane, FrameHeader head, ConstBytes body) {
   if (type_of(head) == FrameType::probe) {
     monitor_->on_probe(lane);
     return true;
@@ -40,7 +40,7 @@ inline bool Link::on_frame(Lane& lane, FrameHead head, ConstBytes body) {
   return ack && monitor_->on_ack(lane, head, *ack);
 }
 
-[[gnu::noinline]] inline bool Link::on_numbered_frame(Lane& lane, FrameHead head, ConstBytes body) {
+[[gnu::noinline]] inline bool ChannelImpl::on_numbered_frame(Lane& lane, FrameHeader head, ConstBytes body) {
   const Bundle::Order order = bundle_.order_of(head);
   if (order == Bundle::Order::invalid) return violate("a frame out of order");
   if (order == Bundle::Order::next) {
@@ -55,9 +55,10 @@ inline bool Link::on_frame(Lane& lane, FrameHead head, ConstBytes body) {
 }
 
 /// False leaves the frame on its rail.
-inline bool Link::deliver(Lane& lane, FrameHead head, ConstBytes body) {
+inline bool ChannelImpl::deliver(Lane& lane, FrameHeader head, ConstBytes body) {
   if (type_of(head) != FrameType::message) return on_control(lane, head, body);
-  if (body.size() > ArrivalStore::max_payload || peer_closing_) return violate("a message that it must not");
+  if (body.size() > UnexpectedPool::max_payload || peer_closing_)
+    return violate("a message that it must not");
   const Receiver::Verdict verdict = receiver_.on_message(head.word, body);
   if (verdict != Receiver::Verdict::taken)
     return verdict == Receiver::Verdict::invalid && violate("more than its credit");
@@ -65,7 +66,7 @@ inline bool Link::deliver(Lane& lane, FrameHead head, ConstBytes body) {
   return true;
 }
 
-[[gnu::noinline]] inline bool Link::on_control(Lane& lane, FrameHead head, ConstBytes body) {
+[[gnu::noinline]] inline bool ChannelImpl::on_control(Lane& lane, FrameHeader head, ConstBytes body) {
   // The replies that the peer does not read must not pile up without bound.
   const std::uint64_t transfers = std::uint64_t{engine_.options.max_announcements} + transfers_.announced();
   if (bundle_.backlog_bytes() > 256 * transfers + 16 * mib + bundle_.frame_window())
@@ -80,7 +81,7 @@ inline bool Link::deliver(Lane& lane, FrameHead head, ConstBytes body) {
   return true;
 }
 
-inline bool Link::dispatch(FrameHead head, ConstBytes body) {
+inline bool ChannelImpl::dispatch(FrameHeader head, ConstBytes body) {
   switch (type_of(head)) {
     case FrameType::announce: {
       const auto message = body_as<Announcement>(body);
@@ -95,7 +96,7 @@ inline bool Link::dispatch(FrameHead head, ConstBytes body) {
     case FrameType::done: return sender_.on_done(head.word, code_of(head));
     case FrameType::credit: return sender_.on_credit(head.word);
     case FrameType::flush:
-      bundle_.post(frame_head(FrameType::done, head.word));
+      bundle_.post(frame_header(FrameType::done, head.word));
       return transfers_.admit(head.word);
     case FrameType::closing:
       peer_closing_ = true;
@@ -141,7 +142,7 @@ inline void Lane::on_down(Failure why) {
   return run.dialled;
 }
 
-inline bool Lane::on_frame(FrameHead head, ConstBytes body) {
+inline bool Lane::on_frame(FrameHeader head, ConstBytes body) {
   if (link.direct_ && type_of(head) == FrameType::message && link.receiver_.try_deliver(head.word, body))
       [[likely]] {
     frame_bytes_received += body.size();
@@ -150,12 +151,12 @@ inline bool Lane::on_frame(FrameHead head, ConstBytes body) {
   return on_other_frame(head, body);
 }
 
-[[gnu::noinline]] inline bool Lane::on_other_frame(FrameHead head, ConstBytes body) {
+[[gnu::noinline]] inline bool Lane::on_other_frame(FrameHeader head, ConstBytes body) {
   if (state < State::in_service && refuses_stranger()) return false;
   return link.on_frame(*this, head, body);
 }
 
-inline Landing Lane::claim(ChunkPlace place, std::size_t length) {
+inline ChunkTarget Lane::claim(ChunkHeader place, std::size_t length) {
   if (state < State::in_service && refuses_stranger()) return {};
   Op* const op = length != 0 && !link.fault_ ? link.transfers_.claim(place, length) : nullptr;
   if (op == nullptr) {
@@ -174,11 +175,11 @@ inline void Lane::on_placed() {
   link.pacer_.on_received(chunk.length);
   if (!chunk.staged) return link.transfers_.placed(*chunk.op, chunk.length);
   link.gpu_.guard([&] { inflow->upload(chunk); });
-  on_room();
+  on_writable();
 }
 
 inline void Lane::on_released() {
-  if (outflow && outflow->on_released(run.released)) on_room();
+  if (outflow && outflow->on_released(run.released)) on_writable();
   ++run.released;
   settle();
 }
@@ -194,7 +195,7 @@ inline void Lane::settle() {
   }
 }
 
-inline void Lane::on_room() { link.engine_.schedule(link.service_); }
+inline void Lane::on_writable() { link.engine_.schedule(link.service_); }
 
 inline bool Lane::peer_has_polled() { return link.session_->peer_has_polled(path); }
 

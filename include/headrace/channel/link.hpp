@@ -22,26 +22,26 @@
 namespace headrace::detail {
 
 /// What a channel is: its parts, and its life from the handshake to the end.
-class Link {
+class ChannelImpl {
  public:
-  Link(Engine& engine, std::vector<Target> targets) : Link{engine, true} {
+  ChannelImpl(Engine& engine, std::vector<Target> targets) : ChannelImpl{engine, true} {
     for (const Target& target : targets) append_item(peer_, target.name, ",");
     session_.emplace(engine, *this, bundle_, setup_, std::move(targets));
     engine.schedule(setup_);
   }
 
   /// The accepting end. `on_settled` is scheduled when the handshake is over, one way or the other.
-  Link(Engine& engine, const Hello& hello, const Hello& welcome, Fd socket, Task& on_settled)
-      : Link{engine, false} {
+  ChannelImpl(Engine& engine, const Hello& hello, const Hello& welcome, Fd socket, Task& on_settled)
+      : ChannelImpl{engine, false} {
     peer_ = remote_address(socket).text();
     on_settled_ = &on_settled;
     session_.emplace(engine, *this, bundle_, setup_, hello.secret);
     session_->join(hello, welcome, std::move(socket));
   }
 
-  Link(const Link&) = delete;
-  Link& operator=(const Link&) = delete;
-  ~Link() { abandon(); }
+  ChannelImpl(const ChannelImpl&) = delete;
+  ChannelImpl& operator=(const ChannelImpl&) = delete;
+  ~ChannelImpl() { abandon(); }
 
   [[nodiscard]] bool started() const noexcept { return started_; }
   [[nodiscard]] bool ended() const noexcept { return static_cast<bool>(ending_); }
@@ -61,10 +61,12 @@ class Link {
   }
 
   /// Lets the peer `view` the region, from the next message on. False if it cannot.
-  bool show(Region& region) { return shares_memory() && bundle_.lead()->rail->show(region); }
+  bool export_region(Region& region) {
+    return shares_memory() && bundle_.lead()->rail->export_region(region);
+  }
   /// Read-only, and valid whatever becomes of the peer. Empty if the peer has freed the region.
-  BlockRef view(std::uint64_t region) {
-    return shares_memory() ? bundle_.lead()->rail->view(region) : BlockRef{};
+  BlockRef import_region(std::uint64_t region) {
+    return shares_memory() ? bundle_.lead()->rail->import_region(region) : BlockRef{};
   }
 
   void receive(Op& op) { receiver_.submit(op); }
@@ -138,7 +140,8 @@ class Link {
   /// How long the rails may take to deliver what the peer sent before it went.
   static constexpr Duration drain_time = std::chrono::milliseconds{250};
 
-  Link(Engine& engine, bool dials) : engine_{engine}, transfers_{engine, bundle_, gpu_, service_, dials} {
+  ChannelImpl(Engine& engine, bool dials)
+      : engine_{engine}, transfers_{engine, bundle_, gpu_, service_, dials} {
     engine.at_shutdown(eviction_);
   }
 
@@ -174,15 +177,15 @@ class Link {
 
   // What comes in from the rails: see intake.hpp.
   bool violate(const char* what);
-  bool on_frame(Lane& lane, FrameHead head, ConstBytes body);
-  bool on_rail_frame(Lane& lane, FrameHead head, ConstBytes body);
-  bool on_numbered_frame(Lane& lane, FrameHead head, ConstBytes body);
-  bool deliver(Lane& lane, FrameHead head, ConstBytes body);
-  bool on_control(Lane& lane, FrameHead head, ConstBytes body);
-  bool dispatch(FrameHead head, ConstBytes body);
+  bool on_frame(Lane& lane, FrameHeader head, ConstBytes body);
+  bool on_rail_frame(Lane& lane, FrameHeader head, ConstBytes body);
+  bool on_numbered_frame(Lane& lane, FrameHeader head, ConstBytes body);
+  bool deliver(Lane& lane, FrameHeader head, ConstBytes body);
+  bool on_control(Lane& lane, FrameHeader head, ConstBytes body);
+  bool dispatch(FrameHeader head, ConstBytes body);
   // Device memory: see gpu/staging.hpp.
   Ipc& ipc();
-  void offer_ipc(FrameHead head);
+  void offer_ipc(FrameHeader head);
   void tend_gpu();
   void land_uploads();
 
@@ -196,10 +199,10 @@ class Link {
     // Unprompted, so that the peer's close ends even if this end stops polling after its last message.
     if (peer_closing_ && !transfers_.expects_chunks() && !receiver_.holds_announcements() &&
         !std::exchange(said_drained_, true)) {
-      bundle_.post(frame_head(FrameType::drained, 0));
+      bundle_.post(frame_header(FrameType::drained, 0));
     }
     if (closing_ && sender_.drained() && !std::exchange(said_closing_, true))
-      bundle_.post(frame_head(FrameType::closing, 0));
+      bundle_.post(frame_header(FrameType::closing, 0));
     bundle_.send_frames();
     bundle_.send_chunks();
     monitor_->watch();
@@ -327,9 +330,9 @@ class Link {
   bool peer_drained_ = false;
   bool all_said_ = false;
   Failure fault_;
-  Task service_{Callback<>::to<&Link::service>(this)};
-  Task setup_{Callback<>::to<&Link::tend_setup>(this)};
-  Task eviction_{Callback<>::to<&Link::abandon>(this)};
+  Task service_{Callback<>::to<&ChannelImpl::service>(this)};
+  Task setup_{Callback<>::to<&ChannelImpl::tend_setup>(this)};
+  Task eviction_{Callback<>::to<&ChannelImpl::abandon>(this)};
   Bundle bundle_{engine_, service_};
   GpuLedger gpu_{engine_, setup_};
   Transfers transfers_;
@@ -340,7 +343,8 @@ class Link {
   /// These three refer to the node's poller, and go when the channel ends.
   std::optional<Monitor> monitor_{std::in_place, engine_, bundle_, service_, setup_};
   std::optional<Session> session_;
-  std::optional<Timer> drain_{std::in_place, engine_.timers(), Callback<>::to<&Link::on_drain_over>(this)};
+  std::optional<Timer> drain_{std::in_place, engine_.timers(),
+                              Callback<>::to<&ChannelImpl::on_drain_over>(this)};
   std::unique_ptr<Ipc> ipc_;
   std::uint64_t controls_received_ = 0;
   std::uint64_t drain_progress_ = 0;

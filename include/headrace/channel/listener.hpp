@@ -33,11 +33,11 @@ class Listener {
   [[nodiscard]] ListenerStats stats() const;
 
  private:
-  friend detail::Inside;
+  friend detail::Internals;
 
-  explicit Listener(detail::Owned<detail::Gate> gate) noexcept : gate_{std::move(gate)} {}
+  explicit Listener(detail::Owned<detail::ListenerImpl> gate) noexcept : impl_{std::move(gate)} {}
 
-  detail::Owned<detail::Gate> gate_;
+  detail::Owned<detail::ListenerImpl> impl_;
 };
 
 }  // namespace headrace

@@ -11,7 +11,7 @@
 
 #include "headrace/channel/listener.hpp"
 #include "headrace/core/options.hpp"
-#include "headrace/transport/name.hpp"
+#include "headrace/seam/name.hpp"
 
 namespace headrace {
 
@@ -38,7 +38,7 @@ class AnyNode {
   AnyNode& operator=(AnyNode&& other) noexcept {
     if (this != &other) {
       shut_down();
-      inside_ = std::move(other.inside_);
+      impl_ = std::move(other.impl_);
     }
     return *this;
   }
@@ -84,7 +84,7 @@ class AnyNode {
   [[nodiscard]] std::vector<TransportReport> report() const;
 
  private:
-  friend detail::Inside;
+  friend detail::Internals;
   template <std::derived_from<detail::TransportName>...>
   friend class Node;
 
@@ -92,7 +92,7 @@ class AnyNode {
           std::initializer_list<detail::TransportSlot (*)(detail::DriverContext)> openers);
   void shut_down() noexcept;
 
-  detail::EngineRef inside_;
+  detail::EngineRef impl_;
   std::size_t last_found_ = 0;
 };
 

@@ -5,7 +5,7 @@
 #include <system_error>
 #include <utility>
 
-#include "headrace/channel/engine/anchor.hpp"
+#include "headrace/channel/engine/engine_base.hpp"
 #include "headrace/core/time.hpp"
 #include "headrace/memory/buffer.hpp"
 
@@ -73,15 +73,15 @@ class [[nodiscard]] Request {
  private:
   friend AnyNode;
   friend Channel;
-  friend detail::Inside;
+  friend detail::Internals;
 
   enum class State : std::uint8_t { empty, uncollected, collected };
 
-  Request(detail::Anchor& engine, detail::Op& op) noexcept
+  Request(detail::EngineBase& engine, detail::Op& op) noexcept
       : engine_{engine}, op_{&op}, state_{State::uncollected} {}
 
   /// A send that is born complete.
-  Request(detail::Anchor& engine, Tag tag, std::size_t size) noexcept
+  Request(detail::EngineBase& engine, Tag tag, std::size_t size) noexcept
       : engine_{engine}, size_{size}, tag_{tag}, state_{State::uncollected} {}
 
   explicit Request(Errc error) noexcept : error_{error}, state_{State::uncollected} {}
@@ -101,14 +101,14 @@ class [[nodiscard]] Request {
 
   /// Gives why the wait ended early, if it did.
   [[gnu::always_inline]] Errc run(Timeout timeout) {
-    detail::Anchor* const engine = engine_.anchor();
+    detail::EngineBase* const engine = engine_.anchor();
     if (running()) return block(*engine, *op_, timeout);
     if (engine != nullptr && engine->unflushed()) send_off(*engine);
     return {};
   }
 
   [[gnu::always_inline]] Result collect() noexcept {
-    detail::Anchor* const engine = engine_.anchor();
+    detail::EngineBase* const engine = engine_.anchor();
     if (engine == nullptr || engine->forked() || (op_ != nullptr ? op_->error : error_)) [[unlikely]] {
       const std::error_code error = collect_failure();
       return {error, size_, tag_, {}};
@@ -120,11 +120,11 @@ class [[nodiscard]] Request {
     tag_ = {op.tag};
     engine->recycle(op);
     return {detail::success, size_, tag_,
-            op.light ? Buffer{} : detail::Inside::make<Buffer>(std::move(op.lease))};
+            op.light ? Buffer{} : detail::Internals::make<Buffer>(std::move(op.lease))};
   }
 
-  static Errc block(detail::Anchor& engine, const detail::Op& op, Timeout timeout);
-  static void send_off(detail::Anchor& engine);
+  static Errc block(detail::EngineBase& engine, const detail::Op& op, Timeout timeout);
+  static void send_off(detail::EngineBase& engine);
   std::error_code collect_failure() noexcept;
   Result give_up(Errc early);
   void drop() noexcept;

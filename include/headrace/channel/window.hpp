@@ -8,7 +8,7 @@
 #include <string>
 #include <utility>
 
-#include "headrace/channel/engine/anchor.hpp"
+#include "headrace/channel/engine/engine_base.hpp"
 
 namespace headrace {
 

@@ -72,9 +72,9 @@ class OpenDescriptors {
 };
 
 /// Remembers the process that an object was made in.
-class Birth {
+class ForkDetector {
  public:
-  Birth() {
+  ForkDetector() {
     OpenDescriptors::instance();
     count_ = fork_count.load(std::memory_order_relaxed);
   }
@@ -88,10 +88,10 @@ class Birth {
 class Fd {
  public:
   Fd() = default;
-  Fd(Fd&& other) noexcept : fd_{std::exchange(other.fd_, -1)}, birth_{other.birth_} {}
+  Fd(Fd&& other) noexcept : fd_{std::exchange(other.fd_, -1)}, fork_detector_{other.fork_detector_} {}
   Fd& operator=(Fd other) noexcept {
     std::swap(fd_, other.fd_);
-    std::swap(birth_, other.birth_);
+    std::swap(fork_detector_, other.fork_detector_);
     return *this;
   }
   ~Fd() { reset(); }
@@ -111,7 +111,7 @@ class Fd {
   /// For a descriptor that another library's call must close.
   template <class Close>
   void close_with(Close close_it) noexcept {
-    if (fd_ >= 0 && !birth_.forked()) {
+    if (fd_ >= 0 && !fork_detector_.forked()) {
       const int saved = errno;
       OpenDescriptors::instance().close(fd_, close_it);
       errno = saved;
@@ -124,7 +124,7 @@ class Fd {
 
  private:
   int fd_ = -1;
-  Birth birth_;
+  ForkDetector fork_detector_;
 };
 
 }  // namespace headrace::detail

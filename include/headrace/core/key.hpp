@@ -4,12 +4,11 @@
 #include <utility>
 
 #include "headrace/core/bytes.hpp"
+#include "headrace/core/internals.hpp"
 #include "headrace/core/random.hpp"
 
 namespace headrace {
 namespace detail {
-
-struct Inside;
 
 /// A key's one use, behind which `auth.hpp` keeps OpenSSL. Any thread.
 class Signer {
@@ -26,14 +25,14 @@ class Key {
  public:
   Key() = default;
 
-  explicit operator bool() const noexcept { return inside_ != nullptr; }
+  explicit operator bool() const noexcept { return impl_ != nullptr; }
 
  private:
-  friend detail::Inside;
+  friend detail::Internals;
 
-  explicit Key(std::shared_ptr<const detail::Signer> signer) noexcept : inside_{std::move(signer)} {}
+  explicit Key(std::shared_ptr<const detail::Signer> signer) noexcept : impl_{std::move(signer)} {}
 
-  std::shared_ptr<const detail::Signer> inside_;
+  std::shared_ptr<const detail::Signer> impl_;
 };
 
 }  // namespace headrace

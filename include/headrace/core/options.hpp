@@ -100,6 +100,8 @@ struct Options {
   DpdkOptions dpdk{};
   ScheduleOptions schedule{};
   GpuOptions gpu{};
+  /// The file to which the node writes a Chrome trace. Empty: the one that HEADRACE_TRACE names, if any.
+  std::string trace_file{};
 };
 
 // NOLINTEND(readability-redundant-member-init)

@@ -17,7 +17,7 @@ class Context {
   /// where the driver is unusable, it runs nothing.
   template <class Calls>
   CUresult attempt(Calls calls) const noexcept {
-    if (birth_.forked()) return CUDA_ERROR_NOT_INITIALIZED;
+    if (fork_detector_.forked()) return CUDA_ERROR_NOT_INITIALIZED;
     if (const CUresult pushed = driver_->context_push(handle_); pushed != CUDA_SUCCESS) return pushed;
     const CUresult result = calls(*driver_);
     CUcontext popped = nullptr;
@@ -34,7 +34,7 @@ class Context {
  private:
   const Driver* driver_;
   CUcontext handle_;
-  Birth birth_;
+  ForkDetector fork_detector_;
 };
 
 }  // namespace headrace::detail::cuda

@@ -13,12 +13,12 @@ namespace headrace::detail::cuda {
 
 /// A hold that runs one call of the driver's when it goes.
 template <class Release>
-Hold hold_until(const Context& context, void* memory, Release release) {
+KeepAlive hold_until(const Context& context, void* memory, Release release) {
   return {memory, [context, release](void* /*unused*/) { context.attempt(release); }};
 }
 
 /// Empty if the memory is registered already, as a framework's pinned memory is.
-inline Hold register_host(const Context& context, Bytes bytes) {
+inline KeepAlive register_host(const Context& context, Bytes bytes) {
   const CUresult result = context.attempt([&](const Driver& cu) {
     return cu.host_register(bytes.data(), bytes.size(), CU_MEMHOSTREGISTER_PORTABLE);
   });
@@ -70,7 +70,7 @@ class Gpu final : public Device {
   }
 
   std::unique_ptr<CopyStream> open_stream() override { return std::make_unique<Stream>(context_); }
-  Hold register_host(Bytes bytes) override { return cuda::register_host(context_, bytes); }
+  KeepAlive register_host(Bytes bytes) override { return cuda::register_host(context_, bytes); }
 
   /// Otherwise the caller's "synchronous" copies may return unfinished. Growable segments refuse it.
   void open_to_nics(Bytes bytes) noexcept override {
@@ -123,7 +123,7 @@ class Gpu final : public Device {
     context_.run(doing, [&](const Driver& cu) {
       return cu.ipc_open(&start, std::bit_cast<CUipcMemHandle>(handle), CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     });
-    Hold open =
+    KeepAlive open =
         hold_until(context_, pointer(start), [start](const Driver& cu) { return cu.ipc_close(start); });
     const Bytes whole = allocation_of(pointer(start), doing);
     return {shared_from_this(), {pointer(start), whole.data() + whole.size()}, std::move(open)};

@@ -48,7 +48,7 @@ class Runtime final : public DeviceRuntime {
       throw Error{Errc::wrong_memory, "cannot adopt device memory as host memory; pass Memory::cuda(device)"};
   }
 
-  Hold pin(Bytes bytes) override {
+  KeepAlive pin(Bytes bytes) override {
     State& state = current();
     auto pin = std::make_shared<Pin>(state, bytes);
     const std::lock_guard lock{state.mutex};
@@ -59,7 +59,7 @@ class Runtime final : public DeviceRuntime {
   }
 
   /// Throws unless what `pin` gave is registered, or can be now.
-  static void require_registered(const Hold& held) {
+  static void require_registered(const KeepAlive& held) {
     State& state = current();
     const std::lock_guard lock{state.mutex};
     const auto context = context_in_use(state);
@@ -100,19 +100,19 @@ class Runtime final : public DeviceRuntime {
     Pin& operator=(const Pin&) = delete;
 
     ~Pin() {
-      if (state.birth.forked()) return;
+      if (state.fork_detector.forked()) return;
       const std::lock_guard lock{state.mutex};
       unlink();
     }
 
     State& state;
     Bytes bytes;
-    Hold registration;
+    KeepAlive registration;
   };
 
   struct State {
     std::mutex mutex;
-    Birth birth;
+    ForkDetector fork_detector;
     std::optional<Driver> driver;
     /// Once set, `driver` and `devices` no longer change.
     std::atomic<bool> started{false};
@@ -135,7 +135,7 @@ class Runtime final : public DeviceRuntime {
   static State& current() {
     static std::atomic<State*> latest{new State};
     State* seen = latest.load();
-    if (seen->birth.forked()) {
+    if (seen->fork_detector.forked()) {
       auto* const fresh = new State;
       fresh->started_by_parent = seen->started || seen->started_by_parent;
       if (!latest.compare_exchange_strong(seen, fresh)) delete fresh;

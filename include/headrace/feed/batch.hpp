@@ -62,20 +62,20 @@ class Batch {
   /// All the tensors, for one upload. Each keeps its distance from the start.
   [[nodiscard]] ConstSlice slice() const {
     static_cast<void>(parcel());
-    return inside_;
+    return impl_;
   }
 
   /// Gives the batch up, but keeps its memory from reuse until the work now in the CUDA stream has ended.
   /// Throws as `Buffer::release_after` does.
-  void release_after(CUstream_st* stream) { inside_.release_after(stream); }
+  void release_after(CUstream_st* stream) { impl_.release_after(stream); }
 
  private:
-  friend detail::Inside;
+  friend detail::Internals;
 
   explicit Batch(detail::BlockRef parcel) noexcept
-      : inside_{detail::Inside::make<Buffer>(std::move(parcel))} {}
+      : impl_{detail::Internals::make<Buffer>(std::move(parcel))} {}
 
-  [[nodiscard]] detail::Block* block() const noexcept { return detail::Inside::of(inside_).get(); }
+  [[nodiscard]] detail::Block* block() const noexcept { return detail::Internals::of(impl_).get(); }
 
   [[nodiscard]] detail::feed::Parcel& parcel() const {
     if (block() == nullptr) throw Error{Errc::invalid_handle, "the batch is empty, moved from or released"};
@@ -83,10 +83,10 @@ class Batch {
   }
 
   [[nodiscard]] Tensor view(const detail::feed::Entry& entry) const {
-    return detail::Inside::make<Tensor>(entry, *block(), lent());
+    return detail::Internals::make<Tensor>(entry, *block(), lent());
   }
 
-  Buffer inside_;
+  Buffer impl_;
 };
 
 }  // namespace headrace::feed

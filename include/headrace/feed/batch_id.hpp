@@ -7,7 +7,7 @@
 #include "headrace/core/error.hpp"
 
 namespace headrace::detail {
-struct Inside;
+struct Internals;
 }
 
 namespace headrace::feed {
@@ -28,7 +28,7 @@ class BatchError : public Error {
   [[nodiscard]] BatchId id() const noexcept { return id_; }
 
  private:
-  friend detail::Inside;
+  friend detail::Internals;
 
   BatchError(BatchId id, const std::string& text)
       : Error{Errc::batch_failed, "batch " + std::to_string(id.index) + " of epoch " +

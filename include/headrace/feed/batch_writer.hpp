@@ -88,8 +88,8 @@ class BatchWriter {
   /// that borrows gets a copy, since it can map only send memory.
   void attach(std::string_view name, DType type, const detail::feed::Shape& shape, ConstSlice memory,
               const std::shared_ptr<const void>& owner = {}) {
-    draft_.attach(name, type, shape.extents(), detail::Inside::of(memory),
-                  detail::Hold{owner, const_cast<void*>(owner.get())});
+    draft_.attach(name, type, shape.extents(), detail::Internals::of(memory),
+                  detail::KeepAlive{owner, const_cast<void*>(owner.get())});
   }
 
   /// The same, with the type of the range's elements.
@@ -142,7 +142,7 @@ class BatchWriter {
   }
 
  private:
-  friend detail::Inside;
+  friend detail::Internals;
 
   explicit BatchWriter(detail::feed::Draft& draft) noexcept : draft_{draft} {}
 

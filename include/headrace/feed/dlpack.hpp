@@ -18,7 +18,8 @@ template <detail::ManagedTensor Managed = DLManagedTensor>
   const DLDataType type{facts.dlpack_code, static_cast<std::uint8_t>(8 * facts.size), 1};
   const ConstSlice memory = tensor.slice();
   Managed* const made = headrace::to_dlpack<Managed>(
-      access == Access::read ? detail::Inside::make<Slice>(detail::Inside::of(memory)) : tensor.writable(),
+      access == Access::read ? detail::Internals::make<Slice>(detail::Internals::of(memory))
+                             : tensor.writable(),
       type, tensor.shape());
   if constexpr (requires { made->flags; }) made->flags |= access == Access::read ? 1U : 0U;
   return made;

@@ -60,7 +60,7 @@ class Epoch {
   [[nodiscard]] std::optional<Batch> next() {
     detail::BlockRef parcel = consumer().take();
     if (!parcel) return std::nullopt;
-    return detail::Inside::make<Batch>(std::move(parcel));
+    return detail::Internals::make<Batch>(std::move(parcel));
   }
 
   /// True when `next` will not block, and false on timeout.
@@ -76,7 +76,7 @@ class Epoch {
   [[nodiscard]] static std::default_sentinel_t end() noexcept { return {}; }
 
  private:
-  friend detail::Inside;
+  friend detail::Internals;
 
   Epoch(detail::feed::Consumer& consumer, std::uint64_t number)
       : consumer_{consumer.handle()}, number_{number} {
@@ -84,7 +84,7 @@ class Epoch {
   }
 
   [[nodiscard]] detail::feed::Consumer& consumer() const {
-    if (birth_.forked()) throw Error{Errc::forked};
+    if (fork_detector_.forked()) throw Error{Errc::forked};
     detail::feed::Consumer* const consumer = consumer_.lock().get();
     if (consumer == nullptr) throw Error{Errc::invalid_handle, "the epoch's loader has been destroyed"};
     if (consumer->epoch() == number_) return *consumer;
@@ -94,7 +94,7 @@ class Epoch {
 
   std::weak_ptr<detail::feed::Consumer> consumer_;
   std::uint64_t number_;
-  detail::Birth birth_;
+  detail::ForkDetector fork_detector_;
   std::optional<Batch> current_;
 };
 
@@ -108,44 +108,44 @@ class AnyLoader {
   /// one worker's rails; a host name with several addresses is several workers. Throws for a malformed
   /// address or option, or memory that cannot be had. `options.node` is not used.
   AnyLoader(AnyNode node, const std::vector<std::string>& workers, LoaderOptions options = {})
-      : inside_{std::make_unique<detail::feed::Consumer>(std::move(node), workers,
-                                                         checked(std::move(options)))} {}
+      : impl_{std::make_unique<detail::feed::Consumer>(std::move(node), workers,
+                                                       checked(std::move(options)))} {}
 
   /// Starts to prefetch this epoch. If it is the one that the loader is part-way through, as after `restore`,
   /// an error or a `break`, it goes on from there.
-  [[nodiscard]] Epoch epoch(std::uint64_t number) & { return detail::Inside::make<Epoch>(*inside_, number); }
+  [[nodiscard]] Epoch epoch(std::uint64_t number) & { return detail::Internals::make<Epoch>(*impl_, number); }
 
   /// The epoch that was last started or restored, and 0 at first.
-  [[nodiscard]] std::uint64_t current_epoch() const { return inside_->epoch(); }
+  [[nodiscard]] std::uint64_t current_epoch() const { return impl_->epoch(); }
 
   /// The batches of an epoch for each rank. It blocks until a worker has answered, and throws as `next` does.
   [[nodiscard]] std::uint64_t steps() { return try_steps(forever).value(); }
 
   /// The same, but it gives nothing on timeout.
   [[nodiscard]] std::optional<std::uint64_t> try_steps(Timeout timeout = std::chrono::seconds{0}) {
-    return inside_->steps(detail::after(std::chrono::steady_clock::now(), timeout.duration()));
+    return impl_->steps(detail::after(std::chrono::steady_clock::now(), timeout.duration()));
   }
 
   /// A short line of text that counts the batches consumed, not those prefetched. Every later release reads
   /// it.
-  [[nodiscard]] std::string state() const { return inside_->state(); }
+  [[nodiscard]] std::string state() const { return impl_->state(); }
 
   /// Goes to where `state` was taken: `epoch(current_epoch())` gives the rest. Throws `Errc::bad_state` or
   /// `Errc::dataset_mismatch`, and then changes nothing.
-  void restore(std::string_view state) { inside_->restore(state); }
+  void restore(std::string_view state) { impl_->restore(state); }
 
   /// Takes a name as the constructor does, and returns at once. Throws for a malformed one.
   void add_worker(std::string_view address) {
-    inside_->thread().add_worker(detail::feed::worker_name(address));
+    impl_->thread().add_worker(detail::feed::worker_name(address));
   }
 
   /// Takes the name that it was added by; false if there is none. Its batches are asked of the others.
   bool remove_worker(std::string_view address) {
-    return inside_->thread().remove_worker(detail::feed::worker_name(address));
+    return impl_->thread().remove_worker(detail::feed::worker_name(address));
   }
 
   /// A snapshot.
-  [[nodiscard]] LoaderStats stats() const { return inside_->stats(); }
+  [[nodiscard]] LoaderStats stats() const { return impl_->stats(); }
 
  private:
   static LoaderOptions checked(LoaderOptions options) {
@@ -163,7 +163,7 @@ class AnyLoader {
     return options;
   }
 
-  detail::feed::Threaded<detail::feed::Consumer> inside_;
+  detail::feed::Threaded<detail::feed::Consumer> impl_;
 };
 
 /// Pulls one rank's batches from any number of workers.

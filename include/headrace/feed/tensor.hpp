@@ -22,11 +22,11 @@ class Tensor {
   [[nodiscard]] std::size_t count() const { return entry_->size / size_of(dtype()); }
 
   /// Its memory, on the host or on a GPU.
-  [[nodiscard]] ConstSlice slice() const noexcept { return detail::Inside::make<ConstSlice>(piece()); }
+  [[nodiscard]] ConstSlice slice() const noexcept { return detail::Internals::make<ConstSlice>(piece()); }
 
   /// The same, to write to or to give to `to_dlpack`. Throws `Errc::access_denied` if the batch is lent.
   [[nodiscard]] Slice writable() const {
-    if (!lent_) return detail::Inside::make<Slice>(piece());
+    if (!lent_) return detail::Internals::make<Slice>(piece());
     throw Error{Errc::access_denied,
                 "the batch is a worker's memory, lent read-only; turn LoaderOptions::borrow off"};
   }
@@ -43,7 +43,7 @@ class Tensor {
   }
 
  private:
-  friend detail::Inside;
+  friend detail::Internals;
 
   Tensor(const detail::feed::Entry& entry, detail::Block& batch, bool lent) noexcept
       : entry_{&entry}, batch_{&batch}, lent_{lent} {}

@@ -24,20 +24,20 @@ class AnyWorker {
   /// Listens at once, as `listen` does, and throws as that does or for a bad option. `options.node` is not
   /// used.
   AnyWorker(AnyNode node, std::string_view addresses, const WorkerOptions& options)
-      : inside_{std::make_unique<Parts>(std::move(node), addresses, checked(options))} {}
+      : impl_{std::make_unique<Parts>(std::move(node), addresses, checked(options))} {}
 
   /// The bound addresses with their real ports.
-  [[nodiscard]] std::string address() const { return inside_->address; }
+  [[nodiscard]] std::string address() const { return impl_->address; }
 
   /// Who has called, and why the last was refused, as for a wrong key.
-  [[nodiscard]] ListenerStats listener_stats() const { return inside_->shop.callers(); }
+  [[nodiscard]] ListenerStats listener_stats() const { return impl_->shop.callers(); }
 
   /// Makes batches on this thread, with `make(BatchId, BatchWriter&)`, until `stop`. Call it from several
   /// threads to make several at once. What `make` throws goes to the trainer. With a timeout it returns
   /// between batches, and gives true unless the worker was stopped. Throws if the progress thread has failed.
   template <std::invocable<BatchId, BatchWriter&> Make>
   bool run(Make&& make, Timeout timeout = forever) {
-    detail::feed::Shop& shop = inside_->shop;
+    detail::feed::Shop& shop = impl_->shop;
     const detail::Instant deadline = detail::after(std::chrono::steady_clock::now(), timeout.duration());
     shop.enter();
     const std::unique_ptr<detail::feed::Shop, void (*)(detail::feed::Shop*)> inside{
@@ -58,14 +58,13 @@ class AnyWorker {
   /// Drops the trainers, who turn to other workers, and ends each `run` after its present batch. The
   /// destructor does this too, and waits for those calls to return.
   void stop() noexcept {
-    if (Parts* const parts = inside_.get()) parts->shop.stop();
+    if (Parts* const parts = impl_.get()) parts->shop.stop();
   }
 
  private:
   struct Parts {
     Parts(AnyNode given, std::string_view addresses, const WorkerOptions& options)
-        : node{std::move(given)},
-          shop{node, options.pool_bytes, detail::Inside::of(node).require().maps_buffers()} {
+        : node{std::move(given)}, shop{node, options.pool_bytes, detail::maps_buffers(node)} {
       Listener listener = node.listen(addresses);
       address = listener.address();
       auto server = std::make_unique<detail::feed::Server>(node, std::move(listener), shop, options);
@@ -111,7 +110,7 @@ class AnyWorker {
   static void fill(detail::feed::Draft& draft, Make& make) {
     const detail::Instant start = std::chrono::steady_clock::now();
     try {
-      auto writer = detail::Inside::make<BatchWriter>(draft);
+      auto writer = detail::Internals::make<BatchWriter>(draft);
       make(BatchId{draft.job.id}, writer);
     } catch (const std::exception& error) {
       draft.error = error.what();
@@ -123,7 +122,7 @@ class AnyWorker {
     draft.make_time = std::chrono::steady_clock::now() - start;
   }
 
-  detail::feed::Threaded<Parts> inside_;
+  detail::feed::Threaded<Parts> impl_;
 };
 
 /// Makes batches for any number of trainers, and keeps no state of theirs.

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "headrace/core/list.hpp"
-#include "headrace/core/recycler.hpp"
+#include "headrace/core/object_pool.hpp"
 #include "headrace/core/size.hpp"
 #include "headrace/memory/block.hpp"
 
@@ -25,7 +25,7 @@ class Arena : public Block {
   [[nodiscard]] std::size_t capacity() const noexcept { return bytes.size(); }
 
   /// A child may share the memory with its parent, but not the knowledge of what is leased.
-  [[nodiscard]] bool forked() const noexcept { return birth_.forked(); }
+  [[nodiscard]] bool forked() const noexcept { return fork_detector_.forked(); }
 
   std::size_t available() noexcept {
     collect();
@@ -170,14 +170,14 @@ class Arena : public Block {
     file(extent);
   }
 
-  Birth birth_;
+  ForkDetector fork_detector_;
   BlockRef backing_;
   List<Extent, ByAddress> by_address_;
   std::array<List<Extent, BySize>, 64> by_size_;
   List<Extent, Fenced> fenced_;
   std::uint64_t classes_in_use_ = 0;
   /// Destroyed before the memory, since their fences wait.
-  Recycler<Extent> extents_;
+  ObjectPool<Extent> extents_;
   std::size_t available_ = 0;
   std::size_t leases_ = 0;
   std::size_t return_places_ = 0;

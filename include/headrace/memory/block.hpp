@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "headrace/core/bytes.hpp"
+#include "headrace/core/internals.hpp"
 #include "headrace/memory/region.hpp"
 
 namespace headrace::detail {
@@ -79,36 +80,6 @@ struct Piece {
   [[nodiscard]] Region* region() const noexcept { return block != nullptr ? block->region : nullptr; }
   /// Null for host memory. No CPU may touch any other.
   [[nodiscard]] Device* device() const noexcept { return block != nullptr ? block->device : nullptr; }
-};
-
-/// The one door through which the library's classes reach each other's insides.
-struct Inside {
-  template <class T, class... Arguments>
-  static T make(Arguments&&... arguments) {
-    return T{std::forward<Arguments>(arguments)...};
-  }
-
-  template <class T>
-  static auto& of(T& object) noexcept {
-    return object.inside_;
-  }
-
-  /// Null if the channel is empty or inherited through fork.
-  template <class Channel>
-  static auto* link_of(Channel& channel) noexcept {
-    return channel.link_.get();
-  }
-
-  template <class Listener>
-  static auto* gate_of(Listener& listener) noexcept {
-    return listener.gate_.get();
-  }
-
-  /// Unlike `test`, it does not poll.
-  template <class Request>
-  static bool running(const Request& request) noexcept {
-    return request.running();
-  }
 };
 
 }  // namespace headrace::detail

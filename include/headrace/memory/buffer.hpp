@@ -33,7 +33,7 @@ class BasicSlice {
   template <std::convertible_to<std::span<Byte>> Range>
   BasicSlice(Range&& range) noexcept {
     const std::span<Byte> bytes = std::forward<Range>(range);
-    inside_ = {const_cast<std::byte*>(bytes.data()), bytes.size(), nullptr};
+    impl_ = {const_cast<std::byte*>(bytes.data()), bytes.size(), nullptr};
   }
 
   /// All of a buffer.
@@ -43,29 +43,29 @@ class BasicSlice {
   template <class Other>
     requires(read_only && !std::is_const_v<Other>)
   BasicSlice(const BasicSlice<Other>& writable) noexcept
-      : inside_{Inside::of(writable).data, Inside::of(writable).size, Inside::of(writable).block} {}
+      : impl_{Internals::of(writable).data, Internals::of(writable).size, Internals::of(writable).block} {}
 
-  [[nodiscard]] std::size_t size() const noexcept { return inside_.size; }
+  [[nodiscard]] std::size_t size() const noexcept { return impl_.size; }
   [[nodiscard]] Memory memory() const noexcept {
-    return inside_.block != nullptr ? inside_.region()->memory() : Memory::host;
+    return impl_.block != nullptr ? impl_.region()->memory() : Memory::host;
   }
 
   /// Throws `Errc::wrong_memory` for device memory.
   [[nodiscard]] std::span<Byte> bytes() const {
-    if (inside_.device() != nullptr) refuse_device_bytes();
-    return {inside_.data, inside_.size};
+    if (impl_.device() != nullptr) refuse_device_bytes();
+    return {impl_.data, impl_.size};
   }
 
   /// The address on the GPU. Null for host memory.
   [[nodiscard]] std::conditional_t<read_only, const void*, void*> device_data() const noexcept {
-    return inside_.device() != nullptr ? inside_.data : nullptr;
+    return impl_.device() != nullptr ? impl_.data : nullptr;
   }
 
  private:
-  friend Inside;
-  explicit BasicSlice(Piece piece) noexcept : inside_{piece} {}
+  friend Internals;
+  explicit BasicSlice(Piece piece) noexcept : impl_{piece} {}
 
-  Piece inside_;
+  Piece impl_;
 };
 
 }  // namespace detail
@@ -100,31 +100,31 @@ class Buffer {
   /// For a lease it returns at once; freeing any other buffer waits. Throws `Errc::no_gpu` or
   /// `Errc::gpu_failure`, and the buffer is then kept.
   void release_after(CUstream_st* stream) {
-    if (detail::Block* const block = inside_.get())
+    if (detail::Block* const block = impl_.get())
       detail::require_device_runtime().record(block->fence, stream, block->device);
-    inside_ = {};
+    impl_ = {};
   }
 
   /// Throws `Errc::out_of_range` unless the range lies within the buffer.
   [[nodiscard]] Slice slice(std::size_t offset, std::size_t length) {
-    return detail::Inside::make<Slice>(part(offset, length));
+    return detail::Internals::make<Slice>(part(offset, length));
   }
   [[nodiscard]] ConstSlice slice(std::size_t offset, std::size_t length) const {
-    return detail::Inside::make<ConstSlice>(part(offset, length));
+    return detail::Internals::make<ConstSlice>(part(offset, length));
   }
   /// From `offset` to the end.
   [[nodiscard]] Slice slice(std::size_t offset) { return slice(offset, rest(offset)); }
   [[nodiscard]] ConstSlice slice(std::size_t offset) const { return slice(offset, rest(offset)); }
 
  private:
-  friend detail::Inside;
+  friend detail::Internals;
   template <class>
   friend class detail::BasicSlice;
 
-  explicit Buffer(detail::BlockRef block) noexcept : inside_{std::move(block)} {}
+  explicit Buffer(detail::BlockRef block) noexcept : impl_{std::move(block)} {}
 
   [[nodiscard]] detail::Piece piece() const noexcept {
-    detail::Block* const block = inside_.get();
+    detail::Block* const block = impl_.get();
     return block != nullptr ? detail::Piece{block->bytes.data(), block->bytes.size(), block}
                             : detail::Piece{};
   }
@@ -145,11 +145,11 @@ class Buffer {
                                         std::to_string(size()) + " bytes"};
   }
 
-  detail::BlockRef inside_;
+  detail::BlockRef impl_;
 };
 
 template <class Byte>
 detail::BasicSlice<Byte>::BasicSlice(std::conditional_t<read_only, const Buffer&, Buffer&> buffer) noexcept
-    : inside_{buffer.piece()} {}
+    : impl_{buffer.piece()} {}
 
 }  // namespace headrace

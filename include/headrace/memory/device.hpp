@@ -17,7 +17,7 @@ struct CUstream_st;  // NOLINT(readability-identifier-naming)
 namespace headrace::detail {
 
 /// Keeps something in being until its last copy goes, on any thread.
-using Hold = std::shared_ptr<void>;
+using KeepAlive = std::shared_ptr<void>;
 
 /// Copies that run in order, beside the caller. One thread at a time. The destructor waits for them.
 class CopyStream {
@@ -59,7 +59,7 @@ struct DeviceMemory {
   std::shared_ptr<Device> device;
   Bytes bytes;
   /// Frees or unmaps it. Empty when it is the caller's.
-  Hold owner;
+  KeepAlive owner;
 };
 
 /// One context of one GPU. Any thread.
@@ -71,7 +71,7 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual void copy_now(std::byte* to, const std::byte* from, std::size_t size) = 0;
   virtual std::unique_ptr<CopyStream> open_stream() = 0;
   /// Lets the copy engines reach host memory by themselves.
-  virtual Hold register_host(Bytes bytes) = 0;
+  virtual KeepAlive register_host(Bytes bytes) = 0;
 
   /// Must precede any NIC's access to the memory.
   virtual void open_to_nics(Bytes bytes) noexcept = 0;
@@ -91,7 +91,7 @@ class DeviceRuntime {
   /// Throws if this is device memory. It never starts the driver.
   virtual void require_host(Bytes bytes) = 0;
   /// Registers pinned memory, now or once the process uses a GPU. It never starts the driver.
-  virtual Hold pin(Bytes bytes) = 0;
+  virtual KeepAlive pin(Bytes bytes) = 0;
   /// Moves `fence`, which may be empty, behind the stream's present work. `home` may be null.
   virtual void record(std::unique_ptr<Fence>& fence, CUstream_st* stream, Device* home) = 0;
 

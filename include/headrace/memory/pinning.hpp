@@ -81,7 +81,7 @@ class PageLock {
   }
 
   ~PageLock() {
-    if (pages_.empty() || birth_.forked()) return;
+    if (pages_.empty() || fork_detector_.forked()) return;
     const std::lock_guard guard{registry().mutex};
     Edges& edges = registry().edges;
     const auto first = edges.find(pages_.data());
@@ -105,7 +105,7 @@ class PageLock {
   struct Registry {
     std::mutex mutex;
     Edges edges;
-    Birth birth;
+    ForkDetector fork_detector;
   };
 
   static Edges::iterator add_edge(std::byte* address) {
@@ -120,7 +120,7 @@ class PageLock {
     static std::atomic<Registry*> current{new Registry};
     // A child inherits no locks, and the mutex may have been held by a thread that it lacks.
     Registry* seen = current.load();
-    if (seen->birth.forked()) {
+    if (seen->fork_detector.forked()) {
       auto* const fresh = new Registry;
       if (!current.compare_exchange_strong(seen, fresh)) delete fresh;
     }
@@ -128,7 +128,7 @@ class PageLock {
   }
 
   Bytes pages_;
-  Birth birth_;
+  ForkDetector fork_detector_;
 };
 
 inline void bind_to_numa_node(Bytes bytes, int node) {

@@ -21,14 +21,14 @@ class Pool {
  public:
   /// The buffer's size is the hard cap. Its memory is freed with the pool and its last lease.
   explicit Pool(Buffer buffer) {
-    if (auto& backing = detail::Inside::of(buffer)) inside_ = detail::Arena::create(std::move(backing));
+    if (auto& backing = detail::Internals::of(buffer)) impl_ = detail::Arena::create(std::move(backing));
   }
 
   /// A lease of exactly `size` bytes on a 64-byte boundary, or nothing when there is no room.
   [[nodiscard]] std::optional<Buffer> try_acquire(std::size_t size) {
-    detail::BlockRef lease = inside_ ? arena().lease(size) : detail::BlockRef{};
+    detail::BlockRef lease = impl_ ? arena().lease(size) : detail::BlockRef{};
     if (!lease) return std::nullopt;
-    return detail::Inside::make<Buffer>(std::move(lease));
+    return detail::Internals::make<Buffer>(std::move(lease));
   }
 
   /// The same, but it waits for the leases that `release_after` holds. Throws `Errc::pool_exhausted`, or
@@ -36,9 +36,9 @@ class Pool {
   [[nodiscard]] Buffer acquire(std::size_t size) {
     for (;; std::this_thread::sleep_for(std::chrono::microseconds{20})) {
       if (std::optional<Buffer> lease = try_acquire(size)) return std::move(*lease);
-      if (!inside_ || !arena().may_find_room(size)) break;
+      if (!impl_ || !arena().may_find_room(size)) break;
     }
-    if (!inside_ || arena().forked()) throw Error{inside_ ? Errc::forked : Errc::invalid_handle};
+    if (!impl_ || arena().forked()) throw Error{impl_ ? Errc::forked : Errc::invalid_handle};
     const std::string text =
         "cannot lease " + detail::format_size(size) + " from a pool of " + detail::format_size(capacity());
     if (size > capacity()) throw Error{Errc::short_buffer, text + "; make the pool larger"};
@@ -47,16 +47,16 @@ class Pool {
   }
 
   /// Zero when moved from.
-  [[nodiscard]] std::size_t capacity() const noexcept { return inside_ ? arena().capacity() : 0; }
+  [[nodiscard]] std::size_t capacity() const noexcept { return impl_ ? arena().capacity() : 0; }
   /// The bytes not leased. They need not be in one run. For the thread that takes leases.
-  [[nodiscard]] std::size_t available() const noexcept { return inside_ ? arena().available() : 0; }
+  [[nodiscard]] std::size_t available() const noexcept { return impl_ ? arena().available() : 0; }
 
  private:
-  friend detail::Inside;
+  friend detail::Internals;
 
-  [[nodiscard]] detail::Arena& arena() const noexcept { return static_cast<detail::Arena&>(*inside_.get()); }
+  [[nodiscard]] detail::Arena& arena() const noexcept { return static_cast<detail::Arena&>(*impl_.get()); }
 
-  detail::BlockRef inside_;
+  detail::BlockRef impl_;
 };
 
 }  // namespace headrace

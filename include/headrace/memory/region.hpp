@@ -81,7 +81,7 @@ class Region {
 
   ~Region() {
     if (file_) files_held().fetch_sub(1, std::memory_order_relaxed);
-    if (birth_.forked()) return;
+    if (fork_detector_.forked()) return;
     for (const auto& weak : watchers_) {
       if (const auto watcher = weak.lock()) watcher->on_release(*watcher, id_);
     }
@@ -94,16 +94,16 @@ class Region {
   /// Null for host memory.
   [[nodiscard]] Device* device() const noexcept { return device_.get(); }
   /// Keeps device memory that the library allocated, past the region if need be.
-  [[nodiscard]] const Hold& allocation() const noexcept { return allocation_; }
+  [[nodiscard]] const KeepAlive& allocation() const noexcept { return allocation_; }
   /// What `DeviceRuntime::pin` gave, if it is pinned.
-  [[nodiscard]] const Hold& device_pin() const noexcept { return device_pin_; }
-  [[nodiscard]] bool shared() const noexcept { return file_ && !birth_.forked(); }
+  [[nodiscard]] const KeepAlive& device_pin() const noexcept { return device_pin_; }
+  [[nodiscard]] bool shared() const noexcept { return file_ && !fork_detector_.forked(); }
   /// The memfd that holds the region from offset 0, if it is `shared`.
   [[nodiscard]] const Fd& file() const noexcept { return file_; }
   [[nodiscard]] const char* unshared_because() const noexcept { return unshared_because_; }
 
   /// Lets go of `owner` last of all.
-  void keep(Hold owner) noexcept { owner_ = std::move(owner); }
+  void keep(KeepAlive owner) noexcept { owner_ = std::move(owner); }
 
   void watch(std::weak_ptr<RegionWatcher> watcher) {
     const std::lock_guard lock{mutex_};
@@ -162,14 +162,14 @@ class Region {
   Memory memory_;
   Bytes bytes_;
   const char* unshared_because_ = "";
-  Birth birth_;
-  Hold owner_;
+  ForkDetector fork_detector_;
+  KeepAlive owner_;
   std::shared_ptr<Device> device_;
-  Hold allocation_;
+  KeepAlive allocation_;
   Mapping mapping_;
   Fd file_;
   PageLock lock_;
-  Hold device_pin_;
+  KeepAlive device_pin_;
   std::mutex mutex_;
   std::vector<std::weak_ptr<RegionWatcher>> watchers_;
 };

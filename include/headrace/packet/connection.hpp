@@ -46,13 +46,13 @@ class Connection {
   /// When the peer was first asked something that it has yet to answer, or `never`.
   [[nodiscard]] Instant unanswered_since() const noexcept { return unanswered_since_; }
 
-  bool post(FrameHead head, ConstBytes body) noexcept {
+  bool post(FrameHeader head, ConstBytes body) noexcept {
     const bool taken = out_.add(head, body);
     refused_ |= !taken;
     return taken;
   }
 
-  std::size_t post(ChunkPlace place, const Piece& source) {
+  std::size_t post(ChunkHeader place, const Piece& source) {
     const std::size_t taken = out_.add(place, source);
     refused_ |= taken == 0;
     return taken;
@@ -75,7 +75,7 @@ class Connection {
     if (was_full != in_.full_mark() || in_.consumed() - told_consumed_ >= stream_window / 4)
       ack_due_ = Instant::min();
     if (reset_ && !in_.paused()) return fail({Errc::peer_lost, "the connection was closed"});
-    if (std::exchange(room_, false) && std::exchange(refused_, false)) sink_.on_room();
+    if (std::exchange(room_, false) && std::exchange(refused_, false)) sink_.on_writable();
   }
 
   /// Sends what is due, up to `budget` packets of data. Gives how many that was.

@@ -11,7 +11,7 @@
 
 #include "headrace/core/fifo.hpp"
 #include "headrace/packet/wire.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 
 namespace headrace::detail::packet {
 
@@ -80,7 +80,7 @@ class Inbound {
       if (length > eager_limit + frame_slack) return false;
       if (ready_ - consumed_ < frame_prefix + length) break;
       const std::byte* const frame = peek(frame_prefix + length);
-      paused_ = !sink_.on_frame(load<FrameHead>(frame + 4), {frame + frame_prefix, length});
+      paused_ = !sink_.on_frame(load<FrameHeader>(frame + 4), {frame + frame_prefix, length});
       if (paused_) break;
       consumed_ += frame_prefix + length;
     }
@@ -100,7 +100,7 @@ class Inbound {
   };
 
   struct Claimed {
-    Landing landing;
+    ChunkTarget landing;
     std::size_t length = 0;
   };
 
@@ -153,7 +153,7 @@ class Inbound {
   }
 
   bool claim(const ChunkPart& part) {
-    const Landing landing = sink_.claim({part.transfer, part.offset}, part.length);
+    const ChunkTarget landing = sink_.claim({part.transfer, part.offset}, part.length);
     if (landing) claimed_.push({landing, part.length});
     skipped_ = false;
     return static_cast<bool>(landing);

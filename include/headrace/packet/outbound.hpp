@@ -9,7 +9,7 @@
 
 #include "headrace/core/fifo.hpp"
 #include "headrace/packet/flight.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 
 namespace headrace::detail::packet {
 
@@ -40,7 +40,7 @@ class Outbound {
 
   [[nodiscard]] std::uint64_t consumed() const noexcept { return consumed_; }
 
-  bool add(FrameHead head, ConstBytes body) noexcept {
+  bool add(FrameHeader head, ConstBytes body) noexcept {
     if (written_ - consumed_ + frame_prefix + body.size() > stream_window) return false;
     write(bytes_of(static_cast<std::uint32_t>(body.size())));
     write(bytes_of(head));
@@ -48,7 +48,7 @@ class Outbound {
     return true;
   }
 
-  std::size_t add(ChunkPlace place, Piece source) {
+  std::size_t add(ChunkHeader place, Piece source) {
     if (chunks_.size() == max_chunks) return 0;
     source.size = std::min(source.size, max_chunk);
     chunks_.push({place, source});
@@ -120,7 +120,7 @@ class Outbound {
   static constexpr std::uint64_t none = ~std::uint64_t{0};
 
   struct Chunk {
-    ChunkPlace place;
+    ChunkHeader place;
     Piece source;
   };
 

@@ -6,7 +6,7 @@
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/size.hpp"
-#include "headrace/transport/packing.hpp"
+#include "headrace/seam/packing.hpp"
 
 // A reliable rail over datagrams that may be lost, repeated or reordered, but that arrive undamaged. Every
 // packet that carries data has a sequence number, which it keeps when it is sent again, and says where its

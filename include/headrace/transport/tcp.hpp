@@ -1,6 +1,6 @@
 #pragma once
 
-#include "headrace/transport/name.hpp"
+#include "headrace/seam/name.hpp"
 #ifndef HEADRACE_SEPARATE_COMPILATION
 #include "headrace/transport/tcp/backend.hpp"
 #endif

@@ -32,15 +32,15 @@ struct End {
 
   // The sink.
   void on_down(detail::Failure why) { failure = std::move(why); }
-  void on_room() { has_room = true; }
+  void on_writable() { has_room = true; }
 
-  bool on_frame(detail::FrameHead head, detail::ConstBytes body) {
+  bool on_frame(detail::FrameHeader head, detail::ConstBytes body) {
     if (!takes_frames) return false;
     EXPECT(head.word == frames_received++ && head.control == body.size() && matches(body, head.word));
     return true;
   }
 
-  detail::Landing claim(detail::ChunkPlace place, std::size_t length) {
+  detail::ChunkTarget claim(detail::ChunkHeader place, std::size_t length) {
     if (claims.size() >= most_claims) return {};
     EXPECT(place.transfer == chunks_received + claims.size() && place.offset == 3 * place.transfer);
     auto& [bytes, memory] = claims.emplace_back(Bytes(length), detail::Segments{});

@@ -48,9 +48,9 @@ struct Packet {
   enum class Kind : std::uint8_t { hello, frame, payload, reset };
 
   Kind kind = Kind::frame;
-  hr::detail::FrameHead head;
+  hr::detail::FrameHeader head;
   // A payload is the `size` bytes from `at` on, of a chunk of `length`.
-  hr::detail::ChunkPlace place;
+  hr::detail::ChunkHeader place;
   std::size_t length = 0;
   std::size_t at = 0;
   std::size_t size = 0;

@@ -33,7 +33,7 @@ Rail::~Rail() {
   send_signal(Packet::Kind::reset);
 }
 
-bool Rail::post(hr::detail::FrameHead head, hr::detail::ConstBytes body) {
+bool Rail::post(hr::detail::FrameHeader head, hr::detail::ConstBytes body) {
   if (frames_.size() >= spec_.max_frames) {
     refused_ = true;
     return false;
@@ -48,7 +48,7 @@ bool Rail::post(hr::detail::FrameHead head, hr::detail::ConstBytes body) {
   return true;
 }
 
-std::size_t Rail::post(hr::detail::ChunkPlace place, Piece source) {
+std::size_t Rail::post(hr::detail::ChunkHeader place, Piece source) {
   if (chunks_.size() >= spec_.max_chunks) {
     refused_ = true;
     return 0;
@@ -73,7 +73,7 @@ bool Rail::transmit() {
       send_payload();
     }
   }
-  if (std::exchange(refused_, false)) sink_.on_room();
+  if (std::exchange(refused_, false)) sink_.on_writable();
   return true;
 }
 
@@ -160,7 +160,7 @@ bool Rail::receive(const Packet& packet) {
 
 bool Rail::place(const Packet& packet) {
   if (packet.at == 0) {
-    const hr::detail::Landing memory = sink_.claim(packet.place, packet.length);
+    const hr::detail::ChunkTarget memory = sink_.claim(packet.place, packet.length);
     down_ = !memory;
     if (down_) return false;
     for (std::size_t done = 0; done < packet.length; done += claimed_.back().size)

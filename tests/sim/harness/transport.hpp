@@ -28,8 +28,8 @@ class Rail {
   Rail& operator=(const Rail&) = delete;
   ~Rail();
 
-  bool post(hr::detail::FrameHead head, hr::detail::ConstBytes body);
-  std::size_t post(hr::detail::ChunkPlace place, hr::detail::Piece source);
+  bool post(hr::detail::FrameHeader head, hr::detail::ConstBytes body);
+  std::size_t post(hr::detail::ChunkHeader place, hr::detail::Piece source);
   [[nodiscard]] static hr::detail::RailReport report() { return {"simulated", 0, 0, {}}; }
 
   [[nodiscard]] bool offload() const { return sink_.capabilities.offload; }
@@ -40,7 +40,7 @@ class Rail {
 
  private:
   struct Posted {
-    hr::detail::ChunkPlace place;
+    hr::detail::ChunkHeader place;
     hr::detail::Piece source;
     std::size_t sent = 0;
   };
@@ -86,7 +86,7 @@ struct Transport : hr::detail::TransportName {
 
     explicit Driver(hr::detail::DriverContext /*context*/) : machine_{*Machine::being_built} {}
 
-    std::unique_ptr<Rail> offer(Sink& sink, const hr::detail::RailPlan& plan, std::string& offer) {
+    std::unique_ptr<Rail> offer(Sink& sink, const hr::detail::RailParams& plan, std::string& offer) {
       Network& network = *machine_.network;
       offer = std::to_string(network.connections.size());
       Connection& connection = network.connections.emplace_back();
@@ -95,7 +95,7 @@ struct Transport : hr::detail::TransportName {
       return std::make_unique<Rail>(machine_, sink, connection, acceptor);
     }
 
-    std::unique_ptr<Rail> dial(Sink& sink, const hr::detail::RailPlan& plan) {
+    std::unique_ptr<Rail> dial(Sink& sink, const hr::detail::RailParams& plan) {
       Connection& connection = machine_.network->connections.at(std::stoul(plan.offer));
       return std::make_unique<Rail>(machine_, sink, connection, dialler);
     }

@@ -6,7 +6,7 @@
 
 namespace test::sim {
 
-using hr::detail::Inside;
+using hr::detail::Internals;
 
 bool Pair::in_service(std::size_t index) const {
   return std::ranges::all_of(ends, [&](const hr::Channel& end) {
@@ -36,7 +36,7 @@ Host& World::add_host(hr::Options options, Transports transports) {
   Machine::being_built = &host.machine;
   host.node = transports == Transports::cpu ? make_node<hr::Node<Cpu>>(options)
                                             : make_node<hr::Node<Offload, Cpu>>(options);
-  Inside::of(host.node)->timers().use_virtual_time(&host.machine.now);
+  Internals::of(host.node)->timers().use_virtual_time(&host.machine.now);
   return host;
 }
 
@@ -106,7 +106,7 @@ bool World::run_until(const std::function<bool()>& done, Duration limit) {
 bool World::take_turn(Host& host) {
   if (std::max(host.machine.now, host.away_until) > now_) return false;
   if (++turns_at_once_ > 100'000) throw std::runtime_error{"a node spins, and time stands still"};
-  Inside::of(host.node)->poller().check_soon();
+  Internals::of(host.node)->poller().check_soon();
   bool worked = host.node.poll();
   for (const auto& program : host.programs) worked |= program();
   host.away_until = std::max(host.away_until, now_ + host.poll_interval);
@@ -121,7 +121,7 @@ void World::settle() {
 
 Instant World::next_turn(const Host& host) const {
   if (const Instant back = std::max(host.machine.now, host.away_until); back > now_) return back;
-  Instant next = Inside::of(host.node)->timers().earliest();
+  Instant next = Internals::of(host.node)->timers().earliest();
   for (const Rail* const rail : host.machine.rails) next = std::min(next, rail->next_work());
   return next;
 }

@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 
 // Transports deliver into the channel by static calls. Calls the other way go through these two
 // interfaces, one indirect call each, so that channels and requests are plain types and the protocol is
@@ -16,13 +16,13 @@ class Lane;
 class AnyRail {
  public:
   virtual ~AnyRail() = default;
-  virtual bool post(FrameHead head, ConstBytes body) = 0;
-  virtual std::size_t post(ChunkPlace place, Piece source) = 0;
-  virtual std::size_t extend(const Piece& source) = 0;
-  virtual Reach reach(const Piece& on_device, bool as_source) = 0;
-  virtual bool show(Region& region) = 0;
-  virtual BlockRef view(std::uint64_t region) = 0;
-  virtual void adopt(Fd socket) = 0;
+  virtual bool post(FrameHeader head, ConstBytes body) = 0;
+  virtual std::size_t post(ChunkHeader place, Piece source) = 0;
+  virtual std::size_t extend_chunk(const Piece& source) = 0;
+  virtual DeviceRoute device_route(const Piece& on_device, bool as_source) = 0;
+  virtual bool export_region(Region& region) = 0;
+  virtual BlockRef import_region(std::uint64_t region) = 0;
+  virtual void adopt_socket(Fd socket) = 0;
   /// What it has yet to send is of no use, so its destructor need not try to deliver it.
   virtual void abandon() noexcept = 0;
   [[nodiscard]] virtual RailReport report() const = 0;
@@ -31,8 +31,8 @@ class AnyRail {
 class AnyDriver {
  public:
   virtual ~AnyDriver() = default;
-  virtual std::unique_ptr<AnyRail> offer(Lane& sink, const RailPlan& plan, std::string& offer) = 0;
-  virtual std::unique_ptr<AnyRail> dial(Lane& sink, const RailPlan& plan) = 0;
+  virtual std::unique_ptr<AnyRail> offer(Lane& sink, const RailParams& plan, std::string& offer) = 0;
+  virtual std::unique_ptr<AnyRail> dial(Lane& sink, const RailParams& plan) = 0;
   virtual void flush() = 0;
   virtual bool poll() = 0;
   virtual bool arm() = 0;
@@ -44,39 +44,40 @@ class RailOf final : public AnyRail {
  public:
   explicit RailOf(std::unique_ptr<R> rail) noexcept : rail_{std::move(rail)} {}
 
-  [[gnu::flatten]] bool post(FrameHead head, ConstBytes body) override { return rail_->post(head, body); }
-  std::size_t post(ChunkPlace place, Piece source) override { return rail_->post(place, source); }
+  [[gnu::flatten]] bool post(FrameHeader head, ConstBytes body) override { return rail_->post(head, body); }
+  std::size_t post(ChunkHeader place, Piece source) override { return rail_->post(place, source); }
   [[nodiscard]] RailReport report() const override { return rail_->report(); }
 
-  std::size_t extend([[maybe_unused]] const Piece& source) override {
-    if constexpr (requires { rail_->extend(source); }) return rail_->extend(source);
+  std::size_t extend_chunk([[maybe_unused]] const Piece& source) override {
+    if constexpr (GatheringRail<R>) return rail_->extend_chunk(source);
     return 0;
   }
 
-  Reach reach([[maybe_unused]] const Piece& on_device, [[maybe_unused]] bool as_source) override {
-    if constexpr (requires { rail_->reach(on_device, as_source); }) {
-      return rail_->reach(on_device, as_source);
+  DeviceRoute device_route([[maybe_unused]] const Piece& on_device,
+                           [[maybe_unused]] bool as_source) override {
+    if constexpr (DeviceRail<R>) {
+      return rail_->device_route(on_device, as_source);
     } else {
       return {GpuRoute::staged, "the rail is a CPU path, which moves only host memory"};
     }
   }
 
-  bool show([[maybe_unused]] Region& region) override {
-    if constexpr (requires { rail_->show(region); }) return rail_->show(region);
+  bool export_region([[maybe_unused]] Region& region) override {
+    if constexpr (SharedMemoryRail<R>) return rail_->export_region(region);
     return false;
   }
 
-  BlockRef view([[maybe_unused]] std::uint64_t region) override {
-    if constexpr (requires { rail_->view(region); }) return rail_->view(region);
+  BlockRef import_region([[maybe_unused]] std::uint64_t region) override {
+    if constexpr (SharedMemoryRail<R>) return rail_->import_region(region);
     return {};
   }
 
-  void adopt([[maybe_unused]] Fd socket) override {
-    if constexpr (requires { rail_->adopt(Fd{}); }) rail_->adopt(std::move(socket));
+  void adopt_socket([[maybe_unused]] Fd socket) override {
+    if constexpr (SocketRail<R>) rail_->adopt_socket(std::move(socket));
   }
 
   void abandon() noexcept override {
-    if constexpr (requires { rail_->abandon(); }) rail_->abandon();
+    if constexpr (LingeringRail<R>) rail_->abandon();
   }
 
  private:
@@ -88,10 +89,10 @@ class DriverOf final : public AnyDriver {
  public:
   explicit DriverOf(DriverContext context) : driver_{context} {}
 
-  std::unique_ptr<AnyRail> offer(Lane& sink, const RailPlan& plan, std::string& offer) override {
+  std::unique_ptr<AnyRail> offer(Lane& sink, const RailParams& plan, std::string& offer) override {
     return std::make_unique<RailOf<typename D::Rail>>(driver_.offer(sink, plan, offer));
   }
-  std::unique_ptr<AnyRail> dial(Lane& sink, const RailPlan& plan) override {
+  std::unique_ptr<AnyRail> dial(Lane& sink, const RailParams& plan) override {
     return std::make_unique<RailOf<typename D::Rail>>(driver_.dial(sink, plan));
   }
   void flush() override { driver_.flush(); }

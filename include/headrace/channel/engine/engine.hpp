@@ -9,16 +9,18 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/channel/engine/anchor.hpp"
 #include "headrace/channel/engine/any_driver.hpp"
-#include "headrace/channel/engine/arrivals.hpp"
+#include "headrace/channel/engine/engine_base.hpp"
 #include "headrace/channel/engine/flow_board.hpp"
 #include "headrace/channel/engine/op.hpp"
 #include "headrace/channel/engine/spin.hpp"
+#include "headrace/channel/engine/unexpected.hpp"
+#include "headrace/core/assert.hpp"
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/id_map.hpp"
 #include "headrace/core/poller.hpp"
-#include "headrace/memory/tenancy.hpp"
+#include "headrace/memory/block_ref_cache.hpp"
+#include "headrace/trace/tracer.hpp"
 
 namespace headrace::detail {
 
@@ -32,13 +34,14 @@ struct Task : Hook<> {
 
 /// What a node is: its transports, and the loop that drives them. It lives on, shut down, for as long as
 /// any handle refers to it.
-class Engine : public Anchor {
+class Engine : public EngineBase {
  public:
   using Opener = TransportSlot (*)(DriverContext);
   enum class Outcome : std::uint8_t { done, timed_out, interrupted };
 
   Engine(Options chosen, std::initializer_list<Opener> openers) : options{std::move(chosen)} {
     check_options(options);
+    tracer_ = Tracer::open(options.trace_file);
     poller_.emplace();
     flows_.emplace(timers());
     std::string reasons;
@@ -54,13 +57,14 @@ class Engine : public Anchor {
   const Secret identity = make_secret();
   /// Unlike the identity, no peer learns it.
   const Secret seed = make_secret();
-  ArrivalStore arrivals;
+  UnexpectedPool arrivals;
   /// Accepted sessions, by the first word of their secret, for further paths and rails to find.
   IdMap<Session> sessions;
 
   [[nodiscard]] Poller& poller() noexcept { return *poller_; }
   [[nodiscard]] Timers& timers() noexcept { return poller_->timers(); }
   [[nodiscard]] const std::vector<TransportSlot>& transports() const noexcept { return transports_; }
+  [[nodiscard]] const std::shared_ptr<Tracer>& shared_tracer() const noexcept { return tracer_; }
   [[nodiscard]] FlowBoard& flows() noexcept { return *flows_; }
 
   [[nodiscard]] std::uint64_t round_number() const noexcept { return rounds_; }
@@ -93,7 +97,7 @@ class Engine : public Anchor {
 
   [[nodiscard]] Duration cpu_rail_time() const noexcept { return cpu_rail_time_; }
 
-  Op& new_op(Op::Kind kind, Link* link) {
+  Op& new_op(Op::Kind kind, ChannelImpl* link) {
     Op& op = ops_.take();
     op.kind = kind;
     op.stage = Op::Stage::waiting;
@@ -111,7 +115,7 @@ class Engine : public Anchor {
   void set_destination(Op& op, const Piece& piece) noexcept {
     op.tenant = true;
     op.memory.borrow(piece);
-    tenancy_.join(piece.block);
+    block_refs_.join(piece.block);
   }
 
   /// Every op ends here or in `end_received`. No rail refers to it by now.
@@ -187,6 +191,7 @@ class Engine : public Anchor {
         continue;
       poller_->await_bulk(false);
       if (!std::exchange(slept, true) && !bulk) spin_.on_missed();
+      if (tracer_) tracer_->flush();
       woke_to_work_ = poller_->dispatch(deadline);
       effort_ = 2 * effort_per_tick;
     }
@@ -207,6 +212,7 @@ class Engine : public Anchor {
     transports_.clear();
     flows_.reset();
     poller_.reset();
+    tracer_.reset();
     open_ = unflushed_ = false;
   }
 
@@ -225,7 +231,7 @@ class Engine : public Anchor {
   void release_memory(Op& op) noexcept {
     if (!std::exchange(op.tenant, false)) return op.memory.clear();
     op.memory.give_back();
-    tenancy_.leave(op.memory.first().block);
+    block_refs_.leave(op.memory.first().block);
   }
 
   [[gnu::always_inline]] bool round() {
@@ -299,13 +305,14 @@ class Engine : public Anchor {
     return idle && !unflushed_;
   }
 
+  std::shared_ptr<Tracer> tracer_;
   std::optional<Poller> poller_;
   std::vector<TransportSlot> transports_;
   std::vector<Active> drivers_;
   std::optional<FlowBoard> flows_;
   Duration cpu_rail_time_{};
 
-  Tenancy tenancy_;
+  BlockRefCache block_refs_;
   List<Task> tasks_;
   List<Task> residents_;
   bool woke_to_work_ = false;

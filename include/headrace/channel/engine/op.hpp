@@ -14,7 +14,7 @@
 
 namespace headrace::detail {
 
-class Link;
+class ChannelImpl;
 
 /// The list that an op waits in: for room, for a message, for a rail, or for the channel's state.
 struct Queued;
@@ -41,11 +41,11 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   Kind kind = Kind::send;
   Stage stage = Stage::ended;
   ShortCode error;
-  /// The engine's `Tenancy` keeps its memory alive.
+  /// The engine's `BlockRefCache` keeps its memory alive.
   bool tenant = false;
   /// Nothing after `memory` was used.
   bool light = false;
-  Link* link = nullptr;
+  ChannelImpl* link = nullptr;
   /// What a receive accepts; and, once known, the message's tag.
   TagFilter filter;
   std::uint64_t tag = 0;

@@ -6,7 +6,7 @@
 #include "headrace/channel/engine/op.hpp"
 #include "headrace/channel/gpu/slots.hpp"
 #include "headrace/core/fifo.hpp"
-#include "headrace/memory/copies.hpp"
+#include "headrace/memory/copy_queue.hpp"
 
 namespace headrace::detail {
 
@@ -19,7 +19,7 @@ class Inflow {
   [[nodiscard]] bool copying() const noexcept { return !uploads_.empty(); }
 
   /// Empty for now, if there is no room.
-  Landing claim(std::size_t length) {
+  ChunkTarget claim(std::size_t length) {
     const auto slot = slots_.take(length);
     if (!slot) return {};
     unfilled_.push(*slot);
@@ -58,7 +58,7 @@ class Inflow {
   };
 
   Slots slots_;
-  Copies copies_;
+  CopyQueue copies_;
   Fifo<Slots::Slot> unfilled_;
   Fifo<Upload> uploads_;
 };

@@ -11,7 +11,7 @@
 
 #include "headrace/channel/protocol/transfers.hpp"
 #include "headrace/core/text.hpp"
-#include "headrace/memory/copies.hpp"
+#include "headrace/memory/copy_queue.hpp"
 #include "headrace/memory/region_cache.hpp"
 
 namespace headrace::detail {
@@ -34,11 +34,11 @@ class Ipc {
     op.Hook<Queued>::unlink();
     op.started = op.size;
     op.ipc = Op::Ipc::offered;
-    bundle_.post(frame_head(FrameType::ipc_offer, op.id), bytes_of(offer));
+    bundle_.post(frame_header(FrameType::ipc_offer, op.id), bytes_of(offer));
   }
 
   /// False for an invalid frame.
-  bool on_frame(FrameHead head, ConstBytes body) {
+  bool on_frame(FrameHeader head, ConstBytes body) {
     switch (type_of(head)) {
       case FrameType::ipc_offer: {
         const auto offer = body_as<IpcOffer>(body);
@@ -49,7 +49,7 @@ class Ipc {
       case FrameType::ipc_confirmed: return on_confirmed(at_step(head.word, Op::Ipc::copied));
       case FrameType::ipc_forget:
         views_.erase(views_.lower_bound({head.word, nullptr}), end_of_views(head.word));
-        bundle_.post(frame_head(FrameType::ipc_forgotten, head.word));
+        bundle_.post(frame_header(FrameType::ipc_forgotten, head.word));
         return true;
       case FrameType::ipc_forgotten: return forgetting_.erase(head.word) != 0;
       default: return false;
@@ -69,7 +69,7 @@ class Ipc {
       pulls_.front().view.reset();
       pulls_.pop();
       op.ipc = Op::Ipc::copied;
-      bundle_.post(frame_head(FrameType::ipc_copied, op.id));
+      bundle_.post(frame_header(FrameType::ipc_copied, op.id));
     }
     return !pulls_.empty();
   }
@@ -91,13 +91,13 @@ class Ipc {
     IpcExport named;
     /// An importer must close before the owner frees. Adopted memory cannot be held like this, so the peer
     /// closes it after each transfer.
-    Hold allocation;
+    KeepAlive allocation;
     std::string refusal;
   };
 
   struct Pull {
     Op* op = nullptr;
-    Hold view;
+    KeepAlive view;
   };
 
   struct Watched {};
@@ -144,9 +144,9 @@ class Ipc {
   /// Buffers go on any thread, and wake nobody.
   void sweep() {
     watched_.sweep([&](std::uint64_t region) {
-      if (Hold allocation = std::move(exports_.extract(region).mapped().allocation)) {
+      if (KeepAlive allocation = std::move(exports_.extract(region).mapped().allocation)) {
         forgetting_.emplace(region, std::move(allocation));
-        bundle_.post(frame_head(FrameType::ipc_forget, region));
+        bundle_.post(frame_header(FrameType::ipc_forget, region));
       }
       return true;
     });
@@ -162,7 +162,7 @@ class Ipc {
     } catch (const Error& error) {
       const std::string_view reason = std::string_view{error.what()}.substr(0, max_reason);
       decline(reason);
-      bundle_.post(frame_head(FrameType::ipc_refused, op->id), std::as_bytes(std::span{reason}));
+      bundle_.post(frame_header(FrameType::ipc_refused, op->id), std::as_bytes(std::span{reason}));
       return true;
     }
     if (offer.offset > view.bytes.size() || op->size > view.bytes.size() - offer.offset) return false;
@@ -204,7 +204,7 @@ class Ipc {
 
   bool on_copied(Op* op) {
     if (op == nullptr) return false;
-    bundle_.post(frame_head(FrameType::ipc_confirmed, op->id));
+    bundle_.post(frame_header(FrameType::ipc_confirmed, op->id));
     count(*op, bundle_.lead()->chunk_bytes_sent, true);
     transfers_.sent(*op, op->size);
     return true;
@@ -231,14 +231,14 @@ class Ipc {
   GpuLedger& ledger_;
   Task& service_;
   std::map<std::uint64_t, Export> exports_;
-  std::map<std::uint64_t, Hold> forgetting_;
+  std::map<std::uint64_t, KeepAlive> forgetting_;
   RegionCache<Watched> watched_;
   Timer sweep_{engine_.timers(), Callback<>::to<&Ipc::sweep>(this)};
   Views views_;
   bool closing_ = false;
   Fifo<Pull> pulls_;
   /// Last, so that it waits before any view is closed.
-  Copies copies_;
+  CopyQueue copies_;
 };
 
 }  // namespace headrace::detail

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "headrace/channel/engine/engine.hpp"
-#include "headrace/memory/copies.hpp"
+#include "headrace/memory/copy_queue.hpp"
 
 namespace headrace::detail {
 
@@ -36,7 +36,7 @@ class GpuLedger {
     return !fault_;
   }
 
-  void count(const Reach& reach, std::uint64_t bytes, bool sent) {
+  void count(const DeviceRoute& reach, std::uint64_t bytes, bool sent) {
     auto found = std::find_if(routes_.begin(), routes_.end(), [&](const GpuRouteStats& known) {
       return known.route == reach.route && known.reason == reach.reason;
     });

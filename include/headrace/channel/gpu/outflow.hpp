@@ -7,7 +7,7 @@
 #include "headrace/channel/engine/op.hpp"
 #include "headrace/channel/gpu/slots.hpp"
 #include "headrace/core/fifo.hpp"
-#include "headrace/memory/copies.hpp"
+#include "headrace/memory/copy_queue.hpp"
 
 namespace headrace::detail {
 
@@ -73,7 +73,7 @@ class Outflow {
   };
 
   Slots slots_;
-  Copies copies_;
+  CopyQueue copies_;
   /// Oldest first. The first `ready_` are in their slots.
   Fifo<Job> jobs_;
   std::size_t ready_ = 0;

@@ -7,7 +7,7 @@
 
 #include "headrace/channel/gpu/ledger.hpp"
 #include "headrace/memory/segments.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 
 namespace headrace::detail {
 
@@ -61,7 +61,7 @@ class Slots {
 
  private:
   Segments memory_;
-  Hold registration_;
+  KeepAlive registration_;
   std::size_t next_ = 0;
   std::size_t used_ = 0;
 };

@@ -10,7 +10,7 @@
 // a rail that reaches it, or else through the lane's slots.
 namespace headrace::detail {
 
-inline void count_route(GpuLedger& ledger, const Lane& lane, const Reach& reach, std::size_t bytes,
+inline void count_route(GpuLedger& ledger, const Lane& lane, const DeviceRoute& reach, std::size_t bytes,
                         bool sent) {
   if (bytes == 0) return;
   ledger.count(reach, bytes, sent);
@@ -19,7 +19,7 @@ inline void count_route(GpuLedger& ledger, const Lane& lane, const Reach& reach,
 }
 
 [[gnu::noinline]] inline std::size_t Lane::post_from_device(const Chunk& chunk, const Piece& source) {
-  const Reach reach = rail->reach(source, true);
+  const DeviceRoute reach = rail->device_route(source, true);
   std::size_t length = 0;
   if (reach.route != GpuRoute::staged) {
     length = hand_over(*chunk.op, chunk.offset, source);
@@ -30,28 +30,28 @@ inline void count_route(GpuLedger& ledger, const Lane& lane, const Reach& reach,
         outflow = std::make_unique<Outflow>(*source.device(), capabilities.maps_buffers, link.gpu_);
       length = outflow->start(chunk, source);
     });
-    if (length != 0) on_room();
+    if (length != 0) on_writable();
   }
   count_route(link.gpu_, *this, reach, length, true);
   return length;
 }
 
 /// The chunk's range has been claimed in its transfer.
-[[gnu::noinline]] inline Landing Lane::claim_on_device(Chunk chunk) {
+[[gnu::noinline]] inline ChunkTarget Lane::claim_on_device(Chunk chunk) {
   Op& op = *chunk.op;
   Device* device = nullptr;
-  Reach reach;
+  DeviceRoute reach;
   std::size_t on_device = 0;
   op.memory.all_of(chunk.offset, chunk.length, [&](const Piece& piece) {
     if (piece.device() == nullptr) return true;
     device = piece.device();
     on_device += piece.size;
-    if (!chunk.staged) reach = rail->reach(piece, false);
+    if (!chunk.staged) reach = rail->device_route(piece, false);
     chunk.staged = reach.route == GpuRoute::staged;
     return true;
   });
 
-  Landing landing;
+  ChunkTarget landing;
   if (!chunk.staged) {
     landing = {op.memory, chunk.offset};
     op.needs_flush |= device != nullptr;
@@ -76,7 +76,7 @@ inline void count_route(GpuLedger& ledger, const Lane& lane, const Reach& reach,
 }
 
 /// Acts on the copies that have ended. A GPU wakes nobody, so it keeps the node turning while any run.
-inline void Link::tend_gpu() {
+inline void ChannelImpl::tend_gpu() {
   bool copying = false;
   gpu_.guard([&] {
     for (const auto& lane : bundle_.lanes()) {
@@ -97,7 +97,7 @@ inline void Link::tend_gpu() {
   if (copying) engine_.schedule(service_);
 }
 
-inline void Link::land_uploads() {
+inline void ChannelImpl::land_uploads() {
   gpu_.guard([&] {
     for (const auto& lane : bundle_.lanes()) {
       if (!lane->inflow) continue;
@@ -107,14 +107,14 @@ inline void Link::land_uploads() {
   });
 }
 
-inline Ipc& Link::ipc() {
+inline Ipc& ChannelImpl::ipc() {
   if (!ipc_) ipc_ = std::make_unique<Ipc>(engine_, bundle_, transfers_, gpu_, service_);
   if (state_ == ChannelState::closing) ipc_->stop_caching();
   return *ipc_;
 }
 
 /// The peer has asked for this transfer's payload, and wants it in device memory.
-inline void Link::offer_ipc(FrameHead head) {
+inline void ChannelImpl::offer_ipc(FrameHeader head) {
   Op* const op = transfers_.find(head.word);
   const bool asked = type_of(head) == FrameType::grant || type_of(head) == FrameType::read;
   // It is in line for its first chunk.

@@ -4,11 +4,11 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/channel/engine/arrivals.hpp"
 #include "headrace/channel/engine/op.hpp"
+#include "headrace/channel/engine/unexpected.hpp"
 #include "headrace/core/id_map.hpp"
 #include "headrace/core/list.hpp"
-#include "headrace/core/recycler.hpp"
+#include "headrace/core/object_pool.hpp"
 
 namespace headrace::detail {
 
@@ -28,7 +28,7 @@ class Matcher {
   [[nodiscard]] bool holds_arrivals() const noexcept { return !arrivals_.empty(); }
 
   /// The earliest waiting message that the filter accepts. It stays until it is removed.
-  Arrival* arrival_for(TagFilter filter) noexcept {
+  UnexpectedMessage* arrival_for(TagFilter filter) noexcept {
     if (arrivals_.empty() || filter.any) return arrivals_.front();
     const Bucket* const bucket = find(filter.tag);
     return bucket != nullptr ? bucket->arrivals.front() : nullptr;
@@ -50,12 +50,12 @@ class Matcher {
     if (!receive.filter.any && buckets_.size() > 1) tidy(receive.filter.tag);
   }
 
-  void add(Arrival& arrival) {
+  void add(UnexpectedMessage& arrival) {
     obtain(arrival.tag).arrivals.push_back(arrival);
     arrivals_.push_back(arrival);
   }
 
-  void remove(Arrival& arrival) noexcept {
+  void remove(UnexpectedMessage& arrival) noexcept {
     arrival.Hook<OfTag>::unlink();
     arrival.Hook<OfChannel>::unlink();
     tidy(arrival.tag);
@@ -81,7 +81,7 @@ class Matcher {
   struct Bucket {
     std::uint64_t tag = 0;
     List<Op, Queued> receives;
-    List<Arrival, OfTag> arrivals;
+    List<UnexpectedMessage, OfTag> arrivals;
   };
 
   List<Op, Queued>& queue_of(const Op& receive) {
@@ -124,9 +124,9 @@ class Matcher {
   /// It is among the buckets, if there are any.
   Bucket* recent_ = nullptr;
   List<Op, Queued> any_receives_;
-  List<Arrival, OfChannel> arrivals_;
+  List<UnexpectedMessage, OfChannel> arrivals_;
   IdMap<Bucket> buckets_;
-  Recycler<Bucket> spare_;
+  ObjectPool<Bucket> spare_;
   std::vector<Bucket*> snapshot_;
 };
 

@@ -27,7 +27,7 @@ class Receiver {
 
   ~Receiver() {
     end_stall();
-    matcher_.for_each_arrival([&](Arrival& arrival) { discard(arrival); });
+    matcher_.for_each_arrival([&](UnexpectedMessage& arrival) { discard(arrival); });
   }
 
   [[nodiscard]] bool holds_announcements() const noexcept {
@@ -106,7 +106,7 @@ class Receiver {
   }
 
   bool on_withdraw(std::uint64_t id) {
-    if (Arrival* const arrival = announced_.find(id)) discard(*arrival);
+    if (UnexpectedMessage* const arrival = announced_.find(id)) discard(*arrival);
     Op* const op = transfers_.find(id);
     if (op == nullptr) return true;
     if (transfers_.ours(id) || !op->receives() || op->started != 0) return false;
@@ -135,7 +135,7 @@ class Receiver {
 
   /// Tells whether the receive found a message, or ended for want of one.
   bool take_arrival(Op& op) {
-    Arrival* const arrival = matcher_.arrival_for(op.filter);
+    UnexpectedMessage* const arrival = matcher_.arrival_for(op.filter);
     if (arrival == nullptr) {
       if (stopped_) engine_.end(op, stopped_);
       return op.ended();
@@ -254,18 +254,18 @@ class Receiver {
   }
 
   [[gnu::noinline]] void return_credit() {
-    if (!stopped_) bundle_.post(frame_head(FrameType::credit, std::exchange(owed_, 0)));
+    if (!stopped_) bundle_.post(frame_header(FrameType::credit, std::exchange(owed_, 0)));
   }
 
   [[gnu::noinline]] void grant(Op& op, std::uint64_t id, std::uint64_t number) {
     op.message = number;
     last_matched_ = std::max(last_matched_, number);
     transfers_.add(op, id, Op::Stage::moving);
-    bundle_.post(marked_for(op.memory, frame_head(FrameType::grant, id)));
+    bundle_.post(marked_for(op.memory, frame_header(FrameType::grant, id)));
   }
 
-  [[gnu::noinline]] Arrival& hold(std::uint64_t tag, std::uint64_t size, std::uint64_t transfer) {
-    Arrival& arrival = engine_.arrivals.take(transfer == 0 ? size : 0);
+  [[gnu::noinline]] UnexpectedMessage& hold(std::uint64_t tag, std::uint64_t size, std::uint64_t transfer) {
+    UnexpectedMessage& arrival = engine_.arrivals.take(transfer == 0 ? size : 0);
     arrival.tag = tag;
     arrival.size = size;
     arrival.number = ++messages_seen_;
@@ -274,7 +274,7 @@ class Receiver {
     return arrival;
   }
 
-  [[gnu::noinline]] void discard(Arrival& arrival) noexcept {
+  [[gnu::noinline]] void discard(UnexpectedMessage& arrival) noexcept {
     if (arrival.transfer != 0) announced_.erase(arrival.transfer);
     matcher_.remove(arrival);
     engine_.arrivals.give_back(arrival);
@@ -292,7 +292,7 @@ class Receiver {
   std::uint64_t messages_seen_ = 0;
   std::uint64_t last_matched_ = 0;
   std::uint64_t matched_in_round_ = 0;
-  IdMap<Arrival> announced_;
+  IdMap<UnexpectedMessage> announced_;
   std::error_code stopped_;
   bool refuses_announcements_ = false;
   /// A receive whose pool waits for a GPU stream, and the later ones that must not overtake it.

@@ -54,7 +54,7 @@ class Sender {
     }
     // A flush goes when all that it follows has ended.
     for (Op* op = unfinished_.front(); op != nullptr && is_flush(*op); op = unfinished_.front()) {
-      bundle_.post(frame_head(FrameType::flush, transfers_.next_id()));
+      bundle_.post(frame_header(FrameType::flush, transfers_.next_id()));
       op->Hook<Tracked>::unlink();
       transfers_.add_ours(*op, Op::Stage::announced);
     }
@@ -63,7 +63,7 @@ class Sender {
   /// Ends an op that has not begun.
   void cancel(Op& op) {
     if (op.stage == Op::Stage::announced && !is_flush(op))
-      bundle_.post(frame_head(FrameType::withdraw, op.id));
+      bundle_.post(frame_header(FrameType::withdraw, op.id));
     if (op.stage == Op::Stage::announced && op.kind == Op::Kind::send) --messages_posted_;
     transfers_.end(op, Errc::cancelled);
   }
@@ -150,7 +150,7 @@ class Sender {
 
   bool send_eagerly(std::uint64_t tag, ConstBytes bytes, Priority priority) {
     const std::size_t price = footprint(bytes.size());
-    if (!bundle_.try_post(frame_head(FrameType::message, tag), bytes, bytes.size(), priority)) return false;
+    if (!bundle_.try_post(frame_header(FrameType::message, tag), bytes, bytes.size(), priority)) return false;
     credit_ -= price;
     ++messages_posted_;
     ++transfers_.messages_sent;
@@ -200,7 +200,7 @@ class Sender {
   }
 
   bool announce(Op& op) {
-    const FrameHead head = frame_head(FrameType::announce, transfers_.next_id());
+    const FrameHeader head = frame_header(FrameType::announce, transfers_.next_id());
     if (!bundle_.try_post(head, bytes_of(Announcement{op.tag, op.size}))) return false;
     ++messages_posted_;
     launched(op, Op::Stage::announced, false);
@@ -209,9 +209,9 @@ class Sender {
 
   bool ask_window(Op& op) {
     const WindowRange range{op.window, op.window_offset, op.size};
-    const auto head = [&](FrameType type) { return frame_head(type, transfers_.next_id()); };
+    const auto head = [&](FrameType type) { return frame_header(type, transfers_.next_id()); };
     if (op.kind == Op::Kind::read) {
-      FrameHead read = marked_for(op.memory, head(FrameType::read));
+      FrameHeader read = marked_for(op.memory, head(FrameType::read));
       if (op.priority == Priority::urgent) read.control |= urgent_mark;
       if (!bundle_.try_post(read, bytes_of(range))) return false;
       launched(op, Op::Stage::moving, false);

@@ -8,8 +8,8 @@
 
 #include "headrace/channel/engine/engine.hpp"
 #include "headrace/channel/gpu/ledger.hpp"
-#include "headrace/channel/protocol/frames.hpp"
 #include "headrace/channel/rails/bundle.hpp"
+#include "headrace/channel/wire/frames.hpp"
 #include "headrace/core/id_map.hpp"
 
 namespace headrace::detail {
@@ -101,7 +101,7 @@ class Transfers {
     if (op.size > max_short_payload) return bundle_.push(op);
     std::array<std::byte, max_short_payload> bytes;
     if (!copy_out(op.memory, bytes.data())) return;
-    bundle_.post(frame_head(FrameType::payload, op.id), {bytes.data(), op.size}, op.size);
+    bundle_.post(frame_header(FrameType::payload, op.id), {bytes.data(), op.size}, op.size);
     count_framed(op);
     op.started = op.size;
     sent(op, op.size);
@@ -115,7 +115,7 @@ class Transfers {
 
   /// Null unless the range is one that the peer may fill. Claims never add up to more than the size, so
   /// no rail is still writing when the count of placed bytes is complete.
-  Op* claim(ChunkPlace place, std::size_t length) noexcept {
+  Op* claim(ChunkHeader place, std::size_t length) noexcept {
     Op* const op = find(place.transfer);
     if (op == nullptr || !op->receives() || place.offset > op->size || length > op->size - place.offset ||
         length > op->size - op->started) {
@@ -134,7 +134,7 @@ class Transfers {
     op.finished += length;
     if (op.finished != op.size || (op.needs_flush && !gpu_.flush(op.memory, op.size))) return;
     if (op.kind == Op::Kind::recv) ++messages_received;
-    if (op.kind == Op::Kind::serve_write) bundle_.post(frame_head(FrameType::done, op.id));
+    if (op.kind == Op::Kind::serve_write) bundle_.post(frame_header(FrameType::done, op.id));
     end(op, success);
   }
 

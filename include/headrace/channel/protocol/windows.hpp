@@ -16,14 +16,14 @@ struct Exposure {
   bool readable = false;
   bool writable = false;
   /// Null once access has ended.
-  Link* link = nullptr;
+  ChannelImpl* link = nullptr;
   List<Op, Tracked> users;
 };
 
 /// Serves the peer's reads and writes.
 class Windows {
  public:
-  Windows(Engine& engine, Bundle& bundle, Transfers& transfers, Link& link) noexcept
+  Windows(Engine& engine, Bundle& bundle, Transfers& transfers, ChannelImpl& link) noexcept
       : engine_{engine}, bundle_{bundle}, transfers_{transfers}, link_{link} {}
 
   void add(Exposure& exposure) {
@@ -44,7 +44,7 @@ class Windows {
   }
 
   /// Takes `write`, `write_inline` and `read`. False for an invalid frame.
-  bool on_frame(FrameHead head, ConstBytes body) {
+  bool on_frame(FrameHeader head, ConstBytes body) {
     const FrameType type = type_of(head);
     const std::uint64_t id = head.word;
     if (body.size() < sizeof(WindowRange) || !transfers_.admit(id)) return false;
@@ -56,14 +56,14 @@ class Windows {
 
     Exposure* const exposure = open_.find(range.window);
     if (const Errc refusal = check(exposure, range, type == FrameType::read); refusal != Errc{}) {
-      bundle_.post(frame_head(FrameType::done, id, refusal));
+      bundle_.post(frame_header(FrameType::done, id, refusal));
       return true;
     }
     const Piece piece{exposure->piece.data + range.offset, range.size, exposure->piece.block};
     if (type == FrameType::write_inline) {
       Segments target;
       target.assign(piece);
-      if (transfers_.copy_in(target, payload)) bundle_.post(frame_head(FrameType::done, id));
+      if (transfers_.copy_in(target, payload)) bundle_.post(frame_header(FrameType::done, id));
       return true;
     }
     Op& op = engine_.new_op(type == FrameType::read ? Op::Kind::serve_read : Op::Kind::serve_write, &link_);
@@ -73,7 +73,7 @@ class Windows {
     exposure->users.push_back(op);
     transfers_.add(op, id, Op::Stage::moving);
     type == FrameType::read ? transfers_.push(op)
-                            : bundle_.post(marked_for(op.memory, frame_head(FrameType::grant, id)));
+                            : bundle_.post(marked_for(op.memory, frame_header(FrameType::grant, id)));
     return true;
   }
 
@@ -89,7 +89,7 @@ class Windows {
   Engine& engine_;
   Bundle& bundle_;
   Transfers& transfers_;
-  Link& link_;
+  ChannelImpl& link_;
   IdMap<Exposure> open_;
   bool refusing_ = false;
 };

@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "headrace/channel/engine/engine.hpp"
-#include "headrace/channel/protocol/frames.hpp"
 #include "headrace/channel/rails/dispatcher.hpp"
 #include "headrace/channel/rails/frame_log.hpp"
+#include "headrace/channel/wire/frames.hpp"
 
 namespace headrace::detail {
 
@@ -110,7 +110,7 @@ class Bundle {
     if (scheduled_ || lead_ == nullptr) return;
     scheduled_ = true;
     lead_->schedule.estimate = RailEstimate{lead_->run.chunk_bytes_posted};
-    post(frame_head(FrameType::meter, 0));
+    post(frame_header(FrameType::meter, 0));
   }
 
   /// Zero is no limit.
@@ -127,7 +127,7 @@ class Bundle {
   }
 
   /// Sends a frame now, or not at all. `payload` is how much of its body is the user's.
-  bool try_post(FrameHead head, ConstBytes body, std::size_t payload = 0,
+  bool try_post(FrameHeader head, ConstBytes body, std::size_t payload = 0,
                 Priority priority = Priority::bulk) {
     if (gated_) [[unlikely]] {
       return try_post_gated(head, body, payload, priority);
@@ -136,7 +136,7 @@ class Bundle {
   }
 
   /// Sends a short frame, now or as soon as there is room. It goes ahead of any later `try_post`.
-  void post(FrameHead head, ConstBytes body = {}, std::size_t payload = 0) {
+  void post(FrameHeader head, ConstBytes body = {}, std::size_t payload = 0) {
     if (!striped_ && log_.empty() && post_now(head, body, payload)) return;
     log_.append(striped_ ? with_sequence(head, log_.appended()) : head, body, payload);
     engine_.schedule(service_);
@@ -152,7 +152,7 @@ class Bundle {
   void send_frames() {
     if (log_.all_sent() || lead_ == nullptr) return;
     std::size_t bytes = 0;
-    const std::uint32_t count = log_.send([&](FrameHead head, ConstBytes body, std::size_t payload) {
+    const std::uint32_t count = log_.send([&](FrameHeader head, ConstBytes body, std::size_t payload) {
       const bool sent = post_now(head, body, payload);
       if (sent) bytes += sizeof head + body.size();
       return sent;
@@ -174,7 +174,7 @@ class Bundle {
   [[nodiscard]] bool unsettled() const noexcept { return !log_.empty() || chunks_in_flight(); }
 
   /// Where a frame of a striped channel stands. `on_frame_taken` follows the next one's delivery.
-  [[nodiscard]] Order order_of(FrameHead head) const noexcept {
+  [[nodiscard]] Order order_of(FrameHeader head) const noexcept {
     const auto ahead = static_cast<std::int32_t>(sequence_of(head) - frames_received_);
     return ahead == 0 ? Order::next : ahead < 0 ? Order::repeat : Order::invalid;
   }
@@ -228,14 +228,14 @@ class Bundle {
 
   void on_wake() noexcept { engine_.schedule(service_); }
 
-  bool post_now(FrameHead head, ConstBytes body, std::size_t payload) {
+  bool post_now(FrameHeader head, ConstBytes body, std::size_t payload) {
     if (lead_ == nullptr || !lead_->rail->post(head, body)) return false;
     lead_->frame_bytes_sent += payload;
     engine_.note_posted();
     return true;
   }
 
-  [[gnu::noinline]] bool try_post_gated(FrameHead head, ConstBytes body, std::size_t payload,
+  [[gnu::noinline]] bool try_post_gated(FrameHeader head, ConstBytes body, std::size_t payload,
                                         Priority priority) {
     const bool limited = payload != 0 && limit_.rate() > 0;
     if (limited) {

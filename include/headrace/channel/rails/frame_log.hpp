@@ -6,7 +6,7 @@
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/fifo.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 
 namespace headrace::detail {
 
@@ -23,7 +23,7 @@ class FrameLog {
   void reserve(std::size_t size) { bytes_.reserve(size); }
 
   /// `payload` is how much of the body is the user's.
-  void append(FrameHead head, ConstBytes body, std::size_t payload) {
+  void append(FrameHeader head, ConstBytes body, std::size_t payload) {
     bytes_.append(
         bytes_of(Entry{head, static_cast<std::uint32_t>(body.size()), static_cast<std::uint32_t>(payload)}));
     bytes_.append(body);
@@ -59,7 +59,7 @@ class FrameLog {
 
  private:
   struct Entry {
-    FrameHead head;
+    FrameHeader head;
     std::uint32_t body;
     std::uint32_t payload;
   };

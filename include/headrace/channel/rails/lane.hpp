@@ -66,18 +66,18 @@ class Lane {
     bool ack_due = false;
   };
 
-  Lane(Link& owner, const Capabilities& of_transport, std::size_t on_path, std::size_t place)
+  Lane(ChannelImpl& owner, const Capabilities& of_transport, std::size_t on_path, std::size_t place)
       : link{owner}, capabilities{of_transport}, path{on_path}, position{place} {
     schedule.offload = capabilities.offload;
   }
 
   void on_up();
   void on_down(Failure why);
-  bool on_frame(FrameHead head, ConstBytes body);
-  Landing claim(ChunkPlace place, std::size_t length);
+  bool on_frame(FrameHeader head, ConstBytes body);
+  ChunkTarget claim(ChunkHeader place, std::size_t length);
   void on_placed();
   void on_released();
-  void on_room();
+  void on_writable();
   [[nodiscard]] bool expects_chunks() const noexcept;
   [[nodiscard]] bool expects_more() noexcept;
   bool peer_has_polled();
@@ -91,7 +91,7 @@ class Lane {
                                                     : hand_over(op, offset, source);
     for (std::size_t added = length; added != 0 && length < limit && !op.memory.on_device();
          length += added) {
-      added = rail->extend(op.memory.at(offset + length, limit - length));
+      added = rail->extend_chunk(op.memory.at(offset + length, limit - length));
       posted.back().length += added;
     }
     run.chunk_bytes_posted += length;
@@ -100,7 +100,7 @@ class Lane {
 
   /// The same, for a source that the rail can read.
   std::size_t hand_over(Op& op, std::uint64_t offset, const Piece& source) {
-    const std::size_t length = rail->post(ChunkPlace{op.id, offset}, source);
+    const std::size_t length = rail->post(ChunkHeader{op.id, offset}, source);
     if (length != 0) posted.push({&op, offset, length});
     return length;
   }
@@ -138,7 +138,7 @@ class Lane {
     return present;
   }
 
-  Link& link;
+  ChannelImpl& link;
   const Capabilities capabilities;
   const std::size_t path;
   /// Orders the lanes: by address, then as this node names its transports.
@@ -166,8 +166,8 @@ class Lane {
 
  private:
   std::size_t post_from_device(const Chunk& chunk, const Piece& source);
-  Landing claim_on_device(Chunk chunk);
-  bool on_other_frame(FrameHead head, ConstBytes body);
+  ChunkTarget claim_on_device(Chunk chunk);
+  bool on_other_frame(FrameHeader head, ConstBytes body);
   bool refuses_stranger();
 
   RailReport past_;

@@ -34,18 +34,18 @@ class Monitor {
   }
 
   void on_numbered_frame(Lane& lane, std::size_t body) noexcept {
-    lane.run.bytes_in += sizeof(FrameHead) + body;
+    lane.run.bytes_in += sizeof(FrameHeader) + body;
     if (lane.run.bytes_in - lane.run.bytes_in_reported >= RailEstimate::least_chunk) want_ack(lane);
   }
 
   /// Every lane with news answers, since one on which this end is slow to read must not seem dead.
   void on_probe(Lane& probed) noexcept {
-    probed.run.bytes_in += sizeof(FrameHead);
+    probed.run.bytes_in += sizeof(FrameHeader);
     report_news();
   }
 
   /// False if it is invalid.
-  bool on_ack(Lane& lane, FrameHead head, const Acknowledgement& ack) {
+  bool on_ack(Lane& lane, FrameHeader head, const Acknowledgement& ack) {
     Lane::Run& run = lane.run;
     RailEstimate& estimate = lane.schedule.estimate;
     if (!bundle_.scheduled() || head.word > estimate.sent() || ack.chunks < run.acknowledged ||
@@ -108,8 +108,8 @@ class Monitor {
   void send_ack(Lane& lane) {
     const Acknowledgement ack{lane.run.chunks_in,
                               static_cast<std::uint64_t>(engine_.cpu_rail_time().count())};
-    const FrameHead head =
-        with_sequence(frame_head(FrameType::ack, lane.run.bytes_in), bundle_.frames_received());
+    const FrameHeader head =
+        with_sequence(frame_header(FrameType::ack, lane.run.bytes_in), bundle_.frames_received());
     lane.run.ack_due = !lane.rail->post(head, bytes_of(ack));
     any_due_ |= lane.run.ack_due;
     if (!lane.run.ack_due) lane.run.bytes_in_reported = lane.run.bytes_in;
@@ -130,9 +130,10 @@ class Monitor {
   }
 
   void send_probe(Lane& lane) {
-    lane.run.probe_due = !lane.rail->post(frame_head(FrameType::probe, 0), {});
+    lane.run.probe_due = !lane.rail->post(frame_header(FrameType::probe, 0), {});
     any_due_ |= lane.run.probe_due;
-    if (!lane.run.probe_due) lane.schedule.estimate.on_sent(engine_.timers().now(), sizeof(FrameHead), true);
+    if (!lane.run.probe_due)
+      lane.schedule.estimate.on_sent(engine_.timers().now(), sizeof(FrameHeader), true);
     engine_.note_posted();
   }
 

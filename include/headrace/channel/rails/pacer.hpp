@@ -52,7 +52,9 @@ class Pacer {
     bundle_.limit_rate(own == 0 || peers_limit_ == 0 ? own + peers_limit_ : std::min(own, peers_limit_));
   }
 
-  void ask(std::uint64_t boost) { bundle_.post(frame_head(FrameType::pace, asked_limit_), bytes_of(boost)); }
+  void ask(std::uint64_t boost) {
+    bundle_.post(frame_header(FrameType::pace, asked_limit_), bytes_of(boost));
+  }
 
   void count(FlowUse& use, std::size_t bytes) {
     use.bytes += bytes;

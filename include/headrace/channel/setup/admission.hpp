@@ -5,7 +5,7 @@
 #include <optional>
 #include <utility>
 
-#include "headrace/channel/setup/notes.hpp"
+#include "headrace/channel/wire/control.hpp"
 #include "headrace/core/key.hpp"
 #include "headrace/memory/block.hpp"
 
@@ -25,7 +25,7 @@ struct Statement {
   Secret identity{};
 
   /// Throws.
-  [[nodiscard]] Secret signed_with(const Key& key) const { return Inside::of(key)->sign(bytes_of(*this)); }
+  [[nodiscard]] Secret signed_with(const Key& key) const { return Internals::of(key)->sign(bytes_of(*this)); }
 };
 
 /// What a rail shows to prove that it is this one of this channel. With a key, it cannot be worked out from

@@ -55,9 +55,9 @@ class Dialler {
     for (const auto& lane : lanes) {
       if (!connected(lane)) continue;
       rigger_.serve(*lane);
-      path.send({.type = Note::Type::use, .serial = lane->run.serial});
+      path.send({.type = ControlMessage::Type::use, .serial = lane->run.serial});
     }
-    path.send({.type = Note::Type::start, .code = striped});
+    path.send({.type = ControlMessage::Type::start, .code = striped});
     timer_.stop();
     return striped ? Progress::striped : Progress::lone;
   }

@@ -20,9 +20,9 @@ namespace headrace::detail {
 
 /// What a listener is: its sockets, the callers that have yet to say who they are, and the channels that
 /// have yet to be accepted.
-class Gate {
+class ListenerImpl {
  public:
-  Gate(Engine& engine, std::string_view addresses) : engine_{engine} {
+  ListenerImpl(Engine& engine, std::string_view addresses) : engine_{engine} {
     std::vector<std::pair<Endpoint, std::vector<SocketAddress>>> wanted;
     for (const Endpoint& endpoint : parse_endpoints(addresses)) {
       for (const SocketAddress& address : wanted.emplace_back(endpoint, resolve(endpoint)).second) {
@@ -42,8 +42,8 @@ class Gate {
   [[nodiscard]] const ListenerStats& stats() const noexcept { return stats_; }
   [[nodiscard]] bool has_channel() const noexcept { return !ready_.empty(); }
 
-  std::unique_ptr<Link> take_channel() noexcept {
-    std::unique_ptr<Link> link = std::move(ready_.front());
+  std::unique_ptr<ChannelImpl> take_channel() noexcept {
+    std::unique_ptr<ChannelImpl> link = std::move(ready_.front());
     ready_.pop_front();
     ++stats_.accepted;
     return link;
@@ -56,7 +56,7 @@ class Gate {
 
   /// A listening socket.
   struct Door {
-    Door(Gate& owner, Fd listening) : gate{owner}, socket{std::move(listening)} { resume(); }
+    Door(ListenerImpl& owner, Fd listening) : gate{owner}, socket{std::move(listening)} { resume(); }
 
     void resume() { watch.set(socket.get(), EPOLLIN); }
 
@@ -85,7 +85,7 @@ class Gate {
     }
 
     static constexpr Duration retry_time = std::chrono::milliseconds{100};
-    Gate& gate;
+    ListenerImpl& gate;
     Fd socket;
     Watch watch{gate.engine_.poller(), Callback<std::uint32_t>::to<&Door::on_caller>(this)};
     Timer pause{gate.engine_.timers(), Callback<>::to<&Door::on_resume>(this)};
@@ -93,7 +93,7 @@ class Gate {
 
   /// A connection that is yet to be admitted. Nothing past its hellos is read here.
   struct Caller {
-    Caller(Gate& owner, Fd accepted) : gate{owner}, socket{std::move(accepted)} {}
+    Caller(ListenerImpl& owner, Fd accepted) : gate{owner}, socket{std::move(accepted)} {}
 
     void on_bytes(std::uint32_t /*events*/) { gate.hear(*this); }
     void on_deadline() {
@@ -101,7 +101,7 @@ class Gate {
                   "it sent no handshake within " + format_duration(gate.engine_.options.handshake_timeout));
     }
 
-    Gate& gate;
+    ListenerImpl& gate;
     Fd socket;
     SocketAddress from = remote_address(socket);
     std::array<std::byte, sizeof(Hello)> hello{};
@@ -229,7 +229,8 @@ class Gate {
     } else if (pending_.size() + ready_.size() >= max_unaccepted) {
       return refuse(caller, Shortage::channels);
     } else {
-      pending_.push_back(std::make_unique<Link>(engine_, hello, welcome, std::move(caller.socket), sort_));
+      pending_.push_back(
+          std::make_unique<ChannelImpl>(engine_, hello, welcome, std::move(caller.socket), sort_));
     }
     callers_.erase(caller.place);
   }
@@ -276,10 +277,10 @@ class Gate {
   Fd spare_;
   /// How many callers may wait. It only falls, until none does.
   std::size_t room_ = max_callers;
-  Task sort_{Callback<>::to<&Gate::sort_pending>(this)};
-  Task eviction_{Callback<>::to<&Gate::close>(this)};
-  std::list<std::unique_ptr<Link>> pending_;
-  std::list<std::unique_ptr<Link>> ready_;
+  Task sort_{Callback<>::to<&ListenerImpl::sort_pending>(this)};
+  Task eviction_{Callback<>::to<&ListenerImpl::close>(this)};
+  std::list<std::unique_ptr<ChannelImpl>> pending_;
+  std::list<std::unique_ptr<ChannelImpl>> ready_;
   std::list<Caller> callers_;
   std::list<Door> doors_;
 };

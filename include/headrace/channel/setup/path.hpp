@@ -74,14 +74,14 @@ class Path {
     target.name = remote.text();
   }
 
-  void send(Note note, std::string_view text = {}) {
+  void send(ControlMessage note, std::string_view text = {}) {
     if (state_ == State::ended) return;
-    append_note(greeted_ ? out_ : held_, note, text);
+    append_control_message(greeted_ ? out_ : held_, note, text);
     if (greeted_) write();
   }
 
   /// Notes that came before the end can still be taken after it.
-  std::optional<NoteWithText> take() { return greeted_ ? take_note(in_) : std::nullopt; }
+  std::optional<ReceivedControlMessage> take() { return greeted_ ? take_control_message(in_) : std::nullopt; }
 
   /// Another path has been closed, as when the peer exits. If this one is cut, it must not keep the
   /// channel open for all of `host_timeout`.
@@ -90,7 +90,7 @@ class Path {
     knocked = true;
     set_option(socket_, IPPROTO_TCP, TCP_USER_TIMEOUT, 500);
     knock_over_.set_in(std::chrono::seconds{1});
-    send({.type = Note::Type::knock});
+    send({.type = ControlMessage::Type::knock});
   }
 
   void end(Failure why) {

@@ -21,7 +21,7 @@ using Paths = std::vector<std::unique_ptr<Path>>;
 /// set-up sockets; afterwards they go as frames, which any surviving rail can carry.
 class Rigger {
  public:
-  Rigger(Engine& engine, Link& link, Bundle& bundle, const Paths& paths, const Secret& secret,
+  Rigger(Engine& engine, ChannelImpl& link, Bundle& bundle, const Paths& paths, const Secret& secret,
          bool dials) noexcept
       : engine_{engine}, link_{link}, bundle_{bundle}, paths_{paths}, secret_{secret}, dials_{dials} {}
 
@@ -56,7 +56,7 @@ class Rigger {
   void ask(Lane& lane) {
     begin(lane, ++last_serial_);
     lane.run.dialled = true;
-    send(lane, {.type = Note::Type::dial, .words = {lane.path}}, lane.capabilities.name);
+    send(lane, {.type = ControlMessage::Type::dial, .words = {lane.path}}, lane.capabilities.name);
   }
 
   /// The dialler puts a rail that both ends have up into service. Before the start, the caller tells the
@@ -65,33 +65,33 @@ class Rigger {
     lane.state = Lane::State::in_service;
     lane.served = true;
     lane.why_down.clear();
-    if (dials_ && started_) send(lane, {.type = Note::Type::use});
+    if (dials_ && started_) send(lane, {.type = ControlMessage::Type::use});
   }
 
   void give_up(Lane& lane, const std::string& why) {
-    send(lane, {.type = Note::Type::rail_down}, why);
+    send(lane, {.type = ControlMessage::Type::rail_down}, why);
     drop(lane, why);
   }
 
   /// False for an invalid note. One about a rail that is gone crossed the news of that.
-  bool on_note(const Note& note, const std::string& text) {
+  bool on_note(const ControlMessage& note, const std::string& text) {
     Lane* const lane = bundle_.find(note.serial);
-    if (note.type == Note::Type::dial) return !dials_ && lane == nullptr && offer(note, text);
+    if (note.type == ControlMessage::Type::dial) return !dials_ && lane == nullptr && offer(note, text);
     if (lane == nullptr) return true;
     switch (note.type) {
-      case Note::Type::offer:
+      case ControlMessage::Type::offer:
         return dials_ && lane->state == Lane::State::connecting && !lane->rail &&
                connect(*lane, note.words, text);
-      case Note::Type::rail_up: return lane->run.peer_up = dials_;
-      case Note::Type::rail_down:
+      case ControlMessage::Type::rail_up: return lane->run.peer_up = dials_;
+      case ControlMessage::Type::rail_down:
         if (lane->state >= Lane::State::in_service) return false;
         drop(*lane, printable(text));
         return true;
-      case Note::Type::use:
+      case ControlMessage::Type::use:
         if (dials_ || lane->state != Lane::State::up) return false;
         serve(*lane);
         return true;
-      case Note::Type::fence: return on_fence(*lane, note.words[0], printable(text));
+      case ControlMessage::Type::fence: return on_fence(*lane, note.words[0], printable(text));
       default: return false;
     }
   }
@@ -119,20 +119,20 @@ class Rigger {
     lane.address = paths_[lane.path]->remote.text();
   }
 
-  void send(const Lane& lane, Note note, std::string_view text = {}) {
+  void send(const Lane& lane, ControlMessage note, std::string_view text = {}) {
     note.serial = lane.run.serial;
     if (!started_) return paths_[lane.path]->send(note, text);
     ByteQueue body;
-    append_note(body, note, text);
-    bundle_.post(frame_head(FrameType::note, 0), body.content());
+    append_control_message(body, note, text);
+    bundle_.post(frame_header(FrameType::note, 0), body.content());
   }
 
-  [[nodiscard]] RailPlan plan_for(const Lane& lane) const {
+  [[nodiscard]] RailParams plan_for(const Lane& lane) const {
     const Path& path = *paths_[lane.path];
     return {path.local, path.remote, lane.run.secret, {}, {}};
   }
 
-  bool offer(const Note& note, const std::string& transport) {
+  bool offer(const ControlMessage& note, const std::string& transport) {
     TransportSlot* const slot = engine_.find_transport(transport);
     const std::uint64_t path = note.words[0];
     if (slot == nullptr || path >= paths_.size() || !paths_[path]) return false;
@@ -146,7 +146,7 @@ class Rigger {
       const Secret challenge = make_secret();
       lane.run.secret = rail_secret(engine_.options.key, secret_, note.serial, challenge);
       lane.rail = slot->driver->offer(lane, plan_for(lane), offer);
-      send(lane, {.type = Note::Type::offer, .words = challenge}, offer);
+      send(lane, {.type = ControlMessage::Type::offer, .words = challenge}, offer);
     } catch (const Error& error) {
       give_up(lane, error.what());
     }
@@ -157,7 +157,7 @@ class Rigger {
     lane.run.began = engine_.timers().now();
     try {
       lane.run.secret = rail_secret(engine_.options.key, secret_, lane.run.serial, challenge);
-      RailPlan plan = plan_for(lane);
+      RailParams plan = plan_for(lane);
       plan.offer = offer;
       const Hello hello{
           .kind = Hello::Kind::rail, .serial = lane.run.serial, .secret = secret_, .proof = plan.secret};
@@ -178,7 +178,7 @@ class Rigger {
       give_up(lane, path.failure.reason);
     } else if (!dials_ && lane.state == Lane::State::up) {
       lane.run.told = true;
-      send(lane, {.type = Note::Type::rail_up});
+      send(lane, {.type = ControlMessage::Type::rail_up});
     }
   }
 
@@ -191,7 +191,7 @@ class Rigger {
   bool fence(Lane& lane, const std::string& why) {
     lane.why_down = "the rail to " + lane.address + " failed: " + why;
     bundle_.fence(lane);
-    send(lane, {.type = Note::Type::fence, .words = {lane.run.chunks_in}}, why);
+    send(lane, {.type = ControlMessage::Type::fence, .words = {lane.run.chunks_in}}, why);
     return !lane.run.placed_by_peer || bundle_.on_peer_fenced(lane, *lane.run.placed_by_peer);
   }
 
@@ -205,7 +205,7 @@ class Rigger {
   }
 
   Engine& engine_;
-  Link& link_;
+  ChannelImpl& link_;
   Bundle& bundle_;
   const Paths& paths_;
   const Secret& secret_;

@@ -25,7 +25,7 @@ class Session {
   };
 
   /// The dialling end.
-  Session(Engine& engine, Link& link, Bundle& bundle, Task& service, std::vector<Target> targets)
+  Session(Engine& engine, ChannelImpl& link, Bundle& bundle, Task& service, std::vector<Target> targets)
       : Session{engine, link, bundle, service, make_secret(), true} {
     for (Target& target : targets)
       paths_.push_back(std::make_unique<Path>(engine_, service_, std::move(target)));
@@ -33,7 +33,7 @@ class Session {
   }
 
   /// The accepting end.
-  Session(Engine& engine, Link& link, Bundle& bundle, Task& service, const Secret& secret)
+  Session(Engine& engine, ChannelImpl& link, Bundle& bundle, Task& service, const Secret& secret)
       : Session{engine, link, bundle, service, secret, false} {
     engine_.sessions.insert(secret_[0], this);
     deadline_.set_in(engine_.options.handshake_timeout);
@@ -76,7 +76,7 @@ class Session {
     if (lane == nullptr || lane->state != Lane::State::connecting ||
         !same_secret(hello.proof, lane->run.secret))
       return false;
-    lane->rail->adopt(std::move(socket));
+    lane->rail->adopt_socket(std::move(socket));
     if (trouble) lane->on_down(trouble);
     return true;
   }
@@ -93,10 +93,11 @@ class Session {
 
   /// Takes a note that came as a frame. It is acted on later, outside the rail's callback.
   bool queue_note(ConstBytes body) {
-    const std::optional<Note> note =
-        body.size() >= sizeof(Note) ? body_as<Note>(body.first(sizeof(Note))) : std::nullopt;
-    if (!note || note->length > Note::max_text || body.size() != sizeof(Note) + note->length ||
-        notes_.size() > mib)
+    const std::optional<ControlMessage> note =
+        body.size() >= sizeof(ControlMessage) ? body_as<ControlMessage>(body.first(sizeof(ControlMessage)))
+                                              : std::nullopt;
+    if (!note || note->length > ControlMessage::max_text ||
+        body.size() != sizeof(ControlMessage) + note->length || notes_.size() > mib)
       return false;
     notes_.append(body);
     engine_.schedule(service_);
@@ -107,7 +108,7 @@ class Session {
   bool peer_has_polled(std::size_t index) {
     Path& path = *paths_[index];
     if (path.state() == Path::State::open && !std::exchange(path.called, true))
-      path.send({.type = Note::Type::roll_call});
+      path.send({.type = ControlMessage::Type::roll_call});
     return std::exchange(path.present, false);
   }
 
@@ -141,12 +142,12 @@ class Session {
     const auto code =
         static_cast<std::uint8_t>(own_code ? why.code.value() : static_cast<int>(Errc::peer_lost));
     for (const auto& path : paths_) {
-      if (path) path->send({.type = Note::Type::bye, .code = code, .words = {arrived}}, why.reason);
+      if (path) path->send({.type = ControlMessage::Type::bye, .code = code, .words = {arrived}}, why.reason);
     }
   }
 
  private:
-  Session(Engine& engine, Link& link, Bundle& bundle, Task& service, const Secret& secret, bool dials)
+  Session(Engine& engine, ChannelImpl& link, Bundle& bundle, Task& service, const Secret& secret, bool dials)
       : engine_{engine},
         bundle_{bundle},
         service_{service},
@@ -212,7 +213,7 @@ class Session {
       if (slot.driver) append_item(names, slot.capabilities.name);
     }
     const Options& options = engine_.options;
-    path.send({.type = Note::Type::terms,
+    path.send({.type = ControlMessage::Type::terms,
                .code = options.schedule.mode == ScheduleMode::offload_first,
                .serial = static_cast<std::uint32_t>(options.schedule.cpu_budget * 1e6),
                .words = {options.max_unread_bytes, options.max_announcements}},
@@ -225,26 +226,27 @@ class Session {
       while (const auto received = path && valid && !farewell_ ? path->take() : std::nullopt)
         valid = on_note(*path, received->note, received->text);
     }
-    while (const auto received = valid && !farewell_ ? take_note(notes_) : std::nullopt) {
+    while (const auto received = valid && !farewell_ ? take_control_message(notes_) : std::nullopt) {
       valid = bundle_.striped() && rigger_.on_note(received->note, received->text);
     }
     if (!valid) part(bad_record("an invalid set-up note"));
   }
 
   /// False for an invalid note.
-  bool on_note(Path& path, const Note& note, const std::string& text) {
-    if (text.size() > Note::max_text) return false;
-    if (note.type == Note::Type::bye) {
+  bool on_note(Path& path, const ControlMessage& note, const std::string& text) {
+    if (text.size() > ControlMessage::max_text) return false;
+    if (note.type == ControlMessage::Type::bye) {
       on_bye(note, printable(text));
       return true;
     }
-    if (note.type == Note::Type::terms || !path.has_terms) return on_terms(path, note, text);
-    if (note.type == Note::Type::roll_call) path.send({.type = Note::Type::present});
-    if (note.type == Note::Type::present) path.present = std::exchange(path.called, false);
-    const bool only_a_sign = note.type >= Note::Type::knock && note.type <= Note::Type::present;
+    if (note.type == ControlMessage::Type::terms || !path.has_terms) return on_terms(path, note, text);
+    if (note.type == ControlMessage::Type::roll_call) path.send({.type = ControlMessage::Type::present});
+    if (note.type == ControlMessage::Type::present) path.present = std::exchange(path.called, false);
+    const bool only_a_sign =
+        note.type >= ControlMessage::Type::knock && note.type <= ControlMessage::Type::present;
     // A slower path may still bring notes about the rails that the start dropped.
     if (started() || only_a_sign) return true;
-    if (note.type != Note::Type::start) return rigger_.on_note(note, text);
+    if (note.type != ControlMessage::Type::start) return rigger_.on_note(note, text);
     const auto serving = std::count_if(bundle_.lanes().begin(), bundle_.lanes().end(), [](const auto& lane) {
       return lane->state == Lane::State::in_service;
     });
@@ -253,7 +255,7 @@ class Session {
     return true;
   }
 
-  void on_bye(const Note& note, const std::string& text) {
+  void on_bye(const ControlMessage& note, const std::string& text) {
     const auto code = static_cast<Errc>(note.code);
     const bool passed_on = code == Errc::aborted || code == Errc::protocol_violation ||
                            code == Errc::no_transport || code == Errc::handshake_timeout;
@@ -261,8 +263,8 @@ class Session {
     part({passed_on ? code : Errc::peer_lost, "it ended the channel, saying: " + text});
   }
 
-  bool on_terms(Path& path, const Note& note, const std::string& text) {
-    if (note.type != Note::Type::terms || std::exchange(path.has_terms, true)) return false;
+  bool on_terms(Path& path, const ControlMessage& note, const std::string& text) {
+    if (note.type != ControlMessage::Type::terms || std::exchange(path.has_terms, true)) return false;
     if (peer_) {
       if (!same_secret(path.peer, *peer_)) {
         part({Errc::bad_address,

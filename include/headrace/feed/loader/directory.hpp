@@ -10,7 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/channel/setup/target.hpp"
+#include "headrace/channel/extension.hpp"
+#include "headrace/core/address.hpp"
 #include "headrace/headrace.hpp"
 
 namespace headrace::detail::feed {
@@ -20,7 +21,7 @@ inline std::string worker_name(std::string_view typed) {
   std::string name;
   for (const Endpoint& endpoint : parse_endpoints(typed)) {
     // These throw for what no look-up could mend.
-    if (endpoint.port == 0 || endpoint.numeric()) static_cast<void>(plan_targets(endpoint.text(), ""));
+    if (endpoint.port == 0 || endpoint.numeric()) check_addresses(endpoint.text());
     append_item(name, endpoint.text(), ",");
   }
   return name;

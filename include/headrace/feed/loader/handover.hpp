@@ -150,7 +150,7 @@ class Handover : public std::enable_shared_from_this<Handover> {
 
   static void give_back(Block& block) noexcept {
     auto& parcel = static_cast<Parcel&>(block);
-    if (parcel.home->birth_.forked()) return;
+    if (parcel.home->fork_detector_.forked()) return;
     // Taken out first: once pushed, the parcel belongs to the progress thread again.
     const std::shared_ptr<Handover> home = std::move(parcel.home);
     home->used_.push(&parcel);
@@ -170,7 +170,7 @@ class Handover : public std::enable_shared_from_this<Handover> {
   std::atomic<Instant> waiting_since_{never};
   std::atomic<Duration::rep> stalled_{0};
   Fd arrival_ = Fd::open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
-  Birth birth_;
+  ForkDetector fork_detector_;
   /// Keeps the node in being while it is woken.
   std::mutex wake_mutex_;
   AnyNode* node_;

@@ -103,7 +103,7 @@ class Puller {
   void collect(Instant now) {
     for (auto at = pulls_.begin(); at != pulls_.end();) {
       Pull& pull = at->second;
-      if (pull.stage != Stage::fetching || !has_ended(pull.receive)) {
+      if (pull.stage != Stage::fetching || !is_done(pull.receive)) {
         ++at;
         continue;
       }
@@ -282,7 +282,8 @@ class Puller {
     pull.size = message.a;
     pull.stage = Stage::offered;
     // Without the view, the batch is fetched like any other.
-    if (message.c != 0 && storage_.borrows()) pull.view = pull.supplier->line->link().view(message.c);
+    if (message.c != 0 && storage_.borrows())
+      pull.view = import_region(pull.supplier->line->channel(), message.c);
     return !pull.view || pull.size <= pull.view.get()->bytes.size();
   }
 
@@ -318,7 +319,7 @@ class Puller {
     want->fetching = true;
     pull.since = now;
     pull.receive = pull.supplier->line->channel().recv(
-        Tag{at->first}, Inside::make<Slice>(Piece{lease.bytes.data(), pull.size, &lease}));
+        Tag{at->first}, Internals::make<Slice>(Piece{lease.bytes.data(), pull.size, &lease}));
     pull.supplier->line->say({Say::fetch, at->first});
     return true;
   }
@@ -347,7 +348,7 @@ class Puller {
 
   void on_failure(const Pull& pull, const std::string& text) {
     using headrace::feed::OnError;
-    const auto error = Inside::make<headrace::feed::BatchError>(pull.parcel->id, text);
+    const auto error = Internals::make<headrace::feed::BatchError>(pull.parcel->id, text);
     ++counts_.failures;
     counts_.last_failure = error.what();
     StepWindow::Want* const want = want_of(pull);

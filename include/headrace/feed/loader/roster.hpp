@@ -148,7 +148,7 @@ class Roster {
       std::string why = supplier.line->fault();
       if (why.empty()) why = check_silence(supplier, now);
       if (why.empty()) continue;
-      const bool locked = supplier.line->link().ending().code == Errc::wrong_key;
+      const bool locked = error_of(supplier.line->channel()) == Errc::wrong_key;
       supplier.refusal = locked ? Errc::wrong_key : Errc{};
       hang_up(supplier, why, locked ? WorkerState::refused : WorkerState::connecting);
     }
@@ -219,7 +219,7 @@ class Roster {
   /// takes.
   std::string check_silence(Supplier& supplier, Instant now) const {
     const bool owes = supplier.dataset.batches == 0 || supplier.load.requests != 0;
-    if (!owes || !supplier.line->link().started()) supplier.quiet_since = now;
+    if (!owes || !has_opened(supplier.line->channel())) supplier.quiet_since = now;
     if (now - std::max(supplier.quiet_since, supplier.pinged) >
         std::min<Duration>(timeout_ / 4, std::chrono::milliseconds{500})) {
       supplier.pinged = now;

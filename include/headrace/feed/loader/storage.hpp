@@ -60,7 +60,7 @@ class Storage {
       if (!pool_) open_pool();
       std::optional<Buffer> lease = pool_->try_acquire(size);
       if (!lease) return false;
-      parcel.memory = std::move(Inside::of(*lease));
+      parcel.memory = std::move(Internals::of(*lease));
     }
     const Block& block = *parcel.memory.get();
     parcel.bytes = block.bytes.first(size);

@@ -6,14 +6,11 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/channel/intake.hpp"
-#include "headrace/channel/setup/gate.hpp"
+#include "headrace/channel/extension.hpp"
 #include "headrace/feed/protocol/messages.hpp"
 #include "headrace/headrace.hpp"
 
 namespace headrace::detail::feed {
-
-inline bool has_ended(const Request& request) noexcept { return !Inside::running(request); }
 
 /// The control messages of one channel. Nothing here blocks.
 class Line {
@@ -24,7 +21,6 @@ class Line {
   }
 
   [[nodiscard]] Channel& channel() noexcept { return channel_; }
-  [[nodiscard]] Link& link() noexcept { return *Inside::link_of(channel_); }
   /// Why the line is of no more use, or empty.
   [[nodiscard]] const std::string& fault() const noexcept { return fault_; }
   /// Whether earlier messages are still waiting to leave.
@@ -47,7 +43,7 @@ class Line {
   template <class Hear>
   void hear_all(Hear hear) {
     tidy();
-    while (fault_.empty() && has_ended(incoming_)) {
+    while (fault_.empty() && is_done(incoming_)) {
       const Result got = incoming_.cancel();
       if (got.error == Errc::short_buffer && got.size <= longest_) {
         buffer_.resize(got.size);
@@ -86,7 +82,7 @@ class Line {
   void listen() { incoming_ = channel_.recv(control_tag, buffer_); }
 
   void tidy() {
-    for (; !outgoing_.empty() && has_ended(outgoing_.front().request); outgoing_.pop_front()) {
+    for (; !outgoing_.empty() && is_done(outgoing_.front().request); outgoing_.pop_front()) {
       // When the channel has failed, the receive says so, after what had arrived.
       const std::error_code error = outgoing_.front().request.cancel().error;
       if (error == Errc::too_many_announcements) fail(error);

@@ -63,18 +63,18 @@ class Threaded {
   Threaded(Threaded&&) noexcept = default;
   Threaded& operator=(Threaded other) noexcept {
     std::swap(object_, other.object_);
-    std::swap(birth_, other.birth_);
+    std::swap(fork_detector_, other.fork_detector_);
     return *this;
   }
   ~Threaded() {
-    if (birth_.forked()) static_cast<void>(object_.release());
+    if (fork_detector_.forked()) static_cast<void>(object_.release());
   }
 
   /// Null when moved from, or in a forked child.
-  [[nodiscard]] T* get() const noexcept { return birth_.forked() ? nullptr : object_.get(); }
+  [[nodiscard]] T* get() const noexcept { return fork_detector_.forked() ? nullptr : object_.get(); }
 
   T& operator*() const {
-    if (get() == nullptr) throw Error{birth_.forked() ? Errc::forked : Errc::invalid_handle};
+    if (get() == nullptr) throw Error{fork_detector_.forked() ? Errc::forked : Errc::invalid_handle};
     return *get();
   }
 
@@ -82,7 +82,7 @@ class Threaded {
 
  private:
   std::unique_ptr<T> object_;
-  Birth birth_;
+  ForkDetector fork_detector_;
 };
 
 }  // namespace headrace::detail::feed

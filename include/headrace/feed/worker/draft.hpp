@@ -67,7 +67,7 @@ class Draft {
   [[nodiscard]] std::vector<ConstSlice> payload() const {
     std::vector<ConstSlice> slices;
     slices.reserve(pieces_.size());
-    for (const Piece& piece : pieces_) slices.push_back(Inside::make<ConstSlice>(piece));
+    for (const Piece& piece : pieces_) slices.push_back(Internals::make<ConstSlice>(piece));
     return slices;
   }
 
@@ -87,7 +87,7 @@ class Draft {
   }
 
   void attach(std::string_view name, DType type, std::span<const std::int64_t> shape, const Piece& source,
-              Hold owner) {
+              KeepAlive owner) {
     const std::size_t size = check(name, type, shape);
     if (size != source.size) {
       throw Error{Errc::bad_tensor, "the tensor " + in_quotes(name) + " of shape " + format_shape(shape) +
@@ -175,7 +175,7 @@ class Draft {
   std::vector<Piece> pieces_;
   std::uint64_t size_ = 0;
   std::vector<BlockRef> attached_;
-  std::vector<Hold> owners_;
+  std::vector<KeepAlive> owners_;
 };
 
 }  // namespace headrace::detail::feed

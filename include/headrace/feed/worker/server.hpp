@@ -76,13 +76,12 @@ class Server {
   static bool is_lent(const Order& order) noexcept { return order.draft && !order.draft->reusable; }
 
   void admit() {
-    Gate& gate = *Inside::gate_of(listener_);
-    while (gate.has_channel()) {
-      Trainer& trainer = trainers_.try_emplace(++last_trainer_, listener_.accept()).first->second;
+    while (std::optional<Channel> channel = accept_pending(listener_)) {
+      Trainer& trainer = trainers_.try_emplace(++last_trainer_, std::move(*channel)).first->second;
       trainer.heard = clock_.now();
       say_status(trainer);
     }
-    const ListenerStats& callers = gate.stats();
+    const ListenerStats& callers = stats_of(listener_);
     const std::uint64_t count = callers.accepted + callers.refused;
     if (std::exchange(callers_, count) != count) shop_.post_callers(callers);
   }
@@ -103,7 +102,7 @@ class Server {
     });
     std::erase_if(trainer.sending, [&](std::uint64_t request) {
       Request& send = trainer.orders.at(request).send;
-      if (!has_ended(send)) return false;
+      if (!is_done(send)) return false;
       if (const std::error_code error = send.cancel().error) trainer.line.fail(error);
       trainer.orders.erase(request);
       return true;
@@ -126,7 +125,7 @@ class Server {
         shop_.add({number,
                    message.request,
                    {message.a, message.b, message.c},
-                   message.d % 2 != 0 && trainer.line.link().shares_memory(),
+                   message.d % 2 != 0 && shares_memory(trainer.line.channel()),
                    0,
                    message.d / 2});
         return true;
@@ -170,7 +169,7 @@ class Server {
     // A loan lasts as long as the trainer likes, so half of the memory is kept for batches that are sent.
     Block* const slot = draft->lendable();
     const bool lent = slot != nullptr && lent_bytes() + slot->bytes.size() <= shop_.pool_bytes() / 2 &&
-                      trainer.line.link().show(*slot->region);
+                      export_region(trainer.line.channel(), *slot->region);
     draft->reusable = !lent;
     trainer.line.say({Say::ready, job.request, draft->size(),
                       static_cast<std::uint64_t>(draft->make_time.count()), lent ? slot->region->id() : 0, 0},

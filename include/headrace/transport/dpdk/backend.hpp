@@ -2,8 +2,8 @@
 
 #include "headrace/packet/cubic.hpp"
 #include "headrace/packet/swift.hpp"
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/dpdk/driver.hpp"
-#include "headrace/transport/seam.hpp"
 
 namespace headrace {
 

@@ -31,7 +31,7 @@ class Driver {
     }
   }
 
-  std::unique_ptr<Rail> offer(Sink& sink, const RailPlan& plan, std::string& offer) {
+  std::unique_ptr<Rail> offer(Sink& sink, const RailParams& plan, std::string& offer) {
     auto rail = std::make_unique<Rail>(rails_, sink, open_wire(plan.secret), nullptr);
     Offer made = rail->offer();
     // So that only the end with the rail's secret can address it.
@@ -40,7 +40,7 @@ class Driver {
     return rail;
   }
 
-  std::unique_ptr<Rail> dial(Sink& sink, const RailPlan& plan) {
+  std::unique_ptr<Rail> dial(Sink& sink, const RailParams& plan) {
     auto offer = offer_as<Offer>(plan.offer);
     offer.connection ^= plan.secret[0];
     if ((offer.on_memif != 0) == seat_.has_value())

@@ -35,12 +35,12 @@ class Eal {
   static void require(const DpdkOptions& options) {
     State& self = state();
     // Before the lock, which the fork may have caught in another thread's hands.
-    if (self.birth.forked() && ::rte_lcore_count() != 0) {
+    if (self.fork_detector.forked() && ::rte_lcore_count() != 0) {
       throw Error{Errc::forked,
                   "DPDK was started before this process was forked, and does not survive that; fork first"};
     }
     const Lock held = lock();
-    if (self.birth.forked()) self.birth = {};
+    if (self.fork_detector.forked()) self.fork_detector = {};
     const DeviceName device{options.device};
     if (device.pci) require_pci_device(device.name);
     if (self.failure) throw Error{self.failure.code, self.failure.reason};
@@ -71,7 +71,7 @@ class Eal {
       Enrolment(const Enrolment&) = delete;
       Enrolment& operator=(const Enrolment&) = delete;
       ~Enrolment() {
-        if (!state().birth.forked()) ::rte_thread_unregister();
+        if (!state().fork_detector.forked()) ::rte_thread_unregister();
       }
     };
     thread_local const Enrolment enrolment;
@@ -107,7 +107,7 @@ class Eal {
 
  private:
   struct State {
-    Birth birth;
+    ForkDetector fork_detector;
     std::recursive_mutex mutex;
     bool own = false;
     Failure failure;

@@ -62,12 +62,12 @@ class Rail : public Hook<Busy>, public Hook<OnMemif> {
   [[nodiscard]] Offer offer() const noexcept { return wire_.offer(terms_.own); }
   [[nodiscard]] Wire& wire() noexcept { return wire_; }
 
-  bool post(FrameHead head, ConstBytes body) {
+  bool post(FrameHeader head, ConstBytes body) {
     stir();
     return !down_ && connection_->post(head, body);
   }
 
-  std::size_t post(ChunkPlace place, Piece source) {
+  std::size_t post(ChunkHeader place, Piece source) {
     refused_ |= loans_.full();
     const std::size_t taken = down_ || loans_.full() ? 0 : connection_->post(place, source);
     if (taken == 0) return 0;
@@ -144,11 +144,11 @@ class Rail : public Hook<Busy>, public Hook<OnMemif> {
   }
 
   // The connection's sink.
-  bool on_frame(FrameHead head, ConstBytes body) { return sink_.on_frame(head, body); }
-  Landing claim(ChunkPlace place, std::size_t length) { return sink_.claim(place, length); }
+  bool on_frame(FrameHeader head, ConstBytes body) { return sink_.on_frame(head, body); }
+  ChunkTarget claim(ChunkHeader place, std::size_t length) { return sink_.claim(place, length); }
   void on_placed() { sink_.on_placed(); }
   void on_released() noexcept { loans_.on_arrived(); }
-  void on_room() { sink_.on_room(); }
+  void on_writable() { sink_.on_writable(); }
 
   void on_down(Failure why) {
     if (!std::exchange(down_, true)) sink_.on_down(std::move(why));
@@ -203,7 +203,7 @@ class Rail : public Hook<Busy>, public Hook<OnMemif> {
   bool release_chunks(Instant now) {
     bool any = false;
     for (; loans_.release(); any = true) sink_.on_released();
-    if (any && std::exchange(refused_, false)) sink_.on_room();
+    if (any && std::exchange(refused_, false)) sink_.on_writable();
     if (any || !loans_.overdue()) {
       released_at_ = now;
       reclaims_ = 0;

@@ -6,9 +6,9 @@
 #include <string>
 #include <utility>
 
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/dpdk/memif.hpp"
 #include "headrace/transport/dpdk/seat.hpp"
-#include "headrace/transport/seam.hpp"
 
 namespace headrace::detail::dpdk {
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/rdma/driver.hpp"
-#include "headrace/transport/seam.hpp"
 
 namespace headrace {
 

@@ -13,9 +13,9 @@
 #include <optional>
 #include <string>
 
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/rdma/device.hpp"
 #include "headrace/transport/rdma/events.hpp"
-#include "headrace/transport/seam.hpp"
 
 namespace headrace::detail::rdma {
 
@@ -42,7 +42,7 @@ class Connector {
     return SocketAddress{::rdma_get_local_addr(listener_.get())}.text();
   }
 
-  void dial(const RailPlan& plan) {
+  void dial(const RailParams& plan) {
     Endpoint offered = parse_endpoint(plan.offer);
     SocketAddress local = plan.local;
     SocketAddress remote = plan.remote.with_port(offered.port);

@@ -9,8 +9,8 @@
 #include "headrace/memory/mapping.hpp"
 #include "headrace/memory/region_cache.hpp"
 #include "headrace/memory/registration.hpp"
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/rdma/handles.hpp"
-#include "headrace/transport/seam.hpp"
 
 namespace headrace::detail::rdma {
 
@@ -50,7 +50,7 @@ class Domain {
   }
 
   /// Registers device memory by the best route that works.
-  Reach reach(Region& region) {
+  DeviceRoute reach(Region& region) {
     const Entry& known = obtain(region);
     return {known.route, known.reason};
   }

@@ -19,13 +19,13 @@ class Driver {
         events_{context.poller},
         scanner_{context.poller} {}
 
-  std::unique_ptr<Rail> offer(Sink& sink, const RailPlan& plan, std::string& offer) {
+  std::unique_ptr<Rail> offer(Sink& sink, const RailParams& plan, std::string& offer) {
     auto rail = std::make_unique<Rail>(*this, sink, plan.secret);
     offer = rail->connector().offer(plan.local);
     return rail;
   }
 
-  std::unique_ptr<Rail> dial(Sink& sink, const RailPlan& plan) {
+  std::unique_ptr<Rail> dial(Sink& sink, const RailParams& plan) {
     auto rail = std::make_unique<Rail>(*this, sink, plan.secret);
     rail->connector().dial(plan);
     return rail;

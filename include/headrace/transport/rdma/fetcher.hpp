@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "headrace/core/fifo.hpp"
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/rdma/lender.hpp"
-#include "headrace/transport/seam.hpp"
 
 namespace headrace::detail::rdma {
 
@@ -30,7 +30,7 @@ class Fetcher {
   /// A read waits for earlier packets. It does so outside the queue, where it would strand later ones.
   [[nodiscard]] bool held() const noexcept { return held_; }
 
-  void add(const Loan& loan, const Landing& target) { jobs_.push({loan, target, 0}); }
+  void add(const Loan& loan, const ChunkTarget& target) { jobs_.push({loan, target, 0}); }
 
   /// No more reads than the peer serves at once, or they would hold up the packets behind them.
   void issue() {
@@ -63,7 +63,7 @@ class Fetcher {
 
   struct Job {
     Loan loan;
-    Landing target;
+    ChunkTarget target;
     std::size_t asked = 0;
   };
 

@@ -9,9 +9,9 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/rdma/send_queue.hpp"
 #include "headrace/transport/rdma/staging.hpp"
-#include "headrace/transport/seam.hpp"
 
 namespace headrace::detail::rdma {
 
@@ -45,8 +45,8 @@ class Lender {
 
   /// A source that can have no window is opened whole, until it or the rail goes: pinning GPU pages for each
   /// chunk would cost more than staging.
-  Reach reach(Region& region) {
-    const Reach reach = domain_.reach(region);
+  DeviceRoute reach(Region& region) {
+    const DeviceRoute reach = domain_.reach(region);
     if (reach.route == GpuRoute::staged || (reach.route == GpuRoute::peer_memory && slots_[0].window))
       return reach;
     // Tried only once, since a route's reason must last as long as the region.
@@ -55,7 +55,7 @@ class Lender {
       made->ensure([&] { return domain_.register_device(region, reach.route, readable); });
       return made;
     });
-    return known.handle ? reach : Reach{GpuRoute::staged, known.reason};
+    return known.handle ? reach : DeviceRoute{GpuRoute::staged, known.reason};
   }
 
   /// Lends a prefix of the source, or nothing for now. The queue has room for a request. May throw.

@@ -5,13 +5,13 @@
 #include <cstdint>
 #include <optional>
 
-#include "headrace/transport/packing.hpp"
+#include "headrace/seam/packing.hpp"
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/rdma/domain.hpp"
 #include "headrace/transport/rdma/send_queue.hpp"
-#include "headrace/transport/seam.hpp"
 
 // A packet is one SEND: a `PacketHeader`, then records. A record is a 32-bit length, 16 bytes of
-// `FrameHead` or `ChunkPlace`, and a body. The length's top bit marks a chunk, whose body is a `Loan`.
+// `FrameHeader` or `ChunkHeader`, and a body. The length's top bit marks a chunk, whose body is a `Loan`.
 namespace headrace::detail::rdma {
 
 inline constexpr std::size_t eager_limit = 4 * kib;

@@ -12,9 +12,9 @@
 #include <string>
 #include <utility>
 
+#include "headrace/seam/scanner.hpp"
 #include "headrace/transport/rdma/connector.hpp"
 #include "headrace/transport/rdma/queue_pair.hpp"
-#include "headrace/transport/scanner.hpp"
 
 namespace headrace::detail::rdma {
 
@@ -48,13 +48,13 @@ class Rail : public Scanned, public Hook<Unrung> {
   /// The rail is given up: its destructor need not wait for what was sent.
   void abandon() noexcept { down_ = true; }
 
-  bool post(FrameHead head, ConstBytes body) {
+  bool post(FrameHeader head, ConstBytes body) {
     if (!has_room(body.size())) return false;
     pair_->mailbox.add(0, head, body);
     return true;
   }
 
-  std::size_t post(ChunkPlace place, Piece source) {
+  std::size_t post(ChunkHeader place, Piece source) {
     std::optional<Loan> loan;
     if (has_room(sizeof(Loan))) guard([&] { loan = pair_->lender.lend(source); });
     refused_ |= !loan;
@@ -63,7 +63,7 @@ class Rail : public Scanned, public Hook<Unrung> {
     return loan->length;
   }
 
-  Reach reach(const Piece& on_device, bool as_source) {
+  DeviceRoute device_route(const Piece& on_device, bool as_source) {
     if (!driver_.options_.gpu.direct_rdma) return {GpuRoute::staged, "Options::gpu.direct_rdma is off"};
     // Some NICs put so short a READ in the completion queue, for the CPU to copy.
     if (on_device.size <= 64) return {GpuRoute::staged, "a NIC leaves pieces of up to 64 bytes to the CPU"};
@@ -103,7 +103,7 @@ class Rail : public Scanned, public Hook<Unrung> {
       if (broken_ || gone) fail(broken_ ? broken_ : Failure{Errc::peer_lost, "the connection was closed"});
       return down_;
     }
-    if (std::exchange(refused_, false)) sink_.on_room();
+    if (std::exchange(refused_, false)) sink_.on_writable();
     if (pair_->fetcher.has_work() || pair_->mailbox.owes_credit() || pair_->queue.unrung())
       driver_.want_doorbell(*this);
     return true;
@@ -271,12 +271,12 @@ class Rail : public Scanned, public Hook<Unrung> {
     // On a stopped queue pair a chunk is skipped: waiting for room to stage it would keep the rail from going
     // down.
     if (chunk && !broken_ && !disconnected_) {
-      const auto place = load<ChunkPlace>(&records[4]);
+      const auto place = load<ChunkHeader>(&records[4]);
       const auto loan = load<Loan>(body.data());
-      const Landing target = sink_.claim(place, loan.length);
+      const ChunkTarget target = sink_.claim(place, loan.length);
       if (!target) return false;
       pair_->fetcher.add(loan, target);
-    } else if (!chunk && !sink_.on_frame(load<FrameHead>(&records[4]), body)) {
+    } else if (!chunk && !sink_.on_frame(load<FrameHeader>(&records[4]), body)) {
       return false;
     }
     records = records.subspan(size);

@@ -9,7 +9,7 @@
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/poller.hpp"
 #include "headrace/memory/mapping.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/shm/letter.hpp"
 #include "headrace/transport/shm/ring.hpp"
 

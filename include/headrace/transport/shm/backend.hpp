@@ -1,6 +1,6 @@
 #pragma once
 
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/shm/driver.hpp"
 
 namespace headrace {

@@ -7,7 +7,7 @@
 
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/list.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/shm/rail.hpp"
 
 namespace headrace::detail::shm {
@@ -23,13 +23,13 @@ class Driver {
       throw system_failure("cannot make a sealed memfd (Linux 5.1 or later)");
   }
 
-  std::unique_ptr<Rail> offer(Sink& sink, const RailPlan& plan, std::string& offer) {
+  std::unique_ptr<Rail> offer(Sink& sink, const RailParams& plan, std::string& offer) {
     auto rail = std::make_unique<Rail>(*this, sink, plan.secret);
     offer = rail->attachment().offer();
     return rail;
   }
 
-  std::unique_ptr<Rail> dial(Sink& sink, const RailPlan& plan) {
+  std::unique_ptr<Rail> dial(Sink& sink, const RailParams& plan) {
     auto rail = std::make_unique<Rail>(*this, sink, plan.secret);
     rail->attachment().dial(plan.offer);
     return rail;

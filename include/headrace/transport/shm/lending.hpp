@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "headrace/memory/region_cache.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/shm/letter.hpp"
 
 // The buffers that the two ends of a rail let each other map.

@@ -10,8 +10,8 @@
 #include "headrace/core/fifo.hpp"
 #include "headrace/core/list.hpp"
 #include "headrace/core/uncached.hpp"
-#include "headrace/transport/scanner.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
+#include "headrace/seam/scanner.hpp"
 #include "headrace/transport/shm/attachment.hpp"
 #include "headrace/transport/shm/lending.hpp"
 #include "headrace/transport/shm/ring.hpp"
@@ -52,11 +52,11 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
 
   Attachment& attachment() noexcept { return link_; }
 
-  bool post(FrameHead head, ConstBytes body) {
+  bool post(FrameHeader head, ConstBytes body) {
     return writer_.add_to_batch(head, body) || post_apart(head, body);
   }
 
-  std::size_t post(ChunkPlace place, Piece source) {
+  std::size_t post(ChunkHeader place, Piece source) {
     if (!has_room(sizeof(Mapped))) return 0;
     if (Region* const region = source.region(); source.size >= least_mapped && lend(region)) {
       source.size = std::min(source.size, max_chunk);
@@ -73,12 +73,12 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     return source.size;
   }
 
-  bool show(Region& region) {
+  bool export_region(Region& region) {
     driver_.scanner_.scan(*this);
     return lend(&region);
   }
 
-  BlockRef view(std::uint64_t region) { return BlockRef{find_view(region)}; }
+  BlockRef import_region(std::uint64_t region) { return BlockRef{find_view(region)}; }
 
   [[nodiscard]] RailReport report() const {
     RailReport report{"sealed memfd", staged_ + mapped_, staged_, {}};
@@ -126,13 +126,13 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
   }
 
   /// The first frames after a doorbell are shown at once, since they may be all that there is.
-  [[gnu::flatten, gnu::noinline]] bool post_apart(FrameHead head, ConstBytes body) {
+  [[gnu::flatten, gnu::noinline]] bool post_apart(FrameHeader head, ConstBytes body) {
     if (++burst_ > 2 || !writer_.write_line(head, body)) return post_longer(head, body);
     driver_.want_doorbell(*this);
     return true;
   }
 
-  [[gnu::flatten, gnu::noinline]] bool post_longer(FrameHead head, ConstBytes body) {
+  [[gnu::flatten, gnu::noinline]] bool post_longer(FrameHeader head, ConstBytes body) {
     if (burst_ > 2 && body.size() <= max_batched_body) {
       writer_.close_batch();
       if (writer_.fits(max_batch)) {
@@ -231,12 +231,12 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     if (refused_ && has_room(max_body)) {
       refused_ = false;
       worked = true;
-      sink_.on_room();
+      sink_.on_writable();
     }
     // The peer's mapping would keep a freed buffer's pages.
     lent_.sweep([&](std::uint64_t region) {
       if (!has_room(0)) return false;
-      write(Kind::forget, ChunkPlace{region, 0}, {});
+      write(Kind::forget, ChunkHeader{region, 0}, {});
       return worked = true;
     });
     return worked;
@@ -248,7 +248,7 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     const RingReader::Record record = reader_.peek_line();
     if (record.kind == Kind::none || reader_.owes_room()) return false;
     writer_.prepare();
-    if (sink_.on_frame(load_once<FrameHead>(record.head), record.body)) reader_.pop(record);
+    if (sink_.on_frame(load_once<FrameHeader>(record.head), record.body)) reader_.pop(record);
     expected_ = 0;
     return true;
   }
@@ -258,7 +258,7 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     std::size_t bytes = 0;
     for (RingReader::Record record = reader_.peek(); record.kind != Kind::none; record = reader_.peek()) {
       const std::uint64_t before = mapped_;
-      if (record.kind == Kind::frame ? !sink_.on_frame(load_once<FrameHead>(record.head), record.body)
+      if (record.kind == Kind::frame ? !sink_.on_frame(load_once<FrameHeader>(record.head), record.body)
                                      : !take(record))
         break;
       reader_.pop(record);
@@ -292,19 +292,19 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     if (record.kind == Kind::batch) return take_batch(record.body);
     if (record.kind == Kind::padding) return true;
     if (record.kind == Kind::long_frame && record.body.size() >= in_first_line) {
-      return sink_.on_frame(load_once<FrameHead>(record.head), record.body.subspan(in_first_line));
+      return sink_.on_frame(load_once<FrameHeader>(record.head), record.body.subspan(in_first_line));
     }
     if (record.kind == Kind::staged_chunk && record.body.size() >= in_first_line) {
-      if (!copy_in(load_once<ChunkPlace>(record.head), record.body.subspan(in_first_line))) return false;
+      if (!copy_in(load_once<ChunkHeader>(record.head), record.body.subspan(in_first_line))) return false;
       staged_ += record.body.size() - in_first_line;
       sink_.on_placed();
       return true;
     }
     if (record.kind == Kind::mapped_chunk && record.body.size() == sizeof(Mapped)) {
-      return take_mapped(load_once<ChunkPlace>(record.head), load_once<Mapped>(record.body.data()));
+      return take_mapped(load_once<ChunkHeader>(record.head), load_once<Mapped>(record.body.data()));
     }
     if (record.kind == Kind::forget) {
-      views_.forget(load<ChunkPlace>(record.head).transfer);
+      views_.forget(load<ChunkHeader>(record.head).transfer);
       return true;
     }
     fail(bad_record("a malformed record"));
@@ -319,7 +319,7 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     return views_.find(region);
   }
 
-  bool take_mapped(ChunkPlace place, const Mapped& chunk) {
+  bool take_mapped(ChunkHeader place, const Mapped& chunk) {
     const Block* const view = find_view(chunk.region);
     const Bytes source = view != nullptr ? view->bytes : Bytes{};
     if (chunk.offset > source.size() || chunk.length > std::min(source.size() - chunk.offset, max_chunk)) {
@@ -336,8 +336,8 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     return true;
   }
 
-  bool copy_in(ChunkPlace place, ConstBytes payload) {
-    const Landing target = sink_.claim(place, payload.size());
+  bool copy_in(ChunkHeader place, ConstBytes payload) {
+    const ChunkTarget target = sink_.claim(place, payload.size());
     if (!target) return false;
     for (std::size_t done = 0; done < payload.size();) {
       const Piece piece = target.at(done, payload.size() - done);

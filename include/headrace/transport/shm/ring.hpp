@@ -10,7 +10,7 @@
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/size.hpp"
-#include "headrace/transport/packing.hpp"
+#include "headrace/seam/packing.hpp"
 #include "headrace/transport/shm/copier.hpp"
 
 // A ring with one writer, whose reader may be unable to write to it. A record starts on a cache line: an
@@ -112,7 +112,7 @@ class RingWriter {
   }
 
   /// Writes a frame that fills no more than one line, in the least time. False if it must go by `write`.
-  bool write_line(FrameHead head, ConstBytes body) noexcept {
+  bool write_line(FrameHeader head, ConstBytes body) noexcept {
     // What is cleared is free.
     if (body.size() > in_first_line || position_ + cache_line >= cleared_ || batch_at_ != nullptr)
       return false;
@@ -137,7 +137,7 @@ class RingWriter {
   }
 
   /// False if no batch is open, or it has no room.
-  bool add_to_batch(FrameHead head, ConstBytes body) noexcept {
+  bool add_to_batch(FrameHeader head, ConstBytes body) noexcept {
     std::byte* const at = batch_at_;
     if (frame_prefix + body.size() > static_cast<std::size_t>(batch_end_ - at)) return false;
     batch_at_ += frame_prefix + body.size();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/tcp/driver.hpp"
 
 namespace headrace {

@@ -15,7 +15,7 @@
 
 #include "headrace/core/id_map.hpp"
 #include "headrace/core/list.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/tcp/rail.hpp"
 #include "headrace/transport/tcp/ring.hpp"
 
@@ -41,11 +41,11 @@ class Driver {
     }
   }
 
-  std::unique_ptr<Rail> offer(Sink& sink, const RailPlan& /*plan*/, std::string& /*offer*/) {
+  std::unique_ptr<Rail> offer(Sink& sink, const RailParams& /*plan*/, std::string& /*offer*/) {
     return std::make_unique<Rail>(*this, sink);
   }
 
-  std::unique_ptr<Rail> dial(Sink& sink, const RailPlan& plan) {
+  std::unique_ptr<Rail> dial(Sink& sink, const RailParams& plan) {
     auto rail = std::make_unique<Rail>(*this, sink);
     rail->dial(plan);
     return rail;

@@ -7,7 +7,7 @@
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/fifo.hpp"
-#include "headrace/transport/packing.hpp"
+#include "headrace/seam/packing.hpp"
 #include "headrace/transport/tcp/record.hpp"
 
 namespace headrace::detail::tcp {
@@ -60,7 +60,7 @@ class Inbox {
       if ((mark & chunk_mark) != 0) {
         if (held.size() < chunk_header) break;
         lent_ = (mark & lent_mark) != 0;
-        if (!begin_chunk(load<ChunkPlace>(held.data() + 4), length, sink)) return Status::paused;
+        if (!begin_chunk(load<ChunkHeader>(held.data() + 4), length, sink)) return Status::paused;
         continue;
       }
       if (mark > lone_eager_limit) return Status::malformed;
@@ -90,7 +90,7 @@ class Inbox {
   static constexpr std::size_t least_read = 256;
 
   template <class Sink>
-  bool begin_chunk(ChunkPlace place, std::size_t length, Sink& sink) {
+  bool begin_chunk(ChunkHeader place, std::size_t length, Sink& sink) {
     target_ = sink.claim(place, length);
     if (!target_) return false;
     buffer_.consume(chunk_header);
@@ -112,7 +112,7 @@ class Inbox {
   }
 
   ByteQueue buffer_;
-  Landing target_;  // of the chunk being read
+  ChunkTarget target_;  // of the chunk being read
   std::uint64_t offset_ = 0;
   std::size_t left_ = 0;
   std::size_t in_place_ = 0;  // of the gathered bytes

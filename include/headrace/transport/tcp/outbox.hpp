@@ -8,7 +8,7 @@
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/fifo.hpp"
-#include "headrace/transport/packing.hpp"
+#include "headrace/seam/packing.hpp"
 #include "headrace/transport/tcp/record.hpp"
 
 namespace headrace::detail::tcp {
@@ -35,13 +35,13 @@ class Outbox {
 
   void add_raw(ConstBytes bytes) { frames_.append(bytes); }
 
-  void add(FrameHead head, ConstBytes body) {
+  void add(FrameHeader head, ConstBytes body) {
     std::byte* const record = frames_.reserve(frame_prefix + body.size());
     frames_.commit(frame_prefix + body.size());
     pack_frame(record, head, body);
   }
 
-  void add(ChunkPlace place, const Piece& source, bool lent = false) {
+  void add(ChunkHeader place, const Piece& source, bool lent = false) {
     Chunk chunk{{}, chunk_header, true, source};
     store(chunk.header.data(), static_cast<std::uint32_t>(source.size) | chunk_mark | (lent ? lent_mark : 0));
     store(chunk.header.data() + 4, place);

@@ -11,7 +11,7 @@
 #include "headrace/core/list.hpp"
 #include "headrace/core/poller.hpp"
 #include "headrace/core/socket.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 #include "headrace/transport/tcp/call.hpp"
 #include "headrace/transport/tcp/inbox.hpp"
 #include "headrace/transport/tcp/loans.hpp"
@@ -49,13 +49,13 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
     driver_.dismiss(*this, write_.rail);
   }
 
-  void dial(const RailPlan& plan) {
+  void dial(const RailParams& plan) {
     socket_ = dial_tcp(plan.remote, plan.local);
     outbox_.add_raw(std::as_bytes(std::span{plan.preamble}));
     watch_.set(socket_.get(), EPOLLOUT);
   }
 
-  void adopt(Fd socket) {
+  void adopt_socket(Fd socket) {
     if (socket_) return;
     socket_ = std::move(socket);
     start();
@@ -64,7 +64,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   /// Closing then resets the connection, and leaves the kernel nothing to retransmit.
   void abandon() noexcept { set_option(socket_, SOL_SOCKET, SO_LINGER, linger{1, 0}); }
 
-  bool post(FrameHead head, ConstBytes body) {
+  bool post(FrameHeader head, ConstBytes body) {
     if (outbox_.frame_bytes() >= Outbox::burst_bytes && !make_room()) [[unlikely]] {
       refused_ = true;
       return false;
@@ -74,7 +74,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
     return true;
   }
 
-  std::size_t post(ChunkPlace place, Piece source) {
+  std::size_t post(ChunkHeader place, Piece source) {
     if (outbox_.chunk_count() >= max_chunks) {
       refused_ = true;
       return 0;
@@ -86,7 +86,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   }
 
   /// A list's pieces share a chunk, which the receiver can then take in one read.
-  std::size_t extend(const Piece& source) {
+  std::size_t extend_chunk(const Piece& source) {
     return outbox_.extend(source, in_place_ && source.size >= least_in_place);
   }
 
@@ -229,7 +229,7 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
   void finish_write() {
     digest_write();
     release_chunks();
-    if (std::exchange(refused_, false)) sink_.on_room();
+    if (std::exchange(refused_, false)) sink_.on_writable();
     want_write();
   }
 

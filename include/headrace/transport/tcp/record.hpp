@@ -7,9 +7,9 @@
 #include <cstdint>
 
 #include "headrace/core/size.hpp"
-#include "headrace/transport/packing.hpp"
+#include "headrace/seam/packing.hpp"
 
-// The stream is a series of records: a 32-bit length, 16 bytes of `FrameHead` or `ChunkPlace`, and that
+// The stream is a series of records: a 32-bit length, 16 bytes of `FrameHeader` or `ChunkHeader`, and that
 // many bytes of body or payload. The length's top two bits are the marks below.
 namespace headrace::detail::tcp {
 

@@ -16,7 +16,7 @@ struct OfTag;
 struct OfChannel;
 
 /// A message that came before its receive: all of a small one, or the announcement of a large one.
-struct Arrival : Hook<OfTag>, Hook<OfChannel> {
+struct UnexpectedMessage : Hook<OfTag>, Hook<OfChannel> {
   std::uint64_t tag = 0;
   std::uint64_t size = 0;
   /// Its place among the channel's messages.
@@ -38,32 +38,32 @@ constexpr std::size_t footprint(std::size_t payload) noexcept {
 }
 
 /// Recycles arrivals, so that early messages stop allocating once the node is warm.
-class ArrivalStore {
+class UnexpectedPool {
  public:
   /// No transport's eager limit is above this.
   static constexpr std::size_t max_payload = 64 * kib;
 
-  ArrivalStore() = default;
-  ArrivalStore(const ArrivalStore&) = delete;
-  ArrivalStore& operator=(const ArrivalStore&) = delete;
+  UnexpectedPool() = default;
+  UnexpectedPool(const UnexpectedPool&) = delete;
+  UnexpectedPool& operator=(const UnexpectedPool&) = delete;
 
-  ~ArrivalStore() {
+  ~UnexpectedPool() {
     for (auto& spare : spare_) {
-      while (Arrival* const arrival = spare.pop_front()) destroy(*arrival);
+      while (UnexpectedMessage* const arrival = spare.pop_front()) destroy(*arrival);
     }
   }
 
-  Arrival& take(std::size_t payload) {
+  UnexpectedMessage& take(std::size_t payload) {
     const std::size_t bytes = footprint(payload);
-    if (Arrival* const spare = spare_[index(bytes)].pop_front()) {
+    if (UnexpectedMessage* const spare = spare_[index(bytes)].pop_front()) {
       spare_bytes_ -= bytes;
       return *spare;
     }
-    return *new (::operator new(bytes)) Arrival;
+    return *new (::operator new(bytes)) UnexpectedMessage;
   }
 
   /// The arrival is in no list.
-  void give_back(Arrival& arrival) noexcept {
+  void give_back(UnexpectedMessage& arrival) noexcept {
     const std::size_t bytes = footprint(arrival.payload().size());
     if (spare_bytes_ + bytes > max_spare_bytes) return destroy(arrival);
     spare_bytes_ += bytes;
@@ -71,7 +71,7 @@ class ArrivalStore {
   }
 
  private:
-  static_assert(sizeof(Arrival) <= footprint(0));
+  static_assert(sizeof(UnexpectedMessage) <= footprint(0));
   static constexpr std::size_t max_spare_bytes = 16 * mib;
 
   static constexpr std::size_t index(std::size_t bytes) noexcept {
@@ -79,12 +79,12 @@ class ArrivalStore {
     return 4 * (power - 6) + (bytes >> (power - 2)) % 4;
   }
 
-  static void destroy(Arrival& arrival) noexcept {
-    arrival.~Arrival();
+  static void destroy(UnexpectedMessage& arrival) noexcept {
+    arrival.~UnexpectedMessage();
     ::operator delete(&arrival);
   }
 
-  std::array<List<Arrival, OfChannel>, 44> spare_;
+  std::array<List<UnexpectedMessage, OfChannel>, 44> spare_;
   std::size_t spare_bytes_ = 0;
 };
 

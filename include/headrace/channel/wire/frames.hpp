@@ -6,7 +6,7 @@
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/error.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 
 // The frames that the two ends of a channel exchange over its rails. A frame's head holds its type, an
 // error code, on a striped channel its number, and one word, whose meaning is given with each type.
@@ -96,11 +96,11 @@ struct IpcOffer {
 /// The longest body of a `payload` frame.
 inline constexpr std::size_t max_short_payload = 64;
 
-constexpr FrameHead frame_head(FrameType type, std::uint64_t word, Errc code = {}) noexcept {
+constexpr FrameHeader frame_header(FrameType type, std::uint64_t word, Errc code = {}) noexcept {
   return {static_cast<std::uint64_t>(type) | static_cast<std::uint64_t>(code) << 8, word};
 }
 
-constexpr FrameHead with_sequence(FrameHead head, std::uint32_t sequence) noexcept {
+constexpr FrameHeader with_sequence(FrameHeader head, std::uint32_t sequence) noexcept {
   return {head.control | std::uint64_t{sequence} << 32, head.word};
 }
 
@@ -110,15 +110,15 @@ inline constexpr std::uint64_t urgent_mark = 1U << 16;
 /// On a `grant` or a `read`: the destination is device memory.
 inline constexpr std::uint64_t device_mark = 1U << 17;
 
-inline FrameHead marked_for(const Segments& destination, FrameHead head) noexcept {
+inline FrameHeader marked_for(const Segments& destination, FrameHeader head) noexcept {
   return {destination.on_device() ? head.control | device_mark : head.control, head.word};
 }
 
-constexpr std::uint32_t sequence_of(FrameHead head) noexcept {
+constexpr std::uint32_t sequence_of(FrameHeader head) noexcept {
   return static_cast<std::uint32_t>(head.control >> 32);
 }
-constexpr FrameType type_of(FrameHead head) noexcept { return static_cast<FrameType>(head.control & 0xff); }
-constexpr Errc code_of(FrameHead head) noexcept { return static_cast<Errc>(head.control >> 8 & 0xff); }
+constexpr FrameType type_of(FrameHeader head) noexcept { return static_cast<FrameType>(head.control & 0xff); }
+constexpr Errc code_of(FrameHeader head) noexcept { return static_cast<Errc>(head.control >> 8 & 0xff); }
 
 /// Nothing unless the body is exactly a `T`.
 template <WireValue T>

@@ -63,7 +63,7 @@ inline Failure check_hello(ConstBytes start) {
 }
 
 /// Followed by `length` bytes of text.
-struct Note {
+struct ControlMessage {
   enum class Type : std::uint8_t {
     /// Both ends, first. The words are `Terms`; the text lists the usable transports. The code is 1 for
     /// `ScheduleMode::offload_first`, and the serial is then the CPU budget in millionths.
@@ -101,25 +101,25 @@ struct Note {
   std::array<std::uint64_t, 2> words{};
 };
 
-struct NoteWithText {
-  Note note;
+struct ReceivedControlMessage {
+  ControlMessage note;
   std::string text;
 };
 
-inline void append_note(ByteQueue& queue, Note note, std::string_view text) {
-  text = text.substr(0, Note::max_text);
+inline void append_control_message(ByteQueue& queue, ControlMessage note, std::string_view text) {
+  text = text.substr(0, ControlMessage::max_text);
   note.length = static_cast<std::uint16_t>(text.size());
   queue.append(bytes_of(note));
   queue.append(std::as_bytes(std::span{text}));
 }
 
 /// The first note, once all of it is there.
-inline std::optional<NoteWithText> take_note(ByteQueue& queue) {
-  if (queue.size() < sizeof(Note)) return std::nullopt;
-  const auto note = load<Note>(queue.content().data());
+inline std::optional<ReceivedControlMessage> take_control_message(ByteQueue& queue) {
+  if (queue.size() < sizeof(ControlMessage)) return std::nullopt;
+  const auto note = load<ControlMessage>(queue.content().data());
   if (queue.size() < sizeof note + note.length) return std::nullopt;
-  NoteWithText taken{note,
-                     {reinterpret_cast<const char*>(queue.content().data()) + sizeof note, note.length}};
+  ReceivedControlMessage taken{
+      note, {reinterpret_cast<const char*>(queue.content().data()) + sizeof note, note.length}};
   queue.consume(sizeof note + note.length);
   return taken;
 }

@@ -18,7 +18,7 @@
 #include "headrace/core/size.hpp"
 #include "headrace/core/stats.hpp"
 #include "headrace/memory/segments.hpp"
-#include "headrace/transport/name.hpp"
+#include "headrace/seam/name.hpp"
 
 // What a channel asks of a transport. A rail carries two things, each reliably and in order: small
 // frames, which it copies, and chunks, whose payload it moves from the sender's memory to the receiver's
@@ -26,23 +26,23 @@
 namespace headrace::detail {
 
 /// The fixed start of a frame. Only the channel reads it.
-struct FrameHead {
+struct FrameHeader {
   std::uint64_t control = 0;
   std::uint64_t word = 0;
 };
 
 /// Where a chunk's payload belongs.
-struct ChunkPlace {
+struct ChunkHeader {
   std::uint64_t transfer = 0;
   std::uint64_t offset = 0;
 };
 
 /// Where a claimed chunk's payload goes, addressed from the chunk's start. It is host memory, unless the
 /// rail has said that it reaches that device memory.
-class Landing {
+class ChunkTarget {
  public:
-  Landing() = default;
-  Landing(const Segments& memory, std::uint64_t offset) noexcept : memory_{&memory}, offset_{offset} {}
+  ChunkTarget() = default;
+  ChunkTarget(const Segments& memory, std::uint64_t offset) noexcept : memory_{&memory}, offset_{offset} {}
 
   explicit operator bool() const noexcept { return memory_ != nullptr; }
 
@@ -60,7 +60,7 @@ class Landing {
 inline constexpr std::size_t max_chunk = 1 * mib;
 
 /// Whether a rail can move a piece of device memory by itself.
-struct Reach {
+struct DeviceRoute {
   GpuRoute route = GpuRoute::staged;
   /// Valid while the piece's memory and the rail are.
   std::string_view reason;
@@ -83,8 +83,8 @@ struct Capabilities {
   bool offload = false;
   /// When such a rail attaches, it alone carries the traffic.
   bool exclusive = false;
-  /// The node should back its buffers with memory that other processes can map. Its rails have
-  /// `bool show(Region&)`, which lets the peer map one, and `BlockRef view(region id)` for the other end.
+  /// The node should back its buffers with memory that other processes can map. Its rail is a
+  /// `SharedMemoryRail`.
   bool maps_buffers = false;
 };
 
@@ -95,7 +95,7 @@ struct DriverContext {
 };
 
 /// How to set up one end of a rail. The accepting end goes first and makes an offer.
-struct RailPlan {
+struct RailParams {
   /// The two ends of the set-up socket. The rail goes to the same hosts.
   SocketAddress local;
   SocketAddress remote;
@@ -104,7 +104,7 @@ struct RailPlan {
   /// Dialling end: what the other end offered.
   std::string offer;
   /// Dialling end: a TCP connection to `remote` that starts with these bytes goes to the other rail's
-  /// `adopt`.
+  /// `adopt_socket`.
   std::string preamble;
 };
 
@@ -118,20 +118,20 @@ struct RailReport {
 
 /// Where a rail delivers. It may post to the rail from these calls, but never destroys it there.
 template <class S>
-concept Sink = requires(S sink, FrameHead head, ConstBytes body, ChunkPlace place, std::size_t size) {
+concept Sink = requires(S sink, FrameHeader head, ConstBytes body, ChunkHeader place, std::size_t size) {
   sink.on_up();
   // After this the rail delivers nothing more.
   sink.on_down(Failure{});
   // False leaves the frame, and all behind it, for the next poll.
   { sink.on_frame(head, body) } -> std::same_as<bool>;
   // Valid until the chunk is placed. Empty leaves the chunk, and all behind it, for the next poll.
-  { sink.claim(place, size) } -> std::same_as<Landing>;
+  { sink.claim(place, size) } -> std::same_as<ChunkTarget>;
   // The oldest claimed chunk is in place.
   sink.on_placed();
   // The oldest posted chunk's source will not be read again.
   sink.on_released();
   // A post that was refused may now succeed.
-  sink.on_room();
+  sink.on_writable();
   // Hints: a chunk may come at all; another will follow the one that was claimed last.
   { sink.expects_chunks() } -> std::same_as<bool>;
   { sink.expects_more() } -> std::same_as<bool>;
@@ -140,11 +140,9 @@ concept Sink = requires(S sink, FrameHead head, ConstBytes body, ChunkPlace plac
 };
 
 /// One connection. Its destructor closes and drains it: afterwards nothing writes a claimed destination,
-/// and nothing read from a posted source is delivered. It never sees device memory, unless it has a
-/// `Reach reach(const Piece&, bool as_source)` that gives a route for that piece. If it has
-/// `size_t extend(const Piece&)`, that may add a prefix of the next piece to the chunk just posted.
+/// and nothing read from a posted source is delivered. It sees device memory only if it is a `DeviceRail`.
 template <class R>
-concept Rail = requires(R rail, FrameHead head, ConstBytes body, ChunkPlace place, Piece source) {
+concept Rail = requires(R rail, FrameHeader head, ConstBytes body, ChunkHeader place, Piece source) {
   // False is back-pressure.
   { rail.post(head, body) } -> std::same_as<bool>;
   // Takes a prefix of the source as one chunk, and gives its length. Zero is back-pressure.
@@ -152,10 +150,45 @@ concept Rail = requires(R rail, FrameHead head, ConstBytes body, ChunkPlace plac
   { rail.report() } -> std::same_as<RailReport>;
 };
 
+// A rail may satisfy any of the next five concepts too. The channel does without those that it does not, so a
+// back end asserts the ones that it means: a mistyped signature would otherwise go unnoticed.
+
+/// It can put several pieces of a list in one chunk.
+template <class R>
+concept GatheringRail = Rail<R> && requires(R rail, const Piece& source) {
+  // Adds a prefix of the source to the chunk that was just posted, and gives its length.
+  { rail.extend_chunk(source) } -> std::same_as<std::size_t>;
+};
+
+/// It may be able to move device memory by itself.
+template <class R>
+concept DeviceRail = Rail<R> && requires(R rail, const Piece& on_device, bool as_source) {
+  { rail.device_route(on_device, as_source) } -> std::same_as<DeviceRoute>;
+};
+
+/// Its peer can map this process's regions. `Capabilities::maps_buffers` promises this.
+template <class R>
+concept SharedMemoryRail = Rail<R> && requires(R rail, Region& region, std::uint64_t region_id) {
+  // Lets the peer import the region, from the next frame on. False if it cannot.
+  { rail.export_region(region) } -> std::same_as<bool>;
+  // Empty if the peer has freed the region.
+  { rail.import_region(region_id) } -> std::same_as<BlockRef>;
+};
+
+/// Its accepting end runs on a TCP connection that came to the node's listener.
+template <class R>
+concept SocketRail = Rail<R> && requires(R rail) { rail.adopt_socket(Fd{}); };
+
+/// Its destructor tries to deliver what is unsent, unless it has been told that this is of no use.
+template <class R>
+concept LingeringRail = Rail<R> && requires(R rail) {
+  { rail.abandon() } noexcept;
+};
+
 /// A transport's state in one node. Its constructor, `offer` and `dial` throw `Error` to say why not.
 template <class D, class S>
 concept Driver = Sink<S> && Rail<typename D::Rail> && std::constructible_from<D, DriverContext> &&
-                 requires(D driver, S& sink, const RailPlan& plan, std::string& offer) {
+                 requires(D driver, S& sink, const RailParams& plan, std::string& offer) {
                    { driver.offer(sink, plan, offer) } -> std::same_as<std::unique_ptr<typename D::Rail>>;
                    { driver.dial(sink, plan) } -> std::same_as<std::unique_ptr<typename D::Rail>>;
                    // The doorbell: starts all that was posted.

@@ -11,7 +11,7 @@ namespace headrace::detail {
 /// Counts one thread's references to blocks. Those to the latest block share one of its own count, so a run
 /// of receives into one buffer takes no atomic step, and the block is still let go with the last of them.
 /// A block may be null, and each `join` needs a `leave`.
-class Tenancy {
+class BlockRefCache {
  public:
   void join(Block* block) noexcept {
     if (block != latest_.get()) [[unlikely]] {

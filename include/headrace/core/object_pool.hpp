@@ -8,7 +8,7 @@ namespace headrace::detail {
 
 /// Owns objects at stable addresses and hands them out again, as they were left.
 template <class T>
-class Recycler {
+class ObjectPool {
  public:
   T& take() {
     if (spare_count_ == 0) [[unlikely]] {

@@ -4,18 +4,18 @@
 #include <cstdint>
 
 #include "headrace/core/bytes.hpp"
-#include "headrace/transport/seam.hpp"
+#include "headrace/seam/rail.hpp"
 
 // Frames laid end to end, unaligned: each is a 32-bit length, the head, and that many bytes of body.
 namespace headrace::detail {
 
-inline constexpr std::size_t frame_prefix = 4 + sizeof(FrameHead);
+inline constexpr std::size_t frame_prefix = 4 + sizeof(FrameHeader);
 
 /// Set in the length of a record that is about a chunk, where a transport mixes those with frames.
 inline constexpr std::uint32_t chunk_mark = 1U << 31;
 
 /// `to` has room for the prefix and the body.
-inline void pack_frame(std::byte* to, FrameHead head, ConstBytes body) noexcept {
+inline void pack_frame(std::byte* to, FrameHeader head, ConstBytes body) noexcept {
   store(to, static_cast<std::uint32_t>(body.size()));
   store(to + 4, head.control);
   store(to + 12, head.word);
@@ -35,7 +35,7 @@ template <class Sink>
   while (left.size() >= frame_prefix) {
     const std::size_t length = load_once<std::uint32_t>(left.data());
     if (length > max_body || length > left.size() - frame_prefix) break;
-    if (!sink.on_frame(load_once<FrameHead>(left.data() + 4), left.subspan(frame_prefix, length)))
+    if (!sink.on_frame(load_once<FrameHeader>(left.data() + 4), left.subspan(frame_prefix, length)))
       return {packed.size() - left.size(), true};
     left = left.subspan(frame_prefix + length);
   }

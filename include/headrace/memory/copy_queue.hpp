@@ -15,7 +15,7 @@ namespace headrace::detail {
 
 /// Batches of copies that run on the GPUs' copy engines, and end in the order that they were started. One
 /// batch may touch several devices. The calls throw when a GPU fails; the destructor waits for all copies.
-class Copies {
+class CopyQueue {
  public:
   /// Fills `to`, from `offset` on. `from` is host memory, unless all of `to` is device memory.
   void scatter(const Segments& to, std::uint64_t offset, ConstBytes from) {

@@ -7,19 +7,19 @@
 #include "headrace/channel/engine/op.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
-#include "headrace/core/recycler.hpp"
+#include "headrace/core/object_pool.hpp"
 
 // What the public handles know of the engine, so that a file which only uses them need not read the rest.
 namespace headrace::detail {
 
 class Engine;
-class Gate;
+class ListenerImpl;
 struct Exposure;
 
 /// The part of an engine that handles reach inline.
-class Anchor {
+class EngineBase {
  public:
-  [[nodiscard]] bool forked() const noexcept { return birth_.forked(); }
+  [[nodiscard]] bool forked() const noexcept { return fork_detector_.forked(); }
   /// Its node has not been destroyed.
   [[nodiscard]] bool open() const noexcept { return open_; }
   [[nodiscard]] bool usable() const noexcept { return open_ && !forked(); }
@@ -32,17 +32,17 @@ class Anchor {
   friend class EngineRef;
 
   std::size_t references_ = 0;
-  Birth birth_;
+  ForkDetector fork_detector_;
   bool open_ = true;
   bool unflushed_ = false;
-  Recycler<Op> ops_;
+  ObjectPool<Op> ops_;
 };
 
 /// Defined in channel/calls.hpp.
 struct Disposer {
-  void operator()(Anchor* engine) const noexcept;
-  void operator()(Link* link) const noexcept;
-  void operator()(Gate* gate) const noexcept;
+  void operator()(EngineBase* engine) const noexcept;
+  void operator()(ChannelImpl* link) const noexcept;
+  void operator()(ListenerImpl* gate) const noexcept;
   void operator()(Exposure* exposure) const noexcept;
 };
 
@@ -50,7 +50,7 @@ struct Disposer {
 class EngineRef {
  public:
   EngineRef() = default;
-  explicit EngineRef(Anchor& engine) noexcept : anchor_{&engine} { ++engine.references_; }
+  explicit EngineRef(EngineBase& engine) noexcept : anchor_{&engine} { ++engine.references_; }
   EngineRef(EngineRef&& other) noexcept : anchor_{std::exchange(other.anchor_, nullptr)} {}
 
   [[gnu::always_inline]] EngineRef& operator=(EngineRef other) noexcept {
@@ -65,7 +65,7 @@ class EngineRef {
   }
 
   /// Null when moved from.
-  [[nodiscard]] Anchor* anchor() const noexcept { return anchor_; }
+  [[nodiscard]] EngineBase* anchor() const noexcept { return anchor_; }
   [[nodiscard]] bool usable() const noexcept { return anchor_ != nullptr && anchor_->usable(); }
   [[nodiscard]] bool forked() const noexcept { return anchor_ != nullptr && anchor_->forked(); }
   [[nodiscard]] Errc why_unusable() const noexcept { return forked() ? Errc::forked : Errc::invalid_handle; }
@@ -83,7 +83,7 @@ class EngineRef {
   }
 
  private:
-  Anchor* anchor_ = nullptr;
+  EngineBase* anchor_ = nullptr;
 };
 
 /// Owns part of an engine on behalf of a handle, and keeps the engine until that part is gone.
@@ -91,7 +91,7 @@ template <class T>
 class Owned {
  public:
   Owned() = default;
-  Owned(Anchor& engine, std::unique_ptr<T> part) noexcept : engine_{engine}, part_{part.release()} {}
+  Owned(EngineBase& engine, std::unique_ptr<T> part) noexcept : engine_{engine}, part_{part.release()} {}
   Owned(Owned&&) noexcept = default;
 
   Owned& operator=(Owned other) noexcept {

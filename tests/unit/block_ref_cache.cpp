@@ -1,4 +1,4 @@
-#include "headrace/memory/tenancy.hpp"
+#include "headrace/memory/block_ref_cache.hpp"
 
 #include <algorithm>
 #include <array>
@@ -9,13 +9,13 @@
 #include "support/catch.hpp"
 
 using headrace::detail::Block;
-using headrace::detail::Tenancy;
+using headrace::detail::BlockRefCache;
 
 TEST_CASE("a tenancy holds each block for exactly as long as it has tenants") {
   std::array<Block, 3> blocks;
   for (Block& block : blocks) block.dispose = [](Block& /*self*/) noexcept {};
   std::mt19937 random{7};
-  Tenancy tenancy;
+  BlockRefCache tenancy;
   std::vector<Block*> tenants;
   std::size_t wrong = 0;
   for (int step = 0; step < 20000 || !tenants.empty(); ++step) {

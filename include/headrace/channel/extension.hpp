@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <system_error>
+
+#include "headrace/channel/node.hpp"
+
+// What the layers above need of a node beyond its public calls. They reach the channel's internals in no
+// other way. None of these calls polls or blocks. All are for the node's thread, and take handles that are
+// not empty. They are defined in channel/calls.hpp.
+namespace headrace::detail {
+
+class Tracer;
+
+inline bool is_done(const Request& request) noexcept { return !Internals::running(request); }
+
+/// The result of a request that is done.
+Result take_result(Request& request);
+
+/// Whether the handshake has succeeded, whatever has happened since.
+bool has_opened(const Channel& channel) noexcept;
+
+/// Why the channel has ended, or success while it has not.
+std::error_code error_of(const Channel& channel) noexcept;
+
+/// A channel whose handshake is over, if one is waiting.
+std::optional<Channel> accept_pending(Listener& listener);
+
+/// The same as `Listener::stats`, without the copy.
+const ListenerStats& stats_of(const Listener& listener) noexcept;
+
+/// Throws what `connect` would for these addresses. It blocks if one of them is a host name.
+void check_addresses(std::string_view addresses);
+
+/// Whether the node's buffers are backed by memory that other processes can map.
+bool maps_buffers(const AnyNode& node);
+
+/// Whether the peer can map this node's buffers.
+bool shares_memory(const Channel& channel) noexcept;
+
+/// Lets the peer import the region, from the next message on. False if it cannot.
+bool export_region(Channel& channel, Region& region);
+
+/// Maps a region that the peer exported. It is read-only, and stays valid whatever becomes of the peer. It is
+/// empty if the peer has freed the region.
+BlockRef import_region(Channel& channel, std::uint64_t region);
+
+/// Null unless the node is traced. The node flushes it before each sleep, and at least every 100 ms of
+/// polling.
+std::shared_ptr<Tracer> tracer_of(const AnyNode& node);
+
+}  // namespace headrace::detail

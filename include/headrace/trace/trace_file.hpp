@@ -1,0 +1,158 @@
+#pragma once
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
+#include <ctime>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "headrace/core/error.hpp"
+#include "headrace/core/fd.hpp"
+#include "headrace/core/size.hpp"
+#include "headrace/core/text.hpp"
+
+namespace headrace::detail {
+
+/// The time by the clock that stamps files. Forked children inherit it, and so count as the same run.
+struct ProgramStart {
+  ProgramStart() noexcept { ::clock_gettime(CLOCK_REALTIME_COARSE, &time); }
+  timespec time{};
+};
+
+[[gnu::init_priority(101)]] inline const ProgramStart program_start;
+
+/// A Chrome trace in the JSON array format, to which any number of nodes and processes append. It is valid
+/// JSON after each append, so it can be opened while the program hangs or after it was killed. No call waits
+/// long for another process, which may be stopped while it holds the lock.
+class TraceFile {
+ public:
+  enum class Outcome : std::uint8_t { written, busy, failed };
+
+  /// A file that would pass this size is renamed to PATH.old, and a new one is begun.
+  static constexpr std::size_t default_max_size = 256 * mib;
+
+  /// Empties a trace that an earlier run left. Throws if the file cannot be written or holds something else.
+  explicit TraceFile(std::string path, std::size_t max_size = default_max_size)
+      : path_{std::move(path)}, max_size_{max_size} {
+    // Writing past `ulimit -f` would kill the process.
+    rlimit limit{};
+    if (::getrlimit(RLIMIT_FSIZE, &limit) == 0) max_size_ = std::min<std::size_t>(max_size_, limit.rlim_cur);
+    open();
+    // The program may change its directory later.
+    if (char resolved[PATH_MAX]; ::realpath(path_.c_str(), resolved) != nullptr) path_ = resolved;
+  }
+
+  /// Each event starts with its separating comma. `names` are the metadata events that every file needs.
+  Outcome append(std::string_view events, std::string_view names, std::chrono::milliseconds patience) {
+    if (header.size() + names.size() + events.size() + trailer.size() > max_size_) return Outcome::failed;
+    // The second try is on the file that replaces a full one.
+    for (int tries = 0; tries < 3; ++tries) {
+      if (!lock(writer_byte, F_WRLCK, patience)) return Outcome::busy;
+      const struct stat opened = status();
+      const auto size = static_cast<std::size_t>(opened.st_size);
+      struct stat named{};
+      if (::stat(path_.c_str(), &named) == 0 && named.st_ino == opened.st_ino) {
+        if (std::max(size, header.size() + trailer.size()) + names.size() + events.size() <= max_size_) {
+          const bool written = write(size, events, names);
+          lock(writer_byte, F_UNLCK, {});
+          return written ? Outcome::written : Outcome::failed;
+        }
+        static_cast<void>(std::rename(path_.c_str(), (path_ + ".old").c_str()));
+      }
+      lock(writer_byte, F_UNLCK, {});
+      try {
+        open();
+      } catch (const Error&) {
+        break;
+      }
+    }
+    return Outcome::failed;
+  }
+
+ private:
+  static constexpr std::string_view signature = R"([{"ph":"M","pid":0,"name":"headrace-trace/)";
+  static constexpr std::string_view header = R"([{"ph":"M","pid":0,"name":"headrace-trace/1","args":{}})";
+  static constexpr std::string_view trailer = "\n]\n";
+
+  /// Every user of the file holds a shared lock on the first of these bytes. An append locks the second.
+  static constexpr off_t user_byte = 0;
+  static constexpr off_t writer_byte = 1;
+
+  void open() {
+    const std::string name = "the trace file " + in_quotes(path_);
+    Fd file =
+        Fd::open([&] { return ::open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666); });
+    if (!file) throw system_failure("cannot open " + name);
+    struct stat found{};
+    if (::fstat(file.get(), &found) != 0 || !S_ISREG(found.st_mode))
+      throw Error{Errc::bad_option, name + " is not a regular file"};
+    std::string start(signature.size(), '\0');
+    if (::pread(file.get(), start.data(), start.size(), 0) != 0 && start != signature)
+      throw Error{Errc::bad_option, name + " holds something other than a trace; remove it, or name another"};
+    file_ = std::move(file);
+    has_names_ = false;
+    if (lock(user_byte, F_WRLCK, {}) && written_before_start() && ::ftruncate(file_.get(), 0) != 0)
+      throw system_failure("cannot empty " + name);
+    lock(user_byte, F_RDLCK, std::chrono::milliseconds{100});
+  }
+
+  [[nodiscard]] struct stat status() const noexcept {
+    struct stat found{};
+    ::fstat(file_.get(), &found);
+    return found;
+  }
+
+  [[nodiscard]] bool written_before_start() const noexcept {
+    const timespec written = status().st_mtim;
+    const timespec& start = program_start.time;
+    return std::pair{written.tv_sec, written.tv_nsec} < std::pair{start.tv_sec, start.tv_nsec};
+  }
+
+  bool lock(off_t byte, short type, std::chrono::milliseconds patience) noexcept {
+    struct flock range{};
+    range.l_type = type;
+    range.l_start = byte;
+    range.l_len = 1;
+    for (; ::fcntl(file_.get(), F_OFD_SETLK, &range) != 0; --patience) {
+      // A file system without locks still serves one writer.
+      if (errno != EAGAIN && errno != EACCES) return true;
+      if (patience.count() == 0) return false;
+      ::usleep(1000);
+    }
+    return true;
+  }
+
+  /// Writes over the trailer of a file of this size. A failed write leaves the file as it was.
+  bool write(std::size_t size, std::string_view events, std::string_view names) {
+    const bool empty = size < header.size() + trailer.size();
+    const auto offset = static_cast<off_t>(empty ? 0 : size - trailer.size());
+    std::string text{empty ? header : ""};
+    text.append(has_names_ && !empty ? "" : names).append(events).append(trailer);
+    if (put(text, offset)) {
+      has_names_ = true;
+      return true;
+    }
+    if (::ftruncate(file_.get(), static_cast<off_t>(size)) == 0 && !empty) put(trailer, offset);
+    return false;
+  }
+
+  bool put(std::string_view text, off_t offset) noexcept {
+    return ::pwrite(file_.get(), text.data(), text.size(), offset) == static_cast<ssize_t>(text.size());
+  }
+
+  std::string path_;
+  std::size_t max_size_;
+  Fd file_;
+  bool has_names_ = false;
+};
+
+}  // namespace headrace::detail
