@@ -20,7 +20,7 @@ add_library(headrace::headrace ALIAS headrace)
 target_include_directories(headrace INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                               $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(headrace INTERFACE cxx_std_20)
-target_link_libraries(headrace INTERFACE Boost::headers Threads::Threads)
+target_link_libraries(headrace INTERFACE Boost::headers Threads::Threads ${CMAKE_DL_LIBS})
 
 # It needs nothing more; the name says what a program uses.
 add_library(headrace_feed INTERFACE)

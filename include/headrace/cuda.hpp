@@ -8,7 +8,12 @@
 namespace headrace::detail::cuda {
 
 inline constinit Runtime runtime;
-inline const bool linked = (device_runtime = &runtime) != nullptr;
+
+/// The first module to be loaded supplies the runtime.
+HEADRACE_ON_LOAD void install_runtime() noexcept {
+  DeviceRuntime* none = nullptr;
+  process_wide<InstalledRuntime>().runtime.compare_exchange_strong(none, &runtime);
+}
 
 }  // namespace headrace::detail::cuda
 
@@ -18,10 +23,10 @@ namespace headrace {
 /// library registers pinned memory by itself, but only when it is called while the process has a CUDA
 /// context. The registration lasts as long as the buffer's memory. Any thread.
 inline void register_with_cuda(ConstSlice pinned) {
-  const detail::Region* const region = detail::Internals::of(pinned).region();
+  detail::Region* const region = detail::Internals::of(pinned).region();
   if (!pinned.memory().is_pinned())
     throw Error{Errc::wrong_memory, "only Memory::pinned can be registered with CUDA"};
-  if (region->device_pin()) detail::cuda::Runtime::require_registered(region->device_pin());
+  if (const detail::KeepAlive pin = region->device_pin()) detail::cuda::Runtime::require_registered(pin);
 }
 
 }  // namespace headrace

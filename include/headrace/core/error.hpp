@@ -2,10 +2,13 @@
 
 #include <cerrno>
 #include <cstdint>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <system_error>
 #include <utility>
+
+#include "headrace/core/process.hpp"
 
 namespace headrace {
 
@@ -103,6 +106,9 @@ inline const char* describe(Errc code) noexcept {
 
 class ErrorCategory final : public std::error_category {
  public:
+  /// A release that adds an `Errc` keeps this version, so that its codes still equal those of older modules.
+  static constexpr const char* process_key = "ErrorCategory 1";
+
   [[nodiscard]] const char* name() const noexcept override { return "headrace"; }
   [[nodiscard]] std::string message(int code) const override { return describe(static_cast<Errc>(code)); }
   [[nodiscard]] std::error_condition default_error_condition(int code) const noexcept override {
@@ -114,10 +120,30 @@ class ErrorCategory final : public std::error_category {
       default: return {code, *this};
     }
   }
+
+  // Categories are compared by name, because a module that links the standard library statically has a
+  // generic category of its own.
+  using std::error_category::equivalent;
+  [[nodiscard]] bool equivalent(int code, const std::error_condition& other) const noexcept override {
+    const std::error_condition own = default_error_condition(code);
+    return own.value() == other.value() && std::strcmp(own.category().name(), other.category().name()) == 0;
+  }
 };
 
-// Constant-initialised, so that making a code costs no guard check.
-inline constinit const ErrorCategory error_category{};
+/// This serves only code that runs before its module's initialisers have.
+inline constinit const ErrorCategory fallback_category{};
+
+/// Codes are equal only if their categories are one object, so all modules point to the same. The pointer is
+/// set at load, so that making a code costs no guard check.
+inline constinit const ErrorCategory* shared_category = &fallback_category;
+
+HEADRACE_ON_LOAD void share_error_category() noexcept {
+  const ErrorCategory* const shared = &process_wide<ErrorCategory>();
+  // The linker may have merged the pointer with that of a module whose threads are reading it.
+  if (shared_category != shared) shared_category = shared;
+}
+
+inline bool is_errc(std::error_code code) noexcept { return code.category() == *shared_category; }
 
 /// Success, without the call into the standard library that `std::error_code{}` makes.
 /// It is ready before any static of the program's.
@@ -128,7 +154,7 @@ inline std::error_code system_code(int number) noexcept { return {number, std::g
 }  // namespace detail
 
 inline std::error_code make_error_code(Errc code) noexcept {
-  return {static_cast<int>(code), detail::error_category};
+  return {static_cast<int>(code), *detail::shared_category};
 }
 
 /// Thrown by local set-up. `what()` names the cause and, where there is one, the remedy.
@@ -160,9 +186,7 @@ class ShortCode {
   ShortCode() = default;
   ShortCode(Errc code) noexcept : value_{static_cast<std::int16_t>(code)} {}
   explicit ShortCode(std::error_code code) noexcept
-      : value_{static_cast<std::int16_t>(code && code.category() == std::generic_category() ? -code.value()
-                                                                                            : code.value())} {
-  }
+      : value_{static_cast<std::int16_t>(code && !is_errc(code) ? -code.value() : code.value())} {}
 
   explicit operator bool() const noexcept { return value_ != 0; }
   friend bool operator==(ShortCode, ShortCode) noexcept = default;

@@ -11,6 +11,8 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/core/process.hpp"
+
 namespace headrace::detail {
 
 /// `ulimit -n`.
@@ -20,17 +22,22 @@ inline std::size_t descriptor_limit() noexcept {
   return limit.rlim_cur;
 }
 
-/// Goes up in each forked child. An object born under another value is inert.
-inline constinit std::atomic<unsigned> fork_count{0};
+/// This goes up in each forked child. An object that was made under another value is inert.
+inline constinit ReplicatedCounter fork_counter{"fork_counter 1"};
 
-/// Every descriptor that the library holds, so that a forked child can close them all. Otherwise a child
-/// that lingers would hide its parent's death from the peers. Any thread.
+HEADRACE_ON_LOAD void attach_fork_counter() noexcept { fork_counter.attach(); }
+
+/// Records every descriptor that the library holds, so that a forked child can close them all. Otherwise a
+/// child that lingers would hide its parent's death from the peers. Any thread may use it.
 class OpenDescriptors {
  public:
+  static constexpr const char* process_key = "OpenDescriptors 1";
+
+  /// The first call in the process installs the fork handlers.
   static OpenDescriptors& instance() {
-    // Never destroyed: a static node may outlive any other static.
-    static auto* const only = new OpenDescriptors;
-    return *only;
+    auto& only = process_wide<OpenDescriptors>();
+    ::pthread_once(&only.handlers_installed_, &install_fork_handlers);
+    return only;
   }
 
   /// Holds off `fork` from before the descriptor exists until it is recorded.
@@ -54,19 +61,26 @@ class OpenDescriptors {
   }
 
  private:
-  OpenDescriptors() {
-    ::pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
-                     [] { instance().enter_child(); });
+  static void install_fork_handlers() {
+    // `pthread_once` starts over in a child that was forked before this function had returned.
+    if (process_wide<OpenDescriptors>().handlers_inherited_) return;
+    ::pthread_atfork([] { process_wide<OpenDescriptors>().mutex_.lock(); },
+                     [] { process_wide<OpenDescriptors>().mutex_.unlock(); },
+                     [] { process_wide<OpenDescriptors>().enter_child(); });
   }
 
   void enter_child() noexcept {
     for (std::size_t fd = 0; fd < held_.size(); ++fd) {
-      if (std::exchange(held_[fd], 0) != 0) ::close(static_cast<int>(fd));
+      if (held_[fd] != 0) ::close(static_cast<int>(fd));
+      held_[fd] = 0;
     }
-    fork_count.fetch_add(1, std::memory_order_relaxed);
+    handlers_inherited_ = true;
+    fork_counter.increment();
     mutex_.unlock();
   }
 
+  pthread_once_t handlers_installed_ = PTHREAD_ONCE_INIT;
+  bool handlers_inherited_ = false;
   std::mutex mutex_;
   std::vector<unsigned char> held_;
 };
@@ -76,12 +90,35 @@ class ForkDetector {
  public:
   ForkDetector() {
     OpenDescriptors::instance();
-    count_ = fork_count.load(std::memory_order_relaxed);
+    count_ = fork_counter.load(std::memory_order_relaxed);
   }
-  [[nodiscard]] bool forked() const noexcept { return count_ != fork_count.load(std::memory_order_relaxed); }
+  [[nodiscard]] bool forked() const noexcept {
+    return count_ != fork_counter.load(std::memory_order_relaxed);
+  }
 
  private:
   unsigned count_;
+};
+
+/// Holds process-wide state that a forked child must not use, if only because a thread that the child lacks
+/// may hold its mutex. `T` has a `fork_detector`, and is made from a pointer to the parent's `T` or from
+/// null.
+template <class T>
+class RenewedAfterFork {
+ public:
+  static constexpr const char* process_key = T::process_key;
+
+  T& get() {
+    T* seen = latest_.load(std::memory_order_acquire);
+    if (seen != nullptr && !seen->fork_detector.forked()) return *seen;
+    auto* const fresh = new T{seen};
+    if (latest_.compare_exchange_strong(seen, fresh, std::memory_order_acq_rel)) return *fresh;
+    delete fresh;
+    return *seen;
+  }
+
+ private:
+  std::atomic<T*> latest_{nullptr};
 };
 
 /// Owns a descriptor, which no forked child keeps.

@@ -111,12 +111,17 @@ class Runtime final : public DeviceRuntime {
   };
 
   struct State {
+    static constexpr const char* process_key = "cuda::Runtime::State 1";
+
+    explicit State(const State* parent)
+        : started_by_parent{parent != nullptr && (parent->started || parent->started_by_parent)} {}
+
     std::mutex mutex;
     ForkDetector fork_detector;
     std::optional<Driver> driver;
     /// Once set, `driver` and `devices` no longer change.
     std::atomic<bool> started{false};
-    bool started_by_parent = false;
+    bool started_by_parent;
     int devices = 0;
     /// Primary contexts are kept for good: the last release would destroy one, and its registrations.
     std::map<int, std::shared_ptr<Gpu>> primaries;
@@ -130,18 +135,7 @@ class Runtime final : public DeviceRuntime {
     CUcontext context = nullptr;
   };
 
-  /// Never destroyed, since static buffers may outlive any other static. A forked child gets a new one: the
-  /// mutex may be held by a thread that it lacks.
-  static State& current() {
-    static std::atomic<State*> latest{new State};
-    State* seen = latest.load();
-    if (seen->fork_detector.forked()) {
-      auto* const fresh = new State;
-      fresh->started_by_parent = seen->started || seen->started_by_parent;
-      if (!latest.compare_exchange_strong(seen, fresh)) delete fresh;
-    }
-    return *latest.load();
-  }
+  static State& current() { return process_wide<RenewedAfterFork<State>>().get(); }
 
   /// Starts the driver, and checks that it has this device.
   static State& start(int device) {

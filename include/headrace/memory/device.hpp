@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -8,6 +9,7 @@
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
+#include "headrace/core/process.hpp"
 
 /// What both `CUstream` and `cudaStream_t` point to.
 struct CUstream_st;  // NOLINT(readability-identifier-naming)
@@ -99,11 +101,21 @@ class DeviceRuntime {
   ~DeviceRuntime() = default;
 };
 
-/// Set before `main` if any file of the program includes headrace/cuda.hpp.
-inline constinit DeviceRuntime* device_runtime = nullptr;
+/// This is set when a module that includes headrace/cuda.hpp is loaded, and then serves all modules. Its
+/// version covers the interfaces above.
+struct InstalledRuntime {
+  static constexpr const char* process_key = "InstalledRuntime 1";
+
+  std::atomic<DeviceRuntime*> runtime{nullptr};
+};
+
+/// Returns null if no module has CUDA support.
+inline DeviceRuntime* find_device_runtime() {
+  return process_wide<InstalledRuntime>().runtime.load(std::memory_order_acquire);
+}
 
 inline DeviceRuntime& require_device_runtime() {
-  if (device_runtime != nullptr) return *device_runtime;
+  if (DeviceRuntime* const runtime = find_device_runtime()) return *runtime;
   throw Error{
       Errc::no_gpu,
       "this program was built without CUDA: include <headrace/cuda.hpp> in one of its files, and link "

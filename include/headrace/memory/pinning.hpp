@@ -103,6 +103,11 @@ class PageLock {
   using Edges = std::map<std::byte*, Edge>;
 
   struct Registry {
+    static constexpr const char* process_key = "PageLock::Registry 1";
+
+    /// A child inherits no locks.
+    explicit Registry(const Registry* /*parent*/) {}
+
     std::mutex mutex;
     Edges edges;
     ForkDetector fork_detector;
@@ -116,16 +121,7 @@ class PageLock {
     return at;
   }
 
-  static Registry& registry() {
-    static std::atomic<Registry*> current{new Registry};
-    // A child inherits no locks, and the mutex may have been held by a thread that it lacks.
-    Registry* seen = current.load();
-    if (seen->fork_detector.forked()) {
-      auto* const fresh = new Registry;
-      if (!current.compare_exchange_strong(seen, fresh)) delete fresh;
-    }
-    return *current.load();
-  }
+  static Registry& registry() { return process_wide<RenewedAfterFork<Registry>>().get(); }
 
   Bytes pages_;
   ForkDetector fork_detector_;

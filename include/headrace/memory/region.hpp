@@ -14,6 +14,8 @@
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
+#include "headrace/core/process.hpp"
+#include "headrace/core/random.hpp"
 #include "headrace/memory/device.hpp"
 #include "headrace/memory/kind.hpp"
 #include "headrace/memory/mapping.hpp"
@@ -24,6 +26,16 @@ namespace headrace::detail {
 /// Told when a region goes, on whichever thread drops it, before its memory does.
 struct RegionWatcher {
   void (*on_release)(RegionWatcher& self, std::uint64_t region) noexcept;
+};
+
+/// These counts cover the regions of all modules.
+struct RegionCounts {
+  static constexpr const char* process_key = "RegionCounts 1";
+
+  /// Ids start at a random number above 2^63, so they also miss those of a release that shares no counter
+  /// with this one. A cache that met one id twice would send another buffer's bytes.
+  std::atomic<std::uint64_t> next_id{make_secret()[0] >> 2 | std::uint64_t{1} << 63};
+  std::atomic<std::size_t> memfds{0};
 };
 
 /// One allocation or adopted range: the unit that transports register. Any thread.
@@ -60,7 +72,8 @@ class Region {
   static std::unique_ptr<Region> adopt(Bytes bytes, Memory memory) {
     if (const auto device = gpu_of(memory))
       return on_device(memory, require_device_runtime().adopt(*device, bytes));
-    if (device_runtime != nullptr && !bytes.empty()) device_runtime->require_host(bytes);
+    DeviceRuntime* const runtime = find_device_runtime();
+    if (runtime != nullptr && !bytes.empty()) runtime->require_host(bytes);
     std::unique_ptr<Region> region{new Region{memory}};
     region->unshared_because_ = "it is adopted memory";
     if (!bytes.empty()) region->settle(bytes);
@@ -95,8 +108,6 @@ class Region {
   [[nodiscard]] Device* device() const noexcept { return device_.get(); }
   /// Keeps device memory that the library allocated, past the region if need be.
   [[nodiscard]] const KeepAlive& allocation() const noexcept { return allocation_; }
-  /// What `DeviceRuntime::pin` gave, if it is pinned.
-  [[nodiscard]] const KeepAlive& device_pin() const noexcept { return device_pin_; }
   [[nodiscard]] bool shared() const noexcept { return file_ && !fork_detector_.forked(); }
   /// The memfd that holds the region from offset 0, if it is `shared`.
   [[nodiscard]] const Fd& file() const noexcept { return file_; }
@@ -104,6 +115,16 @@ class Region {
 
   /// Lets go of `owner` last of all.
   void keep(KeepAlive owner) noexcept { owner_ = std::move(owner); }
+
+  /// Hands pinned memory to the device runtime, once, and returns what `DeviceRuntime::pin` gave. The module
+  /// that brings the runtime may be loaded after the region is made.
+  KeepAlive device_pin() {
+    if (fork_detector_.forked()) return device_pin_;
+    DeviceRuntime* const runtime = find_device_runtime();
+    const std::lock_guard lock{mutex_};
+    if (!device_pin_ && runtime != nullptr && !bytes_.empty()) device_pin_ = runtime->pin(bytes_);
+    return device_pin_;
+  }
 
   void watch(std::weak_ptr<RegionWatcher> watcher) {
     const std::lock_guard lock{mutex_};
@@ -116,10 +137,8 @@ class Region {
   }
 
  private:
-  explicit Region(Memory memory) : memory_{memory} {
-    static std::atomic<std::uint64_t> count{0};
-    id_ = count.fetch_add(1, std::memory_order_relaxed) + 1;
-  }
+  explicit Region(Memory memory)
+      : id_{process_wide<RegionCounts>().next_id.fetch_add(1, std::memory_order_relaxed)}, memory_{memory} {}
 
   static std::optional<int> gpu_of(Memory memory) {
     if (memory.cuda_device() && memory.numa_node())
@@ -135,10 +154,7 @@ class Region {
     return region;
   }
 
-  static std::atomic<std::size_t>& files_held() noexcept {
-    static std::atomic<std::size_t> count{0};
-    return count;
-  }
+  static std::atomic<std::size_t>& files_held() { return process_wide<RegionCounts>().memfds; }
 
   void share(std::size_t size) {
     if (files_held().load(std::memory_order_relaxed) >= descriptor_limit() / 4) return;
@@ -155,7 +171,7 @@ class Region {
     if (const auto node = memory_.numa_node()) bind_to_numa_node(bytes, *node);
     if (!memory_.is_pinned()) return;
     lock_.lock(bytes);
-    if (device_runtime != nullptr) device_pin_ = device_runtime->pin(bytes);
+    device_pin();
   }
 
   std::uint64_t id_;

@@ -8,12 +8,15 @@
 #include <vector>
 
 #include "headrace/core/id_map.hpp"
+#include "headrace/core/process.hpp"
 #include "headrace/memory/region.hpp"
 
 namespace headrace::detail {
 
-/// Goes up whenever `has_gone` of any cache turns true, so that one look serves for many caches.
-inline constinit std::atomic<std::uint64_t> caches_to_sweep{0};
+/// This goes up whenever `has_gone` of any cache turns true, so that one look serves for many caches.
+inline constinit ReplicatedCounter caches_to_sweep{"caches_to_sweep 1"};
+
+HEADRACE_ON_LOAD void attach_caches_to_sweep() noexcept { caches_to_sweep.attach(); }
 
 /// A transport's registration of each region that it has used. A `T` is destroyed with the cache, or
 /// with its region on whichever thread drops that, so pages are never held past their owner. All calls
@@ -77,8 +80,8 @@ class RegionCache {
       const std::lock_guard lock{self.mutex};
       delete self.owned.erase(region);
       self.gone.push_back(region);
-      if (!self.any_gone.exchange(true, std::memory_order_relaxed))
-        caches_to_sweep.fetch_add(1, std::memory_order_release);
+      const bool had_gone = self.any_gone.exchange(true, std::memory_order_relaxed);
+      if (!had_gone) caches_to_sweep.increment();
     }
 
     std::mutex mutex;

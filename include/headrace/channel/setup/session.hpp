@@ -138,7 +138,7 @@ class Session {
   }
 
   void say_bye(const Failure& why, std::uint64_t arrived) {
-    const bool own_code = why.code.category() == error_category;
+    const bool own_code = is_errc(why.code);
     const auto code =
         static_cast<std::uint8_t>(own_code ? why.code.value() : static_cast<int>(Errc::peer_lost));
     for (const auto& path : paths_) {

@@ -1,0 +1,246 @@
+#pragma once
+
+#include <dlfcn.h>
+#include <link.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+// State that a process must have only once, however many of its modules (the executable and its shared
+// objects) hold a copy of these headers.
+//
+// A static variable cannot do that, because hidden visibility, a version script or RTLD_LOCAL gives each
+// module its own. So no symbol is shared. Each module has a `ModuleSlot`, and an ELF note that tells where
+// that slot is. The slot of the first module in the dynamic loader's list holds all the shared objects. New
+// modules go to the end of that list, and a module with a slot is never unloaded, so all agree on which is
+// first. Once a module is loaded it takes no lock here, so neither a fork nor a `dlopen` can block it.
+//
+// Modules of different releases meet here. The note, `ModuleSlot` and `ProcessEntry` must never change.
+
+/// Marks a function that runs when its module is loaded, before the module's static objects are made. It runs
+/// once for each file of the module, so it must be idempotent.
+#define HEADRACE_ON_LOAD [[gnu::constructor(101), gnu::visibility("hidden")]] inline
+
+namespace headrace::detail {
+
+/// The header of a shared object. Modules share it if they agree on its key, its size and its ABI.
+struct ProcessEntry {
+  const char* key;
+  std::size_t size;
+  std::uint64_t abi;
+  ProcessEntry* next;
+
+  // A program's own `operator new` may not be ready while its module is being loaded.
+  static void* operator new(std::size_t bytes) {
+    void* const memory = std::malloc(bytes);
+    if (memory == nullptr) throw std::bad_alloc{};
+    return memory;
+  }
+  static void operator delete(void* memory) noexcept { std::free(memory); }
+};
+
+using ProcessEntries = std::atomic<ProcessEntry*>;
+
+struct ModuleSlot {
+  static constexpr std::uint64_t valid = 0x8d4c'61f3'b027'e59a;
+
+  std::uint64_t signature = valid;
+  /// Only the first module's list is used.
+  ProcessEntries entries{nullptr};
+};
+
+/// Tells apart the layouts of the standard library's types, which modules of one process may differ in.
+#if defined(_LIBCPP_ABI_VERSION)
+#define HEADRACE_STANDARD_LIBRARY_ABI (0x200 + _LIBCPP_ABI_VERSION)
+#elif defined(_GLIBCXX_DEBUG)
+#define HEADRACE_STANDARD_LIBRARY_ABI (0x100 + _GLIBCXX_USE_CXX11_ABI)
+#else
+#define HEADRACE_STANDARD_LIBRARY_ABI _GLIBCXX_USE_CXX11_ABI
+#endif
+
+// The names up to the matching pop belong to this module alone, whatever its flags.
+#pragma GCC visibility push(hidden)
+
+[[gnu::used]] inline constinit ModuleSlot module_slot asm("headrace_module_slot");
+
+/// Whether the module has readable memory for a slot at this address.
+inline bool module_contains(const dl_phdr_info& module, std::uintptr_t address) noexcept {
+  for (std::size_t index = 0; index < module.dlpi_phnum; ++index) {
+    const auto& segment = module.dlpi_phdr[index];
+    const std::uintptr_t start = module.dlpi_addr + segment.p_vaddr;
+    if (segment.p_type != PT_LOAD || (segment.p_flags & PF_R) == 0) continue;
+    if (address >= start && address + sizeof(ModuleSlot) <= start + segment.p_memsz) return true;
+  }
+  return false;
+}
+
+/// Returns the description in the module's headrace note, or null if it has no such note.
+inline const char* find_note(const dl_phdr_info& module) noexcept {
+  constexpr char owner[] = "headrace";
+  for (std::size_t index = 0; index < module.dlpi_phnum; ++index) {
+    const auto& segment = module.dlpi_phdr[index];
+    if (segment.p_type != PT_NOTE || !module_contains(module, module.dlpi_addr + segment.p_vaddr)) continue;
+    const auto* const notes = reinterpret_cast<const char*>(module.dlpi_addr + segment.p_vaddr);
+    const std::size_t padding = segment.p_align == 8 ? 7 : 3;
+    for (std::size_t at = 0; at + sizeof(ElfW(Nhdr)) <= segment.p_memsz;) {
+      ElfW(Nhdr) header{};
+      std::memcpy(&header, notes + at, sizeof header);
+      const char* const name = notes + at + sizeof header;
+      const std::size_t description = (at + sizeof header + header.n_namesz + padding) & ~padding;
+      at = (description + header.n_descsz + padding) & ~padding;
+      if (at <= segment.p_memsz && header.n_type == 1 && header.n_namesz == sizeof owner &&
+          std::memcmp(name, owner, sizeof owner) == 0) {
+        return notes + description;
+      }
+    }
+  }
+  return nullptr;
+}
+
+/// Returns null for a module that was built without headrace.
+[[gnu::noinline]] inline ModuleSlot* find_slot(const dl_phdr_info& module) noexcept {
+  // This emits the note. The linker works out both distances, so they need no relocation. Their difference is
+  // the slot's offset from the ELF header, which stays true when patchelf moves the note, as it does in
+  // wheels.
+  asm(R"(.pushsection .note.headrace, "a", %note
+         .balign 4
+         .4byte 9, 16, 1
+         .asciz "headrace"
+         .balign 4
+         .hidden __ehdr_start
+         .8byte headrace_module_slot - .
+         .8byte __ehdr_start - . + 8
+         .popsection)");
+  const char* const note = find_note(module);
+  if (note == nullptr) return nullptr;
+  std::uint64_t distances[2];
+  std::memcpy(distances, note, sizeof distances);
+  // The first segment that is loaded starts with the ELF header.
+  const auto* segment = module.dlpi_phdr;
+  while (segment->p_type != PT_LOAD) ++segment;
+  const std::uintptr_t address = module.dlpi_addr + segment->p_vaddr + distances[0] - distances[1];
+  if (!module_contains(module, address)) return nullptr;
+  auto* const slot = reinterpret_cast<ModuleSlot*>(address);
+  return slot->signature == ModuleSlot::valid ? slot : nullptr;
+}
+
+/// Returns the one list of the process's shared objects.
+inline ProcessEntries& process_entries() noexcept {
+  static constinit std::atomic<ModuleSlot*> cached{nullptr};
+  ModuleSlot* first = cached.load(std::memory_order_relaxed);
+  if (first != nullptr) return first->entries;
+  const auto visit = [](dl_phdr_info* module, std::size_t /*size*/, void* result) {
+    ModuleSlot* const slot = find_slot(*module);
+    *static_cast<ModuleSlot**>(result) = slot;
+    return slot != nullptr ? 1 : 0;
+  };
+  ::dl_iterate_phdr(visit, static_cast<void*>(&first));
+  // A linker script may have discarded the note.
+  if (first == nullptr) first = &module_slot;
+  cached.store(first, std::memory_order_relaxed);
+  return first->entries;
+}
+
+/// Keeps this module loaded after `dlclose`. Its slot may hold the list, and the shared objects, buffers and
+/// errors that it has made point into its code.
+HEADRACE_ON_LOAD void pin_module() noexcept {
+  static constinit bool pinned = false;
+  if (pinned) return;
+  pinned = true;
+  const auto visit = [](dl_phdr_info* module, std::size_t /*size*/, void* result) {
+    if (!module_contains(*module, reinterpret_cast<std::uintptr_t>(&module_slot))) return 0;
+    *static_cast<const char**>(result) = module->dlpi_name;
+    return 1;
+  };
+  const char* file = "";
+  ::dl_iterate_phdr(visit, static_cast<void*>(&file));
+  // The executable has no name here, and needs no pinning.
+  if (file[0] != '\0') ::dlopen(file, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+  // The search takes a lock of the loader's, which a forked child may find taken, so it is done now.
+  process_entries();
+}
+
+/// Returns the process's `T` that has this key, and makes it if there is none. Threads that race may each
+/// make one, and all but one are destroyed unused, so the constructor must have no effect outside the object.
+template <class T>
+[[gnu::noinline]] T& find_or_make_shared(const char* key) {
+  struct Entry : ProcessEntry {
+    T object;
+  };
+  static_assert(alignof(Entry) <= alignof(std::max_align_t));
+  constexpr std::uint64_t abi = HEADRACE_STANDARD_LIBRARY_ABI;
+  ProcessEntries& entries = process_entries();
+  ProcessEntry* head = entries.load(std::memory_order_acquire);
+  Entry* made = nullptr;
+  for (;;) {
+    for (ProcessEntry* entry = head; entry != nullptr; entry = entry->next) {
+      if (entry->size != sizeof(T) || entry->abi != abi || std::strcmp(entry->key, key) != 0) continue;
+      delete made;
+      return static_cast<Entry*>(entry)->object;
+    }
+    if (made == nullptr) made = new Entry{{key, sizeof(T), abi, nullptr}, T()};
+    made->next = head;
+    if (entries.compare_exchange_strong(head, made, std::memory_order_acq_rel)) return made->object;
+  }
+}
+
+/// Returns the process's only `T`, from any thread and at any time. It is never destroyed, since a static
+/// node may outlive any other static. `T::process_key` is a name and a version, such as "Regions 1". Raise
+/// the version whenever the layout or the meaning of `T` changes, so that other releases keep a `T` of their
+/// own.
+template <class T>
+T& process_wide() {
+  static constinit std::atomic<T*> cached{nullptr};
+  T* object = cached.load(std::memory_order_acquire);
+  if (object == nullptr) [[unlikely]] {
+    object = &find_or_make_shared<T>(T::process_key);
+    cached.store(object, std::memory_order_release);
+  }
+  return *object;
+}
+
+#pragma GCC visibility pop
+
+/// A process-wide counter for paths that cannot afford `process_wide`. Each module reads a replica of its own
+/// with a single load, and an increment goes to all the replicas. Any thread may use it.
+class ReplicatedCounter {
+ public:
+  explicit constexpr ReplicatedCounter(const char* key) noexcept : key_{key} {}
+
+  [[nodiscard]] unsigned load(std::memory_order order) const noexcept { return value_.load(order); }
+
+  void increment() noexcept {
+    attach();
+    for (auto* replica = replicas().load(std::memory_order_acquire); replica != nullptr;
+         replica = replica->next_) {
+      replica->value_.fetch_add(1, std::memory_order_release);
+    }
+  }
+
+  /// Joins the other replicas, and takes their value. Each module calls it from a HEADRACE_ON_LOAD function.
+  /// The new replica may miss an increment that another thread makes meanwhile.
+  void attach() noexcept {
+    const bool was_attached = attached_.exchange(true, std::memory_order_relaxed);
+    if (was_attached) return;
+    next_ = replicas().load(std::memory_order_acquire);
+    do {
+      if (next_ != nullptr) value_.store(next_->load(std::memory_order_relaxed), std::memory_order_relaxed);
+    } while (!replicas().compare_exchange_weak(next_, this, std::memory_order_acq_rel));
+  }
+
+ private:
+  [[nodiscard]] std::atomic<ReplicatedCounter*>& replicas() const {
+    return find_or_make_shared<std::atomic<ReplicatedCounter*>>(key_);
+  }
+
+  std::atomic<unsigned> value_{0};
+  std::atomic<bool> attached_{false};
+  const char* key_;
+  ReplicatedCounter* next_ = nullptr;
+};
+
+}  // namespace headrace::detail
