@@ -1,6 +1,9 @@
 // A plain channel on the test's own thread that plays a worker or a trainer, well or badly.
 #pragma once
 
+#include <headrace/feed/format/header.hpp>
+#include <headrace/feed/protocol/messages.hpp>
+
 #include "feed/fixture.hpp"
 #include "support/hub.hpp"
 

@@ -3,6 +3,8 @@
 
 #include <cstdio>
 
+#include <headrace/feed/plan/saved_state.hpp>
+
 #include "feed/fixture.hpp"
 
 namespace test {
@@ -342,7 +344,7 @@ TEST_CASE("no damage to a header puts a tensor outside the payload") {
       const std::optional<wire::Header> parsed = wire::Header::parse(header, 384);
       refused += parsed ? 0U : 1U;
       if (!parsed) continue;
-      for (const wire::Entry& entry : parsed->entries()) {
+      for (const wire::TensorEntry& entry : parsed->entries()) {
         EXPECT(entry.offset % 64 == 0 && entry.offset <= 384 && entry.size <= 384 - entry.offset);
         EXPECT(entry.size == hr::detail::tensor_size(entry.shape(), feed::size_of(entry.type)));
       }

@@ -1,4 +1,6 @@
 // Saving a loader's position, and going on from it.
+#include <headrace/feed/plan/saved_state.hpp>
+
 #include "feed/fixture.hpp"
 
 namespace test {

@@ -1,6 +1,8 @@
 // The calls that cross threads, all in one process, for ThreadSanitizer to watch.
 #include <future>
 
+#include <headrace/feed/worker/job_queue.hpp>
+
 #include "feed/fixture.hpp"
 
 namespace test {
@@ -98,7 +100,7 @@ TEST_CASE("destroying a worker waits for the batches that are being made") {
 
 TEST_CASE("a maker that ends a shortage wakes the others") {
   hr::AnyNode node = on_tcp().node();
-  wire::Shop shop{node, 8 * kib, false};
+  wire::JobQueue shop{node, 8 * kib, false};
   for (int job = 0; job < 4; ++job) shop.add({});
   std::array drafts{shop.next({}), shop.next({})};
   std::future<void> sleeper = in_thread([&] { EXPECT(shop.next(Clock::now() + 2 * patience())); });

@@ -5,6 +5,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include <headrace/feed/worker/job_queue.hpp>
+
 #include "feed/fixture.hpp"
 #include "support/namespaces.hpp"
 #include "support/socket.hpp"
@@ -45,7 +47,7 @@ TEST_CASE("all of a worker's threads make batches at once, however many") {
 
 TEST_CASE("trainers take turns, however much each asks for") {
   hr::AnyNode node = on_tcp().node();
-  wire::Shop shop{node, mib, false};
+  wire::JobQueue shop{node, mib, false};
   for (const std::uint64_t trainer : Indices{1, 1, 1, 1, 2, 2, 3}) shop.add({.trainer = trainer, .id = {}});
   Indices served;
   while (const auto draft = shop.next({})) served.push_back(draft->job.trainer);

@@ -1,5 +1,7 @@
 // A batch's header and jagged tensors, and the feed's messages into a loader and into a worker.
 #include <headrace/feed.hpp>
+#include <headrace/feed/loader/puller.hpp>
+#include <headrace/feed/worker/server.hpp>
 
 #include "fuzz/stage.hpp"
 
@@ -46,7 +48,7 @@ void read_header(const Described& given, Input& input) {
   if (!header) return;
   Block again;
   std::uint64_t end = 0;
-  for (const feed::Entry& entry : header->entries()) {
+  for (const feed::TensorEntry& entry : header->entries()) {
     require(entry.offset >= end && entry.offset % feed::tensor_alignment == 0,
             "tensors are aligned and apart");
     require(entry.offset <= given.payload && entry.size <= given.payload - entry.offset,
@@ -59,13 +61,13 @@ void read_header(const Described& given, Input& input) {
   if (given.payload > 4096) return;
 
   Block payload(given.payload);
-  for (const feed::Entry& entry : header->entries())
+  for (const feed::TensorEntry& entry : header->entries())
     std::ranges::copy(input.bytes(entry.size), payload.begin() + static_cast<long>(entry.offset));
-  feed::Parcel parcel;
-  parcel.header = std::move(*header);
-  parcel.bytes = payload;
-  parcel.dispose = [](in::Block& /*block*/) noexcept {};
-  read_batch(in::Internals::make<hr::feed::Batch>(in::BlockRef{&parcel}));
+  feed::StepResult result;
+  result.header = std::move(*header);
+  result.bytes = payload;
+  result.dispose = [](in::Block& /*block*/) noexcept {};
+  read_batch(in::Internals::make<hr::feed::Batch>(in::BlockRef{&result}));
 }
 
 enum class Cue : std::uint8_t { message, ready, bytes, grant, release, fill_up, turn };
@@ -106,28 +108,28 @@ void fuzz_loader(Input& input) {
   Understudy::PuppetStage stage;
   hr::feed::LoaderOptions options{.pool_bytes = 4096, .on_error = input.choice(hr::feed::OnError::skip)};
   hr::feed::LoaderStats counts;
-  const auto handover = std::make_shared<feed::Handover>(stage.node);
-  feed::Storage storage{stage.node, options};
-  feed::Roster roster{stage.node, options};
+  const auto handover = std::make_shared<feed::ResultQueue>(stage.node);
+  feed::BatchPool storage{stage.node, options};
+  feed::WorkerTable roster{stage.node, options};
   feed::StepWindow window{*handover, input.choice(hr::feed::Order::first_ready)};
   feed::Puller puller{roster, window, storage, options, counts};
 
   const auto turn = [&] {
     stage.wait(20);
-    handover->take_back([&](std::unique_ptr<feed::Parcel> parcel) { puller.release(std::move(parcel)); });
+    handover->take_back([&](std::unique_ptr<feed::StepResult> result) { puller.release(std::move(result)); });
     puller.collect(stage.now);
     roster.tend(
         stage.now,
-        [&](feed::Supplier& from, const feed::Message& message, in::ConstBytes tail) {
+        [&](feed::RemoteWorker& from, const feed::Message& message, in::ConstBytes tail) {
           return puller.hear(from, message, tail, stage.now);
         },
-        [&](const feed::Supplier& lost, bool died) { puller.lose(lost, died); });
+        [&](const feed::RemoteWorker& lost, bool died) { puller.lose(lost, died); });
     if (!puller.land(stage.now, 3)) puller.evict();
     if (window.deliver()) puller.abandon();
     if (roster.dataset().batches != 0) window.fill(roster.dataset().batches, 3);
     puller.ask(stage.now, true);
-    while (const feed::Parcel* const parcel = handover->front()) {
-      const bool whole = !parcel->error && !parcel->skipped;
+    while (const feed::StepResult* const result = handover->front()) {
+      const bool whole = !result->error && !result->skipped;
       const auto batch = in::Internals::make<hr::feed::Batch>(handover->take());
       if (whole) read_batch(batch);
     }
@@ -136,8 +138,8 @@ void fuzz_loader(Input& input) {
   roster.directory().add(peer.address());
   window.begin(1, {});
   turn();
-  feed::Supplier& supplier = roster.suppliers().begin()->second;
-  peer.answer(stage, supplier.line->link());
+  feed::RemoteWorker& supplier = roster.suppliers().begin()->second;
+  peer.answer(stage, *in::Internals::of(supplier.line->channel()).get());
   for (int count = 0; count < 64 && !input.empty() && supplier.line; ++count) {
     play_feed(input);
     turn();
@@ -154,13 +156,13 @@ void fuzz_worker(Input& input) {
   Understudy::PuppetStage stage;
   hr::Listener listener = stage.node.listen("127.0.0.1:0");
   peer.dial(stage, listener);
-  feed::Shop shop{stage.node, 16 * in::kib, false};
+  feed::JobQueue shop{stage.node, 16 * in::kib, false};
   feed::Server server{stage.node, std::move(listener), shop, {.dataset = "set", .batches = 200}};
   int count = 0;
   PuppetDriver::on_poll = [&] {
     if (input.empty() || ++count > 128) return shop.stop();
     if (count % 2 != 0) return play_feed(input);
-    std::unique_ptr<feed::Draft> draft = shop.next({});
+    std::unique_ptr<feed::PendingBatch> draft = shop.next({});
     if (!draft) return;
     const auto index = static_cast<std::int64_t>(draft->job.id.index);
     require(index >= 0 && index < 200, "only a batch of the dataset is made");

@@ -1,5 +1,5 @@
 // A loader's saved state.
-#include <headrace/feed/loader/cursor.hpp>
+#include <headrace/feed/plan/saved_state.hpp>
 
 #include "fuzz/target.hpp"
 
@@ -20,7 +20,7 @@ SavedState state_from_fields(Input& input) {
 
 void fuzz_state(Input input) {
   const StateForm form = input.choice(StateForm::from_fields);
-  in::feed::Share share{0, 0, input.number() % 0xffffffff + 1};
+  in::feed::Shard share{0, 0, input.number() % 0xffffffff + 1};
   share.rank = input.number() % share.world_size;
   std::string text =
       form == StateForm::from_fields ? state_from_fields(input).encode() : std::string{text_of(input.rest())};

@@ -1,5 +1,6 @@
 // Admitted peers that break the protocol. Most cases began as a fuzzer's input.
 #include <headrace/feed.hpp>
+#include <headrace/feed/loader/worker_table.hpp>
 
 #include "support/catch.hpp"
 #include "support/haunted.hpp"
@@ -131,11 +132,11 @@ TEST_CASE("the names of a dataset and of a tensor stay text in errors") {
   const std::string name = "\x1b[2J\n";
   fuzz::Understudy peer{false};
   fuzz::Understudy::PuppetStage stage;
-  wire::Roster roster{stage.node, {.dataset = "letters"}};
+  wire::WorkerTable roster{stage.node, {.dataset = "letters"}};
   const auto tend = [&] { roster.tend(stage.now, [](auto&&...) { return false; }, [](auto&&...) {}); };
   roster.directory().add(peer.address());
   tend();
-  peer.answer(stage, roster.suppliers().begin()->second.line->link());
+  peer.answer(stage, *hr::detail::Internals::of(roster.suppliers().begin()->second.line->channel()).get());
   const std::string status = fuzz::wire_text(wire::Message{wire::Say::status, wire::protocol, 1, 5}) + name;
   Haunted::rail().deliver(frame_header(FrameType::message, wire::control_tag.value),
                           wire::text_bytes(status));
@@ -144,7 +145,7 @@ TEST_CASE("the names of a dataset and of a tensor stay text in errors") {
 
   Bytes header;
   wire::append_entry(header, name, wire::DType::uint8, {});
-  wire::Parcel parcel;
+  wire::StepResult parcel;
   parcel.header = wire::Header::parse(header, wire::tensor_alignment).value();
   parcel.dispose = [](hr::detail::Block& /*block*/) noexcept {};
   const auto batch = hr::detail::Internals::make<hr::feed::Batch>(hr::detail::BlockRef{&parcel});
@@ -158,7 +159,7 @@ TEST_CASE("a worker's error keeps its lines and letters, but cannot turn what fo
 
 TEST_CASE("the feed's answers do not pile up for a peer that never reads them") {
   Haunted haunted;
-  hr::detail::feed::Line line{std::move(haunted.channel), 0};
+  hr::detail::feed::FeedConnection line{std::move(haunted.channel), 0};
   const Bytes tail(mib);
   for (int count = 0; count <= 256; ++count) {
     REQUIRE(line.fault().empty());

@@ -19,7 +19,7 @@ POLL_S = 0.05
 class Loader:
     """Pulls one rank's batches from any number of workers, on a thread of its own.
 
-    The options are those of <headrace/feed/options.hpp>, with times in seconds. `memory` is "host", "pinned",
+    The options are those of `LoaderOptions` in C++, with times in seconds. `memory` is "host", "pinned",
     "cuda" or "cuda:N". Pinned or CUDA memory is reused only after the work in the stream that was current
     when its batch was taken. `convert` makes a tensor from a DLPack producer; it is torch.from_dlpack unless
     given. `key_file` holds the workers' key. Any thread may use it, and leaving a `with` block closes it.

@@ -1,4 +1,4 @@
-"""A loader's figures. <headrace/feed/stats.hpp> describes each."""
+"""A loader's figures. <headrace/feed/types/stats.hpp> describes each."""
 from dataclasses import dataclass
 from typing import Literal
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "headrace/feed/jagged.hpp"
-#include "headrace/feed/loader/handover.hpp"
+#include "headrace/feed/loader/step_result.hpp"
 
 namespace headrace::feed {
 
@@ -23,15 +23,15 @@ class Batch {
   /// throw `Errc::invalid_handle`.
   explicit operator bool() const noexcept { return block() != nullptr; }
 
-  [[nodiscard]] BatchId id() const { return parcel().id; }
+  [[nodiscard]] BatchId id() const { return result().id; }
   /// Whether it is a worker's memory, read in place.
-  [[nodiscard]] bool lent() const { return parcel().loan != 0; }
+  [[nodiscard]] bool lent() const { return result().lent_request != 0; }
 
   /// Throws `Errc::bad_tensor`, with the names that there are, if it has no such tensor.
   [[nodiscard]] Tensor operator[](std::string_view name) const {
     if (const std::optional<Tensor> found = find(name)) return *found;
     std::string names;
-    for (const detail::feed::Entry& entry : parcel().header.entries()) {
+    for (const detail::feed::TensorEntry& entry : result().header.entries()) {
       if (names.size() < 500) detail::append_item(names, detail::in_quotes(entry.name));
     }
     throw Error{Errc::bad_tensor, "the batch has no tensor " + detail::in_quotes(name) + "; it has " +
@@ -40,15 +40,15 @@ class Batch {
 
   /// Nothing if it has no such tensor.
   [[nodiscard]] std::optional<Tensor> find(std::string_view name) const {
-    const detail::feed::Entry* const entry = parcel().header.find(name);
+    const detail::feed::TensorEntry* const entry = result().header.find(name);
     return entry != nullptr ? std::optional{view(*entry)} : std::nullopt;
   }
 
   /// In the order that they were added.
   [[nodiscard]] std::vector<Tensor> tensors() const {
     std::vector<Tensor> all;
-    all.reserve(parcel().header.entries().size());
-    for (const detail::feed::Entry& entry : parcel().header.entries()) all.push_back(view(entry));
+    all.reserve(result().header.entries().size());
+    for (const detail::feed::TensorEntry& entry : result().header.entries()) all.push_back(view(entry));
     return all;
   }
 
@@ -61,7 +61,7 @@ class Batch {
 
   /// All the tensors, for one upload. Each keeps its distance from the start.
   [[nodiscard]] ConstSlice slice() const {
-    static_cast<void>(parcel());
+    static_cast<void>(result());
     return impl_;
   }
 
@@ -72,17 +72,17 @@ class Batch {
  private:
   friend detail::Internals;
 
-  explicit Batch(detail::BlockRef parcel) noexcept
-      : impl_{detail::Internals::make<Buffer>(std::move(parcel))} {}
+  explicit Batch(detail::BlockRef result) noexcept
+      : impl_{detail::Internals::make<Buffer>(std::move(result))} {}
 
   [[nodiscard]] detail::Block* block() const noexcept { return detail::Internals::of(impl_).get(); }
 
-  [[nodiscard]] detail::feed::Parcel& parcel() const {
+  [[nodiscard]] detail::feed::StepResult& result() const {
     if (block() == nullptr) throw Error{Errc::invalid_handle, "the batch is empty, moved from or released"};
-    return static_cast<detail::feed::Parcel&>(*block());
+    return static_cast<detail::feed::StepResult&>(*block());
   }
 
-  [[nodiscard]] Tensor view(const detail::feed::Entry& entry) const {
+  [[nodiscard]] Tensor view(const detail::feed::TensorEntry& entry) const {
     return detail::Internals::make<Tensor>(entry, *block(), lent());
   }
 

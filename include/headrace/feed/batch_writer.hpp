@@ -13,8 +13,10 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/core/text.hpp"
 #include "headrace/feed/format/dedup.hpp"
-#include "headrace/feed/worker/draft.hpp"
+#include "headrace/feed/format/tensor_sink.hpp"
+#include "headrace/memory/buffer.hpp"
 
 namespace headrace::detail::feed {
 
@@ -79,7 +81,7 @@ class BatchWriter {
 
   /// The same as bytes, which also serves the types that C++ lacks.
   std::span<std::byte> add(std::string_view name, DType type, const detail::feed::Shape& shape) {
-    return draft_.add(name, type, shape.extents());
+    return sink_.add(name, type, shape.extents());
   }
 
   /// Sends memory that the worker has already, such as a mapped file. It is read after the callback has
@@ -88,8 +90,7 @@ class BatchWriter {
   /// that borrows gets a copy, since it can map only send memory.
   void attach(std::string_view name, DType type, const detail::feed::Shape& shape, ConstSlice memory,
               const std::shared_ptr<const void>& owner = {}) {
-    draft_.attach(name, type, shape.extents(), detail::Internals::of(memory),
-                  detail::KeepAlive{owner, const_cast<void*>(owner.get())});
+    sink_.attach(name, type, shape.extents(), detail::Internals::of(memory), owner);
   }
 
   /// The same, with the type of the range's elements.
@@ -144,7 +145,7 @@ class BatchWriter {
  private:
   friend detail::Internals;
 
-  explicit BatchWriter(detail::feed::Draft& draft) noexcept : draft_{draft} {}
+  explicit BatchWriter(detail::feed::TensorSink& sink) noexcept : sink_{sink} {}
 
   template <class Offset, class Row>
   void add_distinct(const std::string& stem, DType type, std::size_t rows, Row row) {
@@ -171,7 +172,7 @@ class BatchWriter {
                            [](std::size_t kind) { return static_cast<Index>(kind); });
   }
 
-  detail::feed::Draft& draft_;
+  detail::feed::TensorSink& sink_;
 };
 
 }  // namespace headrace::feed

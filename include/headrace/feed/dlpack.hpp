@@ -14,7 +14,7 @@ namespace headrace::feed {
 /// nothing will write to it. A versioned tensor then says so in its flags.
 template <detail::ManagedTensor Managed = DLManagedTensor>
 [[nodiscard]] Managed* to_dlpack(const Tensor& tensor, Access access = Access::read_write) {
-  const detail::feed::DTypeFacts& facts = detail::feed::dtypes.at(static_cast<std::size_t>(tensor.dtype()));
+  const detail::feed::DTypeInfo& facts = detail::feed::dtypes.at(static_cast<std::size_t>(tensor.dtype()));
   const DLDataType type{facts.dlpack_code, static_cast<std::uint8_t>(8 * facts.size), 1};
   const ConstSlice memory = tensor.slice();
   Managed* const made = headrace::to_dlpack<Managed>(

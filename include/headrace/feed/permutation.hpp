@@ -7,7 +7,7 @@
 #include <string>
 
 #include "headrace/core/error.hpp"
-#include "headrace/feed/batch_id.hpp"
+#include "headrace/feed/types/batch_id.hpp"
 
 namespace headrace::feed {
 

@@ -45,14 +45,14 @@ class Tensor {
  private:
   friend detail::Internals;
 
-  Tensor(const detail::feed::Entry& entry, detail::Block& batch, bool lent) noexcept
+  Tensor(const detail::feed::TensorEntry& entry, detail::Block& batch, bool lent) noexcept
       : entry_{&entry}, batch_{&batch}, lent_{lent} {}
 
   [[nodiscard]] detail::Piece piece() const noexcept {
     return {batch_->bytes.data() + entry_->offset, entry_->size, batch_};
   }
 
-  const detail::feed::Entry* entry_;
+  const detail::feed::TensorEntry* entry_;
   detail::Block* batch_;
   bool lent_;
 };

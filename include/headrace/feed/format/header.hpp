@@ -12,7 +12,7 @@
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/size.hpp"
-#include "headrace/feed/dtype.hpp"
+#include "headrace/feed/types/dtype.hpp"
 #include "headrace/memory/shape.hpp"
 
 // A batch's header lists its tensors in the order that they lie in the payload. Each entry is four bytes
@@ -20,15 +20,13 @@
 // each tensor starts at the next multiple of 64 bytes.
 namespace headrace::detail::feed {
 
-using headrace::feed::DType;
-
 inline constexpr std::size_t max_tensors = 16384;
 inline constexpr std::size_t max_rank = 16;
 inline constexpr std::size_t max_name = 255;
 inline constexpr std::size_t max_header = max_tensors * (4 + 8 * max_rank + max_name);
 inline constexpr std::size_t tensor_alignment = 64;
 
-struct Entry {
+struct TensorEntry {
   std::string name;
   DType type = DType::uint8;
   std::uint8_t rank = 0;
@@ -57,7 +55,7 @@ class Header {
     std::uint64_t end = 0;
     while (!bytes.empty()) {
       if (header.entries_.size() == max_tensors) return std::nullopt;
-      Entry& entry = header.entries_.emplace_back();
+      TensorEntry& entry = header.entries_.emplace_back();
       if (!read_entry(bytes, entry) || entry.size > payload - end) return std::nullopt;
       entry.offset = end;
       end += round_up(entry.size, tensor_alignment);
@@ -67,16 +65,16 @@ class Header {
     return header;
   }
 
-  [[nodiscard]] const std::vector<Entry>& entries() const noexcept { return entries_; }
+  [[nodiscard]] const std::vector<TensorEntry>& entries() const noexcept { return entries_; }
 
-  [[nodiscard]] const Entry* find(std::string_view name) const noexcept {
+  [[nodiscard]] const TensorEntry* find(std::string_view name) const noexcept {
     const auto found = std::partition_point(by_name_.begin(), by_name_.end(),
                                             [&](std::size_t index) { return entries_[index].name < name; });
     return found != by_name_.end() && entries_[*found].name == name ? &entries_[*found] : nullptr;
   }
 
  private:
-  static bool read_entry(ConstBytes& bytes, Entry& entry) {
+  static bool read_entry(ConstBytes& bytes, TensorEntry& entry) {
     if (bytes.size() < 4) return false;
     const auto [type, rank, length, zero] = load<std::array<std::uint8_t, 4>>(bytes.data());
     const std::size_t shape_bytes = std::size_t{8} * rank;
@@ -102,7 +100,7 @@ class Header {
     return std::ranges::adjacent_find(by_name_, {}, name) == by_name_.end();
   }
 
-  std::vector<Entry> entries_;
+  std::vector<TensorEntry> entries_;
   std::vector<std::size_t> by_name_;
 };
 

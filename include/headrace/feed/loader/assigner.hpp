@@ -4,14 +4,14 @@
 #include <chrono>
 #include <cstddef>
 
-#include "headrace/feed/loader/roster.hpp"
 #include "headrace/feed/loader/window.hpp"
+#include "headrace/feed/loader/worker_table.hpp"
 
 // Which worker is asked for a step, and when a second one is. No I/O and no clock.
 namespace headrace::detail::feed {
 
 struct Choice {
-  Supplier* supplier = nullptr;
+  RemoteWorker* supplier = nullptr;
   Duration forecast = Duration::max();
 };
 
@@ -19,7 +19,7 @@ struct Choice {
 /// before it. While there is a sound one, a worker whose code throws gets only a batch now and then: it would
 /// otherwise look the fastest.
 template <class Eligible>
-Choice choose_supplier(Roster::Suppliers& suppliers, Instant now, bool explore, Eligible eligible) {
+Choice choose_supplier(WorkerTable::Suppliers& suppliers, Instant now, bool explore, Eligible eligible) {
   const bool any_sound = std::ranges::any_of(suppliers, [&](const auto& entry) {
     return entry.second.usable() && entry.second.failures == 0 && eligible(entry.second);
   });

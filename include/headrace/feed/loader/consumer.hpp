@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/feed/loader/thread.hpp"
+#include "headrace/feed/loader/loader_thread.hpp"
 
 namespace headrace::detail::feed {
 
@@ -42,20 +42,20 @@ class Consumer {
 
   /// True when `take` will not block.
   bool await(Instant deadline) {
-    Handover& handover = thread_.handover();
+    ResultQueue& handover = thread_.handover();
     while (!at_end()) {
       ensure_plan();
       // The plan may turn out to have no steps, of which the thread says nothing.
       const Instant now = std::chrono::steady_clock::now();
-      const Parcel* const parcel = handover.await(
+      const StepResult* const result = handover.await(
           dataset_.batches != 0 ? deadline : std::min(deadline, now + std::chrono::milliseconds{20}));
-      if (parcel == nullptr) {
+      if (result == nullptr) {
         if (std::chrono::steady_clock::now() >= deadline) return false;
         continue;
       }
-      if (parcel->generation == generation_ && !parcel->skipped) return true;
-      if (parcel->generation == generation_) {
-        consume(parcel->step);
+      if (result->generation == generation_ && !result->skipped) return true;
+      if (result->generation == generation_) {
+        consume(result->step);
         ++skipped_;
       }
       handover.take();
@@ -76,14 +76,14 @@ class Consumer {
   BlockRef take() {
     if (over()) return {};
     BlockRef taken = thread_.handover().take();
-    const auto& parcel = static_cast<const Parcel&>(*taken.get());
-    if (parcel.error) {
+    const auto& result = static_cast<const StepResult&>(*taken.get());
+    if (result.error) {
       planned_ = false;
-      std::rethrow_exception(parcel.error);
+      std::rethrow_exception(result.error);
     }
-    consume(parcel.step);
+    consume(result.step);
     ++batches_;
-    bytes_ += parcel.bytes.size();
+    bytes_ += result.bytes.size();
     return taken;
   }
 
@@ -141,11 +141,11 @@ class Consumer {
     thread_.plan(++generation_, cursor_);
     planned_ = true;
     // Old parcels count against the prefetch.
-    Handover& handover = thread_.handover();
+    ResultQueue& handover = thread_.handover();
     while (handover.front() != nullptr && handover.front()->generation != generation_) handover.take();
   }
 
-  const Share share_;
+  const Shard share_;
   /// Ranks that have taken as many batches are at the same step.
   const bool in_step_;
   Dataset dataset_;

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstddef>
 
-#include "headrace/feed/loader/roster.hpp"
+#include "headrace/feed/loader/worker_table.hpp"
 
 namespace headrace::detail::feed {
 
@@ -16,7 +16,7 @@ class Gauges {
   /// `passed` has gone by, and `stalled` is the trainer's total. `awaited` is what it would have been waiting
   /// for.
   void advance(Duration passed, Duration stalled, headrace::feed::Bottleneck awaited,
-               Roster::Suppliers& suppliers) {
+               WorkerTable::Suppliers& suppliers) {
     const double fade = std::exp(-seconds(passed) / memory);
     const double stall = std::min(seconds(passed), seconds(std::max(stalled, stalled_) - stalled_));
     stalled_ = std::max(stalled, stalled_);
@@ -26,7 +26,7 @@ class Gauges {
     for (auto& [address, supplier] : suppliers) supplier.recent_batches *= fade;
   }
 
-  [[nodiscard]] double rate(const Supplier& supplier) const noexcept {
+  [[nodiscard]] double rate(const RemoteWorker& supplier) const noexcept {
     return time_ > 0 ? supplier.recent_batches / time_ : 0;
   }
 

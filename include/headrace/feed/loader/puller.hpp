@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "headrace/feed/loader/assigner.hpp"
-#include "headrace/feed/loader/storage.hpp"
+#include "headrace/feed/loader/batch_pool.hpp"
 
 namespace headrace::detail::feed {
 
@@ -22,8 +22,8 @@ namespace headrace::detail::feed {
 /// several; the first copy to land is kept. All calls are on the progress thread.
 class Puller {
  public:
-  Puller(Roster& roster, StepWindow& window, Storage& storage, const headrace::feed::LoaderOptions& options,
-         headrace::feed::LoaderStats& counts) noexcept
+  Puller(WorkerTable& roster, StepWindow& window, BatchPool& storage,
+         const headrace::feed::LoaderOptions& options, headrace::feed::LoaderStats& counts) noexcept
       : roster_{roster},
         window_{window},
         storage_{storage},
@@ -40,12 +40,12 @@ class Puller {
       const Pull& pull = entry.second;
       return pull.stage == Stage::fetching &&
              (!first_only ||
-              (!window_.wants().empty() && pull.parcel->step == window_.wants().begin()->first));
+              (!window_.wants().empty() && pull.result->step == window_.wants().begin()->first));
     });
   }
 
   /// False for an invalid message. One about a request that is not found has crossed a `drop`.
-  bool hear(Supplier& from, const Message& message, ConstBytes tail, Instant now) {
+  bool hear(RemoteWorker& from, const Message& message, ConstBytes tail, Instant now) {
     const auto at = pulls_.find(message.request);
     if (at == pulls_.end()) return message.kind > Say::status && message.kind <= Say::evicted;
     Pull& pull = at->second;
@@ -64,7 +64,7 @@ class Puller {
   }
 
   /// The worker's connection has been closed.
-  void lose(const Supplier& lost, bool died) {
+  void lose(const RemoteWorker& lost, bool died) {
     for (auto at = pulls_.begin(); at != pulls_.end();) {
       if (at->second.supplier != &lost) {
         ++at;
@@ -83,19 +83,19 @@ class Puller {
   void abandon() {
     for (auto at = pulls_.begin(); at != pulls_.end();)
       at = at->second.stage == Stage::fetching ? std::next(at) : drop(at);
-    for (auto& [step, want] : window_.wants()) release(std::move(want.parcel));
+    for (auto& [step, want] : window_.wants()) release(std::move(want.result));
     window_.wants().clear();
     window_.halt();
   }
 
   /// Frees a parcel's memory, here or at its worker.
-  void release(std::unique_ptr<Parcel> parcel) {
-    if (!parcel) return;
-    storage_.release(*parcel);
-    if (parcel->loan == 0) return;
+  void release(std::unique_ptr<StepResult> result) {
+    if (!result) return;
+    storage_.release(*result);
+    if (result->lent_request == 0) return;
     for (auto& [address, supplier] : roster_.suppliers()) {
-      if (supplier.connection == parcel->connection && supplier.line)
-        supplier.line->say({Say::drop, parcel->loan});
+      if (supplier.connection == result->connection && supplier.line)
+        supplier.line->say({Say::drop, result->lent_request});
     }
   }
 
@@ -127,16 +127,16 @@ class Puller {
       if (at->second.stage == Stage::offered) offered_.push_back(at);
     }
     std::ranges::sort(offered_, {},
-                      [](Pulls::iterator at) { return std::pair{at->second.parcel->step, at->first}; });
+                      [](Pulls::iterator at) { return std::pair{at->second.result->step, at->first}; });
     if (!offered_.empty()) take_stock();
     bool room = true;
     Earlier earlier;
     auto want = window_.wants().begin();
     for (const Pulls::iterator at : offered_) {
-      const std::uint64_t step = window_.ordered() ? at->second.parcel->step : 0;
+      const std::uint64_t step = window_.ordered() ? at->second.result->step : 0;
       for (; want != window_.wants().end() && want->first < step; ++want) {
-        earlier.missing += want->second.parcel ? 0U : 1U;
-        earlier.unplaced += want->second.parcel || want->second.fetching ? 0U : 1U;
+        earlier.missing += want->second.result ? 0U : 1U;
+        earlier.unplaced += want->second.result || want->second.fetching ? 0U : 1U;
       }
       room &= land(at, now, prefetch, earlier);
     }
@@ -146,8 +146,8 @@ class Puller {
   /// Frees the latest batch that waits for an earlier one, to be asked for again. False if there is none.
   bool evict() {
     for (auto& [step, want] : std::views::reverse(window_.wants())) {
-      if (!want.parcel || want.parcel->bytes.empty()) continue;
-      release(std::move(want.parcel));
+      if (!want.result || want.result->bytes.empty()) continue;
+      release(std::move(want.result));
       return true;
     }
     return false;
@@ -158,7 +158,7 @@ class Puller {
     take_stock();
     std::size_t stragglers = urgent ? max_stragglers : 0;
     for (auto& [step, want] : window_.wants()) {
-      if (want.parcel || want.offered) continue;
+      if (want.result || want.offered) continue;
       const bool copy = !want.live.empty();
       if (copy && (stragglers == 0 || !straggles(want, now, {}))) continue;
       stragglers -= copy ? 1U : 0U;
@@ -184,11 +184,11 @@ class Puller {
   enum class Stage : std::uint8_t { asked, offered, fetching };
 
   struct Pull {
-    Supplier* supplier = nullptr;
+    RemoteWorker* supplier = nullptr;
     Stage stage = Stage::asked;
     Instant since;
     /// It names the step. It has memory from `fetching` on.
-    std::unique_ptr<Parcel> parcel;
+    std::unique_ptr<StepResult> result;
     std::size_t size = 0;
     bool deferred = false;
     /// The worker's memory, if that may be borrowed.
@@ -200,18 +200,18 @@ class Puller {
   using Pulls = std::map<std::uint64_t, Pull>;
 
   [[nodiscard]] StepWindow::Want* want_of(const Pull& pull) const noexcept {
-    return window_.open(pull.parcel->generation, pull.parcel->step);
+    return window_.open(pull.result->generation, pull.result->step);
   }
 
   Choice choose(const StepWindow::Want& want, Instant now) {
-    const auto among = [](const std::vector<std::uint64_t>& connections, const Supplier& supplier) {
+    const auto among = [](const std::vector<std::uint64_t>& connections, const RemoteWorker& supplier) {
       return std::ranges::find(connections, supplier.connection) != connections.end();
     };
     const auto untried = [&](const auto& entry) {
       return entry.second.usable() && !among(want.failed_on, entry.second);
     };
     const bool avoid = !want.live.empty() || std::ranges::any_of(roster_.suppliers(), untried);
-    return choose_supplier(roster_.suppliers(), now, want.asked == 0, [&](const Supplier& supplier) {
+    return choose_supplier(roster_.suppliers(), now, want.asked == 0, [&](const RemoteWorker& supplier) {
       return !among(want.live, supplier) && !(avoid && among(want.failed_on, supplier)) &&
              !supplier.load.on_trial && (want.losses < losses_before_trial || supplier.load.unmade == 0);
     });
@@ -236,7 +236,7 @@ class Puller {
       load.oldest = std::min(load.oldest, pull.since);
     }
     if (StepWindow::Want* const want = want_of(pull)) {
-      want->live.push_back(pull.parcel->connection);
+      want->live.push_back(pull.result->connection);
       load.on_trial |= pull.stage == Stage::asked && want->losses >= losses_before_trial;
       want->fetching |= pull.stage == Stage::fetching;
       want->offered |= pull.stage == Stage::offered;
@@ -244,17 +244,17 @@ class Puller {
     }
   }
 
-  void start(std::uint64_t step, StepWindow::Want& want, Supplier& supplier, Instant now) {
+  void start(std::uint64_t step, StepWindow::Want& want, RemoteWorker& supplier, Instant now) {
     const headrace::feed::BatchId id{share_.seed, window_.epoch(),
                                      share_.index(step, roster_.dataset().batches)};
     Pull& pull = pulls_[++last_request_];
     pull.supplier = &supplier;
     pull.since = now;
-    pull.parcel = std::make_unique<Parcel>();
-    pull.parcel->generation = window_.generation();
-    pull.parcel->step = step;
-    pull.parcel->id = id;
-    pull.parcel->connection = supplier.connection;
+    pull.result = std::make_unique<StepResult>();
+    pull.result->generation = window_.generation();
+    pull.result->step = step;
+    pull.result->id = id;
+    pull.result->connection = supplier.connection;
     counts_.asked_again += want.asked++ != 0 ? 1U : 0U;
     count(pull);
     supplier.line->say(
@@ -263,7 +263,7 @@ class Puller {
 
   Pulls::iterator end(Pulls::iterator at) {
     at->second.receive = {};
-    release(std::move(at->second.parcel));
+    release(std::move(at->second.result));
     return pulls_.erase(at);
   }
 
@@ -278,7 +278,7 @@ class Puller {
     if (!header) return false;
     pull.supplier->failures = 0;
     pull.supplier->pace.on_made(now, pull.since, Duration{static_cast<Duration::rep>(message.b)});
-    pull.parcel->header = std::move(*header);
+    pull.result->header = std::move(*header);
     pull.size = message.a;
     pull.stage = Stage::offered;
     // Without the view, the batch is fetched like any other.
@@ -299,7 +299,7 @@ class Puller {
     try {
       storage_.expect(pull.size, prefetch);
       // A later batch must leave room for those that the trainer needs first.
-      if (!storage_.place(*pull.parcel, pull.size, earlier.unplaced * storage_.largest(), pull.view)) {
+      if (!storage_.place(*pull.result, pull.size, earlier.unplaced * storage_.largest(), pull.view)) {
         if (!std::exchange(pull.deferred, true)) pull.supplier->line->say({Say::defer, at->first});
         return earlier.missing != 0;
       }
@@ -309,12 +309,12 @@ class Puller {
       return true;
     }
     if (borrowed || pull.size == 0) {
-      pull.parcel->loan = borrowed ? at->first : 0;
+      pull.result->lent_request = borrowed ? at->first : 0;
       keep(pull);
       borrowed ? end(at) : drop(at);
       return true;
     }
-    Block& lease = *pull.parcel->memory.get();
+    Block& lease = *pull.result->memory.get();
     pull.stage = Stage::fetching;
     want->fetching = true;
     pull.since = now;
@@ -333,28 +333,28 @@ class Puller {
     ++stats.batches;
     ++pull.supplier->recent_batches;
     stats.bytes += pull.size;
-    stats.bytes_lent += pull.parcel->loan != 0 ? pull.size : 0;
-    want->parcel = std::move(pull.parcel);
+    stats.bytes_lent += pull.result->lent_request != 0 ? pull.size : 0;
+    want->result = std::move(pull.result);
   }
 
   /// Gives the step an outcome with no batch: this error, or with none, a skip.
   static void fail(StepWindow::Want& want, const Pull& pull, std::exception_ptr error) {
-    want.parcel = std::make_unique<Parcel>();
-    want.parcel->generation = pull.parcel->generation;
-    want.parcel->step = pull.parcel->step;
-    want.parcel->skipped = error == nullptr;
-    want.parcel->error = std::move(error);
+    want.result = std::make_unique<StepResult>();
+    want.result->generation = pull.result->generation;
+    want.result->step = pull.result->step;
+    want.result->skipped = error == nullptr;
+    want.result->error = std::move(error);
   }
 
   void on_failure(const Pull& pull, const std::string& text) {
     using headrace::feed::OnError;
-    const auto error = Internals::make<headrace::feed::BatchError>(pull.parcel->id, text);
+    const auto error = Internals::make<headrace::feed::BatchError>(pull.result->id, text);
     ++counts_.failures;
     counts_.last_failure = error.what();
     StepWindow::Want* const want = want_of(pull);
     if (want == nullptr) return;
-    if (std::ranges::count(want->failed_on, pull.parcel->connection) == 0)
-      want->failed_on.push_back(pull.parcel->connection);
+    if (std::ranges::count(want->failed_on, pull.result->connection) == 0)
+      want->failed_on.push_back(pull.result->connection);
     // A spare copy, asked of a broken worker, must not cost a batch that a sound one is making.
     const auto other = [&](const auto& entry) {
       return &entry.second != &pull && want_of(entry.second) == want;
@@ -364,11 +364,11 @@ class Puller {
       fail(*want, pull, on_error_ == OnError::skip ? nullptr : std::make_exception_ptr(error));
   }
 
-  Roster& roster_;
+  WorkerTable& roster_;
   StepWindow& window_;
-  Storage& storage_;
+  BatchPool& storage_;
   headrace::feed::LoaderStats& counts_;
-  const Share share_;
+  const Shard share_;
   const headrace::feed::OnError on_error_;
   const std::uint32_t retries_;
   std::uint64_t last_request_ = 0;

@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/feed/loader/cursor.hpp"
-#include "headrace/feed/loader/handover.hpp"
-#include "headrace/feed/options.hpp"
+#include "headrace/feed/loader/result_queue.hpp"
+#include "headrace/feed/plan/saved_state.hpp"
+#include "headrace/feed/types/options.hpp"
 
 namespace headrace::detail::feed {
 
@@ -19,7 +19,7 @@ class StepWindow {
  public:
   struct Want {
     /// Set once the step has its outcome, which may wait for earlier ones.
-    std::unique_ptr<Parcel> parcel;
+    std::unique_ptr<StepResult> result;
     /// The connections of its requests that are in progress, and the number that there have been.
     std::vector<std::uint64_t> live;
     std::size_t asked = 0;
@@ -36,7 +36,7 @@ class StepWindow {
 
   using Wants = std::map<std::uint64_t, Want>;
 
-  StepWindow(Handover& handover, headrace::feed::Order order) noexcept
+  StepWindow(ResultQueue& handover, headrace::feed::Order order) noexcept
       : handover_{handover}, ordered_{order == headrace::feed::Order::repeatable} {}
 
   [[nodiscard]] Wants& wants() noexcept { return wants_; }
@@ -48,7 +48,7 @@ class StepWindow {
   /// Null if the step is of an earlier plan, or has its outcome.
   [[nodiscard]] Want* open(std::uint64_t generation, std::uint64_t step) noexcept {
     const auto found = wants_.find(step);
-    return generation == generation_ && found != wants_.end() && !found->second.parcel ? &found->second
+    return generation == generation_ && found != wants_.end() && !found->second.result ? &found->second
                                                                                        : nullptr;
   }
 
@@ -73,13 +73,13 @@ class StepWindow {
   /// Hands over what is due. True if that was an error, after which the trainer makes a new plan.
   bool deliver() {
     for (auto at = wants_.begin(); at != wants_.end();) {
-      if (!at->second.parcel) {
+      if (!at->second.result) {
         if (ordered_) break;
         ++at;
         continue;
       }
-      const bool failed = at->second.parcel->error != nullptr;
-      handover_.give(std::move(at->second.parcel));
+      const bool failed = at->second.result->error != nullptr;
+      handover_.give(std::move(at->second.result));
       at = wants_.erase(at);
       if (failed) return true;
     }
@@ -87,7 +87,7 @@ class StepWindow {
   }
 
  private:
-  Handover& handover_;
+  ResultQueue& handover_;
   const bool ordered_;
   bool active_ = false;
   std::uint64_t generation_ = 0;

@@ -11,17 +11,17 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/feed/options.hpp"
-#include "headrace/feed/protocol/line.hpp"
-#include "headrace/feed/protocol/progress_thread.hpp"
-#include "headrace/feed/worker/shop.hpp"
+#include "headrace/feed/progress/thread.hpp"
+#include "headrace/feed/protocol/connection.hpp"
+#include "headrace/feed/types/options.hpp"
+#include "headrace/feed/worker/job_queue.hpp"
 
 namespace headrace::detail::feed {
 
 /// A worker's progress thread: it takes trainers' requests to the shop, and sends or lends what is made.
 class Server {
  public:
-  Server(AnyNode& node, Listener listener, Shop& shop, const headrace::feed::WorkerOptions& options)
+  Server(AnyNode& node, Listener listener, JobQueue& shop, const headrace::feed::WorkerOptions& options)
       : node_{node},
         listener_{std::move(listener)},
         shop_{shop},
@@ -30,7 +30,7 @@ class Server {
 
   /// Until the shop is stopped.
   void run() {
-    for (;; node_.poll(WakingClock::longest_sleep)) {
+    for (;; node_.poll(RunningClock::longest_sleep)) {
       clock_.advance();
       admit();
       for (auto& [number, trainer] : trainers_) tend(number, trainer);
@@ -38,13 +38,13 @@ class Server {
         return !entry.second.line.fault().empty() && dismiss(entry.first);
       });
       if (shortage_ != 0) make_room();
-      Shop::News news = shop_.take_news();
+      JobQueue::News news = shop_.take_news();
       if (news.stopped) return;
       shortage_ = news.shortage;
       if (std::exchange(threads_, news.threads) != threads_) {
         for (auto& [number, trainer] : trainers_) say_status(trainer);
       }
-      for (std::unique_ptr<Draft>& draft : news.made) offer(std::move(draft));
+      for (std::unique_ptr<PendingBatch>& draft : news.made) offer(std::move(draft));
     }
   }
 
@@ -56,7 +56,7 @@ class Server {
 
   struct Order {
     /// Null until it is made.
-    std::unique_ptr<Draft> draft;
+    std::unique_ptr<PendingBatch> draft;
     /// From then on its memory may go to a rival.
     Instant expiry;
     Request send;
@@ -70,7 +70,7 @@ class Server {
     std::vector<std::uint64_t> sending;
     Instant heard;
     /// Last, so that its channel ends the sends before their memory goes.
-    Line line;
+    FeedConnection line;
   };
 
   static bool is_lent(const Order& order) noexcept { return order.draft && !order.draft->reusable; }
@@ -154,7 +154,7 @@ class Server {
     }
   }
 
-  void offer(std::unique_ptr<Draft> draft) {
+  void offer(std::unique_ptr<PendingBatch> draft) {
     const Job job = draft->job;
     const auto found = trainers_.find(job.trainer);
     if (found == trainers_.end()) return;
@@ -192,7 +192,7 @@ class Server {
   void make_room() {
     const Instant now = clock_.now();
     if (now < next_clearing_) return;
-    next_clearing_ = now + WakingClock::longest_sleep;
+    next_clearing_ = now + RunningClock::longest_sleep;
     std::erase_if(trainers_, [&](const auto& entry) {
       return now - entry.second.heard > 3 * patience && !entry.second.sending.empty() && dismiss(entry.first);
     });
@@ -212,13 +212,13 @@ class Server {
   AnyNode& node_;
   Listener listener_;
   std::uint64_t callers_ = 0;
-  Shop& shop_;
+  JobQueue& shop_;
   const std::string dataset_;
   const std::uint64_t batches_;
   const std::uint64_t identity_ = make_secret()[0];
   std::size_t threads_ = 0;
   std::size_t shortage_ = 0;
-  WakingClock clock_;
+  RunningClock clock_;
   Instant next_clearing_;
   std::uint64_t last_trainer_ = 0;
   std::map<std::uint64_t, Trainer> trainers_;

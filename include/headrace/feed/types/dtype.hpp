@@ -35,14 +35,16 @@ enum class DType : std::uint8_t {
 
 namespace headrace::detail::feed {
 
-struct DTypeFacts {
+using headrace::feed::DType;
+
+struct DTypeInfo {
   std::string_view name;
   std::uint8_t size;
   /// DLPack's code for its family.
   std::uint8_t dlpack_code;
 };
 
-inline constexpr std::array<DTypeFacts, 17> dtypes{{
+inline constexpr std::array<DTypeInfo, 17> dtypes{{
     {"bool", 1, 6},
     {"uint8", 1, 1},
     {"uint16", 2, 1},

@@ -5,11 +5,8 @@
 #include <algorithm>
 #include <chrono>
 #include <csignal>
-#include <memory>
 #include <utility>
 
-#include "headrace/core/error.hpp"
-#include "headrace/core/fd.hpp"
 #include "headrace/core/time.hpp"
 
 namespace headrace::detail::feed {
@@ -35,7 +32,7 @@ auto without_signals(Start start) {
 
 /// Time that passes only while its thread runs. A process that was stopped, or starved of a core, must not
 /// wake up and blame its peers for the silence.
-class WakingClock {
+class RunningClock {
  public:
   /// No turn of a progress thread sleeps longer.
   static constexpr Duration longest_sleep = std::chrono::milliseconds{100};
@@ -53,36 +50,6 @@ class WakingClock {
  private:
   Instant real_ = std::chrono::steady_clock::now();
   Instant now_ = real_;
-};
-
-/// Owns an object that has a thread. A forked child lacks the thread, and so leaves the object be.
-template <class T>
-class Threaded {
- public:
-  explicit Threaded(std::unique_ptr<T> object) : object_{std::move(object)} {}
-  Threaded(Threaded&&) noexcept = default;
-  Threaded& operator=(Threaded other) noexcept {
-    std::swap(object_, other.object_);
-    std::swap(fork_detector_, other.fork_detector_);
-    return *this;
-  }
-  ~Threaded() {
-    if (fork_detector_.forked()) static_cast<void>(object_.release());
-  }
-
-  /// Null when moved from, or in a forked child.
-  [[nodiscard]] T* get() const noexcept { return fork_detector_.forked() ? nullptr : object_.get(); }
-
-  T& operator*() const {
-    if (get() == nullptr) throw Error{fork_detector_.forked() ? Errc::forked : Errc::invalid_handle};
-    return *get();
-  }
-
-  T* operator->() const { return &**this; }
-
- private:
-  std::unique_ptr<T> object_;
-  ForkDetector fork_detector_;
 };
 
 }  // namespace headrace::detail::feed

@@ -6,17 +6,17 @@
 #include <string>
 #include <utility>
 
-#include "headrace/feed/loader/handover.hpp"
-#include "headrace/feed/options.hpp"
+#include "headrace/feed/loader/result_queue.hpp"
+#include "headrace/feed/types/options.hpp"
 
 namespace headrace::detail::feed {
 
 /// The memory that a loader's batches land in. Borrowed batches count against the same cap, so that what a
 /// trainer may hold does not depend on the transport.
-class Storage {
+class BatchPool {
  public:
   /// Throws unless memory of that kind can be had.
-  Storage(AnyNode& node, headrace::feed::LoaderOptions& options)
+  BatchPool(AnyNode& node, headrace::feed::LoaderOptions& options)
       : node_{node},
         memory_{options.memory},
         borrows_{options.borrow && !options.pool && options.memory == Memory::host},
@@ -52,25 +52,25 @@ class Storage {
 
   /// Gives the parcel the start of `view`, or else a lease. False when there is no room with `reserve` to
   /// spare. Throws when the pool cannot be made.
-  bool place(Parcel& parcel, std::size_t size, std::size_t reserve, BlockRef& view) {
+  bool place(StepResult& result, std::size_t size, std::size_t reserve, BlockRef& view) {
     if (size > cap_ - used_ || reserve > cap_ - used_ - size) return false;
     if (view) {
-      parcel.memory = std::move(view);
+      result.memory = std::move(view);
     } else {
       if (!pool_) open_pool();
       std::optional<Buffer> lease = pool_->try_acquire(size);
       if (!lease) return false;
-      parcel.memory = std::move(Internals::of(*lease));
+      result.memory = std::move(Internals::of(*lease));
     }
-    const Block& block = *parcel.memory.get();
-    parcel.bytes = block.bytes.first(size);
-    parcel.region = block.region;
-    parcel.device = block.device;
+    const Block& block = *result.memory.get();
+    result.bytes = block.bytes.first(size);
+    result.region = block.region;
+    result.device = block.device;
     used_ += size;
     return true;
   }
 
-  void release(const Parcel& parcel) noexcept { used_ -= parcel.bytes.size(); }
+  void release(const StepResult& result) noexcept { used_ -= result.bytes.size(); }
 
  private:
   /// How many the trainer may hold at once in a pool that sizes itself.

@@ -7,15 +7,15 @@
 #include <vector>
 
 #include "headrace/channel/extension.hpp"
+#include "headrace/channel/node.hpp"
 #include "headrace/feed/protocol/messages.hpp"
-#include "headrace/headrace.hpp"
 
 namespace headrace::detail::feed {
 
 /// The control messages of one channel. Nothing here blocks.
-class Line {
+class FeedConnection {
  public:
-  Line(Channel channel, std::size_t longest_tail)
+  FeedConnection(Channel channel, std::size_t longest_tail)
       : longest_{sizeof(Message) + longest_tail}, channel_{std::move(channel)} {
     listen();
   }

@@ -14,19 +14,20 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/feed/worker/draft.hpp"
-#include "headrace/headrace.hpp"
+#include "headrace/channel/node.hpp"
+#include "headrace/feed/worker/pending_batch.hpp"
 
 namespace headrace::detail::feed {
 
 /// Where a worker's progress thread leaves jobs and its other threads leave batches. Trainers take turns, so
 /// each gets an equal share however much it asks for. Any thread.
-class Shop {
+class JobQueue {
  public:
-  using Drafts = std::vector<std::unique_ptr<Draft>>;
+  using Drafts = std::vector<std::unique_ptr<PendingBatch>>;
 
   /// `node` is woken when there is news for the progress thread.
-  Shop(AnyNode& node, std::size_t pool_bytes, bool shareable) : node_{node}, store_{pool_bytes, shareable} {}
+  JobQueue(AnyNode& node, std::size_t pool_bytes, bool shareable)
+      : node_{node}, store_{pool_bytes, shareable} {}
 
   [[nodiscard]] std::size_t pool_bytes() const noexcept { return store_.cap(); }
 
@@ -58,10 +59,10 @@ class Shop {
   }
 
   /// A job with its first slot. Null on timeout, or when stopped.
-  std::unique_ptr<Draft> next(Instant deadline) {
+  std::unique_ptr<PendingBatch> next(Instant deadline) {
     std::unique_lock lock{mutex_};
     while (!stopped_) {
-      if (std::unique_ptr<Draft> draft = start_job()) return draft;
+      if (std::unique_ptr<PendingBatch> draft = start_job()) return draft;
       const Instant now = std::chrono::steady_clock::now();
       if (now >= deadline) break;
       changed_.wait_until(lock, std::min(deadline, now + std::chrono::hours{1}));
@@ -69,7 +70,7 @@ class Shop {
     return nullptr;
   }
 
-  void finish(std::unique_ptr<Draft> draft) {
+  void finish(std::unique_ptr<PendingBatch> draft) {
     {
       const std::lock_guard lock{mutex_};
       // It fades, so that one giant does not make every slot giant for good.
@@ -84,7 +85,7 @@ class Shop {
   }
 
   /// Its job is to be started again.
-  void put_back(std::unique_ptr<Draft> draft) {
+  void put_back(std::unique_ptr<PendingBatch> draft) {
     const Job job = draft->job;
     // Outside the lock, since it runs the user's deleters.
     draft.reset();
@@ -166,7 +167,7 @@ class Shop {
 
   [[nodiscard]] std::size_t least_slot() const noexcept { return std::min(4 * kib, store_.cap()); }
 
-  std::unique_ptr<Draft> start_job() {
+  std::unique_ptr<PendingBatch> start_job() {
     if (jobs_.empty()) return nullptr;
     auto turn = jobs_.upper_bound(served_last_);
     if (turn == jobs_.end()) turn = jobs_.begin();
@@ -184,12 +185,12 @@ class Shop {
     served_last_ = turn->first;
     turn->second.pop_front();
     if (turn->second.empty()) jobs_.erase(turn);
-    return std::make_unique<Draft>(store_, job, std::move(slot));
+    return std::make_unique<PendingBatch>(store_, job, std::move(slot));
   }
 
   AnyNode& node_;
   ListenerStats callers_;
-  SlotStore store_;
+  SlotPool store_;
   std::mutex mutex_;
   std::condition_variable changed_;
   /// By trainer. No queue is empty.

@@ -16,7 +16,7 @@
 
 #include "headrace/feed/loader/gauges.hpp"
 #include "headrace/feed/loader/puller.hpp"
-#include "headrace/feed/protocol/progress_thread.hpp"
+#include "headrace/feed/progress/thread.hpp"
 
 namespace headrace::detail::feed {
 
@@ -41,7 +41,7 @@ class LoaderThread {
     handover_->close();
   }
 
-  [[nodiscard]] Handover& handover() const noexcept { return *handover_; }
+  [[nodiscard]] ResultQueue& handover() const noexcept { return *handover_; }
 
   /// Parcels of earlier generations may still come.
   void plan(std::uint64_t generation, Cursor from) {
@@ -162,10 +162,10 @@ class LoaderThread {
     puller_.collect(now);
     roster_.tend(
         now,
-        [&](Supplier& from, const Message& message, ConstBytes tail) {
+        [&](RemoteWorker& from, const Message& message, ConstBytes tail) {
           return puller_.hear(from, message, tail, now);
         },
-        [&](const Supplier& lost, bool died) { puller_.lose(lost, died); });
+        [&](const RemoteWorker& lost, bool died) { puller_.lose(lost, died); });
     turned_.notify_all();
 
     choose_prefetch();
@@ -181,17 +181,17 @@ class LoaderThread {
     watch(passed, room, window_.active() && starving());
 
     if (!fenced_.empty()) return std::chrono::milliseconds{1};
-    return puller_.idle() ? WakingClock::longest_sleep : std::chrono::milliseconds{10};
+    return puller_.idle() ? RunningClock::longest_sleep : std::chrono::milliseconds{10};
   }
 
-  [[nodiscard]] Share share() const noexcept {
+  [[nodiscard]] Shard share() const noexcept {
     return {options_.seed, options_.rank, options_.world_size, options_.pad};
   }
 
   void take_back() {
-    handover_->take_back([&](std::unique_ptr<Parcel> parcel) { fenced_.push_back(std::move(parcel)); });
-    for (std::unique_ptr<Parcel>& parcel : fenced_) {
-      if (!parcel->fence || parcel->fence->passed()) puller_.release(std::move(parcel));
+    handover_->take_back([&](std::unique_ptr<StepResult> result) { fenced_.push_back(std::move(result)); });
+    for (std::unique_ptr<StepResult>& result : fenced_) {
+      if (!result->fence || result->fence->passed()) puller_.release(std::move(result));
     }
     std::erase(fenced_, nullptr);
   }
@@ -253,29 +253,29 @@ class LoaderThread {
   }
 
   void give_error(std::uint64_t generation, const std::exception_ptr& error) {
-    auto parcel = std::make_unique<Parcel>();
-    parcel->generation = generation;
-    parcel->error = error;
-    handover_->give(std::move(parcel));
+    auto result = std::make_unique<StepResult>();
+    result->generation = generation;
+    result->error = error;
+    handover_->give(std::move(result));
   }
 
   AnyNode node_;
   headrace::feed::LoaderOptions options_;
-  std::shared_ptr<Handover> handover_ = std::make_shared<Handover>(node_);
+  std::shared_ptr<ResultQueue> handover_ = std::make_shared<ResultQueue>(node_);
   std::mutex mutex_;
   std::condition_variable turned_;
   bool stopping_ = false;
   std::exception_ptr broken_;
   std::optional<std::pair<std::uint64_t, Cursor>> plan_;
-  WakingClock clock_;
+  RunningClock clock_;
   headrace::feed::LoaderStats counts_;
   Gauges gauges_;
-  Storage storage_{node_, options_};
-  Roster roster_{node_, options_};
+  BatchPool storage_{node_, options_};
+  WorkerTable roster_{node_, options_};
   StepWindow window_{*handover_, options_.order};
   Puller puller_{roster_, window_, storage_, options_, counts_};
   /// Used parcels that a GPU stream may still be reading.
-  std::vector<std::unique_ptr<Parcel>> fenced_;
+  std::vector<std::unique_ptr<StepResult>> fenced_;
   std::size_t threads_ = 0;
   std::size_t prefetch_ = 0;
   Instant awaiting_since_ = never;

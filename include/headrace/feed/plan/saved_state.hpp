@@ -28,7 +28,7 @@ struct Dataset {
 };
 
 /// How one rank's steps map to batches.
-struct Share {
+struct Shard {
   std::uint64_t seed = 0;
   std::uint64_t rank = 0;
   std::uint64_t world_size = 1;
@@ -70,7 +70,7 @@ struct Cursor {
 /// A range includes both its ends. `check` is the fingerprint of all that comes before its space.
 struct SavedState {
   Dataset dataset;
-  Share share;
+  Shard share;
   Cursor cursor;
 
   [[nodiscard]] std::string encode() const {
@@ -160,13 +160,13 @@ struct SavedState {
 };
 
 /// Where a loader with this share goes on from a saved state. Throws `Errc::bad_state` where it cannot.
-inline Cursor resume_from(const SavedState& saved, const Share& share) {
+inline Cursor resume_from(const SavedState& saved, const Shard& share) {
   const auto refuse = [](const char* what, std::uint64_t was, std::uint64_t is, const char* why) {
     return Error{Errc::bad_state, std::string{"the state was saved with "} + what + " " +
                                       std::to_string(was) + ", and this loader has " + std::to_string(is) +
                                       why};
   };
-  const Share& before = saved.share;
+  const Shard& before = saved.share;
   Cursor cursor = saved.cursor;
   if (before.seed != share.seed) throw refuse("seed", before.seed, share.seed, "");
   if (before.pad != share.pad) throw refuse("pad", before.pad ? 1 : 0, share.pad ? 1 : 0, "");

@@ -13,9 +13,9 @@ namespace headrace::detail::feed {
 
 /// A worker's memory: one allocation for each batch, reused, and within a cap. It is not one pool, because
 /// memory that a trainer may still be reading can only be given up, never reused. Any thread.
-class SlotStore {
+class SlotPool {
  public:
-  SlotStore(std::size_t cap, bool shareable) noexcept : cap_{cap}, shareable_{shareable} {}
+  SlotPool(std::size_t cap, bool shareable) noexcept : cap_{cap}, shareable_{shareable} {}
 
   [[nodiscard]] std::size_t cap() const noexcept { return cap_; }
 

@@ -11,12 +11,12 @@
 #include <utility>
 
 #include "headrace/feed/format/header.hpp"
-#include "headrace/feed/loader/cursor.hpp"
-#include "headrace/feed/loader/directory.hpp"
-#include "headrace/feed/loader/pace.hpp"
-#include "headrace/feed/options.hpp"
-#include "headrace/feed/protocol/line.hpp"
-#include "headrace/feed/stats.hpp"
+#include "headrace/feed/loader/name_resolver.hpp"
+#include "headrace/feed/plan/pace.hpp"
+#include "headrace/feed/plan/saved_state.hpp"
+#include "headrace/feed/protocol/connection.hpp"
+#include "headrace/feed/types/options.hpp"
+#include "headrace/feed/types/stats.hpp"
 #include "headrace/schedule/backoff.hpp"
 
 namespace headrace::detail::feed {
@@ -24,11 +24,11 @@ namespace headrace::detail::feed {
 using headrace::feed::WorkerState;
 
 /// One worker, as a loader sees it.
-struct Supplier {
+struct RemoteWorker {
   headrace::feed::WorkerStats stats;
   /// Numbers the present connection. Zero when there is none.
   std::uint64_t connection = 0;
-  std::optional<Line> line;
+  std::optional<FeedConnection> line;
   Backoff redial;
   /// It has answered or failed at least once.
   bool tried = false;
@@ -64,16 +64,16 @@ struct Supplier {
 
 /// A loader's connections to its workers: it dials them, admits those that serve the right dataset, and gives
 /// up those that die or fall silent, to dial them again.
-class Roster {
+class WorkerTable {
  public:
   /// By address.
-  using Suppliers = std::map<std::string, Supplier>;
+  using Suppliers = std::map<std::string, RemoteWorker>;
 
-  Roster(AnyNode& node, const headrace::feed::LoaderOptions& options)
+  WorkerTable(AnyNode& node, const headrace::feed::LoaderOptions& options)
       : node_{node}, directory_{node}, wanted_name_{options.dataset}, timeout_{options.worker_timeout} {}
 
   [[nodiscard]] Suppliers& suppliers() noexcept { return suppliers_; }
-  [[nodiscard]] Directory& directory() noexcept { return directory_; }
+  [[nodiscard]] NameResolver& directory() noexcept { return directory_; }
   [[nodiscard]] Dataset dataset() const noexcept { return dataset_; }
 
   [[nodiscard]] bool any_usable() const noexcept {
@@ -124,7 +124,7 @@ class Roster {
   /// a connection has been closed.
   template <class Hear, class Lose>
   void tend(Instant now, Hear hear, Lose lose) {
-    const auto hang_up = [&](Supplier& supplier, const std::string& why,
+    const auto hang_up = [&](RemoteWorker& supplier, const std::string& why,
                              WorkerState state = WorkerState::connecting) {
       const bool died = supplier.ready() && state == WorkerState::connecting;
       supplier.stats.losses += died ? 1U : 0U;
@@ -186,7 +186,7 @@ class Roster {
     }
   }
 
-  void dial(Supplier& supplier, Instant now) {
+  void dial(RemoteWorker& supplier, Instant now) {
     const auto longest = std::chrono::milliseconds{supplier.stats.state == WorkerState::refused ? 2000 : 500};
     if (supplier.tried && now < supplier.redial.due(now, longest)) return;
     supplier.redial.on_try(now);
@@ -204,7 +204,7 @@ class Roster {
     supplier.bytes_seen = 0;
   }
 
-  static bool on_status(Supplier& supplier, const Message& message, ConstBytes name) {
+  static bool on_status(RemoteWorker& supplier, const Message& message, ConstBytes name) {
     const Dataset dataset{fingerprint(as_text(name)), message.b};
     if (message.request != protocol || dataset.batches == 0 || name.size() > max_dataset_name) return false;
     supplier.tried = true;
@@ -217,7 +217,7 @@ class Roster {
 
   /// Gives why the worker is to be given up, if it is. Its progress thread answers however long its callback
   /// takes.
-  std::string check_silence(Supplier& supplier, Instant now) const {
+  std::string check_silence(RemoteWorker& supplier, Instant now) const {
     const bool owes = supplier.dataset.batches == 0 || supplier.load.requests != 0;
     if (!owes || !has_opened(supplier.line->channel())) supplier.quiet_since = now;
     if (now - std::max(supplier.quiet_since, supplier.pinged) >
@@ -251,7 +251,7 @@ class Roster {
     if (most != 0 && (all_tried || now - first_answer_ > std::chrono::milliseconds{500})) dataset_ = leader;
   }
 
-  [[nodiscard]] std::string objection(const Supplier& supplier) const {
+  [[nodiscard]] std::string objection(const RemoteWorker& supplier) const {
     const auto serves = [&] {
       return "it serves the dataset " + in_quotes(supplier.dataset_name) + " of " +
              std::to_string(supplier.dataset.batches) + " batches, not ";
@@ -267,7 +267,7 @@ class Roster {
   }
 
   /// A name may lead to one worker by both IPv4 and IPv6.
-  [[nodiscard]] std::string find_twin(const Supplier& supplier) const {
+  [[nodiscard]] std::string find_twin(const RemoteWorker& supplier) const {
     if (supplier.ready()) return "";
     for (const auto& [address, other] : suppliers_) {
       if (other.ready() && other.identity == supplier.identity) return "it is the worker at " + address;
@@ -275,7 +275,7 @@ class Roster {
     return "";
   }
 
-  void admit(Supplier& supplier) {
+  void admit(RemoteWorker& supplier) {
     admitted_name_ = supplier.dataset_name;
     supplier.stats.state = WorkerState::ready;
     supplier.stats.reason.clear();
@@ -285,7 +285,7 @@ class Roster {
   }
 
   AnyNode& node_;
-  Directory directory_;
+  NameResolver directory_;
   const std::string wanted_name_;
   const Duration timeout_;
   Suppliers suppliers_;

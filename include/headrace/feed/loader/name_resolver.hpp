@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "headrace/channel/extension.hpp"
+#include "headrace/channel/node.hpp"
 #include "headrace/core/address.hpp"
-#include "headrace/headrace.hpp"
 
 namespace headrace::detail::feed {
 
@@ -29,7 +29,7 @@ inline std::string worker_name(std::string_view typed) {
 
 /// Turns the names of workers into addresses. A host name may stand for several workers, and for others
 /// later, so it is looked up again and again; on another thread, since a resolver can block for seconds.
-class Directory {
+class NameResolver {
  public:
   struct Found {
     std::vector<std::string> addresses;
@@ -38,7 +38,7 @@ class Directory {
   };
 
   /// `node` is woken when a look-up ends.
-  explicit Directory(AnyNode& node) noexcept : node_{node} {}
+  explicit NameResolver(AnyNode& node) noexcept : node_{node} {}
 
   [[nodiscard]] const std::map<std::string, Found>& names() const noexcept { return names_; }
 

@@ -14,45 +14,17 @@
 #include <mutex>
 #include <utility>
 
-#include "headrace/feed/batch_id.hpp"
-#include "headrace/feed/format/header.hpp"
-#include "headrace/headrace.hpp"
+#include "headrace/channel/node.hpp"
+#include "headrace/feed/loader/step_result.hpp"
+#include "headrace/feed/types/options.hpp"
 
 namespace headrace::detail::feed {
 
-inline constexpr std::size_t max_prefetch = 4096;
-
-class Handover;
-
-/// What the progress thread gives the trainer for one step: a batch, an error, or word that it was skipped.
-/// As a block it is shared by the batch and by all that is made from its tensors.
-struct Parcel : Block {
-  Parcel() = default;
-  Parcel(const Parcel&) = delete;
-  Parcel& operator=(const Parcel&) = delete;
-  ~Parcel() { fence.reset(); }
-
-  /// Of the plan that asked for it.
-  std::uint64_t generation = 0;
-  std::uint64_t step = 0;
-  headrace::feed::BatchId id;
-  std::exception_ptr error;
-  bool skipped = false;
-  Header header;
-  /// A lease, or a view of the worker's memory.
-  BlockRef memory;
-  /// The request whose memory is borrowed, or zero; and the connection that it was made on.
-  std::uint64_t loan = 0;
-  std::uint64_t connection = 0;
-  /// Set while the trainer has it.
-  std::shared_ptr<Handover> home;
-};
-
 /// The two lock-free queues between a loader's progress thread and its trainer: parcels out, and used ones
 /// back. It lives until the last batch does.
-class Handover : public std::enable_shared_from_this<Handover> {
+class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
  public:
-  explicit Handover(AnyNode& node) : node_{&node} {
+  explicit ResultQueue(AnyNode& node) : node_{&node} {
     if (!arrival_) throw system_failure("cannot create a loader's descriptor");
   }
 
@@ -66,20 +38,20 @@ class Handover : public std::enable_shared_from_this<Handover> {
   /// It waits now, or has since the last call.
   [[nodiscard]] bool insists() noexcept { return asked_.exchange(false) || waiting_since_.load() != never; }
 
-  void give(std::unique_ptr<Parcel> parcel) noexcept {
+  void give(std::unique_ptr<StepResult> result) noexcept {
     ++given_;
-    ready_.push(parcel.release());
+    ready_.push(result.release());
     ::eventfd_write(arrival_.get(), 1);
   }
 
   template <class Take>
   void take_back(Take take) {
-    used_.consume_all([&](Parcel* parcel) { take(std::unique_ptr<Parcel>{parcel}); });
+    used_.consume_all([&](StepResult* result) { take(std::unique_ptr<StepResult>{result}); });
   }
 
   /// Both the thread and the trainer have stopped. From now on used parcels destroy themselves.
   void close() noexcept {
-    ready_.consume_all([](Parcel* parcel) { delete parcel; });
+    ready_.consume_all([](StepResult* result) { delete result; });
     {
       const std::lock_guard lock{wake_mutex_};
       node_ = nullptr;
@@ -90,29 +62,29 @@ class Handover : public std::enable_shared_from_this<Handover> {
   // The trainer's side.
 
   /// The next parcel, left in the queue, or null.
-  [[nodiscard]] const Parcel* front() noexcept {
+  [[nodiscard]] const StepResult* front() noexcept {
     return ready_.read_available() != 0 ? ready_.front() : nullptr;
   }
 
   /// The same, but null only on timeout.
-  const Parcel* await(Instant deadline) {
+  const StepResult* await(Instant deadline) {
     if (front() == nullptr) sleep(deadline);
-    const Parcel* const parcel = front();
-    if (parcel != nullptr) stop_waiting();
-    return parcel;
+    const StepResult* const result = front();
+    if (result != nullptr) stop_waiting();
+    return result;
   }
 
   void stop_waiting() noexcept { hungry_ = false; }
 
   /// The parcel at the front.
   BlockRef take() {
-    Parcel& parcel = *ready_.front();
+    StepResult& result = *ready_.front();
     ready_.pop();
-    parcel.home = shared_from_this();
-    parcel.dispose = &give_back;
+    result.home = shared_from_this();
+    result.dispose = &give_back;
     ++taken_;
     wake();
-    return BlockRef{&parcel};
+    return BlockRef{&result};
   }
 
   // Any thread.
@@ -149,20 +121,20 @@ class Handover : public std::enable_shared_from_this<Handover> {
   }
 
   static void give_back(Block& block) noexcept {
-    auto& parcel = static_cast<Parcel&>(block);
-    if (parcel.home->fork_detector_.forked()) return;
+    auto& result = static_cast<StepResult&>(block);
+    if (result.home->fork_detector_.forked()) return;
     // Taken out first: once pushed, the parcel belongs to the progress thread again.
-    const std::shared_ptr<Handover> home = std::move(parcel.home);
-    home->used_.push(&parcel);
+    const std::shared_ptr<ResultQueue> home = std::move(result.home);
+    home->used_.push(&result);
     if (!home->wake()) home->destroy_used();
   }
 
   void destroy_used() noexcept {
-    used_.consume_all([](Parcel* parcel) { delete parcel; });
+    used_.consume_all([](StepResult* result) { delete result; });
   }
 
-  boost::lockfree::spsc_queue<Parcel*> ready_{2 * max_prefetch};
-  boost::lockfree::queue<Parcel*> used_{64};
+  boost::lockfree::spsc_queue<StepResult*> ready_{2 * max_prefetch};
+  boost::lockfree::queue<StepResult*> used_{64};
   std::atomic<std::uint64_t> given_{0};
   std::atomic<std::uint64_t> taken_{0};
   std::atomic<bool> hungry_{false};

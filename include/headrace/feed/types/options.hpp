@@ -86,6 +86,7 @@ struct LoaderOptions {
 namespace headrace::detail::feed {
 
 inline constexpr std::size_t max_dataset_name = 1024;
+inline constexpr std::size_t max_prefetch = 4096;
 
 /// A progress thread shares its cores with user code, and what it waits for takes long, so it spins less than
 /// a node does by default.

@@ -14,9 +14,10 @@
 
 #include "headrace/core/time.hpp"
 #include "headrace/core/uncached.hpp"
-#include "headrace/feed/batch_id.hpp"
 #include "headrace/feed/format/header.hpp"
-#include "headrace/feed/worker/slots.hpp"
+#include "headrace/feed/format/tensor_sink.hpp"
+#include "headrace/feed/types/batch_id.hpp"
+#include "headrace/feed/worker/slot_pool.hpp"
 #include "headrace/memory/buffer.hpp"
 
 namespace headrace::detail::feed {
@@ -36,18 +37,18 @@ struct Job {
 
 /// A batch at its worker, from the first tensor until its trainer is done with it. It belongs to the thread
 /// that makes it, and then to the progress thread. Its slots go back when it is destroyed.
-class Draft {
+class PendingBatch final : public TensorSink {
  public:
   /// Less is not worth a mapping in the trainer.
   static constexpr std::size_t least_lent = 64 * kib;
 
-  Draft(SlotStore& store, const Job& asked, BlockRef slot) : job{asked}, store_{store} {
+  PendingBatch(SlotPool& store, const Job& asked, BlockRef slot) : job{asked}, store_{store} {
     use(std::move(slot));
   }
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
+  PendingBatch(const PendingBatch&) = delete;
+  PendingBatch& operator=(const PendingBatch&) = delete;
 
-  ~Draft() {
+  ~PendingBatch() {
     for (BlockRef& slot : slots_) store_.give_back(std::move(slot), reusable);
   }
 
@@ -77,7 +78,7 @@ class Draft {
     return job.borrows && whole && size_ >= least_lent ? slots_[0].get() : nullptr;
   }
 
-  Bytes add(std::string_view name, DType type, std::span<const std::int64_t> shape) {
+  Bytes add(std::string_view name, DType type, std::span<const std::int64_t> shape) override {
     const std::size_t size = check(name, type, shape);
     const Bytes room = reserve(round_up(size, tensor_alignment));
     std::fill(room.begin() + static_cast<std::ptrdiff_t>(size), room.end(), std::byte{0});
@@ -87,7 +88,7 @@ class Draft {
   }
 
   void attach(std::string_view name, DType type, std::span<const std::int64_t> shape, const Piece& source,
-              KeepAlive owner) {
+              const std::shared_ptr<const void>& owner) override {
     const std::size_t size = check(name, type, shape);
     if (size != source.size) {
       throw Error{Errc::bad_tensor, "the tensor " + in_quotes(name) + " of shape " + format_shape(shape) +
@@ -107,7 +108,7 @@ class Draft {
     append(source);
     append({zeros.data(), zeros.size(), slots_.back().get()});
     if (source.block != nullptr) attached_.emplace_back(source.block);
-    if (owner.use_count() != 0) owners_.push_back(std::move(owner));
+    if (owner.use_count() != 0) owners_.push_back(owner);
     enter(name, type, shape);
   }
 
@@ -165,7 +166,7 @@ class Draft {
     joins ? static_cast<void>(pieces_.back().size += piece.size) : pieces_.push_back(piece);
   }
 
-  SlotStore& store_;
+  SlotPool& store_;
   std::vector<BlockRef> slots_;
   Bytes room_;
   std::size_t needed_ = 0;
@@ -175,7 +176,7 @@ class Draft {
   std::vector<Piece> pieces_;
   std::uint64_t size_ = 0;
   std::vector<BlockRef> attached_;
-  std::vector<KeepAlive> owners_;
+  std::vector<std::shared_ptr<const void>> owners_;
 };
 
 }  // namespace headrace::detail::feed

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <memory>
+
+#include "headrace/feed/format/header.hpp"
+#include "headrace/feed/types/batch_id.hpp"
+#include "headrace/memory/block.hpp"
+
+namespace headrace::detail::feed {
+
+class ResultQueue;
+
+/// The progress thread gives the trainer one of these for each step. It holds a batch or an error, or says
+/// that the step was skipped. It is a block, so that the batch and all that is made from its tensors share
+/// it.
+struct StepResult : Block {
+  StepResult() = default;
+  StepResult(const StepResult&) = delete;
+  StepResult& operator=(const StepResult&) = delete;
+  /// The fence must pass before `memory` is released.
+  ~StepResult() { fence.reset(); }
+
+  /// This numbers the plan that asked for the step.
+  std::uint64_t generation = 0;
+  std::uint64_t step = 0;
+  headrace::feed::BatchId id;
+  std::exception_ptr error;
+  bool skipped = false;
+  Header header;
+  /// The batch lies in a lease, or in a mapping of the worker's memory.
+  BlockRef memory;
+  /// A borrowed batch goes back to its worker under this request, on this connection. Any other has request
+  /// 0.
+  std::uint64_t lent_request = 0;
+  std::uint64_t connection = 0;
+  /// The result keeps its queue alive while the trainer has it.
+  std::shared_ptr<ResultQueue> home;
+};
+
+}  // namespace headrace::detail::feed

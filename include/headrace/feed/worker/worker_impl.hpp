@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cxxabi.h>
+
+#include <chrono>
+#include <exception>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <utility>
+
+#include "headrace/channel/extension.hpp"
+#include "headrace/feed/progress/thread.hpp"
+#include "headrace/feed/worker/job_queue.hpp"
+#include "headrace/feed/worker/server.hpp"
+
+namespace headrace::detail::feed {
+
+/// Owns a worker's node, its progress thread, and the queue between that thread and the user's threads, which
+/// make the batches. Any thread may use it.
+class WorkerImpl {
+ public:
+  WorkerImpl(AnyNode node, std::string_view addresses, const headrace::feed::WorkerOptions& options)
+      : node_{std::move(node)}, jobs_{node_, options.pool_bytes, maps_buffers(node_)} {
+    Listener listener = node_.listen(addresses);
+    address_ = listener.address();
+    auto server = std::make_unique<Server>(node_, std::move(listener), jobs_, options);
+    thread_ = without_signals([&] { return std::thread{&WorkerImpl::serve, this, std::move(server)}; });
+  }
+
+  WorkerImpl(const WorkerImpl&) = delete;
+  WorkerImpl& operator=(const WorkerImpl&) = delete;
+
+  ~WorkerImpl() {
+    jobs_.stop();
+    thread_.join();
+    jobs_.await_makers();
+  }
+
+  [[nodiscard]] const std::string& address() const noexcept { return address_; }
+  [[nodiscard]] ListenerStats listener_stats() { return jobs_.callers(); }
+  void stop() noexcept { jobs_.stop(); }
+
+  /// Calls `make(PendingBatch&)` for each job until the deadline. Gives false if the worker was stopped.
+  template <class Make>
+  bool run(Make make, Instant deadline) {
+    jobs_.enter();
+    const std::unique_ptr<JobQueue, void (*)(JobQueue*)> membership{&jobs_,
+                                                                    [](JobQueue* jobs) { jobs->leave(); }};
+    while (std::unique_ptr<PendingBatch> batch = jobs_.next(deadline)) {
+      try {
+        fill(*batch, make);
+      } catch (...) {
+        jobs_.put_back(std::move(batch));
+        throw;
+      }
+      jobs_.finish(std::move(batch));
+      if (std::chrono::steady_clock::now() >= deadline) break;
+    }
+    return !jobs_.stopped();
+  }
+
+ private:
+  void serve(std::unique_ptr<Server> server) noexcept {
+    try {
+      server->run();
+    } catch (...) {
+      jobs_.stop(std::current_exception());
+    }
+  }
+
+  template <class Make>
+  static void fill(PendingBatch& batch, Make& make) {
+    const Instant start = std::chrono::steady_clock::now();
+    try {
+      make(batch);
+    } catch (const std::exception& error) {
+      batch.error = error.what();
+    } catch (const abi::__forced_unwind&) {
+      throw;  // The thread is being cancelled.
+    } catch (...) {
+      batch.error = "an exception that is not a std::exception";
+    }
+    batch.make_time = std::chrono::steady_clock::now() - start;
+  }
+
+  AnyNode node_;
+  JobQueue jobs_;
+  std::string address_;
+  std::thread thread_;
+};
+
+}  // namespace headrace::detail::feed
