@@ -23,7 +23,7 @@ BELOW: dict[str, set[str]] = {
     **{name: BASE | {"seam", "packet"} for name in BACK_ENDS},
     "channel": BASE | {"seam", "schedule", "trace"},
     "headrace": BASE | {"channel"},
-    "separate": BASE | {"channel", *BACK_ENDS},
+    "separate": BASE | {"auth", "channel", *BACK_ENDS},
     "cuda.hpp": BASE | {"cuda", "headrace"},
     "feed": BASE | {"schedule", "trace", "channel", "headrace"},
     "feed/dlpack.hpp": BASE | {"channel", "feed", "dlpack"},

@@ -5,4 +5,5 @@
 #include "headrace/core/size.hpp"
 #ifndef HEADRACE_SEPARATE_COMPILATION
 #include "headrace/channel/calls.hpp"
+#include "headrace/memory/calls.hpp"
 #endif

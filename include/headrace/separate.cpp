@@ -2,8 +2,12 @@
 // that they compile quickly. The CMake target headrace::separate does that and adds this file, and each
 // transport's target defines its HEADRACE_WITH_ macro.
 #include "headrace/channel/calls.hpp"
+#include "headrace/memory/calls.hpp"
 #include "headrace/transport/shm.hpp"
 #include "headrace/transport/shm/backend.hpp"
+#ifdef HEADRACE_WITH_AUTH
+#include "headrace/auth/calls.hpp"
+#endif
 #ifdef HEADRACE_WITH_TCP
 #include "headrace/transport/tcp.hpp"
 #include "headrace/transport/tcp/backend.hpp"

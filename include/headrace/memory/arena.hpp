@@ -21,6 +21,8 @@ namespace headrace::detail {
 class Arena : public Block {
  public:
   static BlockRef create(BlockRef backing) { return BlockRef{new Arena{std::move(backing)}}; }
+  /// The reference must be one that `create` gave.
+  static Arena& of(const BlockRef& block) noexcept { return static_cast<Arena&>(*block.get()); }
 
   [[nodiscard]] std::size_t capacity() const noexcept { return bytes.size(); }
 
