@@ -1,4 +1,4 @@
-// The parts of schedule/, on their own. tests/sim has them at work together.
+// These cases test the parts of schedule/ on their own. tests/sim has them at work together.
 #include <headrace/schedule/backoff.hpp>
 #include <headrace/schedule/scheduler.hpp>
 #include <headrace/schedule/silence.hpp>
@@ -12,7 +12,7 @@ using namespace std::chrono_literals;
 
 constexpr inner::Instant origin{1h};
 
-// A rail that has answered a probe after `delay`, and then delivered a megabyte at `rate`.
+// Returns a rail that has answered a probe after `delay`, and then delivered a megabyte at `rate`.
 inner::ScheduledRail measured_rail(double rate, inner::Duration delay) {
   inner::ScheduledRail rail;
   rail.usable = true;
@@ -38,7 +38,8 @@ TEST_CASE("a back-off doubles up to its limit, and starts afresh after a long su
   inner::Instant now = origin;
   for (const auto wait : {50ms, 100ms, 200ms, 400ms, 500ms, 500ms}) {
     CHECK((backoff.due(now, 500ms) == now + wait));
-    backoff.on_try(now += wait);
+    now += wait;
+    backoff.on_try(now);
   }
   CHECK((backoff.due(now + 1min, 500ms) == now + 1min + 50ms));
 }
@@ -46,15 +47,15 @@ TEST_CASE("a back-off doubles up to its limit, and starts afresh after a long su
 TEST_CASE("silence counts only while a probe is out and another rail answers") {
   const inner::RailEstimate estimate;
   inner::Silence silence;
-  const auto ticks_to_condemn = [&](bool another_answers) {
+  const auto ticks_to_failure = [&](bool another_answers) {
     int ticks = 1;
     while (ticks < 100 && !silence.tick(another_answers, 80ms, estimate)) ++ticks;
     return ticks;
   };
-  CHECK(ticks_to_condemn(true) == 100);
+  CHECK(ticks_to_failure(true) == 100);
   silence.on_probe();
-  CHECK(ticks_to_condemn(false) == 100);
-  CHECK(ticks_to_condemn(true) == inner::Silence::ticks + 1);
+  CHECK(ticks_to_failure(false) == 100);
+  CHECK(ticks_to_failure(true) == inner::Silence::ticks + 1);
 }
 
 TEST_CASE("a slow rail is given no chunk that would end a transfer late") {

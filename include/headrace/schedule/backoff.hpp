@@ -7,14 +7,15 @@
 
 namespace headrace::detail {
 
-/// When to try again something that keeps failing.
+/// Decides when to retry something that keeps failing.
 class Backoff {
  public:
-  /// The first call after a failure starts the wait, which is twice the last one, up to `longest`. Gives
-  /// the time to try at.
+  /// Returns the time of the next try. The first call after a failure starts the wait, which is twice the
+  /// last one, up to `longest`.
   Instant due(Instant now, Duration longest) noexcept {
     if (due_ == never) {
-      // What lasted a while was a success, and what fails again at once is not tried more eagerly for it.
+      // A try that lasted a while was a success, so the wait starts afresh. One that failed again at once was
+      // not.
       if (now - last_try_ > longest + std::chrono::seconds{10}) delay_ = {};
       delay_ = std::clamp<Duration>(2 * delay_, std::chrono::milliseconds{50}, longest);
       due_ = now + delay_;

@@ -4,21 +4,22 @@
 
 namespace headrace::detail {
 
-/// One rail as the scheduler sees it.
+/// Describes one rail to the scheduler.
 struct ScheduledRail {
   RailEstimate estimate;
   bool offload = false;
-  /// It is connected, and has answered.
+  /// The rail is connected, and has answered.
   bool usable = false;
   /// Its transport takes no more just now.
   bool blocked = false;
 
-  /// `ScheduleMode::weighted`: its share, and the bytes that it has had for each unit of that.
+  /// `ScheduleMode::weighted` uses the rail's share, and the bytes that it has had for each unit of that.
   double share = 1;
-  double served = 0;
+  double bytes_per_share = 0;
 
-  /// `ScheduleMode::fastest`: the channel does better without it. The times are of the channel's busy time.
-  bool benched = false;
+  /// `ScheduleMode::fastest` puts a rail on standby if the channel does better without it. The two times
+  /// count only the channel's busy time.
+  bool standby = false;
   Duration next_trial{};
   Duration trial_interval{};
 };

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/core/options.hpp"
 #include "headrace/schedule/rail.hpp"
 #include "headrace/schedule/token_bucket.hpp"
@@ -15,8 +16,8 @@
 
 namespace headrace::detail {
 
-/// Decides, for one direction of one channel, which rail takes the next chunk and which carries the
-/// frames. It does no I/O and reads no clock.
+/// Decides, for one direction of one channel, which rail takes the next chunk and which carries the frames.
+/// It does no I/O and reads no clock.
 class Scheduler {
  public:
   struct Choice {
@@ -24,85 +25,87 @@ class Scheduler {
     std::size_t length = 0;
   };
 
-  /// Not owned. Call `on_rails_changed` after changing it, or whether a rail is usable.
+  /// The scheduler does not own these. Call `on_rails_changed` after changing the list, or whether a rail is
+  /// usable.
   std::vector<ScheduledRail*> rails;
 
   void configure(ScheduleMode mode, double cpu_budget, Instant now) noexcept {
     mode_ = mode;
-    for (TokenBucket* const cpu : {&own_cpu_, &peers_cpu_}) cpu->set_rate(now, cpu_budget);
+    for (TokenBucket* const cpu : {&own_cpu_, &peer_cpu_}) cpu->set_rate(now, cpu_budget);
   }
 
   [[nodiscard]] ScheduleMode mode() const noexcept { return mode_; }
 
   void on_rails_changed() noexcept {
     trials_.restart(rails);
-    for (ScheduledRail* const rail : rails) rail->served = 0;
+    for (ScheduledRail* const rail : rails) rail->bytes_per_share = 0;
   }
 
   /// For a while, bulk keeps only a short queue for urgent messages to wait behind.
   void on_urgent(Instant now) noexcept { urgent_until_ = now + std::chrono::seconds{2}; }
 
-  /// See `set_boosts`. One comes from each end, and lapses unless it is repeated.
+  /// Takes a boost from `set_boosts`. One comes from each end, and lapses unless it is repeated.
   void set_boost(bool from_peer, double factor, Instant now) noexcept {
-    Boost& boost = from_peer ? peers_boost_ : own_boost_;
+    Boost& boost = from_peer ? peer_boost_ : own_boost_;
     boost.factor = factor;
     boost.until = now + std::chrono::milliseconds{200};
   }
 
-  /// Each end's CPU rails have taken this much more of its time.
+  /// Records that one end's CPU rails have taken this much more of its time.
   void on_cpu_used(bool by_peer, Duration time, Instant now) noexcept {
-    TokenBucket& cpu = by_peer ? peers_cpu_ : own_cpu_;
+    TokenBucket& cpu = by_peer ? peer_cpu_ : own_cpu_;
     cpu.spend(now, in_seconds(time));
     // What a failover cost is not held against the time after it.
-    cpu.forgive(std::chrono::seconds{1});
+    cpu.limit_debt(std::chrono::seconds{1});
   }
 
+  /// Returns how long a queue each rail should keep.
   [[nodiscard]] Duration queue(Instant now) const noexcept {
-    const double boost = own_boost_.at(now) * peers_boost_.at(now);
+    const double boost = own_boost_.at(now) * peer_boost_.at(now);
     return from_seconds(now < urgent_until_ ? 0.0006 * std::min(boost, 2.0) : 0.003 * boost);
   }
 
-  [[nodiscard]] Standing standing(const ScheduledRail& rail, Instant now) const noexcept {
-    if (now >= std::max(own_boost_.until, peers_boost_.until)) return Standing::alone;
-    const bool yields = !preferred(rail) || own_boost_.at(now) * peers_boost_.at(now) < 1;
-    return yields ? Standing::yielding : Standing::competing;
+  [[nodiscard]] Contention standing(const ScheduledRail& rail, Instant now) const noexcept {
+    if (now >= std::max(own_boost_.until, peer_boost_.until)) return Contention::alone;
+    const bool yields = !preferred(rail) || own_boost_.at(now) * peer_boost_.at(now) < 1;
+    return yields ? Contention::yielding : Contention::competing;
   }
 
-  /// `busy`: chunks are waiting or in flight.
+  /// `busy` says that chunks are waiting or in flight.
   void on_progress(Instant now, std::uint64_t delivered, bool busy) noexcept {
     if (mode_ == ScheduleMode::fastest && rails.size() > 1) trials_.advance(now, delivered, busy, rails);
   }
 
-  /// Whether the mode lets the rail carry bulk at all, as things stand.
+  /// Returns whether the mode now lets the rail carry bulk at all.
   [[nodiscard]] bool carries_bulk(const ScheduledRail& rail) const noexcept {
     return rail.usable && (preferred(rail) || none_preferred() ||
                            (mode_ == ScheduleMode::offload_first && own_cpu_.rate() > 0));
   }
 
-  /// Whether any chunk at all could go now.
+  /// Returns whether any chunk at all could go now.
   [[nodiscard]] bool has_room(Instant now) const noexcept {
     return std::any_of(rails.begin(), rails.end(),
                        [&](const auto* rail) { return eligible(*rail, now) && has_room(*rail, now); });
   }
 
-  /// The rail for the next chunk of a transfer that has `left` bytes unsent, or nothing if it is better to
-  /// wait. `queued` is `left` and all that is to be sent before it.
+  /// Returns the rail for the next chunk of a transfer that has `left` bytes unsent, or nothing if it is
+  /// better to wait. `queued` counts `left` and all that is to be sent before it.
   [[nodiscard]] std::optional<Choice> choose(Instant now, std::uint64_t left,
                                              std::uint64_t queued) const noexcept {
     if (mode_ == ScheduleMode::weighted) return choose_by_share(now, left);
-    const bool overflow = mode_ != ScheduleMode::offload_first ||
-                          std::none_of(rails.begin(), rails.end(), [&](const auto* rail) {
-                            return rail->usable && rail->offload && has_room(*rail, now);
-                          });
+    const bool may_spill = mode_ != ScheduleMode::offload_first ||
+                           std::none_of(rails.begin(), rails.end(), [&](const auto* rail) {
+                             return rail->usable && rail->offload && has_room(*rail, now);
+                           });
     // With three rails each may defer to another, and then no acknowledgement would end the wait.
-    const bool may_wait = overflow && std::any_of(rails.begin(), rails.end(), [](const auto* rail) {
+    const bool may_wait = may_spill && std::any_of(rails.begin(), rails.end(), [](const auto* rail) {
                             return rail->usable && rail->estimate.in_flight() >= RailEstimate::least_chunk;
                           });
     std::optional<Choice> best;
     double earliest = std::numeric_limits<double>::infinity();
     for (std::size_t index = 0; index < rails.size(); ++index) {
       const ScheduledRail& rail = *rails[index];
-      if (!eligible(rail, now) || !has_room(rail, now) || !(overflow || rail.offload)) continue;
+      if (!eligible(rail, now) || !has_room(rail, now) || !(may_spill || rail.offload)) continue;
       // A rail that has been passed over is given a little now and then, in case it has become faster.
       const bool stale = now - rail.estimate.measured_at() > std::chrono::milliseconds{500};
       if (stale && rail.estimate.in_flight() < RailEstimate::least_chunk &&
@@ -110,8 +113,8 @@ class Scheduler {
         return Choice{index, RailEstimate::least_chunk};
       }
       const std::size_t length = std::min<std::uint64_t>(left, rail.estimate.chunk(queue(now)));
-      const double finish = rail.estimate.finish(length);
-      if (finish >= earliest || (may_wait && finish > without(rail, now, length, queued))) continue;
+      const double finish = rail.estimate.seconds_to_deliver(length);
+      if (finish >= earliest || (may_wait && finish > finish_without(rail, now, length, queued))) continue;
       earliest = finish;
       best = {index, length};
     }
@@ -120,29 +123,30 @@ class Scheduler {
 
   void on_chunk_sent(ScheduledRail& rail, Instant now, std::size_t length) {
     rail.estimate.on_sent(now, length, true);
-    if (!has_room(rail, now)) rail.estimate.on_full(now >= urgent_until_);
-    if (rail.share > 0) rail.served += static_cast<double>(length) / rail.share;
+    if (!has_room(rail, now)) rail.estimate.on_window_full(now >= urgent_until_);
+    if (rail.share > 0) rail.bytes_per_share += static_cast<double>(length) / rail.share;
   }
 
-  /// The rail that would deliver `pending` bytes of frames soonest. It changes only for a clear gain.
-  /// When frames are `saturated`, a rail that has not been measured lately gets its turn to be.
+  /// Returns the rail that would deliver `pending` bytes of frames soonest. It changes only for a clear gain.
+  /// When frames are `saturated`, a rail that has not been measured lately is chosen, so that it is measured.
   [[nodiscard]] std::size_t choose_lead(Instant now, std::size_t current, std::size_t pending,
                                         bool saturated) const noexcept {
+    HEADRACE_ASSERT(current < rails.size(), "the current lead is one of the rails");
     const auto cost = [&](const ScheduledRail& rail) {
       if (!rail.usable || (mode_ != ScheduleMode::fastest && !preferred(rail) && !none_preferred())) {
         return std::numeric_limits<double>::infinity();
       }
       const RailEstimate& estimate = rail.estimate;
-      // One that has yet to answer is not the quickest for having no delay on record.
+      // A rail that has yet to answer has no delay on record, which must not make it the quickest.
       if (estimate.delay() == Duration::zero()) return 1e3;
       if (saturated && now - estimate.measured_at() > std::chrono::seconds{5}) return 0.0;
       return in_seconds(estimate.base_delay()) + static_cast<double>(pending + kib) / estimate.rate();
     };
     std::size_t best = current;
-    double least = cost(*rails[current]) / 1.5 - 20e-6;
+    double lowest_cost = cost(*rails[current]) / 1.5 - 20e-6;
     for (std::size_t index = 0; index < rails.size(); ++index) {
-      if (cost(*rails[index]) >= least) continue;
-      least = cost(*rails[index]);
+      if (cost(*rails[index]) >= lowest_cost) continue;
+      lowest_cost = cost(*rails[index]);
       best = index;
     }
     return best;
@@ -157,12 +161,12 @@ class Scheduler {
   };
 
   [[nodiscard]] bool preferred(const ScheduledRail& rail) const noexcept {
-    return mode_ == ScheduleMode::offload_first ? rail.offload
-           : mode_ == ScheduleMode::weighted    ? rail.share > 0
-                                                : !rail.benched;
+    if (mode_ == ScheduleMode::offload_first) return rail.offload;
+    if (mode_ == ScheduleMode::weighted) return rail.share > 0;
+    return !rail.standby;
   }
 
-  /// Then the others take over, with no limit.
+  /// If no preferred rail is usable, the others take over, with no limit.
   [[nodiscard]] bool none_preferred() const noexcept {
     return std::none_of(rails.begin(), rails.end(),
                         [&](const auto* rail) { return rail->usable && preferred(*rail); });
@@ -170,7 +174,7 @@ class Scheduler {
 
   [[nodiscard]] bool eligible(const ScheduledRail& rail, Instant now) const noexcept {
     if (!carries_bulk(rail)) return false;
-    return preferred(rail) || none_preferred() || now >= std::max(own_cpu_.open_at(), peers_cpu_.open_at());
+    return preferred(rail) || none_preferred() || now >= std::max(own_cpu_.open_at(), peer_cpu_.open_at());
   }
 
   [[nodiscard]] bool has_room(const ScheduledRail& rail, Instant now) const noexcept {
@@ -178,16 +182,16 @@ class Scheduler {
     return !rail.blocked && estimate.in_flight() + estimate.chunk(queue(now)) <= estimate.window(queue(now));
   }
 
-  /// When the transfer would end if the other rails carried the rest: a chunk that this rail would
-  /// deliver later than that holds it up.
-  [[nodiscard]] double without(const ScheduledRail& rail, Instant now, std::size_t length,
-                               std::uint64_t queued) const noexcept {
+  /// Returns the seconds until the transfer would end if the other rails carried the rest. A chunk that this
+  /// rail would deliver later than that holds the transfer up.
+  [[nodiscard]] double finish_without(const ScheduledRail& rail, Instant now, std::size_t length,
+                                      std::uint64_t queued) const noexcept {
     double alone = std::numeric_limits<double>::infinity();
     double delay = alone;
     double rate = 0;
     for (const ScheduledRail* const other : rails) {
       if (other == &rail || !eligible(*other, now)) continue;
-      alone = std::min(alone, other->estimate.finish(length));
+      alone = std::min(alone, other->estimate.seconds_to_deliver(length));
       delay = std::min(delay, in_seconds(other->estimate.base_delay()));
       rate += other->estimate.rate();
       queued += other->estimate.in_flight();
@@ -199,7 +203,8 @@ class Scheduler {
     std::optional<Choice> next;
     for (std::size_t index = 0; index < rails.size(); ++index) {
       const ScheduledRail& rail = *rails[index];
-      if (!carries_bulk(rail) || (next && rail.served >= rails[next->rail]->served)) continue;
+      if (!carries_bulk(rail) || (next && rail.bytes_per_share >= rails[next->rail]->bytes_per_share))
+        continue;
       next = {index, std::min<std::uint64_t>(left, rail.estimate.chunk(queue(now)))};
     }
     return next && has_room(*rails[next->rail], now) ? next : std::nullopt;
@@ -208,10 +213,10 @@ class Scheduler {
   ScheduleMode mode_ = ScheduleMode::fastest;
   Trials trials_;
   TokenBucket own_cpu_;
-  TokenBucket peers_cpu_;
+  TokenBucket peer_cpu_;
   Instant urgent_until_;
   Boost own_boost_;
-  Boost peers_boost_;
+  Boost peer_boost_;
 };
 
 }  // namespace headrace::detail

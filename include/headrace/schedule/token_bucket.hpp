@@ -7,7 +7,8 @@
 
 namespace headrace::detail {
 
-/// An allowance that grows at a steady rate. It may be overdrawn, so a cost need not be known beforehand.
+/// Holds an allowance that grows at a steady rate. It may be overdrawn, so a cost need not be known
+/// beforehand.
 class TokenBucket {
  public:
   /// Unused allowance is kept for this long, which covers a caller who wakes late.
@@ -27,10 +28,10 @@ class TokenBucket {
     tokens_ -= amount;
   }
 
-  /// Keeps the debt to what `limit` would pay off.
-  void forgive(Duration limit) noexcept { tokens_ = std::max(tokens_, -rate_ * in_seconds(limit)); }
+  /// Limits the debt to what would be paid off in this time.
+  void limit_debt(Duration time) noexcept { tokens_ = std::max(tokens_, -rate_ * in_seconds(time)); }
 
-  /// When it is no longer overdrawn.
+  /// Returns when the bucket is no longer overdrawn.
   [[nodiscard]] Instant open_at() const noexcept {
     if (tokens_ >= 0) return {};
     return rate_ > 0 ? after(updated_, from_seconds(-tokens_ / rate_)) : never;
