@@ -31,7 +31,8 @@ double jain_index(const std::vector<double>& shares) {
 /// The share of the link that carried new payload, with its headers. What arrives twice counts once.
 double link_use(const std::vector<double>& shares, std::size_t mtu) {
   const std::size_t frame = mtu + sizeof(packet::EthernetHeader);
-  const std::size_t headers = packet::datagram_overhead + sizeof(packet::Head) + sizeof(packet::ChunkPart);
+  const std::size_t headers =
+      packet::datagram_overhead + sizeof(packet::Header) + sizeof(packet::ChunkFragment);
   return total_of(shares) * static_cast<double>(frame) / static_cast<double>(frame - headers);
 }
 

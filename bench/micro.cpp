@@ -21,12 +21,13 @@ void ring_write_and_read(benchmark::State& state) {
   shm::RingReader reader{ring.data(), consumed.data()};
   std::vector<std::byte> message(static_cast<std::size_t>(state.range(0)));
   for ([[maybe_unused]] auto pass : state) {
-    if (writer.fits(message.size())) writer.write(shm::Kind::frame, FrameHeader{}, message);
-    for (auto record = reader.peek(); record.kind != shm::Kind::none; record = reader.peek()) {
-      if (record.kind == shm::Kind::frame) copy_bytes(message.data(), record.body.data(), record.body.size());
+    if (writer.fits(message.size())) writer.write(shm::RecordKind::frame, FrameHeader{}, message);
+    for (auto record = reader.peek(); record.kind != shm::RecordKind::none; record = reader.peek()) {
+      if (record.kind == shm::RecordKind::frame)
+        copy_bytes(message.data(), record.body.data(), record.body.size());
       reader.pop(record);
     }
-    if (reader.owes_room()) reader.publish();
+    if (reader.should_publish()) reader.publish();
     benchmark::ClobberMemory();
   }
 }

@@ -10,7 +10,7 @@ namespace {
 
 const std::string every_frame = "meta length ge 0";
 
-// As the receiver sees it, so its bytes have really arrived.
+// This is the receiver's count, so its bytes have really arrived.
 hr::RailStats received_on(const Link& link, std::string_view transport) {
   const std::vector<hr::RailStats> rails = link.rx.stats().rails;
   const auto found = std::ranges::find(rails, transport, &hr::RailStats::transport);

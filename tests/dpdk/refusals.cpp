@@ -11,7 +11,7 @@ namespace {
 
 const std::string some_address = "192.0.2.1/24";
 
-// Why a channel between the two fails.
+// Returns why a channel between the two fails.
 std::string why_no_channel(const Backend& dialling, const Backend& listening) {
   hr::AnyNode dialler = dialling.node();
   hr::AnyNode acceptor = listening.node();

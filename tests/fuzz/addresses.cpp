@@ -31,8 +31,9 @@ void read_subnet(std::string_view text) {
   const std::size_t bar = std::min(text.find('|'), text.size());
   const auto subnet =
       in::packet::Subnet::parse(text.substr(0, bar), text.substr(std::min(bar + 1, text.size())));
-  require(subnet.has(subnet.ip) && !subnet.has(~subnet.ip), "a subnet holds its own address, and not all");
-  require(subnet.has(subnet.next_hop(~subnet.ip)), "the next hop is on the link");
+  require(subnet.contains(subnet.ip) && !subnet.contains(~subnet.ip),
+          "a subnet holds its own address, and not all");
+  require(subnet.contains(subnet.next_hop(~subnet.ip)), "the next hop is on the link");
 }
 
 void fuzz_addresses(Input input) {

@@ -274,10 +274,10 @@ std::vector<std::string> frame_seeds() {
   const std::string head(16, '\1');
   seeds.push_back(script(tcp_setting, 24, 4, 0, 0, 0) + head + "body" + script(20, 0x30, 0x23, 0, 0x80) +
                   head + script(255, 255));
-  using Kind = in::shm::Kind;
-  seeds.push_back(script(shm_setting, RingStep::record, Kind::frame, 9, 1, 2, 3, 4, RingStep::letter, 2, 7, 0,
-                         RingStep::record, Kind::mapped_chunk, 24, 1, 7, 0, 100, RingStep::record,
-                         Kind::forget, 0, 7, 0, 0, 0));
+  using Kind = in::shm::RecordKind;
+  seeds.push_back(script(shm_setting, RingStep::record, Kind::frame, 9, 1, 2, 3, 4, RingStep::message, 2, 7,
+                         0, RingStep::record, Kind::mapped_chunk, 24, 1, 7, 0, 100, RingStep::record,
+                         Kind::unmap, 0, 7, 0, 0, 0));
   seeds.push_back(script(shm_setting, RingStep::record, Kind::long_frame, 50, 1, 2, 3, 4, RingStep::record,
                          Kind::staged_chunk, 50, 1, 0, 0, 0, RingStep::record, Kind::long_frame, 39, 1, 2, 3,
                          4));

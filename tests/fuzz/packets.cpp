@@ -13,47 +13,47 @@ namespace {
 
 namespace packet = in::packet;
 
-constexpr packet::Station own_station{{2, 0, 0, 0, 0, 1}, 7, 1};
-constexpr packet::Station other_station{{2, 0, 0, 0, 0, 2}, 8, 2};
+constexpr packet::UdpEndpoint own_endpoint{{2, 0, 0, 0, 0, 1}, 7, 1};
+constexpr packet::UdpEndpoint other_endpoint{{2, 0, 0, 0, 0, 2}, 8, 2};
 
 Block sealed_frame(in::ConstBytes payload) {
   Block frame(packet::datagram_overhead + payload.size());
   std::ranges::copy(payload, frame.begin() + packet::datagram_overhead);
-  packet::seal_datagram(frame, other_station, own_station);
+  packet::write_datagram_headers(frame, other_endpoint, own_endpoint);
   return frame;
 }
 
 void read_link_frame(in::ConstBytes frame) {
   if (const auto arp = packet::read_arp(frame)) {
-    Block again(packet::least_frame);
+    Block again(packet::min_frame_size);
     packet::write_arp(again.data(), *arp);
     require(packet::read_arp(again).value().from.ip == arp->from.ip, "ARP reads back");
   }
   if (const auto datagram = packet::read_datagram(frame)) touch(datagram->payload);
-  if (const auto payload = packet::open_datagram(frame, own_station)) touch(*payload);
+  if (const auto payload = packet::verified_payload(frame, own_endpoint)) touch(*payload);
   const Block sealed = sealed_frame(frame);
-  require(std::ranges::equal(packet::open_datagram(sealed, own_station).value(), frame),
+  require(std::ranges::equal(packet::verified_payload(sealed, own_endpoint).value(), frame),
           "a datagram reads back");
 }
 
-template <class Control>
+template <class Congestion>
 struct PacketEnd {
   PacketEnd(std::uint64_t own, std::uint64_t peers) : connection{sink, {own, peers, 700}} {}
 
-  bool send(in::ConstBytes head, in::ConstBytes payload) {
-    require(head.size() + payload.size() <= 700, "a packet fits the path");
+  bool send(in::ConstBytes header, in::ConstBytes payload) {
+    require(header.size() + payload.size() <= 700, "a packet fits the path");
     if (sent.size() >= 256) return false;
-    Block& whole = sent.emplace_back(head.size() + payload.size());
-    std::ranges::copy(payload, std::ranges::copy(head, whole.begin()).out);
+    Block& whole = sent.emplace_back(header.size() + payload.size());
+    std::ranges::copy(payload, std::ranges::copy(header, whole.begin()).out);
     return true;
   }
 
-  bool lend(in::ConstBytes head, in::ConstBytes payload, std::uint64_t /*chunk*/) {
-    return send(head, payload);
+  bool send_from_chunk(in::ConstBytes header, in::ConstBytes payload, std::uint64_t /*chunk*/) {
+    return send(header, payload);
   }
 
   CheckingSink sink;
-  packet::Connection<CheckingSink, Control> connection;
+  packet::Connection<CheckingSink, Congestion> connection;
   std::deque<Block> sent;
 };
 
@@ -126,8 +126,11 @@ void fuzz_packets(Input input) {
   bool honest = true;
   for (int count = 0; count < 200 && !input.empty(); ++count) {
     const PacketStep step = input.choice(PacketStep::reset);
-    input.byte() % 2 == 0 ? packet_step(step, input, left, right, now, honest)
-                          : packet_step(step, input, right, left, now, honest);
+    if (input.byte() % 2 == 0) {
+      packet_step(step, input, left, right, now, honest);
+    } else {
+      packet_step(step, input, right, left, now, honest);
+    }
     for (const CheckingSink* const sink : {&left.sink, &right.sink}) {
       require(!honest || (!sink->garbled && sink->failure.code != hr::Errc::protocol_violation),
               "loss and reordering alone do no harm");
@@ -137,8 +140,8 @@ void fuzz_packets(Input input) {
 
 std::vector<std::string> packet_seeds() {
   using enum PacketStep;
-  Block arp(packet::least_frame);
-  packet::write_arp(arp.data(), {true, other_station, own_station});
+  Block arp(packet::min_frame_size);
+  packet::write_arp(arp.data(), {true, other_endpoint, own_endpoint});
   const std::string posts = script(1, frame, 0, 40, chunk, 0, 252, 0, 20, chunk, 1, 100, transmit, 0, 0);
   const std::string rounds = script(pass_all, 0, 0, wait, 0, 100, pass_all, 1, 0, wait, 0, 252, 0, 99);
   return {

@@ -1,24 +1,24 @@
 #pragma once
 
 #include <headrace/transport/shm.hpp>
-#include <headrace/transport/tcp/inbox.hpp>
+#include <headrace/transport/tcp/stream_reader.hpp>
 
 #include "fuzz/sink.hpp"
 
-// The records in which Tcp and Shm wrap frames and chunks.
+// These targets fuzz the records in which Tcp and Shm wrap frames and chunks.
 namespace fuzz {
 
 // The input is pieces of a stream, each after its length.
 inline void fuzz_tcp_records(Input& input) {
   CheckingSink sink;
-  in::tcp::Inbox inbox;
-  in::tcp::Vectors vectors;
+  in::tcp::StreamReader reader;
+  in::tcp::IoVectors vectors;
   while (!input.empty()) {
     const std::uint8_t length = input.byte();
     const Block run(length == 255 ? 9000 : 0, filler);
     in::ConstBytes left = length == 255 ? run : input.bytes(length);
     while (!left.empty()) {
-      inbox.gather(vectors, length % 2 != 0);
+      reader.gather(vectors, length % 2 != 0);
       require(vectors.bytes != 0, "a read asks for something");
       std::size_t count = 0;
       for (const iovec& vector : std::span{vectors.items}.first(vectors.count)) {
@@ -27,19 +27,20 @@ inline void fuzz_tcp_records(Input& input) {
         count += size;
       }
       left = left.subspan(count);
-      inbox.advance(count, sink);
+      reader.advance(count, sink);
       sink.paused = length % 8 == 7;
-      auto status = inbox.parse(sink);
-      if (std::exchange(sink.paused, false) && status != in::tcp::Inbox::Status::malformed)
-        status = inbox.parse(sink);
-      if (status != in::tcp::Inbox::Status::hungry) return;
+      auto status = reader.parse(sink);
+      const bool was_paused = sink.paused;
+      sink.paused = false;
+      if (was_paused && status != in::tcp::StreamReader::Status::malformed) status = reader.parse(sink);
+      if (status != in::tcp::StreamReader::Status::needs_input) return;
     }
   }
 }
 
-enum class RingStep : std::uint8_t { record, word, letter, post, poll, pause, hang_up };
+enum class RingStep : std::uint8_t { record, word, message, post, poll, pause, hang_up };
 
-// A real rail, whose peer's segment and letters come from the input.
+// This drives a real rail, whose peer's segment and socket messages come from the input.
 inline void fuzz_shm_records(Input& input) {
   namespace shm = in::shm;
   const hr::Options options;
@@ -52,7 +53,7 @@ inline void fuzz_shm_records(Input& input) {
   const in::SealedMemory segment = in::SealedMemory::create(shm::segment::size);
   static const in::SealedMemory buffer = in::SealedMemory::create(in::page_size());
   in::Fd socket = in::dial_locally(Input{std::as_bytes(std::span{offer})}.raw<in::Secret>());
-  in::send_letter(socket, shm::Letter{shm::Letter::Kind::greeting}, segment.file.get());
+  in::send_with_fd(socket, shm::SocketMessage{shm::SocketMessage::Kind::hello}, segment.file.get());
   poller.dispatch();
   require(sink.up, "an honest peer attaches");
 
@@ -69,7 +70,7 @@ inline void fuzz_shm_records(Input& input) {
                                                 input.number(),
                                                 input.number()};
         in::store(segment.mapping.data() + shm::segment::ring + position % shm::ring_size, line);
-        const bool pads = static_cast<shm::Kind>(kind) == shm::Kind::padding;
+        const bool pads = static_cast<shm::RecordKind>(kind) == shm::RecordKind::padding;
         position = pads ? in::round_up(position + 1, shm::ring_size) : position + shm::record_size(length);
         break;
       }
@@ -78,10 +79,11 @@ inline void fuzz_shm_records(Input& input) {
         in::store(word, input.number());
         break;
       }
-      case RingStep::letter: {
-        const shm::Letter letter{static_cast<shm::Letter::Kind>(input.byte()), {input.number()}};
+      case RingStep::message: {
+        const shm::SocketMessage message{static_cast<shm::SocketMessage::Kind>(input.byte()),
+                                         {input.number()}};
         const std::array files{buffer.file.get(), -1, poller.fd()};
-        in::send_letter(socket, letter, files[input.byte() % files.size()]);
+        in::send_with_fd(socket, message, files[input.byte() % files.size()]);
         break;
       }
       case RingStep::post: {

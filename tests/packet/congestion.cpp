@@ -10,7 +10,7 @@ namespace test::packets {
 namespace {
 
 // The share of a link that is payload when it is full.
-constexpr double efficiency = (1500.0 - 28 - sizeof(packet::Head) - sizeof(packet::ChunkPart)) / 1514;
+constexpr double efficiency = (1500.0 - 28 - sizeof(packet::Header) - sizeof(packet::ChunkFragment)) / 1514;
 
 struct Outcome {
   double use;       // of the link
@@ -18,9 +18,9 @@ struct Outcome {
   std::size_t overflowed;
 };
 
-template <class Control>
+template <class Congestion>
 Outcome saturate(const Conditions& conditions, std::size_t senders, Duration time, bool greet = true) {
-  Flows<Control> net{conditions, senders};
+  Flows<Congestion> net{conditions, senders};
   // As a rail does, each connection exchanges a few frames before any bulk.
   for (const auto& end : net.ends) end->frames.assign(greet ? 1 : 0, 8);
   net.run(2ms);

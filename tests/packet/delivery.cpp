@@ -9,20 +9,20 @@
 namespace test::packets {
 namespace {
 
-template <class Control>
+template <class Congestion>
 void run_schedule(std::uint64_t seed) {
   sim::Random random{seed};
   const auto share = [&] { return random.pick({0.0, 0.0, 0.01, 0.2}); };
-  Flows<Control> net{{.gigabits = random.pick({1.0, 10.0, 100.0}),
-                      .delay = random.pick<Duration>({2us, 50us, 2ms}),
-                      .buffer = random.pick({16 * kib, mib}),
-                      .mtu = random.pick<std::size_t>({576, 1500, 9000}),
-                      .loss = share(),
-                      .duplication = share(),
-                      .corruption = share() / 2,
-                      .reordering = share()},
-                     1,
-                     seed};
+  Flows<Congestion> net{{.gigabits = random.pick({1.0, 10.0, 100.0}),
+                         .delay = random.pick<Duration>({2us, 50us, 2ms}),
+                         .buffer = random.pick({16 * kib, mib}),
+                         .mtu = random.pick<std::size_t>({576, 1500, 9000}),
+                         .loss = share(),
+                         .duplication = share(),
+                         .corruption = share() / 2,
+                         .reordering = share()},
+                        1,
+                        seed};
   for (int round = 0; round < 4; ++round) {
     for (const auto& end : net.ends) {
       for (auto left = random.below(30); left != 0; --left)
@@ -59,15 +59,16 @@ TEST_CASE("small frames share packets") {
   Pair net{{}};
   net.near().frames.assign(1000, 8);
   REQUIRE(net.run_until_delivered());
-  CHECK(net.near().connection.counts().packets_sent <= 1000 * (8 + hr::detail::frame_prefix) / 1400 + 1);
+  CHECK(net.near().connection.counters().packets_sent <= 1000 * (8 + hr::detail::frame_prefix) / 1400 + 1);
 }
 
 TEST_CASE("only what is lost is sent again") {
   Pair net{{.loss = GENERATE(0.0, 0.02)}};
   net.near().chunks.assign(8, mib);
   REQUIRE(net.run_until_delivered());
-  const packet::Counts& counts = net.near().connection.counts();
-  const double share = static_cast<double>(counts.packets_resent) / static_cast<double>(counts.packets_sent);
+  const packet::Counters& counters = net.near().connection.counters();
+  const double share =
+      static_cast<double>(counters.packets_resent) / static_cast<double>(counters.packets_sent);
   CHECK(share >= 0.7 * net.fabric.conditions.loss);
   CHECK(share <= 1.3 * net.fabric.conditions.loss);
 }
@@ -81,7 +82,7 @@ TEST_CASE("a probe finds a lost tail within a few round trips") {
   net.run(1us);
   net.fabric.conditions.loss = 0;
   CHECK(net.run_until_delivered(400us));
-  CHECK(net.near().connection.counts().packets_resent == 1);
+  CHECK(net.near().connection.counters().packets_resent == 1);
 }
 
 TEST_CASE("a receiver that takes no frames stops its sender, and none is lost or repeated") {
@@ -92,7 +93,7 @@ TEST_CASE("a receiver that takes no frames stops its sender, and none is lost or
   CHECK(net.near().frames_sent * kib <= 2 * packet::stream_window);
   net.far().takes_frames = true;
   CHECK(net.run_until_delivered());
-  CHECK(net.near().connection.counts().packets_resent == 0);
+  CHECK(net.near().connection.counters().packets_resent == 0);
 }
 
 TEST_CASE("frames pass the chunks that a receiver has no place for") {
@@ -100,10 +101,10 @@ TEST_CASE("frames pass the chunks that a receiver has no place for") {
   net.far().most_claims = 0;
   net.near().chunks = {mib};
   net.run(10ms);
-  const std::uint64_t sent = net.near().connection.counts().packets_sent;
+  const std::uint64_t sent = net.near().connection.counters().packets_sent;
   net.near().frames = {8};
   CHECK(net.run(10ms, [&] { return net.far().frames_received == 1; }));
-  CHECK(net.near().connection.counts().packets_sent == sent + 1);
+  CHECK(net.near().connection.counters().packets_sent == sent + 1);
   net.far().most_claims = 1;
   CHECK(net.run_until_delivered());
 }
@@ -113,10 +114,10 @@ TEST_CASE("a peer that is away is asked seldom, and never given up") {
   net.far().away_until = net.fabric.now + 60s;
   net.near().chunks = {mib};
   net.run(59s);
-  CHECK(net.near().connection.counts().probes < 1000);
+  CHECK(net.near().connection.counters().probes < 1000);
   CHECK(net.fabric.now - net.near().connection.unanswered_since() >= 58s);
   CHECK(net.run_until_delivered(2s));
-  CHECK(net.near().connection.counts().packets_resent == 0);
+  CHECK(net.near().connection.counters().packets_resent == 0);
 }
 
 TEST_CASE("a path that loses large packets gives a timed error that names the MTU") {
@@ -139,28 +140,28 @@ TEST_CASE("a reset ends the peer after the frames before it") {
 }
 
 TEST_CASE("another connection's packet is ignored, and an impossible one ends this connection") {
-  const auto hear = [](const packet::Head& head, const packet::ChunkPart& part) {
+  const auto receive = [](const packet::Header& header, const packet::ChunkFragment& part) {
     Pair net{{}};
-    Bytes bytes(sizeof head + sizeof part + 100);
-    detail::store(bytes.data(), head);
-    detail::store(&bytes[sizeof head], part);
+    Bytes bytes(sizeof header + sizeof part + 100);
+    detail::store(bytes.data(), header);
+    detail::store(&bytes[sizeof header], part);
     net.far().connection.on_packet(net.fabric.now, bytes);
     return net.far().failure.code;
   };
   constexpr auto chunk = packet::Kind::chunk;
   const std::error_code violation = headrace::Errc::protocol_violation;
-  CHECK(hear({.connection = 1, .kind = chunk}, {.length = 200}) == success);
-  CHECK(hear({.connection = 7, .kind = chunk}, {.length = 99}) == success);
-  CHECK(hear({.connection = 1, .kind = chunk}, {.length = 99}) == violation);
-  CHECK(hear({.connection = 1, .kind = chunk}, {.length = 200, .at = 101}) == violation);
-  CHECK(hear({.connection = 1, .kind = chunk}, {.length = 200, .at = 1}) == violation);
-  CHECK(hear({.connection = 1, .kind = chunk}, {.length = 200, .number = 64}) == violation);
-  CHECK(hear({.connection = 1, .sequence = 5000, .kind = chunk}, {.length = 200}) == violation);
-  CHECK(hear({.connection = 1, .acked = 1, .kind = chunk}, {.length = 200}) == violation);
-  CHECK(hear({.connection = 1, .consumed = 1, .kind = chunk}, {.length = 200}) == violation);
-  CHECK(hear({.connection = 1, .kind = packet::Kind::stream}, {.transfer = mib}) == violation);
-  CHECK(hear({.connection = 1, .kind = packet::Kind::ack}, {.length = 1}) == violation);
-  CHECK(hear({.connection = 1}, {}) == violation);
+  CHECK(receive({.connection = 1, .kind = chunk}, {.length = 200}) == success);
+  CHECK(receive({.connection = 7, .kind = chunk}, {.length = 99}) == success);
+  CHECK(receive({.connection = 1, .kind = chunk}, {.length = 99}) == violation);
+  CHECK(receive({.connection = 1, .kind = chunk}, {.length = 200, .fragment_offset = 101}) == violation);
+  CHECK(receive({.connection = 1, .kind = chunk}, {.length = 200, .fragment_offset = 1}) == violation);
+  CHECK(receive({.connection = 1, .kind = chunk}, {.length = 200, .number = 64}) == violation);
+  CHECK(receive({.connection = 1, .sequence = 5000, .kind = chunk}, {.length = 200}) == violation);
+  CHECK(receive({.connection = 1, .acked = 1, .kind = chunk}, {.length = 200}) == violation);
+  CHECK(receive({.connection = 1, .consumed = 1, .kind = chunk}, {.length = 200}) == violation);
+  CHECK(receive({.connection = 1, .kind = packet::Kind::stream}, {.transfer = mib}) == violation);
+  CHECK(receive({.connection = 1, .kind = packet::Kind::ack}, {.length = 1}) == violation);
+  CHECK(receive({.connection = 1}, {}) == violation);
 }
 
 }  // namespace

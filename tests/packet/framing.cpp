@@ -15,14 +15,15 @@ TEST_CASE("the checksum is the Internet's, and any flipped bit of a datagram sho
   CHECK(ntohs(packet::checksum(std::as_bytes(std::span{example}))) == 0xffff - 0xddf2);
 
   Bytes frame = pattern(packet::datagram_overhead + GENERATE(as<std::size_t>{}, 0, 1, 2, 3, 77), 1);
-  packet::seal_datagram(frame, Fabric::station(1), Fabric::station(2));
-  CHECK(packet::open_datagram(frame, Fabric::station(2))->size() == frame.size() - packet::datagram_overhead);
-  CHECK_FALSE(packet::open_datagram(frame, Fabric::station(1)));
+  packet::write_datagram_headers(frame, Fabric::endpoint(1), Fabric::endpoint(2));
+  CHECK(packet::verified_payload(frame, Fabric::endpoint(2))->size() ==
+        frame.size() - packet::datagram_overhead);
+  CHECK_FALSE(packet::verified_payload(frame, Fabric::endpoint(1)));
   std::size_t unseen = 0;
   for (std::size_t bit = std::size_t{8} * 12; bit < 8 * frame.size(); ++bit) {
     Bytes damaged = frame;
     damaged[bit / 8] ^= std::byte{1} << bit % 8;
-    unseen += packet::open_datagram(damaged, Fabric::station(2)) ? 1U : 0U;
+    unseen += packet::verified_payload(damaged, Fabric::endpoint(2)) ? 1U : 0U;
   }
   CHECK(unseen == 0);
 }
@@ -40,31 +41,31 @@ TEST_CASE("the sum by words is the sum by pairs of bytes, carries and all") {
 
 TEST_CASE("a frame in two parts, or one that a NIC finishes, gets the same checksums") {
   const Bytes unsealed = pattern(packet::datagram_overhead + 64 + 333, 1);
-  const auto sealed = [&](std::size_t first, packet::Sums sums) {
+  const auto sealed = [&](std::size_t first, packet::ChecksumMode sums) {
     Bytes frame = unsealed;
     const std::span whole{frame};
-    packet::seal_datagram(whole.first(first), Fabric::station(1), Fabric::station(2), sums,
-                          whole.subspan(first));
+    packet::write_datagram_headers(whole.first(first), Fabric::endpoint(1), Fabric::endpoint(2), sums,
+                                   whole.subspan(first));
     return frame;
   };
-  const Bytes expected = sealed(unsealed.size(), packet::Sums::software);
-  CHECK(sealed(packet::datagram_overhead + 64, packet::Sums::software) == expected);
+  const Bytes expected = sealed(unsealed.size(), packet::ChecksumMode::software);
+  CHECK(sealed(packet::datagram_overhead + 64, packet::ChecksumMode::software) == expected);
 
-  Bytes offloaded = sealed(packet::datagram_overhead + 64, packet::Sums::udp_by_nic);
+  Bytes offloaded = sealed(packet::datagram_overhead + 64, packet::ChecksumMode::udp_by_nic);
   const auto udp = std::span{offloaded}.subspan(packet::datagram_overhead - packet::udp_size);
   hr::detail::store(&udp[6], packet::checksum(udp));
   CHECK(offloaded == expected);
 }
 
 TEST_CASE("ARP is read as it was written, and nothing else is taken for it") {
-  const packet::Arp written{GENERATE(false, true), Fabric::station(1), Fabric::station(2)};
-  Bytes frame(packet::least_frame);
+  const packet::Arp written{GENERATE(false, true), Fabric::endpoint(1), Fabric::endpoint(2)};
+  Bytes frame(packet::min_frame_size);
   packet::write_arp(frame.data(), written);
   const packet::Arp read = packet::read_arp(frame).value();
-  CHECK(read.asks == written.asks);
+  CHECK(read.is_request == written.is_request);
   CHECK(
       (read.from.mac == written.from.mac && read.from.ip == written.from.ip && read.to.ip == written.to.ip));
-  CHECK((frame[0] == std::byte{0xff}) == written.asks);
+  CHECK((frame[0] == std::byte{0xff}) == written.is_request);
   CHECK_FALSE(packet::read_arp(std::span{frame}.first(41)));
   for (std::size_t at = 12; at < 22; ++at) {
     Bytes other = frame;

@@ -35,7 +35,7 @@ TEST_CASE("buffers and adopted memory are registered once, and never copied", "[
     EXPECT_OK(link.finish(link.tx.write(window.token(), seed, source.slice(seed))));
     EXPECT_OK(link.finish(link.tx.read(window.token(), seed, source.slice(seed))));
   }
-  // A device with no memory windows also registers each chunk while it is lent.
+  // A device with no memory windows also registers each chunk while it is exposed.
   const bool windows = !fallback_about(link.tx.stats(), "memory windows");
   CHECK(spy.registered.size() - before == 2 + (windows ? 0 : spy.opened_to_peers.size()));
   CHECK(link.tx.stats().bytes_copied == 0);
@@ -134,7 +134,7 @@ TEST_CASE("with the memlock limit full to the last page, payload is staged until
   });
 }
 
-TEST_CASE("without memory windows, a raw span is lent in pieces that fit the memlock limit") {
+TEST_CASE("without memory windows, a raw span is exposed in pieces that fit the memlock limit") {
   check_in_child([] {
     limit_locked_memory(8 * mib);
     const Spy spy{{.memory_windows = false}};

@@ -17,7 +17,7 @@ std::uint64_t packets_from_dialler() {
   return packets;
 }
 
-TEST_CASE("a chunk that cannot be lent yet sends no packets while it waits", "[guest]") {
+TEST_CASE("a chunk that cannot be exposed yet sends no packets while it waits", "[guest]") {
   Link link{backend()};
   const Bytes source = pattern(large, 1);  // raw, and more than the staging memory holds
   hr::Buffer destination = link.rx_node.allocate(large);

@@ -22,7 +22,7 @@ class RdmaCut {
     CHECK_NOTHROW(guest_shell("for end in a0 a1; do echo qdisc delete dev $end ingress; done | tc -batch -"));
   }
 
-  // Packets from the dialling end.
+  // Counts the packets from the dialling end.
   [[nodiscard]] static std::uint64_t dropped() {
     const std::string figures = guest_shell("tc -statistics qdisc show dev a1 ingress");
     const std::string label = "dropped ";
@@ -64,7 +64,7 @@ struct BothRails {
     finish();
   }
 
-  // As the receiver sees it, so its bytes have really arrived.
+  // This is the receiver's count, so its bytes have really arrived.
   [[nodiscard]] hr::RailStats rail(std::string_view transport) const {
     const std::vector<hr::RailStats> rails = link.rx.stats().rails;
     const auto found = std::ranges::find(rails, transport, &hr::RailStats::transport);

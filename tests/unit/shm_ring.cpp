@@ -21,10 +21,10 @@ struct Pair {
   RingReader::Record next() {
     for (;;) {
       const RingReader::Record record = reader.peek();
-      if (record.kind == Kind::none) return record;
+      if (record.kind == RecordKind::none) return record;
       reader.pop(record);
-      if (reader.owes_room()) reader.publish();
-      if (record.kind != Kind::padding) return record;
+      if (reader.should_publish()) reader.publish();
+      if (record.kind != RecordKind::padding) return record;
     }
   }
 };
@@ -40,12 +40,12 @@ TEST_CASE("a ring that is filled and drained by turns delivers every record inta
   for (int turn = 0; turn < 100; ++turn) {
     for (std::size_t size = 0; pair.writer.fits(size); size = random() % (turn % 2 == 0 ? 100 : max_body)) {
       const std::vector<std::byte> body(size, static_cast<std::byte>(written));
-      pair.writer.write(Kind::frame, FrameHeader{written++, size}, body);
+      pair.writer.write(RecordKind::frame, FrameHeader{written++, size}, body);
     }
-    for (auto record = pair.next(); record.kind != Kind::none; record = pair.next(), ++read) {
-      const auto head = load<FrameHeader>(record.head);
+    for (auto record = pair.next(); record.kind != RecordKind::none; record = pair.next(), ++read) {
+      const auto header = load<FrameHeader>(record.header);
       const auto intact = std::count(record.body.begin(), record.body.end(), static_cast<std::byte>(read));
-      wrong += head.control != read || head.word != static_cast<std::size_t>(intact);
+      wrong += header.control != read || header.word != static_cast<std::size_t>(intact);
     }
     REQUIRE(pair.writer.fits(max_body));
   }
@@ -58,13 +58,14 @@ TEST_CASE("payload that imitates the next lap's records is not taken for them") 
   Pair pair;
   std::vector<std::byte> body(max_body);
   for (std::size_t line = cache_line; line < max_body; line += cache_line) {
-    store(&body[line - record_header], stamp_at(ring_size + line) | std::uint64_t{2} << 56);
+    store(&body[line - record_prefix], stamp_at(ring_size + line) | std::uint64_t{2} << 56);
   }
-  pair.writer.write(Kind::frame, FrameHeader{}, body);
+  pair.writer.write(RecordKind::frame, FrameHeader{}, body);
   REQUIRE(pair.next().body.size() == max_body);
   std::size_t phantoms = 0;
   while (pair.writer.position() < ring_size + max_body) {
-    pair.writer.write(Kind::frame, FrameHeader{}, {});
+    REQUIRE(pair.writer.fits(0));
+    pair.writer.write(RecordKind::frame, FrameHeader{}, {});
     pair.next();
     phantoms += pair.reader.ready();
   }
@@ -75,8 +76,8 @@ TEST_CASE("one-line frames never take old payload for a record, nor overrun the 
   Pair pair;
   std::vector<std::byte> body(max_body);
   for (std::size_t line = cache_line; line < max_body; line += cache_line)
-    store(&body[line - record_header], word_at(ring_size + line, Kind::frame, 0));
-  pair.writer.write(Kind::frame, FrameHeader{}, body);
+    store(&body[line - record_prefix], word_at(ring_size + line, RecordKind::frame, 0));
+  pair.writer.write(RecordKind::frame, FrameHeader{}, body);
   REQUIRE(pair.next().body.size() == max_body);
 
   std::uint64_t written = 0;
@@ -85,12 +86,13 @@ TEST_CASE("one-line frames never take old payload for a record, nor overrun the 
     const bool went = pair.writer.write_line({1, written}, {});
     quick += went;
     if (!went && !pair.writer.fits(0)) return false;
-    if (!went) pair.writer.write(Kind::frame, FrameHeader{1, written}, {});
-    return ++written != 0;
+    if (!went) pair.writer.write(RecordKind::frame, FrameHeader{1, written}, {});
+    ++written;
+    return true;
   };
   std::size_t phantoms = 0;
   while (pair.writer.position() < ring_size + max_body && write()) {
-    REQUIRE(pair.reader.peek_line().kind == Kind::frame);
+    REQUIRE(pair.reader.peek_line().kind == RecordKind::frame);
     pair.next();
     phantoms += pair.reader.ready();
   }
@@ -100,16 +102,16 @@ TEST_CASE("one-line frames never take old payload for a record, nor overrun the 
   std::uint64_t expected = written;
   while (write()) {
   }
-  for (auto record = pair.next(); record.kind != Kind::none; record = pair.next())
-    REQUIRE(load<FrameHeader>(record.head).word == expected++);
+  for (auto record = pair.next(); record.kind != RecordKind::none; record = pair.next())
+    REQUIRE(load<FrameHeader>(record.header).word == expected++);
   CHECK(expected == written);
 }
 
-TEST_CASE("a batch is shown only when it is closed, and then holds its frames in order") {
+TEST_CASE("a batch is published only when it is closed, and then holds its frames in order") {
   struct Frames {
     std::uint64_t next = 0;
-    bool on_frame(FrameHeader head, ConstBytes body) {
-      const bool intact = head.word == next && body.size() == next % 200 &&
+    bool on_frame(FrameHeader header, ConstBytes body) {
+      const bool intact = header.word == next && body.size() == next % 200 &&
                           std::ranges::count(body, static_cast<std::byte>(next)) == std::ssize(body);
       next += intact;
       return intact;
@@ -122,12 +124,12 @@ TEST_CASE("a batch is shown only when it is closed, and then holds its frames in
     while (
         pair.writer.add_to_batch({0, written}, std::vector(written % 200, static_cast<std::byte>(written))))
       ++written;
-    REQUIRE(pair.next().kind == Kind::none);
+    REQUIRE(pair.next().kind == RecordKind::none);
     pair.writer.close_batch();
     const RingReader::Record batch = pair.next();
-    REQUIRE(batch.kind == Kind::batch);
-    REQUIRE(unpack_frames(batch.body.subspan(in_first_line), max_body, frames).bytes ==
-            batch.body.size() - in_first_line);
+    REQUIRE(batch.kind == RecordKind::batch);
+    REQUIRE(unpack_frames(batch.body.subspan(first_line_body), max_body, frames).bytes ==
+            batch.body.size() - first_line_body);
     REQUIRE(frames.next == written);
   }
 }
@@ -139,12 +141,12 @@ TEST_CASE("long payloads come whole, from the second line, however they were cop
   Pair pair;
   for (std::uint64_t number = 0; number < 2000; ++number) {
     const ConstBytes payload{&bytes[random() % max_payload], random() % (max_payload + 1)};
-    REQUIRE(pair.writer.fits(in_first_line + payload.size()));
-    pair.writer.write_long(Kind::long_frame, FrameHeader{0, number}, payload, number % 2 == 0);
+    REQUIRE(pair.writer.fits(first_line_body + payload.size()));
+    pair.writer.write_long(RecordKind::long_frame, FrameHeader{0, number}, payload, number % 2 == 0);
     const RingReader::Record record = pair.next();
-    REQUIRE(record.kind == Kind::long_frame);
-    REQUIRE(load<FrameHeader>(record.head).word == number);
-    REQUIRE(std::ranges::equal(record.body.subspan(in_first_line), payload));
+    REQUIRE(record.kind == RecordKind::long_frame);
+    REQUIRE(load<FrameHeader>(record.header).word == number);
+    REQUIRE(std::ranges::equal(record.body.subspan(first_line_body), payload));
     REQUIRE_FALSE(pair.reader.ready());
   }
 }
@@ -152,5 +154,5 @@ TEST_CASE("long payloads come whole, from the second line, however they were cop
 TEST_CASE("a record that claims to pass the end of the ring is malformed") {
   Pair pair;
   store(pair.ring.data(), stamp_at(0) | std::uint64_t{ring_size} << 32 | std::uint64_t{2} << 56);
-  CHECK(pair.reader.peek().kind == Kind::malformed);
+  CHECK(pair.reader.peek().kind == RecordKind::malformed);
 }

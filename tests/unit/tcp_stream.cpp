@@ -5,9 +5,9 @@
 #include <random>
 #include <vector>
 
-#include "headrace/transport/tcp/inbox.hpp"
-#include "headrace/transport/tcp/loans.hpp"
-#include "headrace/transport/tcp/outbox.hpp"
+#include "headrace/transport/tcp/stream_reader.hpp"
+#include "headrace/transport/tcp/stream_writer.hpp"
+#include "headrace/transport/tcp/zero_copy_sends.hpp"
 #include "support/catch.hpp"
 
 using namespace headrace::detail;
@@ -20,24 +20,27 @@ struct Recorder {
   std::vector<std::uint64_t> frames;
   std::size_t chunks = 0;
 
-  bool on_frame(FrameHeader head, ConstBytes body) {
-    frames.push_back(body.size() == head.control ? head.word : 0);
+  bool on_frame(FrameHeader header, ConstBytes body) {
+    frames.push_back(body.size() == header.control ? header.word : 0);
     return true;
   }
-  [[nodiscard]] ChunkTarget claim(ChunkHeader place, std::size_t /*length*/) const {
-    return {target, place.offset};
+  [[nodiscard]] ChunkTarget claim(ChunkHeader header, std::size_t /*length*/) const {
+    return {target, header.offset};
   }
   void on_placed() { ++chunks; }
 };
 
 /// Moves up to `limit` bytes between a flat run and the vectors, and gives the count.
-std::size_t transfer(const Vectors& vectors, std::byte* flat, std::size_t limit, bool into_vectors) {
+std::size_t transfer(const IoVectors& vectors, std::byte* flat, std::size_t limit, bool into_vectors) {
   std::size_t done = 0;
   for (std::size_t index = 0; index < vectors.count && done < limit; ++index) {
     const iovec& item = vectors.items[index];
     const std::size_t size = std::min(item.iov_len, limit - done);
-    into_vectors ? std::memcpy(item.iov_base, flat + done, size)
-                 : std::memcpy(flat + done, item.iov_base, size);
+    if (into_vectors) {
+      std::memcpy(item.iov_base, flat + done, size);
+    } else {
+      std::memcpy(flat + done, item.iov_base, size);
+    }
     done += size;
   }
   return done;
@@ -47,7 +50,7 @@ std::size_t transfer(const Vectors& vectors, std::byte* flat, std::size_t limit,
 
 TEST_CASE("frames and chunks survive short writes and short reads at any byte") {
   const std::size_t longest_call = GENERATE(7U, 100U, 5000U);
-  const std::size_t least_in_place = GENERATE(std::size_t{300}, std::numeric_limits<std::size_t>::max());
+  const std::size_t min_zero_copy = GENERATE(std::size_t{300}, std::numeric_limits<std::size_t>::max());
   std::mt19937_64 random{longest_call};
   std::vector<std::byte> source(60000);
   for (std::byte& value : source) value = static_cast<std::byte>(random());
@@ -56,32 +59,32 @@ TEST_CASE("frames and chunks survive short writes and short reads at any byte") 
   for (std::size_t at = 0; at < source.size(); at += 250)
     sink.target.append({&destination[at], 250, nullptr});
 
-  Outbox outbox;
-  Inbox inbox;
-  Vectors vectors;
+  StreamWriter writer;
+  StreamReader reader;
+  IoVectors vectors;
   std::vector<std::byte> wire(longest_call);
   std::vector<std::uint64_t> frames;
   std::size_t posted = 0;
   std::size_t chunks = 0;
   std::size_t written = 0;
-  while (posted < source.size() || !outbox.empty()) {
-    if (posted < source.size() && outbox.chunk_count() < 8) {
+  while (posted < source.size() || !writer.empty()) {
+    if (posted < source.size() && writer.chunk_count() < 8) {
       const std::size_t size = std::min<std::size_t>(1 + random() % 900, source.size() - posted);
-      outbox.add(ChunkHeader{1, posted}, Piece{&source[posted], size, nullptr});
-      outbox.add(FrameHeader{size % 50, frames.emplace_back(++chunks)}, std::span{source}.first(size % 50));
+      writer.add(ChunkHeader{1, posted}, Piece{&source[posted], size, nullptr});
+      writer.add(FrameHeader{size % 50, frames.emplace_back(++chunks)}, std::span{source}.first(size % 50));
       posted += size;
       for (auto pieces = random() % 4; pieces != 0 && posted < source.size(); --pieces) {
         const std::size_t more = std::min<std::size_t>(1 + random() % 500, source.size() - posted);
-        posted += outbox.extend(Piece{&source[posted], more, nullptr}, false);
+        posted += writer.extend(Piece{&source[posted], more, nullptr}, false);
       }
     }
-    outbox.gather(vectors, least_in_place, 4000);
+    writer.gather(vectors, min_zero_copy, 4000);
     const std::size_t count = transfer(vectors, wire.data(), 1 + random() % longest_call, false);
-    written += outbox.advance(count).payload;
-    for (std::size_t read = 0; read < count; inbox.parse(sink)) {
-      inbox.gather(vectors, true);
+    written += writer.advance(count).payload_bytes;
+    for (std::size_t read = 0; read < count; reader.parse(sink)) {
+      reader.gather(vectors, true);
       const std::size_t got = transfer(vectors, &wire[read], count - read, true);
-      inbox.advance(got, sink);
+      reader.advance(got, sink);
       read += got;
     }
   }
@@ -92,36 +95,38 @@ TEST_CASE("frames and chunks survive short writes and short reads at any byte") 
 }
 
 TEST_CASE("an oversized frame is refused from its header alone") {
-  Inbox inbox;
+  StreamReader reader;
   Recorder sink;
-  Vectors vectors;
-  inbox.gather(vectors, false);
+  IoVectors vectors;
+  reader.gather(vectors, false);
   store(static_cast<std::byte*>(vectors.items[0].iov_base), std::uint32_t{1} << 29);
-  inbox.advance(frame_prefix, sink);
-  CHECK(inbox.parse(sink) == Inbox::Status::malformed);
+  reader.advance(frame_prefix, sink);
+  CHECK(reader.parse(sink) == StreamReader::Status::malformed);
 }
 
-TEST_CASE("a zero-copy chunk is free only when every loan up to it is back, in whatever order") {
-  Loans loans;
-  // Past the point where the serial numbers wrap.
+TEST_CASE(
+    "a zero-copy chunk is released only when every send up to it has had its notification, in whatever "
+    "order") {
+  ZeroCopySends sends;
+  // This goes past the point where the sequence numbers wrap.
   for (int count = 0; count < 65535; ++count) {
-    const std::uint16_t serial = loans.next_serial();
-    loans.lend(1);
-    loans.give_back(serial);
+    const std::uint16_t sequence = sends.next_sequence();
+    sends.on_sent(1);
+    sends.on_notification(sequence);
   }
-  std::vector<std::uint16_t> serials;
+  std::vector<std::uint16_t> sequences;
   for (const std::size_t bytes : {10U, 20U, 30U}) {
-    serials.push_back(loans.next_serial());
-    loans.lend(bytes);
-    if (bytes != 10) loans.chunk_written();
+    sequences.push_back(sends.next_sequence());
+    sends.on_sent(bytes);
+    if (bytes != 10) sends.on_chunk_written();
   }
-  CHECK(loans.give_back(serials[1]) == 20);
-  CHECK_FALSE(loans.take_free_chunk());
-  CHECK(loans.give_back(serials[0]) == 10);
-  CHECK(loans.take_free_chunk());
-  CHECK_FALSE(loans.take_free_chunk());
-  CHECK(loans.give_back(serials[0]) == 0);
-  CHECK(loans.give_back(serials[2]) == 30);
-  CHECK(loans.take_free_chunk());
-  CHECK_FALSE(loans.any());
+  CHECK(sends.on_notification(sequences[1]) == 20);
+  CHECK_FALSE(sends.pop_released_chunk());
+  CHECK(sends.on_notification(sequences[0]) == 10);
+  CHECK(sends.pop_released_chunk());
+  CHECK_FALSE(sends.pop_released_chunk());
+  CHECK(sends.on_notification(sequences[0]) == 0);
+  CHECK(sends.on_notification(sequences[2]) == 30);
+  CHECK(sends.pop_released_chunk());
+  CHECK_FALSE(sends.any_pending());
 }

@@ -10,323 +10,371 @@
 #include <string>
 #include <utility>
 
-#include "headrace/packet/inbound.hpp"
-#include "headrace/packet/outbound.hpp"
+#include "headrace/core/assert.hpp"
+#include "headrace/packet/depacketizer.hpp"
+#include "headrace/packet/packetizer.hpp"
 
 namespace headrace::detail::packet {
 
-/// What the two ends have agreed by other means.
-struct Terms {
-  /// The number that each end's incoming packets carry.
-  std::uint64_t own = 0;
-  std::uint64_t peers = 0;
-  /// The most that a packet holds, with its head. At least `least_packet`.
+/// The two ends have agreed on these by other means.
+struct ConnectionParams {
+  /// The packets to this end carry `local_id`, and those to the peer carry `peer_id`.
+  std::uint64_t local_id = 0;
+  std::uint64_t peer_id = 0;
+  /// A packet holds at most this much, with its header. It is at least `min_packet_size`.
   std::size_t packet_size = 0;
-  /// How long a path may pass small packets and lose large ones.
+  /// The connection fails if for this long the path passes small packets and loses large ones.
   Duration black_hole_timeout = std::chrono::seconds{2};
 };
 
-struct Counts {
+struct Counters {
   std::uint64_t packets_sent = 0;
   std::uint64_t packets_resent = 0;
   std::uint64_t probes = 0;
 };
 
-/// One end of a reliable rail. It does no I/O and reads no clock: its owner gives it packets and the time,
+/// One end of a reliable rail. It does no I/O and reads no clock. Its owner gives it packets and the time,
 /// calls `deliver` and `transmit` after each burst and each post, and calls them again by `deadline`. A peer
-/// that does not answer is asked for ever, since it may only be away from its poll.
-template <class Sink, Controller Control>
+/// that does not answer is probed for ever, since it may only have stopped polling for a while.
+template <class Sink, CongestionController Congestion>
 class Connection {
  public:
-  Connection(Sink& sink, const Terms& terms)
-      : sink_{sink}, terms_{terms}, out_{terms.packet_size}, in_{sink} {}
+  Connection(Sink& sink, const ConnectionParams& params)
+      : sink_{sink}, params_{params}, tx_{params.packet_size}, rx_{sink} {
+    HEADRACE_ASSERT(params.packet_size > sizeof(Header) + sizeof(ChunkFragment), "a packet can hold payload");
+  }
 
-  [[nodiscard]] const Counts& counts() const noexcept { return counts_; }
-  [[nodiscard]] const Inbound<Sink>& inbound() const noexcept { return in_; }
-  /// When the peer was first asked something that it has yet to answer, or `never`.
+  [[nodiscard]] const Counters& counters() const noexcept { return counters_; }
+  [[nodiscard]] const Depacketizer<Sink>& rx() const noexcept { return rx_; }
+  /// Returns when the peer was first sent something that it has yet to answer, or `never`.
   [[nodiscard]] Instant unanswered_since() const noexcept { return unanswered_since_; }
 
-  bool post(FrameHeader head, ConstBytes body) noexcept {
-    const bool taken = out_.add(head, body);
-    refused_ |= !taken;
+  bool post(FrameHeader header, ConstBytes body) noexcept {
+    const bool taken = tx_.add(header, body);
+    post_refused_ |= !taken;
     return taken;
   }
 
-  std::size_t post(ChunkHeader place, const Piece& source) {
-    const std::size_t taken = out_.add(place, source);
-    refused_ |= taken == 0;
+  std::size_t post(ChunkHeader header, const Piece& source) {
+    const std::size_t taken = tx_.add(header, source);
+    post_refused_ |= taken == 0;
     return taken;
   }
 
-  /// Ignores what is not a packet of this connection. It may have waited for this poll for as long as `away`.
-  void on_packet(Instant now, ConstBytes packet, Duration away = {}) {
-    if (down_ || packet.size() < sizeof(Head)) return;
-    const auto head = load<Head>(packet.data());
-    if (head.connection != terms_.own) return;
-    away_ = away;
-    if (!take(now, head, packet.subspan(sizeof head))) fail(bad_record("an invalid packet"));
+  /// Ignores what is not a packet of this connection. The packet may have waited for this poll for as long as
+  /// `poll_delay`.
+  void on_packet(Instant now, ConstBytes packet, Duration poll_delay = {}) {
+    if (is_down() || packet.size() < sizeof(Header)) return;
+    const auto header = load<Header>(packet.data());
+    if (header.connection != params_.local_id) return;
+    poll_delay_ = poll_delay;
+    if (!process_packet(now, header, packet.subspan(sizeof header))) fail(bad_record("an invalid packet"));
   }
 
   /// Passes on the frames that have arrived.
   void deliver() {
-    if (down_) return;
-    const std::uint8_t was_full = in_.full_mark();
-    if (!in_.deliver()) return fail(bad_record("a frame that is too long"));
-    if (was_full != in_.full_mark() || in_.consumed() - told_consumed_ >= stream_window / 4)
+    if (is_down()) return;
+    const std::uint8_t blocked_before = rx_.blocked_chunk();
+    if (!rx_.deliver()) return fail(bad_record("a frame that is too long"));
+    if (blocked_before != rx_.blocked_chunk() || rx_.consumed() - reported_consumed_ >= stream_window / 4)
       ack_due_ = Instant::min();
-    if (reset_ && !in_.paused()) return fail({Errc::peer_lost, "the connection was closed"});
-    if (std::exchange(room_, false) && std::exchange(refused_, false)) sink_.on_writable();
+    if (state_ == State::reset_received && !rx_.paused())
+      return fail({Errc::peer_lost, "the connection was closed"});
+    if (!room_freed_) return;
+    room_freed_ = false;
+    if (!post_refused_) return;
+    post_refused_ = false;
+    sink_.on_writable();
   }
 
-  /// Sends what is due, up to `budget` packets of data. Gives how many that was.
-  template <Port P>
-  std::size_t transmit(Instant now, P& port, std::size_t budget = 64) {
-    if (down_) return 0;
-    if (now >= flight_.loss_due()) find_losses(now);
-    std::size_t sent = 0;
-    resume_ = never;
-    while (sent < budget && send_data(now, port)) ++sent;
-    if (sent == budget) resume_ = now;
-    if (now >= probe_due() && send_bare(now, port, Kind::probe)) {
-      flight_.on_probe(now);
-      note_question(now);
-      ++counts_.probes;
-      ++unanswered_probes_;
-    }
-    if (now >= ack_due_) send_bare(now, port, Kind::ack);
-    return sent;
+  /// Sends what is due, with up to `budget` packets of data, and returns how many of those it sent.
+  template <PacketOutput Output>
+  std::size_t transmit(Instant now, Output& output, std::size_t budget = 64) {
+    if (is_down()) return 0;
+    if (now >= sent_.loss_due()) detect_losses(now);
+    std::size_t count = 0;
+    resume_at_ = never;
+    while (count < budget && send_data(now, output)) ++count;
+    if (count == budget) resume_at_ = now;
+    if (now >= probe_due()) send_probe(now, output);
+    if (now >= ack_due_) send_ack(now, output);
+    return count;
   }
 
-  /// When `transmit` will next have work, if no packet comes first.
+  /// Returns when `transmit` will next have work, if no packet comes first.
   [[nodiscard]] Instant deadline() const noexcept {
-    return down_ ? never : std::min({flight_.loss_due(), probe_due(), ack_due_, resume_});
+    return is_down() ? never : std::min({sent_.loss_due(), probe_due(), ack_due_, resume_at_});
   }
 
   /// Sends the frames that are left, and tells the peer that this end is going. None of that is sent twice.
-  template <Port P>
-  void reset(Instant now, P& port) {
-    if (std::exchange(down_, true)) return;
-    for (auto last = out_.peek(); last && last->kind == Kind::stream && flight_.has_numbers();
-         last = out_.peek()) {
-      if (!out_.send(port, head_for(now, flight_.next_sequence()), *last)) break;
-      out_.advance(*last);
-      flight_.on_new(now, *last);
+  template <PacketOutput Output>
+  void reset(Instant now, Output& output) {
+    if (is_down()) return;
+    enter(State::down);
+    for (auto next = tx_.peek(); next && next->kind == Kind::stream && sent_.has_room(); next = tx_.peek()) {
+      if (!tx_.send(output, make_header(now, sent_.next_sequence()), *next)) break;
+      tx_.advance(*next);
+      sent_.on_first_send(now, *next);
     }
-    send_bare(now, port, Kind::reset);
+    send_control(now, output, Kind::reset);
   }
 
  private:
-  /// An acknowledgement waits this long for data to ride on.
-  static constexpr Duration ack_delay = std::chrono::microseconds{20};
-  static constexpr Duration longest_probe_interval = std::chrono::milliseconds{100};
+  enum class State : std::uint8_t {
+    open,
+    /// The peer has closed. The connection goes down once the frames that came before are delivered.
+    reset_received,
+    down,
+  };
 
-  void fail(Failure why) {
-    if (!std::exchange(down_, true)) sink_.on_down(std::move(why));
-  }
-
-  [[nodiscard]] double in_packets(std::size_t bytes) const noexcept {
-    return static_cast<double>(bytes) / static_cast<double>(out_.full_payload());
-  }
-
-  bool take(Instant now, const Head& head, ConstBytes body) {
-    const std::uint64_t consumed = out_.consumed();
-    if (head.kind < Kind::stream || head.kind > Kind::reset || !out_.on_consumed(head.consumed)) return false;
-    room_ |= out_.consumed() != consumed;
-    if (!take_ack(now, head, head.kind == Kind::ack ? body : ConstBytes{})) return false;
-    reset_ |= head.kind == Kind::reset;
-    if (head.kind == Kind::ack || head.kind == Kind::reset) return true;
-
-    using Verdict = typename Inbound<Sink>::Verdict;
-    const Verdict verdict = head.kind == Kind::probe ? Verdict::notable : in_.on_data(head, body);
-    if (static_cast<std::int32_t>(head.stamp - echo_) > 0) {
-      echo_ = head.stamp;
-      echo_time_ = now;
-      echo_away_ = away_;
-    }
-    const bool hurry = verdict != Verdict::in_order || ++unacknowledged_ >= 8;
-    ack_due_ = std::min(ack_due_, hurry ? now : now + ack_delay);
-    needs_bitmap_ |= verdict == Verdict::dropped || head.kind == Kind::probe;
-    return verdict != Verdict::invalid;
-  }
-
-  bool take_ack(Instant now, const Head& head, ConstBytes bitmap) {
-    const int power = std::min(head.away & ~beat, 30);
-    const Duration waited = away_ + std::chrono::microseconds{power != 0 ? 1LL << power : 0};
-    const auto news = flight_.on_ack(now, head, bitmap, waited, [&](const Content& content) {
-      if (!out_.on_arrived(content)) return;
-      room_ = true;
-      sink_.on_released();
-    });
-    if (!news) return false;
-    unanswered_since_ = never;
-    unanswered_probes_ = 0;
-    if (head.full != 0) peer_was_full_ = now;
-    out_.on_full(head.full);
-    if (news->bytes != 0) {
-      control_.on_ack(
-          {now, in_packets(news->bytes), news->sent, std::max(flight_.latest_delay() - waited, Duration{}),
-           now - limited_ < 2 * flight_.trip().patience(), (head.away & beat) != 0},
-          flight_.trip());
-      if (news->longest >= suspect_.length) suspect_ = {};
-    }
-    if (news->bytes != 0 || head.kind == Kind::ack) find_losses(now);
-    return true;
-  }
-
-  void find_losses(Instant now) {
-    const Flight::News lost = flight_.find_losses(now);
-    // What a full receiver dropped says nothing about the path.
-    if (lost.bytes == 0 || lost.sent <= peer_was_full_) return;
-    control_.on_loss({now, in_packets(lost.bytes), lost.sent, flight_.latest_delay(), true}, flight_.trip());
-    if (lost.longest <= least_packet) return;
-    if (suspect_.losses++ == 0) suspect_.since = now;
-    suspect_.length = std::min(suspect_.length, lost.longest);
-    if (suspect_.losses >= 16 && now - suspect_.since >= terms_.black_hole_timeout) {
-      fail({std::make_error_code(std::errc::message_size),
-            "the path passes small packets and loses those with " + std::to_string(suspect_.length) +
-                " bytes of payload or more; check the MTU of every link and switch on it"});
-    }
-  }
-
-  /// The probe that finds a lost tail, a lost acknowledgement, or room that the peer has made unheard.
-  [[nodiscard]] Instant probe_due() const noexcept {
-    if (flight_.bytes() == 0 && !out_.stream_blocked() && !out_.peer_full() &&
-        (flight_.empty() || flight_.lost_count() != 0))
-      return never;
-    const Duration interval =
-        (flight_.trip().patience() + 2 * ack_delay) * (1 << std::min(unanswered_probes_, 16));
-    return last_question_ + std::min(interval, std::max(longest_probe_interval, flight_.trip().patience()));
-  }
-
-  void note_question(Instant now) noexcept {
-    last_question_ = now;
-    unanswered_since_ = std::min(unanswered_since_, now);
-  }
-
-  /// A lost packet that may go now. Others must pass those that a full peer would drop.
-  std::optional<std::uint64_t> next_lost() {
-    for (std::size_t tries = flight_.lost_count(); tries != 0; --tries) {
-      const auto lost = flight_.next_lost();
-      if (!lost || out_.has_place(flight_.content(*lost))) return lost;
-      flight_.postpone_lost();
-    }
-    return std::nullopt;
-  }
-
-  template <Port P>
-  bool send_data(Instant now, P& port) {
-    const std::optional<std::uint64_t> lost = next_lost();
-    const std::optional<Content> content = lost                    ? flight_.content(*lost)
-                                           : flight_.has_numbers() ? out_.peek()
-                                                                   : std::nullopt;
-    if (!content) return false;
-    const double window = control_.window();
-    // A few frames go at once, since their sender may not poll again soon.
-    const bool few_frames =
-        content->kind == Kind::stream && window >= 1 && in_packets(flight_.bytes()) < first_window;
-    const bool paced = now < pacer_.due() && !few_frames;
-    if (paced || (flight_.bytes() != 0 && in_packets(flight_.bytes() + content->length / 2) > window)) {
-      limited_ = now;
-      if (paced) resume_ = pacer_.due();
-      return false;
-    }
-    if (!out_.send(port, head_for(now, lost.value_or(flight_.next_sequence())), *content)) {
-      resume_ = now + ack_delay;
-      return false;
-    }
-    if (lost) {
-      flight_.on_again(now, *lost);
-      ++counts_.packets_resent;
-    } else {
-      out_.advance(*content);
-      flight_.on_new(now, *content);
-    }
-    ++counts_.packets_sent;
-    pacer_.on_sent(now, in_packets(content->length), window * control_.pacing_gain(),
-                   flight_.trip().smoothed());
-    note_question(now);
-    if (!in_.has_gaps() && !needs_bitmap_) on_ack_sent();
-    return true;
-  }
-
-  template <Port P>
-  bool send_bare(Instant now, P& port, Kind kind) {
-    Head head = head_for(now, 0);
-    head.kind = kind;
-    std::array<std::uint64_t, window_packets / 64> words;
-    const ConstBytes bitmap = kind == Kind::ack ? in_.bitmap(words) : ConstBytes{};
-    const bool sent = port.send(bytes_of(head), bitmap);
-    if (kind == Kind::ack && sent) on_ack_sent();
-    // Otherwise a port that stays full would keep its owner spinning.
-    if (kind == Kind::ack && !sent) ack_due_ = now + ack_delay;
-    if (kind == Kind::probe && !sent) {
-      note_question(now);
-      ++unanswered_probes_;
-    }
-    return sent;
-  }
-
-  [[nodiscard]] Head head_for(Instant now, std::uint64_t sequence) const noexcept {
-    const auto age = static_cast<std::uint64_t>((now - std::min(now, echo_time_)).count()) / 1000;
-    const std::uint64_t told = std::min<std::uint64_t>(age, 0xff);
-    const std::uint64_t away = static_cast<std::uint64_t>(echo_away_.count()) / 1000 + age - told;
-    return {terms_.peers,
-            static_cast<std::uint32_t>(sequence),
-            flight_.next_stamp(),
-            static_cast<std::uint32_t>(in_.acked()),
-            echo_,
-            static_cast<std::uint32_t>(in_.consumed()),
-            static_cast<std::uint8_t>(told),
-            static_cast<std::uint8_t>((64 - std::countl_zero(away)) |
-                                      (now.time_since_epoch().count() >> 16 & beat)),
-            Kind::ack,
-            in_.full_mark()};
-  }
-
-  void on_ack_sent() noexcept {
-    ack_due_ = never;
-    unacknowledged_ = 0;
-    needs_bitmap_ = false;
-    told_consumed_ = in_.consumed();
-  }
-
-  /// Large packets that have been lost, with none as large arriving since.
-  struct Suspect {
-    std::size_t length = ~std::size_t{0} >> 1;
+  /// Counts the large packets that have been lost with none as large arriving since.
+  struct BlackHole {
+    std::size_t min_length = ~std::size_t{0} >> 1;
     std::size_t losses = 0;
     Instant since;
   };
 
-  Sink& sink_;
-  const Terms terms_;
-  Counts counts_;
-  bool down_ = false;
-  bool reset_ = false;
+  /// An acknowledgement waits this long for data to carry it.
+  static constexpr Duration max_ack_delay = std::chrono::microseconds{20};
+  static constexpr Duration max_probe_interval = std::chrono::milliseconds{100};
 
-  Outbound out_;
-  Flight flight_;
-  Control control_;
+  void enter(State next) noexcept {
+    HEADRACE_ASSERT(next > state_, "a connection is reset at most once, and goes down once");
+    state_ = next;
+  }
+
+  [[nodiscard]] bool is_down() const noexcept { return state_ == State::down; }
+
+  void fail(Failure why) {
+    if (is_down()) return;
+    enter(State::down);
+    sink_.on_down(std::move(why));
+  }
+
+  [[nodiscard]] double in_packets(std::size_t bytes) const noexcept {
+    return static_cast<double>(bytes) / static_cast<double>(tx_.max_chunk_payload());
+  }
+
+  /// Returns false if the packet breaks the protocol.
+  bool process_packet(Instant now, const Header& header, ConstBytes body) {
+    if (header.kind < Kind::stream || header.kind > Kind::reset) return false;
+    const std::uint64_t consumed_before = tx_.consumed();
+    if (!tx_.on_consumed(header.consumed)) return false;
+    room_freed_ |= tx_.consumed() != consumed_before;
+    if (!process_ack(now, header, header.kind == Kind::ack ? body : ConstBytes{})) return false;
+    if (header.kind == Kind::reset && state_ == State::open) enter(State::reset_received);
+    if (header.kind == Kind::ack || header.kind == Kind::reset) return true;
+
+    using Result = typename Depacketizer<Sink>::Result;
+    const Result result = header.kind == Kind::probe ? Result::ack_now : rx_.on_data(header, body);
+    if (static_cast<std::int32_t>(header.stamp - echo_) > 0) {
+      echo_ = header.stamp;
+      echo_received_at_ = now;
+      echo_poll_delay_ = poll_delay_;
+    }
+    if (result == Result::in_order) ++packets_to_ack_;
+    const bool ack_now = result != Result::in_order || packets_to_ack_ >= 8;
+    ack_due_ = std::min(ack_due_, ack_now ? now : now + max_ack_delay);
+    needs_bitmap_ |= result == Result::dropped || header.kind == Kind::probe;
+    return result != Result::invalid;
+  }
+
+  /// Handles what any packet says about this end's own packets. Returns false if that is impossible.
+  bool process_ack(Instant now, const Header& header, ConstBytes bitmap) {
+    const int power = std::min(header.host_delay & ~clock_bit, 30);
+    const Duration host_delay = poll_delay_ + std::chrono::microseconds{power != 0 ? 1LL << power : 0};
+    const auto acked = sent_.on_ack(now, header, bitmap, host_delay, [&](const Payload& payload) {
+      const bool ends_chunk = tx_.on_acked(payload);
+      if (!ends_chunk) return;
+      room_freed_ = true;
+      sink_.on_released();
+    });
+    if (!acked) return false;
+    unanswered_since_ = never;
+    unanswered_probes_ = 0;
+    if (header.blocked_chunk != 0) peer_blocked_at_ = now;
+    tx_.on_blocked_chunk(header.blocked_chunk);
+    if (acked->bytes != 0) {
+      congestion_.on_ack({.now = now,
+                          .packets = in_packets(acked->bytes),
+                          .sent = acked->latest_sent,
+                          .delay = std::max(sent_.latest_rtt() - host_delay, Duration{}),
+                          .window_limited = now - window_limited_at_ < 2 * sent_.rtt().timeout(),
+                          .peer_clock = (header.host_delay & clock_bit) != 0},
+                         sent_.rtt());
+      if (acked->longest >= black_hole_.min_length) black_hole_ = {};
+    }
+    if (acked->bytes != 0 || header.kind == Kind::ack) detect_losses(now);
+    return true;
+  }
+
+  void detect_losses(Instant now) {
+    const SentPackets::Summary lost = sent_.detect_losses(now);
+    // What a blocked receiver dropped says nothing about the path.
+    if (lost.bytes == 0 || lost.latest_sent <= peer_blocked_at_) return;
+    congestion_.on_loss({now, in_packets(lost.bytes), lost.latest_sent, sent_.latest_rtt(), true},
+                        sent_.rtt());
+    if (lost.longest <= min_packet_size) return;
+    if (black_hole_.losses == 0) black_hole_.since = now;
+    ++black_hole_.losses;
+    black_hole_.min_length = std::min(black_hole_.min_length, lost.longest);
+    if (black_hole_.losses >= 16 && now - black_hole_.since >= params_.black_hole_timeout) {
+      fail({std::make_error_code(std::errc::message_size),
+            "the path passes small packets and loses those with " + std::to_string(black_hole_.min_length) +
+                " bytes of payload or more; check the MTU of every link and switch on it"});
+    }
+  }
+
+  /// A probe finds a lost tail, a lost acknowledgement, or room that the peer has made and this end has not
+  /// heard of.
+  [[nodiscard]] Instant probe_due() const noexcept {
+    if (sent_.bytes_in_flight() == 0 && !tx_.stream_blocked() && !tx_.chunks_blocked() &&
+        (sent_.empty() || sent_.lost_count() != 0))
+      return never;
+    const Duration timeout = sent_.rtt().timeout();
+    const Duration interval = (timeout + 2 * max_ack_delay) * (1 << std::min(unanswered_probes_, 16));
+    return last_eliciting_at_ + std::min(interval, std::max(max_probe_interval, timeout));
+  }
+
+  /// Records a packet that the peer must acknowledge.
+  void on_eliciting_sent(Instant now) noexcept {
+    last_eliciting_at_ = now;
+    unanswered_since_ = std::min(unanswered_since_, now);
+  }
+
+  /// Returns a lost packet that may go now. It passes over those that a blocked peer would drop.
+  std::optional<std::uint64_t> next_retransmission() {
+    for (std::size_t tries = sent_.lost_count(); tries != 0; --tries) {
+      const auto lost = sent_.next_lost();
+      if (!lost || tx_.peer_accepts(sent_.payload(*lost))) return lost;
+      sent_.postpone_lost();
+    }
+    return std::nullopt;
+  }
+
+  /// Sends one packet of data, or returns false if none can go now.
+  template <PacketOutput Output>
+  bool send_data(Instant now, Output& output) {
+    const std::optional<std::uint64_t> lost = next_retransmission();
+    if (!lost && !sent_.has_room()) return false;
+    const std::optional<Payload> payload = lost ? sent_.payload(*lost) : tx_.peek();
+    if (!payload) return false;
+    const double window = congestion_.window();
+    const std::size_t in_flight = sent_.bytes_in_flight();
+    // A few frames go at once, since their sender may not poll again soon.
+    const bool few_frames =
+        payload->kind == Kind::stream && window >= 1 && in_packets(in_flight) < initial_window;
+    const bool paced = now < pacer_.due() && !few_frames;
+    if (paced || (in_flight != 0 && in_packets(in_flight + payload->length / 2) > window)) {
+      window_limited_at_ = now;
+      if (paced) resume_at_ = pacer_.due();
+      return false;
+    }
+    if (!tx_.send(output, make_header(now, lost.value_or(sent_.next_sequence())), *payload)) {
+      resume_at_ = now + max_ack_delay;
+      return false;
+    }
+    if (lost) {
+      sent_.on_send(now, *lost);
+      ++counters_.packets_resent;
+    } else {
+      tx_.advance(*payload);
+      sent_.on_first_send(now, *payload);
+    }
+    ++counters_.packets_sent;
+    pacer_.on_sent(now, in_packets(payload->length), window * congestion_.pacing_gain(),
+                   sent_.rtt().smoothed());
+    on_eliciting_sent(now);
+    if (!rx_.has_gaps() && !needs_bitmap_) on_ack_sent();
+    return true;
+  }
+
+  /// A probe that the output refuses backs off too. Otherwise a full output would keep its owner spinning.
+  template <PacketOutput Output>
+  void send_probe(Instant now, Output& output) {
+    if (send_control(now, output, Kind::probe)) {
+      sent_.take_stamp(now);
+      ++counters_.probes;
+    }
+    on_eliciting_sent(now);
+    ++unanswered_probes_;
+  }
+
+  template <PacketOutput Output>
+  void send_ack(Instant now, Output& output) {
+    std::array<std::uint64_t, window_packets / 64> words;
+    if (send_control(now, output, Kind::ack, rx_.write_bitmap(words))) {
+      on_ack_sent();
+    } else {
+      ack_due_ = now + max_ack_delay;
+    }
+  }
+
+  template <PacketOutput Output>
+  bool send_control(Instant now, Output& output, Kind kind, ConstBytes body = {}) {
+    Header header = make_header(now, 0);
+    header.kind = kind;
+    return output.send(bytes_of(header), body);
+  }
+
+  /// The caller sets the kind.
+  [[nodiscard]] Header make_header(Instant now, std::uint64_t sequence) const noexcept {
+    const auto age_us = static_cast<std::uint64_t>((now - std::min(now, echo_received_at_)).count()) / 1000;
+    const std::uint64_t reported_age_us = std::min<std::uint64_t>(age_us, 0xff);
+    const std::uint64_t host_delay_us =
+        static_cast<std::uint64_t>(echo_poll_delay_.count()) / 1000 + age_us - reported_age_us;
+    return {.connection = params_.peer_id,
+            .sequence = static_cast<std::uint32_t>(sequence),
+            .stamp = sent_.next_stamp(),
+            .acked = static_cast<std::uint32_t>(rx_.acked()),
+            .echo = echo_,
+            .consumed = static_cast<std::uint32_t>(rx_.consumed()),
+            .echo_age = static_cast<std::uint8_t>(reported_age_us),
+            .host_delay = static_cast<std::uint8_t>((64 - std::countl_zero(host_delay_us)) |
+                                                    (now.time_since_epoch().count() >> 16 & clock_bit)),
+            .kind = Kind::ack,
+            .blocked_chunk = rx_.blocked_chunk()};
+  }
+
+  void on_ack_sent() noexcept {
+    ack_due_ = never;
+    packets_to_ack_ = 0;
+    needs_bitmap_ = false;
+    reported_consumed_ = rx_.consumed();
+  }
+
+  Sink& sink_;
+  const ConnectionParams params_;
+  Counters counters_;
+  State state_ = State::open;
+
+  // These members serve the sending direction.
+  Packetizer tx_;
+  SentPackets sent_;
+  Congestion congestion_;
   Pacer pacer_;
-  bool refused_ = false;  // a post was
-  bool room_ = false;
-  Instant peer_was_full_ = Instant::min();
-  /// When congestion control last held a packet back.
-  Instant limited_;
-  Instant resume_ = never;
-  Instant last_question_;
+  /// The sink is owed a call of `on_writable` when both of these are set.
+  bool post_refused_ = false;
+  bool room_freed_ = false;
+  Instant peer_blocked_at_ = Instant::min();
+  /// Congestion control last held a packet back at this time.
+  Instant window_limited_at_;
+  Instant resume_at_ = never;
+  Instant last_eliciting_at_;
   Instant unanswered_since_ = never;
   int unanswered_probes_ = 0;
-  Suspect suspect_;
+  BlackHole black_hole_;
 
-  Inbound<Sink> in_;
+  // These members serve the receiving direction.
+  Depacketizer<Sink> rx_;
   std::uint32_t echo_ = 0;
-  Instant echo_time_ = never;
-  Duration echo_away_{};
-  Duration away_{};
+  Instant echo_received_at_ = never;
+  Duration echo_poll_delay_{};
+  Duration poll_delay_{};
   Instant ack_due_ = never;
-  unsigned unacknowledged_ = 0;
+  unsigned packets_to_ack_ = 0;
   bool needs_bitmap_ = false;
-  std::uint64_t told_consumed_ = 0;
+  std::uint64_t reported_consumed_ = 0;
 };
 
 }  // namespace headrace::detail::packet

@@ -2,61 +2,65 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 #include "headrace/packet/congestion.hpp"
 
 namespace headrace::detail::packet {
 
-/// Loss-based control: CUBIC, as in RFC 9438. It fills whatever buffer the path has, and so keeps its share
-/// beside kernel TCP, where a delay-based flow would yield.
+/// Controls the window by loss, as CUBIC does in RFC 9438. It fills whatever buffer the path has, and so
+/// keeps its share beside kernel TCP, where a delay-based flow would yield.
 class Cubic {
  public:
   static constexpr const char* name = "CUBIC";
 
   [[nodiscard]] double window() const noexcept { return window_; }
-  [[nodiscard]] double pacing_gain() const noexcept { return starting_ ? 2 : 1.25; }
+  [[nodiscard]] double pacing_gain() const noexcept { return in_slow_start_ ? 2 : 1.25; }
 
-  void on_ack(const Feedback& ack, const RoundTrip& trip) noexcept {
+  void on_ack(const CongestionEvent& ack, const RttEstimator& rtt) noexcept {
     // Time in which the window was not used must not count as time without loss.
-    const Duration passed = ack.now - std::exchange(last_ack_, ack.now);
-    if (!ack.limited || ack.sent < reduced_) return;
-    if (starting_) {
-      window_ = std::min(window_ + ack.packets, largest_window);
+    const Duration elapsed = ack.now - last_ack_;
+    last_ack_ = ack.now;
+    if (!ack.window_limited || ack.sent < recovery_start_) return;
+    if (in_slow_start_) {
+      window_ = std::min(window_ + ack.packets, max_window);
       return;
     }
-    age_ += seconds(std::min(passed, 2 * trip.smoothed()));
-    reno_ += (reno_ < peak_ ? 3 * (1 - beta) / (1 + beta) : 1) * ack.packets / window_;
-    const double ahead = age_ + seconds(trip.smoothed()) - regain_;
-    const double target = std::clamp(scale * ahead * ahead * ahead + peak_, window_, 1.5 * window_);
-    window_ = std::min(std::max(window_ + (target - window_) * std::min(ack.packets / window_, 1.0), reno_),
-                       largest_window);
+    seconds_since_loss_ += seconds(std::min(elapsed, 2 * rtt.smoothed()));
+    reno_window_ +=
+        (reno_window_ < window_at_loss_ ? 3 * (1 - beta) / (1 + beta) : 1) * ack.packets / window_;
+    const double ahead = seconds_since_loss_ + seconds(rtt.smoothed()) - seconds_to_regain_;
+    const double target = std::clamp(scale * ahead * ahead * ahead + window_at_loss_, window_, 1.5 * window_);
+    window_ =
+        std::min(std::max(window_ + (target - window_) * std::min(ack.packets / window_, 1.0), reno_window_),
+                 max_window);
   }
 
-  void on_loss(const Feedback& loss, const RoundTrip& /*trip*/) noexcept {
-    if (loss.sent < reduced_) return;
-    reduced_ = loss.now;
-    starting_ = false;
+  void on_loss(const CongestionEvent& loss, const RttEstimator& /*trip*/) noexcept {
+    if (loss.sent < recovery_start_) return;
+    recovery_start_ = loss.now;
+    in_slow_start_ = false;
     // A flow that peaks lower than last time has a new rival, and leaves it room.
-    peak_ = window_ < peak_ ? window_ * (1 + beta) / 2 : window_;
-    reno_ = window_ = std::max(window_ * beta, 1.0);
-    regain_ = std::cbrt(std::max(peak_ - window_, 0.0) / scale);
-    age_ = 0;
+    window_at_loss_ = window_ < window_at_loss_ ? window_ * (1 + beta) / 2 : window_;
+    window_ = std::max(window_ * beta, 1.0);
+    reno_window_ = window_;
+    seconds_to_regain_ = std::cbrt(std::max(window_at_loss_ - window_, 0.0) / scale);
+    seconds_since_loss_ = 0;
   }
 
  private:
   static constexpr double beta = 0.7;
   static constexpr double scale = 0.4;
 
-  double window_ = first_window;
-  bool starting_ = true;
-  /// The window at the last loss, the seconds that it takes to get back there, and the seconds since.
-  double peak_ = 0;
-  double regain_ = 0;
-  double age_ = 0;
-  /// What Reno would have, which is more on a short path.
-  double reno_ = 0;
-  Instant reduced_ = Instant::min();
+  double window_ = initial_window;
+  bool in_slow_start_ = true;
+  /// These are the window at the last loss, the seconds that it takes to get back there, and the seconds
+  /// since. The RFC calls them W_max, K and t.
+  double window_at_loss_ = 0;
+  double seconds_to_regain_ = 0;
+  double seconds_since_loss_ = 0;
+  /// Reno would have this window, which is larger on a short path.
+  double reno_window_ = 0;
+  Instant recovery_start_ = Instant::min();
   Instant last_ack_;
 };
 

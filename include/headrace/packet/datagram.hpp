@@ -10,13 +10,14 @@
 
 #include "headrace/core/bytes.hpp"
 
-// Ordinary Ethernet, IPv4 and UDP around a packet. Every field of more than a byte is kept in network order.
+// A packet travels in ordinary Ethernet, IPv4 and UDP. Every field of more than a byte is kept in network
+// order.
 namespace headrace::detail::packet {
 
 using Mac = std::array<std::uint8_t, 6>;
 
-/// One end of a datagram, on its own link.
-struct Station {
+/// Addresses one end of a datagram on its own link.
+struct UdpEndpoint {
   Mac mac{};
   std::uint16_t port = 0;
   std::uint32_t ip = 0;
@@ -30,11 +31,11 @@ struct EthernetHeader {
 
 struct IpUdpHeader {
   std::uint8_t version_and_length;
-  std::uint8_t service;
+  std::uint8_t type_of_service;
   std::uint16_t length;
   std::uint16_t id;
   std::uint16_t fragment;
-  std::uint8_t hops;
+  std::uint8_t time_to_live;
   std::uint8_t protocol;
   std::uint16_t ip_checksum;
   std::uint32_t from_ip;
@@ -52,7 +53,7 @@ inline constexpr std::size_t datagram_overhead = sizeof(EthernetHeader) + ip_siz
 
 /// Adds to the Internet's ones' complement sum. Only the last run of a sum may have an odd length.
 inline std::uint64_t add_to_sum(std::uint64_t sum, ConstBytes bytes) noexcept {
-  // Whole words, with the carries counted apart, so that no addition waits for another.
+  // It adds whole words and counts the carries apart, so that no addition waits for another.
   std::array<std::uint64_t, 4> words{};
   std::array<std::uint64_t, 4> carries{};
   std::size_t at = 0;
@@ -73,20 +74,20 @@ inline std::uint16_t fold_sum(std::uint64_t sum) noexcept {
   return static_cast<std::uint16_t>(sum);
 }
 
-/// It is zero over anything that ends in its own checksum.
+/// The result is zero over anything that includes its own checksum.
 inline std::uint16_t checksum(ConstBytes bytes, std::uint64_t sum = 0) noexcept {
   return static_cast<std::uint16_t>(~fold_sum(add_to_sum(sum, bytes)));
 }
 
-/// What UDP's checksum covers besides the datagram.
+/// Sums what UDP's checksum covers besides the datagram.
 inline std::uint64_t pseudo_header_sum(const IpUdpHeader& header) noexcept {
   return std::uint64_t{header.from_ip} + header.to_ip + htons(IPPROTO_UDP) + header.udp_length;
 }
 
-/// Who computes a datagram's checksums.
-enum class Sums : std::uint8_t {
+/// Says who computes a datagram's checksums.
+enum class ChecksumMode : std::uint8_t {
   software,
-  /// The NIC finishes UDP's; or both that and IP's.
+  /// The NIC finishes UDP's checksum, or both that and IP's.
   udp_by_nic,
   all_by_nic,
   /// The frame never leaves memory.
@@ -94,21 +95,22 @@ enum class Sums : std::uint8_t {
 };
 
 /// Writes the headers of a frame whose payload is in place behind them, and may go on in `rest`.
-inline void seal_datagram(Bytes frame, const Station& from, const Station& to, Sums sums = Sums::software,
-                          ConstBytes rest = {}) noexcept {
+inline void write_datagram_headers(Bytes frame, const UdpEndpoint& from, const UdpEndpoint& to,
+                                   ChecksumMode mode = ChecksumMode::software,
+                                   ConstBytes rest = {}) noexcept {
   const Bytes ip = frame.subspan(sizeof(EthernetHeader));
   const auto length = [&](std::size_t size) { return htons(static_cast<std::uint16_t>(size + rest.size())); };
-  // Not to be fragmented: nothing here could put it together again.
+  // Fragmenting is forbidden, since nothing here could put a datagram together again.
   IpUdpHeader header{
       0x45,      0,       length(ip.size()),           0, htons(0x4000), 64, IPPROTO_UDP, 0, from.ip, to.ip,
       from.port, to.port, length(ip.size() - ip_size), 0};
-  if (sums <= Sums::udp_by_nic) header.ip_checksum = checksum(bytes_of(header).first(ip_size));
-  if (sums == Sums::software) {
+  if (mode <= ChecksumMode::udp_by_nic) header.ip_checksum = checksum(bytes_of(header).first(ip_size));
+  if (mode == ChecksumMode::software) {
     const std::uint64_t start = add_to_sum(pseudo_header_sum(header), bytes_of(header).subspan(ip_size));
     const std::uint16_t sum = checksum(rest, add_to_sum(start, ip.subspan(sizeof header)));
     // Zero would mean that there is none.
     header.udp_checksum = sum != 0 ? sum : std::uint16_t{0xffff};
-  } else if (sums != Sums::none) {
+  } else if (mode != ChecksumMode::none) {
     header.udp_checksum = fold_sum(pseudo_header_sum(header));
   }
   store(frame.data(), EthernetHeader{to.mac, from.mac, htons(ipv4_type)});
@@ -119,14 +121,14 @@ struct Datagram {
   IpUdpHeader header;
   ConstBytes payload;
 
-  [[nodiscard]] bool undamaged() const noexcept {
+  [[nodiscard]] bool checksums_ok() const noexcept {
     const ConstBytes headers = bytes_of(header);
     return checksum(headers.first(ip_size)) == 0 &&
            checksum(payload, add_to_sum(pseudo_header_sum(header), headers.subspan(ip_size))) == 0;
   }
 };
 
-/// Nothing unless the frame is a whole datagram. Its checksums are left to the caller.
+/// Returns nothing unless the frame is a whole datagram. Its checksums are left to the caller.
 inline std::optional<Datagram> read_datagram(ConstBytes frame) noexcept {
   if (frame.size() < datagram_overhead || load<EthernetHeader>(frame.data()).type != htons(ipv4_type))
     return std::nullopt;
@@ -142,11 +144,11 @@ inline std::optional<Datagram> read_datagram(ConstBytes frame) noexcept {
   return Datagram{header, ip.subspan(sizeof header, length - sizeof header)};
 }
 
-/// The payload, if the frame is a whole and undamaged datagram for this station.
-inline std::optional<ConstBytes> open_datagram(ConstBytes frame, const Station& own) noexcept {
+/// Returns the payload if the frame is a whole and undamaged datagram for this endpoint.
+inline std::optional<ConstBytes> verified_payload(ConstBytes frame, const UdpEndpoint& local) noexcept {
   const auto datagram = read_datagram(frame);
-  if (!datagram || datagram->header.to_ip != own.ip || datagram->header.to_port != own.port ||
-      !datagram->undamaged())
+  if (!datagram || datagram->header.to_ip != local.ip || datagram->header.to_port != local.port ||
+      !datagram->checksums_ok())
     return std::nullopt;
   return datagram->payload;
 }

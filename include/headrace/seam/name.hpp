@@ -2,11 +2,11 @@
 
 namespace headrace::detail {
 
-/// The base of the types that users name in `Node<...>`.
+/// The types that users name in `Node<...>` derive from this.
 struct TransportName {};
 
-/// What a name stands for: its `capabilities`, and its `Driver`. The library's transports specialise this, so
-/// that their names hold nothing and need no vendor's header.
+/// Gives a name its `capabilities` and its `Driver`. The library's transports specialise this, so that their
+/// names hold nothing and need no vendor's header.
 template <class Name>
 struct Backend : Name {};
 

@@ -7,14 +7,14 @@
 
 namespace headrace {
 
-/// Congestion control by delay: it keeps queues short, and rides out stray loss.
+/// Controls congestion by delay, which keeps queues short and rides out stray loss.
 struct Swift {};
 
-/// Congestion control by loss: it keeps its share of a link beside kernel TCP.
+/// Controls congestion by loss, which keeps its share of a link beside kernel TCP.
 struct Cubic {};
 
-/// UDP from user space, made reliable. `Congestion` is `Swift` or `Cubic`, and the two ends may differ.
-/// Link with `headrace::dpdk`.
+/// Sends UDP from user space, and makes it reliable. `Congestion` is `Swift` or `Cubic`, and the two ends may
+/// differ. Link with `headrace::dpdk`.
 template <class Congestion>
 struct BasicDpdk : detail::TransportName {};
 

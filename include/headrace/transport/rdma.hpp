@@ -7,7 +7,8 @@
 
 namespace headrace {
 
-/// Reliable connected verbs, on InfiniBand or RoCE: the NIC places the payload. Link with `headrace::rdma`.
+/// Uses reliable connected verbs on InfiniBand or RoCE, where the NIC places the payload. Link with
+/// `headrace::rdma`.
 struct Rdma : detail::TransportName {};
 
 }  // namespace headrace

@@ -7,7 +7,7 @@
 
 namespace headrace {
 
-/// Shared memory between processes of one host and network namespace.
+/// Uses shared memory between processes of one host and network namespace.
 struct Shm : detail::TransportName {};
 
 }  // namespace headrace

@@ -7,7 +7,7 @@
 
 namespace headrace {
 
-/// Kernel TCP sockets, through io_uring where it is allowed. Link with `headrace::tcp`.
+/// Uses kernel TCP sockets, through io_uring where it is allowed. Link with `headrace::tcp`.
 struct Tcp : detail::TransportName {};
 
 }  // namespace headrace

@@ -21,10 +21,10 @@ class Bridge {
 
   Bridge();
 
-  // A new veth to the bridge, with an address of its own. Forked processes may call it too.
+  // Adds a veth to the bridge, with an address of its own. Forked processes may call it too.
   [[nodiscard]] hr::DpdkOptions plug(unsigned mtu = 1500) const;
 
-  // The same, but not on the bridge: its other end is a router's, which has the address `router`.
+  // Adds a veth that is not on the bridge. Its other end is a router's, which has the address `router`.
   [[nodiscard]] hr::DpdkOptions plug_into_router(const std::string& address, const std::string& router) const;
 
   // Drops the frames that an nftables expression matches, until `heal`.

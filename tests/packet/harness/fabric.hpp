@@ -33,35 +33,34 @@ class Fabric {
  public:
   Fabric(const Conditions& chosen, std::uint64_t seed) : conditions{chosen}, random_{seed} {}
 
-  static packet::Station station(std::size_t host) {
+  static packet::UdpEndpoint endpoint(std::size_t host) {
     return {{2, 0, 0, 0, 0, static_cast<std::uint8_t>(host)},
             htons(7000),
             htonl(0x0a000001 + static_cast<std::uint32_t>(host))};
   }
 
-  // False when the host's own queue is full.
-  bool send(std::size_t from, std::size_t to, std::span<const std::byte> head,
+  // Returns false when the host's own queue is full.
+  bool send(std::size_t from, std::size_t to, std::span<const std::byte> header,
             std::span<const std::byte> payload) {
     Instant& uplink = free_at_[2 * from];
     if (uplink - now > time_for(64 * kib)) return false;
     Bytes frame(packet::datagram_overhead);
-    frame.insert(frame.end(), head.begin(), head.end());
+    frame.insert(frame.end(), header.begin(), header.end());
     frame.insert(frame.end(), payload.begin(), payload.end());
-    packet::seal_datagram(frame, station(from), station(to));
+    packet::write_datagram_headers(frame, endpoint(from), endpoint(to));
     uplink = std::max(uplink, now) + time_for(frame.size());
     if (happens(conditions.loss) || frame.size() > conditions.switch_mtu + sizeof(packet::EthernetHeader))
       return true;
     if (happens(conditions.corruption))
       frame[random_.below(frame.size())] ^= std::byte{1} << random_.below(8);
-    // Some jitter, as real hosts have: without it, a full queue drops the same sender's packets for ever.
+    // Real hosts have some jitter. Without it, a full queue would drop the same sender's packets for ever.
     const Instant at_switch = uplink + conditions.delay / 2 + random_.up_to(time_for(frame.size()) / 2);
     if (happens(conditions.duplication))
       events_.insert({at_switch + random_.up_to(conditions.lateness), {to, frame, false}});
     const Duration late = happens(conditions.reordering) ? random_.up_to(conditions.lateness) : Duration{};
-    events_.insert({std::max(at_switch, std::exchange(last_at_switch_[from],
-                                                      std::max(at_switch, last_at_switch_[from]))) +
-                        late,
-                    {to, std::move(frame), false}});
+    Instant& in_order = last_at_switch_[from];
+    in_order = std::max(in_order, at_switch);
+    events_.insert({in_order + late, {to, std::move(frame), false}});
     return true;
   }
 
@@ -76,8 +75,12 @@ class Fabric {
       Event event = std::move(events_.extract(events_.begin()).mapped());
       Instant& downlink = free_at_[2 * event.to + 1];
       if (event.switched) {
-        const auto payload = packet::open_datagram(event.frame, station(event.to));
-        payload ? arrive(event.to, *payload) : static_cast<void>(++damaged);
+        const auto payload = packet::verified_payload(event.frame, endpoint(event.to));
+        if (payload) {
+          arrive(event.to, *payload);
+        } else {
+          ++damaged;
+        }
       } else if (downlink - now > time_for(conditions.buffer)) {
         ++overflowed;
       } else {

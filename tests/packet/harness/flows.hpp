@@ -14,7 +14,7 @@ namespace test::packets {
 namespace detail = headrace::detail;
 
 // Frames and chunks are numbered, and hold the pattern for their number.
-template <class Control>
+template <class Congestion>
 struct End {
   End(Fabric& on, std::size_t own_host, std::size_t peers_host, std::uint64_t own, std::uint64_t peers)
       : fabric{on},
@@ -22,21 +22,22 @@ struct End {
         peer{peers_host},
         connection{*this, {own, peers, on.conditions.mtu - packet::ip_size - packet::udp_size}} {}
 
-  // The port.
-  bool send(detail::ConstBytes head, detail::ConstBytes payload) {
-    return fabric.send(host, peer, head, payload);
+  // The connection sends through these two functions.
+  bool send(detail::ConstBytes header, detail::ConstBytes payload) {
+    return fabric.send(host, peer, header, payload);
   }
-  bool lend(detail::ConstBytes head, detail::ConstBytes payload, std::uint64_t /*chunk*/) {
-    return send(head, payload);
+  bool send_from_chunk(detail::ConstBytes header, detail::ConstBytes payload, std::uint64_t /*chunk*/) {
+    return send(header, payload);
   }
 
-  // The sink.
+  // The connection delivers through the functions from here on.
   void on_down(detail::Failure why) { failure = std::move(why); }
   void on_writable() { has_room = true; }
 
-  bool on_frame(detail::FrameHeader head, detail::ConstBytes body) {
+  bool on_frame(detail::FrameHeader header, detail::ConstBytes body) {
     if (!takes_frames) return false;
-    EXPECT(head.word == frames_received++ && head.control == body.size() && matches(body, head.word));
+    EXPECT(header.word == frames_received && header.control == body.size() && matches(body, header.word));
+    ++frames_received;
     return true;
   }
 
@@ -44,7 +45,7 @@ struct End {
     if (claims.size() >= most_claims) return {};
     EXPECT(place.transfer == chunks_received + claims.size() && place.offset == 3 * place.transfer);
     auto& [bytes, memory] = claims.emplace_back(Bytes(length), detail::Segments{});
-    // Two pieces, as a list has.
+    // The target has two pieces, as a list would.
     memory.append({bytes.data(), length / 3, nullptr});
     memory.append({bytes.data() + length / 3, length - length / 3, nullptr});
     return {memory, 0};
@@ -52,7 +53,8 @@ struct End {
 
   // The memory goes at once in these two, so that a sanitizer sees any later touch.
   void on_placed() {
-    EXPECT(matches(claims.front().first, chunks_received++));
+    EXPECT(matches(claims.front().first, chunks_received));
+    ++chunks_received;
     claims.pop_front();
   }
 
@@ -63,7 +65,8 @@ struct End {
 
   // Posts as much as is taken, of what is left to send.
   void post() {
-    if (!std::exchange(has_room, false)) return;
+    if (!has_room) return;
+    has_room = false;
     for (; !frames.empty(); frames.pop_front(), ++frames_sent) {
       if (!connection.post({frames.front(), frames_sent}, pattern(frames.front(), frames_sent))) break;
     }
@@ -77,15 +80,17 @@ struct End {
   }
 
   void poll() {
-    const Duration away = fabric.now - std::min(fabric.now, std::exchange(waiting_since, Instant::max()));
-    for (; !inbox.empty(); inbox.pop_front()) connection.on_packet(fabric.now, inbox.front(), away);
+    const Duration poll_delay = fabric.now - std::min(fabric.now, waiting_since);
+    waiting_since = Instant::max();
+    for (; !rx_queue.empty(); rx_queue.pop_front())
+      connection.on_packet(fabric.now, rx_queue.front(), poll_delay);
     connection.deliver();
     post();
     connection.transmit(fabric.now, *this);
   }
 
   [[nodiscard]] Instant next_poll() const {
-    return std::max(away_until, !inbox.empty() || has_room ? fabric.now : connection.deadline());
+    return std::max(away_until, !rx_queue.empty() || has_room ? fabric.now : connection.deadline());
   }
 
   [[nodiscard]] bool has_all_of(const End& sender) const {
@@ -96,8 +101,8 @@ struct End {
   Fabric& fabric;
   std::size_t host;
   std::size_t peer;
-  packet::Connection<End, Control> connection;
-  std::deque<Bytes> inbox;
+  packet::Connection<End, Congestion> connection;
+  std::deque<Bytes> rx_queue;
   Instant waiting_since = Instant::max();
   Instant away_until;
   detail::Failure failure;
@@ -118,21 +123,21 @@ struct End {
 };
 
 // Each flow has a near end on a host of its own, and a far end on host 0.
-template <class Control>
+template <class Congestion>
 struct Flows {
   explicit Flows(const Conditions& conditions, std::size_t count = 1, std::uint64_t seed = 1)
       : fabric{conditions, seed} {
     for (std::size_t flow = 0; flow < count; ++flow) {
-      ends.push_back(std::make_unique<End<Control>>(fabric, flow + 1, 0, 2 * flow, 2 * flow + 1));
-      ends.push_back(std::make_unique<End<Control>>(fabric, 0, flow + 1, 2 * flow + 1, 2 * flow));
+      ends.push_back(std::make_unique<End<Congestion>>(fabric, flow + 1, 0, 2 * flow, 2 * flow + 1));
+      ends.push_back(std::make_unique<End<Congestion>>(fabric, 0, flow + 1, 2 * flow + 1, 2 * flow));
     }
   }
 
-  End<Control>& near(std::size_t flow = 0) { return *ends.at(2 * flow); }
-  End<Control>& far(std::size_t flow = 0) { return *ends.at(2 * flow + 1); }
+  End<Congestion>& near(std::size_t flow = 0) { return *ends.at(2 * flow); }
+  End<Congestion>& far(std::size_t flow = 0) { return *ends.at(2 * flow + 1); }
 
-  // Ends are polled only when they ask to be, so a missing deadline shows as a stall. True if `done` came in
-  // time.
+  // Ends are polled only when they ask to be, so a missing deadline shows as a stall. Returns true if `done`
+  // came in time.
   bool run(Duration limit, const std::function<bool()>& done = [] { return false; }) {
     const Instant end = fabric.now + limit;
     for (const auto& each : ends) each->has_room = true;
@@ -142,8 +147,8 @@ struct Flows {
       fabric.now = std::clamp(next, fabric.now, end);
       if (fabric.now == end) return false;
       fabric.run([&](std::size_t /*host*/, detail::ConstBytes bytes) {
-        End<Control>& to = *ends.at(detail::load<packet::Head>(bytes.data()).connection);
-        to.inbox.emplace_back(bytes.begin(), bytes.end());
+        End<Congestion>& to = *ends.at(detail::load<packet::Header>(bytes.data()).connection);
+        to.rx_queue.emplace_back(bytes.begin(), bytes.end());
         to.waiting_since = std::min(to.waiting_since, fabric.now);
       });
       for (const auto& each : ends) {
@@ -157,10 +162,10 @@ struct Flows {
     return run(limit, [&] { return far().has_all_of(near()) && near().has_all_of(far()); });
   }
 
-  // Each flow's goodput over `time`, as a share of the link.
+  // Returns each flow's goodput over `time`, as a share of the link.
   std::vector<double> measure(Duration time) {
     const auto placed = [&](std::size_t flow) {
-      return static_cast<double>(far(flow).connection.inbound().bytes_placed());
+      return static_cast<double>(far(flow).connection.rx().bytes_placed());
     };
     std::vector<double> shares(ends.size() / 2);
     for (std::size_t flow = 0; flow < shares.size(); ++flow) shares[flow] = -placed(flow);
@@ -172,7 +177,7 @@ struct Flows {
   }
 
   Fabric fabric;
-  std::vector<std::unique_ptr<End<Control>>> ends;
+  std::vector<std::unique_ptr<End<Congestion>>> ends;
 };
 
 }  // namespace test::packets

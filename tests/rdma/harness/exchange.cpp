@@ -3,7 +3,7 @@
 namespace test {
 namespace {
 
-// More messages than a rail has receives or loans.
+// This is more messages than a rail has receives, or can expose chunks.
 class Burst {
  public:
   Burst(hr::AnyNode& tx_node, hr::Channel& tx, hr::AnyNode& rx_node, hr::Channel& rx)

@@ -18,7 +18,7 @@ struct Provider {
   decltype(ibv_context_ops::poll_cq) poll_cq = nullptr;
 };
 
-// A send queue as real NICs count it: a slot is free only once a completion at or after it has been polled.
+// Counts a send queue as real NICs do. A slot is free only once a completion at or after it has been polled.
 struct Slots {
   std::size_t capacity = 0;
   std::deque<std::uint64_t> taken;
@@ -116,7 +116,7 @@ void impose(const Limits& limits, ibv_device_attr& device) {
   if (!limits.memory_windows) device.device_cap_flags &= ~windows;
 }
 
-// Gives an error number.
+// Returns an error number, or zero.
 int refusal_of(const ibv_qp_init_attr& wanted, const Limits& limits) {
   if (wanted.qp_type == IBV_QPT_RC && !limits.reliable_connections) return EOPNOTSUPP;
   const ibv_qp_cap& cap = wanted.cap;

@@ -25,7 +25,7 @@ struct Limits {
   // Soft-RoCE does that when a late acknowledgement lands among the reply's packets.
   bool whole_reads = true;
 
-  // The ways to the stand-in GPU's memory, which a software device lacks. With no spy, it is given both.
+  // These give a software device the routes to the stand-in GPU's memory. With no spy, it has both.
   bool dma_buf = true;
   bool peer_memory = true;
 };
@@ -37,7 +37,7 @@ struct RemoteRead {
   std::uint32_t key = 0;
 };
 
-// One at a time, and made before the nodes that it watches.
+// Only one spy may exist at a time, and it must be made before the nodes that it watches.
 struct Spy {
   explicit Spy(const Limits& imposed = {});
   Spy(const Spy&) = delete;

@@ -10,7 +10,7 @@ namespace test {
 // Runs a shell command, and gives what it printed.
 std::string guest_shell(const std::string& command);
 
-// Bytes that have left the dialling end's side of the veth.
+// Returns the bytes that have left the dialling end's side of the veth.
 std::uint64_t bytes_across_veth();
 
 // While it lives, the veth drops this share of the packets each way, and delays the rest.
@@ -21,7 +21,7 @@ class Loss {
   Loss& operator=(const Loss&) = delete;
   ~Loss();
 
-  // Packets from the dialling end.
+  // Counts the packets from the dialling end.
   [[nodiscard]] static std::uint64_t dropped();
 };
 

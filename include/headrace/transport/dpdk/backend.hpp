@@ -14,13 +14,13 @@ struct BasicDpdk;
 
 namespace detail {
 
-template <class Control>
+template <class Controller>
 struct DpdkBackend {
   static constexpr Capabilities capabilities{
       .name = "dpdk", .eager_limit = packet::eager_limit, .frame_copies = 2};
 
   template <class Sink>
-  using Driver = dpdk::Driver<Sink, Control>;
+  using Driver = dpdk::Driver<Sink, Controller>;
 };
 
 template <>

@@ -21,19 +21,22 @@
 
 namespace headrace::detail::dpdk {
 
-/// A region's pages, made known to DPDK and mapped at their own address for some devices. DPDK takes a range
-/// only once, so all nodes share this. Any thread.
+/// Registers a region's pages with DPDK, and maps them at their own address for some devices. DPDK takes a
+/// range only once, so all nodes share the mapping. Any thread may use it.
 class DmaMapping {
  public:
-  /// Throws.
-  static std::shared_ptr<DmaMapping> of(const Region& region, rte_device* device) {
-    const Eal::Lock held = Eal::lock();
-    static auto* const all = new std::map<std::uint64_t, std::weak_ptr<DmaMapping>>;
-    std::erase_if(*all, [](const auto& entry) { return entry.second.expired(); });
-    std::shared_ptr<DmaMapping> mapping = (*all)[region.id()].lock();
-    Eal::forget_log();
-    if (!mapping) (*all)[region.id()] = mapping = std::make_shared<DmaMapping>(pages_of(region.bytes()));
-    mapping->open_to(device);
+  /// Throws on failure.
+  static std::shared_ptr<DmaMapping> obtain(const Region& region, rte_device* device) {
+    const Eal::Lock lock = Eal::lock();
+    auto& by_region = eal_wide<Table>().by_region;
+    std::erase_if(by_region, [](const auto& entry) { return entry.second.expired(); });
+    std::shared_ptr<DmaMapping> mapping = by_region[region.id()].lock();
+    Eal::clear_log();
+    if (!mapping) {
+      mapping = std::make_shared<DmaMapping>(pages_of(region.bytes()));
+      by_region[region.id()] = mapping;
+    }
+    mapping->map_for(device);
     return mapping;
   }
 
@@ -52,24 +55,31 @@ class DmaMapping {
   DmaMapping& operator=(const DmaMapping&) = delete;
 
   ~DmaMapping() {
-    const Eal::Lock held = Eal::lock();
+    const Eal::Lock lock = Eal::lock();
     for (rte_device* const device : devices_)
       ::rte_dev_dma_unmap(device, pages_.data(), address(), pages_.size());
     ::rte_extmem_unregister(pages_.data(), pages_.size());
   }
 
  private:
+  /// The EAL's lock guards this. The key's version covers `DmaMapping` too.
+  struct Table {
+    static constexpr const char* process_key = "dpdk::DmaMapping 1";
+
+    std::map<std::uint64_t, std::weak_ptr<DmaMapping>> by_region;
+  };
+
   [[nodiscard]] std::uint64_t address() const noexcept {
     return reinterpret_cast<std::uintptr_t>(pages_.data());
   }
 
-  static int overlaps(const rte_memseg_list* known, void* mapping) noexcept {
+  static int overlaps(const rte_memseg_list* list, void* mapping) noexcept {
     const auto& self = *static_cast<const DmaMapping*>(mapping);
-    const auto start = reinterpret_cast<std::uintptr_t>(known->base_va);
-    return start < self.address() + self.pages_.size() && self.address() < start + known->len ? 1 : 0;
+    const auto start = reinterpret_cast<std::uintptr_t>(list->base_va);
+    return start < self.address() + self.pages_.size() && self.address() < start + list->len ? 1 : 0;
   }
 
-  void open_to(rte_device* device) {
+  void map_for(rte_device* device) {
     if (std::find(devices_.begin(), devices_.end(), device) != devices_.end()) return;
     if (::rte_dev_dma_map(device, pages_.data(), address(), pages_.size()) != 0) {
       throw Eal::failure(
@@ -83,18 +93,18 @@ class DmaMapping {
   std::vector<rte_device*> devices_;
 };
 
-/// The regions that one node has sent from, each mapped at its first use.
+/// Remembers the regions that one node has sent from, and maps each at its first use.
 class DmaCache {
  public:
   explicit DmaCache(const Port& port) noexcept : device_{port.info.device} {}
 
-  /// Null if the NIC can read the piece, or else why not.
+  /// Returns null if the NIC can read the piece, and otherwise the reason.
   const char* why_unreadable(const Piece& piece) {
     Region* const region = piece.region();
     if (region == nullptr) return raw_span_reason;
-    Entry& known = entries_.obtain(*region, [] { return std::make_unique<Entry>(); });
-    known.ensure([&] { return DmaMapping::of(*region, device_); });
-    return known.handle ? nullptr : known.reason.c_str();
+    Entry& entry = entries_.obtain(*region, [] { return std::make_unique<Entry>(); });
+    entry.ensure([&] { return DmaMapping::obtain(*region, device_); });
+    return entry.handle ? nullptr : entry.reason.c_str();
   }
 
  private:

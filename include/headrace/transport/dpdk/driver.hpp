@@ -13,57 +13,60 @@
 
 namespace headrace::detail::dpdk {
 
-/// Polls a node's seat on a device, or its memif links, and gives each packet to its rail.
-template <class Sink, packet::Controller Control>
+/// Polls a node's share of a port, or its memif links, and gives each packet to its rail. The rails offer
+/// none of the seam's optional calls.
+template <class Sink, packet::CongestionController Congestion>
 class Driver {
  public:
-  using Rail = dpdk::Rail<Sink, Control>;
+  using Rail = dpdk::Rail<Sink, Congestion>;
 
   explicit Driver(DriverContext context)
       : poller_{context.poller}, rails_{context.options, context.poller.timers(), {}, {}, {}} {
     const DpdkOptions& options = context.options.dpdk;
     if (options.device.empty()) {
-      Eal::require(options);
+      Eal::ensure_started(options);
     } else {
       const auto subnet = packet::Subnet::parse(options.address, options.gateway);
-      Eal::require(options);
-      seat_.emplace(options, subnet);
+      Eal::ensure_started(options);
+      port_share_.emplace(options, subnet);
     }
   }
 
-  std::unique_ptr<Rail> offer(Sink& sink, const RailParams& plan, std::string& offer) {
-    auto rail = std::make_unique<Rail>(rails_, sink, open_wire(plan.secret), nullptr);
-    Offer made = rail->offer();
-    // So that only the end with the rail's secret can address it.
-    made.connection ^= plan.secret[0];
-    offer.assign(reinterpret_cast<const char*>(&made), sizeof made);
+  std::unique_ptr<Rail> offer(Sink& sink, const RailParams& params, std::string& offer) {
+    auto rail = std::make_unique<Rail>(rails_, sink, open_path(params.secret), nullptr);
+    Offer local = rail->offer();
+    // The id is masked, so that only the end with the rail's secret can address the rail.
+    local.connection ^= params.secret[0];
+    offer.assign(reinterpret_cast<const char*>(&local), sizeof local);
     return rail;
   }
 
-  std::unique_ptr<Rail> dial(Sink& sink, const RailParams& plan) {
-    auto offer = offer_as<Offer>(plan.offer);
-    offer.connection ^= plan.secret[0];
-    if ((offer.on_memif != 0) == seat_.has_value())
+  std::unique_ptr<Rail> dial(Sink& sink, const RailParams& params) {
+    auto offer = offer_as<Offer>(params.offer);
+    offer.connection ^= params.secret[0];
+    if ((offer.on_memif != 0) == port_share_.has_value())
       throw Error{Errc::no_transport, "only one end has an Options::dpdk.device; give both one, or neither"};
-    return std::make_unique<Rail>(rails_, sink, open_wire(plan.secret, offer.memif), &offer);
+    return std::make_unique<Rail>(rails_, sink, open_path(params.secret, offer.memif), &offer);
   }
 
   void flush() {
-    if (!rails_.busy.empty()) work(rails_.timers.now());
+    if (!rails_.active.empty()) progress(rails_.timers.now());
   }
 
   bool poll() {
-    if (rails_.all.empty() && !seat_) return false;
-    Eal::enrol_thread();
+    if (rails_.by_id.empty() && !port_share_) return false;
+    Eal::register_thread();
     const Instant now = rails_.timers.now();
     const bool received = receive(now);
-    return work(now) || received;
+    const bool progressed = progress(now);
+    return progressed || received;
   }
 
-  /// No interrupt wakes a port, so a sleep is a nap: the longer it has been quiet, the longer.
+  /// No interrupt wakes a port, so the node sleeps only briefly. The longer the port has been quiet, the
+  /// longer it sleeps.
   bool arm() {
     using std::chrono::microseconds;
-    if (rails_.all.empty()) return true;
+    if (rails_.by_id.empty()) return true;
     const Instant now = rails_.timers.now();
     const Duration quiet = now - last_traffic_;
     if (quiet < microseconds{50}) return false;
@@ -72,64 +75,67 @@ class Driver {
   }
 
   [[nodiscard]] std::string describe() const {
-    if (!seat_) return "memif, to peers on this host";
-    const Port& port = seat_->port();
-    return port.name + " (" + port.driver + "), " + Wire::text(seat_->station()) + ", MTU " +
+    if (!port_share_) return "memif, to peers on this host";
+    const Port& port = port_share_->port();
+    return port.name + " (" + port.driver + "), " + NetworkPath::text(port_share_->endpoint()) + ", MTU " +
            std::to_string(port.mtu);
   }
 
  private:
   template <class... Offered>
-  Wire open_wire(const Secret& secret, const Offered&... offered) {
+  NetworkPath open_path(const Secret& secret, const Offered&... offered) {
     last_traffic_ = rails_.timers.now();
-    if (seat_) return Wire{*seat_};
+    if (port_share_) return NetworkPath{*port_share_};
     const std::size_t mtu = rails_.options.dpdk.mtu;
-    return Wire{std::make_unique<Memif>(poller_, secret, mtu != 0 ? mtu : 9000, offered...)};
+    return NetworkPath{std::make_unique<MemifLink>(poller_, secret, mtu != 0 ? mtu : 9000, offered...)};
   }
 
   bool receive(Instant now) {
     // What has queued up since the last poll may have waited for all of that time.
-    away_ = std::max(away_, now - std::exchange(last_poll_, now));
+    poll_delay_ = std::max(poll_delay_, now - last_poll_);
+    last_poll_ = now;
     bool worked = false;
-    const auto take = [&](const packet::Datagram& datagram) {
-      if (datagram.payload.size() < sizeof(packet::Greeting)) return;
-      Rail* const rail = rails_.all.find(load<std::uint64_t>(datagram.payload.data()));
+    const auto deliver = [&](const packet::Datagram& datagram) {
+      if (datagram.payload.size() < sizeof(packet::Hello)) return;
+      Rail* const rail = rails_.by_id.find(load<std::uint64_t>(datagram.payload.data()));
       if (rail == nullptr) return;
-      worked |= rail->take(now, datagram, away_);
+      worked |= rail->on_datagram(now, datagram, poll_delay_);
       last_traffic_ = now;
     };
-    std::size_t most = seat_ ? seat_->receive(now, take) : 0;
+    std::size_t largest_burst = port_share_ ? port_share_->receive(now, deliver) : 0;
     rails_.on_memif.for_each([&](Rail& rail) {
-      Memif& link = *rail.wire().memif();
-      const std::size_t count = link.receive(take);
-      if (count == 0 && link.ending()) rail.on_link_drained();
-      most = std::max(most, count);
+      MemifLink& link = *rail.path().memif();
+      const std::size_t count = link.receive(deliver);
+      if (count == 0 && link.failure()) rail.on_link_drained();
+      largest_burst = std::max(largest_burst, count);
     });
-    backlog_ += most;
-    if (most < burst || backlog_ >= Port::receive_ring) {
-      away_ = {};
+    backlog_ += largest_burst;
+    if (largest_burst < max_burst || backlog_ >= Port::rx_ring_size) {
+      poll_delay_ = {};
       backlog_ = 0;
     }
     return worked;
   }
 
-  bool work(Instant now) {
+  bool progress(Instant now) {
     bool worked = false;
-    // In turns, so that the first cannot keep a full queue to itself.
-    if (Rail* const first = rails_.busy.pop_front()) rails_.busy.push_back(*first);
-    rails_.busy.for_each([&](Rail& rail) { worked |= rail.work(now); });
-    if (seat_) seat_->transmitter().flush();
-    rails_.on_memif.for_each([](Rail& rail) { rail.wire().transmitter().flush(); });
+    // The rails take turns to go first, so that none can keep a full queue to itself.
+    if (Rail* const first = rails_.active.pop_front()) rails_.active.push_back(*first);
+    rails_.active.for_each([&](Rail& rail) { worked |= rail.progress(now); });
+    if (port_share_) port_share_->tx_queue().flush();
+    rails_.on_memif.for_each([](Rail& rail) { rail.path().tx_queue().flush(); });
     if (worked) last_traffic_ = now;
     return worked;
   }
 
   Poller& poller_;
-  std::optional<Seat> seat_;
-  Rails<Rail> rails_;
+  std::optional<PortShare> port_share_;
+  RailTable<Rail> rails_;
   Instant last_poll_;
   Instant last_traffic_;
-  Duration away_{};
+  /// A packet that is received now may have waited this long for a poll.
+  Duration poll_delay_{};
+  /// This counts the packets received in full bursts since the queue was last seen to be drained.
   std::size_t backlog_ = 0;
 };
 

@@ -11,25 +11,25 @@
 #include <string>
 
 #include "headrace/core/local_socket.hpp"
-#include "headrace/transport/dpdk/transmitter.hpp"
+#include "headrace/transport/dpdk/tx_queue.hpp"
 
 namespace headrace::detail::dpdk {
 
-/// What a memif client must say to its server.
+/// A memif client must present this to its server.
 struct MemifKey {
   std::uint64_t secret = 0;
   std::uint64_t id = 0;
 };
 
-/// One of DPDK's memif devices, and our end of its control socket. The driver handles that socket on the
+/// Owns one of DPDK's memif devices, and our end of its control socket. The driver handles that socket on the
 /// EAL's thread and takes no lock, so the device is made and closed there too.
 class MemifPort {
  public:
   enum class Role : std::uint8_t { server, client };
 
-  /// Throws.
+  /// Throws on failure.
   MemifPort(Role role, const MemifKey& key, std::size_t mtu) {
-    const Eal::Lock held = Eal::lock();
+    const Eal::Lock lock = Eal::lock();
     require_descriptors();
     try {
       open(role, key, mtu);
@@ -43,25 +43,24 @@ class MemifPort {
   MemifPort& operator=(const MemifPort&) = delete;
 
   ~MemifPort() {
-    const Eal::Lock held = Eal::lock();
+    const Eal::Lock lock = Eal::lock();
     close();
   }
 
   [[nodiscard]] const Port& port() const noexcept { return *port_; }
-  [[nodiscard]] Transmitter& transmitter() noexcept { return *transmitter_; }
+  [[nodiscard]] TxQueue& tx_queue() noexcept { return *tx_queue_; }
   [[nodiscard]] const Fd& control() const noexcept { return control_; }
 
  private:
-  struct Process {
-    Secret server_socket = make_secret();
-    bool anchored = false;
-    std::uint64_t made = 0;
-  };
+  /// All memif ports share this, under the EAL's lock.
+  struct Shared {
+    static constexpr const char* process_key = "dpdk::MemifPort 1";
 
-  static Process& process() {
-    static Process only;
-    return only;
-  }
+    Secret server_socket = make_secret();
+    bool has_idle_server = false;
+    /// This makes each device's name unique.
+    std::uint64_t ports_created = 0;
+  };
 
   /// The EAL's thread makes its epoll set anew whenever a port comes or goes, and aborts if it cannot.
   static void require_descriptors() {
@@ -73,7 +72,7 @@ class MemifPort {
   }
 
   static void probe(const std::string& device) {
-    Eal::forget_log();
+    Eal::clear_log();
     if (::rte_eth_dev_count_total() >= RTE_MAX_ETHPORTS) {
       throw Error{Errc::no_transport, "each memif rail is a port, and DPDK allows a process " +
                                           std::to_string(RTE_MAX_ETHPORTS) +
@@ -84,57 +83,59 @@ class MemifPort {
   }
 
   void open(Role role, const MemifKey& key, std::size_t mtu) {
-    Process& shared = process();
+    auto& shared = eal_wide<Shared>();
     const bool server = role == Role::server;
     const Secret socket = server ? shared.server_socket : make_secret();
     const Fd listener = server ? Fd{} : listen_locally(socket);
-    const std::string name = "net_memif_hr" + std::to_string(++shared.made);
-    const std::string where =
+    ++shared.ports_created;
+    const std::string name = "net_memif_hr" + std::to_string(shared.ports_created);
+    const std::string role_arguments =
         std::string{server ? ",role=server" : ",role=client"} + ",socket=" + local_name(socket);
-    const std::size_t slot = round_up(mtu + sizeof(packet::EthernetHeader), cache_line);
+    const std::size_t slot_size = round_up(mtu + sizeof(packet::EthernetHeader), cache_line);
     pool_ = create_pool(name, 511, mtu);
-    Eal::on_event_thread([&] {
+    Eal::run_on_event_thread([&] {
       // The driver leaks its listening socket when the last server goes, so one that is never started stays.
-      if (server && !shared.anchored) probe("net_memif_hr0" + where + ",id=0");
-      shared.anchored |= server;
-      probe(name + where + ",id=" + std::to_string(key.id & 0xffffffff) +
-            ",secret=" + std::to_string(key.secret) + ",bsize=" + std::to_string(slot) +
-            ",rsize=" + std::to_string(64 - std::countl_zero(mib / slot)));
+      if (server && !shared.has_idle_server) probe("net_memif_hr0" + role_arguments + ",id=0");
+      shared.has_idle_server |= server;
+      probe(name + role_arguments + ",id=" + std::to_string(key.id & 0xffffffff) +
+            ",secret=" + std::to_string(key.secret) + ",bsize=" + std::to_string(slot_size) +
+            ",rsize=" + std::to_string(64 - std::countl_zero(mib / slot_size)));
       Port& port = port_.emplace(find_port(name).value(), mtu);
-      port.sums = packet::Sums::none;
-      port.outside = Outside::copied;
-      // It carries whatever fits a slot, though it admits to no more than this.
+      port.checksums = packet::ChecksumMode::none;
+      port.external_memory = ExternalMemory::copied;
+      // The driver carries whatever fits a slot, though it refuses to be told of an MTU above this.
       port.start(pool_, 1, 1500);
     });
-    transmitter_.emplace(*port_, 0, nullptr);
-    control_ = server ? dial_own(socket) : accept_own(listener);
+    tx_queue_.emplace(*port_, 0, nullptr);
+    control_ = server ? dial_driver(socket) : accept_driver(listener);
   }
 
-  /// Waits for the driver's greeting. It aborts the process if a caller has gone before it is greeted, and it
-  /// queues only two.
-  static Fd dial_own(const Secret& socket) {
+  /// Connects to the driver, and waits for its hello. The driver aborts the process if a connection has
+  /// closed before that is sent, and it queues only two connections.
+  static Fd dial_driver(const Secret& socket) {
     Fd control = dial_locally(socket);
-    pollfd greeting{control.get(), POLLIN, 0};
-    while (::poll(&greeting, 1, 5000) < 0 && errno == EINTR) {
+    pollfd hello{control.get(), POLLIN, 0};
+    while (::poll(&hello, 1, 5000) < 0 && errno == EINTR) {
     }
     return control;
   }
 
-  static Fd accept_own(const Fd& listener) {
-    while (Fd caller = accept_socket(listener)) {
-      ucred who{};
-      socklen_t size = sizeof who;
-      if (::getsockopt(caller.get(), SOL_SOCKET, SO_PEERCRED, &who, &size) == 0 && who.pid == ::getpid())
-        return caller;
+  static Fd accept_driver(const Fd& listener) {
+    while (Fd accepted = accept_socket(listener)) {
+      ucred credentials{};
+      socklen_t size = sizeof credentials;
+      if (::getsockopt(accepted.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &size) == 0 &&
+          credentials.pid == ::getpid())
+        return accepted;
     }
     throw system_failure("cannot reach the memif driver");
   }
 
   void close() noexcept {
-    transmitter_.reset();
+    tx_queue_.reset();
     try {
       if (port_) {
-        Eal::on_event_thread([&] {
+        Eal::run_on_event_thread([&] {
           ::rte_eth_dev_stop(port_->id);
           ::rte_eth_dev_close(port_->id);
           ::rte_dev_remove(port_->info.device);
@@ -147,7 +148,7 @@ class MemifPort {
 
   rte_mempool* pool_ = nullptr;
   std::optional<Port> port_;
-  std::optional<Transmitter> transmitter_;
+  std::optional<TxQueue> tx_queue_;
   Fd control_;
 };
 

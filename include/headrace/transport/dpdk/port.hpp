@@ -16,16 +16,16 @@
 
 namespace headrace::detail::dpdk {
 
-/// Packets in a burst. Vector drivers need a multiple of 8.
-inline constexpr std::uint16_t burst = 32;
+/// A burst has at most this many packets. Vector drivers need a multiple of 8.
+inline constexpr std::uint16_t max_burst = 32;
 
-/// What a driver makes of memory that is not DPDK's.
-enum class Outside : std::uint8_t {
-  refused,
+/// Says how a driver treats memory that is not DPDK's.
+enum class ExternalMemory : std::uint8_t {
+  unsupported,
   /// It copies any memory, and has finished when the burst returns.
   copied,
   /// Its NIC reads memory that was mapped for DMA, and gives it back as its ring goes round.
-  mapped,
+  dma_mapped,
 };
 
 inline void require_success(int status, const std::string& doing) {
@@ -37,62 +37,67 @@ inline std::optional<std::uint16_t> find_port(const std::string& name) noexcept 
   return ::rte_eth_dev_get_port_by_name(name.c_str(), &id) == 0 ? std::optional{id} : std::nullopt;
 }
 
-/// Each mbuf holds a whole frame. Throws.
+/// Creates a pool in which each mbuf holds a whole frame. Throws on failure.
 inline rte_mempool* create_pool(const std::string& name, unsigned count, std::size_t mtu) {
-  const auto room =
+  const auto data_room =
       static_cast<std::uint16_t>(RTE_PKTMBUF_HEADROOM + round_up(std::max<std::size_t>(mtu + 64, 2048), kib));
-  rte_mempool* const pool = ::rte_pktmbuf_pool_create(name.c_str(), count, 2 * burst, 0, room, SOCKET_ID_ANY);
+  rte_mempool* const pool =
+      ::rte_pktmbuf_pool_create(name.c_str(), count, 2 * max_burst, 0, data_room, SOCKET_ID_ANY);
   if (pool != nullptr) return pool;
   if (rte_errno == EINVAL)
     throw Error{Errc::no_transport, "DPDK's drivers are missing; install the package dpdk"};
-  throw Error{system_code(ENOMEM), "DPDK has not " + format_size(std::size_t{count} * room) +
+  throw Error{system_code(ENOMEM), "DPDK has not " + format_size(std::size_t{count} * data_room) +
                                        " for packets; reserve more hugepages, or lower Options::dpdk.nodes"};
 }
 
-inline ConstBytes frame_of(const rte_mbuf& buffer) noexcept {
-  return {static_cast<const std::byte*>(buffer.buf_addr) + buffer.data_off, buffer.data_len};
+inline ConstBytes frame_of(const rte_mbuf& mbuf) noexcept {
+  return {static_cast<const std::byte*>(mbuf.buf_addr) + mbuf.data_off, mbuf.data_len};
 }
 
-/// An Ethernet device, and what its driver can do.
+/// Describes an Ethernet device and what its driver can do.
 struct Port {
-  /// Throws.
-  Port(std::uint16_t port, std::size_t largest) : id{port}, mtu{largest} {
+  /// Throws on failure.
+  Port(std::uint16_t port, std::size_t port_mtu) : id{port}, mtu{port_mtu} {
     require_success(::rte_eth_dev_info_get(id, &info), "cannot query the DPDK port");
     name = ::rte_dev_name(info.device);
     driver = info.driver_name;
-    const auto offers = [&](std::uint64_t offload) { return (info.tx_offload_capa & offload) != 0; };
-    if (offers(RTE_ETH_TX_OFFLOAD_UDP_CKSUM))
-      sums = offers(RTE_ETH_TX_OFFLOAD_IPV4_CKSUM) ? packet::Sums::all_by_nic : packet::Sums::udp_by_nic;
-    copies =
+    const auto supports = [&](std::uint64_t offload) { return (info.tx_offload_capa & offload) != 0; };
+    if (supports(RTE_ETH_TX_OFFLOAD_UDP_CKSUM))
+      checksums = supports(RTE_ETH_TX_OFFLOAD_IPV4_CKSUM) ? packet::ChecksumMode::all_by_nic
+                                                          : packet::ChecksumMode::udp_by_nic;
+    driver_copies =
         driver == "net_af_packet" || driver == "net_af_xdp" || driver == "net_memif" || driver == "net_tap";
-    if (!offers(RTE_ETH_TX_OFFLOAD_MULTI_SEGS) || info.tx_desc_lim.nb_mtu_seg_max == 1) return;
-    if (driver == "net_af_packet") outside = Outside::copied;
-    if (DeviceName{name}.pci && ::rte_eal_iova_mode() == RTE_IOVA_VA) outside = Outside::mapped;
+    if (!supports(RTE_ETH_TX_OFFLOAD_MULTI_SEGS) || info.tx_desc_lim.nb_mtu_seg_max == 1) return;
+    if (driver == "net_af_packet") external_memory = ExternalMemory::copied;
+    if (DeviceName{name}.pci && ::rte_eal_iova_mode() == RTE_IOVA_VA)
+      external_memory = ExternalMemory::dma_mapped;
   }
 
-  /// Throws. The driver is told of `declared_mtu`.
-  void start(rte_mempool* from, std::uint16_t count, std::size_t declared_mtu) {
-    pool = from;
+  /// Starts the port, and tells the driver that its MTU is `declared_mtu`. Throws on failure.
+  void start(rte_mempool* rx_pool, std::uint16_t count, std::size_t declared_mtu) {
+    pool = rx_pool;
     queues = count;
     rte_eth_conf settings{};
     settings.rxmode.mtu = static_cast<std::uint32_t>(declared_mtu);
     settings.rxmode.offloads =
         info.rx_offload_capa & (RTE_ETH_RX_OFFLOAD_IPV4_CKSUM | RTE_ETH_RX_OFFLOAD_UDP_CKSUM);
-    // Never MBUF_FAST_FREE, which would keep external buffers for good.
+    // MBUF_FAST_FREE is never set, since it would keep external buffers for good.
     settings.txmode.offloads =
-        info.tx_offload_capa & (RTE_ETH_TX_OFFLOAD_IPV4_CKSUM | RTE_ETH_TX_OFFLOAD_UDP_CKSUM |
-                                (outside != Outside::refused ? RTE_ETH_TX_OFFLOAD_MULTI_SEGS : 0));
+        info.tx_offload_capa &
+        (RTE_ETH_TX_OFFLOAD_IPV4_CKSUM | RTE_ETH_TX_OFFLOAD_UDP_CKSUM |
+         (external_memory != ExternalMemory::unsupported ? RTE_ETH_TX_OFFLOAD_MULTI_SEGS : 0));
     require_success(::rte_eth_dev_configure(id, queues, queues, &settings),
                     "cannot configure " + name + " for an MTU of " + std::to_string(declared_mtu));
-    std::uint16_t receives = receive_ring;
-    std::uint16_t sends = send_ring;
-    require_success(::rte_eth_dev_adjust_nb_rx_tx_desc(id, &receives, &sends),
+    std::uint16_t rx_descriptors = rx_ring_size;
+    std::uint16_t tx_descriptors = tx_ring_size;
+    require_success(::rte_eth_dev_adjust_nb_rx_tx_desc(id, &rx_descriptors, &tx_descriptors),
                     "cannot size the queues of " + name);
     const auto socket = static_cast<unsigned>(::rte_eth_dev_socket_id(id));
     for (std::uint16_t queue = 0; queue < queues; ++queue) {
-      require_success(::rte_eth_rx_queue_setup(id, queue, receives, socket, nullptr, pool),
+      require_success(::rte_eth_rx_queue_setup(id, queue, rx_descriptors, socket, nullptr, pool),
                       "cannot set up " + name);
-      require_success(::rte_eth_tx_queue_setup(id, queue, sends, socket, nullptr), "cannot set up " + name);
+      require_success(::rte_eth_tx_queue_setup(id, queue, tx_descriptors, socket, nullptr),
+                      "cannot set up " + name);
     }
     require_success(::rte_eth_dev_start(id), "cannot start " + name);
     rte_ether_addr address{};
@@ -105,27 +110,27 @@ struct Port {
     return ::rte_eth_link_get_nowait(id, &link) == 0 && link.link_status == RTE_ETH_LINK_UP;
   }
 
-  /// Whether a datagram that came in this mbuf is as it was sent.
-  [[nodiscard]] bool vouches_for(const rte_mbuf& buffer, const packet::Datagram& datagram) const noexcept {
-    const std::uint64_t verdict = buffer.ol_flags & RTE_MBUF_F_RX_L4_CKSUM_MASK;
+  /// Returns whether a datagram that came in this mbuf is undamaged.
+  [[nodiscard]] bool checksum_ok(const rte_mbuf& mbuf, const packet::Datagram& datagram) const noexcept {
+    const std::uint64_t status = mbuf.ol_flags & RTE_MBUF_F_RX_L4_CKSUM_MASK;
     // A NIC passes a datagram that has no checksum, which ours always have.
-    const bool checked = (verdict == RTE_MBUF_F_RX_L4_CKSUM_GOOD || verdict == RTE_MBUF_F_RX_L4_CKSUM_NONE) &&
+    const bool checked = (status == RTE_MBUF_F_RX_L4_CKSUM_GOOD || status == RTE_MBUF_F_RX_L4_CKSUM_NONE) &&
                          datagram.header.udp_checksum != 0;
-    return sums == packet::Sums::none || checked || datagram.undamaged();
+    return checksums == packet::ChecksumMode::none || checked || datagram.checksums_ok();
   }
 
-  static constexpr std::uint16_t receive_ring = 1024;
-  static constexpr std::uint16_t send_ring = 512;
+  static constexpr std::uint16_t rx_ring_size = 1024;
+  static constexpr std::uint16_t tx_ring_size = 512;
 
   std::uint16_t id;
   std::size_t mtu;
   rte_eth_dev_info info{};
   std::string name;
   std::string driver;
-  packet::Sums sums = packet::Sums::software;
-  Outside outside = Outside::refused;
+  packet::ChecksumMode checksums = packet::ChecksumMode::software;
+  ExternalMemory external_memory = ExternalMemory::unsupported;
   /// The driver is software, and copies each frame both ways.
-  bool copies = false;
+  bool driver_copies = false;
   packet::Mac mac{};
   std::uint16_t queues = 0;
   rte_mempool* pool = nullptr;

@@ -8,247 +8,290 @@
 #include <string>
 #include <utility>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/core/id_map.hpp"
 #include "headrace/core/list.hpp"
 #include "headrace/packet/connection.hpp"
-#include "headrace/transport/dpdk/loans.hpp"
-#include "headrace/transport/dpdk/wire.hpp"
+#include "headrace/transport/dpdk/mbuf_refs.hpp"
+#include "headrace/transport/dpdk/network_path.hpp"
 
 namespace headrace::detail::dpdk {
 
-struct Busy;
-struct OnMemif;
+struct InActiveList;
+struct InMemifList;
 
-/// What a node's rails share with its driver.
+/// A node's rails share this with its driver.
 template <class Rail>
-struct Rails {
+struct RailTable {
   const Options& options;
   Timers& timers;
-  /// By the number that their packets carry.
-  IdMap<Rail> all;
-  /// Those with something to do, now or by a deadline.
-  List<Rail, Busy> busy;
-  List<Rail, OnMemif> on_memif;
+  /// The key is the connection id that a rail's incoming packets carry.
+  IdMap<Rail> by_id;
+  /// These rails have something to do, now or by a deadline.
+  List<Rail, InActiveList> active;
+  List<Rail, InMemifList> on_memif;
 };
 
-/// One reliable connection on a wire. It greets the peer, and is then both the port and the sink of a
-/// `packet::Connection`.
-template <class Sink, packet::Controller Control>
-class Rail : public Hook<Busy>, public Hook<OnMemif> {
+/// One reliable connection on a network path. It exchanges hellos with the peer, and is then both the output
+/// and the sink of a `packet::Connection`.
+template <class Sink, packet::CongestionController Congestion>
+class Rail : public Hook<InActiveList>, public Hook<InMemifList> {
  public:
-  /// The dialling end has the other's `offer`. Throws.
-  Rail(Rails<Rail>& rails, Sink& sink, Wire wire, const Offer* offer)
-      : rails_{rails}, sink_{sink}, wire_{std::move(wire)}, dials_{offer != nullptr} {
-    if (dials_) {
-      wire_.aim_at(offer->ip, offer->udp_port);
-      terms_.peers = offer->connection;
+  /// `offer` is null at the accepting end. It may throw.
+  Rail(RailTable<Rail>& rails, Sink& sink, NetworkPath path, const Offer* offer)
+      : rails_{rails}, sink_{sink}, path_{std::move(path)}, is_dialler_{offer != nullptr} {
+    if (is_dialler_) {
+      path_.set_destination(offer->ip, offer->udp_port);
+      params_.peer_id = offer->connection;
     }
-    rails_.all.insert(terms_.own, this);
-    if (wire_.memif() != nullptr) rails_.on_memif.push_back(*this);
-    stir();
+    rails_.by_id.insert(params_.local_id, this);
+    if (path_.memif() != nullptr) rails_.on_memif.push_back(*this);
+    schedule();
   }
 
   Rail(const Rail&) = delete;
   Rail& operator=(const Rail&) = delete;
 
   ~Rail() {
-    Eal::enrol_thread();
-    if (up_ && !down_) connection_->reset(rails_.timers.now(), *this);
-    wire_.transmitter().flush();
-    loans_.recall(wire_.transmitter());
-    rails_.all.erase(terms_.own);
+    Eal::register_thread();
+    if (state_ == State::open) connection_->reset(rails_.timers.now(), *this);
+    path_.tx_queue().flush();
+    mbuf_refs_.drain(path_.tx_queue());
+    rails_.by_id.erase(params_.local_id);
   }
 
-  [[nodiscard]] Offer offer() const noexcept { return wire_.offer(terms_.own); }
-  [[nodiscard]] Wire& wire() noexcept { return wire_; }
+  [[nodiscard]] Offer offer() const noexcept { return path_.offer(params_.local_id); }
+  [[nodiscard]] NetworkPath& path() noexcept { return path_; }
 
-  bool post(FrameHeader head, ConstBytes body) {
-    stir();
-    return !down_ && connection_->post(head, body);
+  bool post(FrameHeader header, ConstBytes body) {
+    HEADRACE_ASSERT(connection_ || is_down(), "nothing is posted before the rail has a connection");
+    schedule();
+    return !is_down() && connection_->post(header, body);
   }
 
-  std::size_t post(ChunkHeader place, Piece source) {
-    refused_ |= loans_.full();
-    const std::size_t taken = down_ || loans_.full() ? 0 : connection_->post(place, source);
+  std::size_t post(ChunkHeader header, Piece source) {
+    HEADRACE_ASSERT(connection_ || is_down(), "nothing is posted before the rail has a connection");
+    chunk_refused_ |= mbuf_refs_.full();
+    if (is_down() || mbuf_refs_.full()) return 0;
+    const std::size_t taken = connection_->post(header, source);
     if (taken == 0) return 0;
-    const char* const why = sluggish_ ? "the driver is slow to give buffers back" : wire_.why_copied(source);
-    if (why != nullptr && why_staged_ != why) why_staged_ = why;
-    loans_.on_posted(why == nullptr);
-    stir();
+    const char* const why_copied =
+        driver_is_slow_ ? "the driver is slow to give buffers back" : path_.why_copied(source);
+    if (why_copied != nullptr && why_staged_ != why_copied) why_staged_ = why_copied;
+    mbuf_refs_.on_posted(why_copied == nullptr);
+    schedule();
     return taken;
   }
 
   [[nodiscard]] RailReport report() const {
     RailReport report;
-    wire_.describe(report);
+    path_.describe(report);
     if (!connection_) return report;
-    report.detail += ", MTU " + std::to_string(terms_.packet_size + packet::ip_size + packet::udp_size) +
-                     ", " + Control::name + ", " + std::to_string(connection_->counts().packets_resent) +
+    report.detail += ", MTU " + std::to_string(params_.packet_size + packet::ip_size + packet::udp_size) +
+                     ", " + Congestion::name + ", " + std::to_string(connection_->counters().packets_resent) +
                      " packets resent";
-    const std::uint64_t placed = connection_->inbound().bytes_placed();
+    const std::uint64_t placed = connection_->rx().bytes_placed();
     report.bytes_staged = bytes_staged_;
-    report.bytes_copied = bytes_staged_ + placed + wire_.driver_copies() * (bytes_sent_ + placed);
+    report.bytes_copied = bytes_staged_ + placed + path_.driver_copies() * (bytes_sent_ + placed);
     if (bytes_staged_ != 0)
       report.fallbacks.push_back({"dpdk zero copy", "payload was copied into packets: " + why_staged_});
     return report;
   }
 
-  /// A datagram with this rail's number. True if it was more than an acknowledgement.
-  bool take(Instant now, const packet::Datagram& datagram, Duration away) {
-    if (down_) return false;
-    stir();
-    if (datagram.payload.size() == sizeof(packet::Greeting)) {
-      on_greeting(datagram);
+  /// Handles a datagram that has this rail's id. Returns true if it was more than an acknowledgement.
+  bool on_datagram(Instant now, const packet::Datagram& datagram, Duration poll_delay) {
+    if (is_down()) return false;
+    schedule();
+    if (datagram.payload.size() == sizeof(packet::Hello)) {
+      on_hello(datagram);
       return true;
     }
-    if (!up_ || datagram.payload.size() < sizeof(packet::Head) || !wire_.comes_from_peer(datagram.header))
+    if (state_ != State::open || datagram.payload.size() < sizeof(packet::Header) ||
+        !path_.comes_from_peer(datagram.header))
       return false;
-    connection_->on_packet(now, datagram.payload, away);
-    return load<packet::Head>(datagram.payload.data()).kind <= packet::Kind::chunk;
+    connection_->on_packet(now, datagram.payload, poll_delay);
+    return load<packet::Header>(datagram.payload.data()).kind <= packet::Kind::chunk;
   }
 
-  /// Nothing more will come on its memif link.
+  /// The driver calls this when nothing more will come on the rail's memif link.
   void on_link_drained() {
-    if (!connection_ || !connection_->inbound().paused()) on_down(wire_.memif()->ending());
+    if (!connection_ || !connection_->rx().paused()) on_down(path_.memif()->failure());
   }
 
-  /// Does what is due. True if that moved data.
-  bool work(Instant now) {
-    if (!stirred_ && now < due_) return false;
-    stirred_ = false;
-    if (greeting_due_ || !up_) greet(now);
+  /// Does what is due, and returns true if that moved data.
+  bool progress(Instant now) {
+    if (!scheduled_ && now < deadline_) return false;
+    scheduled_ = false;
+    if (!is_down() && (hello_due_ || state_ != State::open)) progress_handshake(now);
     bool worked = false;
-    if (up_ && !down_) {
+    if (state_ == State::open) {
       connection_->deliver();
       worked = release_chunks(now);
       worked |= connection_->transmit(now, *this) != 0;
-      if (connection_->unanswered_since() != never) watch_silence(now);
-      const bool waiting = connection_->inbound().paused() || loans_.overdue();
-      due_ = waiting ? now : connection_->deadline();
+      if (connection_->unanswered_since() != never) check_liveness(now);
+      const bool must_poll = connection_->rx().paused() || mbuf_refs_.awaits_driver();
+      deadline_ = must_poll ? now : connection_->deadline();
     }
-    if (down_ || (due_ == never && !stirred_)) Hook<Busy>::unlink();
+    if (is_down() || (deadline_ == never && !scheduled_)) Hook<InActiveList>::unlink();
     return worked;
   }
 
-  // The connection's port.
-  bool send(ConstBytes head, ConstBytes payload) {
-    return wire_.transmitter().send(wire_.route(), head, payload);
+  // The connection sends through these two functions.
+  bool send(ConstBytes header, ConstBytes payload) {
+    return path_.tx_queue().send(path_.route(), header, payload);
   }
 
-  bool lend(ConstBytes head, ConstBytes payload, std::uint64_t chunk) {
-    Loan* const loan = loans_.count_of(chunk);
-    if (!wire_.transmitter().send(wire_.route(), head, payload, loan)) return false;
+  bool send_from_chunk(ConstBytes header, ConstBytes payload, std::uint64_t chunk) {
+    MbufRefCount* const refs = mbuf_refs_.count_of(chunk);
+    if (!path_.tx_queue().send(path_.route(), header, payload, refs)) return false;
     bytes_sent_ += payload.size();
-    if (loan == nullptr) bytes_staged_ += payload.size();
+    if (refs == nullptr) bytes_staged_ += payload.size();
     return true;
   }
 
-  // The connection's sink.
-  bool on_frame(FrameHeader head, ConstBytes body) { return sink_.on_frame(head, body); }
-  ChunkTarget claim(ChunkHeader place, std::size_t length) { return sink_.claim(place, length); }
+  // The connection delivers through the functions from here on.
+  bool on_frame(FrameHeader header, ConstBytes body) { return sink_.on_frame(header, body); }
+  ChunkTarget claim(ChunkHeader header, std::size_t length) { return sink_.claim(header, length); }
   void on_placed() { sink_.on_placed(); }
-  void on_released() noexcept { loans_.on_arrived(); }
+  void on_released() noexcept { mbuf_refs_.on_acked(); }
   void on_writable() { sink_.on_writable(); }
 
   void on_down(Failure why) {
-    if (!std::exchange(down_, true)) sink_.on_down(std::move(why));
+    if (is_down()) return;
+    enter(State::down);
+    sink_.on_down(std::move(why));
   }
 
  private:
-  void stir() noexcept {
-    stirred_ = true;
-    if (!Hook<Busy>::linked()) rails_.busy.push_back(*this);
+  enum class State : std::uint8_t {
+    connecting,
+    /// The peer's hello has come, so there is a connection. An acceptor has yet to send its answer.
+    hello_received,
+    open,
+    down,
+  };
+
+  void enter(State next) noexcept {
+    HEADRACE_ASSERT((state_ == State::connecting && next == State::hello_received) ||
+                        (state_ == State::hello_received && next == State::open) ||
+                        (state_ != State::down && next == State::down),
+                    "a DPDK rail opens once, after the peer's hello, and goes down once");
+    state_ = next;
   }
 
-  void on_greeting(const packet::Datagram& datagram) {
-    // The acceptor's answer may have been lost.
-    greeting_due_ = !dials_;
-    if (connection_) return;
-    const auto greeting = load<packet::Greeting>(datagram.payload.data());
-    if (greeting.packet_size < packet::least_packet) return on_down(bad_record("too small an MTU"));
+  [[nodiscard]] bool is_down() const noexcept { return state_ == State::down; }
+
+  /// Has `progress` run in the driver's next round, whatever the deadline.
+  void schedule() noexcept {
+    scheduled_ = true;
+    if (!Hook<InActiveList>::linked()) rails_.active.push_back(*this);
+  }
+
+  void on_hello(const packet::Datagram& datagram) {
+    // An acceptor answers every hello, since its earlier answer may have been lost.
+    hello_due_ = !is_dialler_;
+    if (state_ != State::connecting) return;
+    const auto hello = load<packet::Hello>(datagram.payload.data());
+    if (hello.packet_size < packet::min_packet_size) return on_down(bad_record("too small an MTU"));
     try {
-      if (!dials_) wire_.aim_at(datagram.header.from_ip, datagram.header.from_port);
+      if (!is_dialler_) path_.set_destination(datagram.header.from_ip, datagram.header.from_port);
     } catch (const Error& error) {
       return on_down(Failure{error});
     }
-    terms_.peers = greeting.own;
-    terms_.packet_size = std::min<std::uint64_t>(terms_.packet_size, greeting.packet_size);
-    connection_.emplace(*this, terms_);
+    params_.peer_id = hello.sender_id;
+    params_.packet_size = std::min<std::uint64_t>(params_.packet_size, hello.packet_size);
+    connection_.emplace(*this, params_);
+    enter(State::hello_received);
   }
 
-  /// The dialler greets until it is answered, and the acceptor answers each greeting.
-  void greet(Instant now) {
-    if (down_) return;
-    due_ = now;
-    if (dials_ ? !connection_ : greeting_due_) {
-      const bool again = now >= retry_at_;
-      if (again)
-        retry_at_ = now + std::clamp<Duration>((now - began_) / 2, std::chrono::milliseconds{1},
-                                               std::chrono::milliseconds{100});
-      greeting_due_ |= again;
-      if (wire_.resolve(again) && greeting_due_)
-        greeting_due_ = !send(bytes_of(packet::Greeting{terms_.peers, terms_.own, terms_.packet_size}), {});
-    } else if (dials_) {
-      greeting_due_ = false;
-    }
-    if (up_) return;
-    if (connection_ && !greeting_due_) {
-      up_ = true;
+  /// The dialler sends hellos until it is answered, and the acceptor answers each of them.
+  void progress_handshake(Instant now) {
+    deadline_ = now;
+    if (is_dialler_ ? state_ == State::connecting : hello_due_) send_hello(now);
+    if (state_ == State::open) return;
+    if (state_ == State::hello_received && !hello_due_) {
+      enter(State::open);
       sink_.on_up();
-    } else if (dials_ && now - began_ > rails_.options.handshake_timeout / 4 * 3) {
-      on_down({Errc::host_lost, wire_.diagnose()});
+    } else if (is_dialler_ && now - created_at_ > rails_.options.handshake_timeout / 4 * 3) {
+      on_down({Errc::host_lost, path_.diagnose()});
     }
   }
 
+  void send_hello(Instant now) {
+    const bool retry = now >= retry_at_;
+    if (retry) {
+      retry_at_ = now + std::clamp<Duration>((now - created_at_) / 2, std::chrono::milliseconds{1},
+                                             std::chrono::milliseconds{100});
+      hello_due_ = true;
+    }
+    const bool resolved = path_.resolve(retry);
+    if (!resolved || !hello_due_) return;
+    const packet::Hello hello{params_.peer_id, params_.local_id, params_.packet_size};
+    if (send(bytes_of(hello), {})) hello_due_ = false;
+  }
+
+  /// Returns whether it released any.
   bool release_chunks(Instant now) {
-    bool any = false;
-    for (; loans_.release(); any = true) sink_.on_released();
-    if (any && std::exchange(refused_, false)) sink_.on_writable();
-    if (any || !loans_.overdue()) {
+    bool released = false;
+    while (mbuf_refs_.pop_released_chunk()) {
+      sink_.on_released();
+      released = true;
+    }
+    if (released && chunk_refused_) {
+      chunk_refused_ = false;
+      sink_.on_writable();
+    }
+    if (released || !mbuf_refs_.awaits_driver()) {
       released_at_ = now;
-      reclaims_ = 0;
+      reclaim_attempts_ = 0;
     }
-    // Later chunks usually push it out of the driver's ring.
-    if (loans_.overdue() && (loans_.all_arrived() || now - released_at_ > std::chrono::microseconds{200})) {
-      wire_.transmitter().reclaim();
-      sluggish_ |= ++reclaims_ > 256 && now - released_at_ > std::chrono::seconds{1};
+    // Later chunks usually push a chunk out of the driver's ring, so this waits a little if there are any.
+    if (mbuf_refs_.awaits_driver() &&
+        (mbuf_refs_.all_acked() || now - released_at_ > std::chrono::microseconds{200})) {
+      path_.tx_queue().reclaim();
+      ++reclaim_attempts_;
+      driver_is_slow_ |= reclaim_attempts_ > 256 && now - released_at_ > std::chrono::seconds{1};
     }
-    return any;
+    return released;
   }
 
-  /// A peer that is away from its poll is silent too, so only the time counts in which it was seen to poll.
-  void watch_silence(Instant now) {
-    constexpr int rounds = 8;
+  /// A peer that does not poll is silent too, so only the time counts in which it was seen to poll.
+  void check_liveness(Instant now) {
+    constexpr int max_missed_checks = 8;
     const Instant since = connection_->unanswered_since();
-    if (since > looked_at_) missed_ = 0;
-    if (now - std::max(since, looked_at_) < rails_.options.host_timeout / (rounds + 2)) return;
-    looked_at_ = now;
+    if (since > checked_at_) missed_checks_ = 0;
+    if (now - std::max(since, checked_at_) < rails_.options.host_timeout / (max_missed_checks + 2)) return;
+    checked_at_ = now;
     // The next hop may have another address by now.
-    wire_.resolve(true);
-    if (sink_.peer_has_polled() && ++missed_ == rounds)
-      on_down({Errc::host_lost, "the peer polls, and yet: " + wire_.diagnose()});
+    path_.resolve(true);
+    if (!sink_.peer_has_polled()) return;
+    ++missed_checks_;
+    if (missed_checks_ == max_missed_checks)
+      on_down({Errc::host_lost, "the peer polls, and yet: " + path_.diagnose()});
   }
 
-  Rails<Rail>& rails_;
+  RailTable<Rail>& rails_;
   Sink& sink_;
-  Wire wire_;
-  packet::Terms terms_{make_secret()[0], 0, wire_.port().mtu - packet::ip_size - packet::udp_size};
-  std::optional<packet::Connection<Rail, Control>> connection_;
-  Loans loans_;
-  const bool dials_;
-  bool up_ = false;
-  bool down_ = false;
-  bool stirred_ = false;
-  bool greeting_due_ = false;
-  bool refused_ = false;  // a chunk was, for want of a loan
-  bool sluggish_ = false;
-  int missed_ = 0;
-  std::uint64_t reclaims_ = 0;
-  Instant due_;
-  const Instant began_ = rails_.timers.now();
+  NetworkPath path_;
+  packet::ConnectionParams params_{make_secret()[0], 0,
+                                   path_.port().mtu - packet::ip_size - packet::udp_size};
+  std::optional<packet::Connection<Rail, Congestion>> connection_;
+  MbufRefs mbuf_refs_;
+  const bool is_dialler_;
+  State state_ = State::connecting;
+  bool scheduled_ = false;
+  bool hello_due_ = false;
+  /// A chunk was refused because `mbuf_refs_` was full, so the sink is owed a call of `on_writable`.
+  bool chunk_refused_ = false;
+  /// The driver has kept external mbufs for too long, so payload is now copied.
+  bool driver_is_slow_ = false;
+  int missed_checks_ = 0;
+  std::uint64_t reclaim_attempts_ = 0;
+  Instant deadline_;
+  const Instant created_at_ = rails_.timers.now();
   Instant retry_at_;
   Instant released_at_;
-  Instant looked_at_;
+  Instant checked_at_;
   std::uint64_t bytes_sent_ = 0;
   std::uint64_t bytes_staged_ = 0;
   std::string why_staged_;

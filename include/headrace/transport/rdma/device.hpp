@@ -9,7 +9,7 @@
 
 #include "headrace/core/poller.hpp"
 #include "headrace/core/text.hpp"
-#include "headrace/transport/rdma/domain.hpp"
+#include "headrace/transport/rdma/protection_domain.hpp"
 
 namespace headrace::detail::rdma {
 
@@ -21,24 +21,24 @@ void for_each_device(Visit visit) {
   for (int index = 0; list && index < count; ++index) visit(*list.get()[index]);
 }
 
-/// One NIC, opened for one node. rdma_cm has a context of its own for it, but that one is shared by all
-/// threads, and unusable in a forked child.
+/// Opens one NIC for one node. rdma_cm has a context of its own for it, but that one is shared by all
+/// threads, and is unusable in a forked child.
 class Device {
  public:
-  /// Throws if it cannot serve.
+  /// Throws if the device is unusable.
   Device(Poller& poller, ibv_device& device)
       : name_{::ibv_get_device_name(&device)},
         iwarp_{device.transport_type == IBV_TRANSPORT_IWARP},
         context_{"cannot open it", [&] { return ::ibv_open_device(&device); }},
         channel_{"cannot create a completion channel", [&] { return ::ibv_create_comp_channel(context()); }},
-        watch_{poller, Callback<std::uint32_t>::to<&Device::on_completion>(this)} {
-    if (const int number = ::ibv_query_device(context(), &limits_))
-      throw system_failure("cannot query it", number);
-    if (limits_.max_qp_wr < least_work_requests || limits_.max_qp_rd_atom < 1 ||
+        watch_{poller, Callback<std::uint32_t>::to<&Device::on_channel_readable>(this)} {
+    if (const int error = ::ibv_query_device(context(), &limits_))
+      throw system_failure("cannot query it", error);
+    if (limits_.max_qp_wr < min_work_requests || limits_.max_qp_rd_atom < 1 ||
         limits_.max_qp_init_rd_atom < 1) {
       throw Error{Errc::no_transport, "its queues are too short, or it has no RDMA READ"};
     }
-    probe();
+    probe_capabilities();
     watch_.set(channel_.fd(), EPOLLIN);
   }
 
@@ -49,18 +49,19 @@ class Device {
   [[nodiscard]] bool iwarp() const noexcept { return iwarp_; }
   [[nodiscard]] ibv_context* context() const noexcept { return context_.get(); }
   [[nodiscard]] const ibv_device_attr& limits() const noexcept { return limits_; }
-  /// Whether type-2 memory windows work. All rails then share one domain.
+  /// Returns whether type-2 memory windows work. All rails then share one protection domain.
   [[nodiscard]] bool has_windows() const noexcept { return shared_domain_ != nullptr; }
 
-  /// Its retransmission has faults, which `SendQueue::must_wait` and `Fetcher::issue_read` work around.
+  /// Soft-RoCE's retransmission has faults, which `SendQueue` and `ReadInitiator::issue_read` work around.
   [[nodiscard]] bool soft_roce() const noexcept {
     return limits_.vendor_id == 0xffffff || limits_.vendor_id == 0;
   }
 
-  [[nodiscard]] std::shared_ptr<Domain> domain_for_rail() const {
+  [[nodiscard]] std::shared_ptr<ProtectionDomain> domain_for_rail() const {
     // On iWARP the reply to a READ is a remote write.
-    return has_windows() ? shared_domain_
-                         : std::make_shared<Domain>(context(), iwarp_ ? IBV_ACCESS_REMOTE_WRITE : 0);
+    return has_windows()
+               ? shared_domain_
+               : std::make_shared<ProtectionDomain>(context(), iwarp_ ? IBV_ACCESS_REMOTE_WRITE : 0);
   }
 
   /// Throws unless the port is up.
@@ -77,7 +78,8 @@ class Device {
   void require_active_port() const {
     for (std::uint8_t number = 1;; ++number) {
       try {
-        return static_cast<void>(active_port(number));
+        static_cast<void>(active_port(number));
+        return;
       } catch (const Error&) {
         if (number >= limits_.phys_port_cnt) throw;
       }
@@ -91,8 +93,8 @@ class Device {
     return cq;
   }
 
-  /// Null, with `errno` set, on failure. `capacity` gets what the device gave.
-  static Qp create_qp(const Domain& domain, ibv_cq* cq, ibv_qp_cap& capacity) noexcept {
+  /// Returns null and sets `errno` on failure. On success, `capacity` is set to what the device gave.
+  static Qp create_qp(const ProtectionDomain& domain, ibv_cq* cq, ibv_qp_cap& capacity) noexcept {
     // No query tells the inline limit, and asking for too much fails.
     for (const std::uint32_t inline_bytes : {220U, 96U, 48U, 0U}) {
       ibv_qp_init_attr wanted{};
@@ -109,10 +111,10 @@ class Device {
   }
 
  private:
-  static constexpr int least_work_requests = 32;
+  static constexpr int min_work_requests = 32;
 
-  void probe() {
-    auto domain = std::make_shared<Domain>(context(), IBV_ACCESS_MW_BIND);
+  void probe_capabilities() {
+    auto domain = std::make_shared<ProtectionDomain>(context(), IBV_ACCESS_MW_BIND);
     const Cq cq = create_cq(4, nullptr);
     ibv_qp_cap capacity{1, 1, 1, 1, 0};
     if (!create_qp(*domain, cq.get(), capacity)) {
@@ -126,10 +128,10 @@ class Device {
     }
   }
 
-  void on_completion(std::uint32_t /*events*/) {
+  void on_channel_readable(std::uint32_t /*events*/) {
     ibv_cq* cq = nullptr;
     for (void* callback = nullptr; ::ibv_get_cq_event(channel_.get(), &cq, &callback) == 0;) {
-      // At once, since destroying the queue would block on it.
+      // The event is acknowledged at once, since destroying the queue would block on it.
       ::ibv_ack_cq_events(cq, 1);
       (*static_cast<Callback<>*>(callback))();
     }
@@ -137,12 +139,12 @@ class Device {
     if (errno != EAGAIN && errno != EINTR) watch_.stop();
   }
 
-  /// The context's second descriptor, which closes with it.
-  struct AsyncEvents {
-    explicit AsyncEvents(int number) : fd{Fd::open([number] { return number; })} {}
-    AsyncEvents(const AsyncEvents&) = delete;
-    AsyncEvents& operator=(const AsyncEvents&) = delete;
-    ~AsyncEvents() {
+  /// Keeps the context's second descriptor from forked children. Closing the context closes it.
+  struct AsyncEventFd {
+    explicit AsyncEventFd(int raw) : fd{Fd::open([raw] { return raw; })} {}
+    AsyncEventFd(const AsyncEventFd&) = delete;
+    AsyncEventFd& operator=(const AsyncEventFd&) = delete;
+    ~AsyncEventFd() {
       fd.close_with([] {});
     }
     Fd fd;
@@ -151,18 +153,18 @@ class Device {
   std::string name_;
   bool iwarp_;
   Context context_;
-  AsyncEvents async_events_{context()->async_fd};
+  AsyncEventFd async_event_fd_{context()->async_fd};
   CompletionChannel channel_;
   Watch watch_;
   ibv_device_attr limits_{};
-  std::shared_ptr<Domain> shared_domain_;
+  std::shared_ptr<ProtectionDomain> shared_domain_;
 };
 
-/// A node's devices. Each is opened when a route first leads to it.
-class Devices {
+/// Holds a node's devices. Each is opened when a route first leads to it.
+class DeviceTable {
  public:
-  /// Throws, with each device's reason, unless one can serve.
-  explicit Devices(Poller& poller) : poller_{poller} {
+  /// Throws, with each device's reason, unless one is usable.
+  explicit DeviceTable(Poller& poller) : poller_{poller} {
     // Older kernels let a fork move registered pages from under the NIC, unless this precedes registration.
     if (::ibv_is_fork_initialized() == IBV_FORK_DISABLED) ::ibv_fork_init();
     std::string skipped;
@@ -187,11 +189,11 @@ class Devices {
 
   [[nodiscard]] const std::string& summary() const noexcept { return summary_; }
 
-  /// The device that rdma_cm chose for `id`. Throws if it cannot serve, or if its port is down.
-  std::shared_ptr<Device> serving(const rdma_cm_id& id) {
+  /// Returns the device that rdma_cm chose for `id`. Throws if it is unusable, or if its port is down.
+  std::shared_ptr<Device> device_for(const rdma_cm_id& id) {
     const std::string name = ::ibv_get_device_name(id.verbs->device);
     // A device that was removed and added again has to be opened again.
-    std::erase_if(open_, [](const auto& device) { return !answers(*device); });
+    std::erase_if(open_, [](const auto& device) { return !is_present(*device); });
     try {
       auto found = std::find_if(open_.begin(), open_.end(),
                                 [&](const auto& device) { return device->name() == name; });
@@ -205,7 +207,7 @@ class Devices {
   }
 
  private:
-  static bool answers(const Device& device) noexcept {
+  static bool is_present(const Device& device) noexcept {
     ibv_port_attr port{};
     return ::ibv_query_port(device.context(), 1, &port) == 0;
   }

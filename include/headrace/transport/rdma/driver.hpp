@@ -7,42 +7,43 @@
 
 namespace headrace::detail::rdma {
 
-/// A node's devices, its rdma_cm channel, and the polling of its rails.
+/// Owns a node's devices and its rdma_cm channel, and polls its rails.
 template <class Sink>
 class Driver {
  public:
   using Rail = rdma::Rail<Sink>;
+  static_assert(DeviceRail<Rail> && LingeringRail<Rail>);
 
   explicit Driver(DriverContext context)
       : options_{context.options},
         devices_{context.poller},
-        events_{context.poller},
-        scanner_{context.poller} {}
+        cm_events_{context.poller},
+        poll_set_{context.poller} {}
 
-  std::unique_ptr<Rail> offer(Sink& sink, const RailParams& plan, std::string& offer) {
-    auto rail = std::make_unique<Rail>(*this, sink, plan.secret);
-    offer = rail->connector().offer(plan.local);
+  std::unique_ptr<Rail> offer(Sink& sink, const RailParams& params, std::string& offer) {
+    auto rail = std::make_unique<Rail>(*this, sink, params.secret);
+    offer = rail->connector().offer(params.local);
     return rail;
   }
 
-  std::unique_ptr<Rail> dial(Sink& sink, const RailParams& plan) {
-    auto rail = std::make_unique<Rail>(*this, sink, plan.secret);
-    rail->connector().dial(plan);
+  std::unique_ptr<Rail> dial(Sink& sink, const RailParams& params) {
+    auto rail = std::make_unique<Rail>(*this, sink, params.secret);
+    rail->connector().dial(params);
     return rail;
   }
 
   void flush() {
-    while (Rail* const rail = unrung_.pop_front()) rail->ring_doorbell();
+    while (Rail* const rail = doorbell_list_.pop_front()) rail->ring_doorbell();
   }
 
   bool poll() {
-    const bool worked = scanner_.poll();
+    const bool worked = poll_set_.poll();
     flush();
     return worked;
   }
 
   bool arm() {
-    const bool idle = scanner_.arm();
+    const bool idle = poll_set_.arm();
     flush();
     return idle;
   }
@@ -52,15 +53,15 @@ class Driver {
  private:
   friend Rail;
 
-  void want_doorbell(Rail& rail) noexcept {
-    if (!rail.Hook<Unrung>::linked()) unrung_.push_back(rail);
+  void schedule_doorbell(Rail& rail) noexcept {
+    if (!rail.Hook<InDoorbellList>::linked()) doorbell_list_.push_back(rail);
   }
 
   const Options& options_;
-  Devices devices_;
-  Events events_;
-  Scanner<Rail> scanner_;
-  List<Rail, Unrung> unrung_;
+  DeviceTable devices_;
+  CmEvents cm_events_;
+  PollSet<Rail> poll_set_;
+  List<Rail, InDoorbellList> doorbell_list_;
 };
 
 }  // namespace headrace::detail::rdma

@@ -34,20 +34,23 @@ struct MwDeleter {
 };
 using Mw = std::unique_ptr<ibv_mw, MwDeleter>;
 
-/// A library object that holds a descriptor, which no forked child may keep.
+/// Owns a verbs or rdma_cm object that holds a descriptor, which no forked child may keep.
 template <class T, auto Destroy, int T::* Descriptor>
-class WithFd {
+class HandleWithFd {
  public:
-  /// Throws "`doing`: the cause" when `create` gives null.
+  /// Throws an error that starts with `doing` if `create` returns null.
   template <class Create>
-  WithFd(const std::string& doing, Create create)
-      : fd_{Fd::open([&] { return (object_ = create()) != nullptr ? object_->*Descriptor : -1; })} {
+  HandleWithFd(const std::string& doing, Create create)
+      : fd_{Fd::open([&] {
+          object_ = create();
+          return object_ != nullptr ? object_->*Descriptor : -1;
+        })} {
     if (object_ == nullptr) throw system_failure(doing);
     ::fcntl(fd(), F_SETFL, ::fcntl(fd(), F_GETFL) | O_NONBLOCK);
   }
-  WithFd(const WithFd&) = delete;
-  WithFd& operator=(const WithFd&) = delete;
-  ~WithFd() {
+  HandleWithFd(const HandleWithFd&) = delete;
+  HandleWithFd& operator=(const HandleWithFd&) = delete;
+  ~HandleWithFd() {
     fd_.close_with([this] { Destroy(object_); });
   }
 
@@ -59,14 +62,14 @@ class WithFd {
   Fd fd_;
 };
 
-using Context = WithFd<ibv_context, &::ibv_close_device, &ibv_context::cmd_fd>;
-using CompletionChannel = WithFd<ibv_comp_channel, &::ibv_destroy_comp_channel, &ibv_comp_channel::fd>;
-using EventChannel = WithFd<rdma_event_channel, &::rdma_destroy_event_channel, &rdma_event_channel::fd>;
+using Context = HandleWithFd<ibv_context, &::ibv_close_device, &ibv_context::cmd_fd>;
+using CompletionChannel = HandleWithFd<ibv_comp_channel, &::ibv_destroy_comp_channel, &ibv_comp_channel::fd>;
+using EventChannel = HandleWithFd<rdma_event_channel, &::rdma_destroy_event_channel, &rdma_event_channel::fd>;
 
-/// For a call that pins `size` bytes, and so fails when the memlock limit is short.
-inline Error pinning_failure(const std::string& doing, std::size_t size, int number = errno) {
-  if (number == ENOMEM || number == EPERM) return memlock_error(doing, size, process_bytes("VmPin:"));
-  return system_failure(doing + " " + format_size(size), number);
+/// Makes the error for a call that pins `size` bytes, and so fails when the memlock limit is short.
+inline Error pinning_failure(const std::string& doing, std::size_t size, int error = errno) {
+  if (error == ENOMEM || error == EPERM) return memlock_error(doing, size, process_bytes("VmPin:"));
+  return system_failure(doing + " " + format_size(size), error);
 }
 
 }  // namespace headrace::detail::rdma

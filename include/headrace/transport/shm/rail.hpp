@@ -6,14 +6,15 @@
 #include <string>
 #include <utility>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/fifo.hpp"
 #include "headrace/core/list.hpp"
 #include "headrace/core/uncached.hpp"
+#include "headrace/seam/poll_set.hpp"
 #include "headrace/seam/rail.hpp"
-#include "headrace/seam/scanner.hpp"
-#include "headrace/transport/shm/attachment.hpp"
-#include "headrace/transport/shm/lending.hpp"
+#include "headrace/transport/shm/connector.hpp"
+#include "headrace/transport/shm/regions.hpp"
 #include "headrace/transport/shm/ring.hpp"
 
 namespace headrace::detail::shm {
@@ -24,311 +25,326 @@ inline constexpr std::size_t eager_limit = Region::least_shared - 1;
 template <class Sink>
 class Driver;
 
-struct Written;
-struct Lending;
+struct InDoorbellList;
+struct InExporterList;
 
-/// A ring each way. A chunk in a node's buffer is only described there: the receiver maps the buffer
-/// read-only and makes the one copy. Any other chunk is staged through the ring.
+/// Has one ring in each direction. A chunk in a node's buffer is only described there: the receiver maps the
+/// buffer read-only and makes the one copy. Any other chunk is staged through the ring.
 template <class Sink>
-class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
+class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExporterList> {
  public:
   Rail(Driver<Sink>& driver, Sink& sink, const Secret& secret)
       : driver_{driver},
         sink_{sink},
-        link_{driver.poller_, secret, Callback<>::to<&Rail::on_attached>(this)} {
-    driver_.scanner_.enrol();
+        connector_{driver.poller_, secret, Callback<>::to<&Rail::on_connector_done>(this)} {
+    driver_.poll_set_.on_rail_created();
   }
   Rail(const Rail&) = delete;
   Rail& operator=(const Rail&) = delete;
 
   ~Rail() {
-    driver_.scanner_.dismiss();
-    if (!link_.own) return;
+    driver_.poll_set_.on_rail_destroyed();
+    if (!connector_.own_segment()) return;
     writer_.close_batch();
     // The peer checks this after each copy, so what the caller writes to a source later is not delivered.
-    store_shared(link_.own.data() + segment::revoked, 1);
+    store_shared(own_segment() + segment::revoked, 1);
     full_fence();
   }
 
-  Attachment& attachment() noexcept { return link_; }
+  Connector& connector() noexcept { return connector_; }
 
-  bool post(FrameHeader head, ConstBytes body) {
-    return writer_.add_to_batch(head, body) || post_apart(head, body);
+  bool post(FrameHeader header, ConstBytes body) {
+    return writer_.add_to_batch(header, body) || post_unbatched(header, body);
   }
 
-  std::size_t post(ChunkHeader place, Piece source) {
-    if (!has_room(sizeof(Mapped))) return 0;
-    if (Region* const region = source.region(); source.size >= least_mapped && lend(region)) {
+  std::size_t post(ChunkHeader header, Piece source) {
+    if (!make_room(sizeof(MappedChunk))) return 0;
+    if (Region* const region = source.region(); source.size >= min_mapped_chunk && try_export(region)) {
       source.size = std::min(source.size, max_chunk);
       const auto offset = static_cast<std::uint64_t>(source.data - region->bytes().data());
-      write(Kind::mapped_chunk, place, bytes_of(Mapped{region->id(), offset, source.size}));
-      unreleased_.push(writer_.position());
+      write(RecordKind::mapped_chunk, header, bytes_of(MappedChunk{region->id(), offset, source.size}));
+      release_positions_.push(writer_.position());
     } else {
       source.size = std::min(source.size, max_payload);
-      if (!post_long(Kind::staged_chunk, place, {source.data, source.size}, false)) return 0;
-      staged_ += source.size;
-      unreleased_.push(0);
+      if (!post_long(RecordKind::staged_chunk, header, {source.data, source.size}, false)) return 0;
+      staged_bytes_ += source.size;
+      release_positions_.push(0);
     }
-    driver_.scanner_.scan(*this);
+    driver_.poll_set_.activate(*this);
     return source.size;
   }
 
   bool export_region(Region& region) {
-    driver_.scanner_.scan(*this);
-    return lend(&region);
+    driver_.poll_set_.activate(*this);
+    return try_export(&region);
   }
 
-  BlockRef import_region(std::uint64_t region) { return BlockRef{find_view(region)}; }
+  BlockRef import_region(std::uint64_t region_id) { return BlockRef{find_imported(region_id)}; }
 
   [[nodiscard]] RailReport report() const {
-    RailReport report{"sealed memfd", staged_ + mapped_, staged_, {}};
-    if (lent_.refusal() != nullptr) {
-      report.fallbacks.push_back(
-          {"shm single copy", std::string{"a source was staged, because "} + lent_.refusal()});
-    }
+    RailReport report{"sealed memfd", staged_bytes_ + mapped_bytes_, staged_bytes_, {}};
+    if (const char* const why = exported_.last_refusal())
+      report.fallbacks.push_back({"shm single copy", std::string{"a source was staged, because "} + why});
     return report;
   }
 
  private:
   friend Driver<Sink>;
-  friend Scanner<Rail>;
+  friend PollSet<Rail>;
 
-  /// The body of a `mapped_chunk`.
-  struct Mapped {
-    std::uint64_t region;
-    std::uint64_t offset;
-    std::uint64_t length;
+  enum class State : std::uint8_t {
+    connecting,
+    open,
+    /// The peer's socket has closed. The rail goes down once what the peer left in its ring is delivered.
+    peer_closed,
+    down,
   };
 
-  static constexpr std::size_t least_long = kib;
-  static constexpr std::size_t least_mapped = 2 * kib;
-  /// Fetching more lines than these ahead of a record slows its writer.
-  static constexpr std::size_t max_expected = 8 * cache_line;
+  static constexpr std::size_t min_long_frame = kib;
+  static constexpr std::size_t min_mapped_chunk = 2 * kib;
+  /// Prefetching more of a record than this slows its writer.
+  static constexpr std::size_t max_prefetch = 8 * cache_line;
   static constexpr std::size_t bytes_per_poll = 256 * kib;
 
-  void on_attached() {
-    if (link_.failure) return fail(link_.failure);
+  void enter(State next) noexcept {
+    HEADRACE_ASSERT((state_ == State::connecting && next == State::open) ||
+                        (state_ == State::open && next == State::peer_closed) ||
+                        (state_ != State::down && next == State::down),
+                    "a Shm rail opens once, loses its peer only while it is open, and goes down once");
+    state_ = next;
+  }
+
+  [[nodiscard]] bool is_down() const noexcept { return state_ == State::down; }
+  [[nodiscard]] std::byte* own_segment() const noexcept { return connector_.own_segment().data(); }
+  [[nodiscard]] const std::byte* peer_segment() const noexcept { return connector_.peer_segment().data(); }
+
+  void on_connector_done() {
+    if (connector_.failure()) return fail(connector_.failure());
     try {
-      watch_.set(link_.socket.get(), EPOLLIN);
+      watch_.set(connector_.socket().get(), EPOLLIN);
     } catch (const Error& error) {
       return fail(Failure{error});
     }
-    writer_ = {link_.own.data() + segment::ring, link_.peers.data() + segment::consumed};
-    reader_ = {link_.peers.data() + segment::ring, link_.own.data() + segment::consumed};
-    driver_.scanner_.scan(*this);
+    writer_ = {own_segment() + segment::ring, peer_segment() + segment::consumed};
+    reader_ = {peer_segment() + segment::ring, own_segment() + segment::consumed};
+    enter(State::open);
+    driver_.poll_set_.activate(*this);
     sink_.on_up();
   }
 
   [[gnu::noinline]] void fail(Failure failure) {
-    if (std::exchange(down_, true)) return;
+    if (is_down()) return;
+    enter(State::down);
     watch_.stop();
     sink_.on_down(std::move(failure));
   }
 
-  /// The first frames after a doorbell are shown at once, since they may be all that there is.
-  [[gnu::flatten, gnu::noinline]] bool post_apart(FrameHeader head, ConstBytes body) {
-    if (++burst_ > 2 || !writer_.write_line(head, body)) return post_longer(head, body);
-    driver_.want_doorbell(*this);
+  [[gnu::noinline]] void fail_as_closed() { fail({Errc::peer_lost, "the connection was closed"}); }
+
+  /// The first two frames after a doorbell are published at once, since they may be all that there is.
+  [[gnu::flatten, gnu::noinline]] bool post_unbatched(FrameHeader header, ConstBytes body) {
+    ++burst_records_;
+    if (burst_records_ > 2 || !writer_.write_line(header, body)) return post_slow_path(header, body);
+    driver_.schedule_doorbell(*this);
     return true;
   }
 
-  [[gnu::flatten, gnu::noinline]] bool post_longer(FrameHeader head, ConstBytes body) {
-    if (burst_ > 2 && body.size() <= max_batched_body) {
+  [[gnu::flatten, gnu::noinline]] bool post_slow_path(FrameHeader header, ConstBytes body) {
+    if (burst_records_ > 2 && body.size() <= max_batched_body) {
       writer_.close_batch();
       if (writer_.fits(max_batch)) {
         writer_.open_batch();
-        driver_.want_doorbell(*this);
-        return writer_.add_to_batch(head, body);
+        driver_.schedule_doorbell(*this);
+        return writer_.add_to_batch(header, body);
       }
     }
-    if (body.size() >= least_long) return post_long(Kind::long_frame, head, body, burst_ == 1);
-    if (!has_room(body.size())) return false;
-    write(Kind::frame, head, body);
+    if (body.size() >= min_long_frame)
+      return post_long(RecordKind::long_frame, header, body, burst_records_ == 1);
+    if (!make_room(body.size())) return false;
+    write(RecordKind::frame, header, body);
     return true;
   }
 
-  template <class Head>
-  bool post_long(Kind kind, const Head& head, ConstBytes payload, bool lone) noexcept {
-    if (!has_room(in_first_line + payload.size())) return false;
-    writer_.write_long(kind, head, payload, lone);
-    driver_.want_doorbell(*this);
+  template <class Header>
+  bool post_long(RecordKind kind, const Header& header, ConstBytes payload, bool lone) noexcept {
+    if (!make_room(first_line_body + payload.size())) return false;
+    writer_.write_long(kind, header, payload, lone);
+    driver_.schedule_doorbell(*this);
     return true;
   }
 
   void end_burst() noexcept {
     writer_.close_batch();
-    burst_ = 0;
+    burst_records_ = 0;
   }
 
-  bool has_room(std::size_t body) noexcept {
+  /// Closes any batch, and returns whether a body of this size fits. If not, `on_writable` will follow.
+  bool make_room(std::size_t body_size) noexcept {
     writer_.close_batch();
-    if (writer_.fits(body)) [[likely]] {
+    if (writer_.fits(body_size)) [[likely]] {
       return true;
     }
-    refused_ = true;
-    driver_.scanner_.scan(*this);
+    post_refused_ = true;
+    driver_.poll_set_.activate(*this);
     return false;
   }
 
-  template <class Head>
-  void write(Kind kind, const Head& head, ConstBytes body) noexcept {
-    writer_.write(kind, head, body);
-    driver_.want_doorbell(*this);
+  template <class Header>
+  void write(RecordKind kind, const Header& header, ConstBytes body) noexcept {
+    writer_.write(kind, header, body);
+    driver_.schedule_doorbell(*this);
   }
 
-  bool lend(Region* region) {
-    if (!lent_.lend(region, link_.socket)) return false;
-    if (!Hook<Lending>::linked()) driver_.lenders_.push_back(*this);
+  bool try_export(Region* region) {
+    if (!exported_.add(region, connector_.socket())) return false;
+    if (!Hook<InExporterList>::linked()) driver_.exporters_.push_back(*this);
     return true;
   }
 
-  /// Wakes the peer if it sleeps. The caller has fenced what was written from this look.
+  /// Wakes the peer if it sleeps; with `for_room`, only if it waits for its ring to be read. The caller must
+  /// put a fence between what it wrote and this call.
   void ring_doorbell(bool for_room) noexcept {
-    const std::uint64_t sleep = load_shared(link_.peers.data() + segment::sleeping);
-    if (sleep == rung_ || (for_room && sleep % 2 == 0)) return;
-    rung_ = sleep;
-    send_letter(link_.socket, Letter{});
+    const std::uint64_t peer_sleep = load_shared(peer_segment() + segment::sleeping);
+    if (peer_sleep == last_woken_sleep_ || (for_room && peer_sleep % 2 == 0)) return;
+    last_woken_sleep_ = peer_sleep;
+    send_with_fd(connector_.socket(), SocketMessage{});
   }
 
-  [[nodiscard]] bool awaits_reader() const noexcept { return refused_ || !unreleased_.empty(); }
+  [[nodiscard]] bool awaits_reader() const noexcept { return post_refused_ || !release_positions_.empty(); }
 
-  /// Asks for a doorbell. False if there is work already.
+  /// Asks the peer for a doorbell. Returns false if there is work already.
   bool arm() {
-    if (down_) return true;
-    if (lent_.has_gone() && tend_writer()) return false;
-    sleeps_ += 2;
-    store_shared(link_.own.data() + segment::sleeping, sleeps_ + (awaits_reader() ? 1 : 0));
+    if (is_down()) return true;
+    if (exported_.any_freed() && progress_sends()) return false;
+    sleep_count_ += 2;
+    store_shared(own_segment() + segment::sleeping, sleep_count_ + (awaits_reader() ? 1 : 0));
     full_fence();
-    return !reader_.ready() && !peer_gone_ && !(awaits_reader() && tend_writer());
+    if (reader_.ready() || state_ == State::peer_closed) return false;
+    return !awaits_reader() || !progress_sends();
   }
 
   bool poll() {
-    // Read first: a peer that has gone may have taken our chunks, or left records.
-    const bool gone = peer_gone_;
-    reader_.expect(expected_);
-    bool worked = reader_.ready() && !down_ && ((was_empty_ && read_line()) || read_records());
-    was_empty_ = !worked;
-    if (awaits_reader() || lent_.has_gone()) worked |= tend_writer();
-    if (gone && !worked && !down_) [[unlikely]] {
-      return mourn();
+    // This is read before the ring, since a peer that has closed may have taken chunks or left records.
+    const bool peer_had_closed = state_ == State::peer_closed;
+    reader_.prefetch(prefetch_size_);
+    bool worked = reader_.ready() && !is_down();
+    if (worked) {
+      const bool handled = was_idle_ && read_line();
+      if (!handled) read_records();
+    }
+    was_idle_ = !worked;
+    if (awaits_reader() || exported_.any_freed()) worked |= progress_sends();
+    if (peer_had_closed && !worked && !is_down()) [[unlikely]] {
+      fail_as_closed();
+      return true;
     }
     return worked;
   }
 
-  [[gnu::noinline]] bool mourn() {
-    fail({Errc::peer_lost, "the connection was closed"});
-    return true;
-  }
-
-  [[gnu::noinline]] bool tend_writer() {
-    if (down_) return false;
+  /// Acts on how far the peer has read, and tells it of freed regions. Returns whether there was work.
+  [[gnu::noinline]] bool progress_sends() {
+    if (is_down()) return false;
     bool worked = false;
-    const std::uint64_t consumed = writer_.refresh();
-    for (; !unreleased_.empty() && unreleased_.front() <= consumed; worked = true) {
-      unreleased_.pop();
+    const std::uint64_t consumed = writer_.refresh_consumed();
+    while (!release_positions_.empty() && release_positions_.front() <= consumed) {
+      release_positions_.pop();
       sink_.on_released();
+      worked = true;
     }
-    if (refused_ && has_room(max_body)) {
-      refused_ = false;
+    if (post_refused_ && make_room(max_body)) {
+      post_refused_ = false;
       worked = true;
       sink_.on_writable();
     }
     // The peer's mapping would keep a freed buffer's pages.
-    lent_.sweep([&](std::uint64_t region) {
-      if (!has_room(0)) return false;
-      write(Kind::forget, ChunkHeader{region, 0}, {});
-      return worked = true;
+    exported_.remove_freed([&](std::uint64_t region_id) {
+      if (!make_room(0)) return false;
+      write(RecordKind::unmap, ChunkHeader{region_id, 0}, {});
+      worked = true;
+      return true;
     });
     return worked;
   }
 
   /// A short frame that comes after a pause is most likely answered at once, so the line for the answer is
-  /// fetched meanwhile. False leaves the record to `read_records`.
+  /// fetched meanwhile. Returning false leaves the record to `read_records`.
   bool read_line() {
     const RingReader::Record record = reader_.peek_line();
-    if (record.kind == Kind::none || reader_.owes_room()) return false;
-    writer_.prepare();
-    if (sink_.on_frame(load_once<FrameHeader>(record.head), record.body)) reader_.pop(record);
-    expected_ = 0;
+    if (record.kind == RecordKind::none || reader_.should_publish()) return false;
+    writer_.prefetch();
+    if (sink_.on_frame(load_once<FrameHeader>(record.header), record.body)) reader_.pop(record);
+    prefetch_size_ = 0;
     return true;
   }
 
-  [[gnu::flatten, gnu::noinline]] bool read_records() {
-    bool lender_waits = false;
+  [[gnu::flatten, gnu::noinline]] void read_records() {
+    bool sender_awaits_release = false;
     std::size_t bytes = 0;
-    for (RingReader::Record record = reader_.peek(); record.kind != Kind::none; record = reader_.peek()) {
-      const std::uint64_t before = mapped_;
-      if (record.kind == Kind::frame ? !sink_.on_frame(load_once<FrameHeader>(record.head), record.body)
-                                     : !take(record))
-        break;
+    for (auto record = reader_.peek(); record.kind != RecordKind::none; record = reader_.peek()) {
+      const std::uint64_t mapped_before = mapped_bytes_;
+      if (!deliver(record)) break;
       reader_.pop(record);
-      lender_waits |= record.kind == Kind::mapped_chunk;
-      bytes += record_size(record.body.size()) + (mapped_ - before);
+      sender_awaits_release |= record.kind == RecordKind::mapped_chunk;
+      bytes += record_size(record.body.size()) + (mapped_bytes_ - mapped_before);
       // A record that comes after a pause is awaited, and looking for another would cost a cache miss.
-      if (was_empty_ || bytes >= bytes_per_poll || reader_.owes_room()) break;
+      if (was_idle_ || bytes >= bytes_per_poll || reader_.should_publish()) break;
     }
-    expected_ = was_empty_ && bytes <= max_expected ? bytes : 0;
-    if (lender_waits || reader_.owes_room()) {
+    prefetch_size_ = was_idle_ && bytes <= max_prefetch ? bytes : 0;
+    if (sender_awaits_release || reader_.should_publish()) {
       reader_.publish();
       full_fence();
       ring_doorbell(true);
     }
-    return true;
   }
 
-  bool take_batch(ConstBytes body) {
-    if (in_first_line + unpacked_ <= body.size()) {
-      const ConstBytes left = body.subspan(in_first_line + unpacked_);
-      const Unpacked frames = unpack_frames(left, max_body, sink_);
-      unpacked_ = frames.refused ? unpacked_ + frames.bytes : 0;
-      if (frames.refused || frames.bytes == left.size()) return !frames.refused;
-    }
-    fail(bad_record("a malformed batch"));
-    return false;
+  /// Returns false if the record must stay in the ring, because the sink left it or the rail has failed.
+  bool deliver(const RingReader::Record& record) {
+    if (record.kind != RecordKind::frame) return deliver_slow_path(record);
+    return sink_.on_frame(load_once<FrameHeader>(record.header), record.body);
   }
 
-  /// Any record but a `frame`.
-  [[gnu::noinline]] bool take(const RingReader::Record& record) {
-    if (record.kind == Kind::batch) return take_batch(record.body);
-    if (record.kind == Kind::padding) return true;
-    if (record.kind == Kind::long_frame && record.body.size() >= in_first_line) {
-      return sink_.on_frame(load_once<FrameHeader>(record.head), record.body.subspan(in_first_line));
-    }
-    if (record.kind == Kind::staged_chunk && record.body.size() >= in_first_line) {
-      if (!copy_in(load_once<ChunkHeader>(record.head), record.body.subspan(in_first_line))) return false;
-      staged_ += record.body.size() - in_first_line;
+  [[gnu::noinline]] bool deliver_slow_path(const RingReader::Record& record) {
+    const auto& [kind, header, body] = record;
+    if (kind == RecordKind::batch) return deliver_batch(body);
+    if (kind == RecordKind::padding) return true;
+    if (kind == RecordKind::long_frame && body.size() >= first_line_body)
+      return sink_.on_frame(load_once<FrameHeader>(header), body.subspan(first_line_body));
+    if (kind == RecordKind::staged_chunk && body.size() >= first_line_body) {
+      if (!copy_chunk(load_once<ChunkHeader>(header), body.subspan(first_line_body))) return false;
+      staged_bytes_ += body.size() - first_line_body;
       sink_.on_placed();
       return true;
     }
-    if (record.kind == Kind::mapped_chunk && record.body.size() == sizeof(Mapped)) {
-      return take_mapped(load_once<ChunkHeader>(record.head), load_once<Mapped>(record.body.data()));
-    }
-    if (record.kind == Kind::forget) {
-      views_.forget(load<ChunkHeader>(record.head).transfer);
+    if (kind == RecordKind::mapped_chunk && body.size() == sizeof(MappedChunk))
+      return deliver_mapped(load_once<ChunkHeader>(header), load_once<MappedChunk>(body.data()));
+    if (kind == RecordKind::unmap) {
+      imported_.remove(load<ChunkHeader>(header).transfer);
       return true;
     }
     fail(bad_record("a malformed record"));
     return false;
   }
 
-  Block* find_view(std::uint64_t region) {
-    // The memfd was sent before any record that names it was written. No socket holds this many letters, so
-    // only a peer that keeps sending them comes to the end.
-    for (std::size_t left = max_views; left != 0 && views_.find(region) == nullptr && read_letter(); --left) {
+  bool deliver_batch(ConstBytes body) {
+    if (first_line_body + batch_delivered_ <= body.size()) {
+      const ConstBytes rest = body.subspan(first_line_body + batch_delivered_);
+      const UnpackResult frames = unpack_frames(rest, max_body, sink_);
+      batch_delivered_ = frames.refused ? batch_delivered_ + frames.bytes : 0;
+      if (frames.refused || frames.bytes == rest.size()) return !frames.refused;
     }
-    return views_.find(region);
+    fail(bad_record("a malformed batch"));
+    return false;
   }
 
-  bool take_mapped(ChunkHeader place, const Mapped& chunk) {
-    const Block* const view = find_view(chunk.region);
-    const Bytes source = view != nullptr ? view->bytes : Bytes{};
-    if (chunk.offset > source.size() || chunk.length > std::min(source.size() - chunk.offset, max_chunk)) {
+  bool deliver_mapped(ChunkHeader header, const MappedChunk& chunk) {
+    const Block* const block = find_imported(chunk.region_id);
+    const Bytes source = block != nullptr ? block->bytes : Bytes{};
+    if (chunk.offset > source.size() || chunk.length > std::min(source.size() - chunk.offset, max_chunk))
       fail(bad_record("a chunk outside its buffer"));
-    }
-    if (down_ || !copy_in(place, source.subspan(chunk.offset, chunk.length))) return false;
-    mapped_ += chunk.length;
+    if (is_down() || !copy_chunk(header, source.subspan(chunk.offset, chunk.length))) return false;
+    mapped_bytes_ += chunk.length;
     full_fence();
-    if (load_shared(link_.peers.data() + segment::revoked) != 0) {
+    if (load_shared(peer_segment() + segment::revoked) != 0) {
       fail({Errc::peer_lost, "the peer took back a message"});
       return false;
     }
@@ -336,57 +352,78 @@ class Rail : public Scanned, public Hook<Written>, public Hook<Lending> {
     return true;
   }
 
-  bool copy_in(ChunkHeader place, ConstBytes payload) {
-    const ChunkTarget target = sink_.claim(place, payload.size());
+  bool copy_chunk(ChunkHeader header, ConstBytes payload) {
+    const ChunkTarget target = sink_.claim(header, payload.size());
     if (!target) return false;
     for (std::size_t done = 0; done < payload.size();) {
       const Piece piece = target.at(done, payload.size() - done);
-      const bool uncached = place.offset >= most_cached && piece.size >= least_uncached;
-      (uncached ? copy_uncached : copy_bytes)(piece.data, &payload[done], piece.size);
+      if (header.offset >= most_cached && piece.size >= least_uncached) {
+        copy_uncached(piece.data, &payload[done], piece.size);
+      } else {
+        copy_bytes(piece.data, &payload[done], piece.size);
+      }
       done += piece.size;
     }
     return true;
   }
 
-  void on_letters(std::uint32_t /*events*/) {
-    for (int count = 0; count < 64 && read_letter(); ++count) {
+  Block* find_imported(std::uint64_t region_id) {
+    // The memfd was sent before any record that names it was written. No socket holds this many messages, so
+    // only a peer that keeps sending them reaches the limit.
+    for (std::size_t count = 0; count < max_exported_regions; ++count) {
+      if (Block* const block = imported_.find(region_id)) return block;
+      if (!read_socket()) break;
     }
-    driver_.scanner_.scan(*this);
+    return imported_.find(region_id);
   }
 
-  bool read_letter() {
-    if (down_ || peer_gone_) return false;
-    const auto delivery = receive_letter<Letter>(link_.socket);
-    if (delivery.status == Post::ended) {
-      peer_gone_ = true;
+  void on_socket_readable(std::uint32_t /*events*/) {
+    for (int count = 0; count < 64; ++count) {
+      if (!read_socket()) break;
+    }
+    driver_.poll_set_.activate(*this);
+  }
+
+  /// Handles one message. Returns false if there was none, or if the rail has failed.
+  bool read_socket() {
+    if (state_ != State::open) return false;
+    const auto input = recv_with_fd<SocketMessage>(connector_.socket());
+    if (input.status == RecvStatus::closed) {
+      enter(State::peer_closed);
       watch_.stop();
     }
-    if (delivery.status != Post::letter) return false;
-    if (delivery.letter.kind != Letter::Kind::region) return true;
-    if (Failure failure = views_.add(delivery.letter.words[0], delivery.file)) fail(std::move(failure));
-    return !down_;
+    if (input.status != RecvStatus::received) return false;
+    if (input.message.kind != SocketMessage::Kind::region) return true;
+    if (Failure failure = imported_.add(input.message.words[0], input.file)) fail(std::move(failure));
+    return !is_down();
   }
 
   Driver<Sink>& driver_;
   Sink& sink_;
   RingWriter writer_;
   RingReader reader_;
-  bool down_ = false;
-  bool peer_gone_ = false;
-  bool was_empty_ = false;    // at the last poll
-  bool refused_ = false;      // a post was
-  std::size_t burst_ = 0;     // frames posted since the last doorbell, but for those that joined a batch
-  std::size_t unpacked_ = 0;  // of a batch that the sink left
-  std::size_t expected_ = 0;  // the size of the last record, if it was awaited and short
-  std::uint64_t sleeps_ = 0;
-  std::uint64_t rung_ = 0;          // the peer's sleep that was last answered
-  Fifo<std::uint64_t> unreleased_;  // for each chunk, how far the peer must have read
-  Attachment link_;
-  Watch watch_{driver_.poller_, Callback<std::uint32_t>::to<&Rail::on_letters>(this)};
-  LentRegions lent_;
-  Views views_;
-  std::uint64_t staged_ = 0;
-  std::uint64_t mapped_ = 0;
+  State state_ = State::connecting;
+  /// The last poll found the peer's ring empty.
+  bool was_idle_ = false;
+  /// The sink is owed a call of `on_writable`.
+  bool post_refused_ = false;
+  /// This counts the frames posted since the last doorbell, except those that joined an open batch.
+  std::size_t burst_records_ = 0;
+  /// The sink had taken this many bytes of a batch when it left the rest.
+  std::size_t batch_delivered_ = 0;
+  /// This is the size of the last record if that was awaited and short, since the next is likely to match it.
+  std::size_t prefetch_size_ = 0;
+  std::uint64_t sleep_count_ = 0;
+  /// The peer's `segment::sleeping` had this value at the last doorbell.
+  std::uint64_t last_woken_sleep_ = 0;
+  /// Each posted chunk is released once the peer has read up to its position here.
+  Fifo<std::uint64_t> release_positions_;
+  Connector connector_;
+  Watch watch_{driver_.poller_, Callback<std::uint32_t>::to<&Rail::on_socket_readable>(this)};
+  ExportedRegions exported_;
+  ImportedRegions imported_;
+  std::uint64_t staged_bytes_ = 0;
+  std::uint64_t mapped_bytes_ = 0;
 };
 
 }  // namespace headrace::detail::shm

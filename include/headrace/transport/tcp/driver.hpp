@@ -13,235 +13,264 @@
 #include <string>
 #include <vector>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/core/id_map.hpp"
 #include "headrace/core/list.hpp"
 #include "headrace/seam/rail.hpp"
 #include "headrace/transport/tcp/rail.hpp"
-#include "headrace/transport/tcp/ring.hpp"
+#include "headrace/transport/tcp/uring.hpp"
 
 namespace headrace::detail::tcp {
 
-/// Decides which rails to read and write in a round, and makes their calls as one batch. A few busy
-/// rails are simply read on every poll; the rest wait in epoll and cost nothing.
+/// Decides which rails to read and write in a round, and runs their operations as one batch. A few busy rails
+/// are read on every poll. The rest wait in epoll and cost nothing.
 template <class Sink>
 class Driver {
  public:
   using Rail = tcp::Rail<Sink>;
+  static_assert(GatheringRail<Rail> && SocketRail<Rail> && LingeringRail<Rail>);
 
   explicit Driver(DriverContext context) : context_{context} {
     if (options().io == TcpIo::epoll) return;
     try {
-      ring_.emplace();
-      ring_watch_.set(ring_->fd(), EPOLLIN);
+      uring_.emplace();
+      uring_watch_.set(uring_->fd(), EPOLLIN);
     } catch (const Error& error) {
       if (options().io == TcpIo::io_uring)
         throw Error{error.code(), std::string{error.what()} + "; TcpIo::automatic would run on epoll"};
-      ring_.reset();
-      no_ring_ = error.what();
+      uring_.reset();
+      uring_setup_error_ = error.what();
     }
   }
 
-  std::unique_ptr<Rail> offer(Sink& sink, const RailParams& /*plan*/, std::string& /*offer*/) {
+  std::unique_ptr<Rail> offer(Sink& sink, const RailParams& /*params*/, std::string& /*offer*/) {
     return std::make_unique<Rail>(*this, sink);
   }
 
-  std::unique_ptr<Rail> dial(Sink& sink, const RailParams& plan) {
+  std::unique_ptr<Rail> dial(Sink& sink, const RailParams& params) {
     auto rail = std::make_unique<Rail>(*this, sink);
-    rail->dial(plan);
+    rail->dial(params);
     return rail;
   }
 
   void flush() {
-    // Several passes, since a zero-copy payload and its header are separate calls.
-    for (int pass = 0; pass < 4 && !writing_.empty(); ++pass) {
-      while (batch_size_ < Ring::max_batch && !writing_.empty()) {
-        Rail& rail = *writing_.pop_front();
-        if (!rail.can_write() || rail.outbox_.empty()) continue;
+    // It takes several passes, since a zero-copy payload and its header are separate sends.
+    for (int pass = 0; pass < 4 && !write_list_.empty(); ++pass) {
+      while (batch_size_ < IoUring::max_batch && !write_list_.empty()) {
+        Rail& rail = *write_list_.pop_front();
+        if (!rail.can_write() || rail.writer_.empty()) continue;
         rail.prepare_write();
-        add_to_batch(rail, rail.write_);
+        add_to_batch(rail, rail.write_op_);
       }
-      for (Rail* const rail : run_batch()) rail->finish_write();
+      for (Rail* const rail : run_batch()) rail->complete_write();
     }
   }
 
   bool poll() {
     if (rails_.empty()) return false;
-    bool worked = !writing_.empty();
+    bool worked = !write_list_.empty();
     flush();
-    if (lent_) worked |= collect_releases();
+    if (used_zero_copy_) worked |= reap_notifications();
     // Short chunks take a read each, and a caller who polls seldom must get more than one.
     std::size_t readers = 0;
-    bytes_read_ = 0;
-    for (int pass = 0; pass == 0 || (more_to_read_ && pass < 64 && bytes_read_ < max_chunk); ++pass) {
+    bytes_this_poll_ = 0;
+    for (int pass = 0; pass == 0 || (more_to_read_ && pass < 64 && bytes_this_poll_ < max_chunk); ++pass)
       worked |= read_rails(readers);
-    }
     // Whatever is not read here is found through epoll.
-    if (blocked_ != 0 || reading_.empty() || (readers < rails_.size() && ++polls_ % 16 == 0))
+    if (send_blocked_rails_ != 0 || read_list_.empty()) {
       poller().check_soon();
+    } else if (readers < rails_.size()) {
+      ++partial_polls_;
+      if (partial_polls_ % 16 == 0) poller().check_soon();
+    }
     return worked;
   }
 
   bool arm() {
-    bool idle = writing_.empty() && !(lent_ && collect_releases());
-    reading_.for_each([&](Rail& rail) {
-      if (rail.paused_ && !rail.down_) {
+    bool idle = write_list_.empty();
+    if (idle && used_zero_copy_) idle = !reap_notifications();
+    read_list_.for_each([&](Rail& rail) {
+      if (rail.delivery_paused_ && !rail.is_down()) {
         idle = false;
       } else {
-        rest(rail);
+        leave_to_epoll(rail);
       }
     });
     return idle;
   }
 
   [[nodiscard]] std::string describe() const {
-    if (has_ring()) return ring_->sends_in_place() ? "io_uring, with SEND_ZC" : "io_uring, without SEND_ZC";
-    return why_no_ring().empty() ? "epoll" : "epoll, because " + why_no_ring();
+    if (has_uring()) return uring_->has_send_zc() ? "io_uring, with SEND_ZC" : "io_uring, without SEND_ZC";
+    return why_no_uring().empty() ? "epoll" : "epoll, because " + why_no_uring();
   }
 
  private:
   friend Rail;
 
-  static constexpr std::size_t max_spinning = 2;
+  static constexpr std::size_t max_busy_polled = 2;
 
   [[nodiscard]] const TcpOptions& options() const noexcept { return context_.options.tcp; }
   [[nodiscard]] Poller& poller() const noexcept { return context_.poller; }
-  [[nodiscard]] bool has_ring() const noexcept { return ring_ && ring_->refusal() == 0; }
-  [[nodiscard]] std::string mode() const { return has_ring() ? "io_uring" : "epoll"; }
+  [[nodiscard]] bool has_uring() const noexcept { return uring_ && uring_->submit_error() == 0; }
+  [[nodiscard]] std::string io_mode() const { return has_uring() ? "io_uring" : "epoll"; }
 
-  [[nodiscard]] std::string why_no_ring() const {
-    return ring_ && !has_ring() ? "io_uring refused a submission: " + system_code(ring_->refusal()).message()
-                                : no_ring_;
+  [[nodiscard]] std::string why_no_uring() const {
+    if (!uring_ || has_uring()) return uring_setup_error_;
+    return "io_uring refused a submission: " + system_code(uring_->submit_error()).message();
   }
 
-  [[nodiscard]] std::string why_not_in_place() const {
-    if (!has_ring()) return "it needs io_uring";
-    return ring_->sends_in_place() ? "" : "it needs Linux 6.0 or later";
+  [[nodiscard]] std::string why_no_zero_copy() const {
+    if (!has_uring()) return "it needs io_uring";
+    return uring_->has_send_zc() ? "" : "it needs Linux 6.0 or later";
   }
 
   void add_fallbacks(std::vector<Fallback>& fallbacks) const {
-    if (!why_no_ring().empty()) fallbacks.push_back({"tcp io_uring", why_no_ring() + "; running on epoll"});
+    if (!why_no_uring().empty()) fallbacks.push_back({"tcp io_uring", why_no_uring() + "; running on epoll"});
   }
 
-  std::uint32_t enrol(Rail& rail) {
+  /// Returns the id by which the kernel's notifications will name the rail.
+  std::uint32_t add_rail(Rail& rail) {
     do {
-      ++last_number_;
-    } while (last_number_ == 0 || rails_.find(last_number_) != nullptr);
-    rails_.insert(last_number_, &rail);
-    return last_number_;
+      ++last_rail_id_;
+    } while (last_rail_id_ == 0 || rails_.find(last_rail_id_) != nullptr);
+    rails_.insert(last_rail_id_, &rail);
+    return last_rail_id_;
   }
 
-  /// The rail's socket is reset by now, but a device may still hold packets that point into its sources.
-  void dismiss(Rail& rail, std::uint32_t number) noexcept {
+  /// The rail's socket has been reset by now, but a device may still hold packets that point into its
+  /// sources. So this first waits a while for their notifications.
+  void remove_rail(Rail& rail, std::uint32_t id) noexcept {
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds{500};
-    while (rail.loans_.any() && std::chrono::steady_clock::now() < deadline) {
-      pollfd ready{ring_->fd(), POLLIN, 0};
-      if (!collect_releases()) ::poll(&ready, 1, 1);
+    while (rail.zero_copy_sends_.any_pending() && std::chrono::steady_clock::now() < deadline) {
+      pollfd ready{uring_->fd(), POLLIN, 0};
+      if (!reap_notifications()) ::poll(&ready, 1, 1);
     }
-    rails_.erase(number);
+    rails_.erase(id);
   }
 
-  int fixed_buffer(const Piece& source) {
-    lent_ = true;
-    return ring_->fixed_buffer(source);
+  /// Starts polling for notifications, and returns the registered buffer that holds the source, or -1.
+  int prepare_zero_copy(const Piece& source) {
+    used_zero_copy_ = true;
+    return uring_->fixed_buffer(source);
   }
 
-  void count_blocked(bool blocked) noexcept { blocked ? ++blocked_ : --blocked_; }
-  void want_write(Rail& rail) noexcept { writing_.push_back(rail); }
+  void count_send_blocked(bool blocked) noexcept {
+    if (blocked) {
+      ++send_blocked_rails_;
+    } else {
+      HEADRACE_ASSERT(send_blocked_rails_ != 0, "only a blocked rail is unblocked");
+      --send_blocked_rails_;
+    }
+  }
 
-  void want_read(Rail& rail) noexcept {
-    if (!rail.Hook<Reading>::linked()) reading_.push_back(rail);
+  void schedule_write(Rail& rail) noexcept { write_list_.push_back(rail); }
+
+  void schedule_read(Rail& rail) noexcept {
+    if (!rail.Hook<InReadList>::linked()) read_list_.push_back(rail);
     rail.empty_reads_ = 0;
     poller().await_bulk(false);
   }
 
-  /// Leaves the rail to epoll.
-  void rest(Rail& rail) {
-    rail.Hook<Reading>::unlink();
-    rail.good_reads_ = 0;
-    rail.set_spinning(false);
+  void leave_to_epoll(Rail& rail) {
+    rail.Hook<InReadList>::unlink();
+    rail.useful_reads_ = 0;
+    rail.set_busy_polled(false);
   }
 
-  void add_to_batch(Rail& rail, Call& call) noexcept {
-    batch_[batch_size_] = &rail;
-    calls_[batch_size_++] = &call;
+  void add_to_batch(Rail& rail, SocketOp& op) noexcept {
+    HEADRACE_ASSERT(batch_size_ < IoUring::max_batch, "a full batch is run before more is added");
+    batch_rails_[batch_size_] = &rail;
+    batch_ops_[batch_size_] = &op;
+    ++batch_size_;
   }
 
+  /// Runs and empties the batch, and returns the rails that were in it.
   std::span<Rail* const> run_batch() {
-    const std::span<Call* const> calls{calls_.data(), std::exchange(batch_size_, 0)};
-    // A lone call has nothing to share a submission with, and the plain call is quicker.
-    const bool lone = calls.size() == 1 && calls[0]->kind != Call::Kind::send_in_place;
-    if (ring_ && !lone) {
-      ring_->run(calls);
+    const std::span<SocketOp* const> ops{batch_ops_.data(), batch_size_};
+    batch_size_ = 0;
+    // A single operation has nothing to share a submission with, and its own system call is quicker.
+    const bool single = ops.size() == 1 && ops[0]->kind != SocketOp::Kind::send_zero_copy;
+    if (uring_ && !single) {
+      uring_->run(ops);
     } else {
-      for (Call* const call : calls) call->run_plain();
+      for (SocketOp* const op : ops) op->run_syscall();
     }
-    return {batch_.data(), calls.size()};
+    return {batch_rails_.data(), ops.size()};
   }
 
-  /// One read of each rail that may have input. `readers` gets their number.
+  /// Reads once from each rail that may have input, and sets `readers` to their number.
   bool read_rails(std::size_t& readers) {
-    bool worked = more_to_read_ = false;
+    bool worked = false;
+    more_to_read_ = false;
     readers = 0;
-    reading_.for_each([&](Rail& rail) {
+    read_list_.for_each([&](Rail& rail) {
       ++readers;
-      if (rail.down_) {
-        rail.Hook<Reading>::unlink();
-      } else if (rail.paused_) {
-        rail.parse();
+      if (rail.is_down()) {
+        rail.Hook<InReadList>::unlink();
+      } else if (rail.delivery_paused_) {
+        rail.deliver();
         worked = true;
       } else {
         rail.prepare_read();
-        add_to_batch(rail, rail.read_);
-        if (batch_size_ == Ring::max_batch) worked |= finish_reads(readers);
+        add_to_batch(rail, rail.read_op_);
+        if (batch_size_ == IoUring::max_batch) worked |= run_reads(readers);
       }
     });
-    return finish_reads(readers) || worked;
+    worked |= run_reads(readers);
+    return worked;
   }
 
-  bool finish_reads(std::size_t readers) {
+  /// Runs the batch of reads, and moves each rail between busy polling and epoll as its result suggests.
+  bool run_reads(std::size_t readers) {
+    const bool few_readers = readers <= max_busy_polled;
     bool worked = false;
     for (Rail* const rail : run_batch()) {
-      const bool came = rail->finish_read();
-      worked |= came;
-      bytes_read_ += static_cast<std::size_t>(std::max(rail->read_.result, 0L));
-      more_to_read_ |= !rail->drained() && rail->sink_.expects_chunks();
-      if (rail->await_bulk()) {
+      const bool useful = rail->complete_read();
+      worked |= useful;
+      bytes_this_poll_ += static_cast<std::size_t>(std::max(rail->read_op_.result, 0L));
+      more_to_read_ |= !rail->read_was_short() && rail->sink_.expects_chunks();
+      const bool awaits_bulk = rail->update_low_water_mark();
+      if (awaits_bulk) {
         poller().await_bulk(true);
-        rest(*rail);
-      } else if (came) {
+        leave_to_epoll(*rail);
+      } else if (useful) {
         rail->empty_reads_ = 0;
-        if (++rail->good_reads_ >= 8 && readers <= max_spinning) rail->set_spinning(true);
-      } else if (++rail->empty_reads_ > (readers <= max_spinning ? 1024U : 1U)) {
-        rest(*rail);
+        ++rail->useful_reads_;
+        if (rail->useful_reads_ >= 8 && few_readers) rail->set_busy_polled(true);
+      } else {
+        ++rail->empty_reads_;
+        if (rail->empty_reads_ > (few_readers ? 1024U : 1U)) leave_to_epoll(*rail);
       }
     }
     return worked;
   }
 
-  bool collect_releases() {
-    return ring_->collect([this](const Release& release) {
-      if (Rail* const rail = rails_.find(release.rail)) rail->on_release(release);
+  bool reap_notifications() {
+    return uring_->reap_notifications([this](const ZeroCopyNotification& notification) {
+      if (Rail* const rail = rails_.find(notification.rail_id)) rail->on_notification(notification);
     });
   }
 
-  void on_ring_ready(std::uint32_t /*events*/) { collect_releases(); }
+  void on_uring_readable(std::uint32_t /*events*/) { reap_notifications(); }
 
   DriverContext context_;
-  std::optional<Ring> ring_;
-  std::string no_ring_;
-  Watch ring_watch_{context_.poller, Callback<std::uint32_t>::to<&Driver::on_ring_ready>(this)};
+  std::optional<IoUring> uring_;
+  std::string uring_setup_error_;
+  Watch uring_watch_{context_.poller, Callback<std::uint32_t>::to<&Driver::on_uring_readable>(this)};
   IdMap<Rail> rails_;
-  std::uint32_t last_number_ = 0;
-  List<Rail, Reading> reading_;
-  List<Rail, Writing> writing_;
-  std::array<Rail*, Ring::max_batch> batch_{};
-  std::array<Call*, Ring::max_batch> calls_{};
+  std::uint32_t last_rail_id_ = 0;
+  /// These rails may have input, and these have output.
+  List<Rail, InReadList> read_list_;
+  List<Rail, InWriteList> write_list_;
+  std::array<Rail*, IoUring::max_batch> batch_rails_{};
+  std::array<SocketOp*, IoUring::max_batch> batch_ops_{};
   std::size_t batch_size_ = 0;
-  std::size_t blocked_ = 0;
-  std::size_t bytes_read_ = 0;  // in this poll
+  std::size_t send_blocked_rails_ = 0;
+  std::size_t bytes_this_poll_ = 0;
   bool more_to_read_ = false;
-  unsigned polls_ = 0;
-  bool lent_ = false;  // a zero-copy send has been made
+  /// This counts the polls that left some rail to epoll.
+  unsigned partial_polls_ = 0;
+  bool used_zero_copy_ = false;
 };
 
 }  // namespace headrace::detail::tcp

@@ -8,35 +8,39 @@
 #include <string>
 #include <utility>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/core/list.hpp"
 #include "headrace/core/poller.hpp"
 #include "headrace/core/socket.hpp"
 #include "headrace/seam/rail.hpp"
-#include "headrace/transport/tcp/call.hpp"
-#include "headrace/transport/tcp/inbox.hpp"
-#include "headrace/transport/tcp/loans.hpp"
-#include "headrace/transport/tcp/outbox.hpp"
-#include "headrace/transport/tcp/ring.hpp"
+#include "headrace/transport/tcp/socket_op.hpp"
+#include "headrace/transport/tcp/stream_reader.hpp"
+#include "headrace/transport/tcp/stream_writer.hpp"
+#include "headrace/transport/tcp/uring.hpp"
+#include "headrace/transport/tcp/zero_copy_sends.hpp"
 
 namespace headrace::detail::tcp {
 
 template <class Sink>
 class Driver;
 
-struct Reading;
-struct Writing;
+struct InReadList;
+struct InWriteList;
 
-/// One TCP connection. It prepares calls and digests their results; its driver makes them, in batches.
+/// One TCP connection. It prepares reads and writes and handles their results. Its driver runs them, in
+/// batches with those of other rails.
 template <class Sink>
-class Rail : public Hook<Reading>, public Hook<Writing> {
+class Rail : public Hook<InReadList>, public Hook<InWriteList> {
  public:
-  Rail(Driver<Sink>& driver, Sink& sink) : driver_{driver}, sink_{sink} { write_.rail = driver.enrol(*this); }
+  Rail(Driver<Sink>& driver, Sink& sink) : driver_{driver}, sink_{sink} {
+    write_op_.rail_id = driver.add_rail(*this);
+  }
   Rail(const Rail&) = delete;
   Rail& operator=(const Rail&) = delete;
 
   ~Rail() {
     watch_.stop();
-    if (loans_.any()) {
+    if (zero_copy_sends_.any_pending()) {
       // Only a reset makes the kernel drop memory that it has yet to send from.
       abandon();
     } else if (socket_) {
@@ -44,58 +48,57 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
       ::recv(socket_.get(), nullptr, std::numeric_limits<int>::max(), MSG_DONTWAIT | MSG_TRUNC);
     }
     socket_.reset();
-    down_ = true;
-    set_blocked(false);
-    driver_.dismiss(*this, write_.rail);
+    if (!is_down()) enter(State::down);
+    set_send_blocked(false);
+    driver_.remove_rail(*this, write_op_.rail_id);
   }
 
-  void dial(const RailParams& plan) {
-    socket_ = dial_tcp(plan.remote, plan.local);
-    outbox_.add_raw(std::as_bytes(std::span{plan.preamble}));
+  void dial(const RailParams& params) {
+    socket_ = dial_tcp(params.remote, params.local);
+    writer_.add_raw(std::as_bytes(std::span{params.preamble}));
     watch_.set(socket_.get(), EPOLLOUT);
   }
 
   void adopt_socket(Fd socket) {
     if (socket_) return;
     socket_ = std::move(socket);
-    start();
+    on_connected();
   }
 
-  /// Closing then resets the connection, and leaves the kernel nothing to retransmit.
+  /// After this, closing resets the connection and leaves the kernel nothing to retransmit.
   void abandon() noexcept { set_option(socket_, SOL_SOCKET, SO_LINGER, linger{1, 0}); }
 
-  bool post(FrameHeader head, ConstBytes body) {
-    if (outbox_.frame_bytes() >= Outbox::burst_bytes && !make_room()) [[unlikely]] {
-      refused_ = true;
+  bool post(FrameHeader header, ConstBytes body) {
+    if (writer_.frame_bytes() >= StreamWriter::burst_bytes && !write_burst_early()) [[unlikely]] {
+      post_refused_ = true;
       return false;
     }
-    outbox_.add(head, body);
-    want_write();
+    writer_.add(header, body);
+    schedule_write();
     return true;
   }
 
-  std::size_t post(ChunkHeader place, Piece source) {
-    if (outbox_.chunk_count() >= max_chunks) {
-      refused_ = true;
+  std::size_t post(ChunkHeader header, Piece source) {
+    if (writer_.chunk_count() >= max_chunks) {
+      post_refused_ = true;
       return 0;
     }
     source.size = std::min(source.size, max_chunk);
-    outbox_.add(place, source, in_place_ && source.size >= least_in_place);
-    want_write();
+    writer_.add(header, source, uses_zero_copy(source));
+    schedule_write();
     return source.size;
   }
 
   /// A list's pieces share a chunk, which the receiver can then take in one read.
-  std::size_t extend_chunk(const Piece& source) {
-    return outbox_.extend(source, in_place_ && source.size >= least_in_place);
-  }
+  std::size_t extend_chunk(const Piece& source) { return writer_.extend(source, uses_zero_copy(source)); }
 
   [[nodiscard]] RailReport report() const {
-    RailReport report{driver_.mode(), copied_ + inbox_.payload() + inbox_.staged(), inbox_.staged(), {}};
-    if (in_place_) report.detail += used_fixed_ ? ", SEND_ZC from registered buffers" : ", SEND_ZC";
+    const std::uint64_t staged = reader_.staged_bytes();
+    RailReport report{driver_.io_mode(), copied_bytes_ + reader_.payload_bytes() + staged, staged, {}};
+    if (zero_copy_) report.detail += used_fixed_buffer_ ? ", SEND_ZC from registered buffers" : ", SEND_ZC";
     driver_.add_fallbacks(report.fallbacks);
-    if (!not_in_place_.empty()) report.fallbacks.push_back({"tcp SEND_ZC", not_in_place_});
-    if (missed_fixed_) {
+    if (!why_no_zero_copy_.empty()) report.fallbacks.push_back({"tcp SEND_ZC", why_no_zero_copy_});
+    if (missed_fixed_buffer_) {
       report.fallbacks.push_back({"tcp registered buffers",
                                   "the kernel did not register a pinned source: it takes 256 of up to 1 GiB "
                                   "each, within `ulimit -l`"});
@@ -106,220 +109,263 @@ class Rail : public Hook<Reading>, public Hook<Writing> {
  private:
   friend Driver<Sink>;
 
-  /// A stream of chunks is read in such steps, which are still in the cache.
+  enum class State : std::uint8_t {
+    /// The dialler waits for `connect` to finish, and the acceptor waits for `adopt_socket`.
+    connecting,
+    open,
+    /// The peer has closed its end. Nothing more is written, but what the peer sent first is still read.
+    write_failed,
+    /// The rail has failed, or is being destroyed. It delivers nothing more.
+    down,
+  };
+
+  /// A stream of chunks is read in steps of this size, which are still in the cache.
   static constexpr std::size_t bulk_step = 512 * kib;
   static constexpr std::size_t max_chunks = 32;
-  /// Below this, pinning and the release cost more than a copy.
-  static constexpr std::size_t least_in_place = 32 * kib;
+  /// Below this size, pinning and the notification cost more than a copy.
+  static constexpr std::size_t min_zero_copy = 32 * kib;
 
-  void start() {
+  void enter(State next) noexcept {
+    HEADRACE_ASSERT((state_ == State::connecting && next == State::open) ||
+                        (state_ == State::open && next == State::write_failed) ||
+                        (state_ != State::down && next == State::down),
+                    "a TCP rail opens once, fails a write only while it is open, and goes down once");
+    state_ = next;
+  }
+
+  [[nodiscard]] bool is_down() const noexcept { return state_ == State::down; }
+
+  void fail(Failure failure) {
+    if (is_down()) return;
+    enter(State::down);
+    watch_.stop();
+    set_send_blocked(false);
+    sink_.on_down(std::move(failure));
+  }
+
+  void on_connected() {
     const SocketAddress remote = remote_address(socket_);
-    const bool local = remote.loopback() || remote.host() == local_address(socket_).host();
+    const bool same_host = remote.loopback() || remote.host() == local_address(socket_).host();
     // Nothing is congested inside one host, and a pacing algorithm such as BBR halves the speed there.
-    if (local) ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+    if (same_host) ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
     // The network may drop this connection and spare the set-up socket.
     keep_alive(socket_, driver_.context_.options.host_timeout);
-    const TcpZeroCopy wish = driver_.options().zero_copy;
-    if (wish == TcpZeroCopy::always || (wish == TcpZeroCopy::automatic && !local)) {
-      not_in_place_ = driver_.why_not_in_place();
-      in_place_ = not_in_place_.empty();
+    const TcpZeroCopy wanted = driver_.options().zero_copy;
+    if (wanted == TcpZeroCopy::always || (wanted == TcpZeroCopy::automatic && !same_host)) {
+      why_no_zero_copy_ = driver_.why_no_zero_copy();
+      zero_copy_ = why_no_zero_copy_.empty();
     }
-    up_ = true;
-    if (!watch()) return;
-    want_write();
+    enter(State::open);
+    update_watch();
+    if (is_down()) return;
+    schedule_write();
     sink_.on_up();
   }
 
   void on_events(std::uint32_t events) {
-    if (!up_) {
-      const int number = pending_error(socket_);
-      return number == 0 ? start()
-                         : fail({system_code(number), "cannot connect: " + system_code(number).message()});
+    if (state_ == State::connecting) {
+      const int error = pending_error(socket_);
+      if (error == 0) return on_connected();
+      return fail({system_code(error), "cannot connect: " + system_code(error).message()});
     }
-    if ((events & ~std::uint32_t{EPOLLOUT}) != 0) driver_.want_read(*this);
-    if (blocked_ && (events & (EPOLLOUT | EPOLLERR | EPOLLHUP)) != 0) {
-      set_blocked(false);
-      if (watch()) want_write();
+    if ((events & ~std::uint32_t{EPOLLOUT}) != 0) driver_.schedule_read(*this);
+    if (send_blocked_ && (events & (EPOLLOUT | EPOLLERR | EPOLLHUP)) != 0) {
+      set_send_blocked(false);
+      update_watch();
+      schedule_write();
     }
   }
 
-  /// A rail that is read on every poll stays out of epoll, whose callback would slow each delivery.
-  bool watch() {
-    const std::uint32_t events = (spinning_ ? 0U : EPOLLIN) | (blocked_ ? EPOLLOUT : 0U);
+  /// A rail that is read on every poll stays out of epoll, whose callback would slow each delivery. The rail
+  /// goes down if epoll refuses it.
+  void update_watch() {
+    const std::uint32_t events = (busy_polled_ ? 0U : EPOLLIN) | (send_blocked_ ? EPOLLOUT : 0U);
+    if (events == 0 || is_down()) return watch_.stop();
     try {
-      events == 0 || down_ ? watch_.stop() : watch_.set(socket_.get(), events);
+      watch_.set(socket_.get(), events);
     } catch (const Error& error) {
       fail(Failure{error});
     }
-    return !down_;
   }
 
-  void set_spinning(bool spinning) {
-    if (std::exchange(spinning_, spinning) != spinning) watch();
+  void set_busy_polled(bool busy_polled) {
+    if (busy_polled_ == busy_polled) return;
+    busy_polled_ = busy_polled;
+    update_watch();
   }
 
-  void set_blocked(bool blocked) noexcept {
-    if (std::exchange(blocked_, blocked) != blocked) driver_.count_blocked(blocked);
+  void set_send_blocked(bool blocked) noexcept {
+    if (send_blocked_ == blocked) return;
+    send_blocked_ = blocked;
+    driver_.count_send_blocked(blocked);
   }
 
-  void fail(Failure failure) {
-    if (std::exchange(down_, true)) return;
-    watch_.stop();
-    set_blocked(false);
-    sink_.on_down(std::move(failure));
+  [[nodiscard]] bool can_write() const noexcept { return state_ == State::open && !send_blocked_; }
+
+  [[nodiscard]] bool uses_zero_copy(const Piece& source) const noexcept {
+    return zero_copy_ && source.size >= min_zero_copy;
   }
 
-  [[nodiscard]] bool can_write() const noexcept { return up_ && !down_ && !blocked_ && !write_failed_; }
-
-  void want_write() noexcept {
-    if (!Hook<Writing>::linked() && can_write() && !outbox_.empty()) driver_.want_write(*this);
+  void schedule_write() noexcept {
+    if (!Hook<InWriteList>::linked() && can_write() && !writer_.empty()) driver_.schedule_write(*this);
   }
 
-  /// Writes a long burst early, so that the peer works on it while the rest is posted.
-  [[gnu::noinline]] bool make_room() {
-    if (can_write() && outbox_.chunk_count() == 0) {
+  /// Writes a long burst before the doorbell, so that the peer works on it while the rest is posted. Returns
+  /// whether there is room for another frame.
+  [[gnu::noinline]] bool write_burst_early() {
+    if (can_write() && writer_.chunk_count() == 0) {
       prepare_write();
-      write_.run_plain();
-      digest_write();
+      write_op_.run_syscall();
+      apply_write_result();
     }
-    return outbox_.frame_bytes() < 2 * Outbox::burst_bytes;
+    return writer_.frame_bytes() < 2 * StreamWriter::burst_bytes;
   }
 
   void prepare_write() {
-    const bool lend = in_place_ && !loans_.full();
-    const Outbox::Step step = outbox_.gather(
-        write_.vectors, lend ? least_in_place : std::numeric_limits<std::size_t>::max(), max_chunk);
-    write_.prepare(step.in_place != nullptr ? Call::Kind::send_in_place : Call::Kind::send, socket_.get(),
-                   step.more ? MSG_MORE : 0);
-    if (step.in_place == nullptr) return;
-    write_.serial = loans_.next_serial();
-    write_.fixed_buffer = driver_.fixed_buffer(*step.in_place);
-    used_fixed_ |= write_.fixed_buffer >= 0;
-    const Region* const region = step.in_place->region();
-    missed_fixed_ |= write_.fixed_buffer < 0 && region != nullptr && region->memory().is_pinned();
+    const bool zero_copy = zero_copy_ && !zero_copy_sends_.full();
+    const StreamWriter::SendMode mode = writer_.gather(
+        write_op_.vectors, zero_copy ? min_zero_copy : std::numeric_limits<std::size_t>::max(), max_chunk);
+    const Piece* const source = mode.zero_copy_source;
+    write_op_.prepare(source != nullptr ? SocketOp::Kind::send_zero_copy : SocketOp::Kind::send,
+                      socket_.get(), mode.more ? MSG_MORE : 0);
+    if (source == nullptr) return;
+    write_op_.sequence = zero_copy_sends_.next_sequence();
+    write_op_.fixed_buffer = driver_.prepare_zero_copy(*source);
+    used_fixed_buffer_ |= write_op_.fixed_buffer >= 0;
+    const Region* const region = source->region();
+    missed_fixed_buffer_ |= write_op_.fixed_buffer < 0 && region != nullptr && region->memory().is_pinned();
   }
 
-  void digest_write() {
-    const auto count = static_cast<std::size_t>(std::max(write_.result, 0L));
-    const int number = write_.result < 0 ? static_cast<int>(-write_.result) : 0;
-    if (write_.release_follows) loans_.lend(count);
-    const Outbox::Progress progress = outbox_.advance(count);
-    if (!write_.release_follows) copied_ += progress.payload;
-    for (std::size_t chunk = 0; chunk < progress.chunks; ++chunk) loans_.chunk_written();
+  void apply_write_result() {
+    const auto count = static_cast<std::size_t>(std::max(write_op_.result, 0L));
+    const int error = write_op_.result < 0 ? static_cast<int>(-write_op_.result) : 0;
+    if (write_op_.notification_follows) zero_copy_sends_.on_sent(count);
+    const StreamWriter::Progress progress = writer_.advance(count);
+    if (!write_op_.notification_follows) copied_bytes_ += progress.payload_bytes;
+    for (std::size_t chunk = 0; chunk < progress.chunks; ++chunk) zero_copy_sends_.on_chunk_written();
 
-    if (number == 0 || would_block(number)) {
-      if (count == write_.vectors.bytes) return;
-      set_blocked(true);
-      watch();
-    } else if (gave_up_on_host(number)) {
-      // The kernel tells only the first call, which might as well have been a read.
-      fail({Errc::host_lost, system_code(number).message()});
-    } else if (write_.kind == Call::Kind::send_in_place && number != EPIPE && number != ECONNRESET) {
-      stop_lending(number == ENOMEM ? "the pages in flight pass the memlock limit; raise `ulimit -l`"
-                                    : "the kernel refused it: " + system_code(number).message());
-    } else if (number == EPIPE || number == ECONNRESET) {
-      // The peer's last words may still be unread. Reading finds the end after them.
-      write_failed_ = true;
-      driver_.want_read(*this);
+    if (error == 0 || would_block(error)) {
+      if (count == write_op_.vectors.bytes) return;
+      set_send_blocked(true);
+      update_watch();
+    } else if (gave_up_on_host(error)) {
+      // The kernel reports this only to the first call, which might as well have been a read.
+      fail({Errc::host_lost, system_code(error).message()});
+    } else if (error == EPIPE || error == ECONNRESET) {
+      // What the peer sent last may still be unread. Reading finds the end of the stream after it.
+      if (state_ == State::open) enter(State::write_failed);
+      driver_.schedule_read(*this);
+    } else if (write_op_.kind == SocketOp::Kind::send_zero_copy) {
+      disable_zero_copy(error == ENOMEM ? "the pages in flight pass the memlock limit; raise `ulimit -l`"
+                                        : "the kernel refused it: " + system_code(error).message());
     } else {
-      fail({system_code(number), "cannot send: " + system_code(number).message()});
+      fail({system_code(error), "cannot send: " + system_code(error).message()});
     }
   }
 
-  void finish_write() {
-    digest_write();
+  void complete_write() {
+    apply_write_result();
     release_chunks();
-    if (std::exchange(refused_, false)) sink_.on_writable();
-    want_write();
+    if (post_refused_) {
+      post_refused_ = false;
+      sink_.on_writable();
+    }
+    schedule_write();
   }
 
-  void stop_lending(std::string reason) {
-    in_place_ = false;
-    not_in_place_ = std::move(reason);
+  void disable_zero_copy(std::string reason) {
+    zero_copy_ = false;
+    why_no_zero_copy_ = std::move(reason);
   }
 
-  void on_release(const Release& release) {
-    const std::size_t bytes = loans_.give_back(release.serial);
-    if (release.copied) {
-      copied_ += bytes;
-      if (in_place_ && driver_.options().zero_copy == TcpZeroCopy::automatic) {
-        stop_lending("the kernel copied the payload anyway, as it does on a virtual device");
-      }
+  void on_notification(const ZeroCopyNotification& notification) {
+    const std::size_t bytes = zero_copy_sends_.on_notification(notification.sequence);
+    if (notification.copied) {
+      copied_bytes_ += bytes;
+      if (zero_copy_ && driver_.options().zero_copy == TcpZeroCopy::automatic)
+        disable_zero_copy("the kernel copied the payload anyway, as it does on a virtual device");
     }
     release_chunks();
   }
 
   void release_chunks() {
-    while (loans_.take_free_chunk() && !down_) sink_.on_released();
+    while (zero_copy_sends_.pop_released_chunk() && !is_down()) sink_.on_released();
   }
 
   void prepare_read() {
-    inbox_.gather(read_.vectors, sink_.expects_chunks());
-    read_.prepare(Call::Kind::receive, socket_.get());
+    reader_.gather(read_op_.vectors, sink_.expects_chunks());
+    read_op_.prepare(SocketOp::Kind::recv, socket_.get());
   }
 
-  /// Tells whether anything came.
-  bool finish_read() {
-    if (read_.result > 0) {
-      inbox_.advance(static_cast<std::size_t>(read_.result), sink_);
-      parse();
+  /// Returns false if the socket had nothing to report.
+  bool complete_read() {
+    if (read_op_.result > 0) {
+      reader_.advance(static_cast<std::size_t>(read_op_.result), sink_);
+      deliver();
       return true;
     }
-    const int number = static_cast<int>(-read_.result);
-    if (would_block(number)) return false;
-    fail({number == 0 || number == ECONNRESET || number == EPIPE ? Errc::peer_lost : Errc::host_lost,
-          number == 0 ? "the connection was closed" : system_code(number).message()});
+    const int error = static_cast<int>(-read_op_.result);
+    if (would_block(error)) return false;
+    fail({error == 0 || error == ECONNRESET || error == EPIPE ? Errc::peer_lost : Errc::host_lost,
+          error == 0 ? "the connection was closed" : system_code(error).message()});
     return true;
   }
 
-  /// The last read got less than it asked for.
-  [[nodiscard]] bool drained() const noexcept {
-    return read_.result < static_cast<long>(read_.vectors.bytes);
+  [[nodiscard]] bool read_was_short() const noexcept {
+    return read_op_.result < static_cast<long>(read_op_.vectors.bytes);
   }
 
-  /// In a stream of large chunks, a reader that chases the sender packet by packet slows both by half.
-  /// This has the socket stay unready until a step of the chunk is there. The last chunk that is expected is
-  /// still read as it comes, so that the two copies overlap.
-  bool await_bulk() noexcept {
-    const std::size_t left =
-        drained() && !down_ && sink_.expects_more() ? std::min(inbox_.bulk_left(), bulk_step) : 0;
-    if (std::exchange(low_water_, left) != left)
-      set_option(socket_, SOL_SOCKET, SO_RCVLOWAT, std::max(static_cast<int>(left), 1));
-    return left != 0;
+  /// In a stream of large chunks, a reader that chases the sender packet by packet slows both by half. So
+  /// this keeps the socket unready until a step of the chunk is there, and returns true if it does. The last
+  /// chunk that is expected is still read as it comes, so that the two copies overlap.
+  bool update_low_water_mark() noexcept {
+    const bool streaming = read_was_short() && !is_down() && sink_.expects_more();
+    const std::size_t mark = streaming ? std::min(reader_.bulk_left(), bulk_step) : 0;
+    if (mark != low_water_mark_) {
+      low_water_mark_ = mark;
+      set_option(socket_, SOL_SOCKET, SO_RCVLOWAT, std::max(static_cast<int>(mark), 1));
+    }
+    return mark != 0;
   }
 
-  void parse() {
-    const Inbox::Status status = inbox_.parse(sink_);
-    paused_ = status == Inbox::Status::paused;
-    // The kernel would hold the acknowledgement back for 40 ms, hoping for a reply to carry it.
-    if (inbox_.take_ack_due()) set_option(socket_, IPPROTO_TCP, TCP_QUICKACK, 1);
-    if (status == Inbox::Status::malformed) fail(bad_record("a frame that is too long"));
+  void deliver() {
+    const StreamReader::Status status = reader_.parse(sink_);
+    delivery_paused_ = status == StreamReader::Status::paused;
+    if (reader_.ack_due()) {
+      // The kernel would hold the acknowledgement back for 40 ms, in the hope of a reply to carry it.
+      set_option(socket_, IPPROTO_TCP, TCP_QUICKACK, 1);
+      reader_.on_acknowledged();
+    }
+    if (status == StreamReader::Status::malformed) fail(bad_record("a frame that is too long"));
   }
 
   Driver<Sink>& driver_;
   Sink& sink_;
   Fd socket_;
   Watch watch_{driver_.poller(), Callback<std::uint32_t>::to<&Rail::on_events>(this)};
-  Outbox outbox_;
-  Inbox inbox_;
-  Loans loans_;
-  bool up_ = false;
-  bool down_ = false;
-  bool blocked_ = false;  // the socket is full
-  bool refused_ = false;  // a post was
-  bool write_failed_ = false;
-  bool paused_ = false;  // the sink left a frame
-  bool spinning_ = false;
-  bool in_place_ = false;
-  bool used_fixed_ = false;
-  bool missed_fixed_ = false;
+  StreamWriter writer_;
+  StreamReader reader_;
+  ZeroCopySends zero_copy_sends_;
+  State state_ = State::connecting;
+  /// The socket's send buffer is full, and epoll will say when it has room.
+  bool send_blocked_ = false;
+  /// The sink is owed a call of `on_writable`.
+  bool post_refused_ = false;
+  /// The sink has left a record, so the socket is not read until it takes that.
+  bool delivery_paused_ = false;
+  /// The driver reads the socket on every poll, and epoll does not watch it for input.
+  bool busy_polled_ = false;
+  bool zero_copy_ = false;
+  bool used_fixed_buffer_ = false;
+  bool missed_fixed_buffer_ = false;
+  /// The driver decides from these two counts whether the rail is worth busy polling.
   unsigned empty_reads_ = 0;
-  unsigned good_reads_ = 0;
-  std::size_t low_water_ = 0;
-  std::uint64_t copied_ = 0;
-  std::string not_in_place_;
-  Call read_;
-  Call write_;
+  unsigned useful_reads_ = 0;
+  std::size_t low_water_mark_ = 0;
+  std::uint64_t copied_bytes_ = 0;
+  std::string why_no_zero_copy_;
+  SocketOp read_op_;
+  SocketOp write_op_;
 };
 
 }  // namespace headrace::detail::tcp

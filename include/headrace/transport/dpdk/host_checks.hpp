@@ -18,20 +18,20 @@
 #include "headrace/core/size.hpp"
 #include "headrace/core/text.hpp"
 
-// What a PCI device needs of this host. It is checked beforehand, since the EAL gets only one try, and prints
-// its failures.
+// These functions check what a PCI device needs of this host. That is done beforehand, since the EAL gets
+// only one try, and prints its failures.
 namespace headrace::detail::dpdk {
 
-/// `DpdkOptions::device`, taken apart.
+/// Splits `DpdkOptions::device` into its parts.
 struct DeviceName {
-  explicit DeviceName(std::string_view typed) {
-    typed = trim(typed);
-    name = typed.substr(0, typed.find(','));
-    arguments = typed.substr(name.size());
+  explicit DeviceName(std::string_view option) {
+    option = trim(option);
+    name = option.substr(0, option.find(','));
+    arguments = option.substr(name.size());
     pci = name.find('.') != std::string::npos && name.find(':') != std::string::npos &&
           name.find_first_not_of("0123456789abcdefABCDEF:.") == std::string::npos;
     if (!pci) return;
-    for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
+    for (char& character : name) character = static_cast<char>(std::tolower(character));
     if (std::count(name.begin(), name.end(), ':') == 1) name.insert(0, "0000:");
   }
 
@@ -42,8 +42,8 @@ struct DeviceName {
   bool pci = false;
 };
 
-/// The last part of where a link leads, or nothing.
-inline std::string link_name(const std::string& path) {
+/// Returns the last component of a symbolic link's target, or an empty string.
+inline std::string link_target_name(const std::string& path) {
   std::array<char, 512> target{};
   const ssize_t size = ::readlink(path.c_str(), target.data(), target.size());
   const std::string_view text{target.data(), static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
@@ -53,7 +53,7 @@ inline std::string link_name(const std::string& path) {
 inline std::size_t free_hugepage_bytes() {
   glob_t found{};
   std::size_t bytes = 0;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): only its expansion of ~ is
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): only the expansion of ~ is unsafe
   if (::glob("/sys/kernel/mm/hugepages/hugepages-*kB", 0, nullptr, &found) != 0) return 0;
   for (const std::string folder : std::span{found.gl_pathv, found.gl_pathc}) {
     std::size_t pages = 0;
@@ -94,7 +94,7 @@ inline void require_pci_device(const std::string& address) {
   if (::access(folder.c_str(), F_OK) != 0)
     throw Error{system_code(ENODEV),
                 "there is no PCI device " + address + "; `dpdk-devbind.py -s` lists them"};
-  const std::string driver = link_name(folder + "/driver");
+  const std::string driver = link_target_name(folder + "/driver");
   if (driver.starts_with("mlx") || driver == "mana") return require_unused_by_kernel(address, folder);
   if (driver.find("uio") != std::string::npos) return;
   if (driver != "vfio-pci") {
@@ -102,7 +102,7 @@ inline void require_pci_device(const std::string& address) {
                                         "; give it to DPDK with `dpdk-devbind.py -b vfio-pci " + address +
                                         "`"};
   }
-  const std::string group = "/dev/vfio/" + link_name(folder + "/iommu_group");
+  const std::string group = "/dev/vfio/" + link_target_name(folder + "/iommu_group");
   if (::access(group.c_str(), R_OK | W_OK) != 0 && errno == EACCES)
     throw Error{system_code(EACCES), "this user has no permission for " + group + "; grant it with `chown`"};
 }

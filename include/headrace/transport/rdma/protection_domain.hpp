@@ -14,19 +14,19 @@
 
 namespace headrace::detail::rdma {
 
-/// A protection domain, and the regions registered in it: each once, at its first use. These
-/// registrations give a peer nothing to read.
-class Domain {
+/// Owns a protection domain and the regions registered in it. Each region is registered once, at its first
+/// use. These registrations give a peer nothing to read.
+class ProtectionDomain {
  public:
   /// `access` is what its registrations need besides local writes.
-  Domain(ibv_context* context, unsigned access)
+  ProtectionDomain(ibv_context* context, unsigned access)
       : pd_{::ibv_alloc_pd(context)}, access_{access | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING} {
     if (!pd_) throw system_failure("cannot allocate a protection domain");
   }
 
   [[nodiscard]] ibv_pd* pd() const noexcept { return pd_.get(); }
 
-  /// Throws. A device that lacks relaxed ordering ignores the flag.
+  /// Throws on failure. A device that lacks relaxed ordering ignores that flag.
   [[nodiscard]] Mr register_memory(Bytes bytes, unsigned access) const {
     const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
     Mr mr{::ibv_reg_mr_iova2(pd(), bytes.data(), bytes.size(), address, access)};
@@ -36,26 +36,26 @@ class Domain {
 
   [[nodiscard]] Mr register_memory(Bytes bytes) const { return register_memory(bytes, access_); }
 
-  /// The registration that covers the piece. If there is none, `why_not` is set.
-  ibv_mr* find(const Piece& piece, std::string& why_not) {
+  /// Returns the registration that covers the piece. If there is none, it sets `why_not` and returns null.
+  ibv_mr* find_mr(const Piece& piece, std::string& why_not) {
     Region* const region = piece.region();
     if (region == nullptr) {
       why_not = raw_span_reason;
       return nullptr;
     }
-    Entry& known = obtain(*region);
-    if (region->device() == nullptr) known.ensure([&] { return register_memory(region->bytes()); });
-    if (!known.handle) why_not = known.reason;
-    return known.handle.get();
+    Entry& entry = obtain(*region);
+    if (region->device() == nullptr) entry.ensure([&] { return register_memory(region->bytes()); });
+    if (!entry.handle) why_not = entry.reason;
+    return entry.handle.get();
   }
 
   /// Registers device memory by the best route that works.
-  DeviceRoute reach(Region& region) {
-    const Entry& known = obtain(region);
-    return {known.route, known.reason};
+  DeviceRoute device_route(Region& region) {
+    const Entry& entry = obtain(region);
+    return {entry.route, entry.reason};
   }
 
-  /// Throws.
+  /// Throws on failure.
   [[nodiscard]] Mr register_device(const Region& region, GpuRoute route, unsigned access) const {
     const Bytes bytes = region.bytes();
     const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
@@ -73,29 +73,29 @@ class Domain {
   }
 
  private:
-  /// For device memory, `reason` says why it is by this route.
+  /// For device memory, `reason` says why it takes this route.
   struct Entry : Registration<Mr> {
     GpuRoute route = GpuRoute::staged;
   };
 
   Entry& obtain(Region& region) {
     return registrations_.obtain(region, [&] {
-      auto made = std::make_unique<Entry>();
-      if (region.device() != nullptr) try_device_routes(region, *made);
-      return made;
+      auto created = std::make_unique<Entry>();
+      if (region.device() != nullptr) try_device_routes(region, *created);
+      return created;
     });
   }
 
-  void try_device_routes(const Region& region, Entry& made) const {
+  void try_device_routes(const Region& region, Entry& created) const {
     region.device()->open_to_nics(region.bytes());
     for (const GpuRoute route : {GpuRoute::dma_buf, GpuRoute::peer_memory}) {
       try {
-        made.handle = register_device(region, route, access_);
-        made.route = route;
-        if (made.reason.empty()) made.reason = "the NIC reaches the GPU's memory through a dma-buf";
+        created.handle = register_device(region, route, access_);
+        created.route = route;
+        if (created.reason.empty()) created.reason = "the NIC reaches the GPU's memory through a dma-buf";
         return;
       } catch (const Error& error) {
-        append_item(made.reason, error.what(), "; ");
+        append_item(created.reason, error.what(), "; ");
       }
     }
   }

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "headrace/core/assert.hpp"
+#include "headrace/memory/region_cache.hpp"
+#include "headrace/seam/rail.hpp"
+#include "headrace/transport/shm/socket_message.hpp"
+
+// The two ends of a rail let each other map their buffers' regions. These classes keep track of them.
+namespace headrace::detail::shm {
+
+/// This is well under the kernel's default limit on a process's mappings.
+inline constexpr std::size_t max_exported_regions = 16384;
+
+/// Remembers the regions whose memfds have been sent to the peer.
+class ExportedRegions {
+ public:
+  /// Returns why the latest refused region could not be exported, or null if none was refused.
+  [[nodiscard]] const char* last_refusal() const noexcept { return last_refusal_; }
+  [[nodiscard]] bool any_freed() const noexcept { return regions_.has_gone(); }
+
+  /// Makes sure that the peer can map the region, or returns false. `region` is null for a raw span.
+  bool add(Region* region, const Fd& socket) {
+    if (region == nullptr) return refuse("it is a raw span; send from a node's Buffer");
+    if (!region->shared()) return refuse(region->unshared_because());
+    if (regions_.find(*region) != nullptr) return true;
+    const SocketMessage message{SocketMessage::Kind::region, {region->id()}};
+    if (count_ >= max_exported_regions || !send_with_fd(socket, message, region->file().get()))
+      return refuse("too many buffers were passed to the peer; use a Pool");
+    regions_.insert(*region, std::make_unique<Entry>());
+    ++count_;
+    return true;
+  }
+
+  /// Passes the id of each freed region to `unmap`, and stops at the first for which that returns false.
+  template <class Unmap>
+  void remove_freed(Unmap unmap) {
+    regions_.sweep([&](std::uint64_t region_id) {
+      if (!unmap(region_id)) return false;
+      HEADRACE_ASSERT(count_ != 0, "only an exported region is removed");
+      --count_;
+      return true;
+    });
+  }
+
+ private:
+  struct Entry {};
+
+  bool refuse(const char* why) noexcept {
+    last_refusal_ = why;
+    return false;
+  }
+
+  RegionCache<Entry> regions_;
+  std::size_t count_ = 0;
+  const char* last_refusal_ = nullptr;
+};
+
+/// Holds the peer's regions, mapped read-only.
+class ImportedRegions {
+ public:
+  [[nodiscard]] Block* find(std::uint64_t region_id) const noexcept {
+    const auto found = blocks_.find(region_id);
+    return found != blocks_.end() ? found->second.get() : nullptr;
+  }
+
+  Failure add(std::uint64_t region_id, const Fd& file) {
+    // The limit has a margin, since the socket can run ahead of the records that unmap older regions.
+    if (blocks_.size() >= 2 * max_exported_regions) return bad_record("too many buffers");
+    if (!file) return Failure{system_failure("cannot take a buffer's memfd", EMFILE)};
+    Mapping view = SealedMemory::view(file);
+    if (!view) return Failure{system_failure("cannot map the peer's buffer")};
+    blocks_[region_id] = whole_block(Region::view(std::move(view)));
+    return {};
+  }
+
+  void remove(std::uint64_t region_id) noexcept { blocks_.erase(region_id); }
+
+ private:
+  std::map<std::uint64_t, BlockRef> blocks_;
+};
+
+}  // namespace headrace::detail::shm

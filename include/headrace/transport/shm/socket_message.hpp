@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+
+#include "headrace/core/local_socket.hpp"
+
+namespace headrace::detail::shm {
+
+/// Crosses the Unix socket that a rail has beside its rings. That socket passes memfds, wakes a sleeping
+/// peer, and closes when the peer ends.
+struct SocketMessage {
+  enum class Kind : std::uint64_t { hello = 1, region, doorbell };
+
+  Kind kind = Kind::doorbell;
+  /// A `hello` has the rail's secret here, and a `region` has its id in the first word.
+  Secret words{};
+};
+
+}  // namespace headrace::detail::shm
