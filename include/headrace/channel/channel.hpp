@@ -30,7 +30,7 @@ class Channel {
                                       Priority priority = Priority::bulk) {
     const detail::Piece& piece = source.piece();
     if (source.single() && piece.device() == nullptr && try_send(tag, {piece.data, piece.size}, priority))
-      return {*impl_.engine().anchor(), tag, piece.size};
+      return {*impl_.engine().base(), tag, piece.size};
     return request_for(start_send(tag, source, priority));
   }
 
@@ -81,29 +81,31 @@ class Channel {
  private:
   friend detail::Internals;
 
-  explicit Channel(detail::Owned<detail::ChannelImpl> link) noexcept : impl_{std::move(link)} {}
+  explicit Channel(detail::ImplPtr<detail::ChannelImpl> impl) noexcept : impl_{std::move(impl)} {}
 
   [[gnu::always_inline]] Request request_for(detail::Op* op) const noexcept {
     if (op == nullptr) [[unlikely]] {
       return Request{impl_.engine().why_unusable()};
     }
-    return {*impl_.engine().anchor(), *op};
+    return {*impl_.engine().base(), *op};
   }
 
-  // What every message calls takes and gives only values that fit in registers. A null op: no usable node.
+  // Every message makes one of these calls, so they take and give only values that fit in registers. They
+  // give a null op if there is no usable node.
   bool try_send(Tag tag, detail::ConstBytes bytes, Priority priority);
   detail::Op* start_send(Tag tag, const detail::Source& source, Priority priority);
   detail::Op* start_recv(std::uint64_t tag, bool any, detail::Bytes bytes, detail::Block* block);
   detail::Op* start_recv(detail::TagFilter tag, const detail::Destination& list);
 
-  template <class Submit>
-  detail::Op* start(detail::Op::Kind kind, Submit submit);
+  /// Makes an op, has `fill` complete it, and passes it to the member `submit` of the implementation.
+  template <auto submit, class Fill>
+  detail::Op* start(detail::Op::Kind kind, Fill fill);
   template <class Data>
-  Request reach(detail::Op::Kind kind, WindowToken window, std::uint64_t offset, const Data& data,
-                Priority priority);
+  Request start_one_sided(detail::Op::Kind kind, WindowToken window, std::uint64_t offset, const Data& data,
+                          Priority priority);
   Window open_window(const detail::Piece& piece, Access access);
 
-  detail::Owned<detail::ChannelImpl> impl_;
+  detail::ImplPtr<detail::ChannelImpl> impl_;
 };
 
 }  // namespace headrace

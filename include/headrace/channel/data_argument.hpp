@@ -12,7 +12,7 @@
 
 namespace headrace::detail {
 
-/// The source or destination of a call: one slice, or a list of anything that converts to one. It
+/// Takes the source or destination of a call: one slice, or a list of anything that converts to one. It
 /// refers to the caller's list, and so lives only as long as the call.
 template <class S>
 class DataArgument {
@@ -34,7 +34,10 @@ class DataArgument {
   [[nodiscard]] bool single() const noexcept { return list_ == nullptr; }
   [[nodiscard]] const Piece& piece() const noexcept { return Internals::of(one_); }
 
-  void copy_to(Segments& segments) const { single() ? segments.assign(piece()) : append_(list_, segments); }
+  void copy_to(Segments& segments) const {
+    if (single()) return segments.assign(piece());
+    append_(list_, segments);
+  }
 
  private:
   template <class Range>

@@ -35,9 +35,9 @@ class Listener {
  private:
   friend detail::Internals;
 
-  explicit Listener(detail::Owned<detail::ListenerImpl> gate) noexcept : impl_{std::move(gate)} {}
+  explicit Listener(detail::ImplPtr<detail::ListenerImpl> impl) noexcept : impl_{std::move(impl)} {}
 
-  detail::Owned<detail::ListenerImpl> impl_;
+  detail::ImplPtr<detail::ListenerImpl> impl_;
 };
 
 }  // namespace headrace

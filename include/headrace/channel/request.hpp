@@ -36,7 +36,7 @@ class [[nodiscard]] Request {
   /// Cancels the request that is replaced.
   [[gnu::always_inline]] Request& operator=(Request&& other) noexcept {
     if (this != &other) {
-      if (op_ != nullptr) drop();
+      if (op_ != nullptr) cancel_and_discard();
       take(other);
     }
     return *this;
@@ -44,7 +44,7 @@ class [[nodiscard]] Request {
 
   /// Cancels.
   [[gnu::always_inline]] ~Request() {
-    if (op_ != nullptr) drop();
+    if (op_ != nullptr) cancel_and_discard();
   }
 
   /// False when default-constructed or moved from.
@@ -56,14 +56,14 @@ class [[nodiscard]] Request {
   /// Progresses the whole node until the request ends. After `Errc::timed_out` or `Errc::interrupted`
   /// it is still running.
   [[gnu::always_inline]] Result wait(Timeout timeout = forever) & {
-    const Errc early = run(timeout);
-    return early == Errc{} ? collect() : Result{early, 0, {}, {}};
+    const Errc interruption = wait_if_running(timeout);
+    return interruption == Errc{} ? collect() : Result{interruption, 0, {}, {}};
   }
 
   /// The same, but a temporary is cancelled when the wait ends early. It may succeed in that moment.
   [[gnu::always_inline]] Result wait(Timeout timeout = forever) && {
-    const Errc early = run(timeout);
-    return early == Errc{} ? collect() : give_up(early);
+    const Errc interruption = wait_if_running(timeout);
+    return interruption == Errc{} ? collect() : cancel_after(interruption);
   }
 
   /// Ends the request without the peer's help, and gives its final result, which may be success. One
@@ -80,14 +80,14 @@ class [[nodiscard]] Request {
   Request(detail::EngineBase& engine, detail::Op& op) noexcept
       : engine_{engine}, op_{&op}, state_{State::uncollected} {}
 
-  /// A send that is born complete.
+  /// Makes the request of a send that was complete when it was posted.
   Request(detail::EngineBase& engine, Tag tag, std::size_t size) noexcept
       : engine_{engine}, size_{size}, tag_{tag}, state_{State::uncollected} {}
 
   explicit Request(Errc error) noexcept : error_{error}, state_{State::uncollected} {}
 
   [[nodiscard]] bool running() const noexcept {
-    return op_ != nullptr && !op_->ended() && !engine_.anchor()->forked();
+    return op_ != nullptr && !op_->ended() && !engine_.base()->forked();
   }
 
   [[gnu::always_inline]] void take(Request& other) noexcept {
@@ -100,15 +100,17 @@ class [[nodiscard]] Request {
   }
 
   /// Gives why the wait ended early, if it did.
-  [[gnu::always_inline]] Errc run(Timeout timeout) {
-    detail::EngineBase* const engine = engine_.anchor();
-    if (running()) return block(*engine, *op_, timeout);
-    if (engine != nullptr && engine->unflushed()) send_off(*engine);
+  [[gnu::always_inline]] Errc wait_if_running(Timeout timeout) {
+    detail::EngineBase* const engine = engine_.base();
+    HEADRACE_ASSERT_EXCLUSIVE(engine);
+    if (running()) return wait_for(*engine, *op_, timeout);
+    if (engine != nullptr && engine->unflushed()) flush_posted(*engine);
     return {};
   }
 
   [[gnu::always_inline]] Result collect() noexcept {
-    detail::EngineBase* const engine = engine_.anchor();
+    detail::EngineBase* const engine = engine_.base();
+    HEADRACE_ASSERT_EXCLUSIVE(engine);
     if (engine == nullptr || engine->forked() || (op_ != nullptr ? op_->error : error_)) [[unlikely]] {
       const std::error_code error = collect_failure();
       return {error, size_, tag_, {}};
@@ -120,17 +122,17 @@ class [[nodiscard]] Request {
     tag_ = {op.tag};
     engine->recycle(op);
     return {detail::success, size_, tag_,
-            op.light ? Buffer{} : detail::Internals::make<Buffer>(std::move(op.lease))};
+            op.tail_is_clean ? Buffer{} : detail::Internals::make<Buffer>(std::move(op.lease))};
   }
 
-  static Errc block(detail::EngineBase& engine, const detail::Op& op, Timeout timeout);
-  static void send_off(detail::EngineBase& engine);
+  static Errc wait_for(detail::EngineBase& engine, const detail::Op& op, Timeout timeout);
+  static void flush_posted(detail::EngineBase& engine);
   std::error_code collect_failure() noexcept;
-  Result give_up(Errc early);
-  void drop() noexcept;
+  Result cancel_after(Errc interruption);
+  void cancel_and_discard() noexcept;
 
   detail::EngineRef engine_;
-  /// Null once its outcome has been copied here.
+  /// It is null once its outcome has been copied here.
   detail::Op* op_ = nullptr;
   std::size_t size_ = 0;
   Tag tag_;

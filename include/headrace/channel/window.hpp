@@ -59,7 +59,7 @@ class [[nodiscard]] Window {
   Window& operator=(Window&& other) noexcept {
     if (this != &other) {
       revoke();
-      exposure_ = std::move(other.exposure_);
+      impl_ = std::move(other.impl_);
       token_ = other.token_;
     }
     return *this;
@@ -77,10 +77,10 @@ class [[nodiscard]] Window {
  private:
   friend Channel;
 
-  Window(detail::Owned<detail::Exposure> exposure, WindowToken token) noexcept
-      : exposure_{std::move(exposure)}, token_{token} {}
+  Window(detail::ImplPtr<detail::WindowImpl> impl, WindowToken token) noexcept
+      : impl_{std::move(impl)}, token_{token} {}
 
-  detail::Owned<detail::Exposure> exposure_;
+  detail::ImplPtr<detail::WindowImpl> impl_;
   WindowToken token_;
 };
 

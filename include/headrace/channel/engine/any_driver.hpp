@@ -11,28 +11,29 @@
 // compiled once however many node types a program has.
 namespace headrace::detail {
 
-class Lane;
+class RailSink;
 
+/// Erases the type of a rail. An optional call that the rail lacks does nothing.
 class AnyRail {
  public:
   virtual ~AnyRail() = default;
-  virtual bool post(FrameHeader head, ConstBytes body) = 0;
-  virtual std::size_t post(ChunkHeader place, Piece source) = 0;
+  virtual bool post(FrameHeader header, ConstBytes body) = 0;
+  virtual std::size_t post(ChunkHeader header, Piece source) = 0;
   virtual std::size_t extend_chunk(const Piece& source) = 0;
   virtual DeviceRoute device_route(const Piece& on_device, bool as_source) = 0;
   virtual bool export_region(Region& region) = 0;
   virtual BlockRef import_region(std::uint64_t region) = 0;
   virtual void adopt_socket(Fd socket) = 0;
-  /// What it has yet to send is of no use, so its destructor need not try to deliver it.
   virtual void abandon() noexcept = 0;
   [[nodiscard]] virtual RailReport report() const = 0;
 };
 
+/// Erases the type of a driver.
 class AnyDriver {
  public:
   virtual ~AnyDriver() = default;
-  virtual std::unique_ptr<AnyRail> offer(Lane& sink, const RailParams& plan, std::string& offer) = 0;
-  virtual std::unique_ptr<AnyRail> dial(Lane& sink, const RailParams& plan) = 0;
+  virtual std::unique_ptr<AnyRail> offer(RailSink& sink, const RailParams& params, std::string& offer) = 0;
+  virtual std::unique_ptr<AnyRail> dial(RailSink& sink, const RailParams& params) = 0;
   virtual void flush() = 0;
   virtual bool poll() = 0;
   virtual bool arm() = 0;
@@ -44,8 +45,10 @@ class RailOf final : public AnyRail {
  public:
   explicit RailOf(std::unique_ptr<R> rail) noexcept : rail_{std::move(rail)} {}
 
-  [[gnu::flatten]] bool post(FrameHeader head, ConstBytes body) override { return rail_->post(head, body); }
-  std::size_t post(ChunkHeader place, Piece source) override { return rail_->post(place, source); }
+  [[gnu::flatten]] bool post(FrameHeader header, ConstBytes body) override {
+    return rail_->post(header, body);
+  }
+  std::size_t post(ChunkHeader header, Piece source) override { return rail_->post(header, source); }
   [[nodiscard]] RailReport report() const override { return rail_->report(); }
 
   std::size_t extend_chunk([[maybe_unused]] const Piece& source) override {
@@ -89,11 +92,11 @@ class DriverOf final : public AnyDriver {
  public:
   explicit DriverOf(DriverContext context) : driver_{context} {}
 
-  std::unique_ptr<AnyRail> offer(Lane& sink, const RailParams& plan, std::string& offer) override {
-    return std::make_unique<RailOf<typename D::Rail>>(driver_.offer(sink, plan, offer));
+  std::unique_ptr<AnyRail> offer(RailSink& sink, const RailParams& params, std::string& offer) override {
+    return std::make_unique<RailOf<typename D::Rail>>(driver_.offer(sink, params, offer));
   }
-  std::unique_ptr<AnyRail> dial(Lane& sink, const RailParams& plan) override {
-    return std::make_unique<RailOf<typename D::Rail>>(driver_.dial(sink, plan));
+  std::unique_ptr<AnyRail> dial(RailSink& sink, const RailParams& params) override {
+    return std::make_unique<RailOf<typename D::Rail>>(driver_.dial(sink, params));
   }
   void flush() override { driver_.flush(); }
   bool poll() override { return driver_.poll(); }
@@ -104,10 +107,10 @@ class DriverOf final : public AnyDriver {
   D driver_;
 };
 
-/// One of the transports that a node's type names.
+/// Holds one of the transports that a node's type names.
 struct TransportSlot {
   Capabilities capabilities;
-  /// Null when the transport is not usable here.
+  /// It is null when the transport is not usable here.
   std::unique_ptr<AnyDriver> driver;
   Failure why_not;
 };

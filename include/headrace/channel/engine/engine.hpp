@@ -4,16 +4,17 @@
 #include <chrono>
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "headrace/channel/engine/adaptive_spin.hpp"
 #include "headrace/channel/engine/any_driver.hpp"
 #include "headrace/channel/engine/engine_base.hpp"
-#include "headrace/channel/engine/flow_board.hpp"
-#include "headrace/channel/engine/op.hpp"
-#include "headrace/channel/engine/spin.hpp"
+#include "headrace/channel/engine/flow_balancer.hpp"
+#include "headrace/channel/engine/op_state.hpp"
 #include "headrace/channel/engine/unexpected.hpp"
 #include "headrace/core/assert.hpp"
 #include "headrace/core/cpu.hpp"
@@ -24,16 +25,16 @@
 
 namespace headrace::detail {
 
-class Session;
+class ControlPlane;
 
-/// Work to do later, outside any transport's callback.
+/// Holds work that the engine runs later, outside any transport's callback.
 struct Task : Hook<> {
   explicit Task(Callback<> callback) noexcept : run{callback} {}
   Callback<> run;
 };
 
-/// What a node is: its transports, and the loop that drives them. It lives on, shut down, for as long as
-/// any handle refers to it.
+/// Implements a node: it owns the transports and the ops, and runs the progress loop. After the node is
+/// destroyed it lives on, shut down, for as long as any handle refers to it.
 class Engine : public EngineBase {
  public:
   using Opener = TransportSlot (*)(DriverContext);
@@ -54,24 +55,26 @@ class Engine : public EngineBase {
   }
 
   const Options options;
+  /// Peers know the node by this.
   const Secret identity = make_secret();
-  /// Unlike the identity, no peer learns it.
+  /// No peer learns this. It seeds the checksums of ranges.
   const Secret seed = make_secret();
-  UnexpectedPool arrivals;
-  /// Accepted sessions, by the first word of their secret, for further paths and rails to find.
-  IdMap<Session> sessions;
+  UnexpectedPool unexpected_pool;
+  /// Further sockets find an accepted channel here, by the first word of its secret.
+  IdMap<ControlPlane> control_planes;
 
   [[nodiscard]] Poller& poller() noexcept { return *poller_; }
   [[nodiscard]] Timers& timers() noexcept { return poller_->timers(); }
   [[nodiscard]] const std::vector<TransportSlot>& transports() const noexcept { return transports_; }
-  [[nodiscard]] const std::shared_ptr<Tracer>& shared_tracer() const noexcept { return tracer_; }
-  [[nodiscard]] FlowBoard& flows() noexcept { return *flows_; }
+  [[nodiscard]] FlowBalancer& flows() noexcept { return *flows_; }
+  /// It is null unless the node is open and traced.
+  [[nodiscard]] const std::shared_ptr<Tracer>& tracer() const noexcept { return tracer_; }
 
   [[nodiscard]] std::uint64_t round_number() const noexcept { return rounds_; }
-  /// Goes up whenever a request ends.
-  [[nodiscard]] std::uint64_t endings() const noexcept { return endings_; }
+  /// Counts the requests that have ended.
+  [[nodiscard]] std::uint64_t completions() const noexcept { return completions_; }
 
-  /// Whether some transport wants buffers that other processes can map.
+  /// Tells whether some transport wants buffers that other processes can map.
   [[nodiscard]] bool maps_buffers() const noexcept {
     return std::any_of(transports_.begin(), transports_.end(), [](const TransportSlot& slot) {
       return slot.driver && slot.capabilities.maps_buffers;
@@ -88,7 +91,7 @@ class Engine : public EngineBase {
 
   /// Starts to count the time that the transports which copy take from this thread. Spinning does not count.
   void time_cpu_rails() noexcept {
-    for (Active& active : drivers_) {
+    for (ActiveDriver& active : drivers_) {
       active.timed = std::any_of(transports_.begin(), transports_.end(), [&](const TransportSlot& slot) {
         return slot.driver.get() == active.driver && !slot.capabilities.offload;
       });
@@ -97,46 +100,68 @@ class Engine : public EngineBase {
 
   [[nodiscard]] Duration cpu_rail_time() const noexcept { return cpu_rail_time_; }
 
-  Op& new_op(Op::Kind kind, ChannelImpl* link) {
+  /// Gives a waiting op. The caller fills it in, and then passes it to `trace_start`.
+  Op& new_op(Op::Kind kind, ChannelImpl* channel) {
     Op& op = ops_.take();
+    set_state(op, Op::State::waiting);
     op.kind = kind;
-    op.stage = Op::Stage::waiting;
-    op.link = link;
-    op.tag = op.size = 0;
-    if (op.light) return op;
-    op.awaits_done = op.needs_flush = false;
+    op.channel = channel;
+    op.tag = 0;
+    op.size = 0;
+    if (op.tail_is_clean) return op;
+    op.awaits_done = false;
+    op.needs_flush = false;
     op.priority = Priority::bulk;
-    op.ipc = Op::Ipc::none;
-    op.id = op.started = op.finished = 0;
+    op.ipc = Op::IpcState::none;
+    op.id = 0;
+    op.started = 0;
+    op.finished = 0;
     return op;
+  }
+
+  void trace_start(Op& op, const std::string& peer) noexcept {
+    if (tracer_) [[unlikely]] {
+      detail::trace_start(*tracer_, op, peer);
+    }
   }
 
   /// Gives a new receive its one piece of memory.
   void set_destination(Op& op, const Piece& piece) noexcept {
-    op.tenant = true;
+    op.uses_cached_ref = true;
     op.memory.borrow(piece);
     block_refs_.join(piece.block);
+  }
+
+  /// Moves a running op to its next state. Others than `end` must not use it to end one.
+  void enter(Op& op, Op::State next) noexcept {
+    if (tracer_) [[unlikely]] {
+      trace_transition(*tracer_, op, next);
+    }
+    set_state(op, next);
   }
 
   /// Every op ends here or in `end_received`. No rail refers to it by now.
   void end(Op& op, std::error_code error) noexcept {
     op.Hook<Queued>::unlink();
     op.Hook<Tracked>::unlink();
-    op.light = false;
+    op.tail_is_clean = false;
     release_memory(op);
     op.pool = {};
     if (error) op.lease = {};
     op.error = ShortCode{error};
-    op.stage = Op::Stage::ended;
-    op.serves() ? recycle(op) : static_cast<void>(++endings_);
+    enter(op, Op::State::ended);
+    // No request will collect an op that served the peer.
+    if (op.serves()) return recycle(op);
+    ++completions_;
   }
 
-  /// The same in less time, for a receive that is in no list and has one piece of memory, now filled.
+  /// Does the same in less time, for an untraced receive that is in no list and has filled its one piece.
   void end_received(Op& op) noexcept {
-    op.stage = Op::Stage::ended;
+    HEADRACE_ASSERT(!tracer_, "a traced receive ends by the general path");
+    set_state(op, Op::State::ended);
     op.error = {};
-    op.light = true;
-    ++endings_;
+    op.tail_is_clean = true;
+    ++completions_;
     release_memory(op);
   }
 
@@ -147,32 +172,36 @@ class Engine : public EngineBase {
   }
 
   /// Runs the task when the node is destroyed.
-  void at_shutdown(Task& task) noexcept { residents_.push_back(task); }
-  void note_posted() noexcept { unflushed_ = true; }
+  void at_shutdown(Task& task) noexcept { shutdown_tasks_.push_back(task); }
+
+  /// Records that a rail has work for the next doorbell.
+  void on_posted() noexcept { unflushed_ = true; }
 
   /// Puts posted work on its way, for a wait that has nothing to wait for.
-  void send_off() {
+  void flush_posted() {
     if (!unflushed_) return;
     flush();
-    if (unflushed_ || clock_moved()) poll();
+    if (unflushed_ || check_coarse_clock()) poll();
   }
 
   [[gnu::noinline]] bool poll() {
-    clock_moved();
+    check_coarse_clock();
     return round();
   }
 
-  /// Progresses the node until `done`: it spins first, and then sleeps.
+  /// Runs rounds until `done`, which is told whether the last round did work. It spins first, and then
+  /// sleeps.
   template <class Done>
   Outcome wait(Done done, Timeout timeout, bool wakeable = true) {
-    clock_moved();
+    check_coarse_clock();
     Instant deadline{};
     Instant idle_since{};
     bool slept = false;
     for (std::uint64_t seen_ticks = ticks_;;) {
       const bool worked = round();
       if (worked && idle_since != Instant{}) {
-        if (!std::exchange(slept, false)) spin_.on_caught(now_ - idle_since);
+        if (!slept) spin_.on_hit(now_ - idle_since);
+        slept = false;
         idle_since = {};
       }
       if (done(worked)) return Outcome::done;
@@ -181,55 +210,69 @@ class Engine : public EngineBase {
       if (idle_since != Instant{}) relax();
       const bool bulk = !worked && poller_->awaits_bulk();
       if (bulk) tick();
-      // The clock is read only now and then, and not at all in a wait that is soon over.
-      if (std::exchange(seen_ticks, ticks_) == ticks_) continue;
+
+      // The clock is read only at a tick, and so not at all in a wait that is soon over.
+      if (seen_ticks == ticks_) continue;
+      seen_ticks = ticks_;
       if (deadline == Instant{}) deadline = after(now_, timeout.duration());
       if (now_ >= deadline) return Outcome::timed_out;
       if (worked) continue;
       if (idle_since == Instant{}) idle_since = now_;
-      if (now_ - idle_since < (bulk ? std::min(bulk_spin, spin_.time()) : spin_.time()) || !arm_drivers())
-        continue;
-      poller_->await_bulk(false);
-      if (!std::exchange(slept, true) && !bulk) spin_.on_missed();
-      if (tracer_) tracer_->flush();
-      woke_to_work_ = poller_->dispatch(deadline);
-      effort_ = 2 * effort_per_tick;
+      const Duration spin = bulk ? std::min(bulk_spin, spin_.time()) : spin_.time();
+      if (now_ - idle_since < spin || !arm_drivers()) continue;
+      if (!slept && !bulk) spin_.on_miss();
+      slept = true;
+      sleep_until(deadline);
     }
   }
 
+  /// Prepares for the caller's own sleep on the poller's descriptor. It gives false if there is work first.
   bool arm() {
     // A task may end a request, which the caller must get to see before it sleeps.
     const bool worked = flush();
     poller_->check_soon();
     if (worked || poller_->take_wake() || !arm_drivers()) return false;
     poller_->set_alarm();
+    if (tracer_) tracer_->flush();
     return true;
   }
 
   void shut_down() noexcept {
-    while (Task* const resident = residents_.pop_front()) resident->run();
+    while (Task* const task = shutdown_tasks_.pop_front()) task->run();
     drivers_.clear();
     transports_.clear();
     flows_.reset();
     poller_.reset();
+    if (tracer_) tracer_->finish();
     tracer_.reset();
-    open_ = unflushed_ = false;
+    open_ = false;
+    unflushed_ = false;
   }
 
  private:
-  struct Active {
+  struct ActiveDriver {
     AnyDriver* driver;
+    /// Its calls count towards `cpu_rail_time`.
     bool timed;
   };
 
+  /// A tick comes when rounds have added up to this much effort. An idle round adds less than a busy one.
   static constexpr unsigned effort_per_tick = 128;
+  static constexpr unsigned busy_effort = 8;
   static constexpr Duration dispatch_interval = std::chrono::microseconds{100};
-  /// Enough for the next step of a stream of 20 Gbit/s, whose sender would be slowed by having to wake this
+  static constexpr Duration trace_flush_interval = std::chrono::milliseconds{100};
+  /// This covers the next step of a stream of 20 Gbit/s, whose sender would be slowed by having to wake this
   /// end.
   static constexpr Duration bulk_spin = std::chrono::microseconds{200};
 
+  static void set_state(Op& op, Op::State next) noexcept {
+    HEADRACE_ASSERT(is_legal(op, next), "an op makes only legal transitions");
+    op.state = next;
+  }
+
   void release_memory(Op& op) noexcept {
-    if (!std::exchange(op.tenant, false)) return op.memory.clear();
+    if (!op.uses_cached_ref) return op.memory.clear();
+    op.uses_cached_ref = false;
     op.memory.give_back();
     block_refs_.leave(op.memory.first().block);
   }
@@ -239,28 +282,33 @@ class Engine : public EngineBase {
     bool worked = std::exchange(woke_to_work_, false);
     if (unflushed_) worked |= flush();
     if (poller_->check_wanted()) worked |= poller_->dispatch();
-    for (const Active& active : drivers_)
+    for (const ActiveDriver& active : drivers_)
       worked |= active.timed ? timed([&] { return active.driver->poll(); }) : active.driver->poll();
     if (unflushed_) worked |= flush();
-    effort_ += worked ? 8 : idle_effort_;
-    // Preferably in a round that keeps nobody waiting.
+    effort_ += worked ? busy_effort : idle_effort_;
+    // A busy round needs twice the effort, so that the tick tends to fall in a round that keeps nobody
+    // waiting.
     if (effort_ >= (worked ? 2 : 1) * effort_per_tick) [[unlikely]] {
       tick();
     }
     return worked;
   }
 
-  /// Tells whether any task ran.
+  /// Runs the scheduled tasks, and rings every doorbell. It tells whether any task ran.
   bool flush() {
     const bool any = !tasks_.empty();
     if (any) run_tasks();
     unflushed_ = false;
-    for (const Active& active : drivers_) {
+    for (const ActiveDriver& active : drivers_) {
       const auto ring = [&] {
         active.driver->flush();
         return true;
       };
-      active.timed ? timed(ring) : ring();
+      if (active.timed) {
+        timed(ring);
+      } else {
+        ring();
+      }
     }
     unflushed_ |= !tasks_.empty();
     return any;
@@ -281,51 +329,69 @@ class Engine : public EngineBase {
     while (Task* const task = due.pop_front()) task->run();
   }
 
-  /// Set-up sockets and timers are looked at between rounds, seldom enough to cost nothing.
+  void sleep_until(Instant deadline) {
+    poller_->await_bulk(false);
+    if (tracer_) tracer_->flush();
+    woke_to_work_ = poller_->dispatch(deadline);
+    // The next round must read the clock.
+    effort_ = 2 * effort_per_tick;
+  }
+
+  /// Reads the clock. It has the set-up sockets and timers looked at, seldom enough to cost nothing.
   void tick() noexcept {
     effort_ = 0;
     ++ticks_;
     now_ = timers().now();
     if (now_ - last_dispatch_ < dispatch_interval && now_ < timers().earliest()) return;
     last_dispatch_ = now_;
-    poller_->check_soon();
+    on_time_passed();
   }
 
-  /// Catches a caller who has been away, and who may poll too seldom ever to reach a tick.
-  bool clock_moved() noexcept {
+  /// Notices a caller who has been away, and who may poll too seldom ever to reach a tick.
+  bool check_coarse_clock() noexcept {
     const std::int64_t tick = coarse_tick();
-    if (std::exchange(coarse_tick_, tick) == tick) return false;
-    poller_->check_soon();
+    if (coarse_tick_ == tick) return false;
+    coarse_tick_ = tick;
+    on_time_passed();
     return true;
+  }
+
+  [[gnu::noinline]] void on_time_passed() noexcept {
+    poller_->check_soon();
+    if (!tracer_ || timers().now() - last_trace_flush_ < trace_flush_interval) return;
+    last_trace_flush_ = timers().now();
+    tracer_->flush();
   }
 
   bool arm_drivers() {
     bool idle = true;
-    for (const Active& active : drivers_) idle &= active.driver->arm();
+    for (const ActiveDriver& active : drivers_) idle &= active.driver->arm();
     return idle && !unflushed_;
   }
 
-  std::shared_ptr<Tracer> tracer_;
   std::optional<Poller> poller_;
   std::vector<TransportSlot> transports_;
-  std::vector<Active> drivers_;
-  std::optional<FlowBoard> flows_;
+  std::vector<ActiveDriver> drivers_;
+  std::optional<FlowBalancer> flows_;
   Duration cpu_rail_time_{};
 
+  std::shared_ptr<Tracer> tracer_;
   BlockRefCache block_refs_;
   List<Task> tasks_;
-  List<Task> residents_;
+  List<Task> shutdown_tasks_;
   bool woke_to_work_ = false;
   unsigned effort_ = 0;
   /// An idle round may hold a system call, so a short spin ends on time only if the clock is read often.
   const unsigned idle_effort_ = options.max_spin < dispatch_interval ? effort_per_tick / 4 : 1;
-  Spin spin_{options.max_spin};
+  AdaptiveSpin spin_{options.max_spin};
   std::uint64_t rounds_ = 0;
-  std::uint64_t endings_ = 0;
+  std::uint64_t completions_ = 0;
   std::uint64_t ticks_ = 0;
   std::int64_t coarse_tick_ = 0;
+  /// This is the time of the last tick.
   Instant now_;
   Instant last_dispatch_;
+  Instant last_trace_flush_;
 };
 
 }  // namespace headrace::detail

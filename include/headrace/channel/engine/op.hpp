@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "headrace/channel/engine/coverage.hpp"
+#include "headrace/channel/engine/range_checksum.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/core/flow.hpp"
 #include "headrace/core/list.hpp"
@@ -15,84 +15,91 @@
 namespace headrace::detail {
 
 class ChannelImpl;
+enum class TrackId : std::uint64_t;
 
-/// The list that an op waits in: for room, for a message, for a rail, or for the channel's state.
+/// Tags the list in which an op waits: for credit, for a message, for a rail, or for the channel's state.
 struct Queued;
-/// The list that an op counts in: the sends that a flush must follow, or a window's users.
+/// Tags the list that keeps track of an op: the sends that a flush must follow, or a window's users.
 struct Tracked;
 
-/// One request in progress, or the serving of one of the peer's. Ops are recycled.
+/// Holds one request in progress, or the serving of one of the peer's. The engine reuses ops.
 struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   enum class Kind : std::uint8_t { send, recv, write, read, serve_write, serve_read, flush, close, ready };
-  enum class Stage : std::uint8_t {
+
+  /// Only the engine changes an op's state. `is_legal` in op_state.hpp lists the transitions.
+  enum class State : std::uint8_t {
     /// The peer knows nothing of it.
     waiting,
-    /// The peer knows of it, and no payload has moved.
+    /// The peer knows of it, and has yet to ask for the payload.
     announced,
-    /// It has begun: ending it early takes the channel down.
+    /// The peer has asked for the payload, and the op is queued for its first chunk.
+    granted,
+    /// Payload may be on a rail, so ending the op early takes the channel down.
     moving,
     ended,
   };
 
-  /// How far a copy from GPU to GPU has got.
-  enum class Ipc : std::uint8_t { none, offered, copying, copied };
+  /// Tells how far a copy from GPU to GPU has got.
+  enum class IpcState : std::uint8_t { none, offered, copying, copied };
 
   // A small receive touches only the first two cache lines, which end inside `memory`.
   Kind kind = Kind::send;
-  Stage stage = Stage::ended;
+  State state = State::ended;
   ShortCode error;
-  /// The engine's `BlockRefCache` keeps its memory alive.
-  bool tenant = false;
-  /// Nothing after `memory` was used.
-  bool light = false;
-  ChannelImpl* link = nullptr;
-  /// What a receive accepts; and, once known, the message's tag.
+  /// The engine's `BlockRefCache` keeps the memory alive, and `memory` holds no reference of its own.
+  bool uses_cached_ref = false;
+  /// The op ended without using any field after `memory`, so those need no reset.
+  bool tail_is_clean = false;
+  ChannelImpl* channel = nullptr;
+  /// A receive accepts what `filter` says. `tag` is the message's, once that is known.
   TagFilter filter;
   std::uint64_t tag = 0;
   std::uint64_t size = 0;
-  /// A receive's place among receives.
+  /// Receives are numbered in the order that they were posted.
   std::uint64_t sequence = 0;
   Segments memory;
 
-  /// It ends only once the peer says `done`.
+  /// The op ends only once the peer says `done`.
   bool awaits_done = false;
   Priority priority = Priority::bulk;
-  Ipc ipc = Ipc::none;
-  /// A NIC has been told to write to its device memory.
+  IpcState ipc = IpcState::none;
+  /// A NIC has been told to write to the op's device memory.
   bool needs_flush = false;
-  /// The transfer's number, or zero while it has none.
+  /// This is the transfer's number, or zero while it has none.
   std::uint64_t id = 0;
-  /// Bytes given to rails or claimed by them, and bytes that they are done with.
+  /// These count the bytes that rails have been given or have claimed, and the bytes that they are done with.
   std::uint64_t started = 0;
   std::uint64_t finished = 0;
-  /// A matched receive: its message's place among messages.
+  /// A matched receive keeps its message's place in the order of arrival.
   std::uint64_t message = 0;
   std::uint64_t window = 0;
   std::uint64_t window_offset = 0;
   BlockRef pool;
   BlockRef lease;
-  /// The ranges that rails have claimed.
-  Coverage claims;
+  /// This sums the ranges that rails have claimed.
+  RangeChecksum claims;
+  /// It is used only while the node is traced.
+  TrackId track{};
 
-  [[nodiscard]] bool ended() const noexcept { return stage == Stage::ended; }
+  [[nodiscard]] bool ended() const noexcept { return state == State::ended; }
   [[nodiscard]] bool serves() const noexcept { return kind == Kind::serve_write || kind == Kind::serve_read; }
   [[nodiscard]] bool receives() const noexcept {
     return kind == Kind::recv || kind == Kind::read || kind == Kind::serve_write;
   }
 
-  /// The range will have to come again.
+  /// Undoes the claim of a range, which will have to come again.
   void unclaim(std::uint64_t offset, std::uint64_t length) noexcept {
     started -= length;
     claims.remove(offset, length);
   }
 };
 
-/// A part of an op's payload.
+/// Names a range of an op's payload.
 struct Chunk {
   Op* op = nullptr;
   std::uint64_t offset = 0;
   std::size_t length = 0;
-  /// It lands in a staging slot, and goes on to a GPU from there.
+  /// The rail places it in a bounce buffer, and it goes on to a GPU from there.
   bool staged = false;
 };
 

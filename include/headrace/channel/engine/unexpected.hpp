@@ -12,16 +12,17 @@
 
 namespace headrace::detail {
 
+/// These tag the two lists that hold an unexpected message: those with its tag, and all of its channel.
 struct OfTag;
 struct OfChannel;
 
-/// A message that came before its receive: all of a small one, or the announcement of a large one.
+/// Holds a message that came before its receive: all of an eager one, or the announcement of a large one.
 struct UnexpectedMessage : Hook<OfTag>, Hook<OfChannel> {
   std::uint64_t tag = 0;
   std::uint64_t size = 0;
-  /// Its place among the channel's messages.
+  /// A channel's messages are numbered in the order that they arrive.
   std::uint64_t number = 0;
-  /// The announced transfer, or zero when the payload is stored behind this header.
+  /// This names the announced transfer. It is zero when the payload is stored behind this header.
   std::uint64_t transfer = 0;
 
   [[nodiscard]] Bytes payload() noexcept {
@@ -29,15 +30,15 @@ struct UnexpectedMessage : Hook<OfTag>, Hook<OfChannel> {
   }
 };
 
-/// The memory that holding a small message takes, which is also its price in credit. There are four
+/// Gives the credit that an eager message costs, which is the memory that holding it takes. There are four
 /// sizes to each power of two.
-constexpr std::size_t footprint(std::size_t payload) noexcept {
+constexpr std::size_t credit_cost(std::size_t payload) noexcept {
   const std::size_t bytes = payload + 64;
   const std::size_t step = bytes < 512 ? 64 : std::bit_floor(bytes) / 4;
   return (bytes + step - 1) & ~(step - 1);
 }
 
-/// Recycles arrivals, so that early messages stop allocating once the node is warm.
+/// Reuses the memory of unexpected messages, so that they stop allocating once the node is warm.
 class UnexpectedPool {
  public:
   /// No transport's eager limit is above this.
@@ -49,12 +50,12 @@ class UnexpectedPool {
 
   ~UnexpectedPool() {
     for (auto& spare : spare_) {
-      while (UnexpectedMessage* const arrival = spare.pop_front()) destroy(*arrival);
+      while (UnexpectedMessage* const message = spare.pop_front()) destroy(*message);
     }
   }
 
   UnexpectedMessage& take(std::size_t payload) {
-    const std::size_t bytes = footprint(payload);
+    const std::size_t bytes = credit_cost(payload);
     if (UnexpectedMessage* const spare = spare_[index(bytes)].pop_front()) {
       spare_bytes_ -= bytes;
       return *spare;
@@ -62,16 +63,16 @@ class UnexpectedPool {
     return *new (::operator new(bytes)) UnexpectedMessage;
   }
 
-  /// The arrival is in no list.
-  void give_back(UnexpectedMessage& arrival) noexcept {
-    const std::size_t bytes = footprint(arrival.payload().size());
-    if (spare_bytes_ + bytes > max_spare_bytes) return destroy(arrival);
+  /// The message must be in no list.
+  void give_back(UnexpectedMessage& message) noexcept {
+    const std::size_t bytes = credit_cost(message.payload().size());
+    if (spare_bytes_ + bytes > max_spare_bytes) return destroy(message);
     spare_bytes_ += bytes;
-    spare_[index(bytes)].push_front(arrival);
+    spare_[index(bytes)].push_front(message);
   }
 
  private:
-  static_assert(sizeof(UnexpectedMessage) <= footprint(0));
+  static_assert(sizeof(UnexpectedMessage) <= credit_cost(0));
   static constexpr std::size_t max_spare_bytes = 16 * mib;
 
   static constexpr std::size_t index(std::size_t bytes) noexcept {
@@ -79,9 +80,9 @@ class UnexpectedPool {
     return 4 * (power - 6) + (bytes >> (power - 2)) % 4;
   }
 
-  static void destroy(UnexpectedMessage& arrival) noexcept {
-    arrival.~UnexpectedMessage();
-    ::operator delete(&arrival);
+  static void destroy(UnexpectedMessage& message) noexcept {
+    message.~UnexpectedMessage();
+    ::operator delete(&message);
   }
 
   std::array<List<UnexpectedMessage, OfChannel>, 44> spare_;

@@ -16,7 +16,7 @@ namespace headrace::detail {
 /// and a run of one tag does not even hash.
 class Matcher {
  public:
-  /// The earliest waiting receive that fits the tag. It stays until it is removed.
+  /// Finds the earliest waiting receive that fits the tag. It stays until it is removed.
   Op* receive_for(std::uint64_t tag) noexcept {
     const Bucket* const bucket = find(tag);
     if (bucket == nullptr || bucket->receives.empty()) return any_receives_.front();
@@ -25,16 +25,16 @@ class Matcher {
                                                                                       : any_receives_.front();
   }
 
-  [[nodiscard]] bool holds_arrivals() const noexcept { return !arrivals_.empty(); }
+  [[nodiscard]] bool has_unexpected() const noexcept { return !unexpected_.empty(); }
 
-  /// The earliest waiting message that the filter accepts. It stays until it is removed.
-  UnexpectedMessage* arrival_for(TagFilter filter) noexcept {
-    if (arrivals_.empty() || filter.any) return arrivals_.front();
+  /// Finds the earliest waiting message that the filter accepts. It stays until it is removed.
+  UnexpectedMessage* unexpected_for(TagFilter filter) noexcept {
+    if (unexpected_.empty() || filter.any) return unexpected_.front();
     const Bucket* const bucket = find(filter.tag);
-    return bucket != nullptr ? bucket->arrivals.front() : nullptr;
+    return bucket != nullptr ? bucket->messages.front() : nullptr;
   }
 
-  /// Its `sequence` is the highest so far.
+  /// The receive's `sequence` must be the highest so far.
   void add(Op& receive) { queue_of(receive).push_back(receive); }
 
   /// Puts a receive back in the place that it had.
@@ -42,23 +42,24 @@ class Matcher {
     List<Op, Queued>& queue = queue_of(receive);
     Op* later = queue.front();
     while (later != nullptr && later->sequence < receive.sequence) later = queue.next(*later);
-    later != nullptr ? List<Op, Queued>::insert_before(*later, receive) : queue.push_back(receive);
+    if (later == nullptr) return queue.push_back(receive);
+    List<Op, Queued>::insert_before(*later, receive);
   }
 
   void remove(Op& receive) noexcept {
     receive.Hook<Queued>::unlink();
-    if (!receive.filter.any && buckets_.size() > 1) tidy(receive.filter.tag);
+    if (!receive.filter.any && buckets_.size() > 1) release_if_empty(receive.filter.tag);
   }
 
-  void add(UnexpectedMessage& arrival) {
-    obtain(arrival.tag).arrivals.push_back(arrival);
-    arrivals_.push_back(arrival);
+  void add(UnexpectedMessage& message) {
+    obtain(message.tag).messages.push_back(message);
+    unexpected_.push_back(message);
   }
 
-  void remove(UnexpectedMessage& arrival) noexcept {
-    arrival.Hook<OfTag>::unlink();
-    arrival.Hook<OfChannel>::unlink();
-    tidy(arrival.tag);
+  void remove(UnexpectedMessage& message) noexcept {
+    message.Hook<OfTag>::unlink();
+    message.Hook<OfChannel>::unlink();
+    release_if_empty(message.tag);
   }
 
   /// `visit` must remove the receive that it is given.
@@ -71,17 +72,17 @@ class Matcher {
     }
   }
 
-  /// `visit` may remove the arrival that it is given.
+  /// `visit` may remove the message that it is given.
   template <class Visit>
-  void for_each_arrival(Visit visit) {
-    arrivals_.for_each(visit);
+  void for_each_unexpected(Visit visit) {
+    unexpected_.for_each(visit);
   }
 
  private:
   struct Bucket {
     std::uint64_t tag = 0;
     List<Op, Queued> receives;
-    List<UnexpectedMessage, OfTag> arrivals;
+    List<UnexpectedMessage, OfTag> messages;
   };
 
   List<Op, Queued>& queue_of(const Op& receive) {
@@ -109,22 +110,24 @@ class Matcher {
       bucket->tag = tag;
       buckets_.insert(tag, bucket);
     }
-    if (const Bucket* const previous = std::exchange(recent_, bucket)) tidy(previous->tag);
+    const Bucket* const previous = recent_;
+    recent_ = bucket;
+    if (previous != nullptr) release_if_empty(previous->tag);
   }
 
-  /// An empty bucket goes, unless it is the recent one.
-  [[gnu::noinline]] void tidy(std::uint64_t tag) noexcept {
+  /// The recent bucket is kept even when it is empty.
+  [[gnu::noinline]] void release_if_empty(std::uint64_t tag) noexcept {
     Bucket* const bucket = find(tag);
-    if (bucket == nullptr || bucket == recent_ || !bucket->receives.empty() || !bucket->arrivals.empty())
+    if (bucket == nullptr || bucket == recent_ || !bucket->receives.empty() || !bucket->messages.empty())
       return;
     buckets_.erase(tag);
     spare_.give_back(*bucket);
   }
 
-  /// It is among the buckets, if there are any.
+  /// This is the bucket of the last tag that was added, if there are any buckets.
   Bucket* recent_ = nullptr;
   List<Op, Queued> any_receives_;
-  List<UnexpectedMessage, OfChannel> arrivals_;
+  List<UnexpectedMessage, OfChannel> unexpected_;
   IdMap<Bucket> buckets_;
   ObjectPool<Bucket> spare_;
   std::vector<Bucket*> snapshot_;

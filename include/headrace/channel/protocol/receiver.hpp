@@ -13,54 +13,68 @@
 
 namespace headrace::detail {
 
-/// Brings the peer's messages and this end's receives together.
+/// Matches the peer's messages with this end's receives. It holds unexpected messages, grants announced ones,
+/// and returns credit.
 class Receiver {
  public:
-  enum class Verdict : std::uint8_t { taken, later, invalid };
+  enum class Delivery : std::uint8_t {
+    taken,
+    /// The message stays on its rail until the next round.
+    deferred,
+    /// The peer had no credit for the message.
+    over_credit,
+  };
 
-  Receiver(Engine& engine, Bundle& bundle, Transfers& transfers) noexcept
-      : engine_{engine}, bundle_{bundle}, transfers_{transfers}, budget_{engine.options.max_unread_bytes} {
-    engine.at_shutdown(eviction_);
+  Receiver(Engine& engine, ChannelTasks& tasks, RailSet& rails, Transfers& transfers) noexcept
+      : engine_{engine},
+        rails_{rails},
+        transfers_{transfers},
+        credit_limit_{engine.options.max_unread_bytes},
+        tasks_{tasks} {
+    engine.at_shutdown(on_node_shutdown_);
   }
   Receiver(const Receiver&) = delete;
   Receiver& operator=(const Receiver&) = delete;
 
   ~Receiver() {
-    end_stall();
-    matcher_.for_each_arrival([&](UnexpectedMessage& arrival) { discard(arrival); });
+    abort_stalled();
+    matcher_.for_each_unexpected([&](UnexpectedMessage& message) { discard(message); });
   }
 
+  /// Tells whether an announced message may yet be granted.
   [[nodiscard]] bool holds_announcements() const noexcept {
     return !refuses_announcements_ && !announced_.empty();
   }
 
   void submit(Op& op) {
-    op.sequence = ++receives_seen_;
-    if (matcher_.holds_arrivals() || !stalled_.empty() || stopped_) [[unlikely]] {
-      return place(op);
+    op.sequence = ++receives_posted_;
+    if (matcher_.has_unexpected() || !stalled_.empty() || stopped_) [[unlikely]] {
+      return post(op);
     }
     matcher_.add(op);
   }
 
   /// Ends a receive that has not matched.
   void end_waiting(Op& op, std::error_code error) noexcept {
+    HEADRACE_ASSERT(op.state == Op::State::waiting, "a receive that has matched ends with its transfer");
     matcher_.remove(op);
     engine_.end(op, error);
   }
 
-  /// No more messages will come. Waiting receives end with `now`, and later ones that find no message
-  /// with `later`.
+  /// Records that no more messages will come. Waiting receives end with `now`, and later ones that find no
+  /// message with `later`.
   void stop(std::error_code now, std::error_code later) {
     stopped_ = later;
     matcher_.drain_receives([&](Op& op) { end_waiting(op, now); });
     if (now == Errc::cancelled) stalled_.for_each([&](Op& op) { engine_.end(op, now); });
   }
 
-  /// After `stop`: no announced message will be granted, now or later. Each keeps its place and fails the
-  /// receive that it matches, which would otherwise get a later message as if none were missing.
+  /// Call this after `stop`, so that no announced message is granted, now or later. Each keeps its place and
+  /// fails the receive that it matches, which would otherwise get a later message as if none were missing.
   void refuse_announcements() noexcept { refuses_announcements_ = true; }
 
-  /// The fast path: a receive is waiting, with room in one run of host memory. False leaves all as it was.
+  /// This is the fast path: a receive is waiting, with room in one run of host memory. False leaves all as it
+  /// was.
   bool try_deliver(std::uint64_t tag, ConstBytes payload) {
     Op* const op = matcher_.receive_for(tag);
     if (op == nullptr || !op->memory.is_one_host_run(payload.size())) return false;
@@ -70,96 +84,108 @@ class Receiver {
     copy_bytes(op->memory.first().data, payload.data(), payload.size());
     engine_.end_received(*op);
     matched_in_round_ = engine_.round_number();
-    last_matched_ = ++messages_seen_;
+    ++messages_seen_;
+    last_matched_ = messages_seen_;
     ++transfers_.messages_received;
-    owe(footprint(payload.size()));
+    release_credit(credit_cost(payload.size()));
     return true;
   }
 
-  Verdict on_message(std::uint64_t tag, ConstBytes payload) {
-    const std::size_t price = footprint(payload.size());
-    if (held_ + owed_ + price > budget_) return Verdict::invalid;
+  Delivery on_message(std::uint64_t tag, ConstBytes payload) {
+    const std::size_t cost = credit_cost(payload.size());
+    if (credit_held_ + credit_to_return_ + cost > credit_limit_) return Delivery::over_credit;
     if (Op* const op = match(tag, payload.size())) {
       matched_in_round_ = engine_.round_number();
-      deliver(*op, payload, ++messages_seen_);
+      ++messages_seen_;
+      deliver(*op, payload, messages_seen_);
     } else {
       // The caller has results to act on, and may post the receive that spares this message a copy.
-      if (matched_in_round_ == engine_.round_number()) return Verdict::later;
-      held_ += price;
-      copy_bytes(hold(tag, payload.size(), 0).payload().data(), payload.data(), payload.size());
+      if (matched_in_round_ == engine_.round_number()) return Delivery::deferred;
+      credit_held_ += cost;
+      UnexpectedMessage& message = add_unexpected(tag, payload.size(), 0);
+      copy_bytes(message.payload().data(), payload.data(), payload.size());
       transfers_.bytes_staged += payload.size();
     }
     ++transfers_.messages_received;
-    return Verdict::taken;
+    return Delivery::taken;
   }
 
-  // These give false for an invalid frame.
+  // The next two give false for an invalid frame.
 
-  bool on_announce(std::uint64_t id, const Announcement& message) {
-    if (!transfers_.admit(id) || announced_.size() >= engine_.options.max_announcements) return false;
-    if (Op* const op = refuses_announcements_ ? nullptr : match(message.tag, message.size)) {
-      grant(*op, id, ++messages_seen_);
+  bool on_announce(std::uint64_t id, const Announcement& announced) {
+    if (!transfers_.accept_peer_id(id) || announced_.size() >= engine_.options.max_announcements)
+      return false;
+    if (Op* const op = refuses_announcements_ ? nullptr : match(announced.tag, announced.size)) {
+      ++messages_seen_;
+      grant(*op, id, messages_seen_);
     } else {
-      announced_.insert(id, &hold(message.tag, message.size, id));
+      announced_.insert(id, &add_unexpected(announced.tag, announced.size, id));
     }
     return true;
   }
 
   bool on_withdraw(std::uint64_t id) {
-    if (UnexpectedMessage* const arrival = announced_.find(id)) discard(*arrival);
+    if (UnexpectedMessage* const message = announced_.find(id)) discard(*message);
     Op* const op = transfers_.find(id);
     if (op == nullptr) return true;
-    if (transfers_.ours(id) || !op->receives() || op->started != 0) return false;
-    if (op->kind == Op::Kind::serve_write || op->message != last_matched_) {
-      // Waiting again, it would get a later message than a receive that was posted after it.
+    if (transfers_.is_ours(id) || !op->receives() || op->started != 0) return false;
+    if (op->kind == Op::Kind::recv && op->message == last_matched_) {
+      unmatch(*op);
+    } else {
+      // If it waited again, it would get a later message than a receive that was posted after it.
       transfers_.end(*op, Errc::withdrawn);
-      return true;
     }
-    transfers_.remove(*op);
-    op->stage = Op::Stage::waiting;
-    op->tag = op->size = 0;
-    if (op->pool) op->memory.clear();
-    op->lease = {};
-    if (!stalled_.empty() || !take_arrival(*op)) matcher_.restore(*op);
-    if (!stalled_.empty()) stall_all();
     return true;
   }
 
  private:
   static constexpr Duration retry_delay = std::chrono::microseconds{50};
 
-  [[gnu::noinline]] void place(Op& op) {
+  [[gnu::noinline]] void post(Op& op) {
     if (follows_stalled(op)) return stall(op);
-    if (!take_arrival(op)) matcher_.add(op);
+    if (!take_unexpected(op)) matcher_.add(op);
+  }
+
+  /// Makes a receive whose message was withdrawn wait again, in the place that it had.
+  void unmatch(Op& op) {
+    transfers_.remove(op);
+    engine_.enter(op, Op::State::waiting);
+    op.tag = 0;
+    op.size = 0;
+    if (op.pool) op.memory.clear();
+    op.lease = {};
+    if (!stalled_.empty() || !take_unexpected(op)) matcher_.restore(op);
+    if (!stalled_.empty()) stall_all();
   }
 
   /// Tells whether the receive found a message, or ended for want of one.
-  bool take_arrival(Op& op) {
-    UnexpectedMessage* const arrival = matcher_.arrival_for(op.filter);
-    if (arrival == nullptr) {
+  bool take_unexpected(Op& op) {
+    UnexpectedMessage* const message = matcher_.unexpected_for(op.filter);
+    if (message == nullptr) {
       if (stopped_) engine_.end(op, stopped_);
       return op.ended();
     }
-    if (arrival->transfer != 0 && refuses_announcements_) {
-      discard(*arrival);
+    if (message->transfer != 0 && refuses_announcements_) {
+      discard(*message);
       engine_.end(op, stopped_);
       return true;
     }
-    if (!make_room(op, arrival->tag, arrival->size)) {
+    if (!make_room(op, message->tag, message->size)) {
       if (!op.ended()) stall(op);
       return true;
     }
-    if (arrival->transfer == 0) {
-      held_ -= footprint(arrival->size);
-      deliver(op, arrival->payload(), arrival->number);
+    if (message->transfer == 0) {
+      HEADRACE_ASSERT(credit_cost(message->size) <= credit_held_, "a held message holds its credit");
+      credit_held_ -= credit_cost(message->size);
+      deliver(op, message->payload(), message->number);
     } else {
-      grant(op, arrival->transfer, arrival->number);
+      grant(op, message->transfer, message->number);
     }
-    discard(*arrival);
+    discard(*message);
     return true;
   }
 
-  /// The earliest receive that fits the tag and can hold the message. Those that cannot, fail.
+  /// Finds the earliest receive that fits the tag and can hold the message. Those that cannot hold it fail.
   Op* match(std::uint64_t tag, std::uint64_t size) {
     while (Op* const op = matcher_.receive_for(tag)) {
       matcher_.remove(*op);
@@ -188,33 +214,33 @@ class Receiver {
 
   [[gnu::noinline]] void stall(Op& op) {
     stalled_.push_back(op);
-    stalled_any_ |= op.filter.any;
+    stalled_any_tag_ |= op.filter.any;
     if (!op.filter.any && stalled_tags_.find(op.filter.tag) == nullptr)
       stalled_tags_.insert(op.filter.tag, &op);
   }
 
-  /// Whether it could take a message that a stalled receive should have.
+  /// Tells whether the receive could take a message that a stalled one should have.
   [[nodiscard]] bool follows_stalled(const Op& op) const noexcept {
     return !stalled_.empty() &&
-           (op.filter.any || stalled_any_ || stalled_tags_.find(op.filter.tag) != nullptr);
+           (op.filter.any || stalled_any_tag_ || stalled_tags_.find(op.filter.tag) != nullptr);
   }
 
-  void resume() {
+  void retry_stalled() {
     stalled_tags_.clear();
-    stalled_any_ = false;
+    stalled_any_tag_ = false;
     List<Op, Queued> due;
     while (Op* const op = stalled_.pop_front()) due.push_back(*op);
-    while (Op* const op = due.pop_front()) place(*op);
+    while (Op* const op = due.pop_front()) post(*op);
   }
 
-  /// A stall outlasts the channel, since its message is here already, but not the node or the channel's
-  /// handle.
-  void end_stall() noexcept {
+  /// A stalled receive outlasts the channel, since its message is here already. It does not outlast the node
+  /// or the channel's handle.
+  void abort_stalled() noexcept {
     retry_.reset();
     stalled_.for_each([&](Op& op) { engine_.end(op, Errc::aborted); });
   }
 
-  /// False with the op still running: its pool waits for a GPU stream.
+  /// If this gives false, the op has failed, or else its pool is waiting for a GPU stream.
   bool make_room(Op& op, std::uint64_t tag, std::uint64_t size) {
     op.tag = tag;
     op.size = size;
@@ -242,67 +268,81 @@ class Receiver {
   }
 
   void deliver(Op& op, ConstBytes payload, std::uint64_t number) {
-    engine_.end(op, transfers_.copy_in(op.memory, payload) ? success : make_error_code(Errc::gpu_failure));
+    const bool copied = transfers_.copy_in(op.memory, payload);
+    engine_.end(op, copied ? success : make_error_code(Errc::gpu_failure));
     last_matched_ = std::max(last_matched_, number);
-    owe(footprint(payload.size()));
+    release_credit(credit_cost(payload.size()));
   }
 
   /// Credit goes back in batches.
-  void owe(std::size_t price) {
-    owed_ += price;
-    if (owed_ >= budget_ / 4) return_credit();
+  void release_credit(std::size_t cost) {
+    credit_to_return_ += cost;
+    if (credit_to_return_ >= credit_limit_ / 4) return_credit();
   }
 
   [[gnu::noinline]] void return_credit() {
-    if (!stopped_) bundle_.post(frame_header(FrameType::credit, std::exchange(owed_, 0)));
+    if (stopped_) return;
+    const FrameHeader header = frame_header(FrameType::credit, credit_to_return_);
+    credit_to_return_ = 0;
+    rails_.post(header);
   }
 
   [[gnu::noinline]] void grant(Op& op, std::uint64_t id, std::uint64_t number) {
     op.message = number;
     last_matched_ = std::max(last_matched_, number);
-    transfers_.add(op, id, Op::Stage::moving);
-    bundle_.post(marked_for(op.memory, frame_header(FrameType::grant, id)));
+    transfers_.add(op, id, Op::State::moving);
+    rails_.post(payload_request(FrameType::grant, id, op.memory));
   }
 
-  [[gnu::noinline]] UnexpectedMessage& hold(std::uint64_t tag, std::uint64_t size, std::uint64_t transfer) {
-    UnexpectedMessage& arrival = engine_.arrivals.take(transfer == 0 ? size : 0);
-    arrival.tag = tag;
-    arrival.size = size;
-    arrival.number = ++messages_seen_;
-    arrival.transfer = transfer;
-    matcher_.add(arrival);
-    return arrival;
+  [[gnu::noinline]] UnexpectedMessage& add_unexpected(std::uint64_t tag, std::uint64_t size,
+                                                      std::uint64_t transfer) {
+    UnexpectedMessage& message = engine_.unexpected_pool.take(transfer == 0 ? size : 0);
+    ++messages_seen_;
+    message.tag = tag;
+    message.size = size;
+    message.number = messages_seen_;
+    message.transfer = transfer;
+    matcher_.add(message);
+    if (TraceTrack& trace = tasks_.trace())
+      trace.instant("unexpected message", {{"tag", tag}, {"bytes", size}});
+    return message;
   }
 
-  [[gnu::noinline]] void discard(UnexpectedMessage& arrival) noexcept {
-    if (arrival.transfer != 0) announced_.erase(arrival.transfer);
-    matcher_.remove(arrival);
-    engine_.arrivals.give_back(arrival);
+  [[gnu::noinline]] void discard(UnexpectedMessage& message) noexcept {
+    if (message.transfer != 0) announced_.erase(message.transfer);
+    matcher_.remove(message);
+    engine_.unexpected_pool.give_back(message);
   }
 
   Engine& engine_;
-  Bundle& bundle_;
+  RailSet& rails_;
   Transfers& transfers_;
   Matcher matcher_;
-  const std::uint64_t budget_;
-  /// Credit that the peer has spent: on messages that wait here, and on those that were delivered.
-  std::uint64_t held_ = 0;
-  std::uint64_t owed_ = 0;
-  std::uint64_t receives_seen_ = 0;
+  const std::uint64_t credit_limit_;
+  /// The peer has spent this much credit on messages that wait here, and this much on those that were
+  /// delivered.
+  std::uint64_t credit_held_ = 0;
+  std::uint64_t credit_to_return_ = 0;
+  std::uint64_t receives_posted_ = 0;
   std::uint64_t messages_seen_ = 0;
+  /// This is the number of the latest message to have matched.
   std::uint64_t last_matched_ = 0;
   std::uint64_t matched_in_round_ = 0;
+  /// This finds an unexpected announcement by its transfer.
   IdMap<UnexpectedMessage> announced_;
+  /// Once this is set, a receive that finds no message ends with it.
   std::error_code stopped_;
   bool refuses_announcements_ = false;
-  /// A receive whose pool waits for a GPU stream, and the later ones that must not overtake it.
+  /// This holds a receive whose pool waits for a GPU stream, and the later ones that must not overtake it.
   List<Op, Queued> stalled_;
-  /// What they accept. One that is cancelled counts until the next retry.
+  /// These say what the stalled receives accept. One that is cancelled counts until the next retry.
   IdMap<Op> stalled_tags_;
-  bool stalled_any_ = false;
+  bool stalled_any_tag_ = false;
   std::vector<Op*> in_order_;
-  Task eviction_{Callback<>::to<&Receiver::end_stall>(this)};
-  std::optional<Timer> retry_{std::in_place, engine_.timers(), Callback<>::to<&Receiver::resume>(this)};
+  ChannelTasks& tasks_;
+  Task on_node_shutdown_{Callback<>::to<&Receiver::abort_stalled>(this)};
+  std::optional<Timer> retry_{std::in_place, engine_.timers(),
+                              Callback<>::to<&Receiver::retry_stalled>(this)};
 };
 
 }  // namespace headrace::detail

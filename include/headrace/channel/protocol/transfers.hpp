@@ -6,62 +6,64 @@
 #include <system_error>
 #include <vector>
 
-#include "headrace/channel/engine/engine.hpp"
-#include "headrace/channel/gpu/ledger.hpp"
-#include "headrace/channel/rails/bundle.hpp"
+#include "headrace/channel/rails/rail_set.hpp"
 #include "headrace/channel/wire/frames.hpp"
+#include "headrace/channel/wire/hello.hpp"
 #include "headrace/core/id_map.hpp"
 
 namespace headrace::detail {
 
-/// A channel's ops that both ends know by number, from the first frame to the last byte. Numbers are
-/// never reused; the dialling end gives odd ones and the accepting end even ones.
+/// Tracks a channel's ops that both ends know by number, from the first frame to the last byte. Numbers are
+/// never reused. The dialler gives odd ones, and the acceptor even ones.
 class Transfers {
  public:
-  Transfers(Engine& engine, Bundle& bundle, GpuLedger& gpu, Task& service, bool dials) noexcept
-      : engine_{engine}, bundle_{bundle}, gpu_{gpu}, service_{service}, next_id_{dials ? 1U : 2U} {}
+  Transfers(Engine& engine, ChannelTasks& tasks, RailSet& rails, GpuAccess& gpu, Role role) noexcept
+      : engine_{engine}, tasks_{tasks}, rails_{rails}, gpu_{gpu}, next_id_{role == Role::dialler ? 1U : 2U} {}
 
-  /// Whole messages that have left, and that have arrived.
+  /// These count the whole messages that have left, and that have arrived.
   std::uint64_t messages_sent = 0;
   std::uint64_t messages_received = 0;
-  /// Payload copied above the rails: to gather a list, or to hold a message that came early.
+  /// This counts payload that was copied above the rails, to gather a list or to hold an unexpected message.
   std::uint64_t bytes_staged = 0;
 
   [[nodiscard]] bool empty() const noexcept { return ops_.empty(); }
   [[nodiscard]] Op* find(std::uint64_t id) const noexcept { return ops_.find(id); }
   [[nodiscard]] std::vector<Op*> all() const { return ops_.values(); }
   [[nodiscard]] std::uint64_t next_id() const noexcept { return next_id_; }
-  [[nodiscard]] bool ours(std::uint64_t id) const noexcept { return id % 2 == next_id_ % 2; }
-  [[nodiscard]] bool expects_chunks() const noexcept { return receiving_ != 0; }
+  [[nodiscard]] bool is_ours(std::uint64_t id) const noexcept { return id % 2 == next_id_ % 2; }
+  /// Counts the transfers whose payload comes to this end.
   [[nodiscard]] std::size_t receiving() const noexcept { return receiving_; }
-  /// Our sends, reads and writes that count against the peer's `max_announcements`.
+  /// Counts this end's sends, reads and writes, which the peer's `max_announcements` limits.
   [[nodiscard]] std::size_t announced() const noexcept { return announced_; }
+  /// Counts the peer's reads and writes.
   [[nodiscard]] std::size_t serving() const noexcept { return serving_; }
 
-  /// Checks the number of a transfer that the peer starts.
-  bool admit(std::uint64_t id) noexcept {
-    if (ours(id) || id <= peers_last_id_) return false;
+  /// Records the number of a transfer that the peer starts. It gives false if the peer may not use that one.
+  bool accept_peer_id(std::uint64_t id) noexcept {
+    if (is_ours(id) || id <= peers_last_id_) return false;
     peers_last_id_ = id;
     return true;
   }
 
-  /// Records an op whose first frame went out with `next_id`.
-  void add_ours(Op& op, Op::Stage stage) {
-    add(op, next_id_, stage);
+  /// Adds an op whose first frame went out with `next_id`.
+  void add_ours(Op& op, Op::State state) {
+    add(op, next_id_, state);
     next_id_ += 2;
   }
 
-  void add(Op& op, std::uint64_t id, Op::Stage stage) {
+  void add(Op& op, std::uint64_t id, Op::State state) {
+    HEADRACE_ASSERT(op.id == 0, "an op has one transfer at a time");
     ops_.insert(id, &op);
     op.id = id;
-    op.claims = Coverage{engine_.seed};
-    op.stage = stage;
+    op.claims = RangeChecksum{engine_.seed};
+    engine_.enter(op, state);
     count(op, 1);
   }
 
+  /// The op may have no transfer.
   void remove(Op& op) noexcept {
     // A flush or a close may have waited for this.
-    engine_.schedule(service_);
+    tasks_.request_transmit("a request ended");
     if (op.id == 0) return;
     ops_.erase(op.id);
     count(op, -1);
@@ -69,12 +71,15 @@ class Transfers {
   }
 
   void end(Op& op, std::error_code error) noexcept {
+    HEADRACE_ASSERT(op.started == op.finished || rails_.primary() == nullptr,
+                    "an op ends only when no rail holds any of its memory");
     remove(op);
     if (!error && op.kind == Op::Kind::send) ++messages_sent;
     engine_.end(op, error);
   }
 
-  // Payload that goes in a frame. If a GPU fails, these give false, and the channel is about to end.
+  // These two copy payload that goes in a frame. If a GPU fails they give false, and the channel is about to
+  // end.
 
   bool copy_in(const Segments& to, ConstBytes from) {
     if (to.on_device()) [[unlikely]] {
@@ -90,76 +95,88 @@ class Transfers {
     return true;
   }
 
-  /// What `copy_out` gave has gone.
+  /// Records that all of the op's payload has gone in a frame.
   void count_framed(const Op& op) {
-    if (op.memory.on_device()) gpu_.count_short(op.memory, op.size, true);
+    if (op.memory.on_device()) gpu_.count_framed(op.memory, op.size, Direction::send);
   }
 
   /// Starts the payload of a granted send or write, or of a read that is being served.
-  void push(Op& op) {
-    op.stage = Op::Stage::moving;
-    if (op.size > max_short_payload) return bundle_.push(op);
+  void send_payload(Op& op) {
+    engine_.enter(op, Op::State::granted);
+    if (op.size > max_short_payload) return rails_.queue_payload(op);
+    engine_.enter(op, Op::State::moving);
     std::array<std::byte, max_short_payload> bytes;
     if (!copy_out(op.memory, bytes.data())) return;
-    bundle_.post(frame_header(FrameType::payload, op.id), {bytes.data(), op.size}, op.size);
+    rails_.post(frame_header(FrameType::payload, op.id), {bytes.data(), op.size}, op.size);
     count_framed(op);
     op.started = op.size;
-    sent(op, op.size);
+    on_sent(op, op.size);
   }
 
-  /// The rails are done with this much of the source.
-  void sent(Op& op, std::size_t length) noexcept {
-    op.finished += length;
+  /// Records that the rails are done with this much more of the source.
+  void on_sent(Op& op, std::size_t length) noexcept {
+    add_finished(op, length);
     if (op.finished == op.size && !op.awaits_done) end(op, success);
   }
 
-  /// Null unless the range is one that the peer may fill. Claims never add up to more than the size, so
+  /// Gives null unless the range is one that the peer may fill. Claims never add up to more than the size, so
   /// no rail is still writing when the count of placed bytes is complete.
-  Op* claim(ChunkHeader place, std::size_t length) noexcept {
-    Op* const op = find(place.transfer);
-    if (op == nullptr || !op->receives() || place.offset > op->size || length > op->size - place.offset ||
+  Op* claim(ChunkHeader chunk, std::size_t length) noexcept {
+    Op* const op = find(chunk.transfer);
+    if (op == nullptr || !op->receives() || chunk.offset > op->size || length > op->size - chunk.offset ||
         length > op->size - op->started) {
       return nullptr;
     }
     op->started += length;
-    op->claims.add(place.offset, length);
+    op->claims.add(chunk.offset, length);
     // Chunks that overlap would leave a hole, and pass off what the buffer held before as part of the
     // message.
     if (op->started != op->size || op->claims.covers(op->size)) return op;
-    op->unclaim(place.offset, length);
+    op->unclaim(chunk.offset, length);
     return nullptr;
   }
 
-  void placed(Op& op, std::size_t length) {
-    op.finished += length;
-    if (op.finished != op.size || (op.needs_flush && !gpu_.flush(op.memory, op.size))) return;
+  /// Records that this much more of the destination is filled.
+  void on_placed(Op& op, std::size_t length) {
+    add_finished(op, length);
+    if (op.finished != op.size) return;
+    if (op.needs_flush && !gpu_.flush_nic_writes(op.memory, op.size)) return;
     if (op.kind == Op::Kind::recv) ++messages_received;
-    if (op.kind == Op::Kind::serve_write) bundle_.post(frame_header(FrameType::done, op.id));
+    if (op.kind == Op::Kind::serve_write) rails_.post(frame_header(FrameType::done, op.id));
     end(op, success);
   }
 
-  /// False if the frame is invalid.
+  /// It gives false if the frame is invalid.
   bool on_payload(std::uint64_t id, ConstBytes body) {
     const Op* const known = find(id);
-    Op* const op = known != nullptr && known->size == body.size() ? claim({id, 0}, body.size()) : nullptr;
+    if (known == nullptr || known->size != body.size()) return false;
+    Op* const op = claim({id, 0}, body.size());
     if (op == nullptr) return false;
-    if (copy_in(op->memory, body)) placed(*op, body.size());
+    if (copy_in(op->memory, body)) on_placed(*op, body.size());
     return true;
   }
 
  private:
+  static void add_finished(Op& op, std::size_t length) noexcept {
+    op.finished += length;
+    HEADRACE_ASSERT(op.state == Op::State::moving, "only a moving op has payload on a rail");
+    HEADRACE_ASSERT(op.finished <= op.started && op.started <= op.size, "no byte is finished twice");
+  }
+
   void count(const Op& op, int step) noexcept {
     const auto change = static_cast<std::size_t>(step);
     if (op.receives()) receiving_ += change;
     if (op.serves()) serving_ += change;
     if (op.kind == Op::Kind::send || op.kind == Op::Kind::write || op.kind == Op::Kind::read)
       announced_ += change;
+    HEADRACE_ASSERT(receiving_ <= ops_.size() && serving_ + announced_ <= ops_.size(),
+                    "the counts are of transfers that exist");
   }
 
   Engine& engine_;
-  Bundle& bundle_;
-  GpuLedger& gpu_;
-  Task& service_;
+  ChannelTasks& tasks_;
+  RailSet& rails_;
+  GpuAccess& gpu_;
   IdMap<Op> ops_;
   std::uint64_t next_id_;
   std::uint64_t peers_last_id_ = 0;

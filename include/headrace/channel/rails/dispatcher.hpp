@@ -13,16 +13,23 @@ namespace headrace::detail {
 /// Holds the payload that waits for a rail, and cuts it into chunks at the last moment.
 class Dispatcher {
  public:
+  explicit Dispatcher(Engine& engine) noexcept : engine_{engine} {}
+
   [[nodiscard]] bool empty() const noexcept {
-    return resends_.empty() && queues_[0].empty() && queues_[1].empty();
+    return resends_.empty() && queues_[urgent].empty() && queues_[bulk].empty();
   }
 
-  void push(Op& op) noexcept { queues_[op.priority == Priority::urgent ? 0 : 1].push_back(op); }
-  /// The chunk's rail failed before it arrived.
+  void push(Op& op) noexcept {
+    HEADRACE_ASSERT(op.state == Op::State::granted && op.started == 0,
+                    "only a granted op is queued for chunks");
+    queues_[op.priority == Priority::urgent ? urgent : bulk].push_back(op);
+  }
+
+  /// Takes a chunk whose rail failed before it arrived.
   void resend(const Chunk& chunk) { resends_.push(chunk); }
   void clear() noexcept { resends_.clear(); }
 
-  /// A lone rail takes all that it will.
+  /// Gives a lone rail all that it will take.
   void send_all(Lane& lane) {
     for (List<Op, Queued>& queue : queues_) {
       while (Op* const op = queue.front()) {
@@ -39,33 +46,38 @@ class Dispatcher {
       lane->schedule.estimate.on_turn();
     }
     Pass pass{lanes, scheduler, limit, now};
-    if (!send_queue(pass, queues_[0])) return;
+    if (!send_queue(pass, queues_[urgent])) return;
     while (!resends_.empty()) {
       Chunk& chunk = resends_.front();
       const std::size_t sent = pass.send(chunk.length, [&](Lane& lane, std::size_t length) {
-        return lane.post(*chunk.op, chunk.offset, length);
+        return lane.post_chunk(*chunk.op, chunk.offset, length);
       });
       if (sent == 0) break;
       chunk.offset += sent;
       chunk.length -= sent;
       if (chunk.length == 0) resends_.pop();
     }
-    send_queue(pass, queues_[1]);
+    send_queue(pass, queues_[bulk]);
   }
 
  private:
-  /// One round of choices.
+  static constexpr std::size_t urgent = 0;
+  static constexpr std::size_t bulk = 1;
+  /// A pass looks past no more ops than this, which bounds its time.
+  static constexpr int max_passed_over = 64;
+
+  /// Holds the state of one call of `send_scheduled`.
   struct Pass {
     const Lanes& lanes;
     Scheduler& scheduler;
     TokenBucket& limit;
     Instant now;
-    /// The bytes that were passed over.
+    /// This counts the bytes that were passed over.
     std::uint64_t skipped = 0;
 
     [[nodiscard]] bool open() const noexcept { return now >= limit.open_at() && scheduler.has_room(now); }
 
-    /// Sends one chunk of `left` bytes through `post`. Zero if no rail should take one now.
+    /// Sends one chunk of `left` bytes through `post`. It gives zero if no rail should take one now.
     template <class Post>
     std::size_t send(std::uint64_t left, Post post) {
       while (now >= limit.open_at()) {
@@ -86,10 +98,11 @@ class Dispatcher {
     }
   };
 
-  /// A rail too slow for the end of one transfer may still help with a later one. False when all are full.
-  static bool send_queue(Pass& pass, List<Op, Queued>& queue) {
+  /// A rail too slow for the end of one transfer may still help with a later one. It gives false when all
+  /// rails are full.
+  bool send_queue(Pass& pass, List<Op, Queued>& queue) {
     int passed_over = 0;
-    for (Op* op = queue.front(); op != nullptr && passed_over < 64;) {
+    for (Op* op = queue.front(); op != nullptr && passed_over < max_passed_over;) {
       if (!pass.open()) return false;
       Op* const next = queue.next(*op);
       const std::size_t sent = pass.send(op->size - op->started, [&](Lane& lane, std::size_t length) {
@@ -101,14 +114,15 @@ class Dispatcher {
     return true;
   }
 
-  static std::size_t post_next(Lane& lane, Op& op, std::uint64_t limit) {
-    const std::size_t length = lane.post(op, op.started, limit);
+  std::size_t post_next(Lane& lane, Op& op, std::uint64_t limit) {
+    const std::size_t length = lane.post_chunk(op, op.started, limit);
+    if (length != 0 && op.state == Op::State::granted) engine_.enter(op, Op::State::moving);
     op.started += length;
     if (op.started == op.size) op.Hook<Queued>::unlink();
     return length;
   }
 
-  /// Urgent, then bulk.
+  Engine& engine_;
   std::array<List<Op, Queued>, 2> queues_;
   Fifo<Chunk> resends_;
 };

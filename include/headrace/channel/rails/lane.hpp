@@ -1,176 +1,390 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "headrace/channel/engine/any_driver.hpp"
-#include "headrace/channel/engine/op.hpp"
-#include "headrace/channel/gpu/inflow.hpp"
-#include "headrace/channel/gpu/outflow.hpp"
+#include "headrace/channel/engine/channel_tasks.hpp"
+#include "headrace/channel/gpu/stager.hpp"
+#include "headrace/channel/rails/lane_records.hpp"
 #include "headrace/core/fifo.hpp"
-#include "headrace/schedule/backoff.hpp"
 #include "headrace/schedule/rail.hpp"
-#include "headrace/schedule/silence.hpp"
 
 namespace headrace::detail {
 
-/// One transport to one address of the peer: the channel's side of the rail that serves them now, and of
-/// each that replaces it. It is the sink that the rail delivers into; the sink's calls are defined in
-/// channel/intake.hpp.
+/// Holds what all the lanes of a channel refer to.
+struct LaneContext {
+  Engine& engine;
+  ChannelTasks& tasks;
+  GpuAccess& gpu;
+  /// A lane calls this when a chunk's source is free for good.
+  Callback<const Chunk&> on_sent;
+  /// A lane calls this when a staged chunk has reached its GPU.
+  Callback<const Chunk&> on_uploaded;
+};
+
+/// Stands for one transport to one address of the peer. It owns the rail that serves them now, and keeps its
+/// counts when another rail replaces that one. It tracks the chunks that the rail holds in either direction.
 class Lane {
  public:
   enum class State : std::uint8_t {
-    connecting,
-    /// This end is connected.
-    up,
-    /// Both ends are, and have agreed to use it.
-    in_service,
-    /// Closed here. The peer has yet to say which of the posted chunks it got.
-    fenced,
     down,
+    connecting,
+    /// This end of the rail is connected.
+    up,
+    /// Both ends are connected, and have agreed to use the rail.
+    in_service,
+    /// The rail is closed here. The peer has yet to say which of the posted chunks it got.
+    fenced,
   };
 
-  /// What is known of the present rail.
-  struct Run {
-    /// Both ends know the rail by this.
-    std::uint32_t serial = 0;
-    /// What the rail shows, to be taken for this one.
-    Secret secret{};
-    /// This end called. Whoever answered is known to be the peer only once the rail is in service.
-    bool dialled = false;
-    /// In the set-up: the peer's end is up, and the peer has been told that this end is.
-    bool peer_up = false;
-    bool told = false;
-    Instant began;
-    Failure failure;
-    Silence silence;
-    bool probe_due = false;
-    /// The chunks that the peer had placed when it closed its end.
-    std::optional<std::uint64_t> placed_by_peer;
-
-    /// Sending: chunks that the rail has let go of, that the peer has, and that are both.
-    std::uint64_t released = 0;
-    std::uint64_t acknowledged = 0;
-    std::uint64_t settled = 0;
-    std::uint64_t chunk_bytes_posted = 0;
-
-    /// Receiving: what acknowledgements report.
-    std::uint64_t chunks_in = 0;
-    std::uint64_t bytes_in = 0;
-    std::uint64_t bytes_in_reported = 0;
-    bool ack_due = false;
+  /// These count payload, over all the rails that the lane has had.
+  struct Counters {
+    std::uint64_t frame_bytes_sent = 0;
+    std::uint64_t frame_bytes_received = 0;
+    std::uint64_t chunk_bytes_sent = 0;
+    std::uint64_t chunk_bytes_received = 0;
+    std::uint64_t failovers = 0;
   };
 
-  Lane(ChannelImpl& owner, const Capabilities& of_transport, std::size_t on_path, std::size_t place)
-      : link{owner}, capabilities{of_transport}, path{on_path}, position{place} {
+  Lane(const LaneContext& context, const Capabilities& of_transport, std::size_t of_address,
+       std::size_t order)
+      : capabilities{of_transport}, address_index{of_address}, position{order}, context_{context} {
     schedule.offload = capabilities.offload;
   }
 
-  void on_up();
-  void on_down(Failure why);
-  bool on_frame(FrameHeader head, ConstBytes body);
-  ChunkTarget claim(ChunkHeader place, std::size_t length);
-  void on_placed();
-  void on_released();
-  void on_writable();
-  [[nodiscard]] bool expects_chunks() const noexcept;
-  [[nodiscard]] bool expects_more() noexcept;
-  bool peer_has_polled();
-  /// Passes on the posted chunks that are over and done with.
-  void settle();
+  const Capabilities capabilities;
+  /// This is the index of the lane's address, and so of its set-up socket.
+  const std::size_t address_index;
+  /// Lanes are ordered by address, and then as this node names its transports.
+  const std::size_t position;
 
-  /// Takes a prefix of the range as a chunk, and gives its length. Zero is back-pressure.
-  std::size_t post(Op& op, std::uint64_t offset, std::uint64_t limit) {
-    const Piece source = op.memory.at(offset, limit);
-    std::size_t length = source.device() != nullptr ? post_from_device({&op, offset, source.size}, source)
-                                                    : hand_over(op, offset, source);
-    for (std::size_t added = length; added != 0 && length < limit && !op.memory.on_device();
-         length += added) {
-      added = rail->extend_chunk(op.memory.at(offset + length, limit - length));
-      posted.back().length += added;
-    }
-    run.chunk_bytes_posted += length;
-    return length;
-  }
+  // Each of these belongs to one other class, and the lane only resets it for a new rail.
+  RailSetup setup;
+  RailAcks acks;
+  ScheduledRail schedule;
+  Backoff redial;
 
-  /// The same, for a source that the rail can read.
-  std::size_t hand_over(Op& op, std::uint64_t offset, const Piece& source) {
-    const std::size_t length = rail->post(ChunkHeader{op.id, offset}, source);
-    if (length != 0) posted.push({&op, offset, length});
-    return length;
-  }
+  [[nodiscard]] State state() const noexcept { return state_; }
+  [[nodiscard]] bool in_setup() const noexcept { return state_ == State::connecting || state_ == State::up; }
+  [[nodiscard]] bool healthy() const noexcept { return state_ == State::in_service && !failure_; }
+  [[nodiscard]] bool has_rail() const noexcept { return rail_ != nullptr; }
+  /// Tells whether the lane has been in service at some time.
+  [[nodiscard]] bool has_served() const noexcept { return has_served_; }
+  /// Gives the first failure of the present rail.
+  [[nodiscard]] const Failure& failure() const noexcept { return failure_; }
+  [[nodiscard]] const std::string& why_down() const noexcept { return why_down_; }
+  [[nodiscard]] const std::string& address() const noexcept { return address_; }
+  [[nodiscard]] const Counters& counters() const noexcept { return counters_; }
 
-  [[nodiscard]] bool healthy() const noexcept { return state == State::in_service && !run.failure; }
-
-  /// Makes it ready for a new rail.
-  void begin(std::uint32_t serial, Instant now) {
-    run = {};
-    run.serial = serial;
-    run.began = now;
-    schedule.estimate = RailEstimate{};
-    state = State::connecting;
-  }
-
-  /// After this, the rail touches no op's memory, and what it had begun to place is no longer claimed.
-  void close() noexcept {
-    if (rail) past_ = report();
-    rail.reset();
-    while (!claimed.empty()) {
-      const Chunk chunk = claimed.pop();
-      chunk.op->unclaim(chunk.offset, chunk.length);
-    }
-    if (inflow) inflow->drop_unfilled();
-    schedule.usable = false;
-    state = State::down;
-  }
-
-  /// The present rail's account, with the counts of those before it.
+  /// Gives the present rail's report, with the counts of those before it added.
   [[nodiscard]] RailReport report() const {
-    if (!rail) return past_;
-    RailReport present = rail->report();
-    present.bytes_copied += past_.bytes_copied;
-    present.bytes_staged += past_.bytes_staged;
+    if (!rail_) return past_report_;
+    RailReport present = rail_->report();
+    present.bytes_copied += past_report_.bytes_copied;
+    present.bytes_staged += past_report_.bytes_staged;
     return present;
   }
 
-  ChannelImpl& link;
-  const Capabilities capabilities;
-  const std::size_t path;
-  /// Orders the lanes: by address, then as this node names its transports.
-  const std::size_t position;
-  std::string address;
-  State state = State::down;
-  Run run;
-  ScheduledRail schedule;
-  Backoff redial;
-  /// It has been in service at some time.
-  bool served = false;
-  /// Why it is not in service.
-  std::string why_down;
-  Fifo<Chunk> posted;
-  Fifo<Chunk> claimed;
-  std::uint64_t failovers = 0;
-  std::uint64_t frame_bytes_sent = 0;
-  std::uint64_t frame_bytes_received = 0;
-  std::uint64_t chunk_bytes_sent = 0;
-  std::uint64_t chunk_bytes_received = 0;
-  /// Made when device memory first needs them. The rail goes first, since it may point into them.
-  std::unique_ptr<Outflow> outflow;
-  std::unique_ptr<Inflow> inflow;
-  std::unique_ptr<AnyRail> rail;
+  // The rail's life.
+
+  /// Prepares for a new rail.
+  void begin(std::uint32_t serial, std::string address, Instant now) {
+    HEADRACE_ASSERT(posted_.empty() && claimed_.empty(), "a new rail inherits no chunk");
+    address_ = std::move(address);
+    failure_ = {};
+    sends_ = {};
+    setup = {.serial = serial, .began = now};
+    acks = {};
+    schedule.estimate = RailEstimate{};
+    trace_.open(context_.engine.tracer().get(), "rail",
+                {{"transport", capabilities.name}, {"address", address_}, {"serial", serial}});
+    enter(State::connecting);
+  }
+
+  void attach(std::unique_ptr<AnyRail> rail) noexcept { rail_ = std::move(rail); }
+  void adopt_socket(Fd socket) { rail_->adopt_socket(std::move(socket)); }
+
+  void on_up() noexcept {
+    enter(State::up);
+    context_.tasks.request_control("a rail is up");
+  }
+
+  void put_in_service() noexcept {
+    enter(State::in_service);
+    has_served_ = true;
+    why_down_.clear();
+  }
+
+  /// Keeps the first failure. The control pass acts on it, since the rail may be in its own callback now.
+  void fail(Failure why) {
+    if (!failure_) {
+      failure_ = std::move(why);
+      trace_.instant("rail failed", {{"reason", failure_.reason}});
+    }
+    context_.tasks.request_control("a rail failed");
+  }
+
+  /// Tells the rail that what it has yet to send is of no use.
+  void abandon() noexcept {
+    if (rail_) rail_->abandon();
+  }
+
+  /// Gives up a rail that never came into service.
+  void drop(std::string why) noexcept {
+    why_down_ = std::move(why);
+    abandon();
+    close_rail();
+    enter(State::down);
+  }
+
+  /// Closes the rail while others carry on. Chunks that never reached it go to `resend` at once.
+  template <class Resend>
+  void fence(std::string why, Resend resend) {
+    why_down_ = std::move(why);
+    abandon();
+    close_rail();
+    ++counters_.failovers;
+    trace_.instant("failover", {{"reason", why_down_}, {"chunks in flight", posted_.size()}});
+    enter(State::fenced);
+    stager_.cancel_downloads(resend);
+  }
+
+  /// Completes the chunks that the peer placed before it closed its end, and passes the rest to `resend`.
+  template <class Resend>
+  void on_peer_fenced(std::uint64_t placed, Resend resend) {
+    sends_.released = placed;
+    on_acknowledged(placed);
+    trace_.instant("resend", {{"chunks", posted_.size()}});
+    while (!posted_.empty()) resend(posted_.pop());
+    enter(State::down);
+  }
+
+  /// Ends the lane with its channel. After this, nothing here touches an op's memory.
+  void close() noexcept {
+    close_rail();
+    stager_.close();
+    posted_.clear();
+    if (state_ != State::down) enter(State::down);
+  }
+
+  // Sending.
+
+  /// It gives false for back-pressure. `payload` is how much of the body is the user's.
+  bool post_frame(FrameHeader header, ConstBytes body, std::size_t payload = 0) {
+    if (!rail_->post(header, body)) return false;
+    counters_.frame_bytes_sent += payload;
+    return true;
+  }
+
+  /// Takes a prefix of the range as a chunk, and gives its length. Zero is back-pressure.
+  std::size_t post_chunk(Op& op, std::uint64_t offset, std::uint64_t limit) {
+    const Piece source = op.memory.at(offset, limit);
+    std::size_t length = source.device() != nullptr ? post_from_device({&op, offset, source.size}, source)
+                                                    : post_to_rail(op, offset, source);
+    while (length != 0 && length < limit && !op.memory.on_device()) {
+      const std::size_t added = rail_->extend_chunk(op.memory.at(offset + length, limit - length));
+      if (added == 0) break;
+      posted_.back().length += added;
+      length += added;
+    }
+    sends_.bytes_posted += length;
+    return length;
+  }
+
+  /// From now on a chunk holds its source until the peer has it, because it might have to be sent again.
+  void hold_until_acknowledged() noexcept { holds_until_acknowledged_ = true; }
+
+  [[nodiscard]] bool has_chunks_in_flight() const noexcept { return !posted_.empty(); }
+  [[nodiscard]] std::uint64_t chunks_posted() const noexcept { return sends_.completed + posted_.size(); }
+  [[nodiscard]] std::uint64_t chunk_bytes_posted() const noexcept { return sends_.bytes_posted; }
+
+  /// Tells whether the peer can have placed this many of the present rail's chunks.
+  [[nodiscard]] bool is_valid_ack(std::uint64_t chunks) const noexcept {
+    return chunks >= sends_.acknowledged && chunks <= chunks_posted();
+  }
+
+  void on_acknowledged(std::uint64_t chunks) {
+    HEADRACE_ASSERT(is_valid_ack(chunks), "an acknowledgement is checked before it is used");
+    sends_.acknowledged = chunks;
+    complete_chunks();
+  }
+
+  void on_released() {
+    HEADRACE_ASSERT(sends_.released < chunks_posted(), "a rail releases only chunks that were posted");
+    if (stager_.on_released(sends_.released)) context_.tasks.request_transmit("a bounce buffer is free");
+    ++sends_.released;
+    complete_chunks();
+  }
+
+  // Receiving.
+
+  void count_frame_received(std::size_t payload) noexcept { counters_.frame_bytes_received += payload; }
+
+  /// Says where the rail must place a chunk, whose range its transfer has claimed. An empty target makes the
+  /// rail try again later. It gives nothing for a chunk that is too long to stage, which no honest peer
+  /// sends.
+  std::optional<ChunkTarget> claim(const Chunk& chunk) {
+    if (chunk.op->memory.on_device()) return claim_on_device(chunk);
+    claimed_.push(chunk);
+    return ChunkTarget{chunk.op->memory, chunk.offset};
+  }
+
+  /// It is null if the rail is placing no chunk.
+  [[nodiscard]] const Op* last_claimed_op() noexcept {
+    return claimed_.empty() ? nullptr : claimed_.back().op;
+  }
+
+  /// Gives the oldest claimed chunk, which the rail has now placed. A staged one must go to `start_upload`.
+  Chunk take_placed() noexcept {
+    HEADRACE_ASSERT(!claimed_.empty(), "a rail places only chunks that it has claimed");
+    const Chunk chunk = claimed_.pop();
+    HEADRACE_ASSERT(!chunk.op->ended(), "no rail holds an op that has ended");
+    counters_.chunk_bytes_received += chunk.length;
+    return chunk;
+  }
+
+  // Device memory and shared memory.
+
+  void start_upload(const Chunk& chunk) {
+    stager_.start_upload(chunk);
+    context_.tasks.request_transmit("a GPU is copying");
+  }
+
+  /// Acts on the staging copies that have ended, and tells whether any is still running. It may throw.
+  bool progress_staging() {
+    const bool uploading = stager_.progress_uploads(context_.on_uploaded);
+    if (!healthy()) return uploading;
+    const bool downloading = stager_.progress_downloads(chunks_posted(), [&](const Chunk& chunk, Piece slot) {
+      context_.engine.on_posted();
+      return post_to_rail(*chunk.op, chunk.offset, slot);
+    });
+    return uploading || downloading;
+  }
+
+  /// Blocks until what the rail has delivered is on its GPU. It may throw.
+  void finish_uploads() {
+    stager_.wait_for_uploads();
+    stager_.progress_uploads(context_.on_uploaded);
+  }
+
+  /// Counts payload that went from GPU to GPU beside the rail.
+  void count_ipc(std::uint64_t bytes, Direction direction) noexcept {
+    std::uint64_t& counter =
+        direction == Direction::send ? counters_.chunk_bytes_sent : counters_.chunk_bytes_received;
+    counter += bytes;
+  }
+
+  bool export_region(Region& region) { return rail_->export_region(region); }
+  BlockRef import_region(std::uint64_t region) { return rail_->import_region(region); }
 
  private:
-  std::size_t post_from_device(const Chunk& chunk, const Piece& source);
-  ChunkTarget claim_on_device(Chunk chunk);
-  bool on_other_frame(FrameHeader head, ConstBytes body);
-  bool refuses_stranger();
+  /// These count the present rail's chunks: those that it has released, that the peer has, and that are over.
+  struct SendCounts {
+    std::uint64_t released = 0;
+    std::uint64_t acknowledged = 0;
+    std::uint64_t completed = 0;
+    std::uint64_t bytes_posted = 0;
+  };
 
-  RailReport past_;
+  void enter(State next) noexcept {
+    // The states form a cycle in the order of their declaration, and any of them may go straight to `down`.
+    HEADRACE_ASSERT(
+        next == State::down ? state_ != State::down : static_cast<int>(next) == static_cast<int>(state_) + 1,
+        "a lane makes only legal transitions");
+    state_ = next;
+    if (next == State::down) return trace_.close({{"reason", why_down_}});
+    constexpr std::array names{"down", "connecting", "up", "in service", "fenced"};
+    trace_.enter(names[static_cast<std::size_t>(next)]);
+  }
+
+  /// After this, the rail touches no op's memory, and what it had begun to place is no longer claimed.
+  void close_rail() noexcept {
+    if (rail_) past_report_ = report();
+    rail_.reset();
+    while (!claimed_.empty()) {
+      const Chunk chunk = claimed_.pop();
+      chunk.op->unclaim(chunk.offset, chunk.length);
+    }
+    stager_.on_rail_closed();
+    schedule.usable = false;
+  }
+
+  /// The rail must be able to read the source.
+  std::size_t post_to_rail(Op& op, std::uint64_t offset, const Piece& source) {
+    const std::size_t length = rail_->post(ChunkHeader{op.id, offset}, source);
+    if (length != 0) posted_.push({&op, offset, length});
+    return length;
+  }
+
+  [[gnu::noinline]] std::size_t post_from_device(const Chunk& chunk, const Piece& source) {
+    const DeviceRoute route = rail_->device_route(source, true);
+    const bool staged = route.route == GpuRoute::staged;
+    const std::size_t length =
+        staged ? stager_.start_download(chunk, source) : post_to_rail(*chunk.op, chunk.offset, source);
+    if (staged && length != 0) context_.tasks.request_transmit("a GPU is copying");
+    stager_.count(route, length, Direction::send);
+    return length;
+  }
+
+  [[gnu::noinline]] std::optional<ChunkTarget> claim_on_device(Chunk chunk) {
+    Op& op = *chunk.op;
+    const DeviceStager::ReceiveRoute found = DeviceStager::receive_route(*rail_, chunk);
+    chunk.staged = found.staged;
+    std::optional<ChunkTarget> target;
+    if (!chunk.staged) {
+      target = ChunkTarget{op.memory, chunk.offset};
+      op.needs_flush |= found.device != nullptr;
+    } else if (chunk.length <= max_chunk) {
+      target = stager_.claim_slot(*found.device, chunk.length);
+    }
+    if (target && *target) {
+      claimed_.push(chunk);
+      stager_.count(found.route, found.device_bytes, Direction::receive);
+    } else {
+      op.unclaim(chunk.offset, chunk.length);
+      acks.silence.excuse();
+    }
+    return target;
+  }
+
+  void complete_chunks() {
+    const auto due = [&] {
+      return holds_until_acknowledged_ ? std::min(sends_.released, sends_.acknowledged) : sends_.released;
+    };
+    while (sends_.completed < due()) {
+      const Chunk chunk = posted_.pop();
+      HEADRACE_ASSERT(!chunk.op->ended(), "no rail holds an op that has ended");
+      ++sends_.completed;
+      counters_.chunk_bytes_sent += chunk.length;
+      context_.on_sent(chunk);
+    }
+  }
+
+  const LaneContext& context_;
+  State state_ = State::down;
+  bool has_served_ = false;
+  bool holds_until_acknowledged_ = false;
+  Failure failure_;
+  std::string address_;
+  std::string why_down_;
+  RailReport past_report_;
+  TraceTrack trace_;
+  SendCounts sends_;
+  Fifo<Chunk> posted_;
+  Fifo<Chunk> claimed_;
+  Counters counters_;
+  DeviceStager stager_{context_.gpu, capabilities};
+  /// It comes last and so is destroyed first, since it may point into the stager's memory.
+  std::unique_ptr<AnyRail> rail_;
 };
 
 using Lanes = std::vector<std::unique_ptr<Lane>>;

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "headrace/channel/rails/bundle.hpp"
+#include "headrace/channel/rails/rail_set.hpp"
 #include "headrace/core/flow.hpp"
 
 namespace headrace::detail {
@@ -13,9 +13,9 @@ namespace headrace::detail {
 /// since only a sender can pace.
 class Pacer {
  public:
-  Pacer(Engine& engine, Bundle& bundle) noexcept : engine_{engine}, bundle_{bundle} {}
+  Pacer(Engine& engine, RailSet& rails) noexcept : engine_{engine}, rails_{rails} {}
 
-  /// The channel is open.
+  /// Call this when the channel opens.
   void start() {
     engine_.flows().add(member_);
     apply();
@@ -25,61 +25,67 @@ class Pacer {
 
   void set_flow(const Flow& flow) {
     flow_ = flow;
-    member_.sent.weight = member_.received.weight = flow.weight;
+    member_.sent.weight = flow.weight;
+    member_.received.weight = flow.weight;
     if (member_.linked()) apply();
   }
 
   void on_sent(std::size_t bytes) { count(member_.sent, bytes); }
   void on_received(std::size_t bytes) { count(member_.received, bytes); }
 
-  /// The peer's limit, and its boost in thousandths or zero.
+  /// Takes the peer's limit, and its boost in thousandths. Either may be zero.
   void on_pace(std::uint64_t limit, std::uint64_t boost) {
-    if (std::exchange(peers_limit_, limit) != limit) limit_sending();
+    if (limit != peers_limit_) {
+      peers_limit_ = limit;
+      limit_sending();
+    }
     if (boost != 0) use_boost(true, std::clamp(static_cast<double>(boost) / 1000, least_boost, most_boost));
   }
 
-  /// The peer schedules what it sends.
-  void on_metered() noexcept { peer_schedules_ = true; }
+  /// Records that the peer schedules what it sends.
+  void on_acks_requested() noexcept { peer_schedules_ = true; }
 
  private:
   void apply() {
     limit_sending();
-    if (std::exchange(asked_limit_, flow_.max_receive_rate) != flow_.max_receive_rate) ask(0);
+    if (requested_limit_ == flow_.max_receive_rate) return;
+    requested_limit_ = flow_.max_receive_rate;
+    send_pace(0);
   }
 
   void limit_sending() {
     const std::uint64_t own = flow_.max_send_rate;
-    bundle_.limit_rate(own == 0 || peers_limit_ == 0 ? own + peers_limit_ : std::min(own, peers_limit_));
+    rails_.limit_rate(own == 0 || peers_limit_ == 0 ? own + peers_limit_ : std::min(own, peers_limit_));
   }
 
-  void ask(std::uint64_t boost) {
-    bundle_.post(frame_header(FrameType::pace, asked_limit_), bytes_of(boost));
+  void send_pace(std::uint64_t boost) {
+    rails_.post(frame_header(FrameType::pace, requested_limit_), bytes_of(boost));
   }
 
   void count(FlowUse& use, std::size_t bytes) {
     use.bytes += bytes;
-    member_.scheduled = bundle_.scheduled() || peer_schedules_ || flow_.weight != 1;
-    if (member_.scheduled) engine_.flows().note_activity();
+    member_.scheduled = rails_.scheduled() || peer_schedules_ || flow_.weight != 1;
+    if (member_.scheduled) engine_.flows().on_activity();
   }
 
   /// A rival that was not scheduled would fill the bottleneck's queue, and squeeze out those that are.
   void use_boost(bool from_peer, double boost) {
-    bundle_.schedule();
-    bundle_.scheduler().set_boost(from_peer, boost, engine_.timers().now());
+    rails_.start_scheduling();
+    rails_.scheduler().set_boost(from_peer, boost, engine_.timers().now());
   }
 
   void on_boost(double sending, double receiving) {
     if (sending != 0) use_boost(false, sending);
-    if (receiving != 0) ask(static_cast<std::uint64_t>(receiving * 1000));
+    if (receiving != 0) send_pace(static_cast<std::uint64_t>(receiving * 1000));
   }
 
   Engine& engine_;
-  Bundle& bundle_;
+  RailSet& rails_;
   Flow flow_;
-  std::uint64_t asked_limit_ = 0;
+  std::uint64_t requested_limit_ = 0;
   std::uint64_t peers_limit_ = 0;
   bool peer_schedules_ = false;
-  FlowBoard::Member member_{Callback<double, double>::to<&Pacer::on_boost>(this)};
+  FlowBalancer::Member member_{Callback<double, double>::to<&Pacer::on_boost>(this)};
 };
 
 }  // namespace headrace::detail

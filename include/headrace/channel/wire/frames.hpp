@@ -8,69 +8,73 @@
 #include "headrace/core/error.hpp"
 #include "headrace/seam/rail.hpp"
 
-// The frames that the two ends of a channel exchange over its rails. A frame's head holds its type, an
-// error code, on a striped channel its number, and one word, whose meaning is given with each type.
+// These are the frames that the two ends of a channel exchange over its rails. A frame's header holds its
+// type, an error code, flags, a sequence number on a striped channel, and one word. The word is the number of
+// a transfer, unless the type's comment says otherwise. docs/wire-format.md gives the layouts.
 namespace headrace::detail {
 
 enum class FrameType : std::uint8_t {
-  /// tag; the body is the whole message.
+  /// Carries a whole eager message. The word is its tag.
   message = 1,
-  /// transfer; the body is an `Announcement`.
+  /// Starts a rendezvous (RTS). The body is an `Announcement`.
   announce,
-  /// transfer: it has a destination, so send its chunks.
+  /// Says that the transfer has a destination, so its chunks may be sent (CTS).
   grant,
-  /// transfer; the body is all of a granted transfer that is too short to be worth a chunk.
+  /// Carries all of a granted transfer that is too short to be worth a chunk.
   payload,
-  /// transfer: the announced send or write is cancelled.
+  /// Cancels an announced send or write.
   withdraw,
-  /// transfer; the body is a `WindowRange`. Answered by `grant`.
+  /// Asks to write the `WindowRange` in the body. It is answered by `grant`.
   write,
-  /// transfer; the body is a `WindowRange` and the bytes.
+  /// Carries a `WindowRange` and the bytes to write there.
   write_inline,
-  /// transfer; the body is a `WindowRange`. Answered by chunks.
+  /// Asks to read the `WindowRange` in the body. It is answered by the payload.
   read,
-  /// transfer: it is complete, or refused with the head's code.
+  /// Says that the transfer is complete, or is refused with the header's code.
   done,
-  /// The bytes of credit returned.
+  /// Returns credit. The word counts its bytes.
   credit,
-  /// transfer: answered by `done`, which shows that all earlier frames have arrived.
+  /// Asks for a `done`, which shows that all earlier frames have arrived.
   flush,
-  /// No messages follow, and no announced send will be granted.
+  /// Says that no message follows, and that no announced send will be granted.
   closing,
-  /// The answer to `closing`, once every message has arrived whole.
+  /// Answers `closing`, once every message has arrived whole.
   drained,
-  /// Acknowledge chunks from now on.
-  meter,
-  /// The most bytes a second to send, or zero; the body is a 64-bit queue boost in thousandths, or zero.
+  /// Asks the peer to acknowledge chunks from now on.
+  request_acks,
+  /// Limits the peer to as many bytes a second as the word says, unless that is zero. The body is a 64-bit
+  /// queue
+  /// boost in thousandths, or zero.
   pace,
-  /// The body is a set-up note about a rail, and its text.
-  note,
+  /// Carries a `ControlMessage` about a rail, and its text.
+  control,
 
-  /// transfer; the body is an `IpcOffer`: in place of chunks, copy from this device memory.
+  /// Offers device memory to copy from, in place of chunks. The body is an `IpcOffer`.
   ipc_offer,
-  /// transfer; the body is the reason. Send chunks after all.
+  /// Asks for chunks after all. The body is the reason.
   ipc_refused,
-  /// transfer: the copy has ended.
+  /// Says that the copy has ended.
   ipc_copied,
-  /// transfer: the source still stood when the copy ended, so the copy counts.
+  /// Says that the source was still valid when the copy ended, so the copy counts.
   ipc_confirmed,
-  /// region: close its mapping.
+  /// Asks the peer to unmap a region. The word is the region's id.
   ipc_forget,
-  /// region: its mapping is closed, and it may be freed.
+  /// Says that the region is unmapped, and may be freed.
   ipc_forgotten,
 
-  // These two are about the rail that they come on, and are never numbered.
+  // The last two are about the rail that they come on, and have no sequence number.
 
-  /// The bytes that the rail has delivered; the body is an `Acknowledgement`. In place of a number, the
-  /// head counts the numbered frames that have arrived on any rail.
+  /// The word counts the bytes that the rail has delivered, and the body is an `Acknowledgement`. In place of
+  /// a
+  /// sequence number, the header counts the numbered frames that have arrived on any rail.
   ack,
-  /// Acknowledge now.
+  /// Asks for an `ack` now.
   probe,
 };
 
 struct Acknowledgement {
   std::uint64_t chunks;
-  /// Nanoseconds that the node has spent on CPU rails.
+  /// This counts the nanoseconds that the node has spent on CPU rails.
   std::uint64_t cpu_rail_time;
 };
 
@@ -89,38 +93,44 @@ static_assert(sizeof(WindowRange) <= frame_slack);
 struct IpcOffer {
   IpcHandle handle;
   std::uint64_t offset;
-  /// The mapping may be kept under this number. Zero: close it before the answer.
+  /// The mapping may be cached under this id. If it is zero, the mapping must be closed before the answer.
   std::uint64_t region;
 };
 
-/// The longest body of a `payload` frame.
+/// No `payload` frame has a longer body.
 inline constexpr std::size_t max_short_payload = 64;
+
+/// Marks a `read` as urgent, since it is the other end that sends the payload.
+inline constexpr std::uint64_t urgent_flag = 1U << 16;
+
+/// Marks a `grant` or a `read` whose destination is device memory.
+inline constexpr std::uint64_t device_flag = 1U << 17;
 
 constexpr FrameHeader frame_header(FrameType type, std::uint64_t word, Errc code = {}) noexcept {
   return {static_cast<std::uint64_t>(type) | static_cast<std::uint64_t>(code) << 8, word};
 }
 
-constexpr FrameHeader with_sequence(FrameHeader head, std::uint32_t sequence) noexcept {
-  return {head.control | std::uint64_t{sequence} << 32, head.word};
+constexpr FrameHeader with_sequence(FrameHeader header, std::uint32_t sequence) noexcept {
+  return {header.control | std::uint64_t{sequence} << 32, header.word};
 }
 
-/// On a `read`, whose payload the other end sends.
-inline constexpr std::uint64_t urgent_mark = 1U << 16;
-
-/// On a `grant` or a `read`: the destination is device memory.
-inline constexpr std::uint64_t device_mark = 1U << 17;
-
-inline FrameHeader marked_for(const Segments& destination, FrameHeader head) noexcept {
-  return {destination.on_device() ? head.control | device_mark : head.control, head.word};
+/// Makes the header of a `grant` or a `read`, which ask for payload.
+inline FrameHeader payload_request(FrameType type, std::uint64_t transfer,
+                                   const Segments& destination) noexcept {
+  FrameHeader header = frame_header(type, transfer);
+  if (destination.on_device()) header.control |= device_flag;
+  return header;
 }
 
-constexpr std::uint32_t sequence_of(FrameHeader head) noexcept {
-  return static_cast<std::uint32_t>(head.control >> 32);
+constexpr FrameType type_of(FrameHeader header) noexcept {
+  return static_cast<FrameType>(header.control & 0xff);
 }
-constexpr FrameType type_of(FrameHeader head) noexcept { return static_cast<FrameType>(head.control & 0xff); }
-constexpr Errc code_of(FrameHeader head) noexcept { return static_cast<Errc>(head.control >> 8 & 0xff); }
+constexpr Errc code_of(FrameHeader header) noexcept { return static_cast<Errc>(header.control >> 8 & 0xff); }
+constexpr std::uint32_t sequence_of(FrameHeader header) noexcept {
+  return static_cast<std::uint32_t>(header.control >> 32);
+}
 
-/// Nothing unless the body is exactly a `T`.
+/// Gives nothing unless the body is exactly a `T`.
 template <WireValue T>
 std::optional<T> body_as(ConstBytes body) noexcept {
   if (body.size() != sizeof(T)) return std::nullopt;

@@ -5,40 +5,40 @@
 #include <optional>
 #include <string>
 
-#include "headrace/channel/gpu/ledger.hpp"
+#include "headrace/channel/gpu/gpu_access.hpp"
 #include "headrace/memory/segments.hpp"
 #include "headrace/seam/rail.hpp"
 
 namespace headrace::detail {
 
-/// A fixed ring of host memory that both a rail and the copy engines can reach, cut into a slot for each
-/// chunk. Slots come back in the order that they were taken. Each rail has its own, so that a peer which
-/// stops cannot hold up another's.
-class Slots {
+/// Holds a fixed ring of host memory that both a rail and the copy engines can reach, and cuts it into a slot
+/// for each chunk. Slots come back in the order that they were taken. Each rail has its own, so that a peer
+/// which stops cannot hold up another's.
+class BounceRing {
  public:
-  /// Room for one chunk on the wire, one in the copy engine, and one on either side of those.
+  /// This has room for one chunk on the wire, one in the copy engine, and one on either side of those.
   static constexpr std::size_t capacity = 4 * max_chunk;
 
   struct Slot {
     std::uint64_t offset = 0;
-    /// Its length, and the end of the ring if that was skipped.
+    /// This counts its length, and the end of the ring if that was skipped.
     std::size_t cost = 0;
   };
 
-  /// With `shareable`, a peer on the same host can read a slot in place. Throws.
-  Slots(Device& device, bool shareable, GpuLedger& ledger) {
+  /// With `shareable`, a peer on the same host can read a slot in place. It throws if there is no memory.
+  BounceRing(Device& device, bool shareable, GpuAccess& gpu) {
     const BlockRef block = whole_block(Region::allocate(capacity, Memory::host, shareable));
     memory_.assign({block.get()->bytes.data(), capacity, block.get()});
     try {
       registration_ = device.register_host(block.get()->bytes);
     } catch (const Error& error) {
-      ledger.note_fallback("cuda overlap", std::string{"copies wait for the GPU: "} + error.what());
+      gpu.record_fallback("cuda overlap", std::string{"copies wait for the GPU: "} + error.what());
     }
   }
 
   [[nodiscard]] const Segments& memory() const noexcept { return memory_; }
 
-  /// Nothing for now, if there is no room.
+  /// Gives nothing while there is no room.
   std::optional<Slot> take(std::size_t size) noexcept {
     if (used_ == 0) next_ = 0;
     const std::size_t length = round_up(size, cache_line);
@@ -50,11 +50,14 @@ class Slots {
     return slot;
   }
 
-  /// The oldest slot.
-  void give_back(const Slot& slot) noexcept { used_ -= slot.cost; }
+  /// Frees the oldest slot.
+  void give_back(const Slot& slot) noexcept {
+    HEADRACE_ASSERT(slot.cost <= used_, "a slot is given back once");
+    used_ -= slot.cost;
+  }
 
-  /// The newest slots, whose costs have this sum.
-  void undo(std::size_t cost) noexcept {
+  /// Frees the newest slots, whose costs have this sum.
+  void untake(std::size_t cost) noexcept {
     used_ -= cost;
     next_ = (next_ + capacity - cost) % capacity;
   }

@@ -4,39 +4,39 @@
 #include <cstdint>
 
 #include "headrace/channel/engine/op.hpp"
-#include "headrace/channel/gpu/slots.hpp"
+#include "headrace/channel/gpu/bounce_ring.hpp"
 #include "headrace/core/fifo.hpp"
 #include "headrace/memory/copy_queue.hpp"
 
 namespace headrace::detail {
 
-/// Chunks on their way from a rail to a GPU: earlier ones are uploaded from their slots while the rail fills
-/// later ones. The destructor waits for the copies.
-class Inflow {
+/// Holds chunks on their way from a rail to a GPU. Earlier ones are uploaded from their slots while the rail
+/// fills later ones. The destructor waits for the copies.
+class UploadQueue {
  public:
-  Inflow(Device& device, GpuLedger& ledger) : slots_{device, false, ledger} {}
+  UploadQueue(Device& device, GpuAccess& gpu) : ring_{device, false, gpu} {}
 
   [[nodiscard]] bool copying() const noexcept { return !uploads_.empty(); }
 
-  /// Empty for now, if there is no room.
+  /// Gives an empty target while there is no room.
   ChunkTarget claim(std::size_t length) {
-    const auto slot = slots_.take(length);
+    const auto slot = ring_.take(length);
     if (!slot) return {};
     unfilled_.push(*slot);
-    return {slots_.memory(), slot->offset};
+    return {ring_.memory(), slot->offset};
   }
 
-  /// The oldest claimed slot now holds this chunk. May throw.
+  /// Starts to upload this chunk, which the rail has placed in the oldest claimed slot. It may throw.
   void upload(const Chunk& chunk) {
-    const Slots::Slot slot = unfilled_.pop();
+    const BounceRing::Slot slot = unfilled_.pop();
     copies_.scatter(chunk.op->memory, chunk.offset,
-                    {slots_.memory().at(slot.offset, chunk.length).data, chunk.length});
+                    {ring_.memory().at(slot.offset, chunk.length).data, chunk.length});
     uploads_.push({chunk, slot});
   }
 
-  /// The rail is closed. Uploads go on.
+  /// Frees the slots that a closed rail had claimed. The uploads go on.
   void drop_unfilled() noexcept {
-    while (!unfilled_.empty()) slots_.undo(unfilled_.pop().cost);
+    while (!unfilled_.empty()) ring_.untake(unfilled_.pop().cost);
   }
 
   /// Passes each chunk that has reached its GPU to `placed`. These two may throw.
@@ -44,7 +44,7 @@ class Inflow {
   void collect(Placed placed) {
     while (copying() && copies_.take()) {
       const Upload upload = uploads_.pop();
-      slots_.give_back(upload.slot);
+      ring_.give_back(upload.slot);
       placed(upload.chunk);
     }
   }
@@ -54,12 +54,12 @@ class Inflow {
  private:
   struct Upload {
     Chunk chunk;
-    Slots::Slot slot;
+    BounceRing::Slot slot;
   };
 
-  Slots slots_;
+  BounceRing ring_;
   CopyQueue copies_;
-  Fifo<Slots::Slot> unfilled_;
+  Fifo<BounceRing::Slot> unfilled_;
   Fifo<Upload> uploads_;
 };
 

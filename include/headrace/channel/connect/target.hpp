@@ -9,7 +9,7 @@
 
 namespace headrace::detail {
 
-/// One address of the peer, as the user named it.
+/// Holds one address of the peer, as the user named it.
 struct Target {
   std::string name;
   /// A host name may have several addresses. They are tried in turn.
@@ -21,7 +21,7 @@ struct Target {
 };
 
 /// Reads and resolves the addresses given to `connect`, and pairs them with the local ones.
-inline std::vector<Target> plan_targets(std::string_view addresses, std::string_view local_hosts) {
+inline std::vector<Target> resolve_targets(std::string_view addresses, std::string_view local_hosts) {
   const std::vector<Endpoint> endpoints = parse_endpoints(addresses);
   const auto locals = trim(local_hosts).empty() ? std::vector<std::string_view>{} : split_list(local_hosts);
   if (locals.size() > 1 && locals.size() != endpoints.size()) {

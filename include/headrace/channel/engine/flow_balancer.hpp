@@ -12,7 +12,7 @@ namespace headrace::detail {
 
 /// Shares a node's capacity among its channels, by telling each how much to queue. It runs only while a
 /// scheduled channel is busy, so plain channels pay for nothing but their byte counts.
-class FlowBoard {
+class FlowBalancer {
  public:
   struct Member : Hook<> {
     /// The callback gets the boost for sending and for receiving, or zero where there is no rival.
@@ -24,12 +24,13 @@ class FlowBoard {
     bool scheduled = false;
   };
 
-  explicit FlowBoard(Timers& timers) noexcept : timer_{timers, Callback<>::to<&FlowBoard::balance>(this)} {}
+  explicit FlowBalancer(Timers& timers) noexcept
+      : timer_{timers, Callback<>::to<&FlowBalancer::balance>(this)} {}
 
   void add(Member& member) noexcept { members_.push_back(member); }
 
-  /// A scheduled member has moved bytes.
-  void note_activity() {
+  /// Records that a scheduled member has moved bytes.
+  void on_activity() {
     if (timer_.running() || members_.front() == members_.back()) return;
     members_.for_each(&start_interval);
     timer_.set_in(interval);
@@ -38,7 +39,10 @@ class FlowBoard {
  private:
   static constexpr Duration interval = std::chrono::milliseconds{20};
 
-  static void start_interval(Member& member) noexcept { member.sent.bytes = member.received.bytes = 0; }
+  static void start_interval(Member& member) noexcept {
+    member.sent.bytes = 0;
+    member.received.bytes = 0;
+  }
 
   void balance() {
     bool active = false;

@@ -4,44 +4,45 @@
 #include <string>
 #include <utility>
 
-#include "headrace/channel/rails/bundle.hpp"
+#include "headrace/channel/rails/rail_set.hpp"
 
 namespace headrace::detail {
 
 inline RailState state_of(const Lane& lane, const Scheduler& scheduler) noexcept {
-  if (lane.state != Lane::State::in_service)
-    return lane.state == Lane::State::up ? RailState::probing : RailState::down;
+  if (lane.state() != Lane::State::in_service)
+    return lane.state() == Lane::State::up ? RailState::probing : RailState::down;
   if (!lane.schedule.usable) return RailState::probing;
   return scheduler.carries_bulk(lane.schedule) ? RailState::active : RailState::standby;
 }
 
 /// Adds what the rails know to `stats`.
-inline void add_rail_stats(const Bundle& bundle, ChannelStats& stats) {
-  const auto alone = [](const auto& lane) { return lane->served && lane->capabilities.exclusive; };
-  // Nothing is faster than an exclusive rail.
-  const bool fastest = std::any_of(bundle.lanes().begin(), bundle.lanes().end(), alone);
+inline void add_rail_stats(const RailSet& rails, ChannelStats& stats) {
+  const auto exclusive = [](const auto& lane) { return lane->has_served() && lane->capabilities.exclusive; };
+  // Nothing is faster than an exclusive rail, so a channel that has one reports no other as missing.
+  const bool fastest = std::any_of(rails.lanes().begin(), rails.lanes().end(), exclusive);
   if (fastest) stats.fallbacks.clear();
-  for (const auto& lane : bundle.lanes()) {
+  for (const auto& lane : rails.lanes()) {
     const std::string name{lane->capabilities.name};
-    if (!lane->why_down.empty() && !fastest) add_fallback(stats.fallbacks, {name, lane->why_down});
-    if (!lane->served) continue;
+    if (!lane->why_down().empty() && !fastest) add_fallback(stats.fallbacks, {name, lane->why_down()});
+    if (!lane->has_served()) continue;
 
+    const Lane::Counters& counters = lane->counters();
     RailReport report = lane->report();
     const RailEstimate& estimate = lane->schedule.estimate;
     RailStats& rail = stats.rails.emplace_back();
     rail.transport = name;
-    rail.address = lane->address;
+    rail.address = lane->address();
     rail.detail = std::move(report.detail);
-    rail.bytes_sent = lane->frame_bytes_sent + lane->chunk_bytes_sent;
-    rail.bytes_received = lane->frame_bytes_received + lane->chunk_bytes_received;
-    rail.state = state_of(*lane, bundle.scheduler());
+    rail.bytes_sent = counters.frame_bytes_sent + counters.chunk_bytes_sent;
+    rail.bytes_received = counters.frame_bytes_received + counters.chunk_bytes_received;
+    rail.state = state_of(*lane, rails.scheduler());
     rail.rate = estimate.measured_at() != Instant{} && lane->schedule.usable ? estimate.rate() : 0;
     rail.delay = estimate.delay();
-    rail.failovers = lane->failovers;
+    rail.failovers = counters.failovers;
 
-    const std::uint64_t in_frames = lane->frame_bytes_sent + lane->frame_bytes_received;
+    const std::uint64_t in_frames = counters.frame_bytes_sent + counters.frame_bytes_received;
     // A striped channel also copies its frames into its log.
-    const std::uint64_t logged = bundle.striped() ? lane->frame_bytes_sent : 0;
+    const std::uint64_t logged = rails.striped() ? counters.frame_bytes_sent : 0;
     stats.bytes_sent += rail.bytes_sent;
     stats.bytes_received += rail.bytes_received;
     stats.bytes_copied += report.bytes_copied + in_frames * lane->capabilities.frame_copies + logged;

@@ -8,11 +8,11 @@ namespace headrace::detail {
 
 /// Tells in one word whether ranges, in any order, cover a transfer with no gap and no overlap. Each adds a
 /// hash of its end and takes away one of its start, so only where they all meet do the inner ones cancel.
-class Coverage {
+class RangeChecksum {
  public:
-  Coverage() = default;
+  RangeChecksum() = default;
   /// Peers choose the ranges, and must not be able to make them cancel.
-  explicit Coverage(const Secret& seed) noexcept : seed_{seed} {}
+  explicit RangeChecksum(const Secret& seed) noexcept : seed_{seed} {}
   void add(std::uint64_t offset, std::uint64_t length) noexcept { sum_ += weight(offset, length); }
   void remove(std::uint64_t offset, std::uint64_t length) noexcept { sum_ -= weight(offset, length); }
   [[nodiscard]] bool covers(std::uint64_t size) const noexcept { return sum_ == weight(0, size); }

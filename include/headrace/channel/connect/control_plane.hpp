@@ -1,0 +1,338 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "headrace/channel/connect/dialler.hpp"
+
+namespace headrace::detail {
+
+/// Owns a channel's set-up sockets. It runs the handshake over them within its deadline, routes the control
+/// messages, and learns from the sockets when and why the peer has gone.
+class ControlPlane {
+ public:
+  /// Says why the control plane has ended.
+  struct Disconnect {
+    Failure failure;
+    /// A peer that closed the channel in order says how many messages had arrived.
+    std::optional<std::uint64_t> messages_arrived;
+  };
+
+  /// Makes the dialler's end, which starts to dial in its first `progress`.
+  ControlPlane(Engine& engine, ChannelTasks& tasks, RailSet& rails, SinkFactory& sinks,
+               std::vector<Target> targets)
+      : ControlPlane{engine, tasks, rails, sinks, make_secret(), Role::dialler} {
+    for (Target& target : targets)
+      sockets_.push_back(std::make_unique<ControlSocket>(engine_, tasks_, std::move(target)));
+    dialler_.emplace(engine_, tasks_, rails_, connector_, sockets_);
+  }
+
+  /// Makes the acceptor's end, of the channel with this secret.
+  ControlPlane(Engine& engine, ChannelTasks& tasks, RailSet& rails, SinkFactory& sinks, const Secret& secret)
+      : ControlPlane{engine, tasks, rails, sinks, secret, Role::acceptor} {
+    engine_.control_planes.insert(secret_[0], this);
+    deadline_.set_in(engine_.options.handshake_timeout);
+  }
+
+  ControlPlane(const ControlPlane&) = delete;
+  ControlPlane& operator=(const ControlPlane&) = delete;
+
+  ~ControlPlane() {
+    if (!dialler_) engine_.control_planes.erase(secret_[0]);
+  }
+
+  /// Tells whether the handshake has succeeded.
+  [[nodiscard]] bool started() const noexcept { return connector_.started(); }
+  [[nodiscard]] const Terms& peers_terms() const noexcept { return negotiation_.peers_terms(); }
+  [[nodiscard]] const std::optional<Disconnect>& disconnect() const noexcept { return disconnect_; }
+
+  /// Lists the transports and the addresses that give no rails.
+  [[nodiscard]] std::vector<Fallback> fallbacks() const {
+    std::vector<Fallback> all = negotiation_.unshared();
+    for (const auto& socket : sockets_) {
+      if (socket && !socket->has_terms() && socket->failure())
+        all.push_back({socket->name(), socket->failure().reason});
+    }
+    return all;
+  }
+
+  /// Says what the handshake is waiting for.
+  [[nodiscard]] const char* handshake_step() const noexcept {
+    if (!rails_.lanes().empty()) return "setting up the rails";
+    const bool connected = any_socket([](const ControlSocket& socket) {
+      return socket.state() == SocketState::authenticating || socket.state() == SocketState::open;
+    });
+    return connected ? "waiting for its answer to the handshake" : "connecting";
+  }
+
+  // The next two take a connection whose hello names this channel. They give false if it has no place here.
+
+  /// If `failure` is set, the rail is given up, and the peer is told why.
+  bool accept_rail(const Hello& hello, Fd socket, const Failure& failure) {
+    if (!same_secret(hello.secret, secret_) || disconnect_) return false;
+    Lane* const lane = rails_.find(hello.serial);
+    if (lane == nullptr || lane->state() != Lane::State::connecting ||
+        !same_secret(hello.proof, lane->setup.secret))
+      return false;
+    lane->adopt_socket(std::move(socket));
+    if (failure) lane->fail(failure);
+    return true;
+  }
+
+  bool accept_socket(const Hello& hello, const Hello& welcome, Fd accepted) {
+    if (!same_secret(hello.secret, secret_) || disconnect_ || hello.serial >= max_addresses) return false;
+    if (hello.serial >= sockets_.size()) sockets_.resize(hello.serial + 1);
+    // It replaces one that the dialler has lost, whether or not this end has noticed.
+    std::unique_ptr<ControlSocket>& socket = sockets_[hello.serial];
+    socket = std::make_unique<ControlSocket>(engine_, tasks_, Target{});
+    socket->accept(std::move(accepted), welcome);
+    send_terms(*socket);
+    return true;
+  }
+
+  /// Queues a message that came as a frame, since acting on it may destroy the rail that is delivering it. It
+  /// gives false for an invalid frame.
+  bool on_control_frame(ConstBytes body) {
+    if (body.size() < sizeof(ControlMessage) || framed_messages_.size() > mib) return false;
+    const auto message = load_once<ControlMessage>(body.data());
+    if (message.length > ControlMessage::max_text || body.size() != sizeof message + message.length)
+      return false;
+    framed_messages_.append(body);
+    tasks_.request_control("a control frame came");
+    return true;
+  }
+
+  /// Tells whether the peer has answered the last ping to this address, and sends another.
+  bool ping(std::size_t address_index) { return sockets_[address_index]->ping(); }
+
+  /// Acts on whatever is new on the sockets and the lanes.
+  void progress() {
+    if (disconnect_) return;
+    if (dialler_ && sockets_.front()->state() == SocketState::idle) dial_all();
+    read_messages();
+    if (!has_live_socket()) set_disconnect(most_telling_failure());
+    if (disconnect_) return;
+    if (started()) check_others_after_close();
+    if (!connector_.progress()) return on_invalid_message();
+    if (dialler_ && !started()) choose_rails();
+    if (dialler_ && rails_.striped())
+      dialler_->redial(negotiation_.shared(), [&](std::size_t index) { dial(index); });
+    // This comes last, since what arrived in time may have been read only now.
+    if (deadline_passed_ && !started()) {
+      set_disconnect({Errc::handshake_timeout,
+                      "the handshake timed out after " + format_duration(engine_.options.handshake_timeout)});
+    }
+  }
+
+  void send_bye(const Failure& why, std::uint64_t messages_arrived) {
+    const bool own_code = why.code.category() == make_error_code(Errc::closed).category();
+    const auto code =
+        static_cast<std::uint8_t>(own_code ? why.code.value() : static_cast<int>(Errc::peer_lost));
+    for (const auto& socket : sockets_) {
+      if (socket) socket->send({.type = Type::bye, .code = code, .words = {messages_arrived}}, why.reason);
+    }
+  }
+
+ private:
+  using Type = ControlMessage::Type;
+  using SocketState = ControlSocket::State;
+
+  ControlPlane(Engine& engine, ChannelTasks& tasks, RailSet& rails, SinkFactory& sinks, const Secret& secret,
+               Role role)
+      : engine_{engine}, tasks_{tasks}, rails_{rails}, secret_{secret}, connector_{engine,   rails,   sinks,
+                                                                                   sockets_, secret_, role} {}
+
+  template <class Test>
+  [[nodiscard]] bool any_socket(Test test) const {
+    return std::any_of(sockets_.begin(), sockets_.end(),
+                       [&](const auto& socket) { return socket && test(*socket); });
+  }
+
+  /// Once the channel has started, a socket that is being dialled again does not keep it alive.
+  [[nodiscard]] bool has_live_socket() const {
+    return any_socket([&](const ControlSocket& socket) {
+      return started() ? socket.state() == SocketState::open : socket.state() != SocketState::ended;
+    });
+  }
+
+  /// Ranks what a socket's failure tells: the peer's own closing says more than a silence or a refusal.
+  [[nodiscard]] int rank_of(const ControlSocket& socket) const noexcept {
+    if (!socket.failure()) return 0;
+    if (socket.failure().code == Errc::wrong_key && !started()) return 4;
+    if (socket.failure().code == Errc::peer_lost) return 3;
+    if (socket.has_terms()) return 2;
+    return started() ? 0 : 1;
+  }
+
+  [[nodiscard]] Failure most_telling_failure() const {
+    // The socket that the peer closed has been dialled again since, and no longer tells of it.
+    if (any_socket([](const ControlSocket& socket) { return socket.failed_check(); }))
+      return {Errc::peer_lost, "it closed the connection"};
+    Failure chosen{Errc::host_lost, "none of its addresses answers"};
+    int highest = 0;
+    for (const auto& socket : sockets_) {
+      if (!socket || rank_of(*socket) <= highest) continue;
+      highest = rank_of(*socket);
+      chosen = socket->failure();
+    }
+    return chosen;
+  }
+
+  /// The first reason is the one that counts.
+  void set_disconnect(Failure why, std::optional<std::uint64_t> messages_arrived = {}) {
+    if (!disconnect_) disconnect_ = {std::move(why), messages_arrived};
+  }
+
+  void on_invalid_message() { set_disconnect(bad_record("an invalid set-up note")); }
+
+  /// A peer that closes one socket has probably exited, so the others are checked at once.
+  void check_others_after_close() {
+    for (const auto& socket : sockets_) {
+      if (!socket || socket->state() != SocketState::ended || socket->close_handled()) continue;
+      socket->on_close_handled();
+      if (!socket->has_terms() || socket->failure().code != Errc::peer_lost) continue;
+      for (const auto& other : sockets_) {
+        if (other) other->check_alive();
+      }
+    }
+  }
+
+  void on_deadline() noexcept {
+    deadline_passed_ = true;
+    tasks_.request_control("the handshake's time is up");
+  }
+
+  void dial_all() {
+    deadline_.set_in(engine_.options.handshake_timeout);
+    for (std::size_t index = 0; index < sockets_.size(); ++index) dial(index);
+  }
+
+  void dial(std::size_t index) {
+    sockets_[index]->dial({.kind = started() ? Hello::Kind::rejoin : Hello::Kind::join,
+                           .serial = static_cast<std::uint32_t>(index),
+                           .secret = secret_});
+    send_terms(*sockets_[index]);
+  }
+
+  void send_terms(ControlSocket& socket) {
+    socket.send(negotiation_.own_terms(), negotiation_.own_transports());
+  }
+
+  void read_messages() {
+    for (const auto& socket : sockets_) {
+      while (socket && !disconnect_) {
+        const auto received = socket->take();
+        if (!received) break;
+        if (!on_message(*socket, received->message, received->text)) on_invalid_message();
+      }
+    }
+    while (!disconnect_) {
+      const auto received = take_control_message(framed_messages_);
+      if (!received) break;
+      if (!rails_.striped() || !connector_.on_message(received->message, received->text))
+        on_invalid_message();
+    }
+  }
+
+  /// This and the calls that it makes give false for an invalid message.
+  bool on_message(ControlSocket& socket, const ControlMessage& message, const std::string& text) {
+    if (text.size() > ControlMessage::max_text) return false;
+    if (message.type == Type::bye) {
+      on_bye(message, printable(text));
+      return true;
+    }
+    if (!socket.has_terms()) return message.type == Type::terms && on_terms(socket, message, text);
+    switch (message.type) {
+      case Type::terms: return false;
+      case Type::keepalive: return true;
+      case Type::ping: socket.send({.type = Type::pong}); return true;
+      case Type::pong: socket.on_pong(); return true;
+      default: break;
+    }
+    // A slower socket may still bring messages about the rails that the start dropped.
+    if (started()) return true;
+    return message.type == Type::start ? on_start(message.code != 0) : connector_.on_message(message, text);
+  }
+
+  bool on_terms(ControlSocket& socket, const ControlMessage& terms, const std::string& text) {
+    socket.on_terms();
+    if (!peer_identity_) {
+      peer_identity_ = socket.peer_identity();
+      negotiation_.on_terms(terms, text);
+    } else if (!same_secret(socket.peer_identity(), *peer_identity_)) {
+      set_disconnect(
+          {Errc::bad_address,
+           socket.name() + " is another node than the rest, and a list must name addresses of one"});
+    }
+    return true;
+  }
+
+  bool on_start(bool striped) {
+    const auto in_service = std::count_if(rails_.lanes().begin(), rails_.lanes().end(), [](const auto& lane) {
+      return lane->state() == Lane::State::in_service;
+    });
+    if (dialler_ || in_service == 0 || (in_service > 1 && !striped)) return false;
+    start(striped);
+    return true;
+  }
+
+  void on_bye(const ControlMessage& bye, const std::string& text) {
+    const auto code = static_cast<Errc>(bye.code);
+    if (code == Errc::closed) return set_disconnect({code, "it closed the channel"}, bye.words[0]);
+    const bool passed_on = code == Errc::aborted || code == Errc::protocol_violation ||
+                           code == Errc::no_transport || code == Errc::handshake_timeout;
+    set_disconnect({passed_on ? code : Errc::peer_lost, "it ended the channel, saying: " + text});
+  }
+
+  void choose_rails() {
+    const Dialler::Outcome outcome = dialler_->choose_rails(negotiation_.shared());
+    if (outcome == Dialler::Outcome::waiting) return;
+    if (outcome != Dialler::Outcome::no_rail) return start(outcome == Dialler::Outcome::striped);
+    std::string reasons;
+    for (const Fallback& fallback : fallbacks())
+      append_item(reasons, fallback.what + ": " + fallback.reason, "; ");
+    for (const auto& lane : rails_.lanes())
+      append_item(reasons, std::string{lane->capabilities.name} + ": " + lane->why_down(), "; ");
+    set_disconnect({Errc::no_transport, "no rail could be set up (" + reasons + ")"});
+  }
+
+  void start(bool striped) {
+    deadline_.stop();
+    connector_.start();
+    std::size_t eager_limit =
+        striped ? negotiation_.striped_eager_limit() : std::numeric_limits<std::size_t>::max();
+    for (const auto& lane : rails_.lanes()) {
+      if (lane->has_served()) eager_limit = std::min(eager_limit, lane->capabilities.eager_limit);
+    }
+    rails_.scheduler().configure(negotiation_.schedule_mode(), negotiation_.cpu_budget(),
+                                 engine_.timers().now());
+    if (striped && negotiation_.has_cpu_budget()) engine_.time_cpu_rails();
+    rails_.start(striped, eager_limit);
+  }
+
+  Engine& engine_;
+  ChannelTasks& tasks_;
+  RailSet& rails_;
+  /// The dialler chooses this, and every connection of the channel shows it.
+  const Secret secret_;
+  ControlSockets sockets_;
+  Negotiation negotiation_{engine_.options, engine_.transports()};
+  RailConnector connector_;
+  /// Only the dialling end has one.
+  std::optional<Dialler> dialler_;
+  ByteQueue framed_messages_;
+  /// This is the listener's identity, once the peer's first terms have come.
+  std::optional<Secret> peer_identity_;
+  bool deadline_passed_ = false;
+  std::optional<Disconnect> disconnect_;
+  Timer deadline_{engine_.timers(), Callback<>::to<&ControlPlane::on_deadline>(this)};
+};
+
+}  // namespace headrace::detail

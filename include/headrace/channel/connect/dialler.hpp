@@ -1,0 +1,168 @@
+#pragma once
+
+#include <algorithm>
+#include <bitset>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "headrace/channel/connect/negotiation.hpp"
+#include "headrace/channel/connect/rail_connector.hpp"
+
+namespace headrace::detail {
+
+/// Makes the dialling end's decisions: which rails to ask for, when the channel starts, and when to try again
+/// for a rail or an address that was lost.
+class Dialler {
+ public:
+  enum class Outcome : std::uint8_t { waiting, no_rail, lone, striped };
+
+  Dialler(Engine& engine, ChannelTasks& tasks, RailSet& rails, RailConnector& connector,
+          const ControlSockets& sockets) noexcept
+      : engine_{engine}, tasks_{tasks}, rails_{rails}, connector_{connector}, sockets_{sockets} {}
+
+  /// An exclusive transport is tried first, and alone. If it fails, every other is tried on every address.
+  /// Once this gives `lone` or `striped`, the peer has been told to start.
+  Outcome choose_rails(Negotiation::Transports shared) {
+    const Lanes& lanes = rails_.lanes();
+    bool waiting = false;
+    bool address_missing = false;
+    for (std::size_t index = 0; index < sockets_.size(); ++index) {
+      const ControlSocket& socket = *sockets_[index];
+      const bool ready = socket.ready();
+      if (ready && !tried_exclusive_) {
+        tried_exclusive_ = true;
+        dial_rails(index, shared, true);
+      }
+      if (has_exclusive_rail()) continue;
+      if (ready && !tried_others_[index]) {
+        tried_others_[index] = true;
+        dial_rails(index, shared, false);
+      }
+      waiting |= !ready && socket.state() != ControlSocket::State::ended;
+      address_missing |= !ready;
+    }
+    waiting |= std::any_of(lanes.begin(), lanes.end(), [](const auto& lane) {
+      return lane->state() != Lane::State::down && !is_connected(*lane);
+    });
+    const auto count =
+        std::count_if(lanes.begin(), lanes.end(), [](const auto& lane) { return is_connected(*lane); });
+    if (count == 0) return waiting ? Outcome::waiting : Outcome::no_rail;
+    if (waiting && may_wait_for_more()) return Outcome::waiting;
+
+    // What is missing now may join later.
+    const bool striped = (count > 1 || waiting || address_missing) && !has_exclusive_rail();
+    send_start(striped);
+    return striped ? Outcome::striped : Outcome::lone;
+  }
+
+  /// Keeps trying for what a striped channel lacks. `reopen` dials the set-up socket of the index that it
+  /// gets.
+  template <class Reopen>
+  void redial(Negotiation::Transports shared, Reopen reopen) {
+    timer_.stop();
+    now_ = engine_.timers().now();
+    for (std::size_t index = 0; index < sockets_.size(); ++index) {
+      ControlSocket& socket = *sockets_[index];
+      if (socket.state() == ControlSocket::State::connecting && is_due(socket.dialled_at() + attempt_time))
+        socket.end({system_code(ETIMEDOUT), "cannot connect to " + socket.name() + ": no answer"});
+      if (socket.state() == ControlSocket::State::ended && is_due(socket.redial.due(now_, longest_backoff))) {
+        reopen(index);
+        socket.redial.on_try(now_);
+        wake_at(now_ + attempt_time);
+      }
+      if (!socket.ready()) continue;
+      for (const TransportSlot* const slot : shared) {
+        if (!slot->capabilities.exclusive) redial(connector_.lane_for(index, *slot));
+      }
+    }
+  }
+
+ private:
+  /// A healed link is found within the sum of this and the kernel's second between SYNs.
+  static constexpr Duration longest_backoff = std::chrono::milliseconds{500};
+  /// A lane that has never worked most likely never will.
+  static constexpr Duration longest_backoff_if_never_served = std::chrono::seconds{30};
+  static constexpr Duration attempt_time = std::chrono::milliseconds{2100};
+
+  static bool is_connected(const Lane& lane) noexcept {
+    return lane.state() == Lane::State::up && lane.setup.acceptor_is_up;
+  }
+
+  [[nodiscard]] bool has_exclusive_rail() const noexcept {
+    return std::any_of(rails_.lanes().begin(), rails_.lanes().end(), [](const auto& lane) {
+      return lane->capabilities.exclusive && lane->state() != Lane::State::down;
+    });
+  }
+
+  void on_timer() noexcept { tasks_.request_control("it is time to dial"); }
+
+  void wake_at(Instant time) {
+    if (time < timer_.due()) timer_.set(time);
+  }
+
+  /// Tells whether the time has come. If it has not, there is another control pass when it does.
+  bool is_due(Instant time) {
+    if (now_ < time) wake_at(time);
+    return now_ >= time;
+  }
+
+  /// A dead address or device must not hold up for long the rails that work.
+  bool may_wait_for_more() {
+    now_ = engine_.timers().now();
+    if (start_by_ == never)
+      start_by_ = now_ + std::min<Duration>(engine_.options.handshake_timeout / 4, std::chrono::seconds{10});
+    return !is_due(start_by_);
+  }
+
+  void dial_rails(std::size_t address_index, Negotiation::Transports shared, bool exclusive) {
+    for (const TransportSlot* const slot : shared) {
+      if (slot->capabilities.exclusive == exclusive)
+        connector_.dial(connector_.lane_for(address_index, *slot));
+    }
+  }
+
+  /// All of these messages go on one socket, so that they arrive in order.
+  void send_start(bool striped) {
+    ControlSocket* socket = nullptr;
+    for (const auto& lane : rails_.lanes()) {
+      if (!is_connected(*lane)) continue;
+      if (socket == nullptr) socket = sockets_[lane->address_index].get();
+      connector_.use(*lane);
+      socket->send({.type = ControlMessage::Type::use, .serial = lane->setup.serial});
+    }
+    socket->send({.type = ControlMessage::Type::start, .code = striped});
+    timer_.stop();
+  }
+
+  void redial(Lane& lane) {
+    if (is_connected(lane)) {
+      connector_.use(lane);
+      // It may take over from a last rail that has just failed.
+      tasks_.request_control("a rail came into service");
+    }
+    // The time counts only once there is a rail. Until then it is the peer that has yet to poll.
+    if (lane.in_setup() && lane.has_rail() && is_due(lane.setup.began + attempt_time))
+      connector_.time_out(lane);
+    const Duration longest = lane.has_served() ? longest_backoff : longest_backoff_if_never_served;
+    if (lane.state() == Lane::State::down && is_due(lane.redial.due(now_, longest))) {
+      lane.redial.on_try(now_);
+      connector_.dial(lane);
+    }
+  }
+
+  Engine& engine_;
+  ChannelTasks& tasks_;
+  RailSet& rails_;
+  RailConnector& connector_;
+  const ControlSockets& sockets_;
+  bool tried_exclusive_ = false;
+  /// This marks the addresses to which the other transports have been dialled.
+  std::bitset<max_addresses> tried_others_;
+  Instant now_;
+  Instant start_by_ = never;
+  Timer timer_{engine_.timers(), Callback<>::to<&Dialler::on_timer>(this)};
+};
+
+}  // namespace headrace::detail

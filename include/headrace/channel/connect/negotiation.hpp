@@ -1,0 +1,104 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "headrace/channel/engine/any_driver.hpp"
+#include "headrace/channel/wire/control.hpp"
+#include "headrace/core/options.hpp"
+#include "headrace/core/text.hpp"
+
+namespace headrace::detail {
+
+/// Works out what the two ends agree on, from this node's options and the peer's `terms`. It does no I/O.
+class Negotiation {
+ public:
+  using Transports = std::span<const TransportSlot* const>;
+
+  /// Both must outlive this.
+  Negotiation(const Options& options, const std::vector<TransportSlot>& transports) noexcept
+      : options_{options}, transports_{transports} {}
+
+  [[nodiscard]] ControlMessage own_terms() const noexcept {
+    return {.type = ControlMessage::Type::terms,
+            .code = options_.schedule.mode == ScheduleMode::offload_first,
+            .serial = static_cast<std::uint32_t>(options_.schedule.cpu_budget * 1e6),
+            .words = {options_.max_unread_bytes, options_.max_announcements}};
+  }
+
+  /// Gives the text that goes with `own_terms`.
+  [[nodiscard]] std::string own_transports() const {
+    std::string names;
+    for (const TransportSlot& slot : transports_) {
+      if (slot.driver) append_item(names, slot.capabilities.name);
+    }
+    return names;
+  }
+
+  /// Takes the peer's terms, once. Names in the text that this end does not know are ignored.
+  void on_terms(const ControlMessage& terms, const std::string& text) {
+    peers_terms_ = {terms.words[0], terms.words[1]};
+    if (terms.code != 0) peers_cpu_budget_ = terms.serial / 1e6;
+    const std::vector<std::string_view> offered = split_list(text);
+    for (const TransportSlot& slot : transports_) {
+      const std::string name{slot.capabilities.name};
+      if (!slot.driver) {
+        unshared_.push_back({name, slot.why_not.reason});
+      } else if (std::find(offered.begin(), offered.end(), name) == offered.end()) {
+        unshared_.push_back({name, "the peer has only " + printable(text)});
+      } else {
+        shared_.push_back(&slot);
+      }
+    }
+  }
+
+  [[nodiscard]] const Terms& peers_terms() const noexcept { return peers_terms_; }
+  /// Gives the transports that both ends can use.
+  [[nodiscard]] Transports shared() const noexcept { return shared_; }
+  /// Gives this node's other transports, each with the reason.
+  [[nodiscard]] const std::vector<Fallback>& unshared() const noexcept { return unshared_; }
+
+  /// A frame of a striped channel may have to move to any rail that the channel will ever have.
+  [[nodiscard]] std::size_t striped_eager_limit() const noexcept {
+    std::size_t limit = std::numeric_limits<std::size_t>::max();
+    for (const TransportSlot* const slot : shared_) {
+      if (!slot->capabilities.exclusive) limit = std::min(limit, slot->capabilities.eager_limit);
+    }
+    return limit;
+  }
+
+  /// Tells whether either end has a budget for CPU rails.
+  [[nodiscard]] bool has_cpu_budget() const noexcept {
+    return options_.schedule.mode == ScheduleMode::offload_first || peers_cpu_budget_;
+  }
+
+  /// The receiver's cores may be the precious ones, so its wish to spare them counts too.
+  [[nodiscard]] ScheduleMode schedule_mode() const noexcept {
+    const ScheduleMode own = options_.schedule.mode;
+    return own == ScheduleMode::fastest && peers_cpu_budget_ ? ScheduleMode::offload_first : own;
+  }
+
+  [[nodiscard]] double cpu_budget() const noexcept {
+    const ScheduleOptions& own = options_.schedule;
+    return std::min(own.mode == ScheduleMode::offload_first ? own.cpu_budget : 1,
+                    peers_cpu_budget_.value_or(1));
+  }
+
+ private:
+  const Options& options_;
+  const std::vector<TransportSlot>& transports_;
+  Terms peers_terms_;
+  /// It is set if the peer runs `ScheduleMode::offload_first`.
+  std::optional<double> peers_cpu_budget_;
+  std::vector<const TransportSlot*> shared_;
+  std::vector<Fallback> unshared_;
+};
+
+}  // namespace headrace::detail

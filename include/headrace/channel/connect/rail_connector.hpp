@@ -1,0 +1,240 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "headrace/channel/connect/control_socket.hpp"
+#include "headrace/channel/rails/rail_set.hpp"
+
+namespace headrace::detail {
+
+/// Makes the sink that a lane's rails deliver into. The channel implements this, and owns the sinks.
+class SinkFactory {
+ public:
+  /// The sink outlives every rail of the lane.
+  virtual RailSink& sink_for(Lane& lane) = 0;
+
+ protected:
+  ~SinkFactory() = default;
+};
+
+/// Brings rails up and takes them down, in step with the peer. In the handshake its messages go over the
+/// set-up sockets. Afterwards they go as frames, which any surviving rail can carry.
+class RailConnector {
+ public:
+  RailConnector(Engine& engine, RailSet& rails, SinkFactory& sinks, const ControlSockets& sockets,
+                const Secret& channel_secret, Role role) noexcept
+      : engine_{engine},
+        rails_{rails},
+        sinks_{sinks},
+        sockets_{sockets},
+        channel_secret_{channel_secret},
+        role_{role} {}
+
+  /// Tells whether the handshake is over.
+  [[nodiscard]] bool started() const noexcept { return started_; }
+
+  /// Ends the handshake. Both ends drop the rails that it left half made.
+  void start() {
+    for (const auto& lane : rails_.lanes()) {
+      if (lane->in_setup()) lane->drop(too_slow(*lane));
+    }
+    started_ = true;
+  }
+
+  /// Finds or adds the lane of this transport to this address.
+  Lane& lane_for(std::size_t address_index, const TransportSlot& slot) {
+    const auto& slots = engine_.transports();
+    const auto position = address_index * slots.size() + static_cast<std::size_t>(&slot - slots.data());
+    for (const auto& lane : rails_.lanes()) {
+      if (lane->position == position) return *lane;
+    }
+    Lane& lane = rails_.add_lane(slot.capabilities, address_index, position);
+    // The user's shares leave out the exclusive transports, which never share.
+    const auto shares = [](const TransportSlot& other) { return !other.capabilities.exclusive; };
+    const auto index =
+        address_index * static_cast<std::size_t>(std::count_if(slots.begin(), slots.end(), shares)) +
+        static_cast<std::size_t>(std::count_if(slots.data(), &slot, shares));
+    if (const auto& given = engine_.options.schedule.shares; index < given.size())
+      lane.schedule.share = given[index];
+    return lane;
+  }
+
+  /// The dialler asks the peer to prepare a rail.
+  void dial(Lane& lane) {
+    ++last_serial_;
+    begin(lane, last_serial_);
+    send(lane, {.type = ControlMessage::Type::dial, .words = {lane.address_index}}, lane.capabilities.name);
+  }
+
+  /// The dialler puts a rail that both ends have up into service. Before the start, the caller tells the
+  /// peer.
+  void use(Lane& lane) {
+    lane.put_in_service();
+    if (started_) send(lane, {.type = ControlMessage::Type::use});
+  }
+
+  /// The dialler gives up a rail that has had its time to connect.
+  void time_out(Lane& lane) { give_up(lane, too_slow(lane)); }
+
+  /// It gives false for an invalid message. One about a rail that is gone has crossed the news of that.
+  bool on_message(const ControlMessage& message, const std::string& text) {
+    Lane* const lane = rails_.find(message.serial);
+    if (message.type == ControlMessage::Type::dial) return lane == nullptr && on_dial(message, text);
+    if (lane == nullptr) return true;
+    switch (message.type) {
+      case ControlMessage::Type::offer: return on_offer(*lane, message.words, text);
+      case ControlMessage::Type::rail_up:
+        if (role_ != Role::dialler) return false;
+        lane->setup.acceptor_is_up = true;
+        return true;
+      case ControlMessage::Type::rail_down:
+        if (!lane->in_setup()) return false;
+        lane->drop(printable(text));
+        return true;
+      case ControlMessage::Type::use:
+        if (role_ != Role::acceptor || lane->state() != Lane::State::up) return false;
+        lane->put_in_service();
+        return true;
+      case ControlMessage::Type::fence: return on_fence(*lane, message.words[0], printable(text));
+      default: return false;
+    }
+  }
+
+  /// Acts on what the rails have reported. It gives false if a message that had to wait proves invalid.
+  bool progress() {
+    for (const auto& lane : rails_.lanes()) {
+      if (lane->in_setup()) {
+        progress_setup(*lane);
+      } else if (lane->state() == Lane::State::in_service && !progress_service(*lane)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+ private:
+  static std::string too_slow(const Lane& lane) {
+    return "the rail to " + lane.address() + " did not connect in time";
+  }
+
+  [[nodiscard]] ControlSocket& socket_of(const Lane& lane) const { return *sockets_[lane.address_index]; }
+
+  [[nodiscard]] RailParams params_for(const Lane& lane) const {
+    return {socket_of(lane).local(), socket_of(lane).remote(), lane.setup.secret, {}, {}};
+  }
+
+  void begin(Lane& lane, std::uint32_t serial) {
+    lane.begin(serial, socket_of(lane).remote().text(), engine_.timers().now());
+  }
+
+  void send(const Lane& lane, ControlMessage message, std::string_view text = {}) {
+    message.serial = lane.setup.serial;
+    if (!started_) return socket_of(lane).send(message, text);
+    ByteQueue body;
+    append_control_message(body, message, text);
+    rails_.post(frame_header(FrameType::control, 0), body.content());
+  }
+
+  void give_up(Lane& lane, const std::string& why) {
+    send(lane, {.type = ControlMessage::Type::rail_down}, why);
+    lane.drop(why);
+  }
+
+  bool on_dial(const ControlMessage& message, const std::string& transport) {
+    TransportSlot* const slot = engine_.find_transport(transport);
+    const std::uint64_t address_index = message.words[0];
+    if (role_ != Role::acceptor || slot == nullptr) return false;
+    if (address_index >= sockets_.size() || !sockets_[address_index]) return false;
+    Lane& lane = lane_for(address_index, *slot);
+    if (lane.state() != Lane::State::down) return false;
+    if (started_ && slot->capabilities.eager_limit < rails_.eager_limit()) return false;
+    begin(lane, message.serial);
+    try {
+      std::string offer;
+      const Secret challenge = make_secret();
+      lane.setup.secret = rail_secret(engine_.options.key, channel_secret_, message.serial, challenge);
+      lane.attach(slot->driver->offer(sinks_.sink_for(lane), params_for(lane), offer));
+      send(lane, {.type = ControlMessage::Type::offer, .words = challenge}, offer);
+    } catch (const Error& error) {
+      give_up(lane, error.what());
+    }
+    return true;
+  }
+
+  bool on_offer(Lane& lane, const Secret& challenge, const std::string& offer) {
+    if (role_ != Role::dialler || lane.state() != Lane::State::connecting || lane.has_rail()) return false;
+    RailSetup& setup = lane.setup;
+    setup.began = engine_.timers().now();
+    try {
+      setup.secret = rail_secret(engine_.options.key, channel_secret_, setup.serial, challenge);
+      RailParams params = params_for(lane);
+      params.offer = offer;
+      const Hello hello{.kind = Hello::Kind::rail,
+                        .serial = setup.serial,
+                        .secret = channel_secret_,
+                        .proof = setup.secret};
+      params.preamble.assign(reinterpret_cast<const char*>(&hello), sizeof hello);
+      lane.attach(
+          engine_.find_transport(lane.capabilities.name)->driver->dial(sinks_.sink_for(lane), params));
+    } catch (const Error& error) {
+      give_up(lane, error.what());
+    }
+    return true;
+  }
+
+  void progress_setup(Lane& lane) {
+    // Once it is told that this end is up, the dialler may use the rail, and only it can take that back.
+    if (role_ == Role::acceptor && lane.setup.acceptor_is_up) return;
+    if (lane.failure()) {
+      give_up(lane, lane.failure().reason);
+    } else if (role_ == Role::dialler && socket_of(lane).state() == ControlSocket::State::ended) {
+      give_up(lane, socket_of(lane).failure().reason);
+    } else if (role_ == Role::acceptor && lane.state() == Lane::State::up) {
+      lane.setup.acceptor_is_up = true;
+      send(lane, {.type = ControlMessage::Type::rail_up});
+    }
+  }
+
+  bool progress_service(Lane& lane) {
+    if (!lane.failure() && socket_of(lane).lost_host()) lane.fail(socket_of(lane).failure());
+    if (!lane.failure()) return true;
+    // The last rail's failure is the channel's, and so is a broken protocol.
+    if (!started_ || !rails_.has_healthy_lane() || lane.failure().code == Errc::protocol_violation)
+      return true;
+    return fence(lane, lane.failure().reason);
+  }
+
+  /// It gives false if the peer has fenced the rail already, with a count that is wrong.
+  bool fence(Lane& lane, const std::string& why) {
+    rails_.fence(lane, "the rail to " + lane.address() + " failed: " + why);
+    send(lane, {.type = ControlMessage::Type::fence, .words = {lane.acks.chunks_received}}, why);
+    if (!lane.setup.placed_by_peer) return true;
+    return rails_.on_peer_fenced(lane, *lane.setup.placed_by_peer);
+  }
+
+  bool on_fence(Lane& lane, std::uint64_t placed, const std::string& why) {
+    if (!started_ || lane.in_setup()) return false;
+    if (lane.state() == Lane::State::fenced) return rails_.on_peer_fenced(lane, placed);
+    if (!lane.failure()) lane.fail({Errc::peer_lost, why});
+    lane.setup.placed_by_peer = placed;
+    // The last rail is not fenced, but another may yet come into service.
+    if (!rails_.has_healthy_lane()) return true;
+    return fence(lane, why);
+  }
+
+  Engine& engine_;
+  RailSet& rails_;
+  SinkFactory& sinks_;
+  const ControlSockets& sockets_;
+  const Secret& channel_secret_;
+  const Role role_;
+  bool started_ = false;
+  std::uint32_t last_serial_ = 0;
+};
+
+}  // namespace headrace::detail

@@ -1,0 +1,130 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <system_error>
+
+#include "headrace/channel/connect/control_plane.hpp"
+#include "headrace/channel/protocol/sender.hpp"
+#include "headrace/channel/protocol/shutdown.hpp"
+
+namespace headrace::detail {
+
+/// Decides when a channel has ended other than by its own close, and which error it reports. The set-up
+/// sockets and the rails end in any order, and each may have more to deliver, so it lets them drain first.
+class FailureDetector {
+ public:
+  /// This gets the error, and whether the peer said that it has every message. It may destroy the detector.
+  using OnEnd = Callback<Failure, bool>;
+
+  FailureDetector(Engine& engine, ChannelTasks& tasks, const RailSet& rails,
+                  const ControlPlane& control_plane, const Transfers& transfers, const Sender& sender,
+                  const Shutdown& shutdown, OnEnd on_end) noexcept
+      : engine_{engine},
+        tasks_{tasks},
+        rails_{rails},
+        control_plane_{control_plane},
+        transfers_{transfers},
+        sender_{sender},
+        shutdown_{shutdown},
+        on_end_{on_end} {}
+
+  /// Gives the first way in which the peer broke the protocol, if it has.
+  [[nodiscard]] const Failure& violation() const noexcept { return violation_; }
+
+  /// The control pass ends the channel, since a rail cannot be destroyed inside its own callback.
+  [[gnu::noinline, gnu::cold]] void on_violation(const char* what) {
+    if (!violation_) violation_ = bad_record(what);
+    tasks_.request_control("the peer broke the protocol");
+  }
+
+  /// Counts a frame that is not a message, as a sign that the rails are still draining.
+  void on_protocol_frame() noexcept { ++protocol_frames_; }
+
+  /// Tells whether the peer is there, and every rail that the channel needs works.
+  [[nodiscard]] bool healthy() const noexcept {
+    return !control_plane_.disconnect() && (!control_plane_.started() || broken_lane() == nullptr);
+  }
+
+  /// The control pass calls this last, since it may end the channel.
+  void review() {
+    if (healthy()) return drain_timer_.stop();
+    const auto& disconnect = control_plane_.disconnect();
+    const bool nothing_can_arrive = disconnect && (!rails_.has_healthy_lane() || !control_plane_.started() ||
+                                                   disconnect->failure.code == Errc::host_lost);
+    if (nothing_can_arrive) return end_channel();
+    if (drain_timer_.running()) return;
+    // A peer that has finished closing shuts its rails, and only its `bye` tells that from a failure.
+    const bool awaits_bye = !disconnect && shutdown_.peer() == Shutdown::Peer::drained_sent &&
+                            broken_lane()->failure().code == Errc::peer_lost;
+    drain_timer_.set_in(awaits_bye ? engine_.options.host_timeout : drain_time);
+  }
+
+ private:
+  /// The rails have this long to deliver what the peer sent before it went.
+  static constexpr Duration drain_time = std::chrono::milliseconds{250};
+
+  /// Finds a lane that has failed, and whose work no other could take over. Any failure says more than
+  /// `peer_lost`.
+  [[nodiscard]] const Lane* broken_lane() const noexcept {
+    const Lane* found = nullptr;
+    for (const auto& lane : rails_.lanes()) {
+      if (lane->state() != Lane::State::in_service || !lane->failure()) continue;
+      if (found == nullptr || found->failure().code == Errc::peer_lost) found = lane.get();
+    }
+    return found;
+  }
+
+  /// The sum changes whenever anything arrives.
+  [[nodiscard]] std::uint64_t input_count() const noexcept {
+    std::uint64_t count = transfers_.messages_received + protocol_frames_;
+    for (const auto& lane : rails_.lanes())
+      count += lane->counters().frame_bytes_received + lane->counters().chunk_bytes_received;
+    return count;
+  }
+
+  void on_drain_timer() {
+    const std::uint64_t count = input_count();
+    if (count == last_input_count_) return end_channel();
+    // A caller who polls seldom is still owed what has arrived.
+    last_input_count_ = count;
+    drain_timer_.set_in(drain_time);
+  }
+
+  /// The peer's own word says more than a rail that ended with it, or that it could do without.
+  [[nodiscard]] bool says_more_than_disconnect(std::error_code rails_code) const noexcept {
+    const auto& disconnect = control_plane_.disconnect();
+    if (!disconnect) return true;
+    if (rails_.striped() && disconnect->messages_arrived) return rails_code == Errc::protocol_violation;
+    return rails_code != Errc::peer_lost && rails_code != Errc::host_lost;
+  }
+
+  void end_channel() {
+    const Lane* const broken = broken_lane();
+    if (broken != nullptr && says_more_than_disconnect(broken->failure().code)) {
+      const std::string start =
+          rails_.striped() && !rails_.has_healthy_lane() ? "no rail is left: the " : "the ";
+      const std::string reason =
+          start + std::string{broken->capabilities.name} + " rail failed: " + broken->failure().reason;
+      return on_end_({broken->failure().code, reason}, false);
+    }
+    if (const auto& disconnect = control_plane_.disconnect())
+      on_end_(disconnect->failure, disconnect->messages_arrived == sender_.messages_posted());
+  }
+
+  Engine& engine_;
+  ChannelTasks& tasks_;
+  const RailSet& rails_;
+  const ControlPlane& control_plane_;
+  const Transfers& transfers_;
+  const Sender& sender_;
+  const Shutdown& shutdown_;
+  OnEnd on_end_;
+  Failure violation_;
+  std::uint64_t protocol_frames_ = 0;
+  std::uint64_t last_input_count_ = 0;
+  Timer drain_timer_{engine_.timers(), Callback<>::to<&FailureDetector::on_drain_timer>(this)};
+};
+
+}  // namespace headrace::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "headrace/core/random.hpp"
+#include "headrace/core/time.hpp"
+#include "headrace/schedule/backoff.hpp"
+#include "headrace/schedule/silence.hpp"
+
+// Other classes keep these records about a lane's present rail. The lane stores them, and resets them for
+// each rail.
+namespace headrace::detail {
+
+// NOLINTBEGIN(readability-redundant-member-init)
+
+/// `RailConnector` keeps this while it brings the rail up and takes it down.
+struct RailSetup {
+  /// Both ends know the rail by this number.
+  std::uint32_t serial = 0;
+  Instant began{};
+  /// The dialler's rail shows this, to prove which rail it is.
+  Secret secret{};
+  /// The acceptor has sent `rail_up`, or the dialler has received it.
+  bool acceptor_is_up = false;
+  /// This counts the chunks that the peer had placed when it closed its end.
+  std::optional<std::uint64_t> placed_by_peer{};
+};
+
+// NOLINTEND(readability-redundant-member-init)
+
+/// `RailMonitor` keeps this for its acknowledgements and probes.
+struct RailAcks {
+  /// These count what the rail has delivered here, and how much of it the peer has been told.
+  std::uint64_t chunks_received = 0;
+  std::uint64_t bytes_received = 0;
+  std::uint64_t bytes_acknowledged = 0;
+  bool ack_due = false;
+  bool probe_due = false;
+  Silence silence;
+};
+
+}  // namespace headrace::detail

@@ -1,0 +1,176 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "headrace/channel/rails/rail_set.hpp"
+
+namespace headrace::detail {
+
+/// Sends and receives acknowledgements and probes. It tells the peer what each rail has delivered, learns the
+/// same from the peer, and fails a rail that has gone silent. It is idle when nothing is unacknowledged.
+class RailMonitor {
+ public:
+  RailMonitor(Engine& engine, ChannelTasks& tasks, RailSet& rails) noexcept
+      : engine_{engine}, tasks_{tasks}, rails_{rails}, own_cpu_time_{engine.cpu_rail_time()} {}
+
+  /// Call this when the peer wants its chunks acknowledged. Some may have overtaken the frame that says so.
+  void start_acknowledging() noexcept {
+    acknowledges_chunks_ = true;
+    acknowledge_all_lanes();
+  }
+
+  void on_chunk_placed(Lane& lane, std::size_t length) noexcept {
+    ++lane.acks.chunks_received;
+    lane.acks.bytes_received += length;
+    if (acknowledges_chunks_) request_ack(lane);
+  }
+
+  void on_numbered_frame(Lane& lane, std::size_t body_size) noexcept {
+    RailAcks& acks = lane.acks;
+    acks.bytes_received += sizeof(FrameHeader) + body_size;
+    if (acks.bytes_received - acks.bytes_acknowledged >= RailEstimate::least_chunk) request_ack(lane);
+  }
+
+  /// Every lane with news answers, since one on which this end is slow to read must not seem dead.
+  void on_probe(Lane& probed) noexcept {
+    probed.acks.bytes_received += sizeof(FrameHeader);
+    acknowledge_all_lanes();
+  }
+
+  /// It gives false if the acknowledgement is invalid.
+  bool on_ack(Lane& lane, FrameHeader header, const Acknowledgement& ack) {
+    RailEstimate& estimate = lane.schedule.estimate;
+    if (!rails_.scheduled() || header.word > estimate.sent() || !lane.is_valid_ack(ack.chunks)) return false;
+    const Instant now = engine_.timers().now();
+    Scheduler& scheduler = rails_.scheduler();
+    const std::uint64_t delivered =
+        estimate.on_acked(now, header.word, scheduler.queue(now), scheduler.standing(lane.schedule, now));
+    lane.on_acknowledged(ack.chunks);
+    if (delivered != 0) lane.acks.silence.on_answer();
+    if (delivered != 0 && lane.healthy() && !lane.schedule.usable) {
+      lane.schedule.usable = true;
+      rails_.on_lanes_changed();
+    }
+    if (scheduler.mode() == ScheduleMode::offload_first) count_cpu_time(ack.cpu_rail_time, now);
+    if (rails_.striped() && !tick_.running()) tick_.set(now + tick_interval());
+    return rails_.on_acknowledged(sequence_of(header), delivered, now);
+  }
+
+  /// Sends the acknowledgements and probes that are due. They get a full rail's room before other frames.
+  void send_due() {
+    if (!any_due_) return;
+    any_due_ = false;
+    for (const auto& lane : rails_.lanes()) {
+      if (lane->acks.ack_due && lane->has_rail()) send_ack(*lane);
+      if (lane->acks.probe_due && lane->has_rail()) send_probe(*lane);
+    }
+  }
+
+  /// Starts to watch for silence, if what has just been sent needs that.
+  void watch() {
+    if (rails_.striped() && !tick_.running() && rails_.has_unacknowledged()) tick_.set_in(tick_interval());
+  }
+
+  /// Asks the lanes that have come into service for an answer, which also times them.
+  void probe_new_lanes() {
+    for (const auto& lane : rails_.lanes()) {
+      if (!lane->healthy() || lane->schedule.estimate.sent() != 0) continue;
+      lane->acks.silence.doubt();
+      probe(*lane);
+    }
+  }
+
+ private:
+  [[nodiscard]] Duration tick_interval() const noexcept {
+    return engine_.options.schedule.rail_timeout / Silence::ticks;
+  }
+
+  void acknowledge_all_lanes() noexcept {
+    for (const auto& lane : rails_.lanes()) {
+      if (lane->acks.bytes_received != lane->acks.bytes_acknowledged) request_ack(*lane);
+    }
+  }
+
+  void request_ack(Lane& lane) noexcept {
+    lane.acks.ack_due = true;
+    any_due_ = true;
+    tasks_.request_transmit("an acknowledgement is due");
+  }
+
+  void send_ack(Lane& lane) {
+    RailAcks& acks = lane.acks;
+    const Acknowledgement ack{acks.chunks_received,
+                              static_cast<std::uint64_t>(engine_.cpu_rail_time().count())};
+    const FrameHeader header =
+        with_sequence(frame_header(FrameType::ack, acks.bytes_received), rails_.frames_received());
+    const bool sent = lane.post_frame(header, bytes_of(ack));
+    acks.ack_due = !sent;
+    any_due_ |= !sent;
+    if (sent) acks.bytes_acknowledged = acks.bytes_received;
+    engine_.on_posted();
+  }
+
+  void send_probe(Lane& lane) {
+    const bool sent = lane.post_frame(frame_header(FrameType::probe, 0), {});
+    lane.acks.probe_due = !sent;
+    any_due_ |= !sent;
+    if (sent) lane.schedule.estimate.on_sent(engine_.timers().now(), sizeof(FrameHeader), true);
+    engine_.on_posted();
+  }
+
+  /// Both counts are of the whole node, so its channels share the budget.
+  void count_cpu_time(std::uint64_t peers_total, Instant now) noexcept {
+    const Duration own_total = engine_.cpu_rail_time();
+    rails_.scheduler().on_cpu_used(false, own_total - own_cpu_time_, now);
+    own_cpu_time_ = own_total;
+    // Acknowledgements on different lanes come in any order.
+    if (peers_cpu_time_ != 0 && peers_total > peers_cpu_time_) {
+      const auto used =
+          static_cast<std::int64_t>(std::min<std::uint64_t>(peers_total - peers_cpu_time_, 1'000'000'000));
+      rails_.scheduler().on_cpu_used(true, Duration{used}, now);
+    }
+    peers_cpu_time_ = std::max(peers_cpu_time_, peers_total);
+  }
+
+  /// The silence counts from now even if the rail is too full to take the probe, as a dead one may be.
+  void probe(Lane& lane) {
+    send_probe(lane);
+    lane.acks.silence.on_probe();
+    if (!tick_.running()) tick_.set_in(tick_interval());
+  }
+
+  /// The ticks stop when every lane has a probe unanswered, and start again with the first answer.
+  void on_tick() {
+    const Lanes& lanes = rails_.lanes();
+    const auto answered = [](const auto& lane) { return lane->healthy() && lane->acks.silence.answered(); };
+    const bool any_answered = std::any_of(lanes.begin(), lanes.end(), answered);
+    const Duration timeout = engine_.options.schedule.rail_timeout;
+    const bool unacknowledged = rails_.has_unacknowledged();
+    bool watching = false;
+    for (const auto& lane : lanes) {
+      if (!lane->healthy()) continue;
+      if (lane->acks.silence.tick(any_answered, timeout, lane->schedule.estimate))
+        lane->fail(
+            {Errc::host_lost, "it was silent for " + format_duration(timeout) + " while another answered"});
+      if (unacknowledged) lane->acks.silence.doubt();
+      watching |= lane->acks.silence.doubted();
+    }
+    for (const auto& lane : lanes) {
+      if (watching && lane->healthy() && !lane->acks.silence.probed()) probe(*lane);
+    }
+  }
+
+  Engine& engine_;
+  ChannelTasks& tasks_;
+  RailSet& rails_;
+  bool acknowledges_chunks_ = false;
+  /// Some lane has an acknowledgement or a probe due.
+  bool any_due_ = false;
+  Duration own_cpu_time_;
+  std::uint64_t peers_cpu_time_ = 0;
+  Timer tick_{engine_.timers(), Callback<>::to<&RailMonitor::on_tick>(this)};
+};
+
+}  // namespace headrace::detail

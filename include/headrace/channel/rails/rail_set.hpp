@@ -1,0 +1,323 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "headrace/channel/rails/dispatcher.hpp"
+#include "headrace/channel/rails/frame_log.hpp"
+#include "headrace/channel/wire/frames.hpp"
+
+namespace headrace::detail {
+
+/// Makes a channel's rails one pipe of frames and chunks. Frames go on the primary lane, and chunks on any.
+class RailSet {
+ public:
+  /// Each mode does only as much as the channel needs.
+  enum class Mode : std::uint8_t {
+    /// A lone rail is handed everything as it comes, with no clock and no acknowledgements.
+    plain,
+    /// A lone rail has its chunks acknowledged, and keeps only a short queue.
+    scheduled,
+    /// The channel is scheduled, and may also lose a rail. Its frames are numbered, and kept until they are
+    /// acknowledged. A new primary starts again from the oldest, so the receiver sees repeats but never a
+    /// gap.
+    striped,
+  };
+
+  enum class FrameOrder : std::uint8_t { next, repeat, invalid };
+
+  explicit RailSet(const LaneContext& context) noexcept
+      : engine_{context.engine}, tasks_{context.tasks}, context_{context} {}
+
+  [[nodiscard]] const Lanes& lanes() const noexcept { return lanes_; }
+  [[nodiscard]] Scheduler& scheduler() noexcept { return scheduler_; }
+  [[nodiscard]] const Scheduler& scheduler() const noexcept { return scheduler_; }
+  [[nodiscard]] bool striped() const noexcept { return mode_ == Mode::striped; }
+  [[nodiscard]] bool scheduled() const noexcept { return mode_ != Mode::plain; }
+  [[nodiscard]] bool rate_limited() const noexcept { return rate_limit_.rate() > 0; }
+  /// It is null before `start` and after `close`.
+  [[nodiscard]] Lane* primary() const noexcept { return primary_; }
+  /// Tells whether the peer can map this node's buffers.
+  [[nodiscard]] bool shares_memory() const noexcept {
+    return primary_ != nullptr && primary_->capabilities.maps_buffers;
+  }
+  [[nodiscard]] std::size_t eager_limit() const noexcept { return eager_limit_; }
+  /// It is zero unless the mode is plain.
+  [[nodiscard]] std::size_t lone_eager_limit() const noexcept {
+    return scheduled() || primary_ == nullptr ? 0 : primary_->capabilities.lone_eager_limit;
+  }
+  [[nodiscard]] std::size_t backlog_bytes() const noexcept { return log_.size(); }
+  /// Gives the most that `try_post` has ever let the backlog hold.
+  [[nodiscard]] std::size_t widest_frame_window() const noexcept { return widest_frame_window_; }
+  [[nodiscard]] std::uint32_t frames_received() const noexcept { return frames_received_; }
+  /// Tells whether anything that was sent is yet to be acknowledged.
+  [[nodiscard]] bool has_unacknowledged() const noexcept { return !log_.empty() || has_chunks_in_flight(); }
+
+  /// Finds the lane whose present rail has this serial.
+  [[nodiscard]] Lane* find(std::uint32_t serial) const noexcept {
+    const auto found = std::find_if(lanes_.begin(), lanes_.end(), [&](const auto& lane) {
+      return lane->setup.serial == serial && lane->state() != Lane::State::down;
+    });
+    return found != lanes_.end() ? found->get() : nullptr;
+  }
+
+  [[nodiscard]] bool has_healthy_lane() const noexcept {
+    return std::any_of(lanes_.begin(), lanes_.end(), [](const auto& lane) { return lane->healthy(); });
+  }
+
+  Lane& add_lane(const Capabilities& capabilities, std::size_t address_index, std::size_t position) {
+    auto added = std::make_unique<Lane>(context_, capabilities, address_index, position);
+    if (striped()) added->hold_until_acknowledged();
+    const auto later = std::find_if(lanes_.begin(), lanes_.end(),
+                                    [&](const auto& lane) { return lane->position > position; });
+    scheduler_.rails.insert(scheduler_.rails.begin() + (later - lanes_.begin()), &added->schedule);
+    return **lanes_.insert(later, std::move(added));
+  }
+
+  /// Starts to use the lanes that are in service. `eager_limit` suits every rail that may carry frames.
+  void start(bool is_striped, std::size_t eager_limit) {
+    eager_limit_ = eager_limit;
+    if (is_striped) {
+      enter(Mode::striped);
+      // Otherwise the log would grow whenever an acknowledgement came later than any before.
+      log_.reserve(ack_lag + eager_limit);
+    }
+    rate_timer_.emplace(engine_.timers(), Callback<>::to<&RailSet::on_rate_timer>(this));
+    for (const auto& lane : lanes_) {
+      lane->schedule.usable = lane->state() == Lane::State::in_service;
+      if (is_striped) lane->hold_until_acknowledged();
+    }
+    on_lanes_changed();
+  }
+
+  /// After this, no rail touches an op's memory.
+  void close() noexcept {
+    primary_ = nullptr;
+    rate_timer_.reset();
+    for (const auto& lane : lanes_) lane->close();
+    log_ = {};
+    dispatcher_.clear();
+  }
+
+  /// Call this when a lane has become usable, or has stopped being so.
+  void on_lanes_changed() {
+    scheduler_.on_rails_changed();
+    if (primary_ == nullptr || primary_->state() != Lane::State::in_service) {
+      // A lane that has not answered yet will do, if there is no other.
+      const auto worse = [](const auto& left, const auto& right) {
+        return std::pair{left->state() == Lane::State::in_service, left->schedule.usable} <
+               std::pair{right->state() == Lane::State::in_service, right->schedule.usable};
+      };
+      set_primary(**std::max_element(lanes_.begin(), lanes_.end(), worse), {});
+    }
+    if (striped()) review_primary(engine_.timers().now());
+    tasks_.request_transmit("the lanes changed");
+  }
+
+  /// Turns scheduling on for a lone rail, for good.
+  void start_scheduling() {
+    if (scheduled() || primary_ == nullptr) return;
+    enter(Mode::scheduled);
+    primary_->schedule.estimate = RailEstimate{primary_->chunk_bytes_posted()};
+    post(frame_header(FrameType::request_acks, 0));
+  }
+
+  /// Zero means no limit.
+  void limit_rate(std::uint64_t bytes_per_second) {
+    rate_limit_.set_rate(engine_.timers().now(), static_cast<double>(bytes_per_second));
+    throttles_frames_ = striped() || bytes_per_second != 0;
+    if (bytes_per_second != 0) start_scheduling();
+    tasks_.request_transmit("the rate limit was set");
+  }
+
+  [[gnu::noinline]] void on_urgent() {
+    scheduler_.on_urgent(engine_.timers().now());
+    start_scheduling();
+  }
+
+  /// Sends a frame now, or not at all. `payload` is how much of its body is the user's.
+  bool try_post(FrameHeader header, ConstBytes body, std::size_t payload = 0,
+                Priority priority = Priority::bulk) {
+    if (throttles_frames_) [[unlikely]] {
+      return try_post_throttled(header, body, payload, priority);
+    }
+    return log_.empty() && post_now(header, body, payload);
+  }
+
+  /// Sends a short frame, now or as soon as there is room. It goes ahead of any later `try_post`.
+  void post(FrameHeader header, ConstBytes body = {}, std::size_t payload = 0) {
+    if (!striped() && log_.empty() && post_now(header, body, payload)) return;
+    log_.append(striped() ? with_sequence(header, log_.appended()) : header, body, payload);
+    tasks_.request_transmit("a frame is queued");
+  }
+
+  /// Queues a granted op, whose payload will go as chunks.
+  void queue_payload(Op& op) {
+    if (op.priority == Priority::urgent) on_urgent();
+    dispatcher_.push(op);
+    tasks_.request_transmit("payload is queued");
+  }
+
+  void send_frames() {
+    if (log_.all_sent() || primary_ == nullptr) return;
+    std::size_t bytes = 0;
+    const std::uint32_t count = log_.send([&](FrameHeader header, ConstBytes body, std::size_t payload) {
+      const bool sent = post_now(header, body, payload);
+      if (sent) bytes += sizeof header + body.size();
+      return sent;
+    });
+    if (striped()) {
+      primary_->schedule.estimate.on_sent(engine_.timers().now(), bytes, false);
+    } else {
+      log_.drop(count);
+    }
+  }
+
+  void send_chunks() {
+    if (dispatcher_.empty()) return;
+    engine_.on_posted();
+    if (!scheduled()) return dispatcher_.send_all(*primary_);
+    const Instant now = engine_.timers().now();
+    scheduler_.on_progress(now, 0, true);
+    dispatcher_.send_scheduled(lanes_, scheduler_, rate_limit_, now);
+    if (!dispatcher_.empty() && now < rate_limit_.open_at()) rate_timer_->set(rate_limit_.open_at());
+  }
+
+  /// Places a frame of a striped channel in the sequence. `on_frame_taken` follows the next one's delivery.
+  [[nodiscard]] FrameOrder order_of(FrameHeader header) const noexcept {
+    const auto ahead = static_cast<std::int32_t>(sequence_of(header) - frames_received_);
+    if (ahead == 0) return FrameOrder::next;
+    return ahead < 0 ? FrameOrder::repeat : FrameOrder::invalid;
+  }
+
+  void on_frame_taken() noexcept { ++frames_received_; }
+
+  /// Records that the peer has this many frames, and `delivered` more bytes. It gives false if that cannot
+  /// be.
+  bool on_acknowledged(std::uint32_t frames, std::uint64_t delivered, Instant now) {
+    const std::uint32_t count = frames - log_.dropped();
+    if (striped() && static_cast<std::int32_t>(count) > 0) {
+      if (count > log_.appended() - log_.dropped()) return false;
+      log_.drop(count);
+    }
+    scheduler_.on_progress(now, delivered, !dispatcher_.empty() || has_chunks_in_flight());
+    if (striped()) review_primary(now);
+    tasks_.request_transmit("an acknowledgement came");
+    return true;
+  }
+
+  /// Closes a lane's rail for good, while others carry on.
+  void fence(Lane& lane, std::string why) {
+    lane.fence(std::move(why), [&](const Chunk& chunk) { dispatcher_.resend(chunk); });
+    on_lanes_changed();
+  }
+
+  /// Records that the peer has closed its end too, after placing this many chunks. Only now can the rest go
+  /// elsewhere: before, a late one could have landed in a buffer that was reused. A wrong count gives false.
+  bool on_peer_fenced(Lane& lane, std::uint64_t placed) {
+    if (!lane.is_valid_ack(placed)) return false;
+    lane.on_peer_fenced(placed, [&](const Chunk& chunk) { dispatcher_.resend(chunk); });
+    tasks_.request_transmit("chunks must be resent");
+    return true;
+  }
+
+ private:
+  /// The log may hold this much that has long arrived, since the peer acknowledges frames in steps.
+  static constexpr std::size_t ack_lag = 2 * RailEstimate::least_chunk;
+  static constexpr Duration least_time_as_primary = std::chrono::milliseconds{50};
+
+  void enter(Mode next) noexcept {
+    HEADRACE_ASSERT(mode_ == Mode::plain, "the mode changes once at most");
+    mode_ = next;
+    throttles_frames_ |= striped();
+    tasks_.trace().instant(striped() ? "striping" : "scheduling");
+  }
+
+  [[nodiscard]] bool has_chunks_in_flight() const noexcept {
+    return std::any_of(lanes_.begin(), lanes_.end(),
+                       [](const auto& lane) { return lane->has_chunks_in_flight(); });
+  }
+
+  void on_rate_timer() noexcept { tasks_.request_transmit("the rate limit allows more"); }
+
+  bool post_now(FrameHeader header, ConstBytes body, std::size_t payload) {
+    if (primary_ == nullptr || !primary_->post_frame(header, body, payload)) return false;
+    engine_.on_posted();
+    return true;
+  }
+
+  [[gnu::noinline]] bool try_post_throttled(FrameHeader header, ConstBytes body, std::size_t payload,
+                                            Priority priority) {
+    const bool limited = payload != 0 && rate_limited();
+    if (limited) {
+      // An urgent message may run a little ahead of the limit, rather than wait for bulk's debt.
+      const Duration advance =
+          priority == Priority::urgent ? from_seconds(TokenBucket::depth_seconds) : Duration{};
+      if (engine_.timers().now() + advance < rate_limit_.open_at()) {
+        rate_timer_->set(rate_limit_.open_at() - advance);
+        return false;
+      }
+    }
+    if (striped()) {
+      frame_window_was_full_ |= log_.size() >= frame_window_;
+      if (log_.size() >= frame_window_) return false;
+      post(header, body, payload);
+    } else if (!log_.empty() || !post_now(header, body, payload)) {
+      return false;
+    }
+    if (limited) rate_limit_.spend(engine_.timers().now(), static_cast<double>(payload));
+    return true;
+  }
+
+  void set_primary(Lane& lane, Instant now) noexcept {
+    primary_ = &lane;
+    primary_since_ = now;
+    if (!striped()) return;
+    log_.rewind();
+    tasks_.trace().instant("primary rail",
+                           {{"transport", lane.capabilities.name}, {"address", lane.address()}});
+  }
+
+  void review_primary(Instant now) {
+    if (now - primary_since_ >= least_time_as_primary) {
+      const auto current = std::find(scheduler_.rails.begin(), scheduler_.rails.end(), &primary_->schedule);
+      const std::size_t index =
+          scheduler_.choose_lead(now, static_cast<std::size_t>(current - scheduler_.rails.begin()),
+                                 log_.size() - std::min(log_.size(), ack_lag), frame_window_was_full_);
+      frame_window_was_full_ = false;
+      if (lanes_[index].get() != primary_) set_primary(*lanes_[index], now);
+    }
+    // The log counts more for a frame than the estimate does, and the peer acknowledges in steps.
+    frame_window_ = 2 * primary_->schedule.estimate.window(scheduler_.queue(now));
+    widest_frame_window_ = std::max(widest_frame_window_, frame_window_);
+  }
+
+  Engine& engine_;
+  ChannelTasks& tasks_;
+  Lane* primary_ = nullptr;
+  std::size_t eager_limit_ = 0;
+  Mode mode_ = Mode::plain;
+  /// This caches whether the channel is striped or has a rate limit, so that a plain send tests one byte.
+  bool throttles_frames_ = false;
+  bool frame_window_was_full_ = false;
+  FrameLog log_;
+  std::size_t frame_window_ = 0;
+  std::size_t widest_frame_window_ = 0;
+  std::uint32_t frames_received_ = 0;
+  Instant primary_since_;
+  const LaneContext context_;
+  Lanes lanes_;
+  Dispatcher dispatcher_{engine_};
+  Scheduler scheduler_;
+  TokenBucket rate_limit_;
+  /// It exists from `start` to `close`, since it refers to the node's poller.
+  std::optional<Timer> rate_timer_;
+};
+
+}  // namespace headrace::detail
