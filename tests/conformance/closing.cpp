@@ -131,6 +131,30 @@ TEST_CASE("both ends may close at once, and again") {
   CHECK(link.finish(link.rx.close()).error == success);
 }
 
+TEST_CASE("closes that cross deliver the small messages of both ends, and fail the large ones") {
+  const int polls_between = GENERATE(0, 1);
+  CAPTURE(polls_between);
+  Link link{backend()};
+  const Bytes note = pattern(small, 1);
+  const Bytes load = pattern(large, 2);
+  std::array notes{link.tx.send(tag, std::span{note}), link.rx.send(tag, std::span{note})};
+  std::array loads{link.tx.send(other_tag, std::span{load}), link.rx.send(other_tag, std::span{load})};
+  hr::Request first = link.tx.close();
+  for (int count = 0; count < polls_between; ++count) link.tx_node.poll();
+  hr::Request second = link.rx.close();
+
+  CHECK(link.finish_all(notes) == success);
+  for (hr::Request& send : loads) CHECK(link.finish(send).error == hr::Errc::closed);
+  CHECK(link.finish(first).error == hr::Errc::closed);
+  CHECK(link.finish(second).error == hr::Errc::closed);
+  for (hr::Channel* const end : {&link.tx, &link.rx}) {
+    Bytes destination(small);
+    CHECK(end->stats().state == hr::ChannelState::closed);
+    CHECK(end->recv(tag, std::span{destination}).wait(0s).error == success);
+    CHECK(matches(destination, 1));
+  }
+}
+
 TEST_CASE("a channel can send and close before its handshake") {
   Link link{backend()};
   const Bytes source = pattern(small, 1);

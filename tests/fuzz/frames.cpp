@@ -50,7 +50,7 @@ class FramePlay {
   }
 
   void run() {
-    for (int count = 0; count < 200 && !input_.empty() && !link().ended(); ++count) {
+    for (int count = 0; count < 200 && !input_.empty() && !link().has_ended(); ++count) {
       const std::uint8_t flags = input_.byte();
       const Move move = input_.choice(Move::limit);
       if (move >= Move::recv) {
@@ -134,17 +134,16 @@ class FramePlay {
       case Move::frame: return play_frame(rail);
       case Move::ack: {
         // As distances from all that was sent.
-        const in::Lane& lane = rail.lane;
+        const in::Lane& lane = rail.sink.lane();
         const in::FrameHeader head =
             in::frame_header(in::FrameType::ack, lane.schedule.estimate.sent() - input_.number());
-        const in::Acknowledgement ack{lane.run.settled + lane.posted.size() - input_.number(),
-                                      input_.number()};
+        const in::Acknowledgement ack{lane.chunks_posted() - input_.number(), input_.number()};
         rail.deliver(in::with_sequence(head, static_cast<std::uint32_t>(input_.number())), in::bytes_of(ack));
         return;
       }
       case Move::note:
         if (input_.byte() % 2 == 0)
-          return deliver(rail, in::frame_header(in::FrameType::note, 0), read_note(input_));
+          return deliver(rail, in::frame_header(in::FrameType::control, 0), read_note(input_));
         send_text(peer_.socket, read_note(input_));
         return stage_.poll();
       case Move::claim: {
@@ -264,7 +263,7 @@ std::vector<std::string> frame_seeds() {
               released,
           script(0, read, 20, 0, 0, frame, Type::payload, 0, ours, 20, 0, write, 9, 0, 0, frame, Type::done,
                  0, ours + 2),
-          script(0, frame, Type::pace, 0, 200, 100, 0, frame, Type::meter, 0, 1) + pushed + released,
+          script(0, frame, Type::pace, 0, 200, 100, 0, frame, Type::request_acks, 0, 1) + pushed + released,
           script(0, flush, 0, 0, 0, frame, Type::done, 0, ours, 0, close, 0, 0, 0, frame, Type::drained, 0,
                  1),
           script(0, frame, Type::closing, 0, 1, 0, note, 1, ControlMessage::bye, hr::Errc::closed, 0, 0, 0, 0,

@@ -48,7 +48,7 @@ class HandshakePlay {
     for (const hr::Channel& channel : accepted_) require_reasons(channel.stats());
     if (const std::size_t key = key_number(setting_, 0); key != key_number(setting_, 1)) {
       require(key == 0 || accepted_.empty(), "a listener with a key admits nobody without it");
-      require(key_number(setting_, 1) == 0 || !in::Internals::of(dialled_).get()->started(),
+      require(key_number(setting_, 1) == 0 || !in::Internals::of(dialled_).get()->has_opened(),
               "a dialler with a key trusts nobody without it");
     }
     require_plain(listener_.stats().last_refusal);

@@ -13,9 +13,9 @@ class PuppetRail {
   // Oldest first.
   static inline std::vector<PuppetRail*> all;
 
-  explicit PuppetRail(in::Lane& sink) : lane{sink} {
+  explicit PuppetRail(in::RailSink& of_lane) : sink{of_lane} {
     all.push_back(this);
-    lane.on_up();
+    sink.on_up();
   }
   PuppetRail(const PuppetRail&) = delete;
   PuppetRail& operator=(const PuppetRail&) = delete;
@@ -35,12 +35,12 @@ class PuppetRail {
   static in::RailReport report() { return {}; }
 
   bool deliver(in::FrameHeader head, in::ConstBytes body) {
-    return !down_ && lane.on_frame(head, block_of(body));
+    return !down_ && sink.on_frame(head, block_of(body));
   }
 
   // It keeps plain addresses, as a NIC does.
   void claim(in::ChunkHeader place, std::size_t length) {
-    const in::ChunkTarget landing = down_ ? in::ChunkTarget{} : lane.claim(place, length);
+    const in::ChunkTarget landing = down_ ? in::ChunkTarget{} : sink.claim(place, length);
     if (!landing) return;
     std::vector<in::Piece>& pieces = claims_.emplace_back();
     for (std::size_t done = 0; done < length; done += pieces.back().size)
@@ -52,26 +52,26 @@ class PuppetRail {
     for (const in::Piece& piece : claims_.front())
       std::memset(piece.data, std::to_integer<int>(filler), piece.size);
     claims_.pop_front();
-    lane.on_placed();
+    sink.on_placed();
   }
 
   void release() {
     if (down_ || sources_.empty()) return;
     touch(sources_.front());
     sources_.pop_front();
-    lane.on_released();
-    lane.on_writable();
+    sink.on_released();
+    sink.on_writable();
   }
 
   void set_full(bool full) {
-    if (std::exchange(full_, full) && !down_) lane.on_writable();
+    if (std::exchange(full_, full) && !down_) sink.on_writable();
   }
 
   void cut() {
-    if (!std::exchange(down_, true)) lane.on_down({hr::Errc::peer_lost, "it was cut"});
+    if (!std::exchange(down_, true)) sink.on_down({hr::Errc::peer_lost, "it was cut"});
   }
 
-  in::Lane& lane;
+  in::RailSink& sink;
 
  private:
   std::deque<in::ConstBytes> sources_;
@@ -87,10 +87,11 @@ struct PuppetDriver {
   static inline std::function<void()> on_poll;
 
   explicit PuppetDriver(in::DriverContext /*context*/) {}
-  static std::unique_ptr<Rail> offer(in::Lane& sink, const in::RailParams& /*plan*/, std::string& /*offer*/) {
+  static std::unique_ptr<Rail> offer(in::RailSink& sink, const in::RailParams& /*plan*/,
+                                     std::string& /*offer*/) {
     return std::make_unique<Rail>(sink);
   }
-  static std::unique_ptr<Rail> dial(in::Lane& sink, const in::RailParams& /*plan*/) {
+  static std::unique_ptr<Rail> dial(in::RailSink& sink, const in::RailParams& /*plan*/) {
     return std::make_unique<Rail>(sink);
   }
   static void flush() {}

@@ -107,7 +107,7 @@ class Understudy {
       words += note_text({.type = Type::offer, .serial = serial}) +
                note_text({.type = Type::rail_up, .serial = serial});
     send_text(socket, words);
-    until(stage, [&] { return link.started(); });
+    until(stage, [&] { return link.has_opened(); });
   }
 
   in::Fd socket;

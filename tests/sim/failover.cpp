@@ -1,6 +1,7 @@
 // Losing and regaining rails, in virtual time.
 #include "sim/harness/stream.hpp"
 #include "support/catch.hpp"
+#include "support/trace.hpp"
 
 namespace test::sim {
 namespace {
@@ -37,6 +38,33 @@ TEST_CASE("a lost rail stalls the channel for at most 200 ms, and returns within
   CHECK(stream.longest_stall() <= 200);
   CHECK(pair.failovers() == 2);
   CHECK(pair.ends[dialler].stats().fallbacks.empty());
+}
+
+TEST_CASE("a trace shows a failover, its cause, and the rail that replaces the lost one") {
+  const ScratchFile file;
+  {
+    World world;
+    Pair& pair = world.connect({{.rate = mbit(100)}, {.rate = mbit(50)}}, {.trace_file = file.path()});
+    const Stream stream{world, pair, mib, 4};
+    world.run_for(300ms);
+    pair.cables[1]->silent = {true, true};
+    world.run_for(500ms);
+    pair.cables[1]->heal();
+    world.run_for(4s);
+    REQUIRE(pair.in_service(1));
+  }
+  std::size_t failed = 0;
+  std::size_t served = 0;
+  for (const TraceSpan& rail : read_trace(file.path()).find("rail")) {
+    served += rail.phases() == "connecting, up, in service";
+    if (rail.find("failover").empty()) continue;
+    ++failed;
+    CHECK(rail.phases() == "connecting, up, in service, fenced");
+    CHECK(contains(rail.find("failover").at(0).arg("reason"), "it was silent"));
+    CHECK(rail.find("resend").size() == 1);
+  }
+  CHECK(failed == 2);
+  CHECK(served == 4);
 }
 
 TEST_CASE("a peer that polls seldom, or not at all for a while, loses no rail") {

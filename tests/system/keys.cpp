@@ -168,7 +168,7 @@ TEST_CASE("one who has overheard the set-up socket cannot be the rail that it aw
     const std::string heard = relay.recordings().empty() ? "" : relay.recordings()[0].answered;
     notes.append(std::as_bytes(std::span{heard}).subspan(std::min(heard.size(), 2 * sizeof(Hello))));
     while (const auto taken = hr::detail::take_control_message(notes)) {
-      if (taken->note.type == ControlMessage::Type::offer) offer = taken->note;
+      if (taken->message.type == ControlMessage::Type::offer) offer = taken->message;
     }
     return offer.has_value();
   });

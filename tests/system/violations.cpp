@@ -49,7 +49,7 @@ TEST_CASE("chunks may come in any order, but one that overlaps never completes a
 TEST_CASE("a chunk begun on a rail that never came into service does not count") {
   Haunted haunted{true};
   const auto note = [&](NoteType type, std::uint32_t serial, std::string_view text = {}) {
-    haunted.say(FrameType::note, 0, fuzz::note_text({.type = type, .serial = serial}, text));
+    haunted.say(FrameType::control, 0, fuzz::note_text({.type = type, .serial = serial}, text));
   };
   hr::Request receive = haunted.grant();
   note(NoteType::fence, 2);
@@ -84,14 +84,14 @@ TEST_CASE("what answers a redial gets nothing into the channel until the peer ha
   hr::Request receive = channel.recv(tag, std::span{destination});
   const bool as_chunk = GENERATE(false, true);
   if (as_chunk) from_peer(FrameType::announce, 2, fuzz::wire_text(hr::detail::Announcement{tag.value, 300}));
-  const Lane& lane = Haunted::rail(1).lane;
-  from_peer(FrameType::note, 0, fuzz::note_text({.type = NoteType::fence, .serial = 2}));
+  const Lane& lane = Haunted::rail(1).sink.lane();
+  from_peer(FrameType::control, 0, fuzz::note_text({.type = NoteType::fence, .serial = 2}));
   repeat_until([&] {
     stage.wait(10);
-    return lane.state == Lane::State::connecting;
+    return lane.state() == Lane::State::connecting;
   });
-  from_peer(FrameType::note, 0, fuzz::note_text({.type = NoteType::offer, .serial = lane.run.serial}));
-  REQUIRE(lane.state == Lane::State::up);
+  from_peer(FrameType::control, 0, fuzz::note_text({.type = NoteType::offer, .serial = lane.setup.serial}));
+  REQUIRE(lane.state() == Lane::State::up);
 
   if (as_chunk) {
     Haunted::rail(1).claim({2, 0}, 300);
@@ -102,7 +102,7 @@ TEST_CASE("what answers a redial gets nothing into the channel until the peer ha
   stage.poll();
   CHECK_FALSE(receive.test());
   CHECK(all_zero(destination));
-  CHECK(contains(lane.why_down, "is not the peer"));
+  CHECK(contains(lane.why_down(), "is not the peer"));
   CHECK(channel.stats().state == hr::ChannelState::open);
 }
 
@@ -123,7 +123,7 @@ TEST_CASE("a peer's parting words stay text, and have a limit") {
 
 TEST_CASE("a rail's reason stays text") {
   Haunted haunted{true};
-  haunted.say(FrameType::note, 0, fuzz::note_text({.type = NoteType::fence, .serial = 2}, "\x1b[2J\n"));
+  haunted.say(FrameType::control, 0, fuzz::note_text({.type = NoteType::fence, .serial = 2}, "\x1b[2J\n"));
   CHECK(fallback_about(haunted.channel.stats(), "failed: ?[2J?").has_value());
 }
 

@@ -12,7 +12,7 @@ using namespace headrace::detail;
 TEST_CASE("the matcher picks what a linear search in posting order picks") {
   std::mt19937_64 random{5};
   std::list<Op> receives;
-  std::list<UnexpectedMessage> arrivals;
+  std::list<UnexpectedMessage> unexpected;
   Matcher matcher;
   std::size_t wrong = 0;
   std::size_t matches = 0;
@@ -30,11 +30,11 @@ TEST_CASE("the matcher picks what a linear search in posting order picks") {
     if (random() % 2 == 0) {
       const auto fits = [&](const Op& op) { return op.filter.any || op.filter.tag == tag; };
       if (settle(receives, matcher.receive_for(tag), fits)) continue;
-      arrivals.emplace_back().tag = tag;
-      matcher.add(arrivals.back());
+      unexpected.emplace_back().tag = tag;
+      matcher.add(unexpected.back());
     } else {
-      const auto fits = [&](const UnexpectedMessage& arrival) { return filter.any || arrival.tag == tag; };
-      if (settle(arrivals, matcher.arrival_for(filter), fits)) continue;
+      const auto fits = [&](const UnexpectedMessage& message) { return filter.any || message.tag == tag; };
+      if (settle(unexpected, matcher.unexpected_for(filter), fits)) continue;
       receives.emplace_back().filter = filter;
       receives.back().sequence = step;
       matcher.add(receives.back());
@@ -48,7 +48,7 @@ TEST_CASE("a held message is charged at least its memory, and at most a quarter 
   std::size_t wrong = 0;
   for (std::size_t size = 0; size <= UnexpectedPool::max_payload; ++size) {
     const std::size_t need = size + sizeof(UnexpectedMessage);
-    wrong += footprint(size) < need || footprint(size) > need + std::max<std::size_t>(64, need / 4);
+    wrong += credit_cost(size) < need || credit_cost(size) > need + std::max<std::size_t>(64, need / 4);
   }
   CHECK(wrong == 0);
 }

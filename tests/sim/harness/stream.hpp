@@ -34,10 +34,10 @@ class Stream {
  private:
   bool refill(std::size_t side) {
     std::deque<hr::Request>& requests = requests_.at(side);
-    const std::uint64_t endings = pair_.hosts.at(side)->endings();
-    // A send that is born complete is not among the endings.
+    const std::uint64_t completions = pair_.hosts.at(side)->completions();
+    // A send that is born complete is not among the completions.
     const bool fresh = std::exchange(posted_.at(side), false);
-    if (std::exchange(endings_.at(side), endings) == endings && !fresh) return false;
+    if (std::exchange(completions_.at(side), completions) == completions && !fresh) return false;
     for (; !requests.empty() && requests.front().test(); requests.pop_front()) {
       EXPECT_OK(requests.front().wait(0s));
       if (side == dialler) continue;
@@ -56,7 +56,7 @@ class Stream {
   hr::Buffer memory_;  // no payload moves, so one buffer does for everything
   Instant last_arrival_;
   Duration longest_stall_{};
-  std::array<std::uint64_t, 2> endings_{};
+  std::array<std::uint64_t, 2> completions_{};
   std::array<bool, 2> posted_{true, true};
   std::array<std::deque<hr::Request>, 2> requests_;
   Program sender_{*pair_.hosts[dialler], [this] { return refill(dialler); }};

@@ -112,10 +112,10 @@ bool Traffic::run(std::size_t side) {
   const std::size_t made = end.requests.size();
   while (end.requests.size() < end.calls.size() && end.calls[end.requests.size()].due <= world_.now())
     end.requests.push_back(make(side, end.calls[end.requests.size()]));
-  if (end.requests.size() == made && end.endings == host.endings()) return false;
+  if (end.requests.size() == made && end.completions == host.completions()) return false;
   while (const std::optional<std::size_t> index = host.node.wait_any(end.requests, 0s))
     check(side, *index, end.requests[*index].wait(0s));
-  end.endings = host.endings();
+  end.completions = host.completions();
   return true;
 }
 

@@ -44,7 +44,7 @@ class Traffic {
   struct End {
     std::vector<Call> calls;
     std::vector<hr::Request> requests;  // of the calls made so far
-    std::uint64_t endings = 0;
+    std::uint64_t completions = 0;
     bool closing = false;
   };
 

@@ -6,7 +6,7 @@ namespace test::sim {
 
 using hr::detail::Piece;
 
-Rail::Rail(Machine& machine, hr::detail::Lane& sink, Connection& connection, std::size_t side)
+Rail::Rail(Machine& machine, hr::detail::RailSink& sink, Connection& connection, std::size_t side)
     : machine_{machine},
       network_{*machine.network},
       sink_{sink},

@@ -1,4 +1,4 @@
-// Two simulated transports for hr::Node. They take every liberty that transport/seam.hpp allows.
+// Two simulated transports for hr::Node. They take every liberty that seam/rail.hpp allows.
 #pragma once
 
 #include <memory>
@@ -23,7 +23,7 @@ struct Machine {
 
 class Rail {
  public:
-  Rail(Machine& machine, hr::detail::Lane& sink, Connection& connection, std::size_t side);
+  Rail(Machine& machine, hr::detail::RailSink& sink, Connection& connection, std::size_t side);
   Rail(const Rail&) = delete;
   Rail& operator=(const Rail&) = delete;
   ~Rail();
@@ -32,7 +32,7 @@ class Rail {
   std::size_t post(hr::detail::ChunkHeader place, hr::detail::Piece source);
   [[nodiscard]] static hr::detail::RailReport report() { return {"simulated", 0, 0, {}}; }
 
-  [[nodiscard]] bool offload() const { return sink_.capabilities.offload; }
+  [[nodiscard]] bool offload() const { return sink_.lane().capabilities.offload; }
   bool transmit();
   bool poll();
   // When a poll will next have work.
@@ -60,7 +60,7 @@ class Rail {
 
   Machine& machine_;
   Network& network_;
-  hr::detail::Lane& sink_;
+  hr::detail::RailSink& sink_;
   Connection& connection_;
   const CableSpec& spec_;
   std::size_t side_;

@@ -14,7 +14,7 @@ enum class Transports : std::uint8_t { cpu, offload_and_cpu };
 
 struct Host {
   // Goes up whenever a request ends. Asking the request itself would poll the node.
-  [[nodiscard]] std::uint64_t endings() const { return hr::detail::Internals::of(node)->endings(); }
+  [[nodiscard]] std::uint64_t completions() const { return hr::detail::Internals::of(node)->completions(); }
 
   Machine machine;
   hr::AnyNode node;

@@ -132,7 +132,7 @@ class ControlPlane {
   }
 
   void send_bye(const Failure& why, std::uint64_t messages_arrived) {
-    const bool own_code = why.code.category() == make_error_code(Errc::closed).category();
+    const bool own_code = is_errc(why.code);
     const auto code =
         static_cast<std::uint8_t>(own_code ? why.code.value() : static_cast<int>(Errc::peer_lost));
     for (const auto& socket : sockets_) {
