@@ -33,6 +33,7 @@ TEST_CASE("a trace has the phases of a large message, and the life of its channe
     std::array requests{link.tx.send(hr::Tag{~0ULL}, source), link.rx.recv(hr::any_tag, destination)};
     REQUIRE(link.finish_all(requests) == success);
     REQUIRE(link.finish(link.tx.close()).error == success);
+    link.poll_until([&] { return link.rx.stats().state == hr::ChannelState::closed; });
   }
   const TraceSpan trace = read_trace(file.path());
   const TraceSpan send = only_span(trace, "send");
