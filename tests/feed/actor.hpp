@@ -14,50 +14,63 @@ struct Actor {
       : node{setting.node()}, listener{node.listen(setting.backend.listen)} {}
 
   // The other end may hang up at any point, so the result tells nothing.
-  void send(std::span<const std::byte> bytes, hr::Tag with = wire::control_tag) {
+  void send_bytes(std::span<const std::byte> bytes, hr::Tag with = wire::control_tag) {
     static_cast<void>(channel.send(with, bytes).wait(patience()));
     static_cast<void>(channel.flush().wait(patience()));
   }
 
-  void say(const wire::Message& message, std::span<const std::byte> tail = {}) {
-    Bytes bytes(sizeof message);
-    hr::detail::store(bytes.data(), message);
-    bytes.insert(bytes.end(), tail.begin(), tail.end());
-    send(bytes);
+  template <class Message>
+  void send(const Message& message) {
+    send_bytes(wire::encode(message));
   }
 
-  // The next message of this kind. Nothing once the other end has hung up.
-  std::optional<wire::Message> hear(wire::Say kind) {
-    Bytes bytes(16 * kib);
-    std::optional<wire::Message> heard;
+  // Gives the next message of this type, or nothing once the other end has hung up.
+  template <class Message>
+  std::optional<Message> receive() {
+    std::optional<wire::Message> next;
     repeat_until([&] {
-      const std::error_code error = channel.recv(wire::control_tag, bytes).wait(patience()).error;
-      EXPECT(error != hr::Errc::timed_out && error != hr::Errc::cancelled);
-      heard = error ? std::nullopt : std::optional{hr::detail::load<wire::Message>(bytes.data())};
-      return !heard || heard->kind == kind;
+      next = receive_any();
+      return !next || std::holds_alternative<Message>(*next);
     });
-    return heard;
+    return next ? std::optional{std::get<Message>(*next)} : std::nullopt;
   }
 
-  bool is_dropped() { return !hear(wire::Say{}); }
+  bool is_dropped() {
+    const Stopwatch watch;
+    while (receive_any()) {
+      if (watch.elapsed() > patience()) return false;
+    }
+    return true;
+  }
 
   // Takes a loader's call as a worker of these batches, and gives the first request.
   std::uint64_t await_request(std::uint64_t batches) {
     channel = accept_from(listener);
-    say({wire::Say::status, wire::protocol, 1, batches, 1}, wire::text_bytes("numbers"));
-    return hear(wire::Say::ask).value().request;
+    send(wire::Status{.identity = 1, .batches = batches, .threads = 1, .dataset = "numbers"});
+    return receive<wire::Ask>().value().request;
   }
 
   // Offers a batch of one tensor, which claims to be in the region given.
   void offer(std::uint64_t request, std::int64_t size, std::uint64_t region = 0) {
     Bytes header;
     wire::append_entry(header, "data", feed::DType::uint8, std::array{size});
-    say({wire::Say::ready, request, static_cast<std::uint64_t>(size), 0, region}, header);
+    send(wire::Ready{
+        .request = request, .size = static_cast<std::uint64_t>(size), .region = region, .header = header});
   }
 
   hr::AnyNode node;
   hr::Listener listener;
   hr::Channel channel;
+
+ private:
+  std::optional<wire::Message> receive_any() {
+    const hr::Result result = channel.recv(wire::control_tag, buffer_).wait(patience());
+    EXPECT(result.error != hr::Errc::timed_out && result.error != hr::Errc::cancelled);
+    if (result.error) return std::nullopt;
+    return wire::decode(std::span{buffer_}.first(result.size)).value();
+  }
+
+  Bytes buffer_ = Bytes(16 * kib);
 };
 
 }  // namespace test

@@ -3,7 +3,7 @@
 
 #include <cstdio>
 
-#include <headrace/feed/plan/saved_state.hpp>
+#include <headrace/feed/plan/dataset.hpp>
 
 #include "feed/fixture.hpp"
 

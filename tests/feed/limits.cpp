@@ -7,13 +7,13 @@ namespace test {
 namespace {
 
 // Says this to a worker again and again, under new numbers, and reads nothing. Gives how often that took.
-std::uint64_t repeat_until_dropped(const std::string& address, wire::Say kind) {
+std::uint64_t repeat_until_dropped(const std::string& address, wire::MessageKind kind) {
   Setting boundless = on_tcp();
   boundless.backend.options.max_unread_bytes = 0;
   boundless.backend.options.max_announcements = UINT32_MAX;
   hr::AnyNode node = boundless.node();
   hr::Channel channel = node.connect(address);
-  wire::Message message{kind};
+  wire::MessageHeader message{kind};
   repeat_until([&] {
     for (int count = 0; count < 256; ++count) {
       ++message.request;
@@ -25,11 +25,11 @@ std::uint64_t repeat_until_dropped(const std::string& address, wire::Say kind) {
 }
 
 TEST_CASE("a worker drops a trainer that asks without end, or reads no answers, and serves on") {
-  const wire::Say kind = GENERATE(wire::Say::ask, wire::Say::fetch);
+  const wire::MessageKind kind = GENERATE(wire::MessageKind::ask, wire::MessageKind::fetch);
   check_in_child([&] {
     cap_memory_and_time(96 * mib);
     // With no thread in `run`, the requests pile up.
-    const Crew crew{on_tcp(), serving(10), numbered(), kind == wire::Say::ask ? 0U : 1U};
+    const Crew crew{on_tcp(), serving(10), numbered(), kind == wire::MessageKind::ask ? 0U : 1U};
     const std::uint64_t count = repeat_until_dropped(crew.address(), kind);
     EXPECT(count >= 65'000 && count < 67'000);
     const feed::AnyLoader loader = make_loader(on_tcp(), {crew.address()});
@@ -45,7 +45,7 @@ TEST_CASE("a header past the limit is refused by its size alone") {
     cap_memory_and_time(32 * mib);
     const feed::AnyLoader loader = make_loader(on_tcp(), {address});
     actor.channel = accept_from(actor.listener);
-    actor.send(header.bytes());
+    actor.send_bytes(header.bytes());
     sleep_until([&] { return contains(stats_of(loader, address).reason, "a message of 256 MiB"); });
   });
 }

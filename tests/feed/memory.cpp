@@ -230,12 +230,12 @@ TEST_CASE("a full worker gives up a later step for an earlier one, whatever thei
   const Crew crew{on_tcp(), serving(10, lendable), numbered(lendable)};
   Actor trainer{on_tcp()};
   trainer.channel = trainer.node.connect(crew.address());
-  trainer.say({wire::Say::ask, 1, 0, 0, 0, 2 * 3});
-  CHECK(trainer.hear(wire::Say::ready).value().request == 1);
-  trainer.say({wire::Say::ask, 2, 0, 0, 7, 2 * 2});
-  CHECK(trainer.hear(wire::Say::ready).value().request == 2);
-  trainer.say({wire::Say::fetch, 1});
-  CHECK(trainer.hear(wire::Say::evicted));
+  trainer.send(wire::Ask{.request = 1, .batch = {.index = 0}, .step = 3});
+  CHECK(trainer.receive<wire::Ready>().value().request == 1);
+  trainer.send(wire::Ask{.request = 2, .batch = {.index = 7}, .step = 2});
+  CHECK(trainer.receive<wire::Ready>().value().request == 2);
+  trainer.send(wire::Fetch{1});
+  CHECK(trainer.receive<wire::Evicted>());
 }
 
 TEST_CASE("a loader tells its worker of an offer that it has no room for") {
@@ -243,10 +243,10 @@ TEST_CASE("a loader tells its worker of an offer that it has no room for") {
   feed::AnyLoader loader = make_loader(on_tcp(), {worker.listener.address()}, {.pool_bytes = small});
   const feed::Epoch epoch = loader.epoch(0);
   worker.await_request(2);
-  const wire::Message later = worker.hear(wire::Say::ask).value();
-  CHECK(later.d / 2 == 1);
+  const wire::Ask later = worker.receive<wire::Ask>().value();
+  CHECK(later.step == 1);
   worker.offer(later.request, small);
-  CHECK(worker.hear(wire::Say::defer).value().request == later.request);
+  CHECK(worker.receive<wire::Defer>().value().request == later.request);
 }
 
 }  // namespace

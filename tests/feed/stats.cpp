@@ -57,8 +57,8 @@ TEST_CASE("the workers are the bottleneck while a batch is made, and the network
   wait_for_verdict(feed::Bottleneck::workers);
   actor.offer(request, 64);
   wait_for_verdict(feed::Bottleneck::network);
-  REQUIRE(actor.hear(wire::Say::fetch));
-  actor.send(pattern(64, 1), hr::Tag{request});
+  REQUIRE(actor.receive<wire::Fetch>());
+  actor.send_bytes(pattern(64, 1), hr::Tag{request});
   CHECK(contents(take(epoch)["data"].slice()) == pattern(64, 1));
 
   const feed::LoaderStats stats = loader.stats();

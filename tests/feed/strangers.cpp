@@ -5,8 +5,6 @@
 namespace test {
 namespace {
 
-using wire::Say;
-
 TEST_CASE("a worker drops a peer that sends junk, and serves on") {
   FOR_EACH_SETTING;
   const Crew crew{setting, serving(100)};
@@ -21,26 +19,26 @@ TEST_CASE("a worker drops a peer that sends junk, and serves on") {
   Actor actor{setting};
   const auto is_dropped_after = [&](const std::function<void()>& act) {
     actor.channel = actor.node.connect(crew.address());
-    EXPECT(actor.hear(Say::status));
+    EXPECT(actor.receive<wire::Status>());
     act();
     return actor.is_dropped();
   };
   for (const std::size_t size :
-       {std::size_t{0}, sizeof(wire::Message) - 1, sizeof(wire::Message), small, large})
-    CHECK(is_dropped_after([&] { actor.send(pattern(size, 1)); }));
-  CHECK(is_dropped_after([&] { actor.say({Say::ask, 1, 0, 0, 100}); }));
-  CHECK(is_dropped_after([&] { actor.say({Say::ask, 0}); }));
-  CHECK(is_dropped_after([&] { actor.say({Say::ready, 1}); }));
+       {std::size_t{0}, sizeof(wire::MessageHeader) - 1, sizeof(wire::MessageHeader), small, large})
+    CHECK(is_dropped_after([&] { actor.send_bytes(pattern(size, 1)); }));
+  CHECK(is_dropped_after([&] { actor.send(wire::Ask{.request = 1, .batch = {.index = 100}}); }));
+  CHECK(is_dropped_after([&] { actor.send(wire::Ask{.request = 0}); }));
+  CHECK(is_dropped_after([&] { actor.send(wire::Ready{.request = 1}); }));
   CHECK(is_dropped_after([&] {
-    actor.say({Say::ask, 1});
-    actor.say({Say::ask, 1});
+    actor.send(wire::Ask{.request = 1});
+    actor.send(wire::Ask{.request = 1});
   }));
 
   // These are harmless, and may come from a loader.
   actor.channel = actor.node.connect(crew.address());
-  actor.say({Say::drop, 5});
-  actor.say({Say::fetch, 6});
-  CHECK(actor.hear(Say::evicted).value().request == 6);
+  actor.send(wire::Drop{.request = 5});
+  actor.send(wire::Fetch{.request = 6});
+  CHECK(actor.receive<wire::Evicted>().value().request == 6);
 
   CHECK(drain(epoch) == range(10, 100));
   CHECK(stats_of(loader, crew.address()).losses == 0);
@@ -69,9 +67,11 @@ TEST_CASE("a loader drops a peer that does not greet it as a worker") {
   const std::string address = actor.listener.address();
   const feed::AnyLoader loader = make_loader(on_tcp(), {address});
   actor.channel = accept_from(actor.listener);
-  SECTION("junk") { actor.send(pattern(GENERATE(0U, 47U, 48U, 8U << 20), 1)); }
-  SECTION("another version") { actor.say({Say::status, wire::protocol + 1, 1, 10, 1}); }
-  SECTION("no batches") { actor.say({Say::status, wire::protocol, 1, 0, 1}); }
+  SECTION("junk") { actor.send_bytes(pattern(GENERATE(0U, 47U, 48U, 8U << 20), 1)); }
+  SECTION("another version") {
+    actor.send_bytes(wire::pack({wire::MessageKind::status, wire::protocol_id + 1, 1, 10, 1}));
+  }
+  SECTION("no batches") { actor.send(wire::Status{.identity = 1, .batches = 0, .threads = 1}); }
   SECTION("a batch first") { actor.offer(1, 64); }
   CHECK(actor.is_dropped());
   CHECK(contains(stats_of(loader, address).reason, "protocol"));
@@ -84,17 +84,19 @@ TEST_CASE("a worker that breaks the protocol is dropped, and its batch made by a
   feed::Epoch epoch = loader.epoch(0);
   const std::uint64_t request = actor.await_request(10);
   actor.listener = {};
-  SECTION("a damaged header") { actor.say({Say::ready, request, 64}, pattern(30, 1)); }
-  SECTION("payload with no header") { actor.say({Say::ready, request, 64}); }
-  SECTION("a trainer's message") { actor.say({Say::fetch, request}); }
+  SECTION("a damaged header") {
+    actor.send(wire::Ready{.request = request, .size = 64, .header = pattern(30, 1)});
+  }
+  SECTION("payload with no header") { actor.send(wire::Ready{.request = request, .size = 64}); }
+  SECTION("a trainer's message") { actor.send(wire::Fetch{.request = request}); }
   SECTION("an offer made twice") {
     actor.offer(request, 64);
     actor.offer(request, 64);
   }
   SECTION("payload of another size, after a loan that is not there") {
     actor.offer(request, 128, 12345);
-    REQUIRE(actor.hear(Say::fetch));
-    actor.send(Bytes(GENERATE(64U, 192U)), hr::Tag{request});
+    REQUIRE(actor.receive<wire::Fetch>());
+    actor.send_bytes(Bytes(GENERATE(64U, 192U)), hr::Tag{request});
   }
   CHECK(actor.is_dropped());
   const Crew crew{setting, serving(10)};
@@ -109,9 +111,9 @@ TEST_CASE("a worker that goes between an offer and its payload loses nothing", "
   feed::Epoch epoch = loader.epoch(0);
   const std::uint64_t request = actor->await_request(5);
   actor->offer(request, large);
-  REQUIRE(actor->hear(Say::fetch));
+  REQUIRE(actor->receive<wire::Fetch>());
   SECTION("by hanging up") { actor.reset(); }
-  SECTION("by evicting the batch") { actor->say({Say::evicted, request}); }
+  SECTION("by evicting the batch") { actor->send(wire::Evicted{.request = request}); }
   const Crew crew{setting, serving(5), numbered(large)};
   loader.add_worker(crew.address());
   CHECK(drain(epoch) == range(0, 5));

@@ -100,14 +100,14 @@ TEST_CASE("destroying a worker waits for the batches that are being made") {
 
 TEST_CASE("a maker that ends a shortage wakes the others") {
   hr::AnyNode node = on_tcp().node();
-  wire::JobQueue shop{node, 8 * kib, false};
-  for (int job = 0; job < 4; ++job) shop.add({});
-  std::array drafts{shop.next({}), shop.next({})};
-  std::future<void> sleeper = in_thread([&] { EXPECT(shop.next(Clock::now() + 2 * patience())); });
-  sleep_until([&] { return shop.take_news().shortage != 0; });
+  wire::JobQueue jobs{node, 8 * kib, false};
+  for (int job = 0; job < 4; ++job) jobs.add({});
+  std::array batches{jobs.next({}), jobs.next({})};
+  std::future<void> sleeper = in_thread([&] { EXPECT(jobs.next(Clock::now() + 2 * patience())); });
+  sleep_until([&] { return jobs.take_update().shortage != 0; });
   std::this_thread::sleep_for(a_moment());
-  drafts = {};
-  CHECK(shop.next({}) != nullptr);
+  batches = {};
+  CHECK(jobs.next({}) != nullptr);
   CHECK(sleeper.wait_for(patience()) == std::future_status::ready);
   sleeper.get();
 }

@@ -47,10 +47,10 @@ TEST_CASE("all of a worker's threads make batches at once, however many") {
 
 TEST_CASE("trainers take turns, however much each asks for") {
   hr::AnyNode node = on_tcp().node();
-  wire::JobQueue shop{node, mib, false};
-  for (const std::uint64_t trainer : Indices{1, 1, 1, 1, 2, 2, 3}) shop.add({.trainer = trainer, .id = {}});
+  wire::JobQueue jobs{node, mib, false};
+  for (const std::uint64_t trainer : Indices{1, 1, 1, 1, 2, 2, 3}) jobs.add({.trainer = trainer, .id = {}});
   Indices served;
-  while (const auto draft = shop.next({})) served.push_back(draft->job.trainer);
+  while (const auto batch = jobs.next({})) served.push_back(batch->job.trainer);
   CHECK(served == Indices{1, 2, 3, 1, 2, 1, 1});
 }
 

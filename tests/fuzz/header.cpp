@@ -77,20 +77,21 @@ void play_feed(Input& input) {
   const Cue cue = input.choice(Cue::turn);
   if (PuppetRail::all.empty()) return;
   PuppetRail& rail = *PuppetRail::all.front();
-  const auto say = [&](const feed::Message& message, in::ConstBytes tail) {
+  const auto deliver = [&](const feed::MessageHeader& message, in::ConstBytes tail) {
     const std::string body = wire_text(message).append(text_of(tail));
     rail.deliver(in::frame_header(in::FrameType::message, feed::control_tag.value), feed::text_bytes(body));
   };
   const std::uint64_t number = input.number();
   if (cue == Cue::message) {
-    const auto kind = static_cast<feed::Say>(input.byte());
-    const feed::Message message{kind,           kind == feed::Say::status ? number + feed::protocol : number,
-                                input.number(), input.number(),
-                                input.number(), input.number()};
-    say(message, input.bytes(input.byte()));
+    const auto kind = static_cast<feed::MessageKind>(input.byte());
+    const feed::MessageHeader message{
+        kind,           kind == feed::MessageKind::status ? number + feed::protocol_id : number,
+        input.number(), input.number(),
+        input.number(), input.number()};
+    deliver(message, input.bytes(input.byte()));
   } else if (cue == Cue::ready) {
     const Described batch = describe_batch(input);
-    say({feed::Say::ready, number, batch.payload, input.number(), input.number()}, batch.header);
+    deliver({feed::MessageKind::ready, number, batch.payload, input.number(), input.number()}, batch.header);
   } else if (cue == Cue::bytes) {
     Block body(input.number() % 4096);
     std::ranges::copy(input.bytes(std::min<std::size_t>(input.byte(), body.size())), body.begin());
@@ -102,53 +103,40 @@ void play_feed(Input& input) {
   }
 }
 
-// The parts of a loader's progress thread, turned by hand.
+// A loader's progress thread, turned by hand.
 void fuzz_loader(Input& input) {
   Understudy peer{false};
   Understudy::PuppetStage stage;
-  hr::feed::LoaderOptions options{.pool_bytes = 4096, .on_error = input.choice(hr::feed::OnError::skip)};
-  hr::feed::LoaderStats counts;
-  const auto handover = std::make_shared<feed::ResultQueue>(stage.node);
-  feed::BatchPool storage{stage.node, options};
-  feed::WorkerTable roster{stage.node, options};
-  feed::StepWindow window{*handover, input.choice(hr::feed::Order::first_ready)};
-  feed::Puller puller{roster, window, storage, options, counts};
+  hr::feed::LoaderOptions options{
+      .prefetch = 3, .pool_bytes = 4096, .on_error = input.choice(hr::feed::OnError::skip)};
+  options.order = input.choice(hr::feed::Order::first_ready);
+  feed::Puller puller{stage.node, options};
+  feed::ResultQueue& results = puller.results();
 
   const auto turn = [&] {
     stage.wait(20);
-    handover->take_back([&](std::unique_ptr<feed::StepResult> result) { puller.release(std::move(result)); });
-    puller.collect(stage.now);
-    roster.tend(
-        stage.now,
-        [&](feed::RemoteWorker& from, const feed::Message& message, in::ConstBytes tail) {
-          return puller.hear(from, message, tail, stage.now);
-        },
-        [&](const feed::RemoteWorker& lost, bool died) { puller.lose(lost, died); });
-    if (!puller.land(stage.now, 3)) puller.evict();
-    if (window.deliver()) puller.abandon();
-    if (roster.dataset().batches != 0) window.fill(roster.dataset().batches, 3);
-    puller.ask(stage.now, true);
-    while (const feed::StepResult* const result = handover->front()) {
+    puller.progress(stage.now, std::chrono::milliseconds{20});
+    // This leaves the trainer starving, so that a batch with no room evicts others.
+    while (const feed::StepResult* const result = results.await({}, [] {})) {
       const bool whole = !result->error && !result->skipped;
-      const auto batch = in::Internals::make<hr::feed::Batch>(handover->take());
+      const auto batch = in::Internals::make<hr::feed::Batch>(results.pop());
       if (whole) read_batch(batch);
     }
-    require(storage.used() <= storage.cap(), "batches stay within the pool");
+    const hr::feed::LoaderStats stats = puller.stats();
+    require(stats.memory_used <= stats.memory_cap, "batches stay within the pool");
+    require(in::printable_lines(stats.last_failure) == stats.last_failure, "a worker's error stays text");
   };
-  roster.directory().add(peer.address());
-  window.begin(1, {});
+  puller.table().resolver().add(peer.address());
+  puller.start_plan(1, {});
   turn();
-  feed::RemoteWorker& supplier = roster.suppliers().begin()->second;
-  peer.answer(stage, *in::Internals::of(supplier.line->channel()).get());
-  for (int count = 0; count < 64 && !input.empty() && supplier.line; ++count) {
+  feed::RemoteWorker& worker = puller.table().workers().begin()->second;
+  peer.answer(stage, *in::Internals::of(worker.connection().channel()).get());
+  for (int count = 0; count < 64 && !input.empty() && worker.connected(); ++count) {
     play_feed(input);
     turn();
   }
-  require(supplier.line || !supplier.stats.reason.empty(), "a worker is dropped with a reason");
-  require_plain(roster.complaints());
-  require(in::printable_lines(counts.last_failure) == counts.last_failure, "a worker's error stays text");
-  supplier.line.reset();
-  handover->close();
+  require(worker.connected() || !worker.stats().reason.empty(), "a worker is dropped with a reason");
+  require_plain(puller.table().reasons());
 }
 
 void fuzz_worker(Input& input) {
@@ -156,19 +144,19 @@ void fuzz_worker(Input& input) {
   Understudy::PuppetStage stage;
   hr::Listener listener = stage.node.listen("127.0.0.1:0");
   peer.dial(stage, listener);
-  feed::JobQueue shop{stage.node, 16 * in::kib, false};
-  feed::Server server{stage.node, std::move(listener), shop, {.dataset = "set", .batches = 200}};
+  feed::JobQueue jobs{stage.node, 16 * in::kib, false};
+  feed::Server server{stage.node, std::move(listener), jobs, {.dataset = "set", .batches = 200}};
   int count = 0;
   PuppetDriver::on_poll = [&] {
-    if (input.empty() || ++count > 128) return shop.stop();
+    if (input.empty() || ++count > 128) return jobs.stop();
     if (count % 2 != 0) return play_feed(input);
-    std::unique_ptr<feed::PendingBatch> draft = shop.next({});
-    if (!draft) return;
-    const auto index = static_cast<std::int64_t>(draft->job.id.index);
+    std::unique_ptr<feed::PendingBatch> batch = jobs.next({});
+    if (!batch) return;
+    const auto index = static_cast<std::int64_t>(batch->job.id.index);
     require(index >= 0 && index < 200, "only a batch of the dataset is made");
-    if (index == 7) draft->error = "it is unlucky";
-    draft->add("x", feed::DType::int64, std::array{index});
-    shop.finish(std::move(draft));
+    if (index == 7) batch->error = "it is unlucky";
+    batch->add("x", feed::DType::int64, std::array{index});
+    jobs.finish(std::move(batch));
   };
   server.run();
   PuppetDriver::on_poll = nullptr;
@@ -190,7 +178,7 @@ void fuzz_header(Input input) {
 
 std::vector<std::string> header_seeds() {
   using enum feed::DType;
-  using enum feed::Say;
+  using enum feed::MessageKind;
   const std::string jagged = script(3, 0, uint8, 1, 4, 1, int32, 1, 3, 2, int16, 1, 3);
   const std::string rows = script(9, 9, 9, 9, 0, 0, 0, 0, 1, 0, 0, 0, 4, 0, 0, 0, 1, 0, 0, 0, 1, 0);
   const std::string greeted =

@@ -20,8 +20,8 @@ SavedState state_from_fields(Input& input) {
 
 void fuzz_state(Input input) {
   const StateForm form = input.choice(StateForm::from_fields);
-  in::feed::Shard share{0, 0, input.number() % 0xffffffff + 1};
-  share.rank = input.number() % share.world_size;
+  in::feed::Shard shard{0, 0, input.number() % 0xffffffff + 1};
+  shard.rank = input.number() % shard.world_size;
   std::string text =
       form == StateForm::from_fields ? state_from_fields(input).encode() : std::string{text_of(input.rest())};
   if (form == StateForm::with_check) text += " check=" + std::to_string(in::feed::fingerprint(text));
@@ -30,13 +30,13 @@ void fuzz_state(Input input) {
     const SavedState state = SavedState::decode(text_of(block_of(std::as_bytes(std::span{text}))));
     require(text.find(state.encode()) != std::string::npos, "only what was written is read");
     require(state.cursor.ahead.size() <= in::feed::Cursor::max_ahead, "a state is small");
-    share.seed = state.share.seed;
-    share.pad = state.share.pad;
-    in::feed::Cursor cursor = in::feed::resume_from(state, share);
-    const std::uint64_t steps = share.steps(state.dataset.batches);
+    shard.seed = state.shard.seed;
+    shard.pad = state.shard.pad;
+    in::feed::Cursor cursor = in::feed::resume_from(state, shard);
+    const std::uint64_t steps = shard.steps(state.dataset.batches);
     require(cursor.next <= steps, "a cursor is within its epoch");
     if (cursor.next == steps) return;
-    require(share.index(cursor.next, state.dataset.batches) < state.dataset.batches, "a step has a batch");
+    require(shard.index(cursor.next, state.dataset.batches) < state.dataset.batches, "a step has a batch");
     cursor.consume(cursor.next);
     require(cursor.next <= steps, "a cursor stays within its epoch");
   } catch (const hr::Error& error) {

@@ -1,6 +1,6 @@
 // Admitted peers that break the protocol. Most cases began as a fuzzer's input.
 #include <headrace/feed.hpp>
-#include <headrace/feed/loader/worker_table.hpp>
+#include <headrace/feed/loader/puller.hpp>
 
 #include "support/catch.hpp"
 #include "support/haunted.hpp"
@@ -132,16 +132,17 @@ TEST_CASE("the names of a dataset and of a tensor stay text in errors") {
   const std::string name = "\x1b[2J\n";
   fuzz::Understudy peer{false};
   fuzz::Understudy::PuppetStage stage;
-  wire::WorkerTable roster{stage.node, {.dataset = "letters"}};
-  const auto tend = [&] { roster.tend(stage.now, [](auto&&...) { return false; }, [](auto&&...) {}); };
-  roster.directory().add(peer.address());
-  tend();
-  peer.answer(stage, *hr::detail::Internals::of(roster.suppliers().begin()->second.line->channel()).get());
-  const std::string status = fuzz::wire_text(wire::Message{wire::Say::status, wire::protocol, 1, 5}) + name;
-  Haunted::rail().deliver(frame_header(FrameType::message, wire::control_tag.value),
-                          wire::text_bytes(status));
-  tend();
-  CHECK(contains(roster.complaints(), R"(the dataset "?[2J?")"));
+  hr::feed::LoaderOptions options{.dataset = "letters"};
+  wire::Puller puller{stage.node, options};
+  wire::WorkerTable& table = puller.table();
+  table.resolver().add(peer.address());
+  table.progress(stage.now);
+  peer.answer(stage,
+              *hr::detail::Internals::of(table.workers().begin()->second.connection().channel()).get());
+  const Bytes status = wire::encode(wire::Status{.identity = 1, .batches = 5, .dataset = name});
+  Haunted::rail().deliver(frame_header(FrameType::message, wire::control_tag.value), status);
+  table.progress(stage.now);
+  CHECK(contains(table.reasons(), R"(the dataset "?[2J?")"));
 
   Bytes header;
   wire::append_entry(header, name, wire::DType::uint8, {});
@@ -163,7 +164,7 @@ TEST_CASE("the feed's answers do not pile up for a peer that never reads them") 
   const Bytes tail(mib);
   for (int count = 0; count <= 256; ++count) {
     REQUIRE(line.fault().empty());
-    line.say({}, tail);
+    line.send(hr::detail::feed::Ready{.header = tail});
   }
   CHECK(contains(line.fault(), "does not read"));
 }

@@ -24,9 +24,9 @@ class Consumer;
 // The calls that are only declared here are defined in feed/calls.hpp.
 namespace headrace::feed {
 
-/// A pass over one epoch: a range of batches, each exactly once. A call that throws has consumed nothing,
-/// and the next one tries the same batch again. It is for the thread that uses its loader, and throws
-/// `Errc::invalid_handle` once that has gone or has moved to another epoch.
+/// This is one pass over an epoch, as a range that gives each batch exactly once. A call that throws has
+/// consumed nothing, and the next one tries the same batch again. It is for the thread that uses its loader,
+/// and throws `Errc::invalid_handle` once that has gone or has moved to another epoch.
 class Epoch {
   /// It takes a batch only when that is read or stepped over, so a loop that stops early loses none.
   class Iterator {
@@ -64,10 +64,11 @@ class Epoch {
   /// `no_worker`, `dataset_mismatch`, `wrong_key`, `pool_exhausted` or `short_buffer`.
   [[nodiscard]] std::optional<Batch> next();
 
-  /// True when `next` will not block, and false on timeout.
+  /// Gives true when `next` will not block, and false on timeout.
   [[nodiscard]] bool wait(Timeout timeout);
 
-  /// An input iterator, valid until the epoch is moved or destroyed. It blocks and throws as `next` does.
+  /// Gives an input iterator, which is valid until the epoch is moved or destroyed. It blocks and throws as
+  /// `next` does.
   [[nodiscard]] Iterator begin() noexcept {
     current_.reset();
     return Iterator{*this};
@@ -88,32 +89,34 @@ class Epoch {
   std::optional<Batch> current_;
 };
 
-/// A loader on any node: what every `Loader<Node>` is. It owns a progress thread, so batches arrive while the
-/// trainer computes. `stats`, `add_worker` and `remove_worker` are for any thread, and the rest for one at a
-/// time. Destroying it drops the workers, and its batches stay valid. Its calls throw `Errc::invalid_handle`
-/// once it is moved from, and `Errc::forked` in a forked child.
+/// This is a loader on any node, and the base of every `Loader<Node>`. It owns a progress thread, so batches
+/// arrive while the trainer computes. `stats`, `add_worker` and `remove_worker` are for any thread, and the
+/// rest for one at a time. Destroying it drops the workers, and its batches stay valid. Its calls throw
+/// `Errc::invalid_handle` once it is moved from, and `Errc::forked` in a forked child.
 class AnyLoader {
  public:
   /// Returns at once, and dials the workers as they appear. Each is "host:port", or a list with commas for
   /// one worker's rails; a host name with several addresses is several workers. Throws for a malformed
   /// address or option, or memory that cannot be had. `options.node` is not used.
-  AnyLoader(AnyNode node, const std::vector<std::string>& workers, LoaderOptions options = {});
+  AnyLoader(AnyNode node, const std::vector<std::string>& workers, LoaderOptions options = {})
+      : impl_{start(std::move(node), workers, std::move(options))} {}
 
   /// Starts to prefetch this epoch. If it is the one that the loader is part-way through, as after `restore`,
   /// an error or a `break`, it goes on from there.
   [[nodiscard]] Epoch epoch(std::uint64_t number) &;
 
-  /// The epoch that was last started or restored, and 0 at first.
+  /// Gives the epoch that was last started or restored, and 0 at first.
   [[nodiscard]] std::uint64_t current_epoch() const;
 
-  /// The batches of an epoch for each rank. It blocks until a worker has answered, and throws as `next` does.
+  /// Counts the batches of an epoch for each rank. It blocks until a worker has answered, and throws as
+  /// `next` does.
   [[nodiscard]] std::uint64_t steps() { return try_steps(forever).value(); }
 
-  /// The same, but it gives nothing on timeout.
+  /// Does the same, but gives nothing on timeout.
   [[nodiscard]] std::optional<std::uint64_t> try_steps(Timeout timeout = std::chrono::seconds{0});
 
-  /// A short line of text that counts the batches consumed, not those prefetched. Every later release reads
-  /// it.
+  /// Gives a short line of text that counts the batches consumed, not those prefetched. Every later release
+  /// reads it.
   [[nodiscard]] std::string state() const;
 
   /// Goes to where `state` was taken: `epoch(current_epoch())` gives the rest. Throws `Errc::bad_state` or
@@ -123,14 +126,19 @@ class AnyLoader {
   /// Takes a name as the constructor does, and returns at once. Throws for a malformed one.
   void add_worker(std::string_view address);
 
-  /// Takes the name that it was added by; false if there is none. Its batches are asked of the others.
+  /// Takes the name that it was added by, and gives false if there is none. Its batches are asked of the
+  /// others.
   bool remove_worker(std::string_view address);
 
-  /// A snapshot.
+  /// Takes a snapshot.
   [[nodiscard]] LoaderStats stats() const;
 
  private:
-  detail::feed::ForkSafePtr<detail::feed::Consumer> impl_;
+  using Impl = detail::feed::ForkSafePtr<detail::feed::Consumer>;
+
+  static Impl start(AnyNode node, const std::vector<std::string>& workers, LoaderOptions options);
+
+  Impl impl_;
 };
 
 }  // namespace headrace::feed

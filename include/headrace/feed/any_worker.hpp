@@ -3,6 +3,7 @@
 #include <concepts>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "headrace/channel/node.hpp"
 #include "headrace/feed/batch_writer.hpp"
@@ -17,19 +18,20 @@ class WorkerImpl;
 // The calls that are only declared here are defined in feed/calls.hpp.
 namespace headrace::feed {
 
-/// A worker on any node: what every `Worker<Node>` is. It owns a progress thread, so batches move while its
-/// callback computes. Any threads may make its calls at once. All but `stop` throw `Errc::invalid_handle`
-/// once it is moved from, and `Errc::forked` in a forked child.
+/// This is a worker on any node, and the base of every `Worker<Node>`. It owns a progress thread, so batches
+/// move while its callback computes. Any threads may make its calls at once. All but `stop` throw
+/// `Errc::invalid_handle` once it is moved from, and `Errc::forked` in a forked child.
 class AnyWorker {
  public:
   /// Listens at once, as `listen` does, and throws as that does or for a bad option. `options.node` is not
   /// used.
-  AnyWorker(AnyNode node, std::string_view addresses, const WorkerOptions& options);
+  AnyWorker(AnyNode node, std::string_view addresses, const WorkerOptions& options)
+      : impl_{start(std::move(node), addresses, options)} {}
 
-  /// The bound addresses with their real ports.
+  /// Gives the bound addresses with their real ports.
   [[nodiscard]] std::string address() const;
 
-  /// Who has called, and why the last was refused, as for a wrong key.
+  /// Says who has called, and why the last was refused, as for a wrong key.
   [[nodiscard]] ListenerStats listener_stats() const;
 
   /// Makes batches on this thread, with `make(BatchId, BatchWriter&)`, until `stop`. Call it from several
@@ -50,11 +52,13 @@ class AnyWorker {
   void stop() noexcept;
 
  private:
+  using Impl = detail::feed::ForkSafePtr<detail::feed::WorkerImpl>;
   using MakeFunction = void (*)(void* context, BatchId id, BatchWriter& writer);
 
+  static Impl start(AnyNode node, std::string_view addresses, const WorkerOptions& options);
   bool run_callback(MakeFunction make, void* context, Timeout timeout);
 
-  detail::feed::ForkSafePtr<detail::feed::WorkerImpl> impl_;
+  Impl impl_;
 };
 
 }  // namespace headrace::feed

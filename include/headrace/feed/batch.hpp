@@ -12,19 +12,19 @@
 
 namespace headrace::feed {
 
-/// Named tensors in one buffer. Its memory goes back to the loader once the batch has gone, and every request
-/// and DLPack tensor made from it. It may move to any thread, and outlive its loader and its worker.
-/// The tensors and slices that it gives are views, valid while it is.
+/// A batch holds named tensors in one buffer. Its memory goes back to the loader once it has gone, along with
+/// every request and DLPack tensor made from it. It may move to any thread, and outlive its loader and its
+/// worker. The tensors and slices that it gives are views, valid while it is.
 class Batch {
  public:
   Batch() = default;
 
-  /// False when default-constructed, moved from or released. The other calls but `release_after` then
+  /// It is false when default-constructed, moved from or released. The other calls but `release_after` then
   /// throw `Errc::invalid_handle`.
   explicit operator bool() const noexcept { return block() != nullptr; }
 
   [[nodiscard]] BatchId id() const { return result().id; }
-  /// Whether it is a worker's memory, read in place.
+  /// Says whether it is a worker's memory, read in place.
   [[nodiscard]] bool lent() const { return result().lent_request != 0; }
 
   /// Throws `Errc::bad_tensor`, with the names that there are, if it has no such tensor.
@@ -38,13 +38,13 @@ class Batch {
                                       (names.empty() ? "none" : names)};
   }
 
-  /// Nothing if it has no such tensor.
+  /// Gives nothing if it has no such tensor.
   [[nodiscard]] std::optional<Tensor> find(std::string_view name) const {
     const detail::feed::TensorEntry* const entry = result().header.find(name);
     return entry != nullptr ? std::optional{view(*entry)} : std::nullopt;
   }
 
-  /// In the order that they were added.
+  /// Gives the tensors in the order that they were added.
   [[nodiscard]] std::vector<Tensor> tensors() const {
     std::vector<Tensor> all;
     all.reserve(result().header.entries().size());
@@ -52,14 +52,14 @@ class Batch {
     return all;
   }
 
-  /// What `add_jagged` wrote: the tensors `name.values`, `name.offsets` and perhaps `name.inverse`. Throws
-  /// `Errc::bad_tensor` without the first two.
+  /// Gives what `add_jagged` wrote: the tensors `name.values`, `name.offsets` and perhaps `name.inverse`.
+  /// Throws `Errc::bad_tensor` without the first two.
   [[nodiscard]] Jagged jagged(std::string_view name) const {
     const std::string stem{name};
     return {(*this)[stem + ".values"], (*this)[stem + ".offsets"], find(stem + ".inverse")};
   }
 
-  /// All the tensors, for one upload. Each keeps its distance from the start.
+  /// Gives all the tensors together, for one upload. Each keeps its distance from the start.
   [[nodiscard]] ConstSlice slice() const {
     static_cast<void>(result());
     return impl_;

@@ -20,7 +20,7 @@
 
 namespace headrace::detail::feed {
 
-/// A shape as an argument: a braced list of any integers, or a range of them.
+/// Takes a shape as an argument, which is a braced list of any integers, or a range of them.
 class Shape {
  public:
   struct Extent {
@@ -57,7 +57,7 @@ concept Offsets = Elements<Range> && sizeof(std::ranges::range_value_t<Range>) >
 
 namespace headrace::feed {
 
-/// Which rows `add_jagged` sends.
+/// Says which rows `add_jagged` sends.
 enum class Rows : std::uint8_t {
   all,
   /// Equal rows are sent once, with an index that says which each row is.
@@ -72,14 +72,14 @@ class BatchWriter {
   BatchWriter(const BatchWriter&) = delete;
   BatchWriter& operator=(const BatchWriter&) = delete;
 
-  /// Send memory for the callback to fill, valid until it returns. It is not zeroed.
+  /// Gives send memory for the callback to fill, which is valid until it returns. It is not zeroed.
   template <detail::feed::Element T>
   std::span<T> add(std::string_view name, const detail::feed::Shape& shape) {
     const std::span<std::byte> bytes = add(name, dtype_of<T>, shape);
     return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
   }
 
-  /// The same as bytes, which also serves the types that C++ lacks.
+  /// Gives the same memory as bytes, which also serves the types that C++ lacks.
   std::span<std::byte> add(std::string_view name, DType type, const detail::feed::Shape& shape) {
     return sink_.add(name, type, shape.extents());
   }
@@ -93,7 +93,7 @@ class BatchWriter {
     sink_.attach(name, type, shape.extents(), detail::Internals::of(memory), owner);
   }
 
-  /// The same, with the type of the range's elements.
+  /// This form takes the type from the range's elements.
   template <detail::feed::Elements Range>
     requires std::ranges::borrowed_range<Range>
   void attach(std::string_view name, const detail::feed::Shape& shape, Range&& elements,
@@ -112,7 +112,7 @@ class BatchWriter {
                rows);
   }
 
-  /// The same, with the values as bytes.
+  /// This form takes the values as bytes.
   template <detail::feed::Offsets Offsets>
   void add_jagged(std::string_view name, DType type, std::span<const std::byte> values,
                   const Offsets& offsets, Rows rows = Rows::all) {
@@ -159,7 +159,8 @@ class BatchWriter {
     bytes = 0;
     for (const std::size_t first : distinct.firsts) {
       bytes += row(first).copy(values + bytes, std::string_view::npos);
-      *++end = static_cast<Offset>(bytes / element);
+      ++end;
+      *end = static_cast<Offset>(bytes / element);
     }
     if (std::in_range<std::int16_t>(distinct.firsts.size())) return add_inverse<std::int16_t>(stem, distinct);
     if (std::in_range<std::int32_t>(distinct.firsts.size())) return add_inverse<std::int32_t>(stem, distinct);

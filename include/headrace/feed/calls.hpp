@@ -16,7 +16,8 @@
 #include "headrace/feed/worker/worker_impl.hpp"
 
 // These calls join the feed's public handles to its insides. With HEADRACE_SEPARATE_COMPILATION only the
-// library's own file reads them.
+// library's own file reads them. No public constructor is among them, because Clang emits only one of an
+// inline constructor's two symbols.
 namespace headrace::detail::feed {
 
 inline Instant deadline_after(Timeout timeout) noexcept {
@@ -54,7 +55,7 @@ namespace headrace::feed {
 
 HEADRACE_CALL Epoch::Epoch(detail::feed::Consumer& consumer, std::uint64_t number)
     : consumer_{consumer.handle()}, number_{number} {
-  consumer.enter(number);
+  consumer.start_epoch(number);
 }
 
 HEADRACE_CALL std::optional<Batch> Epoch::next() {
@@ -67,7 +68,7 @@ HEADRACE_CALL bool Epoch::wait(Timeout timeout) {
   return consumer().await(detail::feed::deadline_after(timeout));
 }
 
-HEADRACE_CALL bool Epoch::is_over() const { return consumer().over(); }
+HEADRACE_CALL bool Epoch::is_over() const { return consumer().is_over(); }
 
 HEADRACE_CALL detail::feed::Consumer& Epoch::consumer() const {
   if (fork_detector_.forked()) throw Error{Errc::forked};
@@ -78,10 +79,11 @@ HEADRACE_CALL detail::feed::Consumer& Epoch::consumer() const {
                                         " to epoch " + std::to_string(consumer->epoch())};
 }
 
-HEADRACE_CALL AnyLoader::AnyLoader(AnyNode node, const std::vector<std::string>& workers,
-                                   LoaderOptions options)
-    : impl_{std::make_unique<detail::feed::Consumer>(std::move(node), workers,
-                                                     detail::feed::checked(std::move(options)))} {}
+HEADRACE_CALL AnyLoader::Impl AnyLoader::start(AnyNode node, const std::vector<std::string>& workers,
+                                               LoaderOptions options) {
+  return Impl{std::make_unique<detail::feed::Consumer>(std::move(node), workers,
+                                                       detail::feed::checked(std::move(options)))};
+}
 
 HEADRACE_CALL Epoch AnyLoader::epoch(std::uint64_t number) & {
   return detail::Internals::make<Epoch>(*impl_, number);
@@ -93,7 +95,7 @@ HEADRACE_CALL std::optional<std::uint64_t> AnyLoader::try_steps(Timeout timeout)
   return impl_->steps(detail::feed::deadline_after(timeout));
 }
 
-HEADRACE_CALL std::string AnyLoader::state() const { return impl_->state(); }
+HEADRACE_CALL std::string AnyLoader::state() const { return impl_->save(); }
 
 HEADRACE_CALL void AnyLoader::restore(std::string_view state) { impl_->restore(state); }
 
@@ -107,9 +109,11 @@ HEADRACE_CALL bool AnyLoader::remove_worker(std::string_view address) {
 
 HEADRACE_CALL LoaderStats AnyLoader::stats() const { return impl_->stats(); }
 
-HEADRACE_CALL AnyWorker::AnyWorker(AnyNode node, std::string_view addresses, const WorkerOptions& options)
-    : impl_{std::make_unique<detail::feed::WorkerImpl>(std::move(node), addresses,
-                                                       detail::feed::checked(options))} {}
+HEADRACE_CALL AnyWorker::Impl AnyWorker::start(AnyNode node, std::string_view addresses,
+                                               const WorkerOptions& options) {
+  return Impl{
+      std::make_unique<detail::feed::WorkerImpl>(std::move(node), addresses, detail::feed::checked(options))};
+}
 
 HEADRACE_CALL std::string AnyWorker::address() const { return impl_->address(); }
 

@@ -9,9 +9,9 @@
 
 namespace headrace::feed {
 
-/// The tensor in place. It keeps its batch's memory until its deleter is called, on any thread. Frameworks
-/// take every tensor to be writable, so it throws as `writable` does, unless `Access::read` promises that
-/// nothing will write to it. A versioned tensor then says so in its flags.
+/// Exports the tensor in place. The export keeps its batch's memory until its deleter is called, on any
+/// thread. Frameworks take every tensor to be writable, so it throws as `writable` does, unless
+/// `Access::read` promises that nothing will write to it. A versioned tensor then says so in its flags.
 template <detail::ManagedTensor Managed = DLManagedTensor>
 [[nodiscard]] Managed* to_dlpack(const Tensor& tensor, Access access = Access::read_write) {
   const detail::feed::DTypeInfo& facts = detail::feed::dtypes.at(static_cast<std::size_t>(tensor.dtype()));

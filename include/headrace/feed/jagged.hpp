@@ -12,15 +12,16 @@
 
 namespace headrace::feed {
 
-/// Rows of differing lengths. Stored row `i` is the values from `offsets[i]` up to `offsets[i + 1]`. When
-/// they are deduplicated, row `r` of the batch is stored row `inverse[r]`. A view, valid while its batch is.
+/// Gives rows of differing lengths. Stored row `i` is the values from `offsets[i]` up to `offsets[i + 1]`.
+/// When they are deduplicated, row `r` of the batch is stored row `inverse[r]`. It is a view, valid while its
+/// batch is.
 ///
 /// The calls below read host memory. They check each index that they use, and throw `Errc::bad_tensor`.
 struct Jagged {
   Tensor values;
-  /// `int32` or `int64`.
+  /// Its type is `int32` or `int64`.
   Tensor offsets;
-  /// The narrowest of `int16`, `int32` and `int64` that will do.
+  /// Its type is the narrowest of `int16`, `int32` and `int64` that will do.
   std::optional<Tensor> inverse;
 
   /// Owns its rows, so it outlives the batch.
@@ -30,12 +31,12 @@ struct Jagged {
     std::vector<std::int64_t> offsets;
   };
 
-  /// The batch's rows, with each repeat.
+  /// Counts the batch's rows, with each repeat.
   [[nodiscard]] std::size_t rows() const {
     return inverse ? inverse->count() : std::max<std::size_t>(offsets.count(), 1) - 1;
   }
 
-  /// A view of one row. Throws `Errc::out_of_range` from `rows()` on.
+  /// Gives a view of one row. Throws `Errc::out_of_range` from `rows()` on.
   template <detail::feed::Element T>
   [[nodiscard]] std::span<const T> row(std::size_t number) const {
     if (number >= rows()) {
@@ -46,11 +47,11 @@ struct Jagged {
     const std::size_t stored = inverse ? index_at(*inverse, number) : number;
     const std::size_t first = index_at(offsets, stored);
     const std::size_t end = index_at(offsets, stored + 1);
-    if (first > end || end > all.size()) refuse(offsets);
+    if (first > end || end > all.size()) throw_bad_index(offsets);
     return all.subspan(first, end - first);
   }
 
-  /// A copy with every row written out.
+  /// Makes a copy with every row written out.
   template <detail::feed::Element T>
   [[nodiscard]] Expanded<T> expand() const {
     Expanded<T> whole{{}, {0}};
@@ -64,16 +65,16 @@ struct Jagged {
   }
 
  private:
-  [[noreturn]] static void refuse(const Tensor& tensor) {
+  [[noreturn]] static void throw_bad_index(const Tensor& tensor) {
     throw Error{Errc::bad_tensor, "the indices of " + detail::in_quotes(tensor.name()) + " are out of range"};
   }
 
   static std::size_t index_at(const Tensor& indices, std::size_t at) {
-    if (at >= indices.count()) refuse(indices);
+    if (at >= indices.count()) throw_bad_index(indices);
     const std::int64_t value = indices.dtype() == DType::int16   ? indices.as<std::int16_t>()[at]
                                : indices.dtype() == DType::int32 ? indices.as<std::int32_t>()[at]
                                                                  : indices.as<std::int64_t>()[at];
-    if (value < 0) refuse(indices);
+    if (value < 0) throw_bad_index(indices);
     return static_cast<std::size_t>(value);
   }
 };

@@ -11,7 +11,7 @@
 
 namespace headrace::feed {
 
-/// A trainer's place among all of them, for `LoaderOptions`.
+/// Gives a trainer's place among all of them, for `LoaderOptions`.
 struct Rank {
   std::uint32_t rank = 0;
   std::uint32_t world_size = 1;

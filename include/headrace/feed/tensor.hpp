@@ -11,27 +11,28 @@
 
 namespace headrace::feed {
 
-/// One dense, row-major tensor of a batch, on a 64-byte boundary. It is a view, valid while its batch is,
-/// as is all that it gives. Any thread may use it.
+/// A tensor of a batch is dense and row-major, and starts on a 64-byte boundary. It is a view, valid while
+/// its batch is, as is all that it gives. Any thread may use it.
 class Tensor {
  public:
   [[nodiscard]] std::string_view name() const noexcept { return entry_->name; }
   [[nodiscard]] DType dtype() const noexcept { return entry_->type; }
   [[nodiscard]] std::span<const std::int64_t> shape() const noexcept { return entry_->shape(); }
-  /// The number of elements.
+  /// Counts the elements.
   [[nodiscard]] std::size_t count() const { return entry_->size / size_of(dtype()); }
 
-  /// Its memory, on the host or on a GPU.
+  /// Gives its memory, which is on the host or on a GPU.
   [[nodiscard]] ConstSlice slice() const noexcept { return detail::Internals::make<ConstSlice>(piece()); }
 
-  /// The same, to write to or to give to `to_dlpack`. Throws `Errc::access_denied` if the batch is lent.
+  /// Gives the same memory, to write to or to pass to `to_dlpack`. Throws `Errc::access_denied` if the batch
+  /// is lent.
   [[nodiscard]] Slice writable() const {
     if (!lent_) return detail::Internals::make<Slice>(piece());
     throw Error{Errc::access_denied,
                 "the batch is a worker's memory, lent read-only; turn LoaderOptions::borrow off"};
   }
 
-  /// Its elements. Throws `Errc::bad_tensor` for another type, and `Errc::wrong_memory` on a GPU.
+  /// Gives its elements. Throws `Errc::bad_tensor` for another type, and `Errc::wrong_memory` on a GPU.
   template <detail::feed::Element T>
   [[nodiscard]] std::span<const T> as() const {
     if (dtype_of<T> != dtype()) {

@@ -11,9 +11,9 @@
 namespace headrace::detail::feed {
 
 struct DistinctRows {
-  /// The first row of each kind, in order.
+  /// This lists the first row of each kind, in order.
   std::vector<std::size_t> firsts;
-  /// For each row, its kind.
+  /// This gives the kind of each row.
   std::vector<std::size_t> inverse;
 };
 
@@ -22,7 +22,7 @@ template <class Row>
 DistinctRows find_distinct_rows(std::size_t rows, Row row) {
   DistinctRows distinct;
   distinct.inverse.reserve(rows);
-  // One more than each row's kind, by hash.
+  // This open hash table holds one more than each kind, so that 0 marks a free place.
   std::vector<std::size_t> table(std::bit_ceil(2 * rows + 1));
   for (std::size_t index = 0; index < rows; ++index) {
     const std::string_view bytes = row(index);

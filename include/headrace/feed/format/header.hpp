@@ -37,7 +37,7 @@ struct TensorEntry {
   [[nodiscard]] std::span<const std::int64_t> shape() const noexcept { return {extents.data(), rank}; }
 };
 
-/// The arguments are within the limits above.
+/// The arguments must be within the limits above.
 inline void append_entry(std::vector<std::byte>& header, std::string_view name, DType type,
                          std::span<const std::int64_t> shape) {
   const std::array start{static_cast<std::byte>(type), static_cast<std::byte>(shape.size()),
@@ -46,10 +46,11 @@ inline void append_entry(std::vector<std::byte>& header, std::string_view name, 
     header.insert(header.end(), part.begin(), part.end());
 }
 
-/// A header that has been checked.
+/// Holds a header that has been checked.
 class Header {
  public:
-  /// Nothing unless it is well formed, has no name twice, and describes exactly this much payload.
+  /// Gives nothing unless the header is well formed, has no name twice, and describes exactly this much
+  /// payload.
   static std::optional<Header> parse(ConstBytes bytes, std::uint64_t payload) {
     Header header;
     std::uint64_t end = 0;
@@ -61,7 +62,7 @@ class Header {
       end += round_up(entry.size, tensor_alignment);
       if (end > payload || end < entry.offset) return std::nullopt;
     }
-    if (end != payload || !header.index()) return std::nullopt;
+    if (end != payload || !header.index_names()) return std::nullopt;
     return header;
   }
 
@@ -92,7 +93,8 @@ class Header {
     return size.has_value();
   }
 
-  bool index() {
+  /// Gives false if a name comes twice.
+  bool index_names() {
     by_name_.resize(entries_.size());
     for (std::size_t index = 0; index < by_name_.size(); ++index) by_name_[index] = index;
     const auto name = [&](std::size_t index) -> const std::string& { return entries_[index].name; };

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <exception>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,18 +13,20 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/feed/loader/loader_thread.hpp"
+#include "headrace/feed/plan/saved_state.hpp"
 
 namespace headrace::detail::feed {
 
-/// The trainer's half of a loader. It alone knows what has been consumed, and after any error or jump it
-/// gives the progress thread a new plan from there, so what was merely prefetched never counts.
+/// This is the trainer's half of a loader. It alone knows what has been consumed. After any error or jump it
+/// gives the progress thread a new plan from there, so a batch that was merely prefetched never counts.
 class Consumer {
  public:
   Consumer(AnyNode node, const std::vector<std::string>& workers, headrace::feed::LoaderOptions options)
-      : share_{options.seed, options.rank, options.world_size, options.pad},
-        in_step_{options.order == headrace::feed::Order::repeatable &&
-                 options.on_error != headrace::feed::OnError::skip},
+      : shard_{options.seed, options.rank, options.world_size, options.pad},
+        ranks_in_step_{options.order == headrace::feed::Order::repeatable &&
+                       options.on_error != headrace::feed::OnError::skip},
         thread_{std::move(node), workers, std::move(options)} {}
 
   [[nodiscard]] LoaderThread& thread() noexcept { return thread_; }
@@ -30,55 +34,66 @@ class Consumer {
   [[nodiscard]] std::uint64_t epoch() const noexcept { return cursor_.epoch; }
 
   [[nodiscard]] std::optional<std::uint64_t> steps(Instant deadline) {
-    if (dataset_.batches == 0) dataset_ = thread_.await_dataset(deadline);
-    return dataset_.batches != 0 ? std::optional{checked_steps()} : std::nullopt;
+    if (!dataset_.known()) {
+      const TracedWait wait{thread_.wait_trace()};
+      dataset_ = thread_.await_dataset(deadline, [&] {
+        if (wait) wait->on_sleep(std::nullopt);
+      });
+    }
+    return dataset_.known() ? std::optional{checked_steps()} : std::nullopt;
   }
 
-  /// It goes on where it is in an epoch that has not been seen to end, and starts any other.
-  void enter(std::uint64_t epoch) {
-    if (epoch != cursor_.epoch || ended_) move_to({epoch, 0, {}});
+  /// Goes on where it is in an epoch that has not been seen to end, and starts any other afresh.
+  void start_epoch(std::uint64_t epoch) {
+    if (epoch != cursor_.epoch || state_ == State::ended) seek({epoch, 0, {}});
     ensure_plan();
   }
 
-  /// True when `take` will not block.
+  /// Gives true when `take` will not block, and false at the deadline.
   bool await(Instant deadline) {
-    ResultQueue& handover = thread_.handover();
+    ResultQueue& results = thread_.results();
+    const TracedWait wait{thread_.wait_trace()};
     while (!at_end()) {
       ensure_plan();
-      // The plan may turn out to have no steps, of which the thread says nothing.
+      // The plan may turn out to have no steps, and the thread says nothing of that.
       const Instant now = std::chrono::steady_clock::now();
-      const StepResult* const result = handover.await(
-          dataset_.batches != 0 ? deadline : std::min(deadline, now + std::chrono::milliseconds{20}));
+      const Instant until =
+          dataset_.known() ? deadline : std::min(deadline, now + std::chrono::milliseconds{20});
+      const StepResult* const result = results.await(until, [&] {
+        if (wait) wait->on_sleep(next_batch());
+      });
       if (result == nullptr) {
         if (std::chrono::steady_clock::now() >= deadline) return false;
-        continue;
-      }
-      if (result->generation == generation_ && !result->skipped) return true;
-      if (result->generation == generation_) {
+      } else if (result->generation != generation_) {
+        pop("abandoned");
+      } else if (result->skipped) {
         consume(result->step);
         ++skipped_;
+        pop("skipped");
+      } else {
+        return true;
       }
-      handover.take();
     }
-    handover.stop_waiting();
+    results.stop_waiting();
     return true;
   }
 
   /// Waits until it knows whether the epoch has another step.
-  bool over() {
+  bool is_over() {
     await(never);
     if (!at_end()) return false;
     static_cast<void>(checked_steps());
-    return ended_ = true;
+    enter(State::ended);
+    return true;
   }
 
-  /// The next batch's parcel, or none at the end of the epoch.
+  /// Gives the next batch's `StepResult`, or none at the end of the epoch.
   BlockRef take() {
-    if (over()) return {};
-    BlockRef taken = thread_.handover().take();
-    const auto& result = static_cast<const StepResult&>(*taken.get());
+    if (is_over()) return {};
+    const StepResult& result = *thread_.results().front();
+    BlockRef taken = pop(result.error ? "failed" : "consumed");
     if (result.error) {
-      planned_ = false;
+      enter(State::unplanned);
       std::rethrow_exception(result.error);
     }
     consume(result.step);
@@ -87,19 +102,19 @@ class Consumer {
     return taken;
   }
 
-  [[nodiscard]] std::string state() {
+  [[nodiscard]] std::string save() {
     learn_dataset();
-    return SavedState{dataset_, share_, cursor_}.encode();
+    return SavedState{dataset_, shard_, cursor_}.encode();
   }
 
   void restore(std::string_view text) {
     const SavedState saved = SavedState::decode(text);
-    Cursor cursor = resume_from(saved, share_);
-    if (saved.dataset.batches != 0) thread_.require(saved.dataset);
-    move_to(std::move(cursor));
+    Cursor cursor = resume_from(saved, shard_);
+    if (saved.dataset.known()) thread_.require(saved.dataset);
+    seek(std::move(cursor));
   }
 
-  /// Any thread.
+  /// Any thread may call this.
   [[nodiscard]] headrace::feed::LoaderStats stats() {
     headrace::feed::LoaderStats stats = thread_.stats();
     stats.batches = batches_;
@@ -109,56 +124,91 @@ class Consumer {
   }
 
  private:
+  enum class State : std::uint8_t {
+    /// The progress thread has no plan that starts from the cursor.
+    unplanned,
+    planned,
+    /// The trainer has been told that the epoch is over.
+    ended,
+  };
+
+  struct EndWait {
+    void operator()(WaitTrace* trace) const noexcept { trace->end_wait(); }
+  };
+
+  /// Ends the trace's "wait" with its scope. It is null unless the node is traced.
+  using TracedWait = std::unique_ptr<WaitTrace, EndWait>;
+
+  void enter(State next) noexcept {
+    HEADRACE_ASSERT(next != State::planned || state_ == State::unplanned,
+                    "a plan is made only when there is none");
+    state_ = next;
+  }
+
+  /// `outcome` is for the trace.
+  BlockRef pop(std::string_view outcome) {
+    ResultQueue& results = thread_.results();
+    if (Tracer* const tracer = thread_.tracer()) BatchTrace::finish(*tracer, *results.front(), outcome);
+    return results.pop();
+  }
+
+  /// Names the earliest batch that is not consumed. Padding cannot wrap its index until the dataset is known.
+  [[nodiscard]] headrace::feed::BatchId next_batch() const noexcept {
+    const std::uint64_t batches =
+        dataset_.known() ? dataset_.batches : std::numeric_limits<std::uint64_t>::max();
+    return {shard_.seed, cursor_.epoch, shard_.index(cursor_.next, batches)};
+  }
+
   void consume(std::uint64_t step) {
+    HEADRACE_ASSERT(step >= cursor_.next && !cursor_.ahead.contains(step), "each step is consumed once");
     cursor_.consume(step);
-    cursor_.own |= !in_step_;
+    cursor_.rank_specific |= !ranks_in_step_;
   }
 
   void learn_dataset() {
-    if (dataset_.batches == 0) dataset_ = thread_.dataset();
+    if (!dataset_.known()) dataset_ = thread_.dataset();
   }
 
   [[nodiscard]] bool at_end() {
     learn_dataset();
-    return dataset_.batches != 0 && cursor_.next >= share_.steps(dataset_.batches);
+    return dataset_.known() && cursor_.next >= shard_.steps(dataset_.batches);
   }
 
   [[nodiscard]] std::uint64_t checked_steps() const {
-    if (const std::uint64_t steps = share_.steps(dataset_.batches); steps != 0) return steps;
+    if (const std::uint64_t steps = shard_.steps(dataset_.batches); steps != 0) return steps;
     throw Error{Errc::bad_option, "the dataset has " + std::to_string(dataset_.batches) + " batches for " +
-                                      std::to_string(share_.world_size) +
+                                      std::to_string(shard_.world_size) +
                                       " ranks; use fewer ranks, or LoaderOptions::pad"};
   }
 
-  void move_to(Cursor cursor) noexcept {
+  void seek(Cursor cursor) noexcept {
     cursor_ = std::move(cursor);
-    planned_ = ended_ = false;
-    thread_.handover().stop_waiting();
+    enter(State::unplanned);
+    thread_.results().stop_waiting();
   }
 
   void ensure_plan() {
-    if (planned_) return;
-    thread_.plan(++generation_, cursor_);
-    planned_ = true;
-    // Old parcels count against the prefetch.
-    ResultQueue& handover = thread_.handover();
-    while (handover.front() != nullptr && handover.front()->generation != generation_) handover.take();
+    if (state_ != State::unplanned) return;
+    ++generation_;
+    thread_.start_plan(generation_, cursor_);
+    enter(State::planned);
+    // Old results count against the prefetch.
+    ResultQueue& results = thread_.results();
+    while (results.front() != nullptr && results.front()->generation != generation_) pop("abandoned");
   }
 
-  const Shard share_;
+  const Shard shard_;
   /// Ranks that have taken as many batches are at the same step.
-  const bool in_step_;
+  const bool ranks_in_step_;
   Dataset dataset_;
   Cursor cursor_;
   std::uint64_t generation_ = 0;
-  bool planned_ = false;
-  /// The trainer has been told that the epoch is over.
-  bool ended_ = false;
+  State state_ = State::unplanned;
   std::atomic<std::uint64_t> batches_{0};
   std::atomic<std::uint64_t> bytes_{0};
   std::atomic<std::uint64_t> skipped_{0};
   LoaderThread thread_;
-  /// It owns nothing, and tells epochs when this has gone.
+  /// This owns nothing. It tells epochs when the consumer has gone.
   std::shared_ptr<Consumer> self_{this, [](Consumer* /*self*/) {}};
 };
 

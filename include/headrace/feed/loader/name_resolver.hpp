@@ -16,7 +16,7 @@
 
 namespace headrace::detail::feed {
 
-/// A worker as the user named it, in one spelling. Throws for a malformed address.
+/// Gives one spelling for a worker as the user named it. Throws for a malformed address.
 inline std::string worker_name(std::string_view typed) {
   std::string name;
   for (const Endpoint& endpoint : parse_endpoints(typed)) {
@@ -28,10 +28,11 @@ inline std::string worker_name(std::string_view typed) {
 }
 
 /// Turns the names of workers into addresses. A host name may stand for several workers, and for others
-/// later, so it is looked up again and again; on another thread, since a resolver can block for seconds.
+/// later, so it is looked up again and again. That is done on another thread, since a resolver can block for
+/// seconds.
 class NameResolver {
  public:
-  struct Found {
+  struct Resolution {
     std::vector<std::string> addresses;
     std::string why_none = "its name has yet to be looked up";
     bool looked_up = false;
@@ -40,16 +41,16 @@ class NameResolver {
   /// `node` is woken when a look-up ends.
   explicit NameResolver(AnyNode& node) noexcept : node_{node} {}
 
-  [[nodiscard]] const std::map<std::string, Found>& names() const noexcept { return names_; }
+  [[nodiscard]] const std::map<std::string, Resolution>& names() const noexcept { return names_; }
 
-  /// Since the last `tend`.
+  /// Says whether a name has been added or removed since the last `progress`.
   [[nodiscard]] bool changed() const noexcept { return changed_; }
 
   void add(const std::string& name) {
-    if (!names_.try_emplace(name).second) return;
-    if (!needs_resolver(name)) names_[name] = look_up(name);
+    if (names_.contains(name)) return;
+    names_[name] = needs_resolver(name) ? Resolution{} : look_up(name);
     changed_ = true;
-    due_ = {};
+    next_lookup_ = {};
   }
 
   bool remove(const std::string& name) {
@@ -57,20 +58,20 @@ class NameResolver {
     return names_.erase(name) != 0;
   }
 
-  /// True if the addresses may have changed. With `eager`, names are looked up more often.
-  bool tend(Instant now, bool eager) {
-    if (running_.valid() && done_) {
-      for (auto& [name, found] : running_.get()) {
+  /// Gives true if the addresses may have changed. With `eager`, names are looked up more often.
+  bool progress(Instant now, bool eager) {
+    if (lookup_.valid() && done_) {
+      for (auto& [name, resolution] : lookup_.get()) {
         const auto known = names_.find(name);
         // A resolver that fails must not take away workers that are serving.
-        if (known != names_.end() && (!found.addresses.empty() || known->second.addresses.empty()))
-          known->second = std::move(found);
+        if (known != names_.end() && (!resolution.addresses.empty() || known->second.addresses.empty()))
+          known->second = std::move(resolution);
       }
       changed_ = true;
     }
-    if (!running_.valid() && now >= due_ - (eager ? std::chrono::milliseconds{4500} : Duration{})) {
-      due_ = now + std::chrono::seconds{5};
-      start();
+    if (!lookup_.valid() && now >= next_lookup_ - (eager ? std::chrono::milliseconds{4500} : Duration{})) {
+      next_lookup_ = now + std::chrono::seconds{5};
+      start_lookup();
     }
     return std::exchange(changed_, false);
   }
@@ -81,32 +82,32 @@ class NameResolver {
   }
 
   /// A list is one worker's rails, so it stays one list.
-  static Found look_up(const std::string& name) {
-    Found found{{}, {}, true};
+  static Resolution look_up(const std::string& name) {
+    Resolution resolution{{}, {}, true};
     try {
       const std::vector<Endpoint> rails = parse_endpoints(name);
       std::string list;
       for (const Endpoint& rail : rails) {
         const std::vector<SocketAddress> addresses = resolve(rail);
         append_item(list, addresses.at(0).text(), ",");
-        for (const SocketAddress& address : addresses) found.addresses.push_back(address.text());
+        for (const SocketAddress& address : addresses) resolution.addresses.push_back(address.text());
       }
-      if (rails.size() > 1) found.addresses = {list};
+      if (rails.size() > 1) resolution.addresses = {list};
     } catch (const Error& error) {
-      found = {{}, error.what(), true};
+      resolution = {{}, error.what(), true};
     }
-    return found;
+    return resolution;
   }
 
-  void start() {
-    std::map<std::string, Found> wanted;
-    for (const auto& [name, found] : names_) {
-      if (needs_resolver(name)) wanted[name];
+  void start_lookup() {
+    std::map<std::string, Resolution> wanted;
+    for (const auto& [name, resolution] : names_) {
+      if (needs_resolver(name)) wanted.try_emplace(name);
     }
     if (wanted.empty()) return;
     done_ = false;
-    running_ = std::async(std::launch::async, [this, all = std::move(wanted)]() mutable {
-      for (auto& [name, found] : all) found = look_up(name);
+    lookup_ = std::async(std::launch::async, [this, all = std::move(wanted)]() mutable {
+      for (auto& [name, resolution] : all) resolution = look_up(name);
       done_ = true;
       node_.wake();
       return std::move(all);
@@ -114,12 +115,12 @@ class NameResolver {
   }
 
   AnyNode& node_;
-  std::map<std::string, Found> names_;
+  std::map<std::string, Resolution> names_;
   bool changed_ = false;
-  Instant due_;
+  Instant next_lookup_;
   std::atomic<bool> done_{false};
-  /// Last, since its destructor waits for the thread.
-  std::future<std::map<std::string, Found>> running_;
+  /// It comes last, since its destructor waits for the thread.
+  std::future<std::map<std::string, Resolution>> lookup_;
 };
 
 }  // namespace headrace::detail::feed

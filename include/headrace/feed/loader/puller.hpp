@@ -1,379 +1,387 @@
 #pragma once
 
-#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
-#include <iterator>
 #include <map>
 #include <memory>
-#include <ranges>
+#include <optional>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
-#include "headrace/feed/loader/assigner.hpp"
 #include "headrace/feed/loader/batch_pool.hpp"
+#include "headrace/feed/loader/batch_trace.hpp"
+#include "headrace/feed/loader/result_queue.hpp"
+#include "headrace/feed/loader/wait_trace.hpp"
+#include "headrace/feed/loader/worker_table.hpp"
+#include "headrace/feed/plan/planner.hpp"
+#include "headrace/feed/plan/stall_meter.hpp"
+#include "headrace/feed/progress/running_clock.hpp"
 
 namespace headrace::detail::feed {
 
-/// A loader's requests, from asking a worker for a step until its batch has landed. A step may be asked of
-/// several; the first copy to land is kept. All calls are on the progress thread.
-class Puller {
+/// Does a loader's I/O. It tells the planner what the workers and the trainer have done, and carries out the
+/// planner's actions. It owns the receives, and each batch's memory until the trainer has it. It is for one
+/// thread at a time, and only `progress` and the destructor use the node.
+class Puller final : private WorkerEvents {
  public:
-  Puller(WorkerTable& roster, StepWindow& window, BatchPool& storage,
-         const headrace::feed::LoaderOptions& options, headrace::feed::LoaderStats& counts) noexcept
-      : roster_{roster},
-        window_{window},
-        storage_{storage},
-        counts_{counts},
-        share_{options.seed, options.rank, options.world_size, options.pad},
-        on_error_{options.on_error},
-        retries_{options.retries} {}
+  /// Takes `options.pool`, and throws as `BatchPool` does.
+  Puller(AnyNode& node, headrace::feed::LoaderOptions& options)
+      : tracer_{tracer_of(node)},
+        hold_timeout_{options.hold_timeout},
+        results_{std::make_shared<ResultQueue>(node)},
+        pool_{node, options},
+        planner_{options},
+        table_{node, options, *this, tracer_.get()} {
+    if (!tracer_) return;
+    batch_trace_.emplace(*tracer_, planner_, table_);
+    wait_trace_.emplace(*tracer_);
+  }
 
-  [[nodiscard]] bool idle() const noexcept { return pulls_.empty(); }
+  Puller(const Puller&) = delete;
+  Puller& operator=(const Puller&) = delete;
 
-  /// Whether payload is on its way, for any step or for the first.
-  [[nodiscard]] bool fetching(bool first_only = false) const noexcept {
-    return std::ranges::any_of(pulls_, [&](const auto& entry) {
-      const Pull& pull = entry.second;
-      return pull.stage == Stage::fetching &&
-             (!first_only ||
-              (!window_.wants().empty() && pull.result->step == window_.wants().begin()->first));
+  ~Puller() {
+    // The connections close first, so that no receive has to be cancelled.
+    table_.workers().clear();
+    results_->close([&](const StepResult& result) {
+      if (tracer_) BatchTrace::finish(*tracer_, result, "abandoned");
     });
   }
 
-  /// False for an invalid message. One about a request that is not found has crossed a `drop`.
-  bool hear(RemoteWorker& from, const Message& message, ConstBytes tail, Instant now) {
-    const auto at = pulls_.find(message.request);
-    if (at == pulls_.end()) return message.kind > Say::status && message.kind <= Say::evicted;
-    Pull& pull = at->second;
-    if (pull.supplier != &from ||
-        pull.stage != (message.kind == Say::evicted ? Stage::fetching : Stage::asked))
-      return false;
-    if (message.kind == Say::ready) return on_ready(at, message, tail, now);
-    if (message.kind == Say::failed) {
-      ++from.failures;
-      from.failed_at = now;
-      on_failure(
-          pull, "on " + from.stats.address + ": " + printable_lines(as_text(tail).substr(0, max_error_text)));
-    }
-    end(at);
-    return message.kind == Say::failed || message.kind == Say::evicted;
+  [[nodiscard]] WorkerTable& table() noexcept { return table_; }
+
+  // Any thread may call these three. The pointers are null unless the node is traced.
+  [[nodiscard]] ResultQueue& results() const noexcept { return *results_; }
+  [[nodiscard]] Tracer* tracer() const noexcept { return tracer_.get(); }
+  [[nodiscard]] WaitTrace* wait_trace() noexcept { return wait_trace_ ? &*wait_trace_ : nullptr; }
+
+  /// The next `progress` carries out what follows from this.
+  void start_plan(std::uint64_t generation, Cursor from) {
+    planner_.start_plan(generation, std::move(from));
+    if (!tracer_) return;
+    batch_trace_->abandon_all();
+    wait_trace_->publish({});
   }
 
-  /// The worker's connection has been closed.
-  void lose(const RemoteWorker& lost, bool died) {
-    for (auto at = pulls_.begin(); at != pulls_.end();) {
-      if (at->second.supplier != &lost) {
-        ++at;
-        continue;
-      }
-      StepWindow::Want* const want = want_of(at->second);
-      // Otherwise a batch that crashes its worker would go round for ever, where workers are restarted.
-      if (died && want != nullptr && at->second.stage == Stage::asked && ++want->losses >= max_losses)
-        on_failure(at->second,
-                   "because " + std::to_string(want->losses) + " workers were lost while they made it");
-      at = end(at);
-    }
+  /// Gives the trainer an error that is no step's.
+  void deliver_error(const std::exception_ptr& error) {
+    auto result = std::make_unique<StepResult>();
+    result->generation = planner_.window().generation();
+    result->error = error;
+    results_->push(std::move(result));
   }
 
-  /// Drops the window's steps. Payload that is on its way cannot be called back, and is thrown away later.
-  void abandon() {
-    for (auto at = pulls_.begin(); at != pulls_.end();)
-      at = at->second.stage == Stage::fetching ? std::next(at) : drop(at);
-    for (auto& [step, want] : window_.wants()) release(std::move(want.result));
-    window_.wants().clear();
-    window_.halt();
+  /// Runs one round, and says how long the thread may sleep before the next.
+  Duration progress(Instant now, Duration elapsed) {
+    measure(elapsed);
+    execute_actions();
+    // This is read first, so that whatever the trainer dropped before it began to wait is reclaimed below.
+    const bool starving = results_->starving();
+    reclaim_results();
+    complete_receives(now);
+    execute_actions();
+    table_.progress(now);
+    planner_.start_round({.now = now,
+                          .batches = table_.vote().chosen().batches,
+                          .queued = results_->depth(),
+                          .starving = starving,
+                          .pool_batches = pool_.capacity_in_batches(),
+                          .memory_returning = !fenced_.empty()});
+    execute_actions();
+    check_timeouts(now);
+    if (tracer_) trace_round();
+    if (!fenced_.empty()) return std::chrono::milliseconds{1};
+    return planner_.attempts().empty() ? RunningClock::longest_sleep : std::chrono::milliseconds{10};
   }
 
-  /// Frees a parcel's memory, here or at its worker.
-  void release(std::unique_ptr<StepResult> result) {
-    if (!result) return;
-    storage_.release(*result);
-    if (result->lent_request == 0) return;
-    for (auto& [address, supplier] : roster_.suppliers()) {
-      if (supplier.connection == result->connection && supplier.line)
-        supplier.line->say({Say::drop, result->lent_request});
+  /// The counts of what was consumed are left for the trainer's side to fill in.
+  [[nodiscard]] headrace::feed::LoaderStats stats() {
+    headrace::feed::LoaderStats stats;
+    const PlannerCounts& counts = planner_.counts();
+    stats.asked_again = counts.asked_again;
+    stats.late_copies = counts.late_copies;
+    stats.failures = counts.failures;
+    stats.last_failure = counts.last_failure;
+    meter_.add_to(stats);
+    stats.stall_time = results_->total_stall(std::chrono::steady_clock::now());
+    stats.queue_depth = results_->depth();
+    stats.prefetch = planner_.prefetch();
+    stats.memory_used = pool_.used();
+    stats.memory_cap = pool_.capacity();
+    for (const auto& [name, resolution] : table_.resolver().names()) {
+      if (!resolution.addresses.empty()) continue;
+      stats.workers.emplace_back().address = name;
+      stats.workers.back().reason = resolution.why_none;
     }
-  }
-
-  /// Takes in the payload that has arrived.
-  void collect(Instant now) {
-    for (auto at = pulls_.begin(); at != pulls_.end();) {
-      Pull& pull = at->second;
-      if (pull.stage != Stage::fetching || !is_done(pull.receive)) {
-        ++at;
-        continue;
-      }
-      const Result got = pull.receive.cancel();
-      if (got.error || got.size != pull.size) {
-        pull.supplier->line->fail(got.error ? got.error : make_error_code(Errc::protocol_violation));
-        if (StepWindow::Want* const want = want_of(pull); want != nullptr && got.error == Errc::gpu_failure)
-          fail(*want, pull, std::make_exception_ptr(Error{got.error, pull.supplier->line->fault()}));
-      } else {
-        pull.supplier->pace.on_fetched(now, pull.since);
-        keep(pull);
-      }
-      at = end(at);
+    for (const auto& [address, worker] : table_.workers()) {
+      headrace::feed::WorkerStats& entry = stats.workers.emplace_back(worker.stats());
+      entry.batches_per_second = meter_.rate(worker.recent_batches());
+      if (!worker.ready()) continue;
+      const Pace& pace = planner_.workers().at(worker.id()).pace;
+      entry.make_time = pace.make_time();
+      entry.transfer_time = pace.transfer_time();
     }
-  }
-
-  /// Borrows or fetches what is on offer, earliest step first. False if the trainer's next batch has no room.
-  bool land(Instant now, std::size_t prefetch) {
-    offered_.clear();
-    for (auto at = pulls_.begin(); at != pulls_.end(); ++at) {
-      if (at->second.stage == Stage::offered) offered_.push_back(at);
-    }
-    std::ranges::sort(offered_, {},
-                      [](Pulls::iterator at) { return std::pair{at->second.result->step, at->first}; });
-    if (!offered_.empty()) take_stock();
-    bool room = true;
-    Earlier earlier;
-    auto want = window_.wants().begin();
-    for (const Pulls::iterator at : offered_) {
-      const std::uint64_t step = window_.ordered() ? at->second.result->step : 0;
-      for (; want != window_.wants().end() && want->first < step; ++want) {
-        earlier.missing += want->second.result ? 0U : 1U;
-        earlier.unplaced += want->second.result || want->second.fetching ? 0U : 1U;
-      }
-      room &= land(at, now, prefetch, earlier);
-    }
-    return room;
-  }
-
-  /// Frees the latest batch that waits for an earlier one, to be asked for again. False if there is none.
-  bool evict() {
-    for (auto& [step, want] : std::views::reverse(window_.wants())) {
-      if (!want.result || want.result->bytes.empty()) continue;
-      release(std::move(want.result));
-      return true;
-    }
-    return false;
-  }
-
-  /// Asks for the steps that nobody is making. With `urgent`, also for those that straggle.
-  void ask(Instant now, bool urgent) {
-    take_stock();
-    std::size_t stragglers = urgent ? max_stragglers : 0;
-    for (auto& [step, want] : window_.wants()) {
-      if (want.result || want.offered) continue;
-      const bool copy = !want.live.empty();
-      if (copy && (stragglers == 0 || !straggles(want, now, {}))) continue;
-      stragglers -= copy ? 1U : 0U;
-      const Choice choice = choose(want, now);
-      if (choice.supplier != nullptr && (!copy || straggles(want, now, choice.forecast)))
-        start(step, want, *choice.supplier, now);
-    }
+    return stats;
   }
 
  private:
-  /// A step is made alone after a few lost workers, so that the steps queued with it are not blamed too.
-  static constexpr std::uint32_t losses_before_trial = 3;
-  static constexpr std::uint32_t max_losses = 16;
-  /// How many late steps one turn looks at.
-  static constexpr std::size_t max_stragglers = 64;
-
-  /// The steps that the trainer needs before some other: those not here yet, and those with no room either.
-  struct Earlier {
-    std::size_t missing = 0;
-    std::size_t unplaced = 0;
-  };
-
-  enum class Stage : std::uint8_t { asked, offered, fetching };
-
-  struct Pull {
-    RemoteWorker* supplier = nullptr;
-    Stage stage = Stage::asked;
-    Instant since;
-    /// It names the step. It has memory from `fetching` on.
+  /// Holds a batch from when a worker offers it until the planner delivers or releases it.
+  struct Inbound {
+    /// The result has memory once it is placed.
     std::unique_ptr<StepResult> result;
-    std::size_t size = 0;
-    bool deferred = false;
-    /// The worker's memory, if that may be borrowed.
+    /// This maps the worker's memory, if the batch may be borrowed.
     BlockRef view;
+    /// The receive comes last, so that it ends before its memory goes.
     Request receive;
   };
 
-  /// By request.
-  using Pulls = std::map<std::uint64_t, Pull>;
-
-  [[nodiscard]] StepWindow::Want* want_of(const Pull& pull) const noexcept {
-    return window_.open(pull.result->generation, pull.result->step);
+  void measure(Duration elapsed) {
+    meter_.advance(elapsed, results_->total_stall(std::chrono::steady_clock::now()),
+                   planner_.stall().bottleneck);
+    const double factor = StallMeter::decay(elapsed);
+    for (auto& [address, worker] : table_.workers()) worker.decay_recent_batches(factor);
   }
 
-  Choice choose(const StepWindow::Want& want, Instant now) {
-    const auto among = [](const std::vector<std::uint64_t>& connections, const RemoteWorker& supplier) {
-      return std::ranges::find(connections, supplier.connection) != connections.end();
-    };
-    const auto untried = [&](const auto& entry) {
-      return entry.second.usable() && !among(want.failed_on, entry.second);
-    };
-    const bool avoid = !want.live.empty() || std::ranges::any_of(roster_.suppliers(), untried);
-    return choose_supplier(roster_.suppliers(), now, want.asked == 0, [&](const RemoteWorker& supplier) {
-      return !among(want.live, supplier) && !(avoid && among(want.failed_on, supplier)) &&
-             !supplier.load.on_trial && (want.losses < losses_before_trial || supplier.load.unmade == 0);
-    });
-  }
-
-  /// Counted afresh each turn, so that no count can drift.
-  void take_stock() {
-    for (auto& [address, supplier] : roster_.suppliers()) supplier.load = {};
-    for (auto& [step, want] : window_.wants()) {
-      want.live.clear();
-      want.offered = want.fetching = false;
+  void reclaim_results() {
+    results_->reclaim([&](std::unique_ptr<StepResult> result) { fenced_.push_back(std::move(result)); });
+    for (std::unique_ptr<StepResult>& result : fenced_) {
+      if (!result->fence || result->fence->passed()) release(std::move(result));
     }
-    for (const auto& [request, pull] : pulls_) count(pull);
+    std::erase(fenced_, nullptr);
   }
 
-  void count(const Pull& pull) {
-    Pace::Load& load = pull.supplier->load;
-    ++load.requests;
-    if (pull.stage == Stage::fetching) load.oldest_fetch = std::min(load.oldest_fetch, pull.since);
-    if (pull.stage == Stage::asked) {
-      ++load.unmade;
-      load.oldest = std::min(load.oldest, pull.since);
-    }
-    if (StepWindow::Want* const want = want_of(pull)) {
-      want->live.push_back(pull.result->connection);
-      load.on_trial |= pull.stage == Stage::asked && want->losses >= losses_before_trial;
-      want->fetching |= pull.stage == Stage::fetching;
-      want->offered |= pull.stage == Stage::offered;
-      want->stirred = std::max(want->stirred, pull.since);
-    }
+  /// Frees a result's memory, here or at its worker.
+  void release(std::unique_ptr<StepResult> result) {
+    pool_.release(*result);
+    if (result->lent_request != 0) send(result->worker, Drop{result->lent_request});
   }
 
-  void start(std::uint64_t step, StepWindow::Want& want, RemoteWorker& supplier, Instant now) {
-    const headrace::feed::BatchId id{share_.seed, window_.epoch(),
-                                     share_.index(step, roster_.dataset().batches)};
-    Pull& pull = pulls_[++last_request_];
-    pull.supplier = &supplier;
-    pull.since = now;
-    pull.result = std::make_unique<StepResult>();
-    pull.result->generation = window_.generation();
-    pull.result->step = step;
-    pull.result->id = id;
-    pull.result->connection = supplier.connection;
-    counts_.asked_again += want.asked++ != 0 ? 1U : 0U;
-    count(pull);
-    supplier.line->say(
-        {Say::ask, last_request_, id.seed, id.epoch, id.index, step << 1 | (storage_.borrows() ? 1U : 0U)});
+  /// The worker may have been lost since the message became due, and then needs it no more.
+  template <class Outbound>
+  void send(WorkerId id, const Outbound& message) {
+    if (RemoteWorker* const worker = table_.find(id)) worker->connection().send(message);
   }
 
-  Pulls::iterator end(Pulls::iterator at) {
-    at->second.receive = {};
-    release(std::move(at->second.result));
-    return pulls_.erase(at);
+  RemoteWorker& connected_worker(WorkerId id) noexcept {
+    RemoteWorker* const worker = table_.find(id);
+    HEADRACE_ASSERT(worker != nullptr, "an attempt ends when its worker is lost");
+    return *worker;
   }
 
-  Pulls::iterator drop(Pulls::iterator at) {
-    at->second.supplier->line->say({Say::drop, at->first});
-    return end(at);
-  }
-
-  bool on_ready(Pulls::iterator at, const Message& message, ConstBytes tail, Instant now) {
-    Pull& pull = at->second;
-    std::optional<Header> header = Header::parse(tail, message.a);
-    if (!header) return false;
-    pull.supplier->failures = 0;
-    pull.supplier->pace.on_made(now, pull.since, Duration{static_cast<Duration::rep>(message.b)});
-    pull.result->header = std::move(*header);
-    pull.size = message.a;
-    pull.stage = Stage::offered;
-    // Without the view, the batch is fetched like any other.
-    if (message.c != 0 && storage_.borrows())
-      pull.view = import_region(pull.supplier->line->channel(), message.c);
-    return !pull.view || pull.size <= pull.view.get()->bytes.size();
-  }
-
-  bool land(Pulls::iterator at, Instant now, std::size_t prefetch, Earlier earlier) {
-    Pull& pull = at->second;
-    StepWindow::Want* const want = want_of(pull);
-    if (want == nullptr) {
-      ++counts_.late_copies;
-      drop(at);
-      return true;
-    }
-    const bool borrowed = static_cast<bool>(pull.view);
-    try {
-      storage_.expect(pull.size, prefetch);
-      // A later batch must leave room for those that the trainer needs first.
-      if (!storage_.place(*pull.result, pull.size, earlier.unplaced * storage_.largest(), pull.view)) {
-        if (!std::exchange(pull.deferred, true)) pull.supplier->line->say({Say::defer, at->first});
-        return earlier.missing != 0;
+  void complete_receives(Instant now) {
+    for (auto at = planner_.attempts().begin(); at != planner_.attempts().end();) {
+      const auto& [request, attempt] = *at;
+      // Each event below ends the attempt.
+      ++at;
+      if (!attempt.fetching() || !is_done(inbound_.at(request).receive)) continue;
+      const Result received = take_result(inbound_.at(request).receive);
+      if (!received.error && received.size == attempt.size) {
+        planner_.on_fetched(request, now);
+        continue;
       }
-    } catch (const Error&) {
-      fail(*want, pull, std::current_exception());
-      drop(at);
-      return true;
+      FeedConnection& connection = connected_worker(attempt.worker).connection();
+      connection.fail(received.error ? received.error : make_error_code(Errc::protocol_violation));
+      const bool local = received.error == Errc::gpu_failure;
+      planner_.on_fetch_failed(
+          request, local ? std::make_exception_ptr(Error{received.error, connection.fault()}) : nullptr);
     }
-    if (borrowed || pull.size == 0) {
-      pull.result->lent_request = borrowed ? at->first : 0;
-      keep(pull);
-      borrowed ? end(at) : drop(at);
-      return true;
-    }
-    Block& lease = *pull.result->memory.get();
-    pull.stage = Stage::fetching;
-    want->fetching = true;
-    pull.since = now;
-    pull.receive = pull.supplier->line->channel().recv(
-        Tag{at->first}, Internals::make<Slice>(Piece{lease.bytes.data(), pull.size, &lease}));
-    pull.supplier->line->say({Say::fetch, at->first});
+  }
+
+  // The worker table reports through these.
+
+  void on_worker_ready(const RemoteWorker& worker) override {
+    planner_.on_worker_ready(worker.id(), worker.stats().threads);
+  }
+
+  void on_worker_lost(WorkerId worker, bool died) override { planner_.on_worker_lost(worker, died); }
+
+  [[nodiscard]] bool has_requests(WorkerId worker) const override {
+    const auto found = planner_.workers().find(worker);
+    return found != planner_.workers().end() && found->second.load.requests != 0;
+  }
+
+  bool on_message(RemoteWorker& worker, const Message& message, Instant now) override {
+    const auto dispatch = [&](const auto& answer, Attempt::State expected) {
+      const auto found = planner_.attempts().find(answer.request);
+      // An answer about a request that has ended has crossed its `Drop`.
+      if (found == planner_.attempts().end()) return true;
+      const Attempt& attempt = found->second;
+      return attempt.worker == worker.id() && attempt.state() == expected &&
+             this->handle(worker, attempt, answer, now);
+    };
+    if (const auto* const ready = std::get_if<Ready>(&message))
+      return dispatch(*ready, Attempt::State::asked);
+    if (const auto* const failed = std::get_if<Failed>(&message))
+      return dispatch(*failed, Attempt::State::asked);
+    const auto* const evicted = std::get_if<Evicted>(&message);
+    return evicted != nullptr && dispatch(*evicted, Attempt::State::fetching);
+  }
+
+  bool handle(RemoteWorker& worker, const Attempt& attempt, const Ready& ready, Instant now) {
+    std::optional<Header> header = Header::parse(ready.header, ready.size);
+    if (!header) return false;
+    Inbound& inbound = inbound_[ready.request];
+    inbound.result = std::make_unique<StepResult>();
+    inbound.result->step = attempt.step;
+    inbound.result->id = attempt.batch;
+    inbound.result->worker = attempt.worker;
+    inbound.result->header = std::move(*header);
+    planner_.on_offered(ready.request, ready.size, ready.make_time, now);
+    // Without the view, the batch is fetched like any other.
+    if (ready.region != 0 && pool_.borrows())
+      inbound.view = import_region(worker.connection().channel(), ready.region);
+    return !inbound.view || ready.size <= inbound.view.get()->bytes.size();
+  }
+
+  bool handle(RemoteWorker& worker, const Attempt& attempt, const Failed& failed, Instant now) {
+    if (tracer_) batch_trace_->on_make_failed(attempt, failed.text);
+    planner_.on_make_failed(failed.request, "on " + worker.address() + ": " + printable_lines(failed.text),
+                            now);
     return true;
   }
 
-  /// The pull's batch has landed, and the pull is about to end.
-  void keep(Pull& pull) {
-    StepWindow::Want* const want = want_of(pull);
-    counts_.late_copies += want == nullptr ? 1U : 0U;
-    if (want == nullptr) return;
-    headrace::feed::WorkerStats& stats = pull.supplier->stats;
-    ++stats.batches;
-    ++pull.supplier->recent_batches;
-    stats.bytes += pull.size;
-    stats.bytes_lent += pull.result->lent_request != 0 ? pull.size : 0;
-    want->result = std::move(pull.result);
+  bool handle(RemoteWorker& /*worker*/, const Attempt& /*attempt*/, const Evicted& evicted, Instant /*now*/) {
+    planner_.on_evicted(evicted.request);
+    return true;
   }
 
-  /// Gives the step an outcome with no batch: this error, or with none, a skip.
-  static void fail(StepWindow::Want& want, const Pull& pull, std::exception_ptr error) {
-    want.result = std::make_unique<StepResult>();
-    want.result->generation = pull.result->generation;
-    want.result->step = pull.result->step;
-    want.result->skipped = error == nullptr;
-    want.result->error = std::move(error);
+  // These carry out the planner's actions.
+
+  void execute_actions() {
+    while (const std::optional<Action> next = planner_.next_action())
+      std::visit([this](const auto& typed) { this->execute(typed); }, *next);
   }
 
-  void on_failure(const Pull& pull, const std::string& text) {
-    using headrace::feed::OnError;
-    const auto error = Internals::make<headrace::feed::BatchError>(pull.result->id, text);
-    ++counts_.failures;
-    counts_.last_failure = error.what();
-    StepWindow::Want* const want = want_of(pull);
-    if (want == nullptr) return;
-    if (std::ranges::count(want->failed_on, pull.result->connection) == 0)
-      want->failed_on.push_back(pull.result->connection);
-    // A spare copy, asked of a broken worker, must not cost a batch that a sound one is making.
-    const auto other = [&](const auto& entry) {
-      return &entry.second != &pull && want_of(entry.second) == want;
-    };
-    if (want->asked > 1 && std::ranges::any_of(pulls_, other)) return;
-    if (on_error_ != OnError::retry || ++want->failures > retries_)
-      fail(*want, pull, on_error_ == OnError::skip ? nullptr : std::make_exception_ptr(error));
+  void execute(const action::Ask& ask) {
+    if (tracer_) batch_trace_->on_ask(ask);
+    send(ask.worker,
+         Ask{.request = ask.request, .batch = ask.batch, .step = ask.step, .borrows = pool_.borrows()});
   }
 
-  WorkerTable& roster_;
-  StepWindow& window_;
-  BatchPool& storage_;
-  headrace::feed::LoaderStats& counts_;
-  const Shard share_;
-  const headrace::feed::OnError on_error_;
-  const std::uint32_t retries_;
-  std::uint64_t last_request_ = 0;
-  Pulls pulls_;
-  std::vector<Pulls::iterator> offered_;
+  void execute(const action::Place& place) {
+    Inbound& inbound = inbound_.at(place.request);
+    const bool borrowed = static_cast<bool>(inbound.view);
+    bool placed = false;
+    try {
+      pool_.prepare(place.size, planner_.prefetch());
+      placed = pool_.place(*inbound.result, place.size, place.reserved, inbound.view);
+    } catch (const Error&) {
+      return planner_.on_place_failed(std::current_exception());
+    }
+    if (!placed) return planner_.on_no_room();
+    if (!borrowed) return planner_.on_placed();
+    inbound.result->lent_request = place.request;
+    planner_.on_borrowed();
+  }
+
+  void execute(const action::Defer& defer) { send(defer.worker, Defer{defer.request}); }
+  void execute(const action::Drop& drop) { send(drop.worker, Drop{drop.request}); }
+
+  void execute(const action::Fetch& fetch) {
+    if (tracer_) batch_trace_->on_fetch(planner_.attempts().at(fetch.request));
+    Inbound& inbound = inbound_.at(fetch.request);
+    const Piece lease{inbound.result->bytes.data(), inbound.result->bytes.size(),
+                      inbound.result->memory.get()};
+    FeedConnection& connection = connected_worker(fetch.worker).connection();
+    inbound.receive = connection.channel().recv(Tag{fetch.request}, Internals::make<Slice>(lease));
+    connection.send(Fetch{fetch.request});
+  }
+
+  void execute(const action::Keep& keep) {
+    Inbound& inbound = inbound_.at(keep.request);
+    inbound.receive = {};
+    connected_worker(keep.worker)
+        .count_batch(inbound.result->bytes.size(), inbound.result->lent_request != 0);
+    if (tracer_) batch_trace_->on_landed(*inbound.result);
+  }
+
+  void execute(const action::Release& released) { release(take_inbound(released.request)); }
+
+  void execute(const action::Deliver& deliver) {
+    std::unique_ptr<StepResult> result =
+        deliver.request != 0 ? take_inbound(deliver.request) : std::make_unique<StepResult>();
+    result->generation = planner_.window().generation();
+    result->step = deliver.step;
+    result->error = deliver.error;
+    result->skipped = deliver.request == 0 && !deliver.error;
+    if (tracer_) {
+      result->track = batch_trace_->on_delivered(deliver);
+      // The trainer may wait for its next step before this round has published that step's cause.
+      wait_trace_->publish({});
+    }
+    results_->push(std::move(result));
+  }
+
+  std::unique_ptr<StepResult> take_inbound(RequestId request) {
+    std::unique_ptr<StepResult> result = std::move(inbound_.at(request).result);
+    inbound_.erase(request);
+    return result;
+  }
+
+  [[nodiscard]] std::string describe_full_pool() const {
+    return "batches of " + format_size(pool_.used()) + " are still held, in a pool of " +
+           format_size(pool_.capacity());
+  }
+
+  /// Ends a wait that nothing else would end.
+  void check_timeouts(Instant now) {
+    // An error that was queued while the trainer did other work could be untrue by the time it came back.
+    if (!results_->trainer_has_waited()) return;
+    const Stall& stall = planner_.stall();
+    std::exception_ptr error;
+    if (stall.without_room_since && now - *stall.without_room_since >= hold_timeout_) {
+      error = std::make_exception_ptr(
+          Error{Errc::pool_exhausted, "the loader has no room for the next batch: " + describe_full_pool() +
+                                          "; drop some, or raise LoaderOptions::pool_bytes"});
+    } else if (stall.without_workers_since) {
+      error = table_.error_after(now - *stall.without_workers_since);
+    }
+    if (!error) return;
+    planner_.stop_plan();
+    execute_actions();
+    deliver_error(error);
+  }
+
+  void trace_round() {
+    const WindowProgress window = progress_of(planner_.window(), planner_.attempts());
+    batch_trace_->update(window);
+    const bool changed = wait_trace_->publish(find_wait_cause(window));
+    if (changed) results_->wake_trainer();
+  }
+
+  /// The earliest step in the window is the one that the trainer would wait for.
+  WaitCause find_wait_cause(const WindowProgress& window) {
+    using Phase = StepProgress::Phase;
+    const StepProgress awaited = window.empty() ? StepProgress{Phase::finished} : window.begin()->second;
+    if (awaited.phase == Phase::waiting_for_room) return {"pool full", describe_full_pool()};
+    if (awaited.phase == Phase::transferring)
+      return {"transfer from " + connected_worker(awaited.worker).address(), "the batch is on its way"};
+    if (!table_.any_usable()) return {"no worker", table_.reasons()};
+    if (awaited.phase == Phase::making)
+      return {"make on " + connected_worker(awaited.worker).address(),
+              "the worker has yet to offer the batch"};
+    if (awaited.phase == Phase::unassigned)
+      return {"no free worker", "no worker may be asked for the batch yet"};
+    return {};
+  }
+
+  const std::shared_ptr<Tracer> tracer_;
+  const Duration hold_timeout_;
+  const std::shared_ptr<ResultQueue> results_;
+  BatchPool pool_;
+  Planner planner_;
+  WorkerTable table_;
+  std::map<RequestId, Inbound> inbound_;
+  /// The trainer has dropped these, but a GPU stream may still be reading them.
+  std::vector<std::unique_ptr<StepResult>> fenced_;
+  StallMeter meter_;
+  /// Both exist exactly when `tracer_` does.
+  std::optional<BatchTrace> batch_trace_;
+  std::optional<WaitTrace> wait_trace_;
 };
 
 }  // namespace headrace::detail::feed

@@ -15,135 +15,154 @@
 #include <utility>
 
 #include "headrace/channel/node.hpp"
+#include "headrace/core/assert.hpp"
+#include "headrace/core/fd.hpp"
 #include "headrace/feed/loader/step_result.hpp"
 #include "headrace/feed/types/options.hpp"
 
 namespace headrace::detail::feed {
 
-/// The two lock-free queues between a loader's progress thread and its trainer: parcels out, and used ones
-/// back. It lives until the last batch does.
+/// Joins a loader's progress thread to its trainer with two lock-free queues. Results go out on one, and come
+/// back on the other when they have been used. It lives until the last batch does.
 class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
  public:
   explicit ResultQueue(AnyNode& node) : node_{&node} {
-    if (!arrival_) throw system_failure("cannot create a loader's descriptor");
+    if (!event_) throw system_failure("cannot create a loader's descriptor");
   }
 
-  // The progress thread's side.
+  // The progress thread calls these.
 
-  /// Parcels that the trainer has yet to take. It stays far enough under the queue's capacity.
-  [[nodiscard]] std::size_t depth() const noexcept { return static_cast<std::size_t>(given_ - taken_); }
-  [[nodiscard]] std::uint64_t given() const noexcept { return given_; }
-  /// The trainer waits for a parcel, or found none when it last looked.
-  [[nodiscard]] bool starving() const noexcept { return hungry_ && depth() == 0; }
-  /// It waits now, or has since the last call.
-  [[nodiscard]] bool insists() noexcept { return asked_.exchange(false) || waiting_since_.load() != never; }
+  /// Counts the results that the trainer has yet to take. The prefetch keeps that well under the capacity.
+  [[nodiscard]] std::size_t depth() const noexcept { return static_cast<std::size_t>(pushed_ - popped_); }
+  /// The trainer waits for a result, or found none when it last looked.
+  [[nodiscard]] bool starving() const noexcept { return starving_ && depth() == 0; }
 
-  void give(std::unique_ptr<StepResult> result) noexcept {
-    ++given_;
-    ready_.push(result.release());
-    ::eventfd_write(arrival_.get(), 1);
+  /// Says whether the trainer waits now, or has waited since the last call.
+  [[nodiscard]] bool trainer_has_waited() noexcept {
+    const bool has_waited = has_waited_.exchange(false);
+    return has_waited || waiting_since_.load() != never;
   }
+
+  void push(std::unique_ptr<StepResult> result) noexcept {
+    ++pushed_;
+    [[maybe_unused]] const bool fits = ready_.push(result.release());
+    HEADRACE_ASSERT(fits, "the prefetch keeps the queue from filling");
+    wake_trainer();
+  }
+
+  void wake_trainer() noexcept { ::eventfd_write(event_.get(), 1); }
 
   template <class Take>
-  void take_back(Take take) {
-    used_.consume_all([&](StepResult* result) { take(std::unique_ptr<StepResult>{result}); });
+  void reclaim(Take take) {
+    returned_.consume_all([&](StepResult* result) { take(std::unique_ptr<StepResult>{result}); });
   }
 
-  /// Both the thread and the trainer have stopped. From now on used parcels destroy themselves.
-  void close() noexcept {
-    ready_.consume_all([](StepResult* result) { delete result; });
+  /// Both the thread and the trainer must have stopped. `on_discard` sees each result that was never taken.
+  /// From now on, used results destroy themselves.
+  template <class OnDiscard>
+  void close(OnDiscard on_discard) noexcept {
+    ready_.consume_all([&](StepResult* result) {
+      on_discard(*result);
+      delete result;
+    });
     {
       const std::lock_guard lock{wake_mutex_};
       node_ = nullptr;
     }
-    destroy_used();
+    destroy_returned();
   }
 
-  // The trainer's side.
+  // The trainer calls these.
 
-  /// The next parcel, left in the queue, or null.
+  /// Gives the next result, which stays in the queue, or null.
   [[nodiscard]] const StepResult* front() noexcept {
     return ready_.read_available() != 0 ? ready_.front() : nullptr;
   }
 
-  /// The same, but null only on timeout.
-  const StepResult* await(Instant deadline) {
-    if (front() == nullptr) sleep(deadline);
+  /// Waits for `front`, and gives null only at the deadline. It calls `before_sleep` each time that it
+  /// blocks.
+  template <class BeforeSleep>
+  const StepResult* await(Instant deadline, BeforeSleep before_sleep) {
+    if (front() == nullptr) sleep(deadline, before_sleep);
     const StepResult* const result = front();
     if (result != nullptr) stop_waiting();
     return result;
   }
 
-  void stop_waiting() noexcept { hungry_ = false; }
+  void stop_waiting() noexcept { starving_ = false; }
 
-  /// The parcel at the front.
-  BlockRef take() {
+  /// The result goes back to the progress thread when its last reference is dropped.
+  BlockRef pop() {
+    HEADRACE_ASSERT(front() != nullptr, "only a result that has come is taken");
     StepResult& result = *ready_.front();
     ready_.pop();
-    result.home = shared_from_this();
-    result.dispose = &give_back;
-    ++taken_;
-    wake();
+    result.queue = shared_from_this();
+    result.dispose = &return_result;
+    ++popped_;
+    wake_progress_thread();
     return BlockRef{&result};
   }
 
-  // Any thread.
+  // Any thread may call these.
 
-  /// All the time that the trainer has waited. It may dip for a moment as a wait ends.
-  [[nodiscard]] Duration stalled(Instant now) const noexcept {
-    const Duration before{stalled_.load()};
+  /// Gives all the time that the trainer has waited. It may dip for a moment as a wait ends.
+  [[nodiscard]] Duration total_stall(Instant now) const noexcept {
+    const Duration before{total_stall_.load()};
     return before + (now - std::min(now, waiting_since_.load()));
   }
 
-  /// False once closed.
-  bool wake() noexcept {
+  /// Gives false once the queue is closed.
+  bool wake_progress_thread() noexcept {
     const std::lock_guard lock{wake_mutex_};
     if (node_ != nullptr) node_->wake();
     return node_ != nullptr;
   }
 
  private:
-  void sleep(Instant deadline) noexcept {
+  template <class BeforeSleep>
+  void sleep(Instant deadline, BeforeSleep& before_sleep) noexcept {
     const Instant start = std::chrono::steady_clock::now();
     waiting_since_ = start;
-    asked_ = true;
-    if (!hungry_.exchange(true)) wake();
+    has_waited_ = true;
+    const bool was_starving = starving_.exchange(true);
+    if (!was_starving) wake_progress_thread();
     Instant now = start;
     for (; front() == nullptr && now < deadline; now = std::chrono::steady_clock::now()) {
+      before_sleep();
       const auto left = std::chrono::ceil<std::chrono::milliseconds>(
           std::min<Duration>(deadline - now, std::chrono::hours{1}));
-      pollfd arrival{arrival_.get(), POLLIN, 0};
+      pollfd event{event_.get(), POLLIN, 0};
       eventfd_t count = 0;
-      if (::poll(&arrival, 1, static_cast<int>(left.count())) > 0) ::eventfd_read(arrival_.get(), &count);
+      if (::poll(&event, 1, static_cast<int>(left.count())) > 0) ::eventfd_read(event_.get(), &count);
     }
     waiting_since_ = never;
-    stalled_ += (now - start).count();
+    total_stall_ += (now - start).count();
   }
 
-  static void give_back(Block& block) noexcept {
+  static void return_result(Block& block) noexcept {
     auto& result = static_cast<StepResult&>(block);
-    if (result.home->fork_detector_.forked()) return;
-    // Taken out first: once pushed, the parcel belongs to the progress thread again.
-    const std::shared_ptr<ResultQueue> home = std::move(result.home);
-    home->used_.push(&result);
-    if (!home->wake()) home->destroy_used();
+    if (result.queue->fork_detector_.forked()) return;
+    // The queue is taken out first, because once pushed, the result belongs to the progress thread again.
+    const std::shared_ptr<ResultQueue> queue = std::move(result.queue);
+    queue->returned_.push(&result);
+    if (!queue->wake_progress_thread()) queue->destroy_returned();
   }
 
-  void destroy_used() noexcept {
-    used_.consume_all([](StepResult* result) { delete result; });
+  void destroy_returned() noexcept {
+    returned_.consume_all([](StepResult* result) { delete result; });
   }
 
   boost::lockfree::spsc_queue<StepResult*> ready_{2 * max_prefetch};
-  boost::lockfree::queue<StepResult*> used_{64};
-  std::atomic<std::uint64_t> given_{0};
-  std::atomic<std::uint64_t> taken_{0};
-  std::atomic<bool> hungry_{false};
-  std::atomic<bool> asked_{false};
+  boost::lockfree::queue<StepResult*> returned_{64};
+  std::atomic<std::uint64_t> pushed_{0};
+  std::atomic<std::uint64_t> popped_{0};
+  std::atomic<bool> starving_{false};
+  std::atomic<bool> has_waited_{false};
   std::atomic<Instant> waiting_since_{never};
-  std::atomic<Duration::rep> stalled_{0};
-  Fd arrival_ = Fd::open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
+  std::atomic<Duration::rep> total_stall_{0};
+  Fd event_ = Fd::open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
   ForkDetector fork_detector_;
-  /// Keeps the node in being while it is woken.
+  /// This keeps the node in being while it is woken.
   std::mutex wake_mutex_;
   AnyNode* node_;
 };

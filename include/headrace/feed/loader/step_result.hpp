@@ -8,6 +8,10 @@
 #include "headrace/feed/types/batch_id.hpp"
 #include "headrace/memory/block.hpp"
 
+namespace headrace::detail {
+enum class TrackId : std::uint64_t;
+}
+
 namespace headrace::detail::feed {
 
 class ResultQueue;
@@ -31,12 +35,14 @@ struct StepResult : Block {
   Header header;
   /// The batch lies in a lease, or in a mapping of the worker's memory.
   BlockRef memory;
-  /// A borrowed batch goes back to its worker under this request, on this connection. Any other has request
-  /// 0.
+  /// A borrowed batch goes back to its worker under this request. Any other batch has 0.
   std::uint64_t lent_request = 0;
-  std::uint64_t connection = 0;
+  /// This numbers the connection on which the batch came.
+  std::uint64_t worker = 0;
+  /// The trace shows the step on this track, if on any.
+  TrackId track{};
   /// The result keeps its queue alive while the trainer has it.
-  std::shared_ptr<ResultQueue> home;
+  std::shared_ptr<ResultQueue> queue;
 };
 
 }  // namespace headrace::detail::feed

@@ -1,298 +1,223 @@
 #pragma once
 
 #include <algorithm>
-#include <chrono>
-#include <cstddef>
-#include <cstdint>
+#include <exception>
 #include <map>
-#include <optional>
 #include <set>
 #include <string>
-#include <utility>
+#include <variant>
+#include <vector>
 
-#include "headrace/feed/format/header.hpp"
 #include "headrace/feed/loader/name_resolver.hpp"
-#include "headrace/feed/plan/pace.hpp"
-#include "headrace/feed/plan/saved_state.hpp"
-#include "headrace/feed/protocol/connection.hpp"
-#include "headrace/feed/types/options.hpp"
-#include "headrace/feed/types/stats.hpp"
-#include "headrace/schedule/backoff.hpp"
+#include "headrace/feed/loader/remote_worker.hpp"
+#include "headrace/trace/tracer.hpp"
 
 namespace headrace::detail::feed {
 
-using headrace::feed::WorkerState;
+/// A `WorkerTable` reports on its ready workers through this.
+class WorkerEvents {
+ public:
+  /// The worker has been admitted, or has sent a new status.
+  virtual void on_worker_ready(const RemoteWorker& worker) = 0;
+  /// The connection is closed by now. Unless the worker `died`, the loader chose to close it.
+  virtual void on_worker_lost(WorkerId worker, bool died) = 0;
+  /// Takes any message but a status. Gives false if it is invalid.
+  virtual bool on_message(RemoteWorker& worker, const Message& message, Instant now) = 0;
+  /// Only a worker that has requests can be too silent.
+  [[nodiscard]] virtual bool has_requests(WorkerId worker) const = 0;
 
-/// One worker, as a loader sees it.
-struct RemoteWorker {
-  headrace::feed::WorkerStats stats;
-  /// Numbers the present connection. Zero when there is none.
-  std::uint64_t connection = 0;
-  std::optional<FeedConnection> line;
-  Backoff redial;
-  /// It has answered or failed at least once.
-  bool tried = false;
-  /// While it is refused for its dataset or its key: `dataset_mismatch` or `wrong_key`.
-  Errc refusal{};
-
-  /// What it said of itself on this connection. No batches: nothing yet.
-  Dataset dataset;
-  std::string dataset_name;
-  std::uint64_t identity = 0;
-
-  Pace pace;
-  Pace::Load load;
-  /// Exceptions in its code since its last good batch, and when the latest came.
-  std::uint32_t failures = 0;
-  Instant failed_at;
-  /// A count that fades.
-  double recent_batches = 0;
-  /// When it was last heard or had nothing to answer, and when it was last asked for a sign of life.
-  Instant quiet_since;
-  Instant pinged;
-  std::uint64_t bytes_seen = 0;
-
-  [[nodiscard]] bool ready() const noexcept { return stats.state == WorkerState::ready; }
-  [[nodiscard]] bool usable() const noexcept { return ready() && stats.threads != 0; }
-
-  /// After a failure it is tried with one batch at a time, and half as often after each further one.
-  [[nodiscard]] bool shunned(Instant now) const noexcept {
-    const Duration pause = std::chrono::milliseconds{50} * (1 << std::min(failures, 10U));
-    return failures != 0 && (load.unmade != 0 || now - failed_at < pause);
-  }
+ protected:
+  ~WorkerEvents() = default;
 };
 
-/// A loader's connections to its workers: it dials them, admits those that serve the right dataset, and gives
-/// up those that die or fall silent, to dial them again.
+/// Owns a loader's connections to its workers. It dials them, admits those that serve the right dataset, and
+/// disconnects those that die or fall silent, to dial them again.
 class WorkerTable {
  public:
-  /// By address.
-  using Suppliers = std::map<std::string, RemoteWorker>;
+  /// The key is the address.
+  using Workers = std::map<std::string, RemoteWorker>;
 
-  WorkerTable(AnyNode& node, const headrace::feed::LoaderOptions& options)
-      : node_{node}, directory_{node}, wanted_name_{options.dataset}, timeout_{options.worker_timeout} {}
+  /// `tracer` may be null.
+  WorkerTable(AnyNode& node, const headrace::feed::LoaderOptions& options, WorkerEvents& events,
+              Tracer* tracer)
+      : node_{node},
+        events_{events},
+        tracer_{tracer},
+        resolver_{node},
+        vote_{options.dataset},
+        worker_timeout_{options.worker_timeout},
+        no_worker_timeout_{options.no_worker_timeout} {}
 
-  [[nodiscard]] Suppliers& suppliers() noexcept { return suppliers_; }
-  [[nodiscard]] NameResolver& directory() noexcept { return directory_; }
-  [[nodiscard]] Dataset dataset() const noexcept { return dataset_; }
+  [[nodiscard]] Workers& workers() noexcept { return workers_; }
+  [[nodiscard]] NameResolver& resolver() noexcept { return resolver_; }
+  [[nodiscard]] DatasetVote& vote() noexcept { return vote_; }
+
+  /// Gives null once that connection has been closed.
+  [[nodiscard]] RemoteWorker* find(WorkerId id) noexcept {
+    for (auto& [address, worker] : workers_) {
+      if (worker.id() == id) return &worker;
+    }
+    return nullptr;
+  }
 
   [[nodiscard]] bool any_usable() const noexcept {
-    return std::ranges::any_of(suppliers_, [](const auto& entry) { return entry.second.usable(); });
+    return any([](const RemoteWorker& worker) { return worker.ready() && worker.stats().threads != 0; });
   }
 
-  /// Some workers have answered, and all of those are refused.
-  [[nodiscard]] bool all_refused() const noexcept {
-    const auto misfit = [](const auto& entry) { return entry.second.refusal == Errc::dataset_mismatch; };
-    return std::ranges::any_of(suppliers_, misfit) &&
-           std::ranges::none_of(suppliers_, [](const auto& entry) { return entry.second.ready(); });
-  }
-
-  /// There are workers, and none has this end's key.
-  [[nodiscard]] bool all_locked() const noexcept {
-    return !suppliers_.empty() && std::ranges::all_of(suppliers_, [](const auto& entry) {
-      return entry.second.refusal == Errc::wrong_key;
-    });
-  }
-
-  /// No worker is yet to be reached.
-  [[nodiscard]] bool none_pending() const noexcept {
-    return !directory_.changed() && std::ranges::none_of(directory_.names(), [](const auto& entry) {
-      return entry.second.addresses.empty();
-    }) && std::ranges::none_of(suppliers_, [](const auto& entry) {
-      return entry.second.stats.state == WorkerState::connecting;
-    });
-  }
-
-  /// Only workers of this dataset are admitted from now on.
-  void require(Dataset dataset) noexcept { dataset_ = dataset; }
-
-  /// What is wrong with each worker.
-  [[nodiscard]] std::string complaints() const {
+  /// Says what is wrong with each worker, when none is usable.
+  [[nodiscard]] std::string reasons() const {
     std::string text;
     const auto add = [&](const std::string& who, const std::string& why) {
       if (text.size() < 1000) append_item(text, why.starts_with(who) ? why : who + ": " + why, "; ");
     };
-    for (const auto& [name, found] : directory_.names()) {
-      if (found.addresses.empty()) add(name, found.why_none);
+    for (const auto& [name, resolution] : resolver_.names()) {
+      if (resolution.addresses.empty()) add(name, resolution.why_none);
     }
-    for (const auto& [address, supplier] : suppliers_)
-      add(address, supplier.ready() ? "none of its threads is in run" : supplier.stats.reason);
+    for (const auto& [address, worker] : workers_)
+      add(address, worker.ready() ? "none of its threads is in run" : worker.stats().reason);
     return text.empty() ? "the loader has none" : text;
   }
 
-  /// Passes messages about requests to `hear(supplier, message, tail)`, and calls `lose(supplier, died)` once
-  /// a connection has been closed.
-  template <class Hear, class Lose>
-  void tend(Instant now, Hear hear, Lose lose) {
-    const auto hang_up = [&](RemoteWorker& supplier, const std::string& why,
-                             WorkerState state = WorkerState::connecting) {
-      const bool died = supplier.ready() && state == WorkerState::connecting;
-      supplier.stats.losses += died ? 1U : 0U;
-      supplier.stats.state = state;
-      supplier.stats.reason = why;
-      supplier.line.reset();
-      supplier.tried = true;
-      supplier.dataset = {};
-      lose(supplier, died);
-      supplier.connection = 0;
+  /// Gives the error for a trainer that has waited this long with no usable worker, or null if none is due.
+  [[nodiscard]] std::exception_ptr error_after(Duration waited) const {
+    const auto error = [&](Errc code, const std::string& text) {
+      return std::make_exception_ptr(Error{code, text + ": " + reasons()});
     };
-    if (directory_.tend(now, !any_usable())) follow_directory(hang_up);
-    for (auto& [address, supplier] : suppliers_) {
-      if (!supplier.line) dial(supplier, now);
-      if (!supplier.line) continue;
-      supplier.line->hear_all([&, &from = supplier](const Message& message, ConstBytes tail) {
-        from.quiet_since = now;
-        return message.kind == Say::status ? on_status(from, message, tail)
-                                           : from.ready() && hear(from, message, tail);
-      });
-      std::string why = supplier.line->fault();
-      if (why.empty()) why = check_silence(supplier, now);
-      if (why.empty()) continue;
-      const bool locked = error_of(supplier.line->channel()) == Errc::wrong_key;
-      supplier.refusal = locked ? Errc::wrong_key : Errc{};
-      hang_up(supplier, why, locked ? WorkerState::refused : WorkerState::connecting);
+    const bool all_wrong_key = !workers_.empty() && !any([](const RemoteWorker& worker) {
+      return worker.failure() != Failure::wrong_key;
+    });
+    if (all_wrong_key && none_pending()) return error(Errc::wrong_key, "no worker has this loader's key");
+    const bool timed_out = waited >= no_worker_timeout_;
+    const bool wrong_dataset =
+        any([](const RemoteWorker& worker) { return worker.failure() == Failure::wrong_dataset; }) &&
+        !any([](const RemoteWorker& worker) { return worker.ready(); });
+    // A worker of the wrong dataset is seldom about to be joined by a right one, unless one is still being
+    // dialled.
+    if (wrong_dataset && (timed_out || none_pending()))
+      return error(Errc::dataset_mismatch, "no worker serves the right dataset");
+    if (!timed_out) return nullptr;
+    return error(Errc::no_worker, "no worker has been available for " + format_duration(no_worker_timeout_));
+  }
+
+  void progress(Instant now) {
+    if (resolver_.progress(now, !any_usable())) follow_resolver();
+    for (auto& [address, worker] : workers_) {
+      if (!worker.connected()) dial(worker, now);
+      if (worker.connected()) receive(worker, now);
     }
-    if (dataset_.batches == 0) choose_dataset(now);
-    for (auto& [address, supplier] : suppliers_) {
-      if (supplier.dataset.batches == 0) continue;
-      std::string why = objection(supplier);
-      supplier.refusal = why.empty() ? Errc{} : Errc::dataset_mismatch;
-      if (why.empty()) why = find_twin(supplier);
-      if (!why.empty()) {
-        hang_up(supplier, why, WorkerState::refused);
-      } else if (!supplier.ready() && dataset_.batches != 0) {
-        admit(supplier);
-      }
+    if (!vote_.chosen().known()) hold_vote(now);
+    for (auto& [address, worker] : workers_) {
+      if (worker.has_status()) admit_or_refuse(worker);
     }
   }
 
  private:
-  template <class HangUp>
-  void follow_directory(HangUp hang_up) {
+  using Failure = RemoteWorker::Failure;
+
+  template <class Predicate>
+  [[nodiscard]] bool any(Predicate holds) const noexcept {
+    return std::ranges::any_of(workers_, [&](const auto& entry) { return holds(entry.second); });
+  }
+
+  /// Says whether every worker has been found, and is either ready or refused.
+  [[nodiscard]] bool none_pending() const noexcept {
+    const auto unresolved = [](const auto& entry) { return entry.second.addresses.empty(); };
+    return !resolver_.changed() && std::ranges::none_of(resolver_.names(), unresolved) &&
+           !any([](const RemoteWorker& worker) { return !worker.ready() && !worker.refused(); });
+  }
+
+  void follow_resolver() {
     std::set<std::string> listed;
-    for (const auto& [name, found] : directory_.names())
-      listed.insert(found.addresses.begin(), found.addresses.end());
-    for (auto at = suppliers_.begin(); at != suppliers_.end();) {
-      if (listed.erase(at->first) != 0) {
+    for (const auto& [name, resolution] : resolver_.names())
+      listed.insert(resolution.addresses.begin(), resolution.addresses.end());
+    for (auto at = workers_.begin(); at != workers_.end();) {
+      if (listed.contains(at->first)) {
         ++at;
-      } else {
-        hang_up(at->second, "it was removed", WorkerState::refused);
-        at = suppliers_.erase(at);
+        continue;
       }
+      if (at->second.connected()) disconnect(at->second, Failure::removed, "it was removed");
+      at = workers_.erase(at);
     }
-    for (const std::string& address : listed) {
-      suppliers_[address].stats.address = address;
-      suppliers_[address].stats.reason = "it has yet to answer";
-    }
+    for (const std::string& address : listed) workers_.try_emplace(address, address);
   }
 
-  void dial(RemoteWorker& supplier, Instant now) {
-    const auto longest = std::chrono::milliseconds{supplier.stats.state == WorkerState::refused ? 2000 : 500};
-    if (supplier.tried && now < supplier.redial.due(now, longest)) return;
-    supplier.redial.on_try(now);
-    try {
-      supplier.line.emplace(node_.connect(supplier.stats.address), max_header);
-    } catch (const Error& error) {
-      supplier.stats.reason = error.what();
-      supplier.tried = true;
-      return;
-    }
-    supplier.connection = ++connections_;
-    supplier.quiet_since = now;
-    supplier.pace = {};
-    supplier.failures = 0;
-    supplier.bytes_seen = 0;
+  void dial(RemoteWorker& worker, Instant now) {
+    worker.dial_if_due(node_, last_id_ + 1, now);
+    if (worker.connected()) ++last_id_;
   }
 
-  static bool on_status(RemoteWorker& supplier, const Message& message, ConstBytes name) {
-    const Dataset dataset{fingerprint(as_text(name)), message.b};
-    if (message.request != protocol || dataset.batches == 0 || name.size() > max_dataset_name) return false;
-    supplier.tried = true;
-    supplier.dataset = dataset;
-    supplier.dataset_name = as_text(name);
-    supplier.identity = message.a;
-    supplier.stats.threads = static_cast<std::uint32_t>(std::min<std::uint64_t>(message.c, 65536));
-    return true;
+  void receive(RemoteWorker& worker, Instant now) {
+    FeedConnection& connection = worker.connection();
+    connection.receive_all([&](const Message& message) {
+      worker.on_heard(now);
+      const auto* const status = std::get_if<Status>(&message);
+      if (status == nullptr) return worker.ready() && events_.on_message(worker, message, now);
+      if (!worker.on_status(*status)) return false;
+      if (worker.ready()) events_.on_worker_ready(worker);
+      return true;
+    });
+    std::string reason = connection.fault();
+    if (reason.empty() && worker.check_silence(events_.has_requests(worker.id()), worker_timeout_, now))
+      reason = "it was silent for " + format_duration(worker_timeout_);
+    if (reason.empty()) return;
+    const bool wrong_key = error_of(connection.channel()) == Errc::wrong_key;
+    disconnect(worker, wrong_key ? Failure::wrong_key : Failure::unreachable, reason);
   }
 
-  /// Gives why the worker is to be given up, if it is. Its progress thread answers however long its callback
-  /// takes.
-  std::string check_silence(RemoteWorker& supplier, Instant now) const {
-    const bool owes = supplier.dataset.batches == 0 || supplier.load.requests != 0;
-    if (!owes || !has_opened(supplier.line->channel())) supplier.quiet_since = now;
-    if (now - std::max(supplier.quiet_since, supplier.pinged) >
-        std::min<Duration>(timeout_ / 4, std::chrono::milliseconds{500})) {
-      supplier.pinged = now;
-      if (!supplier.line->congested()) supplier.line->say({Say::ping});
-      // On a slow link, the answer may be behind much payload.
-      const std::uint64_t bytes = supplier.line->channel().stats().bytes_received;
-      if (std::exchange(supplier.bytes_seen, bytes) != bytes) supplier.quiet_since = now;
-    }
-    return now - supplier.quiet_since > timeout_ ? "it was silent for " + format_duration(timeout_) : "";
-  }
-
-  /// Waits a moment for all to answer, so that the choice does not depend on which is quickest.
-  void choose_dataset(Instant now) {
-    std::map<std::pair<std::uint64_t, std::uint64_t>, std::size_t> votes;
+  void hold_vote(Instant now) {
     bool all_tried =
-        std::ranges::all_of(directory_.names(), [](const auto& entry) { return entry.second.looked_up; });
-    Dataset leader;
-    std::size_t most = 0;
-    for (const auto& [address, supplier] : suppliers_) {
-      all_tried &= supplier.tried;
-      if (supplier.dataset.batches == 0 || !objection(supplier).empty()) continue;
-      if (const std::size_t count = ++votes[{supplier.dataset.name, supplier.dataset.batches}];
-          count > most) {
-        most = count;
-        leader = supplier.dataset;
-      }
+        std::ranges::all_of(resolver_.names(), [](const auto& entry) { return entry.second.looked_up; });
+    std::vector<const ServedDataset*> votes;
+    for (const auto& [address, worker] : workers_) {
+      all_tried &= worker.tried();
+      if (worker.has_status()) votes.push_back(&worker.dataset());
     }
-    first_answer_ = most == 0 ? never : std::min(first_answer_, now);
-    if (most != 0 && (all_tried || now - first_answer_ > std::chrono::milliseconds{500})) dataset_ = leader;
+    vote_.count(votes, all_tried, now);
   }
 
-  [[nodiscard]] std::string objection(const RemoteWorker& supplier) const {
-    const auto serves = [&] {
-      return "it serves the dataset " + in_quotes(supplier.dataset_name) + " of " +
-             std::to_string(supplier.dataset.batches) + " batches, not ";
-    };
-    if (!wanted_name_.empty() && supplier.dataset_name != wanted_name_)
-      return serves() + in_quotes(wanted_name_);
-    if (dataset_.batches != 0 && supplier.dataset != dataset_) {
-      const std::string name =
-          fingerprint(admitted_name_) == dataset_.name ? in_quotes(admitted_name_) : "this run's";
-      return serves() + name + " of " + std::to_string(dataset_.batches);
+  /// A worker that is ready is checked again, since a new status may name another dataset.
+  void admit_or_refuse(RemoteWorker& worker) {
+    const std::string objection = vote_.objection(worker.dataset());
+    if (!objection.empty()) return disconnect(worker, Failure::wrong_dataset, objection);
+    if (worker.ready()) return;
+    // A name may lead to one worker by both IPv4 and IPv6.
+    for (const auto& [address, other] : workers_) {
+      if (other.ready() && other.identity() == worker.identity())
+        return disconnect(worker, Failure::duplicate, "it is the worker at " + address);
     }
-    return "";
+    if (!vote_.chosen().known()) return;
+    vote_.on_admitted(worker.dataset());
+    worker.admit();
+    events_.on_worker_ready(worker);
+    if (tracer_ != nullptr)
+      tracer_->instant("worker joined",
+                       {{"worker", worker.address()}, {"transport", worker.stats().transport}});
   }
 
-  /// A name may lead to one worker by both IPv4 and IPv6.
-  [[nodiscard]] std::string find_twin(const RemoteWorker& supplier) const {
-    if (supplier.ready()) return "";
-    for (const auto& [address, other] : suppliers_) {
-      if (other.ready() && other.identity == supplier.identity) return "it is the worker at " + address;
+  void disconnect(RemoteWorker& worker, Failure failure, const std::string& reason) {
+    const WorkerId id = worker.id();
+    const bool was_ready = worker.ready();
+    // A worker that keeps failing in the same way is traced once.
+    if (tracer_ != nullptr && reason != worker.stats().reason) {
+      const char* const event = failure == Failure::removed       ? "worker removed"
+                                : failure != Failure::unreachable ? "worker refused"
+                                : was_ready                       ? "worker lost"
+                                                                  : "worker unreachable";
+      tracer_->instant(event, {{"worker", worker.address()}, {"reason", reason}});
     }
-    return "";
-  }
-
-  void admit(RemoteWorker& supplier) {
-    admitted_name_ = supplier.dataset_name;
-    supplier.stats.state = WorkerState::ready;
-    supplier.stats.reason.clear();
-    supplier.stats.transport.clear();
-    for (const RailStats& rail : supplier.line->channel().stats().rails)
-      append_item(supplier.stats.transport, rail.transport, "+");
+    worker.disconnect(failure, reason);
+    if (was_ready) events_.on_worker_lost(id, failure == Failure::unreachable);
   }
 
   AnyNode& node_;
-  NameResolver directory_;
-  const std::string wanted_name_;
-  const Duration timeout_;
-  Suppliers suppliers_;
-  std::uint64_t connections_ = 0;
-  Dataset dataset_;
-  std::string admitted_name_;
-  Instant first_answer_ = never;
+  WorkerEvents& events_;
+  Tracer* const tracer_;
+  NameResolver resolver_;
+  DatasetVote vote_;
+  const Duration worker_timeout_;
+  const Duration no_worker_timeout_;
+  Workers workers_;
+  WorkerId last_id_ = 0;
 };
 
 }  // namespace headrace::detail::feed

@@ -2,67 +2,17 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <set>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "headrace/core/error.hpp"
 #include "headrace/core/text.hpp"
+#include "headrace/feed/plan/cursor.hpp"
+#include "headrace/feed/plan/dataset.hpp"
 
 namespace headrace::detail::feed {
 
-/// FNV-1a. Saved states depend on it.
-inline std::uint64_t fingerprint(std::string_view text) noexcept {
-  std::uint64_t hash = 0xcbf29ce484222325U;
-  for (const char letter : text) hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100000001b3U;
-  return hash;
-}
-
-struct Dataset {
-  std::uint64_t name = 0;  // its fingerprint
-  /// Zero while it is not known.
-  std::uint64_t batches = 0;
-
-  friend bool operator==(const Dataset&, const Dataset&) noexcept = default;
-};
-
-/// How one rank's steps map to batches.
-struct Shard {
-  std::uint64_t seed = 0;
-  std::uint64_t rank = 0;
-  std::uint64_t world_size = 1;
-  bool pad = false;
-
-  /// The same on every rank.
-  [[nodiscard]] std::uint64_t steps(std::uint64_t batches) const noexcept {
-    return batches / world_size + (pad && batches % world_size != 0 ? 1 : 0);
-  }
-
-  [[nodiscard]] std::uint64_t index(std::uint64_t step, std::uint64_t batches) const noexcept {
-    return (step * world_size + rank) % batches;
-  }
-};
-
-/// The steps of an epoch that have been consumed.
-struct Cursor {
-  /// No step is asked for further than this past `next`, which keeps the state small.
-  static constexpr std::uint64_t max_ahead = 8192;
-
-  std::uint64_t epoch = 0;
-  /// All before it, and those in `ahead`.
-  std::uint64_t next = 0;
-  std::set<std::uint64_t> ahead;
-  /// It says nothing of where other ranks are, since they may have skipped or reordered other steps.
-  bool own = false;
-
-  void consume(std::uint64_t step) {
-    if (step != next) return static_cast<void>(ahead.insert(step));
-    for (++next; ahead.erase(next) != 0;) ++next;
-  }
-};
-
-/// A loader's saved state. Version 1 is one line of text, with its fields in this order:
+/// Holds a loader's saved state. Version 1 is one line of text, with its fields in this order:
 ///
 ///     headrace-loader/1 dataset=N batches=N seed=N rank=N world_size=N pad=N epoch=N next=N own=N
 ///     ahead=N,N-N check=N
@@ -70,11 +20,11 @@ struct Cursor {
 /// A range includes both its ends. `check` is the fingerprint of all that comes before its space.
 struct SavedState {
   Dataset dataset;
-  Shard share;
+  Shard shard;
   Cursor cursor;
 
   [[nodiscard]] std::string encode() const {
-    std::string text{heading};
+    std::string text{prefix};
     text += "1";
     const auto put = [&](const char* name, const std::string& value) {
       text += std::string{" "} + name + "=" + value;
@@ -93,12 +43,12 @@ struct SavedState {
     return text;
   }
 
-  /// Blanks around it are ignored. Throws `Errc::bad_state`.
+  /// Ignores blanks around the text. Throws `Errc::bad_state`.
   static SavedState decode(std::string_view saved) {
     const std::string_view text = trim(saved.starts_with("\xEF\xBB\xBF") ? saved.substr(3) : saved);
-    if (!text.starts_with(heading))
+    if (!text.starts_with(prefix))
       throw Error{Errc::bad_state, "this is not a loader's state: " + in_quotes(text.substr(0, 40))};
-    std::string_view rest = text.substr(heading.size());
+    std::string_view rest = text.substr(prefix.size());
     const auto word = [&] {
       const std::string_view taken = rest.substr(0, rest.find(' '));
       rest.remove_prefix(std::min(taken.size() + 1, rest.size()));
@@ -130,62 +80,62 @@ struct SavedState {
         state.cursor.ahead.insert(step);
     }
     // Whatever was skipped or misread above shows here.
-    if (state.encode() != text || !state.sensible())
+    if (state.encode() != text || !state.consistent())
       throw Error{Errc::bad_state, "the loader's state is cut short or damaged"};
     return state;
   }
 
  private:
-  static constexpr std::string_view heading = "headrace-loader/";
+  static constexpr std::string_view prefix = "headrace-loader/";
 
   template <class Visit>
   void for_each_number(Visit visit) {
-    visit("dataset", dataset.name);
+    visit("dataset", dataset.name_hash);
     visit("batches", dataset.batches);
-    visit("seed", share.seed);
-    visit("rank", share.rank);
-    visit("world_size", share.world_size);
-    visit("pad", share.pad);
+    visit("seed", shard.seed);
+    visit("rank", shard.rank);
+    visit("world_size", shard.world_size);
+    visit("pad", shard.pad);
     visit("epoch", cursor.epoch);
     visit("next", cursor.next);
-    visit("own", cursor.own);
+    visit("own", cursor.rank_specific);
   }
 
-  [[nodiscard]] bool sensible() const noexcept {
-    if (share.rank >= share.world_size || (!cursor.own && !cursor.ahead.empty())) return false;
-    const std::uint64_t steps = share.steps(dataset.batches);
+  [[nodiscard]] bool consistent() const noexcept {
+    if (shard.rank >= shard.world_size || (!cursor.rank_specific && !cursor.ahead.empty())) return false;
+    const std::uint64_t steps = shard.steps(dataset.batches);
     return cursor.next <= steps &&
            (cursor.ahead.empty() || (*cursor.ahead.begin() > cursor.next && *cursor.ahead.rbegin() < steps));
   }
 };
 
-/// Where a loader with this share goes on from a saved state. Throws `Errc::bad_state` where it cannot.
-inline Cursor resume_from(const SavedState& saved, const Shard& share) {
+/// Says where a loader with this shard goes on from a saved state. Throws `Errc::bad_state` if it cannot.
+inline Cursor resume_from(const SavedState& saved, const Shard& shard) {
   const auto refuse = [](const char* what, std::uint64_t was, std::uint64_t is, const char* why) {
     return Error{Errc::bad_state, std::string{"the state was saved with "} + what + " " +
                                       std::to_string(was) + ", and this loader has " + std::to_string(is) +
                                       why};
   };
-  const Shard& before = saved.share;
+  const Shard& before = saved.shard;
   Cursor cursor = saved.cursor;
-  if (before.seed != share.seed) throw refuse("seed", before.seed, share.seed, "");
-  if (before.pad != share.pad) throw refuse("pad", before.pad ? 1 : 0, share.pad ? 1 : 0, "");
-  if (before.rank == share.rank && before.world_size == share.world_size) return cursor;
+  if (before.seed != shard.seed) throw refuse("seed", before.seed, shard.seed, "");
+  if (before.pad != shard.pad) throw refuse("pad", before.pad ? 1 : 0, shard.pad ? 1 : 0, "");
+  if (before.rank == shard.rank && before.world_size == shard.world_size) return cursor;
 
   const std::uint64_t batches = saved.dataset.batches;
-  if (cursor.next == before.steps(batches)) return {cursor.epoch, share.steps(batches), {}};
-  if (cursor.own) {
+  if (cursor.next == before.steps(batches)) return {cursor.epoch, shard.steps(batches), {}};
+  if (cursor.rank_specific) {
     const char* const why =
         ": within an epoch of Order::first_ready or OnError::skip, each rank needs its own";
-    throw before.rank != share.rank ? refuse("rank", before.rank, share.rank, why)
-                                    : refuse("world_size", before.world_size, share.world_size, why);
+    throw before.rank != shard.rank ? refuse("rank", before.rank, shard.rank, why)
+                                    : refuse("world_size", before.world_size, shard.world_size, why);
   }
   // Otherwise ranks keep in step, so any rank's state serves for all.
   const std::uint64_t consumed = cursor.next * before.world_size;
-  if (consumed % share.world_size != 0)
-    throw refuse("world_size", before.world_size, share.world_size,
+  if (consumed % shard.world_size != 0)
+    throw refuse("world_size", before.world_size, shard.world_size,
                  ", which does not divide the batches consumed in that epoch");
-  cursor.next = consumed / share.world_size;
+  cursor.next = consumed / shard.world_size;
   return cursor;
 }
 

@@ -2,69 +2,65 @@
 
 #include <cstddef>
 #include <deque>
+#include <optional>
 #include <string>
+#include <system_error>
 #include <utility>
 #include <vector>
 
 #include "headrace/channel/extension.hpp"
-#include "headrace/channel/node.hpp"
+#include "headrace/core/size.hpp"
 #include "headrace/feed/protocol/messages.hpp"
 
 namespace headrace::detail::feed {
 
-/// The control messages of one channel. Nothing here blocks.
+/// Carries the feed's control messages on one channel. Nothing here blocks.
 class FeedConnection {
  public:
-  FeedConnection(Channel channel, std::size_t longest_tail)
-      : longest_{sizeof(Message) + longest_tail}, channel_{std::move(channel)} {
-    listen();
+  FeedConnection(Channel channel, std::size_t max_tail)
+      : max_size_{sizeof(MessageHeader) + max_tail}, channel_{std::move(channel)} {
+    post_receive();
   }
 
   [[nodiscard]] Channel& channel() noexcept { return channel_; }
-  /// Why the line is of no more use, or empty.
+  [[nodiscard]] bool failed() const noexcept { return !fault_.empty(); }
+  /// Says why the connection has failed.
   [[nodiscard]] const std::string& fault() const noexcept { return fault_; }
-  /// Whether earlier messages are still waiting to leave.
+  /// The connection is congested while earlier messages are still waiting to leave.
   [[nodiscard]] bool congested() const noexcept { return !outgoing_.empty(); }
 
-  void say(const Message& message, ConstBytes tail = {}) {
-    if (fault_.empty() && (outgoing_.size() >= max_unsent || unsent_bytes_ > max_unsent_bytes))
+  template <class Outbound>
+  void send(const Outbound& message) {
+    if (!failed() && (outgoing_.size() >= max_unsent || unsent_bytes_ > max_unsent_bytes))
       fault_ = "it does not read what it is sent";
-    if (!fault_.empty()) return;
+    if (failed()) return;
     Outgoing& item = outgoing_.emplace_back();
-    item.bytes.resize(sizeof message + tail.size());
-    store(item.bytes.data(), message);
-    copy_bytes(item.bytes.data() + sizeof message, tail.data(), tail.size());
+    item.bytes = encode(message);
     item.request = channel_.send(control_tag, item.bytes);
     unsent_bytes_ += item.bytes.size();
-    tidy();
+    reap_sends();
   }
 
-  /// Passes each message that has come to `hear(message, tail)`, which gives false for an invalid one.
-  template <class Hear>
-  void hear_all(Hear hear) {
-    tidy();
-    while (fault_.empty() && is_done(incoming_)) {
-      const Result got = incoming_.cancel();
-      if (got.error == Errc::short_buffer && got.size <= longest_) {
-        buffer_.resize(got.size);
-      } else if (got.error == Errc::short_buffer) {
-        fault_ = "it sent a message of " + format_size(got.size) + ", and the feed's protocol allows " +
-                 format_size(longest_);
-        return;
-      } else if (got.error) {
-        return fail(got.error);
-      } else if (got.size < sizeof(Message) ||
-                 !hear(load<Message>(buffer_.data()),
-                       ConstBytes{buffer_}.first(got.size).subspan(sizeof(Message)))) {
-        fault_ = "it does not speak this version of the feed's protocol";
-        return;
+  /// Passes each `Message` that has come to `handle`, which gives false for one that is invalid.
+  template <class Handle>
+  void receive_all(Handle handle) {
+    reap_sends();
+    while (!failed() && is_done(incoming_)) {
+      const Result received = take_result(incoming_);
+      if (received.error == Errc::short_buffer) {
+        grow_buffer(received.size);
+      } else if (received.error) {
+        fail(received.error);
+      } else {
+        const std::optional<Message> message = decode(ConstBytes{buffer_}.first(received.size));
+        if (!message || !handle(*message)) fault_ = "it does not speak this version of the feed's protocol";
       }
-      listen();
+      if (!failed()) post_receive();
     }
   }
 
   void fail(std::error_code error) {
-    if (!fault_.empty()) return;
+    if (failed()) return;
     const std::string reason = channel_.stats().reason;
     fault_ = reason.empty() ? error.message() : reason;
   }
@@ -79,24 +75,32 @@ class FeedConnection {
     Request request;
   };
 
-  void listen() { incoming_ = channel_.recv(control_tag, buffer_); }
+  void post_receive() { incoming_ = channel_.recv(control_tag, buffer_); }
 
-  void tidy() {
+  /// A message that did not fit stays in the channel for the next receive.
+  void grow_buffer(std::size_t size) {
+    if (size <= max_size_) return buffer_.resize(size);
+    fault_ = "it sent a message of " + format_size(size) + ", and the feed's protocol allows " +
+             format_size(max_size_);
+  }
+
+  void reap_sends() {
     for (; !outgoing_.empty() && is_done(outgoing_.front().request); outgoing_.pop_front()) {
-      // When the channel has failed, the receive says so, after what had arrived.
-      const std::error_code error = outgoing_.front().request.cancel().error;
+      // When the channel has failed, the receive says so, after the messages that had arrived.
+      const std::error_code error = take_result(outgoing_.front().request).error;
       if (error == Errc::too_many_announcements) fail(error);
       unsent_bytes_ -= outgoing_.front().bytes.size();
     }
   }
 
-  std::size_t longest_;
+  std::size_t max_size_;
   std::size_t unsent_bytes_ = 0;
   std::string fault_;
   std::vector<std::byte> buffer_ = std::vector<std::byte>(4096);
   Request incoming_;
   std::deque<Outgoing> outgoing_;
-  /// Last, so that it goes first and ends the requests, which would otherwise wait to be cancelled.
+  /// The channel comes last, so that it goes first and ends the requests, which would otherwise wait to be
+  /// cancelled.
   Channel channel_;
 };
 

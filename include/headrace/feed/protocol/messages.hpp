@@ -2,50 +2,96 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string_view>
+#include <variant>
+#include <vector>
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/tag.hpp"
+#include "headrace/core/time.hpp"
+#include "headrace/feed/types/batch_id.hpp"
 
-// What a loader and a worker say to each other. Every message has the control tag, and is a `Message` and
-// perhaps a tail. The loader numbers its requests, and a batch's payload is sent with that number as its tag.
+// A loader and a worker exchange these messages, and only this file knows their bytes. Every message has the
+// control tag. The loader numbers its requests, and a batch's payload is sent with that number as its tag.
 namespace headrace::detail::feed {
 
 inline constexpr Tag control_tag{0};
-/// "hrfeed", then the version.
-inline constexpr std::uint64_t protocol = 0x0001'6465'6566'7268;
+/// This spells "hrfeed", followed by the version.
+inline constexpr std::uint64_t protocol_id = 0x0001'6465'6566'7268;
+/// No more than this of a worker's error is passed on.
+inline constexpr std::size_t max_error_text = 8192;
 
-enum class Say : std::uint64_t {
-  // From the loader.
+// The loader sends these.
 
-  /// Answered by `status`.
-  ping = 1,
-  /// Make the batch of seed `a`, epoch `b` and index `c`. `d` is twice the trainer's step, and one more if
-  /// the batch would be borrowed.
-  ask,
-  /// Send the payload of a batch that is `ready`.
-  fetch,
-  /// Forget the request, or take back the memory that was lent for it.
-  drop,
-  /// There is no room here yet for a batch that is `ready`.
-  defer,
+/// Asks for a `Status`.
+struct Ping {};
 
-  // From the worker.
-
-  /// First, and whenever it changes. The request is `protocol`; `a` tells this worker from others, `b` is its
-  /// batches, and `c` its threads. The tail is the dataset's name.
-  status,
-  /// `a` bytes, made in `b` nanoseconds. Unless `c` is 0, they may be borrowed from the start of that region
-  /// until `drop` or `fetch`. The tail is the header.
-  ready,
-  /// The tail is the error's text.
-  failed,
-  /// The answer to `fetch` when the batch's memory has gone to another. Ask again.
-  evicted,
+/// Asks the worker to make a batch. It is answered by `Ready` or `Failed`.
+struct Ask {
+  std::uint64_t request = 0;
+  headrace::feed::BatchId batch{};
+  /// This is the batch's position in the trainer's epoch. The index does not tell, since padding wraps it.
+  std::uint64_t step = 0;
+  /// The trainer would read the batch in the worker's memory.
+  bool borrows = false;
 };
 
-struct Message {
-  Say kind{};
+/// Asks for the payload of a batch that is ready.
+struct Fetch {
+  std::uint64_t request = 0;
+};
+
+/// Tells the worker to forget the request, or returns the memory that was lent for it.
+struct Drop {
+  std::uint64_t request = 0;
+};
+
+/// Says that the loader has no room yet for a batch that is ready.
+struct Defer {
+  std::uint64_t request = 0;
+};
+
+// The worker sends these. Their views refer to the sender's own data, or to the bytes that were decoded.
+
+/// Describes the worker. It comes first, and again whenever it changes.
+struct Status {
+  /// This tells the worker from others.
+  std::uint64_t identity = 0;
+  std::uint64_t batches = 0;
+  std::uint64_t threads = 0;
+  std::string_view dataset{};
+};
+
+/// Offers a batch that has been made.
+struct Ready {
+  std::uint64_t request = 0;
+  std::uint64_t size = 0;
+  Duration make_time{};
+  /// Unless this is 0, the batch may be borrowed from the start of that region until `Drop` or `Fetch`.
+  std::uint64_t region = 0;
+  ConstBytes header{};
+};
+
+/// Says that the worker's code threw.
+struct Failed {
+  std::uint64_t request = 0;
+  std::string_view text{};
+};
+
+/// Answers `Fetch` when the batch's memory has gone to another batch. The loader must ask again.
+struct Evicted {
+  std::uint64_t request = 0;
+};
+
+using Message = std::variant<Ping, Ask, Fetch, Drop, Defer, Status, Ready, Failed, Evicted>;
+
+enum class MessageKind : std::uint64_t { ping = 1, ask, fetch, drop, defer, status, ready, failed, evicted };
+
+/// Every message starts with this, and some have a tail after it.
+struct MessageHeader {
+  MessageKind kind{};
   std::uint64_t request = 0;
   std::uint64_t a = 0;
   std::uint64_t b = 0;
@@ -53,13 +99,74 @@ struct Message {
   std::uint64_t d = 0;
 };
 
-/// The most of a worker's error that is passed on.
-inline constexpr std::size_t max_error_text = 8192;
-
 inline ConstBytes text_bytes(std::string_view text) noexcept { return std::as_bytes(std::span{text}); }
 
 inline std::string_view as_text(ConstBytes bytes) noexcept {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+inline std::vector<std::byte> pack(const MessageHeader& header, ConstBytes tail = {}) {
+  std::vector<std::byte> bytes(sizeof header + tail.size());
+  store(bytes.data(), header);
+  copy_bytes(bytes.data() + sizeof header, tail.data(), tail.size());
+  return bytes;
+}
+
+inline std::vector<std::byte> encode(const Ping& /*ping*/) { return pack({MessageKind::ping}); }
+inline std::vector<std::byte> encode(const Fetch& fetch) { return pack({MessageKind::fetch, fetch.request}); }
+inline std::vector<std::byte> encode(const Drop& drop) { return pack({MessageKind::drop, drop.request}); }
+inline std::vector<std::byte> encode(const Defer& defer) { return pack({MessageKind::defer, defer.request}); }
+
+inline std::vector<std::byte> encode(const Ask& ask) {
+  return pack({MessageKind::ask, ask.request, ask.batch.seed, ask.batch.epoch, ask.batch.index,
+               2 * ask.step + (ask.borrows ? 1U : 0U)});
+}
+
+inline std::vector<std::byte> encode(const Status& status) {
+  return pack({MessageKind::status, protocol_id, status.identity, status.batches, status.threads},
+              text_bytes(status.dataset));
+}
+
+inline std::vector<std::byte> encode(const Ready& ready) {
+  const auto nanoseconds = static_cast<std::uint64_t>(ready.make_time.count());
+  return pack({MessageKind::ready, ready.request, ready.size, nanoseconds, ready.region}, ready.header);
+}
+
+inline std::vector<std::byte> encode(const Failed& failed) {
+  return pack({MessageKind::failed, failed.request}, text_bytes(failed.text.substr(0, max_error_text)));
+}
+
+inline std::vector<std::byte> encode(const Evicted& evicted) {
+  return pack({MessageKind::evicted, evicted.request});
+}
+
+/// Gives nothing unless the bytes are a message of this version. It ignores the words and the tail that a
+/// kind does not use, so that a later version can use them.
+inline std::optional<Message> decode(ConstBytes bytes) {
+  if (bytes.size() < sizeof(MessageHeader)) return std::nullopt;
+  const auto [kind, request, a, b, c, d] = load<MessageHeader>(bytes.data());
+  const ConstBytes tail = bytes.subspan(sizeof(MessageHeader));
+  switch (kind) {
+    case MessageKind::ping: return Ping{};
+    case MessageKind::ask:
+      return Ask{.request = request, .batch = {a, b, c}, .step = d / 2, .borrows = d % 2 != 0};
+    case MessageKind::fetch: return Fetch{request};
+    case MessageKind::drop: return Drop{request};
+    case MessageKind::defer: return Defer{request};
+    case MessageKind::status:
+      if (request != protocol_id) return std::nullopt;
+      return Status{.identity = a, .batches = b, .threads = c, .dataset = as_text(tail)};
+    case MessageKind::ready:
+      return Ready{.request = request,
+                   .size = a,
+                   .make_time = Duration{static_cast<Duration::rep>(b)},
+                   .region = c,
+                   .header = tail};
+    case MessageKind::failed:
+      return Failed{.request = request, .text = as_text(tail).substr(0, max_error_text)};
+    case MessageKind::evicted: return Evicted{request};
+  }
+  return std::nullopt;
 }
 
 }  // namespace headrace::detail::feed

@@ -5,10 +5,7 @@
 #include <string>
 
 #include "headrace/core/error.hpp"
-
-namespace headrace::detail {
-struct Internals;
-}
+#include "headrace/core/internals.hpp"
 
 namespace headrace::feed {
 
@@ -16,7 +13,7 @@ namespace headrace::feed {
 struct BatchId {
   std::uint64_t seed = 0;
   std::uint64_t epoch = 0;
-  /// Among the batches of all ranks.
+  /// The index counts the batches of all ranks.
   std::uint64_t index = 0;
 
   friend constexpr auto operator<=>(const BatchId&, const BatchId&) noexcept = default;

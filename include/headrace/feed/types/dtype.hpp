@@ -10,7 +10,7 @@
 
 namespace headrace::feed {
 
-/// A tensor's element type. The values cross the wire, so new ones go at the end.
+/// Names a tensor's element type. The values cross the wire, so new ones go at the end.
 enum class DType : std::uint8_t {
   boolean,
   uint8,
@@ -40,7 +40,7 @@ using headrace::feed::DType;
 struct DTypeInfo {
   std::string_view name;
   std::uint8_t size;
-  /// DLPack's code for its family.
+  /// This is DLPack's code for its family.
   std::uint8_t dlpack_code;
 };
 
@@ -64,7 +64,7 @@ inline constexpr std::array<DTypeInfo, 17> dtypes{{
     {"complex128", 16, 5},
 }};
 
-/// The C++ types that have a `DType`. The rest are handled as bytes.
+/// These are the C++ types that have a `DType`. The rest are handled as bytes.
 template <class T>
 concept Element = (std::integral<T> && sizeof(T) <= 8) || std::same_as<T, float> || std::same_as<T, double>;
 
@@ -72,17 +72,17 @@ concept Element = (std::integral<T> && sizeof(T) <= 8) || std::same_as<T, float>
 
 namespace headrace::feed {
 
-/// The bytes of one element. Like `name_of`, it throws `std::out_of_range` for a value that is no type.
+/// Gives the bytes of one element. Like `name_of`, it throws `std::out_of_range` for a value that is no type.
 [[nodiscard]] constexpr std::size_t size_of(DType type) {
   return detail::feed::dtypes.at(static_cast<std::size_t>(type)).size;
 }
 
-/// As PyTorch spells it.
+/// Spells the type as PyTorch does.
 [[nodiscard]] constexpr std::string_view name_of(DType type) {
   return detail::feed::dtypes.at(static_cast<std::size_t>(type)).name;
 }
 
-/// For `bool`, an integer type, `float` or `double`.
+/// `T` is `bool`, an integer type, `float` or `double`.
 template <detail::feed::Element T>
 inline constexpr DType dtype_of = [] {
   if (std::same_as<T, bool>) return DType::boolean;

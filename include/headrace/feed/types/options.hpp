@@ -11,15 +11,15 @@
 
 namespace headrace::feed {
 
-/// The order in which an epoch gives its batches.
+/// Sets the order in which an epoch gives its batches.
 enum class Order : std::uint8_t {
-  /// By index, whatever the number and speed of the workers.
+  /// They come by index, whatever the number and speed of the workers.
   repeatable,
-  /// As they arrive.
+  /// They come as they arrive.
   first_ready,
 };
 
-/// What becomes of a batch for which a worker's code throws.
+/// Says what becomes of a batch for which a worker's code throws.
 enum class OnError : std::uint8_t {
   /// The loader throws `BatchError` in that batch's place.
   raise,
@@ -35,47 +35,50 @@ enum class OnError : std::uint8_t {
 struct WorkerOptions {
   /// Names the data and its preprocessing. Workers that differ in this or in `batches` are not mixed.
   std::string dataset{};
-  /// In an epoch, for all ranks together.
+  /// An epoch has this many, for all ranks together.
   std::uint64_t batches = 0;
-  /// The cap on batches that are being made, sent or lent. Memory is taken only as it is needed.
+  /// This caps the batches that are being made, sent or lent. Memory is taken only as it is needed.
   std::size_t pool_bytes = std::size_t{2} << 30;
-  /// For the worker's node.
+  /// The worker's node is made with these.
   Options node{};
 };
 
 struct LoaderOptions {
-  /// Passed to the workers in each batch's id.
+  /// It is passed to the workers in each batch's id.
   std::uint64_t seed = 0;
   /// Rank `r` takes batches `r`, `r + world_size`, and so on.
   std::uint32_t rank = 0;
   std::uint32_t world_size = 1;
-  /// How many batches are asked for ahead of the trainer. Zero: enough to keep every worker thread busy.
+  /// This many batches are asked for ahead of the trainer. Zero means enough to keep every worker thread
+  /// busy.
   std::size_t prefetch = 0;
-  /// Where batches land.
+  /// Batches land in this kind of memory.
   Memory memory = Memory::host;
-  /// The cap on batches that are prefetched or held. Zero: room for `prefetch` and four more of the largest.
+  /// This caps the batches that are prefetched or held. Zero means room for `prefetch` and four more of the
+  /// largest.
   std::size_t pool_bytes = 0;
-  /// The caller's own pool, in place of `memory` and `pool_bytes`.
+  /// The caller's own pool takes the place of `memory` and `pool_bytes`.
   std::optional<Pool> pool{};
   /// Lets a host batch be read in place, and read-only, in the memory of a worker on `Shm`.
   bool borrow = true;
   Order order = Order::repeatable;
-  /// When the ranks do not divide the batches: repeat the first few, where otherwise the last few are left
+  /// When the ranks do not divide the batches, this repeats the first few. Otherwise the last few are left
   /// out.
   bool pad = false;
   OnError on_error = OnError::raise;
-  /// For `OnError::retry`.
+  /// Only `OnError::retry` uses this.
   std::uint32_t retries = 3;
-  /// The dataset that workers must serve. Empty: that of most of those which answer first.
+  /// Workers must serve this dataset. If it is empty, the loader takes that of most of those which answer
+  /// first.
   std::string dataset{};
-  /// How long the trainer waits with no worker at all.
+  /// The trainer waits this long with no worker at all.
   std::chrono::nanoseconds no_worker_timeout = std::chrono::seconds{60};
-  /// How long a worker's process may be silent. Making a batch may take any time.
+  /// A worker's process may be silent this long. Making a batch may take any time.
   std::chrono::nanoseconds worker_timeout = std::chrono::seconds{2};
-  /// How long the trainer waits for room while its own batches fill the pool, in case another thread drops
+  /// The trainer waits this long for room while its own batches fill the pool, in case another thread drops
   /// one.
   std::chrono::nanoseconds hold_timeout = std::chrono::seconds{2};
-  /// For the loader's node.
+  /// The loader's node is made with these.
   Options node{};
 };
 

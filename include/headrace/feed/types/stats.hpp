@@ -11,14 +11,14 @@
 namespace headrace::feed {
 
 enum class WorkerState : std::uint8_t {
-  /// Not reached yet, or lost and being dialled again.
+  /// It has not been reached yet, or was lost and is being dialled again.
   connecting,
   ready,
   /// It has another key or dataset, or is a worker that another address reaches already.
   refused,
 };
 
-/// What has held the trainer back over the last few seconds.
+/// Says what has held the trainer back over the last few seconds.
 enum class Bottleneck : std::uint8_t {
   trainer,
   workers,
@@ -27,54 +27,54 @@ enum class Bottleneck : std::uint8_t {
   prefetch,
 };
 
-/// One worker, as a loader sees it.
+/// Describes one worker, as a loader sees it.
 struct WorkerStats {
   std::string address;
   WorkerState state = WorkerState::connecting;
-  /// Why it is not ready.
+  /// This says why it is not ready.
   std::string reason;
-  /// Those of its rails, such as "rdma+tcp".
+  /// This names the transports of its rails, such as "rdma+tcp".
   std::string transport;
   std::uint32_t threads = 0;
   std::uint64_t batches = 0;
   std::uint64_t bytes = 0;
-  /// The part of `bytes` that was read in place.
+  /// This part of `bytes` was read in place.
   std::uint64_t bytes_lent = 0;
-  /// Over the last few seconds.
+  /// The rate is over the last few seconds.
   double batches_per_second = 0;
-  /// For a recent batch: in the worker's callback, and on the way here.
+  /// A recent batch spent this long in the worker's callback, and on the way here.
   std::chrono::nanoseconds make_time{};
   std::chrono::nanoseconds transfer_time{};
-  /// How often it has died, frozen or been cut off.
+  /// It has died, frozen or been cut off this often.
   std::uint64_t losses = 0;
 };
 
-/// A snapshot of a loader.
+/// Holds a snapshot of a loader.
 struct LoaderStats {
-  /// Consumed by the trainer.
+  /// These count what the trainer has consumed.
   std::uint64_t batches = 0;
   std::uint64_t bytes = 0;
   std::uint64_t skipped = 0;
-  /// Requests that repeated an earlier one, and copies that came too late.
+  /// These count requests that repeated an earlier one, and copies that came too late.
   std::uint64_t asked_again = 0;
   std::uint64_t late_copies = 0;
-  /// Exceptions in worker code, and the words of the latest.
+  /// These count exceptions in worker code, and give the words of the latest.
   std::uint64_t failures = 0;
   std::string last_failure;
-  /// All the time that the trainer has waited for batches, and its share of the last few seconds.
+  /// These give all the time that the trainer has waited for batches, and its share of the last few seconds.
   std::chrono::nanoseconds stall_time{};
   double stall_fraction = 0;
   Bottleneck bottleneck = Bottleneck::trainer;
-  /// Batches that the trainer can have at once, and the most that there may be.
+  /// These give the batches that the trainer can have at once, and the most that there may be.
   std::size_t queue_depth = 0;
   std::size_t prefetch = 0;
-  /// The memory of batches that are prefetched or held, and its cap.
+  /// These give the memory of batches that are prefetched or held, and its cap.
   std::size_t memory_used = 0;
   std::size_t memory_cap = 0;
   std::vector<WorkerStats> workers;
 };
 
-/// The enumerator's name, in static storage.
+/// Gives the enumerator's name, which is in static storage.
 [[nodiscard]] constexpr std::string_view name_of(Bottleneck bottleneck) {
   return std::array{"trainer", "workers", "network", "prefetch"}.at(static_cast<std::size_t>(bottleneck));
 }

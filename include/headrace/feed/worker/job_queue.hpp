@@ -10,59 +10,62 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <utility>
 #include <vector>
 
 #include "headrace/channel/node.hpp"
+#include "headrace/core/assert.hpp"
 #include "headrace/feed/worker/pending_batch.hpp"
 
 namespace headrace::detail::feed {
 
-/// Where a worker's progress thread leaves jobs and its other threads leave batches. Trainers take turns, so
-/// each gets an equal share however much it asks for. Any thread.
+/// Passes jobs from a worker's progress thread to its makers, which are the threads in `run`, and passes
+/// their batches back. Trainers take turns, so each gets an equal share however much it asks for. Any thread
+/// may use it.
 class JobQueue {
  public:
-  using Drafts = std::vector<std::unique_ptr<PendingBatch>>;
+  using Batches = std::vector<std::unique_ptr<PendingBatch>>;
 
-  /// `node` is woken when there is news for the progress thread.
+  /// `node` is woken when there is an update for the progress thread.
   JobQueue(AnyNode& node, std::size_t pool_bytes, bool shareable)
-      : node_{node}, store_{pool_bytes, shareable} {}
+      : node_{node}, slot_pool_{pool_bytes, shareable} {}
 
-  [[nodiscard]] std::size_t pool_bytes() const noexcept { return store_.cap(); }
+  [[nodiscard]] std::size_t pool_bytes() const noexcept { return slot_pool_.capacity(); }
 
-  [[nodiscard]] ListenerStats callers() {
+  [[nodiscard]] ListenerStats listener_stats() {
     const std::lock_guard lock{mutex_};
-    return callers_;
+    return listener_stats_;
   }
 
-  void post_callers(const ListenerStats& callers) {
+  void publish_listener_stats(const ListenerStats& listener_stats) {
     const std::lock_guard lock{mutex_};
-    callers_ = callers;
+    listener_stats_ = listener_stats;
   }
 
-  // The makers' side.
+  // The makers call these.
 
-  void enter() {
+  void add_maker() {
     const std::lock_guard lock{mutex_};
-    if (++makers_ <= threads_) return;
+    ++makers_;
+    if (makers_ <= threads_) return;
     threads_ = makers_;
     node_.wake();
   }
 
   /// After this, the thread must not touch the worker.
-  void leave() noexcept {
+  void remove_maker() noexcept {
     const std::lock_guard lock{mutex_};
+    HEADRACE_ASSERT(makers_ != 0, "only a maker that was added is removed");
     --makers_;
-    left_ = std::chrono::steady_clock::now();
+    last_left_ = std::chrono::steady_clock::now();
     changed_.notify_all();
   }
 
-  /// A job with its first slot. Null on timeout, or when stopped.
+  /// Starts the next job, with its first slot. Gives null on timeout, or when the queue is stopped.
   std::unique_ptr<PendingBatch> next(Instant deadline) {
     std::unique_lock lock{mutex_};
     while (!stopped_) {
-      if (std::unique_ptr<PendingBatch> draft = start_job()) return draft;
+      if (std::unique_ptr<PendingBatch> batch = start_job()) return batch;
       const Instant now = std::chrono::steady_clock::now();
       if (now >= deadline) break;
       changed_.wait_until(lock, std::min(deadline, now + std::chrono::hours{1}));
@@ -70,31 +73,31 @@ class JobQueue {
     return nullptr;
   }
 
-  void finish(std::unique_ptr<PendingBatch> draft) {
+  void finish(std::unique_ptr<PendingBatch> batch) {
     {
       const std::lock_guard lock{mutex_};
-      // It fades, so that one giant does not make every slot giant for good.
-      usual_ = std::max({draft->needed(), usual_ - usual_ / 256, least_slot()});
-      if (!draft->starved()) {
-        made_.push_back(std::move(draft));
+      // The size decays, so that one giant does not make every slot giant for good.
+      usual_slot_ = std::max({batch->needed(), usual_slot_ - usual_slot_ / 256, smallest_slot()});
+      if (!batch->out_of_memory()) {
+        made_.push_back(std::move(batch));
         return node_.wake();
       }
     }
-    draft->job.least = std::min(2 * draft->needed(), store_.cap());
-    put_back(std::move(draft));
+    batch->job.min_slot = std::min(2 * batch->needed(), slot_pool_.capacity());
+    requeue(std::move(batch));
   }
 
-  /// Its job is to be started again.
-  void put_back(std::unique_ptr<PendingBatch> draft) {
-    const Job job = draft->job;
-    // Outside the lock, since it runs the user's deleters.
-    draft.reset();
+  /// Throws the batch away, and puts its job first in its trainer's queue.
+  void requeue(std::unique_ptr<PendingBatch> batch) {
+    const Job job = batch->job;
+    // This runs the user's deleters, so it must be outside the lock.
+    batch.reset();
     const std::lock_guard lock{mutex_};
     jobs_[job.trainer].push_front(job);
     changed_.notify_all();
   }
 
-  // The progress thread's side.
+  // The progress thread calls these.
 
   void add(const Job& job) {
     const std::lock_guard lock{mutex_};
@@ -102,49 +105,53 @@ class JobQueue {
     changed_.notify_all();
   }
 
-  /// Forgets the request if it has not been started; with none given, all of the trainer's.
-  void remove(std::uint64_t trainer, std::optional<std::uint64_t> request = std::nullopt) {
+  /// Forgets the request, unless it has been started.
+  void remove(std::uint64_t trainer, std::uint64_t request) {
     const std::lock_guard lock{mutex_};
     const auto found = jobs_.find(trainer);
     if (found == jobs_.end()) return;
     std::deque<Job>& queue = found->second;
-    if (request) {
-      if (const auto job = std::ranges::find(queue, *request, &Job::request); job != queue.end())
-        queue.erase(job);
-    }
-    if (!request || queue.empty()) jobs_.erase(found);
+    const auto job = std::ranges::find(queue, request, &Job::request);
+    if (job != queue.end()) queue.erase(job);
+    if (queue.empty()) jobs_.erase(found);
   }
 
-  struct News {
-    Drafts made;
+  void remove_all(std::uint64_t trainer) {
+    const std::lock_guard lock{mutex_};
+    jobs_.erase(trainer);
+  }
+
+  struct Update {
+    Batches made;
     std::size_t threads = 0;
-    /// The memory that the next job is waiting for, or zero.
+    /// The next job is waiting for this much memory, unless it is 0.
     std::size_t shortage = 0;
     bool stopped = false;
   };
 
-  News take_news() {
+  Update take_update() {
     const std::lock_guard lock{mutex_};
     // The thread may have given slots back since it was last here.
     if (shortage_ != 0) changed_.notify_all();
-    if (makers_ == 0 && std::chrono::steady_clock::now() - left_ > longest_pause) threads_ = 0;
+    if (makers_ == 0 && std::chrono::steady_clock::now() - last_left_ > longest_pause) threads_ = 0;
     return {std::exchange(made_, {}), threads_, jobs_.empty() ? 0 : shortage_, stopped_};
   }
 
-  /// Whether a job waits that is another trainer's, or that this job's trainer needs sooner.
-  [[nodiscard]] bool has_rival(const Job& made) {
+  /// Says whether a job waits that is another trainer's, or that this job's trainer needs sooner.
+  [[nodiscard]] bool has_competitor(const Job& made) {
     const std::lock_guard lock{mutex_};
     return std::any_of(jobs_.begin(), jobs_.end(), [&](const auto& queue) {
-      const auto sooner = [&](const Job& job) { return job.step < made.step; };
-      return queue.first != made.trainer || std::any_of(queue.second.begin(), queue.second.end(), sooner);
+      const auto is_earlier = [&](const Job& job) { return job.step < made.step; };
+      return queue.first != made.trainer || std::any_of(queue.second.begin(), queue.second.end(), is_earlier);
     });
   }
 
-  // The owner's side.
+  // The worker's owner calls these.
 
-  void stop(std::exception_ptr why = nullptr) noexcept {
+  void stop(std::exception_ptr failure = nullptr) noexcept {
     const std::lock_guard lock{mutex_};
-    if (!std::exchange(stopped_, true)) failure_ = std::move(why);
+    if (!stopped_) failure_ = std::move(failure);
+    stopped_ = true;
     changed_.notify_all();
     node_.wake();
   }
@@ -162,48 +169,51 @@ class JobQueue {
   }
 
  private:
-  /// With no thread in `run` for longer, trainers are told that there is none.
+  /// When no thread has been in `run` for this long, trainers are told that there is none.
   static constexpr Duration longest_pause = std::chrono::seconds{1};
 
-  [[nodiscard]] std::size_t least_slot() const noexcept { return std::min(4 * kib, store_.cap()); }
+  [[nodiscard]] std::size_t smallest_slot() const noexcept {
+    return std::min(4 * kib, slot_pool_.capacity());
+  }
 
   std::unique_ptr<PendingBatch> start_job() {
     if (jobs_.empty()) return nullptr;
-    auto turn = jobs_.upper_bound(served_last_);
+    auto turn = jobs_.upper_bound(last_served_);
     if (turn == jobs_.end()) turn = jobs_.begin();
     const Job job = turn->second.front();
-    const std::size_t least = std::max({usual_, job.least, least_slot()});
+    const std::size_t least = std::max({usual_slot_, job.min_slot, smallest_slot()});
     // Only a batch in one slot can be lent, and pages that are not touched cost nothing.
     const std::size_t guess =
-        job.borrows ? std::min(store_.cap() / std::max<std::size_t>(2 * threads_, 8), 256 * mib) : 0;
-    BlockRef slot = store_.take(least, usual_ == 0 ? std::max(guess, least) : least + least / 4);
-    const bool was_short = std::exchange(shortage_, slot ? 0 : least) != 0;
+        job.borrows ? std::min(slot_pool_.capacity() / std::max<std::size_t>(2 * threads_, 8), 256 * mib) : 0;
+    BlockRef slot = slot_pool_.acquire(least, usual_slot_ == 0 ? std::max(guess, least) : least + least / 4);
+    const bool was_short = shortage_ != 0;
+    shortage_ = slot ? 0 : least;
     // Other makers may sleep on a shortage that has ended, and only the progress thread can end a new one.
     if (was_short && slot) changed_.notify_all();
     if (!was_short && !slot) node_.wake();
     if (!slot) return nullptr;
-    served_last_ = turn->first;
+    last_served_ = turn->first;
     turn->second.pop_front();
     if (turn->second.empty()) jobs_.erase(turn);
-    return std::make_unique<PendingBatch>(store_, job, std::move(slot));
+    return std::make_unique<PendingBatch>(slot_pool_, job, std::move(slot));
   }
 
   AnyNode& node_;
-  ListenerStats callers_;
-  SlotPool store_;
+  ListenerStats listener_stats_;
+  SlotPool slot_pool_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  /// By trainer. No queue is empty.
+  /// The key is the trainer. No queue is empty.
   std::map<std::uint64_t, std::deque<Job>> jobs_;
-  std::uint64_t served_last_ = 0;
-  Drafts made_;
-  /// The slot memory of the largest recent batch.
-  std::size_t usual_ = 0;
+  std::uint64_t last_served_ = 0;
+  Batches made_;
+  /// The largest recent batch needed this much slot memory.
+  std::size_t usual_slot_ = 0;
   std::size_t shortage_ = 0;
-  /// The threads that are inside now, and the most that have been.
+  /// These count the threads that are in `run` now, and the most that have been.
   std::size_t makers_ = 0;
   std::size_t threads_ = 0;
-  Instant left_;
+  Instant last_left_;
   bool stopped_ = false;
   std::exception_ptr failure_;
 };

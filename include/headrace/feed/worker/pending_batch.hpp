@@ -16,54 +16,42 @@
 #include "headrace/core/uncached.hpp"
 #include "headrace/feed/format/header.hpp"
 #include "headrace/feed/format/tensor_sink.hpp"
-#include "headrace/feed/types/batch_id.hpp"
+#include "headrace/feed/worker/job.hpp"
 #include "headrace/feed/worker/slot_pool.hpp"
 #include "headrace/memory/buffer.hpp"
 
 namespace headrace::detail::feed {
 
-/// One trainer's request for one batch.
-struct Job {
-  std::uint64_t trainer = 0;
-  std::uint64_t request = 0;
-  headrace::feed::BatchId id;
-  /// The trainer shares memory with this worker, and would read the batch in place.
-  bool borrows = false;
-  /// What an earlier try showed that it needs.
-  std::size_t least = 0;
-  /// Its place in the trainer's epoch. The index does not tell, since padding wraps it.
-  std::uint64_t step = 0;
-};
-
-/// A batch at its worker, from the first tensor until its trainer is done with it. It belongs to the thread
-/// that makes it, and then to the progress thread. Its slots go back when it is destroyed.
+/// Holds a batch at its worker, from the first tensor until its trainer is done with it. It belongs to the
+/// thread that makes it, and then to the progress thread. Its slots go back when it is destroyed.
 class PendingBatch final : public TensorSink {
  public:
-  /// Less is not worth a mapping in the trainer.
-  static constexpr std::size_t least_lent = 64 * kib;
+  /// A smaller batch is not worth a mapping in the trainer.
+  static constexpr std::size_t min_lent_size = 64 * kib;
 
-  PendingBatch(SlotPool& store, const Job& asked, BlockRef slot) : job{asked}, store_{store} {
-    use(std::move(slot));
+  PendingBatch(SlotPool& slot_pool, const Job& requested, BlockRef slot)
+      : job{requested}, slot_pool_{slot_pool} {
+    add_slot(std::move(slot));
   }
   PendingBatch(const PendingBatch&) = delete;
   PendingBatch& operator=(const PendingBatch&) = delete;
 
   ~PendingBatch() {
-    for (BlockRef& slot : slots_) store_.give_back(std::move(slot), reusable);
+    for (BlockRef& slot : slots_) slot_pool_.release(std::move(slot), reusable);
   }
 
   Job job;
   Duration make_time{};
-  /// Why it could not be made.
+  /// This says why the batch could not be made.
   std::optional<std::string> error;
-  /// False while a trainer may be reading its slot.
+  /// Its slot must not be reused while a trainer may be reading it.
   bool reusable = true;
 
   [[nodiscard]] ConstBytes header() const noexcept { return header_; }
   [[nodiscard]] std::uint64_t size() const noexcept { return size_; }
-  /// The slot memory that it has asked for, and whether it was refused some for now.
+  /// These give the slot memory that it has asked for, and whether it was refused some for now.
   [[nodiscard]] std::size_t needed() const noexcept { return needed_; }
-  [[nodiscard]] bool starved() const noexcept { return starved_; }
+  [[nodiscard]] bool out_of_memory() const noexcept { return out_of_memory_; }
 
   [[nodiscard]] std::vector<ConstSlice> payload() const {
     std::vector<ConstSlice> slices;
@@ -72,10 +60,10 @@ class PendingBatch final : public TensorSink {
     return slices;
   }
 
-  /// The slot at whose start all of the payload lies, if the trainer would borrow it.
-  [[nodiscard]] Block* lendable() const noexcept {
+  /// Gives the slot at whose start all of the payload lies, if the trainer would borrow it.
+  [[nodiscard]] Block* lendable_slot() const noexcept {
     const bool whole = slots_.size() == 1 && pieces_.size() == 1 && pieces_[0].block == slots_[0].get();
-    return job.borrows && whole && size_ >= least_lent ? slots_[0].get() : nullptr;
+    return job.borrows && whole && size_ >= min_lent_size ? slots_[0].get() : nullptr;
   }
 
   Bytes add(std::string_view name, DType type, std::span<const std::int64_t> shape) override {
@@ -83,7 +71,7 @@ class PendingBatch final : public TensorSink {
     const Bytes room = reserve(round_up(size, tensor_alignment));
     std::fill(room.begin() + static_cast<std::ptrdiff_t>(size), room.end(), std::byte{0});
     append({room.data(), room.size(), slots_.back().get()});
-    enter(name, type, shape);
+    add_entry(name, type, shape);
     return room.first(size);
   }
 
@@ -96,25 +84,25 @@ class PendingBatch final : public TensorSink {
                                         std::to_string(source.size)};
     }
     // A borrower can map only a slot, and this is the one copy that it would otherwise have to make itself.
-    if (source.device() == nullptr && (job.borrows || size < least_attached)) {
+    if (source.device() == nullptr && (job.borrows || size < min_attached_size)) {
       const auto copy = size <= most_cached ? copy_bytes : copy_uncached;
       return copy(add(name, type, shape).data(), source.data, size);
     }
 
     const std::size_t padding = round_up(size, tensor_alignment) - size;
-    // From the end of its room, so that it joins the next tensor that is added.
+    // The padding takes the end of its room, so that it joins the next tensor that is added.
     const Bytes zeros = reserve(padding != 0 ? tensor_alignment : 0).last(padding);
     std::fill(zeros.begin(), zeros.end(), std::byte{0});
     append(source);
     append({zeros.data(), zeros.size(), slots_.back().get()});
     if (source.block != nullptr) attached_.emplace_back(source.block);
     if (owner.use_count() != 0) owners_.push_back(owner);
-    enter(name, type, shape);
+    add_entry(name, type, shape);
   }
 
  private:
-  /// Less costs more to send apart than to copy.
-  static constexpr std::size_t least_attached = 2 * kib;
+  /// A smaller tensor costs more to send apart than to copy.
+  static constexpr std::size_t min_attached_size = 2 * kib;
 
   [[nodiscard]] std::size_t check(std::string_view name, DType type,
                                   std::span<const std::int64_t> shape) const {
@@ -131,46 +119,54 @@ class PendingBatch final : public TensorSink {
     return tensor_size(shape, size_of(type));
   }
 
-  void enter(std::string_view name, DType type, std::span<const std::int64_t> shape) {
+  void add_entry(std::string_view name, DType type, std::span<const std::int64_t> shape) {
     names_.emplace(name);
     append_entry(header_, name, type, shape);
   }
 
-  void use(BlockRef slot) {
-    room_ = slot.get()->bytes;
+  void add_slot(BlockRef slot) {
+    unused_ = slot.get()->bytes;
     slots_.push_back(std::move(slot));
   }
 
-  /// It never waits: two threads that each held a slot could wait for each other.
+  /// It never waits, because two threads that each held a slot could wait for each other.
   Bytes reserve(std::size_t size) {
-    if (size > store_.cap() - needed_) {
+    if (size > slot_pool_.capacity() - needed_) {
       throw Error{Errc::short_buffer, "the batch needs at least " + format_size(needed_ + size) +
-                                          ", and WorkerOptions::pool_bytes is " + format_size(store_.cap())};
+                                          ", and WorkerOptions::pool_bytes is " +
+                                          format_size(slot_pool_.capacity())};
     }
     needed_ += size;
-    if (size > room_.size()) {
-      BlockRef slot = store_.take(size, needed_);
-      starved_ |= !slot;
+    if (size > unused_.size()) {
+      BlockRef slot = slot_pool_.acquire(size, needed_);
+      out_of_memory_ |= !slot;
       if (!slot)
         throw Error{Errc::pool_exhausted, "the worker's memory is in use, so this batch will be made again"};
-      use(std::move(slot));
+      add_slot(std::move(slot));
     }
-    return std::exchange(room_, room_.subspan(size)).first(size);
+    const Bytes reserved = unused_.first(size);
+    unused_ = unused_.subspan(size);
+    return reserved;
   }
 
   void append(const Piece& piece) {
     size_ += piece.size;
     if (piece.size == 0) return;
-    const bool joins = !pieces_.empty() && piece.block != nullptr && pieces_.back().block == piece.block &&
-                       pieces_.back().data + pieces_.back().size == piece.data;
-    joins ? static_cast<void>(pieces_.back().size += piece.size) : pieces_.push_back(piece);
+    const bool contiguous = !pieces_.empty() && piece.block != nullptr &&
+                            pieces_.back().block == piece.block &&
+                            pieces_.back().data + pieces_.back().size == piece.data;
+    if (contiguous) {
+      pieces_.back().size += piece.size;
+    } else {
+      pieces_.push_back(piece);
+    }
   }
 
-  SlotPool& store_;
+  SlotPool& slot_pool_;
   std::vector<BlockRef> slots_;
-  Bytes room_;
+  Bytes unused_;
   std::size_t needed_ = 0;
-  bool starved_ = false;
+  bool out_of_memory_ = false;
   std::vector<std::byte> header_;
   std::unordered_set<std::string> names_;
   std::vector<Piece> pieces_;

@@ -8,218 +8,276 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
+#include <variant>
 #include <vector>
 
-#include "headrace/feed/progress/thread.hpp"
+#include "headrace/core/random.hpp"
+#include "headrace/feed/progress/running_clock.hpp"
 #include "headrace/feed/protocol/connection.hpp"
 #include "headrace/feed/types/options.hpp"
 #include "headrace/feed/worker/job_queue.hpp"
+#include "headrace/feed/worker/work_order.hpp"
 
 namespace headrace::detail::feed {
 
-/// A worker's progress thread: it takes trainers' requests to the shop, and sends or lends what is made.
+/// Runs on a worker's progress thread. It puts trainers' requests in the job queue, and sends or lends the
+/// batches that are made.
 class Server {
  public:
-  Server(AnyNode& node, Listener listener, JobQueue& shop, const headrace::feed::WorkerOptions& options)
+  Server(AnyNode& node, Listener listener, JobQueue& jobs, const headrace::feed::WorkerOptions& options)
       : node_{node},
+        tracer_{tracer_of(node)},
         listener_{std::move(listener)},
-        shop_{shop},
+        jobs_{jobs},
         dataset_{options.dataset},
         batches_{options.batches} {}
 
-  /// Until the shop is stopped.
+  /// Returns when the job queue is stopped.
   void run() {
+    if (tracer_) tracer_->name_thread("worker progress " + listener_.address());
     for (;; node_.poll(RunningClock::longest_sleep)) {
       clock_.advance();
-      admit();
-      for (auto& [number, trainer] : trainers_) tend(number, trainer);
-      std::erase_if(trainers_, [&](const auto& entry) {
-        return !entry.second.line.fault().empty() && dismiss(entry.first);
-      });
-      if (shortage_ != 0) make_room();
-      JobQueue::News news = shop_.take_news();
-      if (news.stopped) return;
-      shortage_ = news.shortage;
-      if (std::exchange(threads_, news.threads) != threads_) {
-        for (auto& [number, trainer] : trainers_) say_status(trainer);
+      accept_trainers();
+      for (auto& [number, trainer] : trainers_) progress(trainer);
+      remove_trainers([](const Trainer& trainer) { return trainer.connection.failed(); });
+      if (shortage_ != 0) reclaim_memory();
+      JobQueue::Update update = jobs_.take_update();
+      set_shortage(update.stopped ? 0 : update.shortage);
+      if (update.stopped) return;
+      if (threads_ != update.threads) {
+        threads_ = update.threads;
+        for (auto& [number, trainer] : trainers_) send_status(trainer);
       }
-      for (std::unique_ptr<PendingBatch>& draft : news.made) offer(std::move(draft));
+      for (std::unique_ptr<PendingBatch>& batch : update.made) offer(std::move(batch));
     }
   }
 
  private:
-  /// A loader asks for no more than its prefetch, but may borrow many more.
-  static constexpr std::size_t max_requests = 65536;
-  /// How long a trainer may keep memory that others wait for.
-  static constexpr Duration patience = std::chrono::seconds{1};
+  using State = WorkOrder::State;
 
-  struct Order {
-    /// Null until it is made.
-    std::unique_ptr<PendingBatch> draft;
-    /// From then on its memory may go to a rival.
-    Instant expiry;
-    Request send;
-  };
+  /// A loader asks for no more than its prefetch, but may borrow many more.
+  static constexpr std::size_t max_orders = 65536;
+  /// A trainer may keep memory that others wait for this long.
+  static constexpr Duration hold_limit = std::chrono::seconds{1};
 
   struct Trainer {
-    explicit Trainer(Channel channel) : line{std::move(channel), 0} {}
+    Trainer(std::uint64_t given_number, Channel channel, Instant now)
+        : number{given_number}, last_heard{now}, connection{std::move(channel), 0} {}
 
-    std::map<std::uint64_t, Order> orders;
-    /// The orders that have a `send`, which are few among many.
+    /// Gives null if there is no such order.
+    WorkOrder* find(std::uint64_t request) noexcept {
+      const auto found = orders.find(request);
+      return found != orders.end() ? &found->second : nullptr;
+    }
+
+    void end(std::uint64_t request, std::string_view outcome) {
+      orders.at(request).set_outcome(outcome);
+      orders.erase(request);
+    }
+
+    const std::uint64_t number;
+    /// The key is the request.
+    std::map<std::uint64_t, WorkOrder> orders;
+    /// These orders are sending. They are few among many.
     std::vector<std::uint64_t> sending;
-    Instant heard;
-    /// Last, so that its channel ends the sends before their memory goes.
-    FeedConnection line;
+    Instant last_heard;
+    /// The connection comes last, so that its channel ends the sends before their memory goes.
+    FeedConnection connection;
   };
 
-  static bool is_lent(const Order& order) noexcept { return order.draft && !order.draft->reusable; }
-
-  void admit() {
+  void accept_trainers() {
     while (std::optional<Channel> channel = accept_pending(listener_)) {
-      Trainer& trainer = trainers_.try_emplace(++last_trainer_, std::move(*channel)).first->second;
-      trainer.heard = clock_.now();
-      say_status(trainer);
+      const std::uint64_t number = ++last_trainer_;
+      send_status(trainers_.try_emplace(number, number, std::move(*channel), clock_.now()).first->second);
+      if (tracer_) tracer_->instant("trainer joined", {{"trainer", number}});
     }
-    const ListenerStats& callers = stats_of(listener_);
-    const std::uint64_t count = callers.accepted + callers.refused;
-    if (std::exchange(callers_, count) != count) shop_.post_callers(callers);
+    const ListenerStats& stats = stats_of(listener_);
+    if (callers_ == stats.accepted + stats.refused) return;
+    callers_ = stats.accepted + stats.refused;
+    jobs_.publish_listener_stats(stats);
   }
 
-  bool dismiss(std::uint64_t trainer) {
-    shop_.remove(trainer);
-    return true;
+  template <class Predicate>
+  void remove_trainers(Predicate must_go) {
+    for (auto at = trainers_.begin(); at != trainers_.end();) {
+      const Trainer& trainer = at->second;
+      if (!must_go(trainer)) {
+        ++at;
+        continue;
+      }
+      if (tracer_) {
+        const std::string_view reason = trainer.connection.failed()
+                                            ? std::string_view{trainer.connection.fault()}
+                                            : "it was silent, and others needed its memory";
+        tracer_->instant("trainer lost", {{"trainer", trainer.number}, {"reason", reason}});
+      }
+      jobs_.remove_all(trainer.number);
+      at = trainers_.erase(at);
+    }
   }
 
-  void say_status(Trainer& trainer) {
-    trainer.line.say({Say::status, protocol, identity_, batches_, threads_, 0}, text_bytes(dataset_));
+  void send_status(Trainer& trainer) {
+    trainer.connection.send(
+        Status{.identity = identity_, .batches = batches_, .threads = threads_, .dataset = dataset_});
   }
 
-  void tend(std::uint64_t number, Trainer& trainer) {
-    trainer.line.hear_all([&](const Message& message, ConstBytes /*tail*/) {
-      trainer.heard = clock_.now();
-      return hear(number, trainer, message);
+  void progress(Trainer& trainer) {
+    trainer.connection.receive_all([&](const Message& message) {
+      trainer.last_heard = clock_.now();
+      return std::visit([&](const auto& typed) { return this->handle(trainer, typed); }, message);
     });
     std::erase_if(trainer.sending, [&](std::uint64_t request) {
-      Request& send = trainer.orders.at(request).send;
-      if (!is_done(send)) return false;
-      if (const std::error_code error = send.cancel().error) trainer.line.fail(error);
-      trainer.orders.erase(request);
+      WorkOrder& order = trainer.orders.at(request);
+      if (!order.send_done()) return false;
+      const std::error_code error = order.take_send_error();
+      if (error) trainer.connection.fail(error);
+      trainer.end(request, error ? "send failed" : "sent");
       return true;
     });
   }
 
-  bool hear(std::uint64_t number, Trainer& trainer, const Message& message) {
-    const auto found = trainer.orders.find(message.request);
-    Order* const order = found != trainer.orders.end() ? &found->second : nullptr;
-    if (message.kind != Say::ping && order != nullptr && order->send) return false;
-    switch (message.kind) {
-      case Say::ping:
-        if (!trainer.line.congested()) say_status(trainer);
-        return true;
-      case Say::ask:
-        if (order != nullptr || message.request == control_tag.value || message.c >= batches_ ||
-            trainer.orders.size() >= max_requests)
-          return false;
-        trainer.orders[message.request];
-        shop_.add({number,
-                   message.request,
-                   {message.a, message.b, message.c},
-                   message.d % 2 != 0 && shares_memory(trainer.line.channel()),
-                   0,
-                   message.d / 2});
-        return true;
-      case Say::fetch:
-        if (order == nullptr) {
-          trainer.line.say({Say::evicted, message.request});
-          return true;
-        }
-        if (!order->draft) return false;
-        order->draft->reusable = true;
-        order->send = trainer.line.channel().send(Tag{message.request}, order->draft->payload());
-        trainer.sending.push_back(message.request);
-        return true;
-      case Say::drop:
-        if (order == nullptr) return true;
-        order->draft ? static_cast<void>(order->draft->reusable = true)
-                     : shop_.remove(number, message.request);
-        trainer.orders.erase(found);
-        return true;
-      case Say::defer:
-        // Ranks move in step, so its trainer may be waiting for a rival. What is cheap is soon given up.
-        if (order != nullptr && order->draft)
-          order->expiry = std::min(order->expiry, clock_.now() + 4 * order->draft->make_time);
-        return true;
-      default: return false;
-    }
+  // Each `handle` gives false for a message that is invalid.
+
+  /// The other messages are those that only a worker sends.
+  template <class Other>
+  static bool handle(Trainer& /*trainer*/, const Other& /*message*/) noexcept {
+    return false;
   }
 
-  void offer(std::unique_ptr<PendingBatch> draft) {
-    const Job job = draft->job;
-    const auto found = trainers_.find(job.trainer);
+  bool handle(Trainer& trainer, const Ping& /*ping*/) {
+    if (!trainer.connection.congested()) send_status(trainer);
+    return true;
+  }
+
+  bool handle(Trainer& trainer, const Ask& ask) {
+    if (trainer.orders.contains(ask.request) || ask.request == control_tag.value ||
+        ask.batch.index >= batches_ || trainer.orders.size() >= max_orders)
+      return false;
+    const Job job{.trainer = trainer.number,
+                  .request = ask.request,
+                  .id = ask.batch,
+                  .step = ask.step,
+                  .borrows = ask.borrows && shares_memory(trainer.connection.channel())};
+    trainer.orders.try_emplace(ask.request, job, tracer_.get());
+    jobs_.add(job);
+    return true;
+  }
+
+  static bool handle(Trainer& trainer, const Fetch& fetch) {
+    WorkOrder* const order = trainer.find(fetch.request);
+    if (order == nullptr) {
+      trainer.connection.send(Evicted{fetch.request});
+      return true;
+    }
+    if (order->state() == State::making || order->state() == State::sending) return false;
+    order->send(trainer.connection.channel());
+    trainer.sending.push_back(fetch.request);
+    return true;
+  }
+
+  bool handle(Trainer& trainer, const Drop& drop) {
+    WorkOrder* const order = trainer.find(drop.request);
+    if (order == nullptr) return true;
+    if (order->state() == State::sending) return false;
+    if (order->state() == State::making) jobs_.remove(trainer.number, drop.request);
+    const bool lent = order->state() == State::lent;
+    if (lent) order->on_returned();
+    trainer.end(drop.request, lent ? "returned" : "dropped");
+    return true;
+  }
+
+  bool handle(Trainer& trainer, const Defer& defer) {
+    WorkOrder* const order = trainer.find(defer.request);
+    if (order == nullptr || order->state() == State::making) return true;
+    if (order->state() == State::sending) return false;
+    // Ranks move in step, so its trainer may be waiting for one that needs this memory. A batch that is cheap
+    // to make again is soon given up.
+    order->expire_by(clock_.now() + 4 * order->batch().make_time);
+    return true;
+  }
+
+  void offer(std::unique_ptr<PendingBatch> batch) {
+    const std::uint64_t request = batch->job.request;
+    const auto found = trainers_.find(batch->job.trainer);
     if (found == trainers_.end()) return;
     Trainer& trainer = found->second;
-    const auto order = trainer.orders.find(job.request);
-    if (order == trainer.orders.end() || order->second.draft) return;
-    if (draft->error) {
-      trainer.orders.erase(order);
-      return trainer.line.say({Say::failed, job.request},
-                              text_bytes(std::string_view{*draft->error}.substr(0, max_error_text)));
+    WorkOrder* const order = trainer.find(request);
+    if (order == nullptr || order->state() != State::making) return;
+    if (batch->error) {
+      trainer.end(request, "failed");
+      return trainer.connection.send(Failed{.request = request, .text = *batch->error});
     }
-    // A loan lasts as long as the trainer likes, so half of the memory is kept for batches that are sent.
-    Block* const slot = draft->lendable();
-    const bool lent = slot != nullptr && lent_bytes() + slot->bytes.size() <= shop_.pool_bytes() / 2 &&
-                      export_region(trainer.line.channel(), *slot->region);
-    draft->reusable = !lent;
-    trainer.line.say({Say::ready, job.request, draft->size(),
-                      static_cast<std::uint64_t>(draft->make_time.count()), lent ? slot->region->id() : 0, 0},
-                     draft->header());
-    order->second.draft = std::move(draft);
-    order->second.expiry = clock_.now() + patience;
+    // A batch stays lent as long as the trainer likes, so half of the memory is kept for batches that are
+    // sent.
+    Block* const slot = batch->lendable_slot();
+    const bool lent = slot != nullptr && lent_bytes() + slot->bytes.size() <= jobs_.pool_bytes() / 2 &&
+                      export_region(trainer.connection.channel(), *slot->region);
+    order->offer(std::move(batch), lent);
+    order->expire_by(clock_.now() + hold_limit);
+    trainer.connection.send(Ready{.request = request,
+                                  .size = order->batch().size(),
+                                  .make_time = order->batch().make_time,
+                                  .region = lent ? slot->region->id() : 0,
+                                  .header = order->batch().header()});
   }
 
   [[nodiscard]] std::size_t lent_bytes() const noexcept {
     std::size_t bytes = 0;
     for (const auto& [number, trainer] : trainers_) {
-      for (const auto& [request, order] : trainer.orders)
-        bytes += is_lent(order) ? order.draft->lendable()->bytes.size() : 0;
+      for (const auto& [request, order] : trainer.orders) {
+        if (order.state() == State::lent) bytes += order.batch().lendable_slot()->bytes.size();
+      }
     }
     return bytes;
   }
 
+  void set_shortage(std::size_t bytes) noexcept {
+    if (tracer_ && shortage_ == 0 && bytes != 0)
+      tracer_->begin("out of memory", {{"bytes", bytes}, {"pool_bytes", jobs_.pool_bytes()}});
+    if (tracer_ && shortage_ != 0 && bytes == 0) tracer_->end("out of memory");
+    shortage_ = bytes;
+  }
+
   /// A job waits for memory, and no trainer that has stopped may hold it up. A batch can always be made
-  /// again, and a loan that is given up stays valid for its borrower.
-  void make_room() {
+  /// again, and a lent batch that is given up stays valid for its borrower.
+  void reclaim_memory() {
     const Instant now = clock_.now();
-    if (now < next_clearing_) return;
-    next_clearing_ = now + RunningClock::longest_sleep;
-    std::erase_if(trainers_, [&](const auto& entry) {
-      return now - entry.second.heard > 3 * patience && !entry.second.sending.empty() && dismiss(entry.first);
+    if (now < next_reclaim_) return;
+    next_reclaim_ = now + RunningClock::longest_sleep;
+    remove_trainers([&](const Trainer& trainer) {
+      return now - trainer.last_heard > 3 * hold_limit && !trainer.sending.empty();
     });
-    const bool loans_in_the_way = lent_bytes() + shortage_ > shop_.pool_bytes();
+    const bool evict_lent = lent_bytes() + shortage_ > jobs_.pool_bytes();
     for (auto& [number, trainer] : trainers_) {
-      // One that is silent gets no fresh patience with each batch of its queue.
-      std::erase_if(trainer.orders, [&, heard = trainer.heard](const auto& entry) {
-        const Order& order = entry.second;
-        if (!order.draft || order.send) return false;
-        return is_lent(order)
-                   ? loans_in_the_way
-                   : now > std::min(order.expiry, heard + patience) && shop_.has_rival(order.draft->job);
-      });
+      // A trainer that is silent does not get the whole limit again for each batch of its queue.
+      const Instant latest = trainer.last_heard + hold_limit;
+      for (auto at = trainer.orders.begin(); at != trainer.orders.end();) {
+        const auto& [request, order] = *at;
+        ++at;
+        const bool expired = order.state() == State::offered && now > std::min(order.expiry(), latest);
+        if (expired ? jobs_.has_competitor(order.batch().job) : evict_lent && order.state() == State::lent)
+          trainer.end(request, "evicted");
+      }
     }
   }
 
   AnyNode& node_;
+  /// The tracer comes before the trainers, whose orders use it as they end.
+  const std::shared_ptr<Tracer> tracer_;
   Listener listener_;
+  /// This many callers had been accepted or refused when the listener's stats were last published.
   std::uint64_t callers_ = 0;
-  JobQueue& shop_;
+  JobQueue& jobs_;
   const std::string dataset_;
   const std::uint64_t batches_;
   const std::uint64_t identity_ = make_secret()[0];
   std::size_t threads_ = 0;
+  /// The next job is waiting for this much memory, unless it is 0.
   std::size_t shortage_ = 0;
   RunningClock clock_;
-  Instant next_clearing_;
+  Instant next_reclaim_;
   std::uint64_t last_trainer_ = 0;
   std::map<std::uint64_t, Trainer> trainers_;
 };

@@ -11,7 +11,8 @@
 #include <utility>
 
 #include "headrace/channel/extension.hpp"
-#include "headrace/feed/progress/thread.hpp"
+#include "headrace/feed/progress/signals.hpp"
+#include "headrace/feed/progress/thread_labels.hpp"
 #include "headrace/feed/worker/job_queue.hpp"
 #include "headrace/feed/worker/server.hpp"
 
@@ -22,7 +23,9 @@ namespace headrace::detail::feed {
 class WorkerImpl {
  public:
   WorkerImpl(AnyNode node, std::string_view addresses, const headrace::feed::WorkerOptions& options)
-      : node_{std::move(node)}, jobs_{node_, options.pool_bytes, maps_buffers(node_)} {
+      : node_{std::move(node)},
+        tracer_{tracer_of(node_)},
+        jobs_{node_, options.pool_bytes, maps_buffers(node_)} {
     Listener listener = node_.listen(addresses);
     address_ = listener.address();
     auto server = std::make_unique<Server>(node_, std::move(listener), jobs_, options);
@@ -39,20 +42,21 @@ class WorkerImpl {
   }
 
   [[nodiscard]] const std::string& address() const noexcept { return address_; }
-  [[nodiscard]] ListenerStats listener_stats() { return jobs_.callers(); }
+  [[nodiscard]] ListenerStats listener_stats() { return jobs_.listener_stats(); }
   void stop() noexcept { jobs_.stop(); }
 
   /// Calls `make(PendingBatch&)` for each job until the deadline. Gives false if the worker was stopped.
   template <class Make>
   bool run(Make make, Instant deadline) {
-    jobs_.enter();
-    const std::unique_ptr<JobQueue, void (*)(JobQueue*)> membership{&jobs_,
-                                                                    [](JobQueue* jobs) { jobs->leave(); }};
+    if (tracer_) maker_labels_.label_once(*tracer_, "worker make " + address_);
+    jobs_.add_maker();
+    const std::unique_ptr<JobQueue, void (*)(JobQueue*)> membership{
+        &jobs_, [](JobQueue* jobs) { jobs->remove_maker(); }};
     while (std::unique_ptr<PendingBatch> batch = jobs_.next(deadline)) {
       try {
         fill(*batch, make);
       } catch (...) {
-        jobs_.put_back(std::move(batch));
+        jobs_.requeue(std::move(batch));
         throw;
       }
       jobs_.finish(std::move(batch));
@@ -71,21 +75,30 @@ class WorkerImpl {
   }
 
   template <class Make>
-  static void fill(PendingBatch& batch, Make& make) {
+  void fill(PendingBatch& batch, Make& make) {
+    const Job& job = batch.job;
+    if (tracer_)
+      tracer_->begin("make", {{"trainer", job.trainer}, {"epoch", job.id.epoch}, {"index", job.id.index}});
     const Instant start = std::chrono::steady_clock::now();
     try {
       make(batch);
     } catch (const std::exception& error) {
       batch.error = error.what();
     } catch (const abi::__forced_unwind&) {
-      throw;  // The thread is being cancelled.
+      if (tracer_) tracer_->end("make", {{"error", "the thread was cancelled"}});
+      throw;
     } catch (...) {
       batch.error = "an exception that is not a std::exception";
     }
     batch.make_time = std::chrono::steady_clock::now() - start;
+    if (!tracer_) return;
+    if (batch.error) return tracer_->end("make", {{"error", *batch.error}});
+    tracer_->end("make", {{"bytes", batch.size()}});
   }
 
   AnyNode node_;
+  const std::shared_ptr<Tracer> tracer_;
+  ThreadLabels maker_labels_;
   JobQueue jobs_;
   std::string address_;
   std::thread thread_;

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+
+#include "headrace/core/assert.hpp"
+#include "headrace/core/time.hpp"
+#include "headrace/feed/plan/actions.hpp"
+
+namespace headrace::detail::feed {
+
+/// An attempt is one request to one worker for one step. It may end in any state, and is then erased.
+class Attempt {
+ public:
+  enum class State : std::uint8_t {
+    /// The worker has the batch in its queue, or is making it.
+    asked,
+    /// The worker has made the batch, and the loader has yet to look for room.
+    offered,
+    /// There was no room, and the worker has been told so.
+    deferred,
+    /// The payload is on its way, and cannot be called back.
+    fetching,
+  };
+
+  [[nodiscard]] State state() const noexcept { return state_; }
+  [[nodiscard]] bool unmade() const noexcept { return state_ == State::asked; }
+  [[nodiscard]] bool fetching() const noexcept { return state_ == State::fetching; }
+  [[nodiscard]] bool needs_room() const noexcept {
+    return state_ == State::offered || state_ == State::deferred;
+  }
+
+  void enter(State next) noexcept {
+    HEADRACE_ASSERT(next > state_, "an attempt only moves forward");
+    HEADRACE_ASSERT((next == State::offered) == (state_ == State::asked),
+                    "a batch is offered before it is deferred or fetched");
+    state_ = next;
+  }
+
+  WorkerId worker = 0;
+  /// This numbers the plan that it belongs to.
+  std::uint64_t generation = 0;
+  std::uint64_t step = 0;
+  headrace::feed::BatchId batch;
+  /// This is when the batch was asked for, or while it is fetched, when that began.
+  Instant since;
+  /// The size is known once the batch is offered.
+  std::size_t size = 0;
+
+ private:
+  State state_ = State::asked;
+};
+
+using Attempts = std::map<RequestId, Attempt>;
+
+}  // namespace headrace::detail::feed

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "headrace/feed/types/batch_id.hpp"
+
+namespace headrace::detail::feed {
+
+/// A job is one trainer's request for one batch, as the threads that make batches see it.
+struct Job {
+  std::uint64_t trainer = 0;
+  std::uint64_t request = 0;
+  headrace::feed::BatchId id{};
+  /// This is the batch's position in the trainer's epoch.
+  std::uint64_t step = 0;
+  /// The trainer shares memory with this worker, and would read the batch in place.
+  bool borrows = false;
+  /// An earlier try showed that the batch needs a slot of this size.
+  std::size_t min_slot = 0;
+};
+
+}  // namespace headrace::detail::feed
