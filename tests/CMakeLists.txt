@@ -117,6 +117,7 @@ headrace_add_folder(system_tests system system)
 headrace_add_folder(thread_tests threads threads)
 target_sources(thread_tests PRIVATE threads/harness/suppressions.cpp)
 headrace_add_folder(packet_tests packet packet)
+headrace_add_folder(plan_tests plan plan)
 headrace_add_folder(sim_tests sim sim)
 target_sources(sim_tests PRIVATE sim/harness/traffic.cpp sim/harness/transport.cpp sim/harness/world.cpp)
 

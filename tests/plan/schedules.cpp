@@ -1,0 +1,259 @@
+// Random epochs in virtual time, with workers that are slow, hang, throw, evict and die, and a trainer that
+// holds batches and restarts. HEADRACE_SEED=n replays one.
+#include <cstdlib>
+#include <deque>
+#include <random>
+
+#include "plan/driver.hpp"
+
+namespace test::plan {
+namespace {
+
+class RandomEpoch {
+ public:
+  explicit RandomEpoch(std::uint64_t seed)
+      : random_{seed}, options_{draw_options()}, driver_{options_, 20 + below(60), {}} {
+    driver_.capacity = max_size * (1 + below(8));
+    for (std::uint64_t count = 1 + below(5); count != 0; --count) add_worker();
+  }
+
+  // Throws if an invariant is broken, or the epoch does not end.
+  void run() {
+    const std::uint64_t steps = driver_.planner.shard().steps(driver_.input.batches);
+    while (cursor_.next < steps) tick();
+    EXPECT(cursor_.ahead.empty() && outcomes_ == steps);
+
+    // Nothing may be left behind, here or at a worker.
+    driver_.planner.stop_plan();
+    do {
+      tick();
+    } while (!driver_.planner.attempts().empty() || !in_use_.empty());
+    tick();
+    EXPECT(queue_.empty() && driver_.held.empty() && driver_.used == 0 && orders_.empty());
+  }
+
+  [[nodiscard]] const PlannerCounts& counts() const { return driver_.planner.counts(); }
+
+ private:
+  static constexpr std::size_t max_size = 100;
+
+  struct Worker {
+    std::uint64_t threads = 0;
+    Duration make_time{};
+    // These are chances in a thousand, for each batch.
+    std::uint64_t throws = 0;
+    std::uint64_t hangs = 0;
+    bool lends = false;
+  };
+
+  // What a worker holds for one request.
+  struct Job {
+    enum class State : std::uint8_t { queued, making, offered, sending };
+
+    action::Ask ask;
+    State state = State::queued;
+    Instant due{};
+  };
+
+  struct Queued {
+    std::uint64_t generation = 0;
+    action::Deliver step;
+  };
+
+  std::uint64_t below(std::uint64_t limit) { return random_() % limit; }
+  bool chance(std::uint64_t in_a_thousand) { return below(1000) < in_a_thousand; }
+  Instant in_up_to(Duration most) {
+    return driver_.input.now + most * static_cast<Duration::rep>(1 + below(100)) / 100;
+  }
+
+  LoaderOptions draw_options() {
+    LoaderOptions options;
+    options.seed = below(100);
+    options.world_size = static_cast<std::uint32_t>(1 + below(3));
+    options.rank = static_cast<std::uint32_t>(below(options.world_size));
+    options.prefetch = chance(500) ? 0 : 1 + below(12);
+    options.order = chance(500) ? Order::repeatable : Order::first_ready;
+    options.pad = chance(500);
+    options.on_error = static_cast<OnError>(below(3));
+    options.retries = static_cast<std::uint32_t>(below(3));
+    return options;
+  }
+
+  // The first worker never hangs or dies, so the epoch can always end.
+  void add_worker() {
+    Worker& worker = workers_[++last_worker_];
+    worker.threads = 1 + below(3);
+    worker.make_time = chance(200) ? 400ms : 30ms;
+    worker.throws = chance(300) ? 300 : 10;
+    worker.hangs = last_worker_ != 1 && chance(300) ? 100 : 0;
+    worker.lends = chance(300);
+    driver_.planner.on_worker_ready(last_worker_, worker.threads);
+  }
+
+  void lose_worker() {
+    const WorkerId id = 2 + below(last_worker_);
+    if (workers_.erase(id) == 0) return;
+    std::erase_if(orders_, [&](const auto& entry) { return entry.second.ask.worker == id; });
+    driver_.planner.on_worker_lost(id, chance(800));
+  }
+
+  void tick() {
+    EXPECT(++ticks_ < 100'000);
+    driver_.wait(5ms);
+    if (chance(20)) lose_worker();
+    if (workers_.size() < 5 && chance(10)) add_worker();
+    run_workers();
+    run_trainer();
+    const Outcome outcome = driver_.round();
+    for (const action::Ask& ask : outcome.asks) on_ask(ask);
+    for (const RequestId request : outcome.drops) {
+      EXPECT(!orders_.contains(request) || orders_.at(request).state != Job::State::sending);
+      orders_.erase(request);
+    }
+    for (const RequestId request : outcome.fetches) {
+      Job& job = orders_.at(request);
+      EXPECT(job.state == Job::State::offered);
+      job.state = Job::State::sending;
+      job.due = in_up_to(chance(50) ? 500ms : 20ms);
+    }
+    for (const RequestId request : outcome.releases) return_if_lent(request);
+    for (const action::Deliver& step : outcome.deliveries) queue_.push_back({generation_, step});
+    const std::size_t open = driver_.planner.window().steps().size();
+    EXPECT(options_.prefetch == 0 || open == 0 || open + queue_.size() <= options_.prefetch);
+  }
+
+  void on_ask(const action::Ask& ask) {
+    const std::uint64_t index = (ask.step * options_.world_size + options_.rank) % driver_.input.batches;
+    EXPECT((ask.batch == headrace::feed::BatchId{options_.seed, 0, index}));
+    EXPECT(workers_.contains(ask.worker) && ask.step >= cursor_.next && !cursor_.ahead.contains(ask.step));
+    orders_[ask.request].ask = ask;
+    step_of_[ask.request] = ask.step;
+  }
+
+  void return_if_lent(RequestId request) {
+    if (lent_.erase(request) != 0) orders_.erase(request);
+  }
+
+  void run_workers() {
+    std::map<WorkerId, std::uint64_t> busy;
+    for (const auto& [request, job] : orders_)
+      busy[job.ask.worker] += job.state == Job::State::making ? 1U : 0U;
+    for (auto at = orders_.begin(); at != orders_.end();) {
+      Job& job = at->second;
+      const Worker& worker = workers_.at(job.ask.worker);
+      if (job.state == Job::State::queued && busy[job.ask.worker] < worker.threads) {
+        ++busy[job.ask.worker];
+        job.state = Job::State::making;
+        job.due = chance(worker.hangs) ? headrace::detail::never : in_up_to(worker.make_time);
+      }
+      const bool ended = answer_if_due(job, worker);
+      at = ended ? orders_.erase(at) : std::next(at);
+    }
+  }
+
+  // Gives true if the worker is done with the request.
+  bool answer_if_due(Job& job, const Worker& worker) {
+    const RequestId request = job.ask.request;
+    // An answer may cross a `Drop`, and the planner's owner then ignores it.
+    if (job.due > driver_.input.now || !driver_.planner.attempts().contains(request)) return false;
+    if (job.state == Job::State::sending) {
+      if (chance(50)) {
+        driver_.planner.on_evicted(request);
+      } else {
+        driver_.arrive(request);
+      }
+      return true;
+    }
+    if (job.state != Job::State::making) return false;
+    if (chance(worker.throws)) {
+      thrown_.insert(job.ask.step);
+      driver_.fail(request);
+      return true;
+    }
+    job.state = Job::State::offered;
+    if (worker.lends) lent_.insert(request);
+    driver_.offer(request, job.ask.batch.index * 37 % (max_size + 1), worker.lends);
+    return false;
+  }
+
+  void run_trainer() {
+    std::erase_if(in_use_, [&](const auto& entry) {
+      if (entry.second > driver_.input.now) return false;
+      free(entry.first);
+      return true;
+    });
+    if (driver_.planner.window().active() && chance(3)) restart();
+    if (driver_.input.now < busy_until_) return;
+    driver_.input.starving = queue_.empty();
+    if (queue_.empty()) return;
+    const auto [generation, step] = queue_.front();
+    queue_.pop_front();
+    driver_.take();
+    if (generation != generation_) return free(step.request);
+    // No worker is ever lost sixteen times over one step here, so each failure is a throw.
+    if (step.request == 0)
+      EXPECT(thrown_.contains(step.step) && !step.error == (options_.on_error == OnError::skip));
+    if (step.error) return restart();
+    consume(step);
+  }
+
+  void consume(const action::Deliver& step) {
+    EXPECT(options_.order == Order::first_ready ? step.step >= cursor_.next : step.step == cursor_.next);
+    EXPECT(!cursor_.ahead.contains(step.step));
+    cursor_.consume(step.step);
+    ++outcomes_;
+    if (step.request == 0) return;
+    EXPECT(step_of_.at(step.request) == step.step);
+    in_use_[step.request] = in_up_to(chance(100) ? 300ms : 10ms);
+    busy_until_ = in_up_to(chance(100) ? 100ms : 5ms);
+  }
+
+  void free(RequestId request) {
+    if (request == 0) return;
+    driver_.free(request);
+    return_if_lent(request);
+  }
+
+  void restart() { driver_.planner.start_plan(++generation_, cursor_); }
+
+  std::mt19937_64 random_;
+  LoaderOptions options_;
+  Driver driver_;
+  std::uint64_t ticks_ = 0;
+
+  std::map<WorkerId, Worker> workers_;
+  WorkerId last_worker_ = 0;
+  std::map<RequestId, Job> orders_;
+  std::set<RequestId> lent_;
+  std::map<RequestId, std::uint64_t> step_of_;
+  std::set<std::uint64_t> thrown_;
+
+  std::uint64_t generation_ = 1;
+  std::deque<Queued> queue_;
+  Cursor cursor_;
+  std::uint64_t outcomes_ = 0;
+  std::map<RequestId, Instant> in_use_;
+  Instant busy_until_;
+};
+
+TEST_CASE("each step has exactly one outcome, and nothing leaks, whatever the workers and the trainer do") {
+  const char* const only = std::getenv("HEADRACE_SEED");
+  const std::uint64_t first = only != nullptr ? std::stoull(only) : 0;
+  PlannerCounts total;
+  for (std::uint64_t seed = first; seed < first + (only != nullptr ? 1 : 2000); ++seed) {
+    RandomEpoch epoch{seed};
+    try {
+      epoch.run();
+    } catch (const std::exception& error) {
+      FAIL("replay with HEADRACE_SEED=" << seed << ": " << error.what());
+    }
+    total.asked_again += epoch.counts().asked_again;
+    total.late_copies += epoch.counts().late_copies;
+    total.failures += epoch.counts().failures;
+  }
+  // The schedules must reach the paths that they are for.
+  if (only == nullptr) CHECK(std::min({total.asked_again, total.late_copies, total.failures}) > 1000);
+}
+
+}  // namespace
+}  // namespace test::plan
