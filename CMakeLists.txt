@@ -2,9 +2,15 @@ cmake_minimum_required(VERSION 3.22)
 project(headrace VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Header-only transfers that place payload at its final address")
 
-option(HEADRACE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
-option(HEADRACE_BUILD_BENCH "Build pingpong, throughput and the other benchmarks" ${PROJECT_IS_TOP_LEVEL})
-option(HEADRACE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+# AUTO builds them if their dependencies are present. With ON, a missing dependency is an error.
+if(PROJECT_IS_TOP_LEVEL)
+  set(programs AUTO)
+else()
+  set(programs OFF)
+endif()
+set(HEADRACE_BUILD_TESTS ${programs} CACHE STRING "Build the tests: ON, OFF or AUTO")
+set(HEADRACE_BUILD_BENCH ${programs} CACHE STRING "Build pingpong, throughput and the other tools: ON, OFF or AUTO")
+set(HEADRACE_BUILD_EXAMPLES ${programs} CACHE STRING "Build the examples: ON, OFF or AUTO")
 option(HEADRACE_INSTALL "Install the headers and the CMake package" ${PROJECT_IS_TOP_LEVEL})
 
 include(GNUInstallDirs)
@@ -28,14 +34,17 @@ add_library(headrace::feed ALIAS headrace_feed)
 set_target_properties(headrace_feed PROPERTIES EXPORT_NAME feed)
 target_link_libraries(headrace_feed INTERFACE headrace::headrace)
 
-# Compiles the library's insides once for the target that links it, and not in each of that target's files.
+# Links the compiled library, which every build makes for itself and which is therefore never exported. A build that
+# imports this target without the package lacks that library, and compiles separate.cpp into each target instead.
 add_library(headrace_separate INTERFACE)
 add_library(headrace::separate ALIAS headrace_separate)
 set_target_properties(headrace_separate PROPERTIES EXPORT_NAME separate)
-target_link_libraries(headrace_separate INTERFACE headrace::headrace)
+target_link_libraries(headrace_separate INTERFACE headrace::headrace $<TARGET_NAME_IF_EXISTS:headrace_compiled>)
 target_compile_definitions(headrace_separate INTERFACE HEADRACE_SEPARATE_COMPILATION)
-target_sources(headrace_separate INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include/headrace/separate.cpp>
-                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/headrace/separate.cpp>)
+set(no_library "$<NOT:$<TARGET_EXISTS:headrace_compiled>>")
+target_sources(headrace_separate INTERFACE
+               $<${no_library}:$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include/headrace/separate.cpp>>
+               $<${no_library}:$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/headrace/separate.cpp>>)
 
 include(cmake/headraceBackends.cmake)
 foreach(backend IN LISTS headrace_BACKENDS)
@@ -50,15 +59,24 @@ endif()
 
 if(HEADRACE_BUILD_TESTS OR HEADRACE_BUILD_BENCH OR HEADRACE_BUILD_EXAMPLES)
   include(cmake/Programs.cmake)
+  set(warnings headrace_warnings)
+else()
+  set(warnings "")
 endif()
+include(cmake/headraceSeparate.cmake)
+_headrace_add_library(headrace_compiled ${PROJECT_SOURCE_DIR}/include ${warnings})
+
+# The folders that have the slowest files come first, so that no core is idle at the end of a build.
 if(HEADRACE_BUILD_TESTS)
   enable_testing()
-  add_subdirectory(tests)
-  add_subdirectory(tests/package)
-endif()
-if(HEADRACE_BUILD_BENCH)
-  add_subdirectory(bench)
 endif()
 if(HEADRACE_BUILD_EXAMPLES)
   add_subdirectory(examples)
+endif()
+if(HEADRACE_BUILD_TESTS)
+  add_subdirectory(tests/package)
+  add_subdirectory(tests)
+endif()
+if(HEADRACE_BUILD_BENCH)
+  add_subdirectory(bench)
 endif()

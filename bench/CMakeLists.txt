@@ -1,15 +1,12 @@
-find_path(HEADRACE_CLI11_INCLUDE_DIR CLI/CLI.hpp)
-if(NOT HEADRACE_CLI11_INCLUDE_DIR)
-  message(FATAL_ERROR "The tools need CLI11: install libcli11-dev, or turn off HEADRACE_BUILD_BENCH.")
-endif()
-
 add_library(bench_common STATIC common/ends.cpp common/nodes.cpp common/pattern.cpp common/report.cpp
                                 common/progress.cpp common/settings.cpp common/tool.cpp common/traffic.cpp)
 # Most of each file's compile time is the library's headers, which a unity build reads once.
 set_target_properties(bench_common PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(common/settings.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# These only parse a command line, and CLI11 is slow to optimise.
+set_source_files_properties(common/settings.cpp feed/command.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                                                                            COMPILE_OPTIONS -O0)
 target_include_directories(bench_common SYSTEM PRIVATE ${HEADRACE_CLI11_INCLUDE_DIR})
-target_link_libraries(bench_common PUBLIC headrace::headrace headrace_warnings PRIVATE headrace::tcp headrace::auth)
+target_link_libraries(bench_common PUBLIC headrace::separate headrace_warnings PRIVATE headrace::tcp headrace::auth)
 if(headrace_rdma_FOUND)
   target_link_libraries(bench_common PRIVATE headrace::rdma)
   target_compile_definitions(bench_common PRIVATE HEADRACE_TOOLS_RDMA)
@@ -43,7 +40,7 @@ target_include_directories(incast PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(incast PRIVATE headrace::headrace headrace_warnings)
 
 add_executable(scaling EXCLUDE_FROM_ALL scaling.cpp)
-target_link_libraries(scaling PRIVATE headrace::tcp headrace_warnings)
+target_link_libraries(scaling PRIVATE headrace::tcp headrace::separate headrace_warnings)
 
 find_package(benchmark QUIET)
 if(benchmark_FOUND)

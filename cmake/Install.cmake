@@ -8,5 +8,5 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/headrace TYPE INCLUDE)
 install(TARGETS headrace headrace_feed headrace_separate EXPORT headraceTargets)
 install(EXPORT headraceTargets NAMESPACE headrace:: DESTINATION ${package_dir})
 install(FILES ${CMAKE_CURRENT_LIST_DIR}/headraceConfig.cmake ${CMAKE_CURRENT_LIST_DIR}/headraceBackends.cmake
-              ${PROJECT_BINARY_DIR}/headraceConfigVersion.cmake
+              ${CMAKE_CURRENT_LIST_DIR}/headraceSeparate.cmake ${PROJECT_BINARY_DIR}/headraceConfigVersion.cmake
         DESTINATION ${package_dir})

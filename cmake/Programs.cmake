@@ -1,15 +1,35 @@
 # Settings for the programs in this tree. None of them reaches a user of the library.
 
-set(needed tcp)
-if(HEADRACE_BUILD_TESTS OR HEADRACE_BUILD_BENCH)
-  list(APPEND needed auth)
+# Checks what the programs of `option` need. Each further argument is a prefix of the variables _FOUND and _MISSING.
+# If something is missing, it turns the option off for this run, or fails if the user asked for those programs.
+function(headrace_check_needs option programs)
+  foreach(need IN LISTS ARGN)
+    if(NOT ${option} OR ${need}_FOUND)
+      continue()
+    endif()
+    if(NOT ${option} STREQUAL "AUTO")
+      message(FATAL_ERROR "The ${programs} cannot be built. ${${need}_MISSING} Or turn off ${option}.")
+    endif()
+    message(STATUS "The ${programs} are left out. ${${need}_MISSING}")
+    set(${option} OFF PARENT_SCOPE)
+    return()
+  endforeach()
+endfunction()
+
+if(HEADRACE_BUILD_TESTS)
+  find_package(Catch2 QUIET)
+  set(Catch2_MISSING "Catch2 is not available: install catch2.")
+  find_package(Python3 3.10 QUIET COMPONENTS Interpreter)
+  set(Python3_MISSING "Python 3.10 or later is not available: install python3.")
 endif()
-foreach(backend IN LISTS needed)
-  if(NOT headrace_${backend}_FOUND)
-    message(FATAL_ERROR "${headrace_${backend}_MISSING} The tests, tools and examples need it; for the library "
-                        "alone, turn off HEADRACE_BUILD_TESTS, HEADRACE_BUILD_BENCH and HEADRACE_BUILD_EXAMPLES.")
-  endif()
-endforeach()
+if(HEADRACE_BUILD_BENCH)
+  find_path(HEADRACE_CLI11_INCLUDE_DIR CLI/CLI.hpp)
+  set(CLI11_FOUND ${HEADRACE_CLI11_INCLUDE_DIR})
+  set(CLI11_MISSING "CLI11 is not available: install libcli11-dev.")
+endif()
+headrace_check_needs(HEADRACE_BUILD_TESTS tests Catch2 Python3 headrace_tcp headrace_auth)
+headrace_check_needs(HEADRACE_BUILD_BENCH tools CLI11 headrace_tcp headrace_auth)
+headrace_check_needs(HEADRACE_BUILD_EXAMPLES examples headrace_tcp)
 
 set(CMAKE_CXX_EXTENSIONS OFF)
 
@@ -20,8 +40,9 @@ endif()
 
 find_program(HEADRACE_CCACHE ccache)
 if(HEADRACE_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
-  # Without this, ccache passes over every file that uses a precompiled header.
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_SLOPPINESS=pch_defines,time_macros ${HEADRACE_CCACHE})
+  # Without the first setting, ccache passes over every file that uses a precompiled header. Without the second,
+  # it runs the preprocessor once more for every file that it does not have.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1 ${HEADRACE_CCACHE})
 endif()
 
 add_library(headrace_warnings INTERFACE)
@@ -29,7 +50,6 @@ target_compile_options(headrace_warnings INTERFACE -Wall -Wextra -Wconversion -W
 
 # Registers one class of a Python unittest file with CTest. PROGRAM_DIR tells it where the programs are.
 function(headrace_add_program_test file class)
-  find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
   get_filename_component(suite ${file} NAME_WE)
   add_test(NAME ${suite}.${class} COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${file} ${class})
   set_tests_properties(${suite}.${class} PROPERTIES LABELS tools TIMEOUT 180

@@ -49,7 +49,7 @@ function(_headrace_backend name)
   endif()
   target_include_directories(headrace::${name} INTERFACE "${${include_dir}}")
   target_link_libraries(headrace::${name} INTERFACE headrace::headrace ${libraries} ${arg_LINK})
-  # Tells separate.cpp which transports to compile.
+  # This tells headrace::separate which of its parts a target needs.
   string(TOUPPER HEADRACE_WITH_${name} macro)
   target_compile_definitions(headrace::${name} INTERFACE ${macro})
 endfunction()

@@ -1,5 +1,5 @@
-# Beside the tests, the examples are built to be checked; optimising them would take minutes. ./dev demo has a
-# build of its own.
+# Beside the tests, the examples are built to be checked; optimising their own files would double their time.
+# ./dev demo has a build of its own.
 if(HEADRACE_BUILD_TESTS)
   add_compile_options(-O0)
 endif()
@@ -7,7 +7,7 @@ endif()
 add_executable(hello hello.cpp)
 add_executable(stream_files stream_files/main.cpp)
 foreach(example hello stream_files)
-  target_link_libraries(${example} PRIVATE headrace::tcp headrace_warnings)
+  target_link_libraries(${example} PRIVATE headrace::tcp headrace::separate headrace_warnings)
 endforeach()
 
 include(Nvcc.cmake)
@@ -20,6 +20,7 @@ else()
     set(flags -include ${CMAKE_CURRENT_SOURCE_DIR}/tests/public_headers.hpp
               -DWITH_RDMA=$<BOOL:${headrace_rdma_FOUND}> -DWITH_DLPACK=$<BOOL:${headrace_dlpack_FOUND}>)
   endif()
+  # It uses the headers alone, to show that nvcc accepts them.
   headrace_add_nvcc_object(cuda_kernel.o cuda_kernel.cu ${flags})
   add_executable(cuda_kernel cuda_kernel.o)
   set_target_properties(cuda_kernel PROPERTIES LINKER_LANGUAGE CXX)
@@ -41,7 +42,7 @@ if(HEADRACE_BUILD_TESTS)
 endif()
 
 add_executable(feed_files feed_files/main.cpp)
-target_link_libraries(feed_files PRIVATE headrace::tcp headrace_warnings)
+target_link_libraries(feed_files PRIVATE headrace::tcp headrace::separate headrace_warnings)
 
 if(HEADRACE_BUILD_TESTS)
   headrace_add_program_test(tests/feed_files_test.py FeedFiles)

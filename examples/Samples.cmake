@@ -1,5 +1,4 @@
 # Compiles the manual's C++ samples as part of the build. The test samples.compiled names those that are left out.
-find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
 file(GLOB_RECURSE example_pages CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/README.md)
@@ -7,7 +6,7 @@ set(extractor ${CMAKE_CURRENT_SOURCE_DIR}/tests/samples.py)
 set(samples ${CMAKE_CURRENT_BINARY_DIR}/samples)
 
 add_library(manual_samples OBJECT ${samples}/whole.cpp ${samples}/fragments.cpp)
-target_link_libraries(manual_samples PRIVATE headrace::feed headrace_warnings)
+target_link_libraries(manual_samples PUBLIC headrace::feed headrace::separate headrace_warnings)
 # A sample names its results for the reader, and need not use them.
 target_compile_options(manual_samples PRIVATE -Wno-unused)
 # The two units must not see each other's includes.
@@ -16,7 +15,7 @@ set_target_properties(manual_samples PROPERTIES UNITY_BUILD OFF)
 set(missing "")
 foreach(backend IN LISTS headrace_BACKENDS)
   if(headrace_${backend}_FOUND)
-    target_link_libraries(manual_samples PRIVATE headrace::${backend})
+    target_link_libraries(manual_samples PUBLIC headrace::${backend})
   else()
     list(APPEND missing --missing ${backend} "${headrace_${backend}_MISSING}")
   endif()

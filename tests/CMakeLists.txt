@@ -1,14 +1,13 @@
-find_package(Catch2 REQUIRED)
-find_package(Threads REQUIRED)
-
 add_custom_target(tests)
+# The programs of the tests that have the label `guest`.
+add_custom_target(guest_tests)
 
-# Most of a file's compile time goes on the library's and Catch2's headers, so files are compiled in groups.
+# Most of a file's compile time goes on the library's and Catch2's headers, so a target's files are compiled as one.
 # Names in unnamed namespaces must therefore differ, and for the linter, across all the tests.
 if(NOT DEFINED CMAKE_UNITY_BUILD)
   set(CMAKE_UNITY_BUILD ON)
 endif()
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 9)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 # ctest hides the output of a test that it shows as skipped, and the reason is in there. Only the newest log
 # is this run's: it has a temporary name until ctest ends, and lies beside the last run's.
@@ -16,21 +15,28 @@ file(WRITE ${CMAKE_BINARY_DIR}/CTestCustom.cmake
      [[set(CTEST_CUSTOM_POST_TEST
            "sh -c \"ls -t Testing/Temporary/LastTest.log* | head -n 1 | xargs -r sed -n /^SKIPPED/p\"")]])
 
+# The tests and the soak link their own copy of the library, which has the assertions.
+set(HEADRACE_TEST_OPTIMISATION -O1 CACHE STRING "For the tests' copy of the library, and the tests that compute")
+add_library(test_library_options INTERFACE)
+target_compile_definitions(test_library_options INTERFACE HEADRACE_ASSERTIONS)
+target_compile_options(test_library_options INTERFACE ${HEADRACE_TEST_OPTIMISATION} -g1)
+target_link_libraries(test_library_options INTERFACE headrace_warnings)
+_headrace_add_library(test_library ${PROJECT_SOURCE_DIR}/include test_library_options)
+
 add_library(test_options INTERFACE)
 target_include_directories(test_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_options INTERFACE headrace::headrace headrace::tcp headrace::auth headrace_warnings
-                                             Catch2::Catch2 Threads::Threads)
-target_compile_definitions(test_options INTERFACE HEADRACE_CATCH_MAJOR=${Catch2_VERSION_MAJOR})
-# Tests are built far more often than they are debugged, and none of them asserts a speed.
-set(HEADRACE_TEST_OPTIMISATION -O1 CACHE STRING "Under a sanitizer, optimising takes longer than it saves")
-target_compile_options(test_options INTERFACE ${HEADRACE_TEST_OPTIMISATION} -g1)
+                                             Catch2::Catch2)
+target_compile_definitions(test_options INTERFACE HEADRACE_ASSERTIONS HEADRACE_CATCH_MAJOR=${Catch2_VERSION_MAJOR})
+# Optimising a test's own code takes far longer than it saves, unless the target sets the property OPTIMISED.
+target_compile_options(test_options INTERFACE -g1
+                       $<IF:$<BOOL:$<TARGET_PROPERTY:OPTIMISED>>,${HEADRACE_TEST_OPTIMISATION},-O0>)
 
+# A test sees only declarations. One that reaches inside includes a private header, or support/internals.hpp.
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
-target_link_libraries(test_support PUBLIC test_options)
+target_link_libraries(test_support PUBLIC test_options test_library)
 set_source_files_properties(support/main.cpp support/runner.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-# This file holds all of Catch2 2, which takes minutes to optimise under a sanitizer.
-set_source_files_properties(support/runner.cpp PROPERTIES COMPILE_OPTIONS -O0)
 # Every payload is filled and checked here.
 set_source_files_properties(support/bytes.cpp PROPERTIES COMPILE_OPTIONS -O2 SKIP_UNITY_BUILD_INCLUSION ON)
 
@@ -91,7 +97,7 @@ set(on_stand_in LD_LIBRARY_PATH=${CMAKE_BINARY_DIR}/tests/cuda/stand-in)
 add_subdirectory(cuda)
 
 add_library(backend_harness OBJECT conformance/harness/main.cpp conformance/harness/allocations.cpp)
-target_link_libraries(backend_harness PUBLIC cuda_access INTERFACE $<TARGET_OBJECTS:cuda_access>)
+target_link_libraries(backend_harness PUBLIC cuda_access $<TARGET_OBJECTS:cuda_access>)
 
 headrace_add_suite(contracts conformance)
 headrace_add_suite(stream conformance/stream) # for payload that a TCP relay can hold or cut
@@ -120,8 +126,10 @@ headrace_add_folder(packet_tests packet packet)
 headrace_add_folder(plan_tests plan plan)
 headrace_add_folder(sim_tests sim sim)
 target_sources(sim_tests PRIVATE sim/harness/traffic.cpp sim/harness/transport.cpp sim/harness/world.cpp)
+set_target_properties(packet_tests sim_tests PROPERTIES OPTIMISED ON)
+headrace_add_folder(trace_tests trace trace)
 
-# One translation unit, since the feed's headers take most of its time. ThreadSanitizer runs only threads.cpp.
+# ThreadSanitizer runs only threads.cpp.
 file(GLOB feed_sources CONFIGURE_DEPENDS feed/*.cpp)
 list(FILTER feed_sources EXCLUDE REGEX "/threads\\.cpp$")
 set(feed_has_gpu ${headrace_cuda_FOUND})
@@ -134,7 +142,6 @@ if(NOT headrace_dlpack_FOUND)
 endif()
 list(FILTER feed_sources EXCLUDE REGEX "/gpu\\.cpp$")
 add_executable(feed_tests ${feed_sources} feed/threads.cpp threads/harness/suppressions.cpp)
-set_target_properties(feed_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(feed_tests PRIVATE test_support headrace::feed $<TARGET_NAME_IF_EXISTS:headrace::dlpack>)
 headrace_add_topics(feed_tests feed SOURCES ${feed_sources} LABELS feed)
 headrace_add_topics(feed_tests feed SOURCES feed/threads.cpp LABELS feed threads)
@@ -152,13 +159,16 @@ file(CONFIGURE OUTPUT test_headers.cpp CONTENT "")
 add_library(test_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/test_headers.cpp)
 # A cached header must not be refused for the age of its sources.
 target_compile_options(test_options INTERFACE "$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
-target_link_libraries(test_headers PRIVATE test_options)
+target_link_libraries(test_headers PUBLIC test_options test_library)
 target_precompile_headers(test_headers PRIVATE <headrace/headrace.hpp> support/catch.hpp)
 set_source_files_properties(support/runner.cpp support/bytes.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 foreach(folder . cuda rdma dpdk)
   get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
-  list(REMOVE_ITEM targets tests test_options test_headers dpdk_plugin)
+  list(FILTER targets EXCLUDE REGEX "^(tests|guest_tests|test_options|test_headers|test_library.*|dpdk_plugin)$")
   foreach(target IN LISTS targets)
-    target_precompile_headers(${target} REUSE_FROM test_headers)
+    get_target_property(optimised ${target} OPTIMISED)
+    if(NOT optimised OR HEADRACE_TEST_OPTIMISATION STREQUAL "-O0")
+      target_precompile_headers(${target} REUSE_FROM test_headers)
+    endif()
   endforeach()
 endforeach()

@@ -25,9 +25,9 @@ BELOW: dict[str, set[str]] = {
     **{name: BASE | {"seam", "packet"} for name in BACK_ENDS},
     "channel": BASE | {"seam", "schedule", "trace"},
     "headrace": BASE | {"channel"},
-    "separate": BASE | {"auth", "channel", *BACK_ENDS},
     "cuda.hpp": BASE | {"cuda", "headrace"},
     "feed": BASE | {"schedule", "trace", "channel", "headrace"},
+    "separate": BASE | {"auth", "channel", "feed", *BACK_ENDS},
     "feed/dlpack.hpp": BASE | {"channel", "feed", "dlpack"},
 }
 

@@ -10,6 +10,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -c "import pybind11; print(pybind11
 # A conda environment's DLPack is newer than the system's, and has versioned capsules.
 find_path(HEADRACE_DLPACK_INCLUDE_DIR dlpack/dlpack.h HINTS ${Python_INCLUDE_DIRS}/..)
 
+add_compile_options(-Wall -Wextra -Wconversion -Werror)
 add_subdirectory(../.. headrace)
 if(NOT TARGET headrace::tcp OR NOT TARGET headrace::dlpack OR NOT TARGET headrace::auth)
   message(FATAL_ERROR "The module needs liburing-dev, libdlpack-dev and libssl-dev")
@@ -17,8 +18,7 @@ endif()
 
 Python_add_library(_headrace_feed MODULE WITH_SOABI native/module.cpp)
 target_include_directories(_headrace_feed SYSTEM PRIVATE ${pybind11_include})
-target_link_libraries(_headrace_feed PRIVATE headrace::feed headrace::tcp headrace::dlpack headrace::auth)
-target_compile_options(_headrace_feed PRIVATE -Wall -Wextra -Wconversion -Werror)
+target_link_libraries(_headrace_feed PRIVATE headrace::feed headrace::tcp headrace::dlpack headrace::auth headrace::separate)
 set_target_properties(_headrace_feed PROPERTIES CXX_VISIBILITY_PRESET hidden)
 if(TARGET headrace::cuda)
   target_link_libraries(_headrace_feed PRIVATE headrace::cuda)

@@ -18,6 +18,7 @@ namespace headrace {
 
 }  // namespace headrace
 
-#ifndef HEADRACE_SEPARATE_COMPILATION
+// The compiled library has keys only in a build that defines HEADRACE_WITH_AUTH, as `headrace::auth` does.
+#if !defined(HEADRACE_SEPARATE_COMPILATION) || !defined(HEADRACE_WITH_AUTH)
 #include "headrace/auth/calls.hpp"
 #endif

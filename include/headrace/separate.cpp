@@ -1,38 +1,17 @@
-// The library's insides, for a program that defines HEADRACE_SEPARATE_COMPILATION in all of its files, so
-// that they compile quickly. The CMake target headrace::separate does that and adds this file, and each
-// transport's target defines its HEADRACE_WITH_ macro.
-#include "headrace/channel/calls.hpp"
-#include "headrace/memory/calls.hpp"
-#include "headrace/transport/shm.hpp"
-#include "headrace/transport/shm/backend.hpp"
+// The whole library as one file, for a build without CMake that defines HEADRACE_SEPARATE_COMPILATION in all
+// of its files. Each HEADRACE_WITH_ macro adds a part that needs a vendor's library. The CMake target
+// headrace::separate compiles the same parts one by one.
+#include "headrace/separate/channel.cpp"
+#include "headrace/separate/feed.cpp"
 #ifdef HEADRACE_WITH_AUTH
-#include "headrace/auth/calls.hpp"
+#include "headrace/separate/auth.cpp"
 #endif
 #ifdef HEADRACE_WITH_TCP
-#include "headrace/transport/tcp.hpp"
-#include "headrace/transport/tcp/backend.hpp"
+#include "headrace/separate/tcp.cpp"
 #endif
 #ifdef HEADRACE_WITH_RDMA
-#include "headrace/transport/rdma.hpp"
-#include "headrace/transport/rdma/backend.hpp"
+#include "headrace/separate/rdma.cpp"
 #endif
 #ifdef HEADRACE_WITH_DPDK
-#include "headrace/transport/dpdk.hpp"
-#include "headrace/transport/dpdk/backend.hpp"
+#include "headrace/separate/dpdk.cpp"
 #endif
-
-namespace headrace::detail {
-
-template TransportSlot open_transport<Shm>(DriverContext);
-#ifdef HEADRACE_WITH_TCP
-template TransportSlot open_transport<Tcp>(DriverContext);
-#endif
-#ifdef HEADRACE_WITH_RDMA
-template TransportSlot open_transport<Rdma>(DriverContext);
-#endif
-#ifdef HEADRACE_WITH_DPDK
-template TransportSlot open_transport<BasicDpdk<Swift>>(DriverContext);
-template TransportSlot open_transport<BasicDpdk<Cubic>>(DriverContext);
-#endif
-
-}  // namespace headrace::detail

@@ -26,14 +26,15 @@ if(NOT headrace_dpdk_FOUND)
 endif()
 
 # With only these drivers, the EAL also starts much sooner.
-find_package(PkgConfig REQUIRED)
-pkg_get_variable(dpdk_library_dir libdpdk libdir)
+get_filename_component(dpdk_library_dir ${HEADRACE_RTE_EAL_LIBRARY} DIRECTORY)
 set(archives eal kvargs telemetry ring rcu mempool mbuf net meter ethdev pci hash gso mempool_ring bus_vdev bus_pci
              net_memif net_af_packet net_tap net_virtio)
 if(EXISTS ${dpdk_library_dir}/librte_log.a)
   list(APPEND archives log)
 endif()
-list(TRANSFORM archives REPLACE ".+" "${dpdk_library_dir}/librte_\\0.a")
+list(TRANSFORM archives REPLACE ".+" "librte_\\0.a")
+list(JOIN archives ":" private_archives)
+list(TRANSFORM archives PREPEND ${dpdk_library_dir}/)
 foreach(archive IN LISTS archives)
   if(NOT EXISTS ${archive})
     headrace_add_dpdk_test(dpdk.unbuilt --unbuilt "the DPDK tests need ${archive}")
@@ -43,10 +44,11 @@ endforeach()
 
 add_library(dpdk_plugin MODULE plugin/plugin.cpp)
 target_link_libraries(dpdk_plugin PRIVATE -Wl,--whole-archive ${archives} -Wl,--no-whole-archive
-                                          test_options headrace::dpdk numa bsd ${CMAKE_DL_LIBS})
+                                          test_options test_library headrace::dpdk numa bsd ${CMAKE_DL_LIBS})
 # The library's statics are the program's where that has them, and otherwise each copy's own.
+target_compile_options(test_library_options INTERFACE $<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique>)
 target_compile_options(dpdk_plugin PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique>)
-target_link_options(dpdk_plugin PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
+target_link_options(dpdk_plugin PRIVATE LINKER:--exclude-libs,${private_archives} LINKER:--as-needed)
 # A sanitizer's runtime is in the program.
 if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   target_link_options(dpdk_plugin PRIVATE LINKER:--no-undefined)
@@ -67,7 +69,7 @@ endforeach()
 target_link_libraries(conformance_dpdk PRIVATE suite_huge)
 headrace_add_dpdk_topics(conformance_dpdk dpdk four_gibibytes)
 
-# The feed's cases join its other tests, whose one translation unit has paid for its headers.
+# The feed's cases join its other tests, which have its fixture.
 if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize=thread")
   target_sources(feed_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/dpdk_feed.cpp)
   target_link_libraries(feed_tests PRIVATE dpdk_harness)
@@ -78,10 +80,10 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/dpdk_feed\\.cpp$")
 add_executable(dpdk_tests ${sources} harness/sharing.cpp ../rdma/harness/exchange.cpp)
-set_target_properties(dpdk_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(dpdk_tests PRIVATE dpdk_harness)
 list(FILTER sources EXCLUDE REGEX "/pci\\.cpp$")
 headrace_add_dpdk_topics(dpdk_tests dpdk ${sources})
 
 headrace_add_dpdk_test(dpdk.pci --guest $<TARGET_FILE:dpdk_tests> [guest])
-set_tests_properties(dpdk.pci PROPERTIES TIMEOUT 600 RESOURCE_LOCK guest COST 90)
+set_tests_properties(dpdk.pci PROPERTIES TIMEOUT 600 LABELS "dpdk;guest" RESOURCE_LOCK guest COST 90)
+add_dependencies(guest_tests dpdk_tests)

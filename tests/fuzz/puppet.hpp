@@ -4,6 +4,7 @@
 #include <headrace/headrace.hpp>
 
 #include "fuzz/sink.hpp"
+#include "support/internals.hpp"
 
 // A transport with no peer: a target makes the calls that the peer's bytes would.
 namespace fuzz {

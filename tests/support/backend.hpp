@@ -12,7 +12,6 @@ namespace test {
 // Set once, before the first test.
 inline std::size_t shrink = 1;
 
-// The only code that is compiled once per node type.
 template <class Node>
 hr::AnyNode make_node(const hr::Options& options) {
   return Node{options};

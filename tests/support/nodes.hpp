@@ -1,4 +1,4 @@
-// The node types that several executables use. They are compiled once, in nodes.cpp.
+// The node types that several executables use.
 #pragma once
 
 #include <headrace/transport/shm.hpp>
@@ -11,9 +11,5 @@ namespace test {
 using TcpNode = hr::Node<hr::Tcp>;
 using ShmNode = hr::Node<hr::Shm>;
 using ShmTcpNode = hr::Node<hr::Shm, hr::Tcp>;
-
-extern template hr::AnyNode make_node<TcpNode>(const hr::Options&);
-extern template hr::AnyNode make_node<ShmNode>(const hr::Options&);
-extern template hr::AnyNode make_node<ShmTcpNode>(const hr::Options&);
 
 }  // namespace test

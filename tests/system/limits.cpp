@@ -5,6 +5,7 @@
 
 #include "support/catch.hpp"
 #include "support/hub.hpp"
+#include "support/internals.hpp"
 #include "support/nodes.hpp"
 #include "support/process.hpp"
 #include "support/runner.hpp"

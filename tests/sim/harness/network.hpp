@@ -11,6 +11,7 @@
 #include "sim/harness/random.hpp"
 #include "support/backend.hpp"
 #include "support/bytes.hpp"
+#include "support/internals.hpp"
 #include "support/time.hpp"
 
 namespace test::sim {

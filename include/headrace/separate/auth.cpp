@@ -1,0 +1,2 @@
+// This part has keys.
+#include "headrace/auth/calls.hpp"

@@ -1,0 +1,2 @@
+// This part has workers and loaders.
+#include "headrace/feed/calls.hpp"

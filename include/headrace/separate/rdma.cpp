@@ -1,0 +1,10 @@
+#include "headrace/transport/rdma.hpp"
+
+#include "headrace/channel/calls.hpp"
+#include "headrace/transport/rdma/backend.hpp"
+
+namespace headrace::detail {
+
+template TransportSlot open_transport<Rdma>(DriverContext);
+
+}  // namespace headrace::detail

@@ -1,0 +1,10 @@
+#include "headrace/transport/tcp.hpp"
+
+#include "headrace/channel/calls.hpp"
+#include "headrace/transport/tcp/backend.hpp"
+
+namespace headrace::detail {
+
+template TransportSlot open_transport<Tcp>(DriverContext);
+
+}  // namespace headrace::detail
