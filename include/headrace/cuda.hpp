@@ -1,7 +1,7 @@
 #pragma once
 
-// Switches on `Memory::cuda` and `release_after` for the whole program; one file of it must include this. The
-// driver is loaded at the first use, so the program still runs on a host without one.
+// This header switches on `Memory::cuda` and `release_after` for the whole process, so one file must include
+// it. The driver is loaded at the first use, so the program still runs on a host without one.
 #include "headrace/cuda/runtime.hpp"
 #include "headrace/headrace.hpp"
 
@@ -21,7 +21,7 @@ namespace headrace {
 
 /// Makes sure that uploads from this `pinned` buffer are asynchronous, or throws to say why they are not. The
 /// library registers pinned memory by itself, but only when it is called while the process has a CUDA
-/// context. The registration lasts as long as the buffer's memory. Any thread.
+/// context. The registration lasts as long as the buffer's memory. Any thread may call it.
 inline void register_with_cuda(ConstSlice pinned) {
   detail::Region* const region = detail::Internals::of(pinned).region();
   if (!pinned.memory().is_pinned())

@@ -17,7 +17,7 @@
 namespace headrace {
 namespace detail {
 
-/// `DLManagedTensor`, or from DLPack 1.0 on, `DLManagedTensorVersioned`.
+/// This matches `DLManagedTensor`, and from DLPack 1.0 on, `DLManagedTensorVersioned`.
 template <class T>
 concept ManagedTensor = requires(T tensor) {
   { tensor.dl_tensor } -> std::same_as<DLTensor&>;
@@ -47,9 +47,12 @@ inline Bytes dense_bytes(const DLTensor& tensor) {
   const std::size_t size = tensor_size(shape, element_size(tensor.dtype));
   if (size == 0) return {};
   std::int64_t dense = 1;
-  for (std::size_t axis = shape.size(); tensor.strides != nullptr && axis-- > 0; dense *= shape[axis]) {
+  for (std::size_t left = shape.size(); tensor.strides != nullptr && left > 0; --left) {
+    const std::size_t axis = left - 1;
+    const std::int64_t expected = dense;
+    dense *= shape[axis];
     // No step is ever taken along an axis of one element.
-    if (shape[axis] == 1 || tensor.strides[axis] == dense) continue;
+    if (shape[axis] == 1 || tensor.strides[axis] == expected) continue;
     throw Error{Errc::bad_tensor, "the tensor is strided: shape " + format_shape(shape) + " has strides " +
                                       format_shape({tensor.strides, shape.size()}) +
                                       "; make it contiguous first"};
@@ -59,17 +62,18 @@ inline Bytes dense_bytes(const DLTensor& tensor) {
 }
 
 template <class Managed>
-struct Exported : Managed {
+struct ExportedTensor : Managed {
   BlockRef keep;
-  /// The shape, then the strides.
+  /// This holds the shape, then the strides.
   std::vector<std::int64_t> extents;
 };
 
 }  // namespace detail
 
-/// A tensor's memory as a buffer, with no copy. On success the buffer owns the tensor, and calls its deleter
-/// on whichever thread lets go last, perhaps inside a poll, so it must not use the node. Throws
-/// `Errc::bad_tensor` for a strided or read-only one, and the caller then still owns it. Any thread.
+/// Wraps a tensor's memory as a buffer, with no copy. On success the buffer owns the tensor, and calls its
+/// deleter on whichever thread lets go last, perhaps inside a poll, so it must not use the node. Throws
+/// `Errc::bad_tensor` for a strided or read-only one, and the caller then still owns it. Any thread may call
+/// it.
 template <detail::ManagedTensor Managed>
 [[nodiscard]] Buffer from_dlpack(Managed* tensor) {
   if (tensor == nullptr) throw Error{Errc::bad_tensor, "the tensor is null"};
@@ -88,9 +92,9 @@ template <detail::ManagedTensor Managed>
   return detail::Internals::make<Buffer>(detail::whole_block(std::move(region)));
 }
 
-/// A row-major tensor over a buffer or a slice of one, with no copy. It keeps the buffer's memory until its
-/// deleter is called, on any thread. Throws `Errc::bad_tensor` unless shape and type give the slice's size,
-/// and `Errc::wrong_memory` for raw memory.
+/// Makes a row-major tensor over a buffer or a slice of one, with no copy. It keeps the buffer's memory until
+/// its deleter is called, on any thread. Throws `Errc::bad_tensor` unless shape and type give the slice's
+/// size, and `Errc::wrong_memory` for raw memory.
 template <detail::ManagedTensor Managed = DLManagedTensor>
 [[nodiscard]] Managed* to_dlpack(Slice slice, DLDataType type, std::span<const std::int64_t> shape) {
   const detail::Piece& piece = detail::Internals::of(slice);
@@ -103,13 +107,15 @@ template <detail::ManagedTensor Managed = DLManagedTensor>
                                       std::to_string(size) + " bytes, not " + std::to_string(piece.size)};
   }
 
-  auto made = std::make_unique<detail::Exported<Managed>>();
+  auto made = std::make_unique<detail::ExportedTensor<Managed>>();
   made->keep = detail::BlockRef{piece.block};
   made->extents.assign(shape.begin(), shape.end());
   made->extents.resize(2 * shape.size(), 1);
   std::int64_t* const strides = made->extents.data() + shape.size();
-  for (std::size_t axis = shape.size(); size != 0 && axis-- > 1;)
+  for (std::size_t left = shape.size(); size != 0 && left > 1; --left) {
+    const std::size_t axis = left - 1;
     strides[axis - 1] = strides[axis] * shape[axis];
+  }
   // PyTorch refuses kDLCUDAHost, and has been seen to ignore byte_offset.
   const auto gpu = slice.memory().cuda_device();
   made->dl_tensor = {piece.data,
@@ -120,7 +126,7 @@ template <detail::ManagedTensor Managed = DLManagedTensor>
                      strides,
                      0};
   if constexpr (requires { made->version; }) made->version = {1, 0};
-  made->deleter = [](Managed* self) { delete static_cast<detail::Exported<Managed>*>(self); };
+  made->deleter = [](Managed* self) { delete static_cast<detail::ExportedTensor<Managed>*>(self); };
   return made.release();
 }
 

@@ -19,42 +19,46 @@
 
 namespace headrace::detail {
 
-/// An IPv4 or IPv6 address with a port, or nothing.
+/// Holds an IPv4 or IPv6 address with a port, or is empty.
 class SocketAddress {
  public:
   SocketAddress() = default;
 
-  /// An IPv4 address in IPv6 clothing, as a dual-stack listener reports it, becomes plain IPv4.
+  /// An IPv4-mapped IPv6 address, as a dual-stack listener reports it, becomes plain IPv4.
   explicit SocketAddress(const sockaddr* address) noexcept {
-    if (address->sa_family == AF_INET) std::memcpy(&as_.v4, address, sizeof as_.v4);
+    if (address->sa_family == AF_INET) std::memcpy(&storage_.v4, address, sizeof storage_.v4);
     if (address->sa_family != AF_INET6) return;
-    sockaddr_in6 six{};
-    std::memcpy(&six, address, sizeof six);
-    if (IN6_IS_ADDR_V4MAPPED(&six.sin6_addr)) {
-      as_.v4.sin_family = AF_INET;
-      as_.v4.sin_port = six.sin6_port;
-      std::memcpy(&as_.v4.sin_addr, &six.sin6_addr.s6_addr[12], sizeof as_.v4.sin_addr);
+    sockaddr_in6 ipv6{};
+    std::memcpy(&ipv6, address, sizeof ipv6);
+    if (IN6_IS_ADDR_V4MAPPED(&ipv6.sin6_addr)) {
+      storage_.v4.sin_family = AF_INET;
+      storage_.v4.sin_port = ipv6.sin6_port;
+      std::memcpy(&storage_.v4.sin_addr, &ipv6.sin6_addr.s6_addr[12], sizeof storage_.v4.sin_addr);
     } else {
-      as_.v6 = six;
+      storage_.v6 = ipv6;
     }
   }
 
   explicit operator bool() const noexcept { return family() != AF_UNSPEC; }
-  [[nodiscard]] int family() const noexcept { return as_.any.sa_family; }
-  [[nodiscard]] const sockaddr* get() const noexcept { return &as_.any; }
-  [[nodiscard]] socklen_t size() const noexcept { return six() ? sizeof as_.v6 : sizeof as_.v4; }
+  [[nodiscard]] int family() const noexcept { return storage_.any.sa_family; }
+  [[nodiscard]] const sockaddr* get() const noexcept { return &storage_.any; }
+  [[nodiscard]] socklen_t size() const noexcept {
+    return is_ipv6() ? sizeof storage_.v6 : sizeof storage_.v4;
+  }
   [[nodiscard]] std::uint16_t port() const noexcept {
-    return ntohs(six() ? as_.v6.sin6_port : as_.v4.sin_port);
+    return ntohs(is_ipv6() ? storage_.v6.sin6_port : storage_.v4.sin_port);
   }
 
   [[nodiscard]] SocketAddress with_port(std::uint16_t port) const noexcept {
     SocketAddress copy = *this;
-    (six() ? copy.as_.v6.sin6_port : copy.as_.v4.sin_port) = htons(port);
+    in_port_t& field = is_ipv6() ? copy.storage_.v6.sin6_port : copy.storage_.v4.sin_port;
+    field = htons(port);
     return copy;
   }
 
   [[nodiscard]] bool loopback() const noexcept {
-    return six() ? IN6_IS_ADDR_LOOPBACK(&as_.v6.sin6_addr) : ntohl(as_.v4.sin_addr.s_addr) >> 24 == 127;
+    return is_ipv6() ? IN6_IS_ADDR_LOOPBACK(&storage_.v6.sin6_addr)
+                     : ntohl(storage_.v4.sin_addr.s_addr) >> 24 == 127;
   }
 
   [[nodiscard]] std::string host() const {
@@ -64,25 +68,25 @@ class SocketAddress {
   }
 
   [[nodiscard]] std::string text() const {
-    return (six() ? "[" + host() + "]" : host()) + ":" + std::to_string(port());
+    return (is_ipv6() ? "[" + host() + "]" : host()) + ":" + std::to_string(port());
   }
 
  private:
-  [[nodiscard]] bool six() const noexcept { return family() == AF_INET6; }
+  [[nodiscard]] bool is_ipv6() const noexcept { return family() == AF_INET6; }
 
   union {
     sockaddr_in6 v6;
     sockaddr_in v4;
     sockaddr any;
-  } as_{};
+  } storage_{};
 };
 
-/// One address as the user named it.
+/// Holds one address as the user named it.
 struct Endpoint {
   std::string host;
   std::uint16_t port = 0;
 
-  /// Whether the host is written as an address, so that no resolver is asked.
+  /// Tells whether the host is written as an address, so that no resolver is asked.
   [[nodiscard]] bool numeric() const noexcept {
     return host.find_first_not_of("0123456789.") == std::string::npos || host.find(':') != std::string::npos;
   }
@@ -139,7 +143,7 @@ inline std::vector<Endpoint> parse_endpoints(std::string_view list) {
   return endpoints;
 }
 
-/// Every address of the host, in the resolver's order. Blocks while a name is looked up.
+/// Returns every address of the host, in the resolver's order. It blocks while a name is looked up.
 inline std::vector<SocketAddress> resolve(const Endpoint& endpoint) {
   const std::string& host = endpoint.host;
   // The resolver would take "10.1" for 10.0.0.1, and "010.0.0.1" for 8.0.0.1.

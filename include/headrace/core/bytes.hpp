@@ -15,7 +15,7 @@ static_assert(std::endian::native == std::endian::little, "the wire format is li
 using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
 
-/// A type whose object representation can go on the wire: it has no padding to leak.
+/// Such a type can go on the wire as it is, because it has no padding to leak.
 template <class T>
 concept WireValue = std::has_unique_object_representations_v<T>;
 
@@ -31,7 +31,7 @@ T load(const std::byte* from) noexcept {
   return value;
 }
 
-/// For bytes that a peer can change. After a plain `load`, the compiler may read them again in place of the
+/// Loads bytes that a peer can change. After a plain `load`, the compiler may read them again in place of the
 /// copy that was checked.
 template <WireValue T>
 T load_once(const std::byte* from) noexcept {
@@ -52,12 +52,16 @@ void copy_ends(std::byte* to, const std::byte* from, std::size_t size) noexcept 
   std::memcpy(to + size - unit, from + size - unit, unit);
 }
 
-/// `memcpy` that takes null with a size of zero, and makes no call for short messages.
+/// Copies like `memcpy`, but accepts null with a size of zero, and makes no call for short messages.
 inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t size) noexcept {
   if (size >= 8 && size <= 64) {
-    size <= 16   ? copy_ends<8>(to, from, size)
-    : size <= 32 ? copy_ends<16>(to, from, size)
-                 : copy_ends<32>(to, from, size);
+    if (size <= 16) {
+      copy_ends<8>(to, from, size);
+    } else if (size <= 32) {
+      copy_ends<16>(to, from, size);
+    } else {
+      copy_ends<32>(to, from, size);
+    }
   } else if (size != 0) {
     std::memcpy(to, from, size);
   }

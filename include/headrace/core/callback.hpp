@@ -2,7 +2,7 @@
 
 namespace headrace::detail {
 
-/// A member function bound to its object, which must outlive it.
+/// Binds a member function to its object, which must outlive the callback.
 template <class... Arguments>
 class Callback {
  public:

@@ -12,7 +12,7 @@
 
 namespace headrace {
 
-/// The library's own error codes. Some cross the wire, so new ones go at the end.
+/// These are the library's own error codes. Some cross the wire, so new ones go at the end.
 enum class Errc {
   timed_out = 1,
   interrupted,
@@ -145,7 +145,7 @@ HEADRACE_ON_LOAD void share_error_category() noexcept {
 
 inline bool is_errc(std::error_code code) noexcept { return code.category() == *shared_category; }
 
-/// Success, without the call into the standard library that `std::error_code{}` makes.
+/// Copying this avoids the call into the standard library that `std::error_code{}` makes.
 /// It is ready before any static of the program's.
 [[gnu::init_priority(101)]] inline const std::error_code success;
 
@@ -157,7 +157,7 @@ inline std::error_code make_error_code(Errc code) noexcept {
   return {static_cast<int>(code), *detail::shared_category};
 }
 
-/// Thrown by local set-up. `what()` names the cause and, where there is one, the remedy.
+/// Local set-up throws this. `what()` names the cause and, where there is one, the remedy.
 class Error : public std::system_error {
  public:
   Error(std::error_code code, const std::string& text) : std::system_error{code}, text_{text} {}
@@ -167,12 +167,13 @@ class Error : public std::system_error {
   [[nodiscard]] const char* what() const noexcept override { return text_.what(); }
 
  private:
-  std::runtime_error text_;  // copies without throwing, as an exception must
+  /// Unlike a string, it is copied without throwing, as an exception must be.
+  std::runtime_error text_;
 };
 
 namespace detail {
 
-/// An `Error` for a failed system call: "`doing`: the system's words".
+/// Makes the `Error` for a failed system call. Its text is "`doing`: the system's words".
 inline Error system_failure(const std::string& doing, int number = errno) {
   std::string text = doing + ": " + system_code(number).message();
   // The limit also bounds the descriptors that a user has in flight between processes.
@@ -180,7 +181,7 @@ inline Error system_failure(const std::string& doing, int number = errno) {
   return {system_code(number), text};
 }
 
-/// An `Errc`, an error number or success, in a size that is cheap to move.
+/// Holds an `Errc`, a negated error number or zero for success, in a size that is cheap to move.
 class ShortCode {
  public:
   ShortCode() = default;
@@ -200,7 +201,7 @@ class ShortCode {
   std::int16_t value_ = 0;
 };
 
-/// Why something ended, as a code and in words.
+/// Says why something ended, as a code and in words.
 struct Failure {
   std::error_code code;
   std::string reason;

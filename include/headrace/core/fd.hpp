@@ -11,11 +11,12 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/core/process.hpp"
 
 namespace headrace::detail {
 
-/// `ulimit -n`.
+/// Returns `ulimit -n`.
 inline std::size_t descriptor_limit() noexcept {
   rlimit limit{};
   ::getrlimit(RLIMIT_NOFILE, &limit);
@@ -47,8 +48,8 @@ class OpenDescriptors {
     const int fd = create();
     if (fd >= 0) {
       const auto index = static_cast<std::size_t>(fd);
-      if (index >= held_.size()) held_.resize(2 * index + 64);
-      held_[index] = 1;
+      if (index >= is_open_.size()) is_open_.resize(2 * index + 64);
+      is_open_[index] = 1;
     }
     return fd;
   }
@@ -56,7 +57,9 @@ class OpenDescriptors {
   template <class Close>
   void close(int fd, Close close_it) noexcept {
     const std::lock_guard lock{mutex_};
-    held_[static_cast<std::size_t>(fd)] = 0;
+    const auto index = static_cast<std::size_t>(fd);
+    HEADRACE_ASSERT(index < is_open_.size() && is_open_[index] != 0, "only a recorded descriptor is closed");
+    is_open_[index] = 0;
     close_it();
   }
 
@@ -70,9 +73,9 @@ class OpenDescriptors {
   }
 
   void enter_child() noexcept {
-    for (std::size_t fd = 0; fd < held_.size(); ++fd) {
-      if (held_[fd] != 0) ::close(static_cast<int>(fd));
-      held_[fd] = 0;
+    for (std::size_t fd = 0; fd < is_open_.size(); ++fd) {
+      if (is_open_[fd] != 0) ::close(static_cast<int>(fd));
+      is_open_[fd] = 0;
     }
     handlers_inherited_ = true;
     fork_counter.increment();
@@ -82,7 +85,7 @@ class OpenDescriptors {
   pthread_once_t handlers_installed_ = PTHREAD_ONCE_INIT;
   bool handlers_inherited_ = false;
   std::mutex mutex_;
-  std::vector<unsigned char> held_;
+  std::vector<unsigned char> is_open_;
 };
 
 /// Remembers the process that an object was made in.
@@ -145,7 +148,7 @@ class Fd {
     close_with([fd = fd_] { ::close(fd); });
   }
 
-  /// For a descriptor that another library's call must close.
+  /// Closes a descriptor that only another library's call may close.
   template <class Close>
   void close_with(Close close_it) noexcept {
     if (fd_ >= 0 && !fork_detector_.forked()) {

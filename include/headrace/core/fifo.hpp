@@ -9,21 +9,32 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/core/assert.hpp"
+
 namespace headrace::detail {
 
-/// A queue of plain values that keeps its storage, so that it stops allocating once it is warm.
+/// Queues plain values. It keeps its storage, so that it stops allocating once it is warm.
 template <class T>
 class Fifo {
  public:
   [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
-  T& operator[](std::size_t index) noexcept { return slots_[(first_ + index) & (slots_.size() - 1)]; }
-  T& front() noexcept { return slots_[first_]; }
+  T& operator[](std::size_t index) noexcept {
+    HEADRACE_ASSERT(index < size_, "an index lies within the queue");
+    return slots_[(first_ + index) & (slots_.size() - 1)];
+  }
+
+  T& front() noexcept {
+    HEADRACE_ASSERT(!empty(), "an empty queue has no front");
+    return slots_[first_];
+  }
+
   T& back() noexcept { return (*this)[size_ - 1]; }
 
   void push(const T& value) {
     if (size_ == slots_.size()) grow();
-    (*this)[size_++] = value;
+    ++size_;
+    back() = value;
   }
 
   T pop() noexcept {
@@ -48,14 +59,14 @@ class Fifo {
   std::size_t size_ = 0;
 };
 
-/// A queue of bytes whose content is always contiguous.
+/// Queues bytes, and keeps them contiguous.
 class ByteQueue {
  public:
   [[nodiscard]] bool empty() const noexcept { return first_ == end_; }
   [[nodiscard]] std::size_t size() const noexcept { return end_ - first_; }
   [[nodiscard]] std::span<std::byte> content() const noexcept { return {storage_.get() + first_, size()}; }
 
-  /// Room for `size` more bytes, to be filled and then committed. It may move the content.
+  /// Returns room for `size` more bytes, which the caller fills and then commits. It may move the content.
   std::byte* reserve(std::size_t size) {
     if (capacity_ - end_ < size) [[unlikely]] {
       make_room(size);
@@ -63,7 +74,10 @@ class ByteQueue {
     return storage_.get() + end_;
   }
 
-  void commit(std::size_t size) noexcept { end_ += size; }
+  void commit(std::size_t size) noexcept {
+    HEADRACE_ASSERT(size <= capacity_ - end_, "only reserved bytes are committed");
+    end_ += size;
+  }
 
   void append(std::span<const std::byte> bytes) {
     if (bytes.empty()) return;
@@ -72,14 +86,18 @@ class ByteQueue {
   }
 
   void consume(std::size_t size) noexcept {
+    HEADRACE_ASSERT(size <= end_ - first_, "only queued bytes are consumed");
     first_ += size;
     if (first_ == end_) clear();
   }
 
-  void clear() noexcept { first_ = end_ = 0; }
+  void clear() noexcept {
+    first_ = 0;
+    end_ = 0;
+  }
 
  private:
-  /// The kernel's copies to and from it can be many times slower at what `malloc` gives.
+  /// The kernel's copies can be many times slower at the alignment that `malloc` gives.
   static constexpr std::align_val_t alignment{64};
 
   struct Free {

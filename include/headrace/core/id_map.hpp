@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/core/random.hpp"
 
 namespace headrace::detail {
@@ -19,26 +20,29 @@ class IdMap {
   [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
 
   [[nodiscard]] T* find(std::uint64_t key) const noexcept {
-    return size_ == 0 ? nullptr : slots_[locate(key)].value;
+    return size_ == 0 ? nullptr : slots_[probe(key)].value;
   }
 
   /// The key must be absent.
   void insert(std::uint64_t key, T* value) {
     if (2 * (size_ + 1) > slots_.size()) grow();
-    slots_[locate(key)] = {key, value};
+    Slot& slot = slots_[probe(key)];
+    HEADRACE_ASSERT(slot.value == nullptr, "a key is inserted only once");
+    HEADRACE_ASSERT(value != nullptr, "null marks an empty slot, and is never a value");
+    slot = {key, value};
     ++size_;
   }
 
-  /// Gives what was removed, or null.
+  /// Returns what was removed, or null.
   T* erase(std::uint64_t key) noexcept {
     if (size_ == 0) return nullptr;
-    std::size_t hole = locate(key);
+    std::size_t hole = probe(key);
     T* const removed = slots_[hole].value;
     if (removed == nullptr) return nullptr;
     // Later entries of the run move up, so that there are no tombstones to sweep.
     const std::size_t mask = slots_.size() - 1;
     for (std::size_t at = (hole + 1) & mask; slots_[at].value != nullptr; at = (at + 1) & mask) {
-      if (((at - home(slots_[at].key)) & mask) >= ((at - hole) & mask)) {
+      if (((at - home_slot(slots_[at].key)) & mask) >= ((at - hole) & mask)) {
         slots_[hole] = slots_[at];
         hole = at;
       }
@@ -49,10 +53,12 @@ class IdMap {
   }
 
   void clear() noexcept {
-    if (std::exchange(size_, 0) != 0) std::fill(slots_.begin(), slots_.end(), Slot{});
+    if (size_ == 0) return;
+    std::fill(slots_.begin(), slots_.end(), Slot{});
+    size_ = 0;
   }
 
-  /// A snapshot, in no particular order.
+  /// Returns a snapshot, in no particular order.
   [[nodiscard]] std::vector<T*> values() const {
     std::vector<T*> all;
     list_values(all);
@@ -72,26 +78,27 @@ class IdMap {
     T* value = nullptr;
   };
 
-  [[nodiscard]] std::size_t home(std::uint64_t key) const noexcept {
+  [[nodiscard]] std::size_t home_slot(std::uint64_t key) const noexcept {
     const std::uint64_t mixed = (key ^ seed_) * 0x9e3779b97f4a7c15U;
     return ((mixed ^ (mixed >> 32)) * 0xd6e8feb86659fd93U) >> shift_;
   }
 
-  [[nodiscard]] std::size_t locate(std::uint64_t key) const noexcept {
-    std::size_t at = home(key);
+  /// Returns the slot that holds the key, or the empty one where it belongs.
+  [[nodiscard]] std::size_t probe(std::uint64_t key) const noexcept {
+    std::size_t at = home_slot(key);
     while (slots_[at].value != nullptr && slots_[at].key != key) at = (at + 1) & (slots_.size() - 1);
     return at;
   }
 
   void grow() {
     // Peers choose keys, and must not be able to make them collide.
-    static const std::uint64_t process_seed = make_secret()[0];
-    seed_ = process_seed;
+    static const std::uint64_t random_seed = make_secret()[0];
+    seed_ = random_seed;
     const std::vector<Slot> old =
         std::exchange(slots_, std::vector<Slot>(std::max<std::size_t>(16, 2 * slots_.size())));
     shift_ = 64 - std::countr_zero(slots_.size());
     for (const Slot& slot : old) {
-      if (slot.value != nullptr) slots_[locate(slot.key)] = slot;
+      if (slot.value != nullptr) slots_[probe(slot.key)] = slot;
     }
   }
 

@@ -16,7 +16,7 @@ struct Internals {
     return object.impl_;
   }
 
-  /// Unlike `test`, it does not poll.
+  /// Tells whether the request is running. Unlike `test`, it does not poll.
   template <class Request>
   static bool running(const Request& request) noexcept {
     return request.running();

@@ -10,17 +10,18 @@
 namespace headrace {
 namespace detail {
 
-/// A key's one use, behind which `auth.hpp` keeps OpenSSL. Any thread.
+/// Signs messages with a key. The interface keeps OpenSSL inside `auth.hpp`. Any thread may use it.
 class Signer {
  public:
   virtual ~Signer() = default;
-  /// Throws.
+  /// Throws `Error` if the signature cannot be computed.
   [[nodiscard]] virtual Secret sign(ConstBytes message) const = 0;
 };
 
 }  // namespace detail
 
-/// A shared key, or none. `<headrace/auth.hpp>` makes one. Copies are cheap, and any thread may use them.
+/// Holds a shared key, or none. `<headrace/auth.hpp>` makes one. Copies are cheap, and any thread may use
+/// them.
 class Key {
  public:
   Key() = default;

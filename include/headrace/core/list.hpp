@@ -1,5 +1,7 @@
 #pragma once
 
+#include "headrace/core/assert.hpp"
+
 namespace headrace::detail {
 
 /// Lets a `T` that derives from it sit in one `List<T, Role>`. It leaves the list when destroyed.
@@ -18,9 +20,11 @@ class [[gnu::may_alias]] Hook {
   void unlink() noexcept {
     Hook* const prev = prev_;
     Hook* const next = next_;
+    HEADRACE_ASSERT(prev->next_ == this && next->prev_ == this, "a hook's neighbours point back to it");
     prev->next_ = next;
     next->prev_ = prev;
-    prev_ = next_ = this;
+    next_ = this;
+    prev_ = this;
   }
 
  private:
@@ -31,7 +35,7 @@ class [[gnu::may_alias]] Hook {
   Hook* next_ = this;
 };
 
-/// An intrusive list: it neither owns nor allocates.
+/// This list is intrusive, so it neither owns nor allocates.
 template <class T, class Role = void>
 class List {
  public:
@@ -45,6 +49,7 @@ class List {
   void push_front(Hook<Role>& added) noexcept { insert_before(*root_.next_, added); }
 
   static void insert_before(Hook<Role>& place, Hook<Role>& added) noexcept {
+    HEADRACE_ASSERT(!added.linked(), "a hook is in at most one list");
     Hook<Role>* const prev = place.prev_;
     added.next_ = &place;
     added.prev_ = prev;

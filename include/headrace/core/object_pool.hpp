@@ -4,6 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "headrace/core/assert.hpp"
+
 namespace headrace::detail {
 
 /// Owns objects at stable addresses and hands them out again, as they were left.
@@ -11,27 +13,32 @@ template <class T>
 class ObjectPool {
  public:
   T& take() {
-    if (spare_count_ == 0) [[unlikely]] {
+    if (free_count_ == 0) [[unlikely]] {
       grow();
     }
-    return *spare_[--spare_count_];
+    --free_count_;
+    return *free_[free_count_];
   }
 
-  void give_back(T& item) noexcept { spare_[spare_count_++] = &item; }
+  void give_back(T& item) noexcept {
+    HEADRACE_ASSERT(free_count_ < free_.size(), "no more objects come back than were taken");
+    free_[free_count_] = &item;
+    ++free_count_;
+  }
 
  private:
-  static constexpr std::size_t batch = 32;
+  static constexpr std::size_t slab_size = 32;
 
   [[gnu::noinline]] void grow() {
-    // A place for every object, so that `give_back` cannot fail.
-    spare_.resize((batches_.size() + 1) * batch);
-    batches_.push_back(std::make_unique<T[]>(batch));
-    for (std::size_t index = batch; index > 0; --index) give_back(batches_.back()[index - 1]);
+    // The free list has a place for every object, so that `give_back` cannot fail.
+    free_.resize((slabs_.size() + 1) * slab_size);
+    slabs_.push_back(std::make_unique<T[]>(slab_size));
+    for (std::size_t index = slab_size; index > 0; --index) give_back(slabs_.back()[index - 1]);
   }
 
-  std::vector<std::unique_ptr<T[]>> batches_;
-  std::vector<T*> spare_;
-  std::size_t spare_count_ = 0;
+  std::vector<std::unique_ptr<T[]>> slabs_;
+  std::vector<T*> free_;
+  std::size_t free_count_ = 0;
 };
 
 }  // namespace headrace::detail

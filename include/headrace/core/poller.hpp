@@ -45,7 +45,7 @@ class Watch {
   std::uint32_t events_ = 0;
 };
 
-/// The one place where a node sleeps: all its descriptors and timers, behind one epoll descriptor.
+/// Puts all of a node's descriptors and timers behind one epoll descriptor. A node sleeps only here.
 class Poller {
  public:
   Poller() {
@@ -78,12 +78,14 @@ class Poller {
       watch->callback_(event.events);
     }
     ready_ = {};
-    return timers_.fire() || any;
+    const bool fired = timers_.fire();
+    return fired || any;
   }
 
   /// Makes `fd` readable when the earliest timer is due.
   void set_alarm() noexcept {
-    const Instant due = std::min(timers_.earliest(), std::exchange(nap_end_, never));
+    const Instant due = std::min(timers_.earliest(), sleep_limit_);
+    sleep_limit_ = never;
     // An early alarm does no harm, so a timer that keeps moving later costs no system call.
     if (due >= alarm_) return;
     alarm_ = due;
@@ -93,24 +95,26 @@ class Poller {
   }
 
   /// Ends the next sleep by then, for a transport that nothing wakes. Unlike a timer, that is no event.
-  void look_again_by(Instant time) noexcept { nap_end_ = std::min(nap_end_, time); }
+  void look_again_by(Instant time) noexcept { sleep_limit_ = std::min(sleep_limit_, time); }
 
   /// Asks for a `dispatch` in this round, where it would otherwise come only now and then.
   void check_soon() noexcept { check_wanted_ = true; }
   [[nodiscard]] bool check_wanted() const noexcept { return check_wanted_; }
 
-  /// What is awaited is bulk. Unless the link is fast, spinning for it only burns the core.
+  /// Notes that the node waits for bulk payload. Unless the link is fast, spinning for it only burns the
+  /// core.
   void await_bulk(bool awaited) noexcept { awaits_bulk_ = awaited; }
   [[nodiscard]] bool awaits_bulk() const noexcept { return awaits_bulk_; }
 
-  /// Any thread.
+  /// Ends the current or the next sleep. Any thread may call it.
   void wake() noexcept {
     woken_.store(true, std::memory_order_release);
     ::eventfd_write(wake_fd_.get(), 1);
   }
 
   bool take_wake() noexcept {
-    return woken_.load(std::memory_order_relaxed) && woken_.exchange(false, std::memory_order_acquire);
+    if (!woken_.load(std::memory_order_relaxed)) return false;
+    return woken_.exchange(false, std::memory_order_acquire);
   }
 
  private:
@@ -130,10 +134,11 @@ class Poller {
   Fd wake_fd_ = Fd::open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
   Fd alarm_fd_ = Fd::open([] { return ::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK); });
   std::array<epoll_event, 64> events_{};
-  std::span<epoll_event> ready_;  // being dispatched
+  /// These events are being dispatched.
+  std::span<epoll_event> ready_;
   Timers timers_;
   Instant alarm_ = never;
-  Instant nap_end_ = never;
+  Instant sleep_limit_ = never;
   bool check_wanted_ = false;
   bool awaits_bulk_ = false;
   std::atomic<bool> woken_{false};

@@ -10,7 +10,7 @@
 
 namespace headrace::detail {
 
-/// A value that a stranger cannot guess.
+/// A peer cannot guess this value.
 using Secret = std::array<std::uint64_t, 2>;
 
 inline Secret make_secret() {

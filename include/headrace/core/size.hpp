@@ -22,18 +22,18 @@ constexpr std::size_t round_up(std::size_t size, std::size_t unit) noexcept {
   return (size + unit - 1) / unit * unit;
 }
 
-/// "64 KiB": the largest unit that loses nothing.
+/// Writes a size in the largest unit that loses nothing, as in "64 KiB".
 inline std::string format_size(std::uint64_t size) {
   if (size != 0 && size % mib == 0) return std::to_string(size / mib) + " MiB";
   if (size != 0 && size % kib == 0) return std::to_string(size / kib) + " KiB";
   return std::to_string(size) + " bytes";
 }
 
-/// The power of two that a unit stands for, or -1.
+/// Returns the power of two that a unit stands for, or -1.
 inline int unit_shift(std::string_view typed) {
   std::string unit{typed};
-  for (char& letter : unit) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  for (char& character : unit) {
+    if (character >= 'A' && character <= 'Z') character = static_cast<char>(character - 'A' + 'a');
   }
   if (unit.empty() || unit == "b" || unit == "byte" || unit == "bytes") return 0;
   const std::size_t power = std::string_view{"kmgt"}.find(unit[0]);

@@ -18,7 +18,7 @@ namespace headrace::detail {
 
 inline bool would_block(int number) noexcept { return number == EAGAIN || number == EINTR; }
 
-/// This host has ended the connection, with no word from the other.
+/// Tells whether this host ended the connection because the other did not answer.
 inline bool gave_up_on_host(int number) noexcept {
   return number == ETIMEDOUT || number == ECONNABORTED || number == EHOSTUNREACH || number == EHOSTDOWN ||
          number == ENETUNREACH || number == ENETDOWN;
@@ -35,7 +35,7 @@ inline Fd open_socket(int family, int type) {
   return socket;
 }
 
-/// Empty, with `errno` set, when there is none to take.
+/// The result is empty, with `errno` set, when no connection is waiting.
 inline Fd accept_socket(const Fd& listener) {
   return Fd::open([&] { return ::accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
 }
@@ -74,7 +74,8 @@ inline Fd dial_tcp(const SocketAddress& remote, const SocketAddress& local) {
 inline Fd listen_tcp(const SocketAddress& address) {
   Fd socket = open_socket(address.family(), SOCK_STREAM);
   set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
-  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);  // accepted sockets inherit it
+  // Accepted sockets inherit this option.
+  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   if (::bind(socket.get(), address.get(), address.size()) == 0 && ::listen(socket.get(), SOMAXCONN) == 0) {
     return socket;
   }
@@ -104,8 +105,8 @@ inline void keep_alive(const Fd& socket, Duration timeout) noexcept {
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 1 + (seconds - idle) / interval);
 }
 
-/// The same, also while data is unacknowledged. Only for a socket that the peer need not read to keep
-/// open, since a full window counts as silence.
+/// Does the same, also while data is unacknowledged. Use it only on a socket that the peer need not read to
+/// keep open, since a full window counts as silence.
 inline void watch_host(const Fd& socket, Duration timeout) noexcept {
   keep_alive(socket, timeout);
   // The kernel looks at this only when a probe is due, and its timers run late.

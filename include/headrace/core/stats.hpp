@@ -22,28 +22,28 @@ enum class RailState : std::uint8_t {
 
 struct RailStats {
   std::string transport;
-  /// The peer's address on this rail.
+  /// This is the peer's address on this rail.
   std::string address;
-  /// How the rail runs, in words.
+  /// This says how the rail runs, in words.
   std::string detail;
   std::uint64_t bytes_sent = 0;
   std::uint64_t bytes_received = 0;
   RailState state = RailState::active;
-  /// From this end, in bytes a second, and the round trip with its queue. Zero where they are not measured,
-  /// as on a lone rail with no priority, weight or limit in use.
+  /// The rate is from this end, in bytes a second, and the delay is the round trip with its queue. Both are
+  /// zero where they are not measured, as on a lone rail with no priority, weight or limit in use.
   double rate = 0;
   std::chrono::nanoseconds delay{};
-  /// How often it has failed and left its work to the others.
+  /// This counts how often it has failed and left its work to the others.
   std::uint64_t failovers = 0;
 };
 
-/// A faster path that is not in use, and why.
+/// Names a faster path that is not in use, and says why.
 struct Fallback {
   std::string what;
   std::string reason;
 };
 
-/// How payload gets to or from device memory.
+/// Says how payload gets to or from device memory.
 enum class GpuRoute : std::uint8_t {
   /// An RDMA NIC reaches it, by one of the two kinds of registration.
   dma_buf,
@@ -56,13 +56,13 @@ enum class GpuRoute : std::uint8_t {
 
 struct GpuRouteStats {
   GpuRoute route = GpuRoute::staged;
-  /// Why it was this route and no faster one.
+  /// This says why it was this route and no faster one.
   std::string reason;
   std::uint64_t bytes_sent = 0;
   std::uint64_t bytes_received = 0;
 };
 
-/// A snapshot of one end of a channel. Byte counts are of payload.
+/// Holds a snapshot of one end of a channel. Byte counts are of payload.
 struct ChannelStats {
   std::string peer;
   ChannelState state = ChannelState::connecting;
@@ -72,9 +72,9 @@ struct ChannelStats {
   std::uint64_t messages_received = 0;
   std::uint64_t bytes_sent = 0;
   std::uint64_t bytes_received = 0;
-  /// Copied by a CPU at this end, counted once per copy. The kernel's socket copies count.
+  /// This counts what a CPU copied at this end, once per copy. The kernel's socket copies count.
   std::uint64_t bytes_copied = 0;
-  /// The part of `bytes_copied` that went through a buffer of the library's.
+  /// This is the part of `bytes_copied` that went through a buffer of the library's.
   std::uint64_t bytes_staged = 0;
   std::vector<RailStats> rails;
   std::vector<GpuRouteStats> gpu_routes;
@@ -83,7 +83,7 @@ struct ChannelStats {
 
 struct ListenerStats {
   std::uint64_t accepted = 0;
-  /// Strangers and failed handshakes.
+  /// This counts callers that are not headrace, and failed handshakes.
   std::uint64_t refused = 0;
   std::string last_refusal;
 };
@@ -91,13 +91,13 @@ struct ListenerStats {
 struct TransportReport {
   std::string transport;
   bool usable = false;
-  /// How the transport runs here, or why it cannot.
+  /// This says how the transport runs here, or why it cannot.
   std::string detail;
 };
 
 namespace detail {
 
-/// Several rails may give the same reason.
+/// Skips duplicates, since several rails may give the same reason.
 inline void add_fallback(std::vector<Fallback>& list, Fallback added) {
   for (const Fallback& known : list) {
     if (known.what == added.what && known.reason == added.reason) return;

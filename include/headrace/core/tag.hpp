@@ -21,7 +21,7 @@ inline constexpr AnyTag any_tag{};
 
 namespace detail {
 
-/// What a receive accepts.
+/// Says which tags a receive accepts.
 struct TagFilter {
   std::uint64_t tag = 0;
   bool any = false;

@@ -19,7 +19,7 @@ inline std::string_view trim(std::string_view text) noexcept {
   return text.substr(first, text.find_last_not_of(blanks) - first + 1);
 }
 
-/// The trimmed parts between commas. Empty parts are kept, so that callers can refuse them.
+/// Returns the trimmed parts between commas. Empty parts are kept, so that callers can refuse them.
 inline std::vector<std::string_view> split_list(std::string_view text) {
   std::vector<std::string_view> parts;
   for (std::size_t comma = 0; comma != std::string_view::npos; text.remove_prefix(comma + 1)) {
@@ -34,17 +34,18 @@ inline void append_item(std::string& list, std::string_view item, std::string_vi
   list += item;
 }
 
-/// Text that came from a peer or a user, made safe for a terminal or a log line.
+/// Makes text from a peer or a user safe for a terminal or a log line.
 inline std::string printable(std::string_view text) {
   std::string safe{text};
-  for (char& letter : safe) {
-    if (letter < ' ' || letter > '~') letter = '?';
+  for (char& character : safe) {
+    if (character < ' ' || character > '~') character = '?';
   }
   return safe;
 }
 
-/// The bytes of the UTF-8 letter that the text starts with. Zero for a control character or a malformed one.
-inline std::size_t letter_length(std::string_view text) noexcept {
+/// Returns the bytes of the text's first UTF-8 character, or zero if that is a control character or
+/// malformed.
+inline std::size_t utf8_length(std::string_view text) noexcept {
   const auto first = static_cast<unsigned char>(text[0]);
   if (first < 0x80) return first >= ' ' && first <= '~' ? 1 : 0;
   const auto length = static_cast<std::size_t>(std::countl_one(first));
@@ -56,22 +57,22 @@ inline std::size_t letter_length(std::string_view text) noexcept {
   }
   // These break a line, or turn the direction of what follows.
   if ((code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069)) return 0;
-  const unsigned least = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
-  return code >= least && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length : 0;
+  const unsigned min_code = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
+  return code >= min_code && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length : 0;
 }
 
-/// Like `printable`, for a message such as a traceback, which keeps its lines and its UTF-8 letters.
+/// Works like `printable`, but keeps the lines and the UTF-8 characters of a message such as a traceback.
 inline std::string printable_lines(std::string_view text) {
   std::string safe;
   for (std::size_t at = 0; at < text.size();) {
-    const std::size_t length = text[at] == '\n' ? 1 : letter_length(text.substr(at));
+    const std::size_t length = text[at] == '\n' ? 1 : utf8_length(text.substr(at));
     safe += length != 0 ? text.substr(at, length) : "?";
     at += std::max<std::size_t>(length, 1);
   }
   return safe;
 }
 
-/// Nothing unless all of the text is a decimal number that fits.
+/// Returns nothing unless all of the text is a decimal number that fits.
 template <std::integral T>
 std::optional<T> parse_number(std::string_view text) noexcept {
   T number{};

@@ -7,12 +7,12 @@
 
 namespace headrace {
 
-/// How long a call may block: any duration, or `forever`. A negative one counts as zero.
+/// Says how long a call may block: any duration, or `forever`. A negative one counts as zero.
 class Timeout {
  public:
   template <class Rep, class Period>
   constexpr Timeout(std::chrono::duration<Rep, Period> limit) noexcept {
-    // Compared as doubles, since `hours::max()` overflows in nanoseconds.
+    // The limit is compared as a double, since `hours::max()` overflows in nanoseconds.
     const double seconds = std::chrono::duration<double>{limit}.count();
     if (seconds >= 1e9) {
       limit_ = std::chrono::nanoseconds::max();

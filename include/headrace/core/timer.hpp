@@ -4,6 +4,7 @@
 #include <limits>
 #include <vector>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/core/callback.hpp"
 #include "headrace/core/time.hpp"
 
@@ -11,14 +12,14 @@ namespace headrace::detail {
 
 class Timer;
 
-/// A heap of timers, and the clock that they run on.
+/// Holds a heap of timers, and the clock that they run on.
 class Timers {
  public:
   [[nodiscard]] Instant now() const noexcept {
     return virtual_now_ != nullptr ? *virtual_now_ : std::chrono::steady_clock::now();
   }
 
-  /// For simulation: time is whatever `*now` holds.
+  /// Makes the time whatever `*now` holds, for simulation.
   void use_virtual_time(const Instant* now) noexcept { virtual_now_ = now; }
 
   [[nodiscard]] Instant earliest() const noexcept;
@@ -29,8 +30,9 @@ class Timers {
   friend Timer;
 
   void remove(Timer& timer) noexcept;
+  /// Moves the timer at this index up or down until the heap is in order.
   void sift(std::size_t at) noexcept;
-  void put(std::size_t at, Timer* timer) noexcept;
+  void place(std::size_t at, Timer* timer) noexcept;
 
   std::vector<Timer*> heap_;
   const Instant* virtual_now_ = nullptr;
@@ -78,7 +80,7 @@ inline bool Timers::fire() {
   if (heap_.empty()) return false;
   const Instant time = now();
   bool fired = false;
-  // Bounded, since a callback may set its timer in the past.
+  // The loop is bounded, since a callback may set its timer in the past.
   for (std::size_t left = heap_.size(); left > 0 && earliest() <= time; --left) {
     Timer& timer = *heap_.front();
     remove(timer);
@@ -90,7 +92,8 @@ inline bool Timers::fire() {
 
 inline void Timers::remove(Timer& timer) noexcept {
   const std::size_t at = timer.index_;
-  put(at, heap_.back());
+  HEADRACE_ASSERT(at < heap_.size() && heap_[at] == &timer, "a running timer knows its place in the heap");
+  place(at, heap_.back());
   heap_.pop_back();
   timer.index_ = Timer::stopped;
   if (at < heap_.size()) sift(at);
@@ -98,16 +101,24 @@ inline void Timers::remove(Timer& timer) noexcept {
 
 inline void Timers::sift(std::size_t at) noexcept {
   Timer* const moving = heap_[at];
-  for (; at > 0 && moving->due_ < heap_[(at - 1) / 2]->due_; at = (at - 1) / 2) put(at, heap_[(at - 1) / 2]);
-  for (std::size_t child = 2 * at + 1; child < heap_.size(); at = child, child = 2 * at + 1) {
+  while (at > 0) {
+    const std::size_t parent = (at - 1) / 2;
+    if (heap_[parent]->due_ <= moving->due_) break;
+    place(at, heap_[parent]);
+    at = parent;
+  }
+  while (2 * at + 1 < heap_.size()) {
+    std::size_t child = 2 * at + 1;
     if (child + 1 < heap_.size() && heap_[child + 1]->due_ < heap_[child]->due_) ++child;
     if (heap_[child]->due_ >= moving->due_) break;
-    put(at, heap_[child]);
+    place(at, heap_[child]);
+    at = child;
   }
-  put(at, moving);
+  place(at, moving);
+  HEADRACE_ASSERT(at == 0 || heap_[(at - 1) / 2]->due_ <= moving->due_, "no timer is due before its parent");
 }
 
-inline void Timers::put(std::size_t at, Timer* timer) noexcept {
+inline void Timers::place(std::size_t at, Timer* timer) noexcept {
   heap_[at] = timer;
   timer->index_ = at;
 }

@@ -13,7 +13,7 @@
 
 namespace headrace::detail {
 
-/// For less, waiting for memory costs more than it saves.
+/// For a shorter copy, waiting for memory costs more than it saves.
 inline constexpr std::size_t least_uncached = 3 * kib / 2;
 /// Writing more than this in one run only pushes its start out of the cache.
 inline constexpr std::size_t most_cached = 8 * mib;

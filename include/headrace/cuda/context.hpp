@@ -5,7 +5,7 @@
 
 namespace headrace::detail::cuda {
 
-/// Names a context that outlives it. Any thread.
+/// Names a context that outlives it. Any thread may use it.
 class Context {
  public:
   Context(const Driver& driver, CUcontext handle) : driver_{&driver}, handle_{handle} {}
@@ -16,7 +16,7 @@ class Context {
   /// Runs `calls(driver)` with this context current, and then puts the caller's back. In a forked child,
   /// where the driver is unusable, it runs nothing.
   template <class Calls>
-  CUresult attempt(Calls calls) const noexcept {
+  CUresult try_run(Calls calls) const noexcept {
     if (fork_detector_.forked()) return CUDA_ERROR_NOT_INITIALIZED;
     if (const CUresult pushed = driver_->context_push(handle_); pushed != CUDA_SUCCESS) return pushed;
     const CUresult result = calls(*driver_);
@@ -25,10 +25,10 @@ class Context {
     return result;
   }
 
-  /// The same, but it throws "`doing`: the driver's words".
+  /// Does the same, but throws "`doing`: the driver's words".
   template <class Calls>
   void run(const char* doing, Calls calls) const {
-    driver_->check(attempt(calls), doing);
+    driver_->check(try_run(calls), doing);
   }
 
  private:

@@ -17,8 +17,9 @@ namespace headrace::detail::cuda {
 inline CUdeviceptr address(const void* pointer) noexcept { return reinterpret_cast<std::uintptr_t>(pointer); }
 inline std::byte* pointer(CUdeviceptr address) noexcept { return reinterpret_cast<std::byte*>(address); }
 
-/// The driver's calls. Each is fetched in the version of the prototype that is named here, since a plain
-/// name gives the oldest one and a later version may take other arguments. The library is never unloaded.
+/// Holds the driver's entry points. Each is fetched in the version of the prototype that is named here, since
+/// a plain name gives the oldest one and a later version may take other arguments. The library is never
+/// unloaded.
 class Driver {
  public:
   /// Throws `Errc::no_gpu`. It does not start the driver.
@@ -28,7 +29,7 @@ class Driver {
                                   "); install NVIDIA's, or give the container a GPU"};
   }
 
-  /// Whether anything in the process has loaded it.
+  /// Tells whether anything in the process has loaded it.
   static bool present() noexcept {
     void* const library = ::dlopen(file, RTLD_LAZY | RTLD_NOLOAD);
     if (library != nullptr) ::dlclose(library);
@@ -81,7 +82,7 @@ class Driver {
   PFN_cuIpcOpenMemHandle_v11000 ipc_open;
   PFN_cuIpcCloseMemHandle_v4010 ipc_close;
   PFN_cuFlushGPUDirectRDMAWrites_v11030 flush_writes;
-  /// Null on drivers before 11.7.
+  /// This is null on drivers before 11.7.
   PFN_cuMemGetHandleForAddressRange_v11070 export_range;
 
  private:

@@ -11,52 +11,53 @@
 
 namespace headrace::detail::cuda {
 
-/// A hold that runs one call of the driver's when it goes.
+/// Returns an owner that runs one driver call when its last copy is destroyed.
 template <class Release>
-KeepAlive hold_until(const Context& context, void* memory, Release release) {
-  return {memory, [context, release](void* /*unused*/) { context.attempt(release); }};
+KeepAlive release_on_drop(const Context& context, void* memory, Release release) {
+  return {memory, [context, release](void* /*unused*/) { context.try_run(release); }};
 }
 
-/// Empty if the memory is registered already, as a framework's pinned memory is.
+/// The result is empty if the memory is registered already, as a framework's pinned memory is.
 inline KeepAlive register_host(const Context& context, Bytes bytes) {
-  const CUresult result = context.attempt([&](const Driver& cu) {
+  const CUresult result = context.try_run([&](const Driver& cu) {
     return cu.host_register(bytes.data(), bytes.size(), CU_MEMHOSTREGISTER_PORTABLE);
   });
   if (result == CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) return {};
   context.driver().check(result, ("cannot register " + format_size(bytes.size()) + " with CUDA").c_str());
-  return hold_until(context, bytes.data(),
-                    [bytes](const Driver& cu) { return cu.host_unregister(bytes.data()); });
+  return release_on_drop(context, bytes.data(),
+                         [bytes](const Driver& cu) { return cu.host_unregister(bytes.data()); });
 }
 
 class Gpu final : public Device {
  public:
-  explicit Gpu(const Context& context) : context_{context}, short_copies_{context} {
+  explicit Gpu(const Context& context) : context_{context}, sync_stream_{context} {
     context_.run("cannot query a CUDA context",
                  [&](const Driver& cu) { return cu.context_device(&device_); });
-    flushes_ = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
-                   CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER &&
-               (attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
-                CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) != 0;
+    needs_flush_ = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
+                       CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER &&
+                   (attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
+                    CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) != 0;
   }
 
   [[nodiscard]] const Context& context() const noexcept { return context_; }
 
-  /// Zeroed, and in whole pages so that it can be a dma-buf.
+  /// The memory is zeroed, and in whole pages so that it can be a dma-buf.
   DeviceMemory allocate(std::size_t size) {
     if (size == 0) return {shared_from_this(), {}, {}};
     CUdeviceptr start = 0;
-    const CUresult result =
-        size > SIZE_MAX / 2 ? CUDA_ERROR_OUT_OF_MEMORY : context_.attempt([&](const Driver& cu) {
-          return cu.allocate(&start, round_up(size, page_size()));
-        });
+    CUresult result = CUDA_ERROR_OUT_OF_MEMORY;
+    if (size <= SIZE_MAX / 2) {
+      result = context_.try_run(
+          [&](const Driver& cu) { return cu.allocate(&start, round_up(size, page_size())); });
+    }
     const std::string doing = "cannot allocate " + format_size(size) + " of CUDA memory";
     if (result == CUDA_ERROR_OUT_OF_MEMORY) throw system_failure(doing, ENOMEM);
     context_.driver().check(result, doing.c_str());
     DeviceMemory memory{
         shared_from_this(),
         {pointer(start), size},
-        hold_until(context_, pointer(start), [start](const Driver& cu) { return cu.free(start); })};
-    // A stream of its own, or other threads' small messages would wait behind it.
+        release_on_drop(context_, pointer(start), [start](const Driver& cu) { return cu.free(start); })};
+    // Zeroing has a stream of its own, or other threads' small messages would wait behind it.
     Stream stream{context_};
     context_.run(doing.c_str(),
                  [&](const Driver& cu) { return cu.set_async(start, 0, size, stream.handle()); });
@@ -65,17 +66,18 @@ class Gpu final : public Device {
   }
 
   void copy_now(std::byte* to, const std::byte* from, std::size_t size) override {
-    short_copies_.copy(to, from, size);
-    short_copies_.wait();
+    sync_stream_.copy(to, from, size);
+    sync_stream_.wait();
   }
 
   std::unique_ptr<CopyStream> open_stream() override { return std::make_unique<Stream>(context_); }
   KeepAlive register_host(Bytes bytes) override { return cuda::register_host(context_, bytes); }
 
-  /// Otherwise the caller's "synchronous" copies may return unfinished. Growable segments refuse it.
+  /// Without this attribute the caller's "synchronous" copies may return unfinished. Growable segments refuse
+  /// it.
   void open_to_nics(Bytes bytes) noexcept override {
     const unsigned on = 1;
-    context_.attempt([&](const Driver& cu) {
+    context_.try_run([&](const Driver& cu) {
       return cu.set_pointer_attribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address(bytes.data()));
     });
   }
@@ -88,7 +90,7 @@ class Gpu final : public Device {
     CUresult result = CUDA_SUCCESS;
     Fd file = Fd::open([&] {
       int number = -1;
-      result = context_.attempt([&](const Driver& cu) {
+      result = context_.try_run([&](const Driver& cu) {
         return cu.export_range(&number, address(pages.data()), pages.size(),
                                CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
       });
@@ -99,7 +101,7 @@ class Gpu final : public Device {
   }
 
   void flush_nic_writes() override {
-    if (!flushes_) return;
+    if (!needs_flush_) return;
     context_.run("cannot flush a NIC's writes to the GPU", [](const Driver& cu) {
       return cu.flush_writes(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
                              CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
@@ -124,13 +126,13 @@ class Gpu final : public Device {
       return cu.ipc_open(&start, std::bit_cast<CUipcMemHandle>(handle), CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     });
     KeepAlive open =
-        hold_until(context_, pointer(start), [start](const Driver& cu) { return cu.ipc_close(start); });
+        release_on_drop(context_, pointer(start), [start](const Driver& cu) { return cu.ipc_close(start); });
     const Bytes whole = allocation_of(pointer(start), doing);
     return {shared_from_this(), {pointer(start), whole.data() + whole.size()}, std::move(open)};
   }
 
  private:
-  /// Zero where the driver does not know it.
+  /// Returns zero where the driver does not know it.
   [[nodiscard]] int attribute(CUdevice_attribute which) const noexcept {
     int value = 0;
     return context_.driver().device_attribute(&value, which, device_) == CUDA_SUCCESS ? value : 0;
@@ -144,10 +146,10 @@ class Gpu final : public Device {
   }
 
   Context context_;
-  /// Shared by all threads, and never marked.
-  Stream short_copies_;
+  /// All threads share this stream for short copies, and none marks it.
+  Stream sync_stream_;
   CUdevice device_ = 0;
-  bool flushes_ = false;
+  bool needs_flush_ = false;
 };
 
 }  // namespace headrace::detail::cuda

@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -11,12 +12,13 @@
 #include <string>
 #include <vector>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/core/list.hpp"
 #include "headrace/cuda/gpu.hpp"
 
 namespace headrace::detail::cuda {
 
-/// What the process knows of the driver. Any thread.
+/// Starts the driver on demand, and keeps the process's devices and pinned ranges. Any thread may use it.
 class Runtime final : public DeviceRuntime {
  public:
   DeviceMemory allocate(int device, std::size_t size) override { return primary(device)->allocate(size); }
@@ -24,7 +26,7 @@ class Runtime final : public DeviceRuntime {
   DeviceMemory adopt(int device, Bytes bytes) override {
     if (bytes.empty()) return allocate(device, 0);
     State& state = start(device);
-    const Place first = locate(*state.driver, bytes.data());
+    const PointerInfo first = query_pointer(*state.driver, bytes.data());
     const auto refuse = [&](const std::string& why) {
       return Error{Errc::wrong_memory, "cannot adopt " + format_size(bytes.size()) +
                                            " as memory of CUDA device " + std::to_string(device) + ": " +
@@ -32,29 +34,29 @@ class Runtime final : public DeviceRuntime {
     };
     if (!first.on_device) throw refuse("it is not device memory");
     if (first.device != device) throw refuse("it is on device " + std::to_string(first.device));
-    const Place last = locate(*state.driver, &bytes.back());
+    const PointerInfo last = query_pointer(*state.driver, &bytes.back());
     if (!last.on_device || last.device != device) throw refuse("it passes the end of its allocation");
     // Memory from a pool or a growable segment belongs to no context.
     if (first.context == nullptr) return {primary(device), bytes, {}};
     const std::lock_guard lock{state.mutex};
-    catch_up(state, {*state.driver, first.context});
+    register_pending(state, {*state.driver, first.context});
     return {gpu_of(state, first.context), bytes, {}};
   }
 
   void require_host(Bytes bytes) override {
     State& state = current();
     const std::lock_guard lock{state.mutex};
-    if (context_in_use(state) && locate(*state.driver, bytes.data()).on_device)
+    if (context_in_use(state) && query_pointer(*state.driver, bytes.data()).on_device)
       throw Error{Errc::wrong_memory, "cannot adopt device memory as host memory; pass Memory::cuda(device)"};
   }
 
   KeepAlive pin(Bytes bytes) override {
     State& state = current();
-    auto pin = std::make_shared<Pin>(state, bytes);
+    auto pin = std::make_shared<PinnedRange>(state, bytes);
     const std::lock_guard lock{state.mutex};
     const auto context = context_in_use(state);
     state.unregistered.push_back(*pin);
-    if (context) catch_up(state, *context);
+    if (context) register_pending(state, *context);
     return pin;
   }
 
@@ -65,8 +67,8 @@ class Runtime final : public DeviceRuntime {
     const auto context = context_in_use(state);
     if (!context)
       throw Error{Errc::no_gpu, "cannot register memory with CUDA: the process has no CUDA context yet"};
-    catch_up(state, *context);
-    auto& pin = *static_cast<Pin*>(held.get());
+    register_pending(state, *context);
+    auto& pin = *static_cast<PinnedRange*>(held.get());
     if (!pin.registration) pin.registration = register_host(*context, pin.bytes);
   }
 
@@ -84,7 +86,7 @@ class Runtime final : public DeviceRuntime {
     const Context context{*state.driver, handle};
     if (!fence || static_cast<Event&>(*fence).context() != handle) {
       const std::lock_guard lock{state.mutex};
-      catch_up(state, context);
+      register_pending(state, context);
       fence = std::make_unique<Event>(context);
     }
     static_cast<Event&>(*fence).record(stream);
@@ -93,13 +95,13 @@ class Runtime final : public DeviceRuntime {
  private:
   struct State;
 
-  /// Pinned memory, registered or waiting to be.
-  struct Pin : Hook<> {
-    Pin(State& of, Bytes pinned) noexcept : state{of}, bytes{pinned} {}
-    Pin(const Pin&) = delete;
-    Pin& operator=(const Pin&) = delete;
+  /// Describes pinned memory that is registered, or that waits in `State::unregistered` for a context.
+  struct PinnedRange : Hook<> {
+    PinnedRange(State& of, Bytes pinned) noexcept : state{of}, bytes{pinned} {}
+    PinnedRange(const PinnedRange&) = delete;
+    PinnedRange& operator=(const PinnedRange&) = delete;
 
-    ~Pin() {
+    ~PinnedRange() {
       if (state.fork_detector.forked()) return;
       const std::lock_guard lock{state.mutex};
       unlink();
@@ -110,26 +112,33 @@ class Runtime final : public DeviceRuntime {
     KeepAlive registration;
   };
 
+  enum class Phase : std::uint8_t {
+    not_started,
+    /// From now on, `driver` and `devices` do not change.
+    started,
+    /// An ancestor started the driver before it forked this process, and the driver does not survive that.
+    lost_in_fork,
+  };
+
   struct State {
     static constexpr const char* process_key = "cuda::Runtime::State 1";
 
     explicit State(const State* parent)
-        : started_by_parent{parent != nullptr && (parent->started || parent->started_by_parent)} {}
+        : phase{parent == nullptr || parent->phase == Phase::not_started ? Phase::not_started
+                                                                         : Phase::lost_in_fork} {}
 
     std::mutex mutex;
     ForkDetector fork_detector;
     std::optional<Driver> driver;
-    /// Once set, `driver` and `devices` no longer change.
-    std::atomic<bool> started{false};
-    bool started_by_parent;
+    std::atomic<Phase> phase;
     int devices = 0;
     /// Primary contexts are kept for good: the last release would destroy one, and its registrations.
     std::map<int, std::shared_ptr<Gpu>> primaries;
     std::map<CUcontext, std::weak_ptr<Gpu>> gpus;
-    List<Pin> unregistered;
+    List<PinnedRange> unregistered;
   };
 
-  struct Place {
+  struct PointerInfo {
     bool on_device = false;
     int device = 0;
     CUcontext context = nullptr;
@@ -140,9 +149,9 @@ class Runtime final : public DeviceRuntime {
   /// Starts the driver, and checks that it has this device.
   static State& start(int device) {
     State& state = current();
-    if (!state.started) {
+    if (state.phase != Phase::started) {
       const std::lock_guard lock{state.mutex};
-      if (!state.started) start_driver(state);
+      if (state.phase != Phase::started) start_driver(state);
     }
     if (device >= 0 && device < state.devices) return state;
     throw Error{Errc::no_gpu, "there is no CUDA device " + std::to_string(device) + ": this process sees " +
@@ -151,13 +160,14 @@ class Runtime final : public DeviceRuntime {
   }
 
   static void start_driver(State& state) {
-    if (state.started_by_parent)
+    if (state.phase == Phase::lost_in_fork)
       throw Error{Errc::no_gpu, "cannot use CUDA in a child that was forked after CUDA had started"};
     if (!state.driver) state.driver = Driver::load();
     constexpr const char* doing = "cannot start CUDA (check nvidia-smi and CUDA_VISIBLE_DEVICES)";
     state.driver->check(state.driver->init(0), doing, Errc::no_gpu);
     state.driver->check(state.driver->device_count(&state.devices), doing, Errc::no_gpu);
-    state.started = true;
+    HEADRACE_ASSERT(state.phase == Phase::not_started, "the driver is started once");
+    state.phase = Phase::started;
   }
 
   static std::shared_ptr<Gpu> primary(int device) {
@@ -177,25 +187,28 @@ class Runtime final : public DeviceRuntime {
     cu.check(cu.primary_retain(&context, handle), "cannot open a CUDA device", Errc::no_gpu);
     std::shared_ptr<Gpu> gpu = gpu_of(state, context);
     state.primaries.emplace(device, gpu);
-    catch_up(state, gpu->context());
+    register_pending(state, gpu->context());
     return gpu;
   }
 
   static std::shared_ptr<Gpu> gpu_of(State& state, CUcontext context) {
     std::shared_ptr<Gpu> gpu = state.gpus[context].lock();
-    if (!gpu) state.gpus[context] = gpu = std::make_shared<Gpu>(Context{*state.driver, context});
+    if (gpu) return gpu;
+    gpu = std::make_shared<Gpu>(Context{*state.driver, context});
+    state.gpus[context] = gpu;
     return gpu;
   }
 
-  /// A context that exists already. Making one would take hundreds of megabytes of a GPU that the process
-  /// may never have meant to use.
+  /// Returns a context that exists already. Making one would take hundreds of megabytes of a GPU that the
+  /// process may never have meant to use.
   static std::optional<Context> context_in_use(State& state) {
-    if (state.started_by_parent || (!state.driver && !Driver::present())) return std::nullopt;
+    if (state.phase == Phase::lost_in_fork || (!state.driver && !Driver::present())) return std::nullopt;
     if (!state.primaries.empty()) return state.primaries.begin()->second->context();
     try {
       if (!state.driver) state.driver = Driver::load();
     } catch (const Error&) {
-      return std::nullopt;  // too old to use
+      // The driver is too old to use.
+      return std::nullopt;
     }
     const Driver& cu = *state.driver;
     CUcontext context = nullptr;
@@ -214,9 +227,10 @@ class Runtime final : public DeviceRuntime {
     return std::nullopt;
   }
 
-  /// Memory that the driver refuses stays as it was: locked, and copied synchronously.
-  static void catch_up(State& state, const Context& context) {
-    while (Pin* const pin = state.unregistered.pop_front()) {
+  /// Registers the ranges that waited for a context. Memory that the driver refuses stays as it was: locked,
+  /// and copied synchronously.
+  static void register_pending(State& state, const Context& context) {
+    while (PinnedRange* const pin = state.unregistered.pop_front()) {
       try {
         pin->registration = register_host(context, pin->bytes);
       } catch (const Error&) {
@@ -225,16 +239,16 @@ class Runtime final : public DeviceRuntime {
     }
   }
 
-  static Place locate(const Driver& cu, const std::byte* at) noexcept {
+  static PointerInfo query_pointer(const Driver& cu, const std::byte* at) noexcept {
     unsigned type = 0;
-    Place place;
+    PointerInfo info;
     std::array which{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
                      CU_POINTER_ATTRIBUTE_CONTEXT};
-    std::array<void*, 3> values{&type, &place.device, static_cast<void*>(&place.context)};
-    place.on_device =
+    std::array<void*, 3> values{&type, &info.device, static_cast<void*>(&info.context)};
+    info.on_device =
         cu.pointer_attributes(which.size(), which.data(), values.data(), address(at)) == CUDA_SUCCESS &&
         type == CU_MEMORYTYPE_DEVICE;
-    return place;
+    return info;
   }
 };
 

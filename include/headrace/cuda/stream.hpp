@@ -16,7 +16,7 @@ inline CUevent make_event(const Context& context) {
   return event;
 }
 
-/// A stream of the library's own. It neither waits for the default stream nor holds it up.
+/// Owns a stream of the library's, which neither waits for the default stream nor holds it up.
 class Stream final : public CopyStream {
  public:
   explicit Stream(const Context& context) : context_{context} {
@@ -28,10 +28,10 @@ class Stream final : public CopyStream {
   Stream& operator=(const Stream&) = delete;
 
   ~Stream() override {
-    context_.attempt([&](const Driver& cu) {
+    context_.try_run([&](const Driver& cu) {
       cu.stream_wait(handle_);
       while (!marks_.empty()) cu.event_destroy(marks_.pop());
-      for (CUevent event : spare_) cu.event_destroy(event);
+      for (CUevent event : free_events_) cu.event_destroy(event);
       return cu.stream_destroy(handle_);
     });
   }
@@ -44,41 +44,42 @@ class Stream final : public CopyStream {
   }
 
   void mark() override {
-    if (spare_.empty()) make_spares();
+    if (free_events_.empty()) make_events();
     context_.run("cannot record a CUDA event",
-                 [&](const Driver& cu) { return cu.event_record(spare_.back(), handle_); });
-    marks_.push(spare_.back());
-    spare_.pop_back();
+                 [&](const Driver& cu) { return cu.event_record(free_events_.back(), handle_); });
+    marks_.push(free_events_.back());
+    free_events_.pop_back();
   }
 
   bool take_mark() override {
     const CUresult result =
-        context_.attempt([&](const Driver& cu) { return cu.event_query(marks_.front()); });
+        context_.try_run([&](const Driver& cu) { return cu.event_query(marks_.front()); });
     if (result == CUDA_ERROR_NOT_READY) return false;
-    context_.driver().check(result, failed);
-    spare_.push_back(marks_.pop());
+    context_.driver().check(result, copy_failed);
+    free_events_.push_back(marks_.pop());
     return true;
   }
 
   void wait() override {
-    context_.run(failed, [&](const Driver& cu) { return cu.stream_wait(handle_); });
+    context_.run(copy_failed, [&](const Driver& cu) { return cu.stream_wait(handle_); });
   }
 
  private:
-  static constexpr const char* failed = "a copy of CUDA memory failed";
+  static constexpr const char* copy_failed = "a copy of CUDA memory failed";
 
-  /// Several at once, or a warm stream would still allocate whenever it ran a little deeper than before.
-  void make_spares() {
-    while (spare_.size() < 8) spare_.push_back(make_event(context_));
+  /// Makes several at once, or a warm stream would still allocate whenever it ran a little deeper than
+  /// before.
+  void make_events() {
+    while (free_events_.size() < 8) free_events_.push_back(make_event(context_));
   }
 
   Context context_;
   CUstream handle_ = nullptr;
   Fifo<CUevent> marks_;
-  std::vector<CUevent> spare_;
+  std::vector<CUevent> free_events_;
 };
 
-/// A fence that can be moved again and again within one context.
+/// This fence can be recorded again and again within one context.
 class Event final : public Fence {
  public:
   explicit Event(const Context& context) : context_{context}, handle_{make_event(context)} {}
@@ -87,7 +88,7 @@ class Event final : public Fence {
   Event& operator=(const Event&) = delete;
 
   ~Event() override {
-    context_.attempt([&](const Driver& cu) {
+    context_.try_run([&](const Driver& cu) {
       if (pending_) cu.event_wait(handle_);
       return cu.event_destroy(handle_);
     });
@@ -104,7 +105,7 @@ class Event final : public Fence {
   /// After an error, the context runs nothing more.
   bool passed() noexcept override {
     const auto query = [&](const Driver& cu) { return cu.event_query(handle_); };
-    pending_ = pending_ && context_.attempt(query) == CUDA_ERROR_NOT_READY;
+    pending_ = pending_ && context_.try_run(query) == CUDA_ERROR_NOT_READY;
     return !pending_;
   }
 

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/core/list.hpp"
 #include "headrace/core/object_pool.hpp"
 #include "headrace/core/size.hpp"
@@ -30,27 +31,33 @@ class Arena : public Block {
   [[nodiscard]] bool forked() const noexcept { return fork_detector_.forked(); }
 
   std::size_t available() noexcept {
-    collect();
+    reclaim();
     return available_;
   }
 
-  /// After `lease` has failed: whether room may yet come by itself, from leases that wait for GPU streams.
+  /// Tells, after `lease` has failed, whether room may yet come by itself, from leases that wait for GPU
+  /// streams.
   [[nodiscard]] bool may_find_room(std::size_t size) const noexcept {
     return !fenced_.empty() && size <= capacity() && !forked();
   }
 
-  /// Empty when no free run is long enough.
+  /// The result is empty when no free run is long enough.
   BlockRef lease(std::size_t size) {
     if (forked()) return {};
-    collect();
+    reclaim();
     if (size > available_) return {};
-    Extent* const extent = size == 0 ? &fresh_extent() : cut(size);
+    Extent* const extent = size == 0 ? &new_extent() : allocate_extent(size);
     if (extent == nullptr) return {};
-    if (size == 0) extent->offset = extent->length = 0;
+    if (size == 0) {
+      extent->offset = 0;
+      extent->length = 0;
+    }
+    HEADRACE_ASSERT(extent->references == 0 && !extent->free(), "an extent has one lease at a time");
     // Every lease has a place waiting in the stack, so that returning never allocates or fails.
-    if (++leases_ > return_places_) {
-      returned_.reserve(return_places_ + 16);
-      return_places_ += return_places_ + 16;
+    ++leases_;
+    if (leases_ > return_capacity_) {
+      returned_.reserve(return_capacity_ + 16);
+      return_capacity_ += return_capacity_ + 16;
     }
     extent->bytes = bytes.subspan(extent->offset, size);
     extent->arena = BlockRef{this};
@@ -59,16 +66,16 @@ class Arena : public Block {
 
  private:
   struct ByAddress;
-  struct BySize;
+  struct FreeList;
   struct Fenced;
 
-  /// A run of the arena, free or leased. It is free when it is on a list by size.
-  struct Extent : Block, Hook<ByAddress>, Hook<BySize>, Hook<Fenced> {
+  /// Describes a run of the arena, which is free if it is on a free list, and leased otherwise.
+  struct Extent : Block, Hook<ByAddress>, Hook<FreeList>, Hook<Fenced> {
     std::size_t offset = 0;
     std::size_t length = 0;
     BlockRef arena;
 
-    [[nodiscard]] bool free() const noexcept { return Hook<BySize>::linked(); }
+    [[nodiscard]] bool free() const noexcept { return Hook<FreeList>::linked(); }
   };
 
   explicit Arena(BlockRef backing) : backing_{std::move(backing)} {
@@ -80,109 +87,125 @@ class Arena : public Block {
     const auto start = reinterpret_cast<std::uintptr_t>(all.data());
     bytes = all.subspan(std::min(round_up(start, cache_line) - start, all.size()));
     if (bytes.empty()) return;
-    Extent& whole = fresh_extent();
-    whole.length = available_ = bytes.size();
+    Extent& whole = new_extent();
+    whole.length = bytes.size();
+    available_ = bytes.size();
     by_address_.push_back(whole);
-    file(whole);
+    add_to_free_list(whole);
   }
 
   static std::size_t size_class(std::size_t length) noexcept {
     return static_cast<std::size_t>(63 - std::countl_zero(length | 1));
   }
 
-  Extent& fresh_extent() {
+  Extent& new_extent() {
     Extent& extent = extents_.take();
     extent.region = region;
     extent.device = device;
     extent.dispose = [](Block& self) noexcept {
       auto& lease = static_cast<Extent&>(self);
-      // Taken out first: once pushed, the extent belongs to the leasing thread again.
+      // The reference is taken out first, because a pushed extent belongs to the leasing thread again.
       const BlockRef arena = std::move(lease.arena);
-      static_cast<Arena*>(arena.get())->returned_.bounded_push(&lease);
+      const bool pushed = of(arena).returned_.bounded_push(&lease);
+      HEADRACE_ASSERT(pushed, "the stack has a place for every lease");
     };
     return extent;
   }
 
-  void file(Extent& extent) noexcept {
+  void add_to_free_list(Extent& extent) noexcept {
     const std::size_t index = size_class(extent.length);
-    by_size_[index].push_front(extent);
-    classes_in_use_ |= std::uint64_t{1} << index;
+    free_lists_[index].push_front(extent);
+    nonempty_lists_ |= std::uint64_t{1} << index;
   }
 
-  void unfile(Extent& extent) noexcept {
-    extent.Hook<BySize>::unlink();
+  void remove_from_free_list(Extent& extent) noexcept {
+    extent.Hook<FreeList>::unlink();
     const std::size_t index = size_class(extent.length);
-    if (by_size_[index].empty()) classes_in_use_ &= ~(std::uint64_t{1} << index);
+    if (free_lists_[index].empty()) nonempty_lists_ &= ~(std::uint64_t{1} << index);
   }
 
-  /// The latest freed run of the same class if it fits, which is likely still in cache; else any run of
-  /// a larger class; and only then a search.
-  Extent* find(std::size_t size) noexcept {
+  /// Prefers the latest freed run of the same size class, which is likely still in cache, and then any run of
+  /// a larger class. It searches only when both fail.
+  Extent* find_free_extent(std::size_t size) noexcept {
     const std::size_t index = size_class(size);
-    Extent* at = by_size_[index].front();
+    Extent* at = free_lists_[index].front();
     if (at != nullptr && at->length >= size) return at;
-    if (const std::uint64_t larger = classes_in_use_ >> index >> 1; larger != 0) {
-      return by_size_[index + 1 + static_cast<std::size_t>(std::countr_zero(larger))].front();
+    if (const std::uint64_t larger = nonempty_lists_ >> index >> 1; larger != 0) {
+      return free_lists_[index + 1 + static_cast<std::size_t>(std::countr_zero(larger))].front();
     }
-    while (at != nullptr && at->length < size) at = by_size_[index].next(*at);
+    while (at != nullptr && at->length < size) at = free_lists_[index].next(*at);
     return at;
   }
 
-  Extent* cut(std::size_t size) {
-    Extent* found = find(size);
+  Extent* allocate_extent(std::size_t size) {
+    Extent* found = find_free_extent(size);
     if (found == nullptr) return nullptr;
     const std::size_t length = round_up(size, cache_line);
-    Extent* const head = length < found->length ? &fresh_extent() : nullptr;
-    unfile(*found);
+    Extent* const head = length < found->length ? &new_extent() : nullptr;
+    remove_from_free_list(*found);
     if (head != nullptr) {
-      head->offset = std::exchange(found->offset, found->offset + length);
+      head->offset = found->offset;
       head->length = length;
+      found->offset += length;
       found->length -= length;
       List<Extent, ByAddress>::insert_before(*found, *head);
-      file(*std::exchange(found, head));
+      add_to_free_list(*found);
+      found = head;
     }
     available_ -= found->length;
     return found;
   }
 
-  void collect() noexcept {
+  /// Frees the leases that have come back, unless a GPU stream still uses them.
+  void reclaim() noexcept {
     if (!returned_.empty()) {
-      returned_.consume_all(
-          [this](Extent* extent) { extent->fence ? fenced_.push_back(*extent) : take_back(*extent); });
+      returned_.consume_all([this](Extent* extent) {
+        if (extent->fence) {
+          fenced_.push_back(*extent);
+        } else {
+          free_extent(*extent);
+        }
+      });
     }
     fenced_.for_each([this](Extent& extent) {
       if (!extent.fence->passed()) return;
       extent.Hook<Fenced>::unlink();
-      take_back(extent);
+      free_extent(extent);
     });
   }
 
-  void take_back(Extent& extent) noexcept {
+  /// Frees an extent, and merges it with its free neighbours.
+  void free_extent(Extent& extent) noexcept {
+    HEADRACE_ASSERT(leases_ > 0 && !extent.free(), "a lease comes back only once");
+    HEADRACE_ASSERT(available_ + extent.length <= capacity(), "no more is free than the arena holds");
     --leases_;
     available_ += extent.length;
-    if (extent.length == 0) return extents_.give_back(extent);
+    if (extent.length == 0) {
+      extents_.give_back(extent);
+      return;
+    }
     for (Extent* const neighbour : {by_address_.previous(extent), by_address_.next(extent)}) {
       if (neighbour == nullptr || !neighbour->free()) continue;
-      unfile(*neighbour);
+      remove_from_free_list(*neighbour);
       neighbour->Hook<ByAddress>::unlink();
       extent.offset = std::min(extent.offset, neighbour->offset);
       extent.length += neighbour->length;
       extents_.give_back(*neighbour);
     }
-    file(extent);
+    add_to_free_list(extent);
   }
 
   ForkDetector fork_detector_;
   BlockRef backing_;
   List<Extent, ByAddress> by_address_;
-  std::array<List<Extent, BySize>, 64> by_size_;
+  std::array<List<Extent, FreeList>, 64> free_lists_;
   List<Extent, Fenced> fenced_;
-  std::uint64_t classes_in_use_ = 0;
-  /// Destroyed before the memory, since their fences wait.
+  std::uint64_t nonempty_lists_ = 0;
+  /// The extents are destroyed before the memory, since their fences wait.
   ObjectPool<Extent> extents_;
   std::size_t available_ = 0;
   std::size_t leases_ = 0;
-  std::size_t return_places_ = 0;
+  std::size_t return_capacity_ = 0;
   boost::lockfree::stack<Extent*> returned_{0};
 };
 

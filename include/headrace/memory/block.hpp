@@ -5,26 +5,28 @@
 #include <memory>
 #include <utility>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/internals.hpp"
 #include "headrace/memory/region.hpp"
 
 namespace headrace::detail {
 
-/// What a `Buffer` points to: part of a region, shared by the buffer and its requests. Any thread.
+/// A `Buffer` points to a block, which is a part of a region that the buffer and its requests share. Any
+/// thread may use it.
 struct Block {
   std::atomic<std::size_t> references{0};
   Bytes bytes;
   Region* region = nullptr;
-  /// The region's, here so that the send path need not look there.
+  /// This repeats the region's device, so that the send path need not look there.
   Device* device = nullptr;
   /// The memory is not reused or freed before this has passed.
   std::unique_ptr<Fence> fence;
-  /// Runs when the last reference goes.
+  /// This runs when the last reference goes.
   void (*dispose)(Block&) noexcept = nullptr;
 };
 
-/// A counted reference to a block, or to none.
+/// Holds a counted reference to a block, or to none.
 class BlockRef {
  public:
   BlockRef() = default;
@@ -37,9 +39,10 @@ class BlockRef {
     return *this;
   }
   [[gnu::always_inline]] ~BlockRef() {
-    if (block_ != nullptr && block_->references.fetch_sub(1, std::memory_order_acq_rel) == 1) {
-      block_->dispose(*block_);
-    }
+    if (block_ == nullptr) return;
+    const std::size_t before = block_->references.fetch_sub(1, std::memory_order_acq_rel);
+    HEADRACE_ASSERT(before != 0, "a block's reference count never goes below zero");
+    if (before == 1) block_->dispose(*block_);
   }
 
   /// These two pass a reference on as a plain pointer, with the count unchanged.
@@ -57,7 +60,7 @@ class BlockRef {
   Block* block_ = nullptr;
 };
 
-/// A block that is all of its region, and owns it.
+/// Makes a block that covers all of its region, and owns it.
 inline BlockRef whole_block(std::unique_ptr<Region> region) {
   auto* const block = new Block;
   block->bytes = region->bytes();
@@ -71,14 +74,14 @@ inline BlockRef whole_block(std::unique_ptr<Region> region) {
   return BlockRef{block};
 }
 
-/// Contiguous memory as the insides see it. `block` is null for a raw span.
+/// Describes contiguous memory to the library's insides. `block` is null for a raw span.
 struct Piece {
   std::byte* data = nullptr;
   std::size_t size = 0;
   Block* block = nullptr;
 
   [[nodiscard]] Region* region() const noexcept { return block != nullptr ? block->region : nullptr; }
-  /// Null for host memory. No CPU may touch any other.
+  /// Returns null for host memory, which is the only kind that a CPU may touch.
   [[nodiscard]] Device* device() const noexcept { return block != nullptr ? block->device : nullptr; }
 };
 

@@ -4,47 +4,53 @@
 #include <cstddef>
 #include <utility>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/memory/block.hpp"
 
 namespace headrace::detail {
 
-/// Counts one thread's references to blocks. Those to the latest block share one of its own count, so a run
-/// of receives into one buffer takes no atomic step, and the block is still let go with the last of them.
-/// A block may be null, and each `join` needs a `leave`.
+/// Counts one thread's references to blocks. The users of the latest block share one atomic reference, so a
+/// run of receives into one buffer takes no atomic step, and the block is still released with the last of
+/// them. A block may be null, and each `join` needs a `leave`.
 class BlockRefCache {
  public:
   void join(Block* block) noexcept {
-    if (block != latest_.get()) [[unlikely]] {
-      move_to(block);
+    if (block != cached_.get()) [[unlikely]] {
+      switch_to(block);
     }
-    ++tenants_;
+    ++users_;
   }
 
   void leave(Block* block) noexcept {
-    if (block == latest_.get() && tenants_ > 1) [[likely]] {
-      --tenants_;
+    if (block == cached_.get() && users_ > 1) [[likely]] {
+      --users_;
     } else {
-      let_go(block);
+      release(block);
     }
   }
 
  private:
-  [[gnu::noinline]] void move_to(Block* block) noexcept {
-    // Each of the tenants so far gets a reference of its own.
-    const std::size_t tenants = std::exchange(tenants_, 0);
-    if (Block* const before = latest_.release(); before != nullptr && tenants > 1)
-      before->references.fetch_add(tenants - 1, std::memory_order_relaxed);
-    latest_ = BlockRef{block};
+  [[gnu::noinline]] void switch_to(Block* block) noexcept {
+    // Each user of the previous block gets a reference of its own.
+    const std::size_t users = std::exchange(users_, 0);
+    Block* const previous = cached_.release();
+    if (previous != nullptr && users > 1)
+      previous->references.fetch_add(users - 1, std::memory_order_relaxed);
+    cached_ = BlockRef{block};
   }
 
-  [[gnu::noinline]] void let_go(Block* block) noexcept {
-    if (block != latest_.get()) return static_cast<void>(BlockRef::adopt(block));
-    tenants_ = 0;
-    latest_ = {};
+  [[gnu::noinline]] void release(Block* block) noexcept {
+    if (block != cached_.get()) {
+      const BlockRef dropped = BlockRef::adopt(block);
+      return;
+    }
+    HEADRACE_ASSERT(block == nullptr || users_ == 1, "the cached block is released by its last user");
+    users_ = 0;
+    cached_ = {};
   }
 
-  BlockRef latest_;
-  std::size_t tenants_ = 0;
+  BlockRef cached_;
+  std::size_t users_ = 0;
 };
 
 }  // namespace headrace::detail

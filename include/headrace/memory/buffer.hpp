@@ -17,11 +17,11 @@ class Buffer;
 
 namespace detail {
 
-[[noreturn]] inline void refuse_device_bytes() {
+[[noreturn]] inline void throw_not_host_memory() {
   throw Error{Errc::wrong_memory, "bytes() is for host memory; use device_data() on CUDA memory"};
 }
 
-/// `Slice` and `ConstSlice`.
+/// Implements `Slice` and `ConstSlice`.
 template <class Byte>
 class BasicSlice {
   static constexpr bool read_only = std::is_const_v<Byte>;
@@ -29,17 +29,17 @@ class BasicSlice {
  public:
   BasicSlice() = default;
 
-  /// Raw memory: a span, vector or array of bytes.
+  /// Views raw memory: a span, vector or array of bytes.
   template <std::convertible_to<std::span<Byte>> Range>
   BasicSlice(Range&& range) noexcept {
     const std::span<Byte> bytes = std::forward<Range>(range);
     impl_ = {const_cast<std::byte*>(bytes.data()), bytes.size(), nullptr};
   }
 
-  /// All of a buffer.
+  /// Views all of a buffer.
   BasicSlice(std::conditional_t<read_only, const Buffer&, Buffer&> buffer) noexcept;
 
-  // Copied whole, a slice that was just made would be read with one wide load, which waits for the stores.
+  // The fields are copied one by one. A wide load of a slice that was just made would wait for its stores.
   template <class Other>
     requires(read_only && !std::is_const_v<Other>)
   BasicSlice(const BasicSlice<Other>& writable) noexcept
@@ -52,11 +52,11 @@ class BasicSlice {
 
   /// Throws `Errc::wrong_memory` for device memory.
   [[nodiscard]] std::span<Byte> bytes() const {
-    if (impl_.device() != nullptr) refuse_device_bytes();
+    if (impl_.device() != nullptr) throw_not_host_memory();
     return {impl_.data, impl_.size};
   }
 
-  /// The address on the GPU. Null for host memory.
+  /// Returns the address on the GPU, or null for host memory.
   [[nodiscard]] std::conditional_t<read_only, const void*, void*> device_data() const noexcept {
     return impl_.device() != nullptr ? impl_.data : nullptr;
   }
@@ -70,7 +70,7 @@ class BasicSlice {
 
 }  // namespace detail
 
-/// A view of a buffer or of raw memory. Like a span it owns nothing, but a request made from it keeps
+/// A slice views a buffer or raw memory. Like a span it owns nothing, but a request made from it keeps
 /// its buffer alive. It is valid while that memory is, on any thread.
 using Slice = detail::BasicSlice<std::byte>;
 using ConstSlice = detail::BasicSlice<const std::byte>;
@@ -92,7 +92,7 @@ class Buffer {
   [[nodiscard]] std::span<std::byte> bytes() { return Slice{*this}.bytes(); }
   [[nodiscard]] std::span<const std::byte> bytes() const { return ConstSlice{*this}.bytes(); }
 
-  /// The address on the GPU. Null for host memory.
+  /// Returns the address on the GPU, or null for host memory.
   [[nodiscard]] void* device_data() noexcept { return Slice{*this}.device_data(); }
   [[nodiscard]] const void* device_data() const noexcept { return ConstSlice{*this}.device_data(); }
 
@@ -107,14 +107,14 @@ class Buffer {
 
   /// Throws `Errc::out_of_range` unless the range lies within the buffer.
   [[nodiscard]] Slice slice(std::size_t offset, std::size_t length) {
-    return detail::Internals::make<Slice>(part(offset, length));
+    return detail::Internals::make<Slice>(checked_piece(offset, length));
   }
   [[nodiscard]] ConstSlice slice(std::size_t offset, std::size_t length) const {
-    return detail::Internals::make<ConstSlice>(part(offset, length));
+    return detail::Internals::make<ConstSlice>(checked_piece(offset, length));
   }
-  /// From `offset` to the end.
-  [[nodiscard]] Slice slice(std::size_t offset) { return slice(offset, rest(offset)); }
-  [[nodiscard]] ConstSlice slice(std::size_t offset) const { return slice(offset, rest(offset)); }
+  /// These run from `offset` to the end.
+  [[nodiscard]] Slice slice(std::size_t offset) { return slice(offset, size_from(offset)); }
+  [[nodiscard]] ConstSlice slice(std::size_t offset) const { return slice(offset, size_from(offset)); }
 
  private:
   friend detail::Internals;
@@ -129,17 +129,17 @@ class Buffer {
                             : detail::Piece{};
   }
 
-  [[nodiscard]] std::size_t rest(std::size_t offset) const noexcept {
+  [[nodiscard]] std::size_t size_from(std::size_t offset) const noexcept {
     return offset < size() ? size() - offset : 0;
   }
 
-  [[nodiscard]] detail::Piece part(std::size_t offset, std::size_t length) const {
+  [[nodiscard]] detail::Piece checked_piece(std::size_t offset, std::size_t length) const {
     const detail::Piece all = piece();
-    if (offset > all.size || length > all.size - offset) refuse(offset, length);
+    if (offset > all.size || length > all.size - offset) throw_out_of_range(offset, length);
     return {all.data + offset, length, all.block};
   }
 
-  [[noreturn]] void refuse(std::size_t offset, std::size_t length) const {
+  [[noreturn]] void throw_out_of_range(std::size_t offset, std::size_t length) const {
     throw Error{Errc::out_of_range, "a slice of " + std::to_string(length) + " bytes at offset " +
                                         std::to_string(offset) + " passes the end of a buffer of " +
                                         std::to_string(size()) + " bytes"};

@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <utility>
 #include <vector>
 
 #include "headrace/core/fifo.hpp"
@@ -13,7 +12,7 @@
 
 namespace headrace::detail {
 
-/// Batches of copies that run on the GPUs' copy engines, and end in the order that they were started. One
+/// Runs batches of copies on the GPUs' copy engines. They end in the order that they were started. One
 /// batch may touch several devices. The calls throw when a GPU fails; the destructor waits for all copies.
 class CopyQueue {
  public:
@@ -21,8 +20,11 @@ class CopyQueue {
   void scatter(const Segments& to, std::uint64_t offset, ConstBytes from) {
     for (std::size_t done = 0; done < from.size();) {
       const Piece piece = to.at(offset + done, from.size() - done);
-      piece.device() != nullptr ? stream_of(*piece.device()).copy(piece.data, &from[done], piece.size)
-                                : copy_bytes(piece.data, &from[done], piece.size);
+      if (Device* const device = piece.device()) {
+        stream_of(*device).copy(piece.data, &from[done], piece.size);
+      } else {
+        copy_bytes(piece.data, &from[done], piece.size);
+      }
       done += piece.size;
     }
     end_batch();
@@ -37,53 +39,67 @@ class CopyQueue {
   /// Takes the oldest batch, if it has ended.
   bool take() {
     while (!marks_.empty()) {
-      if (marks_.front() != nullptr && !marks_.front()->take_mark()) return false;
-      if (marks_.pop() == nullptr) return true;
+      CopyStream* const stream = marks_.front();
+      if (stream == nullptr) {
+        marks_.pop();
+        return true;
+      }
+      if (!stream->take_mark()) return false;
+      marks_.pop();
     }
     return false;
   }
 
   void wait() {
-    for (const OnDevice& entry : streams_) entry.stream->wait();
+    for (const DeviceStream& entry : streams_) entry.stream->wait();
   }
 
  private:
-  struct OnDevice {
+  struct DeviceStream {
     std::shared_ptr<Device> device;
     std::unique_ptr<CopyStream> stream;
-    /// By the batch that is being started.
-    bool used = false;
+    /// The batch that is being started has copies in this stream.
+    bool in_batch = false;
   };
 
   CopyStream& stream_of(Device& device) {
     auto found = std::find_if(streams_.begin(), streams_.end(),
-                              [&](const OnDevice& entry) { return entry.device.get() == &device; });
+                              [&](const DeviceStream& entry) { return entry.device.get() == &device; });
     if (found == streams_.end())
       found = streams_.insert(found, {device.shared_from_this(), device.open_stream(), false});
-    found->used = true;
+    found->in_batch = true;
     return *found->stream;
   }
 
   void end_batch() {
-    for (OnDevice& entry : streams_) {
-      if (!std::exchange(entry.used, false)) continue;
+    for (DeviceStream& entry : streams_) {
+      if (!entry.in_batch) continue;
+      entry.in_batch = false;
       entry.stream->mark();
       marks_.push(entry.stream.get());
     }
     marks_.push(nullptr);
   }
 
-  std::vector<OnDevice> streams_;
-  /// The streams whose marks are awaited, with a null after each batch.
+  std::vector<DeviceStream> streams_;
+  /// This lists the streams whose marks are awaited, with a null after each batch.
   Fifo<CopyStream*> marks_;
 };
 
-/// For payload too short to be worth a pipeline: these return when the bytes are there, or throw.
+/// Copies to or from a piece, and returns when the bytes are there.
+inline void copy_now(const Piece& piece, std::byte* to, const std::byte* from) {
+  if (Device* const device = piece.device()) {
+    device->copy_now(to, from, piece.size);
+  } else {
+    copy_bytes(to, from, piece.size);
+  }
+}
+
+/// These two serve payload that is too short for a pipeline. They return when the bytes are there, or throw.
 inline void scatter_now(const Segments& to, ConstBytes from) {
   for (std::size_t done = 0; done < from.size();) {
     const Piece piece = to.at(done, from.size() - done);
-    piece.device() != nullptr ? piece.device()->copy_now(piece.data, &from[done], piece.size)
-                              : copy_bytes(piece.data, &from[done], piece.size);
+    copy_now(piece, piece.data, &from[done]);
     done += piece.size;
   }
 }
@@ -91,8 +107,7 @@ inline void scatter_now(const Segments& to, ConstBytes from) {
 inline void gather_now(const Segments& from, std::byte* to) {
   for (std::size_t done = 0; done < from.size();) {
     const Piece piece = from.at(done, from.size());
-    piece.device() != nullptr ? piece.device()->copy_now(to + done, piece.data, piece.size)
-                              : copy_bytes(to + done, piece.data, piece.size);
+    copy_now(piece, to + done, piece.data);
     done += piece.size;
   }
 }

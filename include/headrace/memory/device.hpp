@@ -11,17 +11,18 @@
 #include "headrace/core/fd.hpp"
 #include "headrace/core/process.hpp"
 
-/// What both `CUstream` and `cudaStream_t` point to.
+/// Both `CUstream` and `cudaStream_t` point to this.
 struct CUstream_st;  // NOLINT(readability-identifier-naming)
 
-// What the library asks of a GPU. Only headrace/cuda.hpp implements it, so no other header needs the
-// toolkit. Calls that are not `noexcept` throw `Error`, and all leave the caller's context as it was.
+// These interfaces are what the library asks of a GPU. Only headrace/cuda.hpp implements them, so no other
+// header needs the toolkit. Calls that are not `noexcept` throw `Error`, and all leave the caller's context
+// as it was.
 namespace headrace::detail {
 
-/// Keeps something in being until its last copy goes, on any thread.
+/// Keeps something alive until its last copy goes, on any thread.
 using KeepAlive = std::shared_ptr<void>;
 
-/// Copies that run in order, beside the caller. One thread at a time. The destructor waits for them.
+/// Runs copies in order, asynchronously. One thread at a time may use it. The destructor waits for them.
 class CopyStream {
  public:
   virtual ~CopyStream() = default;
@@ -34,7 +35,7 @@ class CopyStream {
   virtual void wait() = 0;
 };
 
-/// A point in a stream of the caller's. The destructor waits for it.
+/// Marks a point in a stream of the caller's. The destructor waits for it.
 class Fence {
  public:
   virtual ~Fence() = default;
@@ -43,7 +44,7 @@ class Fence {
 
 struct DmaBuf {
   Fd file;
-  /// Where the memory that was asked for starts in the file.
+  /// The memory that was asked for starts here in the file.
   std::uint64_t offset = 0;
 };
 
@@ -60,11 +61,11 @@ class Device;
 struct DeviceMemory {
   std::shared_ptr<Device> device;
   Bytes bytes;
-  /// Frees or unmaps it. Empty when it is the caller's.
+  /// This frees or unmaps the memory. It is empty when the caller owns the memory.
   KeepAlive owner;
 };
 
-/// One context of one GPU. Any thread.
+/// Stands for one context of one GPU. Any thread may use it.
 class Device : public std::enable_shared_from_this<Device> {
  public:
   virtual ~Device() = default;
@@ -75,7 +76,7 @@ class Device : public std::enable_shared_from_this<Device> {
   /// Lets the copy engines reach host memory by themselves.
   virtual KeepAlive register_host(Bytes bytes) = 0;
 
-  /// Must precede any NIC's access to the memory.
+  /// This call must precede any NIC's access to the memory.
   virtual void open_to_nics(Bytes bytes) noexcept = 0;
   virtual DmaBuf export_dma_buf(Bytes bytes) = 0;
   /// Makes what NICs have finished writing visible to the GPU.
@@ -85,7 +86,7 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual DeviceMemory import_ipc(const IpcHandle& handle) = 0;
 };
 
-/// The GPU driver. Any thread.
+/// Stands for the GPU driver. Any thread may use it.
 class DeviceRuntime {
  public:
   virtual DeviceMemory allocate(int device, std::size_t size) = 0;

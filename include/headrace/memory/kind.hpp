@@ -5,25 +5,25 @@
 
 namespace headrace {
 
-/// Where a buffer lives. A plain value: `allocate` and `adopt` throw for one that cannot be had.
+/// Says where a buffer lives. It is a plain value: `allocate` and `adopt` throw for one that cannot be had.
 class Memory {
  public:
-  /// Ordinary memory.
+  /// This is ordinary memory.
   static const Memory host;
-  /// Locked in RAM, and registered with CUDA if the process uses that. It counts against `ulimit -l`.
+  /// This is locked in RAM, and registered with CUDA if the process uses that. It counts against `ulimit -l`.
   static const Memory pinned;
-  /// On a GPU. Some file of the program must include <headrace/cuda.hpp>.
+  /// This is on a GPU. Some file of the program must include <headrace/cuda.hpp>.
   [[nodiscard]] static constexpr Memory cuda(int device = 0) noexcept {
     return {Kind::cuda, std::nullopt, device};
   }
 
-  /// The same kind of host memory, bound to one NUMA node.
+  /// Returns the same kind of host memory, bound to one NUMA node.
   [[nodiscard]] constexpr Memory on_numa_node(int node) const noexcept { return {kind_, node, device_}; }
 
   [[nodiscard]] constexpr bool is_pinned() const noexcept { return kind_ == Kind::pinned; }
-  /// Nothing unless it is bound to one.
+  /// Returns nothing unless it is bound to one.
   [[nodiscard]] constexpr std::optional<int> numa_node() const noexcept { return numa_node_; }
-  /// Nothing for host memory.
+  /// Returns nothing for host memory.
   [[nodiscard]] constexpr std::optional<int> cuda_device() const noexcept {
     return kind_ == Kind::cuda ? std::optional{device_} : std::nullopt;
   }

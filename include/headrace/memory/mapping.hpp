@@ -32,7 +32,7 @@ class Mapping {
   }
   ~Mapping() { unmap(pages_); }
 
-  /// Empty, with `errno` set, on failure. `size` is in whole pages.
+  /// The result is empty, with `errno` set, on failure. `size` is in whole pages.
   static Mapping map(std::size_t size, int protection, int flags, int fd) noexcept {
     Mapping made;
     void* const start = ::mmap(nullptr, size, protection, flags, fd, 0);
@@ -40,7 +40,7 @@ class Mapping {
     return made;
   }
 
-  /// Private memory, from reserved huge pages if they fit exactly, else from transparent ones.
+  /// Maps private memory, from reserved huge pages if they fit exactly, else from transparent ones.
   static Mapping anonymous(std::size_t size) {
     constexpr int writable = PROT_READ | PROT_WRITE;
     constexpr int flags = MAP_PRIVATE | MAP_ANONYMOUS;
@@ -74,13 +74,13 @@ class Mapping {
   Bytes pages_;
 };
 
-/// Memory that other processes can map through `file`, but only to read: after the owner's mapping
+/// Other processes can map this memory through `file`, but only to read it. After the owner's mapping
 /// is made, the file is sealed against resizing and against any new way to write.
 struct SealedMemory {
   Mapping mapping;
   Fd file;
 
-  /// Empty, with `errno` set, on failure. `size` is in whole pages.
+  /// The result is empty, with `errno` set, on failure. `size` is in whole pages.
   static SealedMemory create(std::size_t size) {
     if (size % huge_page == 0) {
       if (SealedMemory huge = create(size, MFD_HUGETLB | (21U << MAP_HUGE_SHIFT))) return huge;
@@ -90,7 +90,8 @@ struct SealedMemory {
     return made;
   }
 
-  /// Maps a peer's file. Empty unless it is sealed so that reading it can never raise SIGBUS.
+  /// Maps a peer's file. The result is empty unless the file is sealed so that reading it can never raise
+  /// SIGBUS.
   static Mapping view(const Fd& file) noexcept {
     const int seals = ::fcntl(file.get(), F_GET_SEALS);
     struct stat status{};

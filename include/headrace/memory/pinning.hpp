@@ -18,6 +18,7 @@
 #include <string>
 #include <utility>
 
+#include "headrace/core/assert.hpp"
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
@@ -26,13 +27,13 @@
 
 namespace headrace::detail {
 
-/// The whole pages that `bytes` touches.
+/// Returns the whole pages that `bytes` touches.
 inline Bytes pages_of(Bytes bytes) noexcept {
   const std::size_t head = reinterpret_cast<std::uintptr_t>(bytes.data()) % page_size();
   return {bytes.data() - head, round_up(head + bytes.size(), page_size())};
 }
 
-/// A size from this process's status file, such as "VmLck:". Zero if it cannot be read.
+/// Reads a size such as "VmLck:" from this process's status file. Returns zero if it cannot be read.
 inline std::size_t process_bytes(const char* field) noexcept {
   std::size_t kibibytes = 0;
   if (std::FILE* const status = std::fopen("/proc/self/status", "re")) {
@@ -46,7 +47,8 @@ inline std::size_t process_bytes(const char* field) noexcept {
   return kibibytes * kib;
 }
 
-/// The limit, the need and the remedy. `held` is what counts against the limit already.
+/// Makes an error that states the limit, the need and the remedy. `held` is what counts against the limit
+/// already.
 inline Error memlock_error(const std::string& doing, std::size_t need, std::size_t held) {
   rlimit limit{};
   ::getrlimit(RLIMIT_MEMLOCK, &limit);
@@ -61,7 +63,7 @@ inline Error memlock_error(const std::string& doing, std::size_t need, std::size
 }
 
 /// Keeps pages locked in RAM. The kernel does not count locks, and adopted ranges may share pages, so
-/// the process's locks are counted here. Any thread.
+/// the process's locks are counted here. Any thread may use it.
 class PageLock {
  public:
   PageLock() = default;
@@ -71,36 +73,41 @@ class PageLock {
   void lock(Bytes bytes) {
     const Bytes pages = pages_of(bytes);
     const std::lock_guard guard{registry().mutex};
-    // Not through libc, whose `mlock` sanitizers replace with nothing.
+    // The call bypasses libc, because sanitizers replace its `mlock` with nothing.
     if (::syscall(SYS_mlock, pages.data(), pages.size()) != 0) {
       throw memlock_error("cannot pin", pages.size(), process_bytes("VmLck:"));
     }
-    const auto end = add_edge(pages.data() + pages.size());
-    for (auto at = add_edge(pages.data()); at != end; ++at) ++at->second.covers;
+    const auto end = add_boundary(pages.data() + pages.size());
+    for (auto at = add_boundary(pages.data()); at != end; ++at) ++at->second.lock_count;
     pages_ = pages;
   }
 
   ~PageLock() {
     if (pages_.empty() || fork_detector_.forked()) return;
     const std::lock_guard guard{registry().mutex};
-    Edges& edges = registry().edges;
-    const auto first = edges.find(pages_.data());
-    const auto end = edges.find(pages_.data() + pages_.size());
+    Boundaries& boundaries = registry().boundaries;
+    const auto first = boundaries.find(pages_.data());
+    const auto end = boundaries.find(pages_.data() + pages_.size());
+    HEADRACE_ASSERT(first != boundaries.end() && end != boundaries.end(), "both ends of a lock are recorded");
     for (auto at = first; at != end; ++at) {
-      if (--at->second.covers == 0) ::syscall(SYS_munlock, at->first, std::next(at)->first - at->first);
+      HEADRACE_ASSERT(at->second.lock_count > 0, "the pages of a lock are counted as locked");
+      --at->second.lock_count;
+      if (at->second.lock_count == 0) ::syscall(SYS_munlock, at->first, std::next(at)->first - at->first);
     }
-    for (const auto edge : {first, end}) {
-      if (--edge->second.users == 0) edges.erase(edge);
+    for (const auto boundary : {first, end}) {
+      --boundary->second.references;
+      if (boundary->second.references == 0) boundaries.erase(boundary);
     }
   }
 
  private:
-  /// An address where locks start or end: how many do, and how many cover the pages up to the next edge.
-  struct Edge {
-    std::size_t users = 0;
-    std::size_t covers = 0;
+  /// Describes an address where locks start or end. It counts those locks, and the locks that cover the pages
+  /// up to the next boundary.
+  struct Boundary {
+    std::size_t references = 0;
+    std::size_t lock_count = 0;
   };
-  using Edges = std::map<std::byte*, Edge>;
+  using Boundaries = std::map<std::byte*, Boundary>;
 
   struct Registry {
     static constexpr const char* process_key = "PageLock::Registry 1";
@@ -109,15 +116,15 @@ class PageLock {
     explicit Registry(const Registry* /*parent*/) {}
 
     std::mutex mutex;
-    Edges edges;
+    Boundaries boundaries;
     ForkDetector fork_detector;
   };
 
-  static Edges::iterator add_edge(std::byte* address) {
-    Edges& edges = registry().edges;
-    const auto [at, added] = edges.try_emplace(address);
-    if (added && at != edges.begin()) at->second.covers = std::prev(at)->second.covers;
-    ++at->second.users;
+  static Boundaries::iterator add_boundary(std::byte* address) {
+    Boundaries& boundaries = registry().boundaries;
+    const auto [at, added] = boundaries.try_emplace(address);
+    if (added && at != boundaries.begin()) at->second.lock_count = std::prev(at)->second.lock_count;
+    ++at->second.references;
     return at;
   }
 
@@ -138,7 +145,8 @@ inline void bind_to_numa_node(Bytes bytes, int node) {
     if (::syscall(SYS_mbind, pages.data(), pages.size(), MPOL_BIND, mask.data(), bits, MPOL_MF_MOVE) == 0)
       return;
     number = errno;
-    if (number == ENOSYS && node == 0) return;  // a kernel without NUMA has just that node
+    // A kernel without NUMA has just node 0.
+    if (number == ENOSYS && node == 0) return;
   }
   const std::string doing = "cannot bind memory to NUMA node " + std::to_string(node);
   if (number == EPERM) throw system_failure(doing + " (a container needs CAP_SYS_NICE)", number);

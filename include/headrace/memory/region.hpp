@@ -23,7 +23,7 @@
 
 namespace headrace::detail {
 
-/// Told when a region goes, on whichever thread drops it, before its memory does.
+/// A region calls this when it is destroyed, on whichever thread drops it, before it frees its memory.
 struct RegionWatcher {
   void (*on_release)(RegionWatcher& self, std::uint64_t region) noexcept;
 };
@@ -38,7 +38,7 @@ struct RegionCounts {
   std::atomic<std::size_t> memfds{0};
 };
 
-/// One allocation or adopted range: the unit that transports register. Any thread.
+/// A region is one allocation or adopted range, and the unit that transports register. Any thread may use it.
 class Region {
  public:
   /// Smaller allocations are not worth a descriptor and a mapping in the peer.
@@ -46,7 +46,7 @@ class Region {
 
   /// With `shareable`, it is backed by a sealed memfd if one can be spared.
   static std::unique_ptr<Region> allocate(std::size_t size, Memory memory, bool shareable) {
-    if (const auto device = gpu_of(memory))
+    if (const auto device = device_index_of(memory))
       return on_device(memory, require_device_runtime().allocate(*device, size));
     // A memfd of any size can be made, and would only get the process killed when touched.
     struct sysinfo machine{};
@@ -62,25 +62,25 @@ class Region {
       region->unshared_because_ = "it is a buffer under 16 KiB";
     } else {
       region->unshared_because_ = "buffers hold a quarter of `ulimit -n` already; use a Pool";
-      region->share(mapped);
+      region->back_with_memfd(mapped);
     }
     if (!region->mapping_) region->mapping_ = Mapping::anonymous(mapped);
-    region->settle(region->mapping_.bytes().first(size));
+    region->bind_and_pin(region->mapping_.bytes().first(size));
     return region;
   }
 
   static std::unique_ptr<Region> adopt(Bytes bytes, Memory memory) {
-    if (const auto device = gpu_of(memory))
+    if (const auto device = device_index_of(memory))
       return on_device(memory, require_device_runtime().adopt(*device, bytes));
     DeviceRuntime* const runtime = find_device_runtime();
     if (runtime != nullptr && !bytes.empty()) runtime->require_host(bytes);
     std::unique_ptr<Region> region{new Region{memory}};
     region->unshared_because_ = "it is adopted memory";
-    if (!bytes.empty()) region->settle(bytes);
+    if (!bytes.empty()) region->bind_and_pin(bytes);
     return region;
   }
 
-  /// A peer's memory, mapped here.
+  /// Wraps a peer's memory that is mapped here.
   static std::unique_ptr<Region> view(Mapping mapping) {
     std::unique_ptr<Region> region{new Region{Memory::host}};
     region->unshared_because_ = "it is another process's memory";
@@ -93,27 +93,27 @@ class Region {
   Region& operator=(const Region&) = delete;
 
   ~Region() {
-    if (file_) files_held().fetch_sub(1, std::memory_order_relaxed);
+    if (file_) memfd_count().fetch_sub(1, std::memory_order_relaxed);
     if (fork_detector_.forked()) return;
     for (const auto& weak : watchers_) {
       if (const auto watcher = weak.lock()) watcher->on_release(*watcher, id_);
     }
   }
 
-  /// Never reused, unlike an address, and so the only safe key for a registration.
+  /// An id is never reused, unlike an address, and so it is the only safe key for a registration.
   [[nodiscard]] std::uint64_t id() const noexcept { return id_; }
   [[nodiscard]] Bytes bytes() const noexcept { return bytes_; }
   [[nodiscard]] Memory memory() const noexcept { return memory_; }
-  /// Null for host memory.
+  /// Returns null for host memory.
   [[nodiscard]] Device* device() const noexcept { return device_.get(); }
   /// Keeps device memory that the library allocated, past the region if need be.
   [[nodiscard]] const KeepAlive& allocation() const noexcept { return allocation_; }
   [[nodiscard]] bool shared() const noexcept { return file_ && !fork_detector_.forked(); }
-  /// The memfd that holds the region from offset 0, if it is `shared`.
+  /// If the region is `shared`, this memfd holds it from offset 0.
   [[nodiscard]] const Fd& file() const noexcept { return file_; }
   [[nodiscard]] const char* unshared_because() const noexcept { return unshared_because_; }
 
-  /// Lets go of `owner` last of all.
+  /// Keeps `owner`, and releases it after everything else.
   void keep(KeepAlive owner) noexcept { owner_ = std::move(owner); }
 
   /// Hands pinned memory to the device runtime, once, and returns what `DeviceRuntime::pin` gave. The module
@@ -128,7 +128,7 @@ class Region {
 
   void watch(std::weak_ptr<RegionWatcher> watcher) {
     const std::lock_guard lock{mutex_};
-    // Only now and then, since one buffer may go to thousands of peers.
+    // Expired watchers are erased only now and then, since one buffer may go to thousands of peers.
     if (watchers_.size() == watchers_.capacity()) {
       std::erase_if(watchers_, [](const auto& weak) { return weak.expired(); });
       watchers_.reserve(2 * watchers_.size());
@@ -140,7 +140,7 @@ class Region {
   explicit Region(Memory memory)
       : id_{process_wide<RegionCounts>().next_id.fetch_add(1, std::memory_order_relaxed)}, memory_{memory} {}
 
-  static std::optional<int> gpu_of(Memory memory) {
+  static std::optional<int> device_index_of(Memory memory) {
     if (memory.cuda_device() && memory.numa_node())
       throw Error{Errc::wrong_memory, "CUDA memory cannot be bound to a NUMA node"};
     return memory.cuda_device();
@@ -154,23 +154,23 @@ class Region {
     return region;
   }
 
-  static std::atomic<std::size_t>& files_held() { return process_wide<RegionCounts>().memfds; }
+  static std::atomic<std::size_t>& memfd_count() { return process_wide<RegionCounts>().memfds; }
 
-  void share(std::size_t size) {
-    if (files_held().load(std::memory_order_relaxed) >= descriptor_limit() / 4) return;
+  void back_with_memfd(std::size_t size) {
+    if (memfd_count().load(std::memory_order_relaxed) >= descriptor_limit() / 4) return;
     SealedMemory sealed = SealedMemory::create(size);
     unshared_because_ = sealed ? "it was inherited through fork" : "no memfd could be made for it";
     if (!sealed) return;
-    files_held().fetch_add(1, std::memory_order_relaxed);
+    memfd_count().fetch_add(1, std::memory_order_relaxed);
     mapping_ = std::move(sealed.mapping);
     file_ = std::move(sealed.file);
   }
 
-  void settle(Bytes bytes) {
+  void bind_and_pin(Bytes bytes) {
     bytes_ = bytes;
     if (const auto node = memory_.numa_node()) bind_to_numa_node(bytes, *node);
     if (!memory_.is_pinned()) return;
-    lock_.lock(bytes);
+    page_lock_.lock(bytes);
     device_pin();
   }
 
@@ -184,7 +184,7 @@ class Region {
   KeepAlive allocation_;
   Mapping mapping_;
   Fd file_;
-  PageLock lock_;
+  PageLock page_lock_;
   KeepAlive device_pin_;
   std::mutex mutex_;
   std::vector<std::weak_ptr<RegionWatcher>> watchers_;

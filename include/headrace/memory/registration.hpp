@@ -6,10 +6,10 @@
 
 namespace headrace::detail {
 
-/// Why a piece that has no region is never registered.
+/// This says why a piece that has no region is never registered.
 inline constexpr const char* raw_span_reason = "it is a raw span; use a node's Buffer, or adopt it";
 
-/// A device's hold on a region, for a `RegionCache`; or why it has none.
+/// Holds a device's registration of a region for a `RegionCache`, or the reason why it has none.
 template <class Handle>
 class Registration {
  public:
@@ -20,7 +20,10 @@ class Registration {
   /// have room later, but a refusal is slow, so it asks at the first use and at every 64th after that.
   template <class Make>
   void ensure(Make make) {
-    if (handle || misses_++ % 64 != 0) return;
+    if (handle) return;
+    const bool retry_due = misses_ % 64 == 0;
+    ++misses_;
+    if (!retry_due) return;
     try {
       handle = make();
     } catch (const Error& error) {

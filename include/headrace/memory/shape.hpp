@@ -18,14 +18,14 @@ inline std::string format_shape(std::span<const std::int64_t> shape) {
   return "[" + text + "]";
 }
 
-/// The bytes of a dense tensor. Nothing if an extent is negative, or if the product is out of all reason.
+/// Returns the bytes of a dense tensor, or nothing if an extent is negative or the product passes 2^62.
 inline std::optional<std::size_t> checked_size(std::span<const std::int64_t> shape,
                                                std::size_t element) noexcept {
-  constexpr std::uint64_t most = std::uint64_t{1} << 62;
+  constexpr std::uint64_t max_size = std::uint64_t{1} << 62;
   std::uint64_t size = element;
   bool empty = false;
   for (const std::int64_t extent : shape) {
-    if (extent < 0 || static_cast<std::uint64_t>(extent) > most / size) return std::nullopt;
+    if (extent < 0 || static_cast<std::uint64_t>(extent) > max_size / size) return std::nullopt;
     empty |= extent == 0;
     size *= std::max<std::uint64_t>(static_cast<std::uint64_t>(extent), 1);
   }
