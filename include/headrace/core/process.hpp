@@ -65,7 +65,10 @@ struct ModuleSlot {
 // The names up to the matching pop belong to this module alone, whatever its flags.
 #pragma GCC visibility push(hidden)
 
-[[gnu::used]] inline constinit ModuleSlot module_slot asm("headrace_module_slot");
+// The note refers to the slot by this name, unseen by the compiler.
+extern "C" {
+[[gnu::used]] inline constinit ModuleSlot headrace_module_slot;
+}
 
 /// Whether the module has readable memory for a slot at this address.
 inline bool module_contains(const dl_phdr_info& module, std::uintptr_t address) noexcept {
@@ -140,7 +143,7 @@ inline ProcessEntries& process_entries() noexcept {
   };
   ::dl_iterate_phdr(visit, static_cast<void*>(&first));
   // A linker script may have discarded the note.
-  if (first == nullptr) first = &module_slot;
+  if (first == nullptr) first = &headrace_module_slot;
   cached.store(first, std::memory_order_relaxed);
   return first->entries;
 }
@@ -152,7 +155,7 @@ HEADRACE_ON_LOAD void pin_module() noexcept {
   if (pinned) return;
   pinned = true;
   const auto visit = [](dl_phdr_info* module, std::size_t /*size*/, void* result) {
-    if (!module_contains(*module, reinterpret_cast<std::uintptr_t>(&module_slot))) return 0;
+    if (!module_contains(*module, reinterpret_cast<std::uintptr_t>(&headrace_module_slot))) return 0;
     *static_cast<const char**>(result) = module->dlpi_name;
     return 1;
   };

@@ -17,6 +17,7 @@
 
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
+#include "headrace/core/process.hpp"
 #include "headrace/core/size.hpp"
 #include "headrace/core/text.hpp"
 
@@ -24,11 +25,14 @@ namespace headrace::detail {
 
 /// The time by the clock that stamps files. Forked children inherit it, and so count as the same run.
 struct ProgramStart {
+  static constexpr const char* process_key = "ProgramStart 1";
+
   ProgramStart() noexcept { ::clock_gettime(CLOCK_REALTIME_COARSE, &time); }
   timespec time{};
 };
 
-[[gnu::init_priority(101)]] inline const ProgramStart program_start;
+/// The first module notes the time for all, or a later one would take this run's trace for an old one.
+HEADRACE_ON_LOAD void note_program_start() noexcept { process_wide<ProgramStart>(); }
 
 /// A Chrome trace in the JSON array format, to which any number of nodes and processes append. It is valid
 /// JSON after each append, so it can be opened while the program hangs or after it was killed. No call waits
@@ -113,7 +117,7 @@ class TraceFile {
 
   [[nodiscard]] bool written_before_start() const noexcept {
     const timespec written = status().st_mtim;
-    const timespec& start = program_start.time;
+    const timespec& start = process_wide<ProgramStart>().time;
     return std::pair{written.tv_sec, written.tv_nsec} < std::pair{start.tv_sec, start.tv_nsec};
   }
 
