@@ -30,14 +30,13 @@ HEADRACE_CALL std::optional<Buffer> Pool::try_acquire(std::size_t size) {
 }
 
 HEADRACE_CALL Buffer Pool::acquire(std::size_t size) {
-  if (!impl_) throw Error{Errc::invalid_handle};
-  const detail::Arena& arena = detail::Arena::of(impl_);
   for (;;) {
     if (std::optional<Buffer> lease = try_acquire(size)) return std::move(*lease);
-    if (!arena.may_find_room(size)) break;
+    if (!impl_) throw Error{Errc::invalid_handle};
+    if (!detail::Arena::of(impl_).may_find_room(size)) break;
     std::this_thread::sleep_for(std::chrono::microseconds{20});
   }
-  if (arena.forked()) throw Error{Errc::forked};
+  if (detail::Arena::of(impl_).forked()) throw Error{Errc::forked};
   const std::string text =
       "cannot lease " + detail::format_size(size) + " from a pool of " + detail::format_size(capacity());
   if (size > capacity()) throw Error{Errc::short_buffer, text + "; make the pool larger"};

@@ -3,6 +3,10 @@
 #include <cstddef>
 #include <optional>
 
+// Programs get these two from the library in both of its forms, and may rely on that.
+#include <cassert>
+#include <thread>
+
 #include "headrace/memory/buffer.hpp"
 
 namespace headrace {
