@@ -34,13 +34,14 @@ struct ProcessEntry {
   std::uint64_t abi;
   ProcessEntry* next;
 
-  // A program's own `operator new` may not be ready while its module is being loaded.
-  static void* operator new(std::size_t bytes) {
+  // A program's own `operator new` may not be ready while its module is being loaded. If GCC inlines only
+  // one of these two, it warns of a mismatch.
+  [[gnu::noinline]] static void* operator new(std::size_t bytes) {
     void* const memory = std::malloc(bytes);
     if (memory == nullptr) throw std::bad_alloc{};
     return memory;
   }
-  static void operator delete(void* memory) noexcept { std::free(memory); }
+  [[gnu::noinline]] static void operator delete(void* memory) noexcept { std::free(memory); }
 };
 
 using ProcessEntries = std::atomic<ProcessEntry*>;
