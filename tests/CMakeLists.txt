@@ -114,6 +114,7 @@ headrace_add_cuda_run(tcp_two_rails)
 headrace_add_cuda_run(shm)
 add_subdirectory(rdma)
 add_subdirectory(soak)
+add_subdirectory(modules)
 
 headrace_add_program_test(layers_test.py Layers)
 

@@ -1,0 +1,40 @@
+#include "headrace/core/process.hpp"
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <thread>
+
+#include "support/catch.hpp"
+
+using headrace::detail::find_or_make_shared;
+
+TEST_CASE("process-wide objects are shared only under the same key and size") {
+  auto& first = find_or_make_shared<std::uint32_t>("unit 1");
+  // Another module's key is equal text at another address.
+  static constexpr std::array<char, 7> same_key{"unit 1"};
+  CHECK(&find_or_make_shared<std::uint32_t>(same_key.data()) == &first);
+  CHECK(&find_or_make_shared<std::uint32_t>("unit 2") != &first);
+  CHECK(static_cast<void*>(&find_or_make_shared<std::uint64_t>("unit 1")) != &first);
+}
+
+TEST_CASE("threads that make a process-wide object at once get the same one") {
+  static std::atomic<int> made{0};
+  static std::atomic<int> destroyed{0};
+  // Each constructor waits for the other, so both threads have looked in vain before either publishes.
+  struct Contested {
+    Contested() {
+      ++made;
+      while (made < 2) std::this_thread::yield();
+    }
+    Contested(const Contested&) = delete;
+    Contested& operator=(const Contested&) = delete;
+    ~Contested() { ++destroyed; }
+  };
+  const Contested* theirs = nullptr;
+  std::thread thread{[&] { theirs = &find_or_make_shared<Contested>("contested 1"); }};
+  const Contested* const ours = &find_or_make_shared<Contested>("contested 1");
+  thread.join();
+  CHECK(ours == theirs);
+  CHECK(destroyed == 1);
+}
