@@ -81,6 +81,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/dpdk_feed\\.cpp$")
 add_executable(dpdk_tests ${sources} harness/sharing.cpp ../rdma/harness/exchange.cpp)
 target_link_libraries(dpdk_tests PRIVATE dpdk_harness)
+add_subdirectory(module)
 list(FILTER sources EXCLUDE REGEX "/pci\\.cpp$")
 headrace_add_dpdk_topics(dpdk_tests dpdk ${sources})
 

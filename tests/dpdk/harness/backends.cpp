@@ -13,16 +13,9 @@ extern "C" const char* const headrace_dpdk_plugin_path;
 namespace test {
 namespace {
 
-// The loader knows a library by its name and its inode, so a copy needs a new one of each.
 const DpdkPlugin* load_plugin_copy() {
-  const Descriptor original{checked(::open(headrace_dpdk_plugin_path, O_RDONLY | O_CLOEXEC), "open")};
-  const Descriptor copy{checked(::memfd_create("dpdk_plugin", MFD_CLOEXEC), "memfd_create")};
-  while (checked(::sendfile(copy.get(), original.get(), nullptr, 64 * mib), "sendfile") > 0) {
-  }
-  const std::string name = "/proc/" + std::to_string(::getpid()) + "/fd/" + std::to_string(copy.get());
-  void* const library = ::dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) throw std::runtime_error{::dlerror()};
-  return static_cast<const DpdkPlugin*>(::dlsym(library, "headrace_dpdk_plugin"));
+  return static_cast<const DpdkPlugin*>(
+      ::dlsym(load_copy(headrace_dpdk_plugin_path), "headrace_dpdk_plugin"));
 }
 
 template <DpdkPlugin::Factory DpdkPlugin::* Member>
@@ -39,6 +32,22 @@ Backend from_plugin() {
 }
 
 }  // namespace
+
+// The loader knows a library by its name and its inode, so a copy needs a new one of each.
+void* load_copy(const char* path) {
+  const Descriptor original{checked(::open(path, O_RDONLY | O_CLOEXEC), "open")};
+  const Descriptor copy{checked(::memfd_create("dpdk_plugin", MFD_CLOEXEC), "memfd_create")};
+  while (checked(::sendfile(copy.get(), original.get(), nullptr, 64 * mib), "sendfile") > 0) {
+  }
+  // The descriptor's number may be used again, so each copy's name has one more slash than the last.
+  static std::size_t copies = 0;
+  ++copies;
+  const std::string name =
+      "/proc/" + std::to_string(::getpid()) + "/fd" + std::string(copies, '/') + std::to_string(copy.get());
+  void* const library = ::dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) throw std::runtime_error{::dlerror()};
+  return library;
+}
 
 const DpdkPlugin& dpdk_plugin() {
   static pid_t owner = 0;

@@ -6,10 +6,13 @@
 
 namespace test {
 
-// This process's copy, loaded at the first call.
+// Loads a new copy of a shared object, and returns its handle.
+void* load_copy(const char* path);
+
+// Returns this process's copy, which is loaded at the first call.
 const DpdkPlugin& dpdk_plugin();
 
-// All on memif, until they are given a device.
+// These all run on memif, until they are given a device.
 Backend dpdk_backend();
 Backend dpdk_cubic_backend();
 Backend dpdk_tcp_backend();
