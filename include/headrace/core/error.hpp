@@ -130,20 +130,48 @@ class ErrorCategory final : public std::error_category {
   }
 };
 
-/// This serves only code that runs before its module's initialisers have.
+/// Codes are equal only if their categories are one object, so each module points to the process's. The
+/// pointer is set at load, so that making a code costs no guard check.
+struct CategorySlot {
+  static constexpr unsigned note_type = 2;
+  static constexpr std::uint64_t valid = 0x53e1'a97c'04d8'0000 + HEADRACE_STANDARD_LIBRARY_ABI;
+
+  std::uint64_t signature;
+  const ErrorCategory* category;
+};
+
+#pragma GCC visibility push(hidden)
+
+/// This serves only code that runs before the initialisers of every module that includes this file.
 inline constinit const ErrorCategory fallback_category{};
 
-/// Codes are equal only if their categories are one object, so all modules point to the same. The pointer is
-/// set at load, so that making a code costs no guard check.
-inline constinit const ErrorCategory* shared_category = &fallback_category;
-
-HEADRACE_ON_LOAD void share_error_category() noexcept {
-  const ErrorCategory* const shared = &process_wide<ErrorCategory>();
-  // The linker may have merged the pointer with that of a module whose threads are reading it.
-  if (shared_category != shared) shared_category = shared;
+extern "C" {
+[[gnu::used]] inline constinit CategorySlot headrace_category_slot{CategorySlot::valid, &fallback_category};
 }
 
-inline bool is_errc(std::error_code code) noexcept { return code.category() == *shared_category; }
+#pragma GCC visibility pop
+
+/// Sets the pointer of every module that is mapped. A module's code can run before its own initialisers,
+/// because the loader may bind an earlier module's calls to its copy of an inline function, such as
+/// `std::error_code(Errc)`.
+HEADRACE_ON_LOAD void share_error_category() noexcept {
+  HEADRACE_EMIT_NOTE(2, headrace_category_slot);
+  const ErrorCategory* const shared = &process_wide<ErrorCategory>();
+  if (headrace_category_slot.category == shared) return;
+  headrace_category_slot.category = shared;
+  const auto visit = [](dl_phdr_info* module, std::size_t /*size*/, void* /*unused*/) {
+    auto* const slot = find_slot<CategorySlot>(*module);
+    const ErrorCategory* const category = headrace_category_slot.category;
+    // The threads of a module that has its pointer may be reading it.
+    if (slot != nullptr && slot->category != category) slot->category = category;
+    return 0;
+  };
+  ::dl_iterate_phdr(visit, nullptr);
+}
+
+inline bool is_errc(std::error_code code) noexcept {
+  return code.category() == *headrace_category_slot.category;
+}
 
 /// Copying this avoids the call into the standard library that `std::error_code{}` makes.
 /// It is ready before any static of the program's.
@@ -154,7 +182,7 @@ inline std::error_code system_code(int number) noexcept { return {number, std::g
 }  // namespace detail
 
 inline std::error_code make_error_code(Errc code) noexcept {
-  return {static_cast<int>(code), *detail::shared_category};
+  return {static_cast<int>(code), *detail::headrace_category_slot.category};
 }
 
 /// Local set-up throws this. `what()` names the cause and, where there is one, the remedy.

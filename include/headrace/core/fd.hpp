@@ -93,6 +93,8 @@ class ForkDetector {
  public:
   ForkDetector() {
     OpenDescriptors::instance();
+    // This may run before its module's initialisers.
+    fork_counter.attach();
     count_ = fork_counter.load(std::memory_order_relaxed);
   }
   [[nodiscard]] bool forked() const noexcept {

@@ -10,12 +10,12 @@
 #include <cstring>
 #include <new>
 
-// State that a process must have only once, however many of its modules (the executable and its shared
-// objects) hold a copy of these headers.
+// A process must have some state only once, however many of its modules (the executable and its shared
+// libraries) hold a copy of these headers.
 //
 // A static variable cannot do that, because hidden visibility, a version script or RTLD_LOCAL gives each
 // module its own. So no symbol is shared. Each module has a `ModuleSlot`, and an ELF note that tells where
-// that slot is. The slot of the first module in the dynamic loader's list holds all the shared objects. New
+// that slot is. The slot of the first module in the dynamic loader's list holds all the shared state. New
 // modules go to the end of that list, and a module with a slot is never unloaded, so all agree on which is
 // first. Once a module is loaded it takes no lock here, so neither a fork nor a `dlopen` can block it.
 //
@@ -25,9 +25,35 @@
 /// once for each file of the module, so it must be idempotent.
 #define HEADRACE_ON_LOAD [[gnu::constructor(101), gnu::visibility("hidden")]] inline
 
+/// Tells apart the layouts of the standard library's types, which modules of one process may differ in.
+#if defined(_LIBCPP_ABI_VERSION)
+#define HEADRACE_STANDARD_LIBRARY_ABI (0x200 + _LIBCPP_ABI_VERSION)
+#elif defined(_GLIBCXX_DEBUG)
+#define HEADRACE_STANDARD_LIBRARY_ABI (0x100 + _GLIBCXX_USE_CXX11_ABI)
+#else
+#define HEADRACE_STANDARD_LIBRARY_ABI _GLIBCXX_USE_CXX11_ABI
+#endif
+
+/// Emits the note by which other modules find `slot`, a hidden variable with a C name. `type` is its
+/// `note_type`. The linker works out both distances, so they need no relocation. Their difference is the
+/// slot's offset from the ELF header, which stays true when patchelf moves the note, as it does in Python
+/// wheels.
+// clang-format off
+#define HEADRACE_EMIT_NOTE(type, slot)              \
+  asm(".pushsection .note.headrace, \"a\", %note\n" \
+      ".balign 4\n"                                 \
+      ".4byte 9, 16, " #type "\n"                   \
+      ".asciz \"headrace\"\n"                       \
+      ".balign 4\n"                                 \
+      ".hidden __ehdr_start\n"                      \
+      ".8byte " #slot " - .\n"                      \
+      ".8byte __ehdr_start - . + 8\n"               \
+      ".popsection")
+// clang-format on
+
 namespace headrace::detail {
 
-/// The header of a shared object. Modules share it if they agree on its key, its size and its ABI.
+/// Heads one piece of shared state. Modules share a piece if they agree on its key, its size and its ABI.
 struct ProcessEntry {
   const char* key;
   std::size_t size;
@@ -47,21 +73,13 @@ struct ProcessEntry {
 using ProcessEntries = std::atomic<ProcessEntry*>;
 
 struct ModuleSlot {
+  static constexpr unsigned note_type = 1;
   static constexpr std::uint64_t valid = 0x8d4c'61f3'b027'e59a;
 
   std::uint64_t signature = valid;
   /// Only the first module's list is used.
   ProcessEntries entries{nullptr};
 };
-
-/// Tells apart the layouts of the standard library's types, which modules of one process may differ in.
-#if defined(_LIBCPP_ABI_VERSION)
-#define HEADRACE_STANDARD_LIBRARY_ABI (0x200 + _LIBCPP_ABI_VERSION)
-#elif defined(_GLIBCXX_DEBUG)
-#define HEADRACE_STANDARD_LIBRARY_ABI (0x100 + _GLIBCXX_USE_CXX11_ABI)
-#else
-#define HEADRACE_STANDARD_LIBRARY_ABI _GLIBCXX_USE_CXX11_ABI
-#endif
 
 // The names up to the matching pop belong to this module alone, whatever its flags.
 #pragma GCC visibility push(hidden)
@@ -71,7 +89,7 @@ extern "C" {
 [[gnu::used]] inline constinit ModuleSlot headrace_module_slot;
 }
 
-/// Whether the module has readable memory for a slot at this address.
+/// Tells whether the module has readable memory for a slot at this address.
 inline bool module_contains(const dl_phdr_info& module, std::uintptr_t address) noexcept {
   for (std::size_t index = 0; index < module.dlpi_phnum; ++index) {
     const auto& segment = module.dlpi_phdr[index];
@@ -82,8 +100,8 @@ inline bool module_contains(const dl_phdr_info& module, std::uintptr_t address) 
   return false;
 }
 
-/// Returns the description in the module's headrace note, or null if it has no such note.
-inline const char* find_note(const dl_phdr_info& module) noexcept {
+/// Returns the description in the module's headrace note of this type, or null if it has none.
+inline const char* find_note(const dl_phdr_info& module, unsigned type) noexcept {
   constexpr char owner[] = "headrace";
   for (std::size_t index = 0; index < module.dlpi_phnum; ++index) {
     const auto& segment = module.dlpi_phdr[index];
@@ -96,7 +114,7 @@ inline const char* find_note(const dl_phdr_info& module) noexcept {
       const char* const name = notes + at + sizeof header;
       const std::size_t description = (at + sizeof header + header.n_namesz + padding) & ~padding;
       at = (description + header.n_descsz + padding) & ~padding;
-      if (at <= segment.p_memsz && header.n_type == 1 && header.n_namesz == sizeof owner &&
+      if (at <= segment.p_memsz && header.n_type == type && header.n_namesz == sizeof owner &&
           std::memcmp(name, owner, sizeof owner) == 0) {
         return notes + description;
       }
@@ -105,21 +123,12 @@ inline const char* find_note(const dl_phdr_info& module) noexcept {
   return nullptr;
 }
 
-/// Returns null for a module that was built without headrace.
-[[gnu::noinline]] inline ModuleSlot* find_slot(const dl_phdr_info& module) noexcept {
-  // This emits the note. The linker works out both distances, so they need no relocation. Their difference is
-  // the slot's offset from the ELF header, which stays true when patchelf moves the note, as it does in
-  // wheels.
-  asm(R"(.pushsection .note.headrace, "a", %note
-         .balign 4
-         .4byte 9, 16, 1
-         .asciz "headrace"
-         .balign 4
-         .hidden __ehdr_start
-         .8byte headrace_module_slot - .
-         .8byte __ehdr_start - . + 8
-         .popsection)");
-  const char* const note = find_note(module);
+/// Returns null for a module that has no such slot. A `Slot` has the size of a `ModuleSlot`, and a signature
+/// like it.
+template <class Slot>
+Slot* find_slot(const dl_phdr_info& module) noexcept {
+  static_assert(sizeof(Slot) == sizeof(ModuleSlot));
+  const char* const note = find_note(module, Slot::note_type);
   if (note == nullptr) return nullptr;
   std::uint64_t distances[2];
   std::memcpy(distances, note, sizeof distances);
@@ -128,17 +137,17 @@ inline const char* find_note(const dl_phdr_info& module) noexcept {
   while (segment->p_type != PT_LOAD) ++segment;
   const std::uintptr_t address = module.dlpi_addr + segment->p_vaddr + distances[0] - distances[1];
   if (!module_contains(module, address)) return nullptr;
-  auto* const slot = reinterpret_cast<ModuleSlot*>(address);
-  return slot->signature == ModuleSlot::valid ? slot : nullptr;
+  auto* const slot = reinterpret_cast<Slot*>(address);
+  return slot->signature == Slot::valid ? slot : nullptr;
 }
 
-/// Returns the one list of the process's shared objects.
+/// Returns the one list of the process's shared state.
 inline ProcessEntries& process_entries() noexcept {
   static constinit std::atomic<ModuleSlot*> cached{nullptr};
   ModuleSlot* first = cached.load(std::memory_order_relaxed);
   if (first != nullptr) return first->entries;
   const auto visit = [](dl_phdr_info* module, std::size_t /*size*/, void* result) {
-    ModuleSlot* const slot = find_slot(*module);
+    auto* const slot = find_slot<ModuleSlot>(*module);
     *static_cast<ModuleSlot**>(result) = slot;
     return slot != nullptr ? 1 : 0;
   };
@@ -149,9 +158,10 @@ inline ProcessEntries& process_entries() noexcept {
   return first->entries;
 }
 
-/// Keeps this module loaded after `dlclose`. Its slot may hold the list, and the shared objects, buffers and
-/// errors that it has made point into its code.
+/// Publishes this module's slot, and keeps the module loaded after `dlclose`. Its slot may hold the list, and
+/// the shared state, buffers and errors that it has made point into its code.
 HEADRACE_ON_LOAD void pin_module() noexcept {
+  HEADRACE_EMIT_NOTE(1, headrace_module_slot);
   static constinit bool pinned = false;
   if (pinned) return;
   pinned = true;
@@ -228,6 +238,7 @@ class ReplicatedCounter {
   /// Joins the other replicas, and takes their value. Each module calls it from a HEADRACE_ON_LOAD function.
   /// The new replica may miss an increment that another thread makes meanwhile.
   void attach() noexcept {
+    if (attached_.load(std::memory_order_relaxed)) return;
     const bool was_attached = attached_.exchange(true, std::memory_order_relaxed);
     if (was_attached) return;
     next_ = replicas().load(std::memory_order_acquire);
