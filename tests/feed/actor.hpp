@@ -67,7 +67,9 @@ struct Actor {
     const hr::Result result = channel.recv(wire::control_tag, buffer_).wait(patience());
     EXPECT(result.error != hr::Errc::timed_out && result.error != hr::Errc::cancelled);
     if (result.error) return std::nullopt;
-    return wire::decode(std::span{buffer_}.first(result.size)).value();
+    const std::optional<wire::Message> message = wire::decode(std::span{buffer_}.first(result.size));
+    EXPECT(message);
+    return message;
   }
 
   Bytes buffer_ = Bytes(16 * kib);

@@ -34,6 +34,23 @@ TEST_CASE("a later batch leaves room for earlier ones, and is deferred only once
   CHECK(driver.round().fetches == Numbers{1});
 }
 
+TEST_CASE("no room is kept for an earlier batch that is on its way, unless that is of an earlier plan") {
+  Driver driver{{}, 2, {2}};
+  driver.capacity = 200;
+  driver.round();
+  driver.offer(1);
+  REQUIRE(driver.round().fetches == Numbers{1});
+  if (GENERATE(false, true)) {
+    driver.planner.start_plan(2, {});
+    REQUIRE(driver.round().asked_steps() == Numbers{0, 1});
+    driver.offer(4);
+    CHECK(driver.round().defers == Numbers{4});
+  } else {
+    driver.offer(2);
+    CHECK(driver.round().fetches == Numbers{2});
+  }
+}
+
 TEST_CASE("under first_ready no room is kept for earlier batches") {
   Driver driver{{.order = Order::first_ready}, 3, {3}};
   driver.capacity = 100;

@@ -135,7 +135,7 @@ class Puller final : private WorkerEvents {
     std::unique_ptr<StepResult> result;
     /// This maps the worker's memory, if the batch may be borrowed.
     BlockRef view;
-    /// The receive comes last, so that it ends before its memory goes.
+    /// There is a receive while the batch is fetched. It comes last, so that it ends before its memory goes.
     Request receive;
   };
 
@@ -173,17 +173,15 @@ class Puller final : private WorkerEvents {
   }
 
   void complete_receives(Instant now) {
-    for (auto at = planner_.attempts().begin(); at != planner_.attempts().end();) {
-      const auto& [request, attempt] = *at;
-      // Each event below ends the attempt.
-      ++at;
-      if (!attempt.fetching() || !is_done(inbound_.at(request).receive)) continue;
-      const Result received = take_result(inbound_.at(request).receive);
-      if (!received.error && received.size == attempt.size) {
+    for (auto& [request, inbound] : inbound_) {
+      if (!inbound.receive || !is_done(inbound.receive)) continue;
+      const Result received = take_result(inbound.receive);
+      inbound.receive = {};
+      if (!received.error && received.size == inbound.result->bytes.size()) {
         planner_.on_fetched(request, now);
         continue;
       }
-      FeedConnection& connection = connected_worker(attempt.worker).connection();
+      FeedConnection& connection = connected_worker(inbound.result->worker).connection();
       connection.fail(received.error ? received.error : make_error_code(Errc::protocol_violation));
       const bool local = received.error == Errc::gpu_failure;
       planner_.on_fetch_failed(
@@ -292,8 +290,7 @@ class Puller final : private WorkerEvents {
   }
 
   void execute(const action::Keep& keep) {
-    Inbound& inbound = inbound_.at(keep.request);
-    inbound.receive = {};
+    const Inbound& inbound = inbound_.at(keep.request);
     connected_worker(keep.worker)
         .count_batch(inbound.result->bytes.size(), inbound.result->lent_request != 0);
     if (tracer_) batch_trace_->on_landed(*inbound.result);

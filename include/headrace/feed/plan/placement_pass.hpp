@@ -16,14 +16,22 @@ namespace headrace::detail::feed {
 /// steps that the trainer needs sooner, because a later batch must leave room for those.
 class PlacementPass {
  public:
-  PlacementPass() = default;
-
   /// Unless the steps are `ordered`, the trainer needs none before another.
-  PlacementPass(const Attempts& attempts, bool ordered) : ordered_{ordered} {
+  explicit PlacementPass(bool ordered) noexcept : ordered_{ordered} {}
+
+  /// Starts a pass over the attempts. `generation` is that of the present plan.
+  void start(const Attempts& attempts, std::uint64_t generation) {
+    HEADRACE_ASSERT(done(), "a pass starts only when the last one has ended");
+    fetching_.clear();
     for (const auto& [request, attempt] : attempts) {
       if (attempt.needs_room()) offers_.emplace_back(attempt.step, request);
+      if (attempt.fetching() && attempt.generation == generation) on_fetching(attempt.step);
     }
     std::sort(offers_.rbegin(), offers_.rend());
+    counted_to_ = 0;
+    pending_ = 0;
+    unplaced_ = 0;
+    blocked_ = false;
   }
 
   [[nodiscard]] bool done() const noexcept { return offers_.empty(); }
@@ -41,18 +49,21 @@ class PlacementPass {
     for (auto at = steps.lower_bound(counted_to_); at != steps.end() && at->first < number; ++at) {
       if (!at->second.pending()) continue;
       ++pending_;
-      if (!at->second.live.any_fetching) ++unplaced_;
+      if (!std::ranges::binary_search(fetching_, at->first)) ++unplaced_;
     }
     counted_to_ = number;
     return request;
   }
 
+  void on_fetching(std::uint64_t step) { fetching_.insert(std::ranges::upper_bound(fetching_, step), step); }
   void on_no_room() noexcept { blocked_ |= pending_ == 0; }
 
  private:
-  bool ordered_ = false;
+  const bool ordered_;
   /// Each offer is a step and a request. The next one is at the back.
   std::vector<std::pair<std::uint64_t, RequestId>> offers_;
+  /// These steps have room, and their payload is on its way. They are sorted.
+  std::vector<std::uint64_t> fetching_;
   /// The two counts cover the steps before this one.
   std::uint64_t counted_to_ = 0;
   std::size_t pending_ = 0;

@@ -7,6 +7,7 @@
 #include <exception>
 #include <iterator>
 #include <optional>
+#include <ranges>
 #include <string>
 #include <utility>
 
@@ -126,7 +127,7 @@ class Planner {
     }
     attempt.enter(Attempt::State::fetching);
     attempt.since = input_.now;
-    pending_step(attempt)->live.any_fetching = true;
+    pass_.on_fetching(attempt.step);
     emit(action::Fetch{attempt.worker, at->first});
   }
 
@@ -257,7 +258,6 @@ class Planner {
     for (auto& [number, step] : window_.steps()) {
       step.live.workers.clear();
       step.live.any_needs_room = false;
-      step.live.any_fetching = false;
     }
     for (const auto& [request, attempt] : attempts_) count(attempt);
   }
@@ -274,7 +274,6 @@ class Planner {
     if (step == nullptr) return;
     load.has_suspect |= attempt.unmade() && step->losses >= losses_before_suspect;
     step->live.workers.push_back(attempt.worker);
-    step->live.any_fetching |= attempt.fetching();
     step->live.any_needs_room |= attempt.needs_room();
     step->last_progress = std::max(step->last_progress, attempt.since);
   }
@@ -298,10 +297,7 @@ class Planner {
     in_round_ = false;
   }
 
-  void start_placing() {
-    pass_ = PlacementPass{attempts_, ordered_};
-    if (!pass_.done()) recount();
-  }
+  void start_placing() { pass_.start(attempts_, window_.generation()); }
 
   void place_next_offer() {
     const RequestId request = pass_.advance(window_.steps());
@@ -337,8 +333,7 @@ class Planner {
   /// Frees the latest batch that waits for an earlier one, to be asked for again. Gives false if there is
   /// none.
   bool evict_latest() {
-    for (auto at = window_.steps().rbegin(); at != window_.steps().rend(); ++at) {
-      Step& step = at->second;
+    for (auto& [number, step] : std::views::reverse(window_.steps())) {
       if (step.state() != Step::State::landed || step.size == 0) continue;
       emit(action::Release{step.request});
       step.enter(Step::State::pending);
@@ -418,7 +413,7 @@ class Planner {
   bool in_round_ = false;
   /// The round keeps this up to date as it delivers.
   RoundInput input_;
-  PlacementPass pass_;
+  PlacementPass pass_{ordered_};
   /// The owner has yet to answer the `Place` for this request, unless it is 0.
   RequestId placing_ = 0;
   std::size_t threads_ = 0;

@@ -21,7 +21,6 @@ class Step {
   struct LiveAttempts {
     std::vector<WorkerId> workers;
     bool any_needs_room = false;
-    bool any_fetching = false;
   };
 
   [[nodiscard]] State state() const noexcept { return state_; }
