@@ -1,4 +1,4 @@
-"""Times the compiler on a user's file that names Tcp, with and without separate compilation."""
+"""Times the compiler on a user's file with a node and a loader, with and without headrace::separate."""
 import argparse
 import resource
 import sys
@@ -10,14 +10,10 @@ from peers import RunFailed, output
 
 ROOT = Path(__file__).resolve().parent.parent
 SEPARATE = "-DHEADRACE_SEPARATE_COMPILATION"
-MOST_SECONDS = 5
-# Each file with its flags, and whether the target applies to it.
-FILES = {
-    "examples/hello.cpp, with headrace::separate": (("examples/hello.cpp", SEPARATE), True),
-    "the library's file, once for each target": (("include/headrace/separate.cpp", SEPARATE,
-                                                  "-DHEADRACE_WITH_TCP"), False),
-    "examples/hello.cpp, with the headers alone": (("examples/hello.cpp",), True),
-}
+USER_FILE = "bench/user_file.cpp"
+MOST_SHARE = 1 / 6
+# What headrace::separate compiles for that file, with the flags that CMake gives each part.
+PARTS = {"channel": [SEPARATE], "feed": [SEPARATE], "tcp": []}
 
 
 def cpu_seconds(compiler: str, file: str, *flags: str) -> float:
@@ -36,14 +32,20 @@ def main() -> int:
     parser.add_argument("--compiler", default="g++", help="the compiler to time (g++)")
     parser.add_argument("--runs", type=positive, default=3, help="of which the median counts (3)")
     arguments = parser.parse_args()
-    print_head("file, at -O2", "CPU seconds", "target")
-    met = True
-    for name, (command, has_target) in FILES.items():
-        seconds = median(cpu_seconds(arguments.compiler, *command) for _ in range(arguments.runs))
-        missed = has_target and seconds >= MOST_SECONDS
-        target = f"< {MOST_SECONDS}" if has_target else ""
-        print_row(name, f"{seconds:.1f}", f"{target}: **missed**" if missed else target)
-        met &= not missed
+
+    def timed(file: str, *flags: str) -> float:
+        return median(cpu_seconds(arguments.compiler, file, *flags) for _ in range(arguments.runs))
+
+    print_head("file, at -O2", "CPU seconds", "of the first row", "target")
+    alone = timed(USER_FILE)
+    print_row("A user's file with a node and a loader, with the headers alone", f"{alone:.1f}", "", "")
+    separate = timed(USER_FILE, SEPARATE)
+    met = separate <= alone * MOST_SHARE
+    print_row("The same, with headrace::separate", f"{separate:.1f}", f"{separate / alone:.3f}",
+              f"≤ {MOST_SHARE:.3f}{'' if met else ': **missed**'}")
+    library = sum(timed(f"include/headrace/separate/{part}.cpp", "-fPIC", "-fno-semantic-interposition", *flags)
+                  for part, flags in PARTS.items())
+    print_row("The library, once for a whole build", f"{library:.1f}", f"{library / alone:.3f}", "")
     return 0 if met else 1
 
 

@@ -48,10 +48,11 @@ endif()
 add_library(headrace_warnings INTERFACE)
 target_compile_options(headrace_warnings INTERFACE -Wall -Wextra -Wconversion -Werror)
 
-# Registers one class of a Python unittest file with CTest. PROGRAM_DIR tells it where the programs are.
+# Registers one class of a Python unittest file with CTest. PROGRAM_DIR tells it where the programs are. It
+# counts as two tests, since the programs spin where other tests would sleep.
 function(headrace_add_program_test file class)
   get_filename_component(suite ${file} NAME_WE)
   add_test(NAME ${suite}.${class} COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${file} ${class})
-  set_tests_properties(${suite}.${class} PROPERTIES LABELS tools TIMEOUT 180
+  set_tests_properties(${suite}.${class} PROPERTIES LABELS tools TIMEOUT 180 PROCESSORS 2
                        ENVIRONMENT PROGRAM_DIR=${CMAKE_CURRENT_BINARY_DIR})
 endfunction()

@@ -31,6 +31,10 @@ target_compile_definitions(test_options INTERFACE HEADRACE_ASSERTIONS HEADRACE_C
 # Optimising a test's own code takes far longer than it saves, unless the target sets the property OPTIMISED.
 target_compile_options(test_options INTERFACE -g1
                        $<IF:$<BOOL:$<TARGET_PROPERTY:OPTIMISED>>,${HEADRACE_TEST_OPTIMISATION},-O0>)
+# The default linker takes more than twice as long.
+include(CheckLinkerFlag)
+check_linker_flag(CXX -fuse-ld=gold HEADRACE_HAS_GOLD)
+target_link_options(test_options INTERFACE $<$<BOOL:${HEADRACE_HAS_GOLD}>:-fuse-ld=gold>)
 
 # A test sees only declarations. One that reaches inside includes a private header, or support/internals.hpp.
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
@@ -49,6 +53,10 @@ function(headrace_add_topics executable prefix)
     set_tests_properties(${prefix}.${topic} PROPERTIES TIMEOUT 120 LABELS "${arg_LABELS}" SKIP_RETURN_CODE 77
                                                        FAIL_REGULAR_EXPRESSION "No test cases matched"
                                                        ENVIRONMENT "${arg_ENVIRONMENT}")
+    # ./dev runs two tests on each core, since most of them wait. These never do.
+    if(prefix MATCHES "^(packet|plan|sim)$")
+      set_tests_properties(${prefix}.${topic} PROPERTIES PROCESSORS 2)
+    endif()
   endforeach()
   add_dependencies(tests ${executable})
 endfunction()

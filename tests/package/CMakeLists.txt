@@ -12,14 +12,12 @@ endforeach()
 
 include(EveryHeader.cmake)
 
-# GCC gives some warnings only when it optimises. This file also includes every header, as do the chains between
-# them, so a definition that lacks `inline` fails the link.
-add_executable(header_only header_only.cpp)
+# GCC gives some warnings only when it optimises. The program is one of the RDMA tests, since only their guest has
+# a device for every transport.
+add_executable(header_only EXCLUDE_FROM_ALL header_only.cpp)
 target_include_directories(header_only PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_options(header_only PRIVATE -O2)
-target_link_libraries(header_only PRIVATE header_options ${chain_libraries})
-add_test(NAME package.header_only COMMAND header_only)
-set_tests_properties(package.header_only PROPERTIES LABELS package TIMEOUT 120)
+target_link_libraries(header_only PRIVATE header_options)
 
 set(scenarios install find_package add_subdirectory fetch_content without_liburing separate separate_by_hand)
 if(headrace_cuda_FOUND AND headrace_dlpack_FOUND)
@@ -32,7 +30,7 @@ foreach(scenario IN LISTS scenarios)
                    -DCOMPILER=${CMAKE_CXX_COMPILER} "-DLAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER}"
                    -DBOOST_DIR=${Boost_DIR} -DCUDA_INCLUDE_DIR=${HEADRACE_CUDA_INCLUDE_DIR}
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/scenarios.cmake)
-  set_tests_properties(package.${scenario} PROPERTIES LABELS package TIMEOUT 300)
+  set_tests_properties(package.${scenario} PROPERTIES LABELS package TIMEOUT 300 PROCESSORS 2)
 endforeach()
 # The longest tests start first, so that the others fill in beside them.
 set_tests_properties(package.separate package.separate_by_hand PROPERTIES COST 50)

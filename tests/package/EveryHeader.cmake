@@ -1,5 +1,5 @@
-# Each header must compile with nothing before it but what it includes anyway. This file makes the object libraries
-# that check that, and lists them in `chain_libraries`. It also writes every_header.hpp, which includes them all.
+# Each header must compile with nothing before it but what it includes anyway. The target every_header checks that.
+# This file also writes every_header.hpp, which includes them all.
 set(include_dir ${PROJECT_SOURCE_DIR}/include)
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${include_dir} ${include_dir}/*.hpp)
 foreach(backend IN LISTS headrace_BACKENDS)
@@ -16,10 +16,10 @@ endfunction()
 
 headrace_write_includer(every_header.hpp ${headers})
 
-# below_<header> lists the library's headers that it includes, directly or not.
+# below_<header> lists the headers that it includes, directly or through others of the library.
 foreach(header IN LISTS headers)
-  file(STRINGS ${include_dir}/${header} lines REGEX "^#include \"headrace/")
-  string(REGEX MATCHALL "headrace/[^\"]+" direct_${header} "${lines}")
+  file(STRINGS ${include_dir}/${header} lines REGEX "^#include [<\"]")
+  list(TRANSFORM lines REPLACE "^#include [<\"]([^>\"]+).*" "\\1" OUTPUT_VARIABLE direct_${header})
 endforeach()
 set(unplaced "")
 foreach(header IN LISTS headers)
@@ -37,6 +37,9 @@ foreach(header IN LISTS headers)
 endforeach()
 list(SORT unplaced COMPARE NATURAL ORDER DESCENDING)
 list(TRANSFORM unplaced REPLACE "^.*:" "")
+
+file(CONFIGURE OUTPUT main.cpp CONTENT "int main() {}\n")
+add_executable(every_header ${CMAKE_CURRENT_BINARY_DIR}/main.cpp)
 
 # Checks the headers named, which are sorted from the highest down. One file can check a whole chain of headers,
 # each of which includes the one before it. Templates are instantiated at the end of the file, so a public header
@@ -59,22 +62,31 @@ function(headrace_add_chains target)
     headrace_write_includer(chains/${last}.cpp ${chain})
     target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/chains/${last}.cpp)
   endwhile()
-  set(chain_libraries ${chain_libraries} ${target} PARENT_SCOPE)
+  # Each object is linked twice, so a definition that lacks `inline` fails the link.
+  target_link_libraries(every_header PRIVATE ${target})
+  target_link_options(every_header PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
-# Most of a chain's time would go on the same few low headers. So each of those is precompiled for the headers
-# that include it anyway.
-set(chain_libraries "")
-foreach(base IN ITEMS channel/node seam/rail memory/buffer core/error)
+# Most of a chain's time would go on the same few low headers. So the further arguments are precompiled for the
+# unplaced headers that include all of them anyway.
+function(headrace_add_chains_above name)
   set(group "")
   foreach(header IN LISTS unplaced)
-    if(headrace/${base}.hpp IN_LIST below_${header})
+    set(absent ${ARGN})
+    list(REMOVE_ITEM absent ${below_${header}})
+    if(NOT absent)
       list(APPEND group ${header})
     endif()
   endforeach()
   list(REMOVE_ITEM unplaced ${group})
-  string(MAKE_C_IDENTIFIER chains_above_${base} target)
-  headrace_add_chains(${target} ${group})
-  target_precompile_headers(${target} PRIVATE <headrace/${base}.hpp>)
-endforeach()
+  set(unplaced ${unplaced} PARENT_SCOPE)
+  headrace_add_chains(chains_above_${name} ${group})
+  list(TRANSFORM ARGN REPLACE ".+" "<\\0>" OUTPUT_VARIABLE bases)
+  target_precompile_headers(chains_above_${name} PRIVATE ${bases})
+endfunction()
+
+headrace_add_chains_above(node headrace/channel/node.hpp)
+headrace_add_chains_above(seam headrace/seam/rail.hpp)
+headrace_add_chains_above(memory headrace/core/error.hpp chrono memory algorithm)
+headrace_add_chains_above(chrono chrono)
 headrace_add_chains(chains_at_bottom ${unplaced})

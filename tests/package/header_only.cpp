@@ -1,4 +1,5 @@
 // Succeeds if the feed works with a key on each transport, with the headers alone.
+#include <cstdlib>
 #include <iostream>
 
 #include <headrace/transport/shm.hpp>
@@ -9,10 +10,10 @@
 
 namespace {
 
-template <class... Transports>
-void require_feed(const std::string& name) {
+template <class Transport>
+void require_feed(const std::string& name, const std::string& host = "127.0.0.1") {
   std::cout << name << '\n';
-  if (!feeds_intact<headrace::Node<Transports...>>()) throw std::runtime_error{name + " damaged a batch"};
+  if (!feeds_intact<headrace::Node<Transport>>(host)) throw std::runtime_error{name + " damaged a batch"};
 }
 
 }  // namespace
@@ -21,8 +22,8 @@ int main() try {
   require_feed<headrace::Shm>("Shm");
   require_feed<headrace::Tcp>("Tcp");
 #ifdef HEADRACE_WITH_RDMA
-  // Few machines have an RDMA device. Without one, the node opens the driver and falls back to Tcp.
-  require_feed<headrace::Rdma, headrace::Tcp>("Rdma");
+  const char* const device_address = secure_getenv("HEADRACE_RDMA_TO");
+  require_feed<headrace::Rdma>("Rdma", device_address != nullptr ? device_address : "127.0.0.1");
 #endif
 #ifdef HEADRACE_WITH_DPDK
   require_feed<headrace::Dpdk>("Dpdk");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <thread>
 
 #include <headrace/auth.hpp>
@@ -8,11 +9,11 @@
 
 /// Feeds a trainer, with a key, and tells whether each batch came as it was made.
 template <class Node>
-bool feeds_intact() {
+bool feeds_intact(const std::string& host = "127.0.0.1") {
   namespace feed = headrace::feed;
   const headrace::Options keyed{.key = headrace::make_key("sixteen bytes or more")};
 
-  feed::Worker<Node> worker{"127.0.0.1:0", {.dataset = "numbers", .batches = 4, .node = keyed}};
+  feed::Worker<Node> worker{host + ":0", {.dataset = "numbers", .batches = 4, .node = keyed}};
   const std::jthread maker{[&] {
     worker.run(
         [](feed::BatchId id, feed::BatchWriter& out) { out.add<std::uint64_t>("index", {1})[0] = id.index; });
