@@ -127,6 +127,7 @@ add_subdirectory(modules)
 headrace_add_program_test(layers_test.py Layers)
 
 headrace_add_folder(unit_tests unit unit)
+target_link_libraries(unit_tests PRIVATE module_old_abi)
 headrace_add_folder(memory_tests memory memory)
 headrace_add_folder(system_tests system system)
 headrace_add_folder(thread_tests threads threads)

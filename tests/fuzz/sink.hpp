@@ -55,7 +55,7 @@ struct CheckingSink {
   }
   static void on_writable() {}
   static bool expects_chunks() { return true; }
-  static bool expects_more() { return false; }
+  static bool expects_next_chunk() { return false; }
   static bool peer_has_polled() { return true; }
 
   std::deque<Claim> claims;

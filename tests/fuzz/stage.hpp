@@ -58,7 +58,7 @@ struct Stage {
   in::Engine& engine() { return in::Internals::of(static_cast<hr::AnyNode&>(node)).require(); }
 
   void poll() {
-    engine().poller().check_soon();
+    engine().poller().request_dispatch();
     node.poll();
   }
 

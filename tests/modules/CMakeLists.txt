@@ -66,5 +66,12 @@ headrace_add_module_test(static_library plain_host archive archive_cuda sealed_c
 headrace_add_module_test(earliest_closed plain_host --close-earliest archive hidden_cuda sealed_cuda)
 headrace_add_module_test(plug_in host_with_library - sealed_cuda archive_cuda)
 
+# This module has libstdc++'s older layout of strings, as many Python wheels do. The unit tests call it.
+add_library(module_old_abi SHARED old_abi.cpp)
+target_compile_definitions(module_old_abi PRIVATE _GLIBCXX_USE_CXX11_ABI=0)
+target_include_directories(module_old_abi PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_compile_options(module_old_abi PRIVATE -O2)
+target_link_libraries(module_old_abi PRIVATE headrace::headrace headrace_warnings)
+
 get_directory_property(targets BUILDSYSTEM_TARGETS)
 add_dependencies(tests ${targets})

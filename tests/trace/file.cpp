@@ -1,9 +1,12 @@
 // The trace as a file: shared, bounded, and always JSON.
+#include <poll.h>
 #include <sys/resource.h>
 
 #include <filesystem>
 #include <fstream>
+#include <headrace/channel/extension.hpp>
 #include <headrace/trace/tracer.hpp>
+#include <headrace/transport/shm.hpp>
 #include <set>
 
 #include "support/catch.hpp"
@@ -23,6 +26,37 @@ void trace_one_event(const std::string& path, std::string_view name) {
 
 void make_older_than_this_run(const std::string& path) {
   std::filesystem::last_write_time(path, std::filesystem::file_time_type::clock::now() - 24h);
+}
+
+Descriptor lock_as_writer(const std::string& path) {
+  Descriptor file{checked(::open(path.c_str(), O_RDWR | O_CLOEXEC), "open")};
+  struct flock writer{};
+  writer.l_type = F_WRLCK;
+  writer.l_start = 1;
+  writer.l_len = 1;
+  checked(::fcntl(file.get(), F_OFD_SETLK, &writer), "fcntl");
+  return file;
+}
+
+TEST_CASE("a trace is valid before its first event") {
+  const ScratchFile file;
+  const Tracer tracer{TraceFile{file.path()}};
+  CHECK(read_trace(file.path()).find("process_name").size() == 1);
+}
+
+TEST_CASE("a node that finds the trace locked wakes to try again") {
+  const ScratchFile file;
+  hr::Node<hr::Shm> node{{.trace_file = file.path()}};
+  {
+    const Descriptor other_writer = lock_as_writer(file.path());
+    hr::detail::tracer_of(node)->instant("event");
+    while (!node.arm()) node.poll();
+  }
+  pollfd ready{node.fd(), POLLIN, 0};
+  REQUIRE(::poll(&ready, 1, 60'000) == 1);
+  node.poll();
+  while (!node.arm()) node.poll();
+  CHECK(read_trace(file.path()).find("event").size() == 1);
 }
 
 TEST_CASE("text in a trace stays text") {
@@ -114,16 +148,11 @@ TEST_CASE("a process that keeps the trace locked costs others events, and neithe
   const ScratchFile file;
   {
     Tracer tracer{TraceFile{file.path()}};
-    Descriptor stopped{checked(::open(file.path().c_str(), O_RDWR | O_CLOEXEC), "open")};
-    struct flock writer{};
-    writer.l_type = F_WRLCK;
-    writer.l_start = 1;
-    writer.l_len = 1;
-    checked(::fcntl(stopped.get(), F_OFD_SETLK, &writer), "fcntl");
+    const Descriptor stopped = lock_as_writer(file.path());
     const std::string text(1000, 'a');
     for (std::size_t index = 0; index < count; ++index) tracer.instant("event", {{"text", text}});
-    tracer.flush();
-    CHECK(std::filesystem::file_size(file.path()) == 0);
+    CHECK(!tracer.flush());
+    CHECK(read_trace(file.path()).find("event").empty());
   }
   CHECK(std::filesystem::file_size(file.path()) < 4 * mib + 4 * kib);
   const TraceSpan trace = read_trace(file.path());

@@ -21,10 +21,10 @@ TEST_CASE("a BlockRefCache holds each block for exactly as long as it has users"
   for (int step = 0; step < 20000 || !users.empty(); ++step) {
     if (step < 20000 && users.size() <= random() % 8) {
       const std::size_t index = random() % 4;
-      cache.join(users.emplace_back(index < blocks.size() ? &blocks[index] : nullptr));
+      cache.acquire(users.emplace_back(index < blocks.size() ? &blocks[index] : nullptr));
     } else {
       std::swap(users[random() % users.size()], users.back());
-      cache.leave(users.back());
+      cache.release(users.back());
       users.pop_back();
     }
     for (Block& block : blocks) wrong += (block.references != 0) != (std::ranges::count(users, &block) != 0);

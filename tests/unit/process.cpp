@@ -5,9 +5,22 @@
 #include <cstdint>
 #include <thread>
 
+#include "headrace/core/error.hpp"
+#include "headrace/memory/region.hpp"
+#include "modules/old_abi.hpp"
 #include "support/catch.hpp"
 
 using headrace::detail::find_or_make_shared;
+
+TEST_CASE("a module with the other layout of strings shares error codes and region ids") {
+  const std::error_code ours = headrace::Errc::closed;
+  const std::error_code theirs = modules::old_abi::closed_code();
+  CHECK(theirs == ours);
+  CHECK(theirs.message() == headrace::detail::describe(headrace::Errc::closed));
+  CHECK(modules::old_abi::message_length(ours) == ours.message().size());
+  CHECK(modules::old_abi::region_counts() ==
+        &headrace::detail::process_wide<headrace::detail::RegionCounts>());
+}
 
 TEST_CASE("process-wide objects are shared only under the same key and size") {
   auto& first = find_or_make_shared<std::uint32_t>("unit 1");

@@ -1,7 +1,7 @@
 // These cases test the parts of schedule/ on their own. tests/sim has them at work together.
 #include <headrace/schedule/backoff.hpp>
 #include <headrace/schedule/scheduler.hpp>
-#include <headrace/schedule/silence.hpp>
+#include <headrace/schedule/silence_detector.hpp>
 
 #include "support/catch.hpp"
 
@@ -28,9 +28,9 @@ TEST_CASE("a token bucket opens when its debt is paid, and saves little") {
   inner::TokenBucket bucket;
   bucket.set_rate(origin, 1000);
   bucket.spend(origin + 1h, 510);
-  CHECK(std::chrono::round<std::chrono::milliseconds>(bucket.open_at() - origin - 1h).count() == 500);
+  CHECK(std::chrono::round<std::chrono::milliseconds>(bucket.available_at() - origin - 1h).count() == 500);
   bucket.set_rate(origin + 1h, 0);
-  CHECK((bucket.open_at() <= origin));
+  CHECK((bucket.available_at() <= origin));
 }
 
 TEST_CASE("a back-off doubles up to its limit, and starts afresh after a long success") {
@@ -39,14 +39,14 @@ TEST_CASE("a back-off doubles up to its limit, and starts afresh after a long su
   for (const auto wait : {50ms, 100ms, 200ms, 400ms, 500ms, 500ms}) {
     CHECK((backoff.due(now, 500ms) == now + wait));
     now += wait;
-    backoff.on_try(now);
+    backoff.on_attempt(now);
   }
   CHECK((backoff.due(now + 1min, 500ms) == now + 1min + 50ms));
 }
 
 TEST_CASE("silence counts only while a probe is out and another rail answers") {
   const inner::RailEstimate estimate;
-  inner::Silence silence;
+  inner::SilenceDetector silence;
   const auto ticks_to_failure = [&](bool another_answers) {
     int ticks = 1;
     while (ticks < 100 && !silence.tick(another_answers, 80ms, estimate)) ++ticks;
@@ -55,7 +55,7 @@ TEST_CASE("silence counts only while a probe is out and another rail answers") {
   CHECK(ticks_to_failure(true) == 100);
   silence.on_probe();
   CHECK(ticks_to_failure(false) == 100);
-  CHECK(ticks_to_failure(true) == inner::Silence::ticks + 1);
+  CHECK(ticks_to_failure(true) == inner::SilenceDetector::ticks + 1);
 }
 
 TEST_CASE("a slow rail is given no chunk that would end a transfer late") {
@@ -91,7 +91,7 @@ TEST_CASE("frames do not move to a rail that has yet to answer") {
   unknown.usable = true;
   inner::Scheduler scheduler;
   scheduler.rails = {&known, &unknown};
-  CHECK(scheduler.choose_lead(origin, 0, 0, false) == 0);
+  CHECK(scheduler.choose_primary(origin, 0, 0, false) == 0);
 }
 
 }  // namespace

@@ -108,6 +108,8 @@ class ErrorCategory final : public std::error_category {
  public:
   /// A release that adds an `Errc` keeps this version, so that its codes still equal those of older modules.
   static constexpr const char* process_key = "ErrorCategory 1";
+  /// A category of libstdc++ serves both of its layouts of strings.
+  static constexpr std::uint64_t process_abi = library_abi;
 
   [[nodiscard]] const char* name() const noexcept override { return "headrace"; }
   [[nodiscard]] std::string message(int code) const override { return describe(static_cast<Errc>(code)); }
@@ -134,7 +136,7 @@ class ErrorCategory final : public std::error_category {
 /// pointer is set at load, so that making a code costs no guard check.
 struct CategorySlot {
   static constexpr unsigned note_type = 2;
-  static constexpr std::uint64_t valid = 0x53e1'a97c'04d8'0000 + HEADRACE_STANDARD_LIBRARY_ABI;
+  static constexpr std::uint64_t valid = 0x53e1'a97c'04d8'0000 + ErrorCategory::process_abi;
 
   std::uint64_t signature;
   const ErrorCategory* category;

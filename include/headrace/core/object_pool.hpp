@@ -12,7 +12,7 @@ namespace headrace::detail {
 template <class T>
 class ObjectPool {
  public:
-  T& take() {
+  T& acquire() {
     if (free_count_ == 0) [[unlikely]] {
       grow();
     }
@@ -20,7 +20,7 @@ class ObjectPool {
     return *free_[free_count_];
   }
 
-  void give_back(T& item) noexcept {
+  void release(T& item) noexcept {
     HEADRACE_ASSERT(free_count_ < free_.size(), "no more objects come back than were taken");
     free_[free_count_] = &item;
     ++free_count_;
@@ -30,10 +30,10 @@ class ObjectPool {
   static constexpr std::size_t slab_size = 32;
 
   [[gnu::noinline]] void grow() {
-    // The free list has a place for every object, so that `give_back` cannot fail.
+    // The free list has a place for every object, so that `release` cannot fail.
     free_.resize((slabs_.size() + 1) * slab_size);
     slabs_.push_back(std::make_unique<T[]>(slab_size));
-    for (std::size_t index = slab_size; index > 0; --index) give_back(slabs_.back()[index - 1]);
+    for (std::size_t index = slab_size; index > 0; --index) release(slabs_.back()[index - 1]);
   }
 
   std::vector<std::unique_ptr<T[]>> slabs_;

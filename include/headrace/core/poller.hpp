@@ -94,11 +94,12 @@ class Poller {
     ::timerfd_settime(alarm_fd_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
   }
 
-  /// Ends the next sleep by then, for a transport that nothing wakes. Unlike a timer, that is no event.
-  void look_again_by(Instant time) noexcept { sleep_limit_ = std::min(sleep_limit_, time); }
+  /// Ends the next sleep by then, for work that nothing would wake the node for. Unlike a timer, that is no
+  /// event.
+  void limit_sleep(Instant time) noexcept { sleep_limit_ = std::min(sleep_limit_, time); }
 
   /// Asks for a `dispatch` in this round, where it would otherwise come only now and then.
-  void check_soon() noexcept { check_wanted_ = true; }
+  void request_dispatch() noexcept { check_wanted_ = true; }
   [[nodiscard]] bool check_wanted() const noexcept { return check_wanted_; }
 
   /// Notes that the node waits for bulk payload. Unless the link is fast, spinning for it only burns the

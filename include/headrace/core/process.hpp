@@ -25,15 +25,6 @@
 /// once for each file of the module, so it must be idempotent.
 #define HEADRACE_ON_LOAD [[gnu::constructor(101), gnu::visibility("hidden")]] inline
 
-/// Tells apart the layouts of the standard library's types, which modules of one process may differ in.
-#if defined(_LIBCPP_ABI_VERSION)
-#define HEADRACE_STANDARD_LIBRARY_ABI (0x200 + _LIBCPP_ABI_VERSION)
-#elif defined(_GLIBCXX_DEBUG)
-#define HEADRACE_STANDARD_LIBRARY_ABI (0x100 + _GLIBCXX_USE_CXX11_ABI)
-#else
-#define HEADRACE_STANDARD_LIBRARY_ABI _GLIBCXX_USE_CXX11_ABI
-#endif
-
 /// Emits the note by which other modules find `slot`, a hidden variable with a C name. `type` is its
 /// `note_type`. The linker works out both distances, so they need no relocation. Their difference is the
 /// slot's offset from the ELF header, which stays true when patchelf moves the note, as it does in Python
@@ -52,6 +43,22 @@
 // clang-format on
 
 namespace headrace::detail {
+
+// Modules of one process may differ in their standard library, and in the layout of its containers and
+// strings. Each piece of shared state says by one of these which modules can share it. They are not inline,
+// since their values differ between modules.
+
+constexpr std::uint64_t any_abi = 0;
+#if defined(_LIBCPP_ABI_VERSION)
+constexpr std::uint64_t library_abi = 0x200 + _LIBCPP_ABI_VERSION;
+constexpr std::uint64_t container_abi = library_abi;
+#elif defined(_GLIBCXX_DEBUG)
+constexpr std::uint64_t library_abi = 0x100;
+constexpr std::uint64_t container_abi = 0x120 + _GLIBCXX_USE_CXX11_ABI;
+#else
+constexpr std::uint64_t library_abi = 0x100;
+constexpr std::uint64_t container_abi = 0x110 + _GLIBCXX_USE_CXX11_ABI;
+#endif
 
 /// Heads one piece of shared state. Modules share a piece if they agree on its key, its size and its ABI.
 struct ProcessEntry {
@@ -181,12 +188,11 @@ HEADRACE_ON_LOAD void pin_module() noexcept {
 /// Returns the process's `T` that has this key, and makes it if there is none. Threads that race may each
 /// make one, and all but one are destroyed unused, so the constructor must have no effect outside the object.
 template <class T>
-[[gnu::noinline]] T& find_or_make_shared(const char* key) {
+[[gnu::noinline]] T& find_or_make_shared(const char* key, std::uint64_t abi = container_abi) {
   struct Entry : ProcessEntry {
     T object;
   };
   static_assert(alignof(Entry) <= alignof(std::max_align_t));
-  constexpr std::uint64_t abi = HEADRACE_STANDARD_LIBRARY_ABI;
   ProcessEntries& entries = process_entries();
   ProcessEntry* head = entries.load(std::memory_order_acquire);
   Entry* made = nullptr;
@@ -205,13 +211,17 @@ template <class T>
 /// Returns the process's only `T`, from any thread and at any time. It is never destroyed, since a static
 /// node may outlive any other static. `T::process_key` is a name and a version, such as "Regions 1". Raise
 /// the version whenever the layout or the meaning of `T` changes, so that other releases keep a `T` of their
-/// own.
+/// own. `T::process_abi` is optional, and is `container_abi` by default.
 template <class T>
 T& process_wide() {
   static constinit std::atomic<T*> cached{nullptr};
   T* object = cached.load(std::memory_order_acquire);
   if (object == nullptr) [[unlikely]] {
-    object = &find_or_make_shared<T>(T::process_key);
+    if constexpr (requires { T::process_abi; }) {
+      object = &find_or_make_shared<T>(T::process_key, T::process_abi);
+    } else {
+      object = &find_or_make_shared<T>(T::process_key);
+    }
     cached.store(object, std::memory_order_release);
   }
   return *object;
@@ -249,7 +259,7 @@ class ReplicatedCounter {
 
  private:
   [[nodiscard]] std::atomic<ReplicatedCounter*>& replicas() const {
-    return find_or_make_shared<std::atomic<ReplicatedCounter*>>(key_);
+    return find_or_make_shared<std::atomic<ReplicatedCounter*>>(key_, any_abi);
   }
 
   std::atomic<unsigned> value_{0};

@@ -107,7 +107,7 @@ inline void keep_alive(const Fd& socket, Duration timeout) noexcept {
 
 /// Does the same, also while data is unacknowledged. Use it only on a socket that the peer need not read to
 /// keep open, since a full window counts as silence.
-inline void watch_host(const Fd& socket, Duration timeout) noexcept {
+inline void set_dead_peer_timeout(const Fd& socket, Duration timeout) noexcept {
   keep_alive(socket, timeout);
   // The kernel looks at this only when a probe is due, and its timers run late.
   set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, std::max(whole_seconds(timeout) - 1, 1) * 1000);

@@ -14,9 +14,9 @@
 namespace headrace::detail {
 
 /// For a shorter copy, waiting for memory costs more than it saves.
-inline constexpr std::size_t least_uncached = 3 * kib / 2;
+inline constexpr std::size_t min_uncached_size = 3 * kib / 2;
 /// Writing more than this in one run only pushes its start out of the cache.
-inline constexpr std::size_t most_cached = 8 * mib;
+inline constexpr std::size_t max_cached_size = 8 * mib;
 
 #if defined(__x86_64__)
 

@@ -75,7 +75,7 @@ class Gpu final : public Device {
 
   /// Without this attribute the caller's "synchronous" copies may return unfinished. Growable segments refuse
   /// it.
-  void open_to_nics(Bytes bytes) noexcept override {
+  void enable_nic_access(Bytes bytes) noexcept override {
     const unsigned on = 1;
     context_.try_run([&](const Driver& cu) {
       return cu.set_pointer_attribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address(bytes.data()));

@@ -99,7 +99,7 @@ class Arena : public Block {
   }
 
   Extent& new_extent() {
-    Extent& extent = extents_.take();
+    Extent& extent = extents_.acquire();
     extent.region = region;
     extent.device = device;
     extent.dispose = [](Block& self) noexcept {
@@ -181,7 +181,7 @@ class Arena : public Block {
     --leases_;
     available_ += extent.length;
     if (extent.length == 0) {
-      extents_.give_back(extent);
+      extents_.release(extent);
       return;
     }
     for (Extent* const neighbour : {by_address_.previous(extent), by_address_.next(extent)}) {
@@ -190,7 +190,7 @@ class Arena : public Block {
       neighbour->Hook<ByAddress>::unlink();
       extent.offset = std::min(extent.offset, neighbour->offset);
       extent.length += neighbour->length;
-      extents_.give_back(*neighbour);
+      extents_.release(*neighbour);
     }
     add_to_free_list(extent);
   }

@@ -11,21 +11,21 @@ namespace headrace::detail {
 
 /// Counts one thread's references to blocks. The users of the latest block share one atomic reference, so a
 /// run of receives into one buffer takes no atomic step, and the block is still released with the last of
-/// them. A block may be null, and each `join` needs a `leave`.
+/// them. A block may be null, and each `acquire` needs a `release`.
 class BlockRefCache {
  public:
-  void join(Block* block) noexcept {
+  void acquire(Block* block) noexcept {
     if (block != cached_.get()) [[unlikely]] {
       switch_to(block);
     }
     ++users_;
   }
 
-  void leave(Block* block) noexcept {
+  void release(Block* block) noexcept {
     if (block == cached_.get() && users_ > 1) [[likely]] {
       --users_;
     } else {
-      release(block);
+      drop_reference(block);
     }
   }
 
@@ -39,7 +39,7 @@ class BlockRefCache {
     cached_ = BlockRef{block};
   }
 
-  [[gnu::noinline]] void release(Block* block) noexcept {
+  [[gnu::noinline]] void drop_reference(Block* block) noexcept {
     if (block != cached_.get()) {
       const BlockRef dropped = BlockRef::adopt(block);
       return;

@@ -77,7 +77,7 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual KeepAlive register_host(Bytes bytes) = 0;
 
   /// This call must precede any NIC's access to the memory.
-  virtual void open_to_nics(Bytes bytes) noexcept = 0;
+  virtual void enable_nic_access(Bytes bytes) noexcept = 0;
   virtual DmaBuf export_dma_buf(Bytes bytes) = 0;
   /// Makes what NICs have finished writing visible to the GPU.
   virtual void flush_nic_writes() = 0;

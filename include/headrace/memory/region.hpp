@@ -31,6 +31,7 @@ struct RegionWatcher {
 /// These counts cover the regions of all modules.
 struct RegionCounts {
   static constexpr const char* process_key = "RegionCounts 1";
+  static constexpr std::uint64_t process_abi = any_abi;
 
   /// Ids start at a random number above 2^63, so they also miss those of a release that shares no counter
   /// with this one. A cache that met one id twice would send another buffer's bytes.
@@ -42,7 +43,7 @@ struct RegionCounts {
 class Region {
  public:
   /// Smaller allocations are not worth a descriptor and a mapping in the peer.
-  static constexpr std::size_t least_shared = 16 * kib;
+  static constexpr std::size_t min_shared_size = 16 * kib;
 
   /// With `shareable`, it is backed by a sealed memfd if one can be spared.
   static std::unique_ptr<Region> allocate(std::size_t size, Memory memory, bool shareable) {
@@ -57,11 +58,11 @@ class Region {
     if (size == 0) return region;
     const std::size_t mapped = round_up(size, page_size());
     if (!shareable) {
-      region->unshared_because_ = "its node has no Shm";
-    } else if (size < least_shared) {
-      region->unshared_because_ = "it is a buffer under 16 KiB";
+      region->unshared_reason_ = "its node has no Shm";
+    } else if (size < min_shared_size) {
+      region->unshared_reason_ = "it is a buffer under 16 KiB";
     } else {
-      region->unshared_because_ = "buffers hold a quarter of `ulimit -n` already; use a Pool";
+      region->unshared_reason_ = "buffers hold a quarter of `ulimit -n` already; use a Pool";
       region->back_with_memfd(mapped);
     }
     if (!region->mapping_) region->mapping_ = Mapping::anonymous(mapped);
@@ -75,7 +76,7 @@ class Region {
     DeviceRuntime* const runtime = find_device_runtime();
     if (runtime != nullptr && !bytes.empty()) runtime->require_host(bytes);
     std::unique_ptr<Region> region{new Region{memory}};
-    region->unshared_because_ = "it is adopted memory";
+    region->unshared_reason_ = "it is adopted memory";
     if (!bytes.empty()) region->bind_and_pin(bytes);
     return region;
   }
@@ -83,7 +84,7 @@ class Region {
   /// Wraps a peer's memory that is mapped here.
   static std::unique_ptr<Region> view(Mapping mapping) {
     std::unique_ptr<Region> region{new Region{Memory::host}};
-    region->unshared_because_ = "it is another process's memory";
+    region->unshared_reason_ = "it is another process's memory";
     region->bytes_ = mapping.bytes();
     region->mapping_ = std::move(mapping);
     return region;
@@ -111,7 +112,7 @@ class Region {
   [[nodiscard]] bool shared() const noexcept { return file_ && !fork_detector_.forked(); }
   /// If the region is `shared`, this memfd holds it from offset 0.
   [[nodiscard]] const Fd& file() const noexcept { return file_; }
-  [[nodiscard]] const char* unshared_because() const noexcept { return unshared_because_; }
+  [[nodiscard]] const char* unshared_reason() const noexcept { return unshared_reason_; }
 
   /// Keeps `owner`, and releases it after everything else.
   void keep(KeepAlive owner) noexcept { owner_ = std::move(owner); }
@@ -159,7 +160,7 @@ class Region {
   void back_with_memfd(std::size_t size) {
     if (memfd_count().load(std::memory_order_relaxed) >= descriptor_limit() / 4) return;
     SealedMemory sealed = SealedMemory::create(size);
-    unshared_because_ = sealed ? "it was inherited through fork" : "no memfd could be made for it";
+    unshared_reason_ = sealed ? "it was inherited through fork" : "no memfd could be made for it";
     if (!sealed) return;
     memfd_count().fetch_add(1, std::memory_order_relaxed);
     mapping_ = std::move(sealed.mapping);
@@ -177,7 +178,7 @@ class Region {
   std::uint64_t id_;
   Memory memory_;
   Bytes bytes_;
-  const char* unshared_because_ = "";
+  const char* unshared_reason_ = "";
   ForkDetector fork_detector_;
   KeepAlive owner_;
   std::shared_ptr<Device> device_;

@@ -13,7 +13,7 @@
 
 namespace headrace::detail {
 
-/// This goes up whenever `has_gone` of any cache turns true, so that one look serves for many caches.
+/// This goes up whenever `has_released` of any cache turns true, so that one look serves for many caches.
 inline constinit ReplicatedCounter caches_to_sweep{"caches_to_sweep 1"};
 
 HEADRACE_ON_LOAD void attach_caches_to_sweep() noexcept { caches_to_sweep.attach(); }
@@ -55,14 +55,14 @@ class RegionCache {
     return insert(region, make());
   }
 
-  [[nodiscard]] bool has_gone() const noexcept {
+  [[nodiscard]] bool has_released() const noexcept {
     return shared_->any_released.load(std::memory_order_relaxed);
   }
 
   /// Offers the id of each region that has been released, until `accept` returns false.
   template <class Accept>
   void sweep(Accept accept) {
-    if (!has_gone()) return;
+    if (!has_released()) return;
     const std::lock_guard lock{shared_->mutex};
     std::vector<std::uint64_t>& released = shared_->released;
     while (!released.empty() && accept(released.back())) {

@@ -28,11 +28,11 @@ class Segments {
 
   void assign(const Piece& piece) noexcept {
     first_ref_ = BlockRef{piece.block};
-    borrow(piece);
+    assign_unowned(piece);
   }
 
-  /// Works like `assign` on empty segments, but the caller keeps the block alive until `give_back`.
-  void borrow(const Piece& piece) noexcept {
+  /// Works like `assign` on empty segments, but the caller keeps the block alive until `reset_unowned`.
+  void assign_unowned(const Piece& piece) noexcept {
     HEADRACE_ASSERT(rest_.empty(), "a list is cleared before a single piece replaces it");
     first_ = {piece.data, piece.size, piece.block};
     size_ = piece.size;
@@ -53,10 +53,10 @@ class Segments {
   [[gnu::noinline]] void clear() noexcept {
     first_ref_ = {};
     rest_.clear();
-    give_back();
+    reset_unowned();
   }
 
-  void give_back() noexcept {
+  void reset_unowned() noexcept {
     size_ = 0;
     first_.end = 0;
     on_device_ = false;

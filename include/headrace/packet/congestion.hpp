@@ -30,11 +30,9 @@ concept CongestionController = std::default_initializable<C> &&
                                requires(C controller, const CongestionEvent& event, const RttEstimator& rtt) {
                                  controller.on_ack(event, rtt);
                                  controller.on_loss(event, rtt);
-                                 // Below a window of one, a single packet goes less often than once a round
-                                 // trip.
+                                 // Below a window of one, packets are more than a round trip apart.
                                  { controller.window() } -> std::same_as<double>;
-                                 // Packets may leave this many times faster than one window for each round
-                                 // trip.
+                                 // Packets may leave at this many windows for each round trip.
                                  { controller.pacing_gain() } -> std::same_as<double>;
                                };
 

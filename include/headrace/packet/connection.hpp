@@ -68,14 +68,15 @@ class Connection {
     const auto header = load<Header>(packet.data());
     if (header.connection != params_.local_id) return;
     poll_delay_ = poll_delay;
-    if (!process_packet(now, header, packet.subspan(sizeof header))) fail(bad_record("an invalid packet"));
+    if (!process_packet(now, header, packet.subspan(sizeof header)))
+      fail(protocol_error("an invalid packet"));
   }
 
   /// Passes on the frames that have arrived.
   void deliver() {
     if (is_down()) return;
     const std::uint8_t blocked_before = rx_.blocked_chunk();
-    if (!rx_.deliver()) return fail(bad_record("a frame that is too long"));
+    if (!rx_.deliver()) return fail(protocol_error("a frame that is too long"));
     if (blocked_before != rx_.blocked_chunk() || rx_.consumed() - reported_consumed_ >= stream_window / 4)
       ack_due_ = Instant::min();
     if (state_ == State::reset_received && !rx_.paused())

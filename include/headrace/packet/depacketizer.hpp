@@ -80,7 +80,7 @@ class Depacketizer {
     paused_ = false;
     while (stream_ready_ - consumed_ >= frame_prefix) {
       const auto length = load<std::uint32_t>(peek(4));
-      if (length > eager_limit + frame_slack) return false;
+      if (length > eager_limit + max_frame_overhead) return false;
       if (stream_ready_ - consumed_ < frame_prefix + length) break;
       const std::byte* const frame = peek(frame_prefix + length);
       paused_ = !sink_.on_frame(load<FrameHeader>(frame + 4), {frame + frame_prefix, length});
@@ -186,8 +186,9 @@ class Depacketizer {
   /// Returns the next bytes of the stream in one piece. Where the ring wraps, its start is repeated behind
   /// its end.
   const std::byte* peek(std::size_t size) noexcept {
-    HEADRACE_ASSERT(size <= stream_ready_ - consumed_ && size <= frame_prefix + eager_limit + frame_slack,
-                    "only bytes that have arrived are read, and no more than one frame");
+    HEADRACE_ASSERT(
+        size <= stream_ready_ - consumed_ && size <= frame_prefix + eager_limit + max_frame_overhead,
+        "only bytes that have arrived are read, and no more than one frame");
     const std::size_t at = consumed_ % stream_window;
     if (at + size > stream_window)
       copy_bytes(&stream_[stream_window], stream_.get(), at + size - stream_window);
@@ -201,8 +202,8 @@ class Depacketizer {
   std::array<std::uint64_t, window_packets / 64> arrived_{};
   std::vector<Placement> placements_ = std::vector<Placement>(window_packets);
 
-  std::unique_ptr<std::byte[]> stream_ =
-      std::make_unique_for_overwrite<std::byte[]>(stream_window + frame_prefix + eager_limit + frame_slack);
+  std::unique_ptr<std::byte[]> stream_ = std::make_unique_for_overwrite<std::byte[]>(
+      stream_window + frame_prefix + eager_limit + max_frame_overhead);
   /// This holds, by number, the stream's packets that have come before their turn.
   std::vector<Range> stream_ranges_ = std::vector<Range>(window_packets);
   std::uint32_t stream_packets_ = 0;

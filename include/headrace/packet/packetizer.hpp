@@ -26,7 +26,7 @@ class Packetizer {
   }
   /// Returns whether the next frame may have to wait until the peer has consumed earlier ones.
   [[nodiscard]] bool stream_blocked() const noexcept {
-    return written_ - consumed_ + frame_prefix + eager_limit + frame_slack > stream_window;
+    return written_ - consumed_ + frame_prefix + eager_limit + max_frame_overhead > stream_window;
   }
 
   [[nodiscard]] bool chunks_blocked() const noexcept { return blocked_chunk_ != none; }

@@ -23,7 +23,7 @@ class Backoff {
     return due_;
   }
 
-  void on_try(Instant now) noexcept {
+  void on_attempt(Instant now) noexcept {
     last_try_ = now;
     due_ = never;
   }

@@ -25,8 +25,8 @@ enum class Contention : std::uint8_t { alone, competing, yielding };
 /// Learns from a rail's acknowledgements what it delivers, and so how much to keep in flight on it.
 class RailEstimate {
  public:
-  static constexpr std::size_t least_chunk = 16 * kib;
-  static constexpr std::size_t min_window = 2 * least_chunk;
+  static constexpr std::size_t min_chunk = 16 * kib;
+  static constexpr std::size_t min_window = 2 * min_chunk;
 
   /// `sent` is what the rail carried before it was measured.
   explicit RailEstimate(std::uint64_t sent = 0) noexcept : sent_{sent}, acked_{sent} {}
@@ -54,7 +54,7 @@ class RailEstimate {
   /// window that fits none would stop its growth.
   [[nodiscard]] std::size_t chunk(Duration queue) const noexcept {
     const auto limit = static_cast<std::size_t>(std::min(rate_ * in_seconds(queue) / 3, 1e9));
-    return std::clamp(std::min(window(queue) / 4, limit) / least_chunk * least_chunk, least_chunk, 1 * mib);
+    return std::clamp(std::min(window(queue) / 4, limit) / min_chunk * min_chunk, min_chunk, 1 * mib);
   }
 
   /// Returns the seconds until this many more bytes would be acknowledged.
@@ -80,7 +80,7 @@ class RailEstimate {
   }
 
   /// Records that the sender has had a chance to refill the window.
-  void on_turn() noexcept {
+  void on_refill_chance() noexcept {
     if (acked_ != acked_when_full_) full_at_ = 0;
   }
 
@@ -125,7 +125,7 @@ class RailEstimate {
   };
 
   /// Fewer bytes than this may be acknowledged late, and so say nothing of the rate.
-  [[nodiscard]] bool busy() const noexcept { return in_flight() >= least_chunk; }
+  [[nodiscard]] bool busy() const noexcept { return in_flight() >= min_chunk; }
 
   /// A sample counts for the time that it covers, so a rail that has slowed is believed at once.
   void sample_rate(Instant now) noexcept {

@@ -6,8 +6,8 @@
 
 namespace headrace::detail {
 
-inline constexpr double least_boost = 0.1;
-inline constexpr double most_boost = 4;
+inline constexpr double min_boost = 0.1;
+inline constexpr double max_boost = 4;
 
 /// Describes one direction of one channel.
 struct FlowUse {
@@ -39,8 +39,8 @@ void set_boosts(ForEach for_each) {
 
   // Linux lets one socket hold only about a millisecond of its device's queue, however wide its window.
   // Unequal shares must therefore come from a very short queue for the lighter flow.
-  const double floor = weighted ? least_boost : 0.5;
-  const double max_ratio = weighted ? 16 : most_boost;
+  const double floor = weighted ? min_boost : 0.5;
+  const double max_ratio = weighted ? 16 : max_boost;
   const auto bytes_per_weight = [](const FlowUse& flow) {
     return static_cast<double>(flow.bytes) / flow.weight;
   };
@@ -57,7 +57,7 @@ void set_boosts(ForEach for_each) {
   });
   // Where one cannot shorten its queue enough, the others lengthen theirs.
   const double scale = std::max(weighted ? std::min(1.0, 2 / highest) : 1, floor / lowest);
-  for_each([&](FlowUse& flow) { flow.boost = std::min(flow.boost * scale, most_boost); });
+  for_each([&](FlowUse& flow) { flow.boost = std::min(flow.boost * scale, max_boost); });
 }
 
 }  // namespace headrace::detail

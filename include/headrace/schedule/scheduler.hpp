@@ -60,12 +60,12 @@ class Scheduler {
   }
 
   /// Returns how long a queue each rail should keep.
-  [[nodiscard]] Duration queue(Instant now) const noexcept {
+  [[nodiscard]] Duration target_queue_delay(Instant now) const noexcept {
     const double boost = own_boost_.at(now) * peer_boost_.at(now);
     return from_seconds(now < urgent_until_ ? 0.0006 * std::min(boost, 2.0) : 0.003 * boost);
   }
 
-  [[nodiscard]] Contention standing(const ScheduledRail& rail, Instant now) const noexcept {
+  [[nodiscard]] Contention contention(const ScheduledRail& rail, Instant now) const noexcept {
     if (now >= std::max(own_boost_.until, peer_boost_.until)) return Contention::alone;
     const bool yields = !preferred(rail) || own_boost_.at(now) * peer_boost_.at(now) < 1;
     return yields ? Contention::yielding : Contention::competing;
@@ -99,7 +99,7 @@ class Scheduler {
                            });
     // With three rails each may defer to another, and then no acknowledgement would end the wait.
     const bool may_wait = may_spill && std::any_of(rails.begin(), rails.end(), [](const auto* rail) {
-                            return rail->usable && rail->estimate.in_flight() >= RailEstimate::least_chunk;
+                            return rail->usable && rail->estimate.in_flight() >= RailEstimate::min_chunk;
                           });
     std::optional<Choice> best;
     double earliest = std::numeric_limits<double>::infinity();
@@ -108,11 +108,11 @@ class Scheduler {
       if (!eligible(rail, now) || !has_room(rail, now) || !(may_spill || rail.offload)) continue;
       // A rail that has been passed over is given a little now and then, in case it has become faster.
       const bool stale = now - rail.estimate.measured_at() > std::chrono::milliseconds{500};
-      if (stale && rail.estimate.in_flight() < RailEstimate::least_chunk &&
-          left >= RailEstimate::least_chunk && rails.size() > 1) {
-        return Choice{index, RailEstimate::least_chunk};
+      if (stale && rail.estimate.in_flight() < RailEstimate::min_chunk && left >= RailEstimate::min_chunk &&
+          rails.size() > 1) {
+        return Choice{index, RailEstimate::min_chunk};
       }
-      const std::size_t length = std::min<std::uint64_t>(left, rail.estimate.chunk(queue(now)));
+      const std::size_t length = std::min<std::uint64_t>(left, rail.estimate.chunk(target_queue_delay(now)));
       const double finish = rail.estimate.seconds_to_deliver(length);
       if (finish >= earliest || (may_wait && finish > finish_without(rail, now, length, queued))) continue;
       earliest = finish;
@@ -129,8 +129,8 @@ class Scheduler {
 
   /// Returns the rail that would deliver `pending` bytes of frames soonest. It changes only for a clear gain.
   /// When frames are `saturated`, a rail that has not been measured lately is chosen, so that it is measured.
-  [[nodiscard]] std::size_t choose_lead(Instant now, std::size_t current, std::size_t pending,
-                                        bool saturated) const noexcept {
+  [[nodiscard]] std::size_t choose_primary(Instant now, std::size_t current, std::size_t pending,
+                                           bool saturated) const noexcept {
     HEADRACE_ASSERT(current < rails.size(), "the current lead is one of the rails");
     const auto cost = [&](const ScheduledRail& rail) {
       if (!rail.usable || (mode_ != ScheduleMode::fastest && !preferred(rail) && !none_preferred())) {
@@ -174,12 +174,14 @@ class Scheduler {
 
   [[nodiscard]] bool eligible(const ScheduledRail& rail, Instant now) const noexcept {
     if (!carries_bulk(rail)) return false;
-    return preferred(rail) || none_preferred() || now >= std::max(own_cpu_.open_at(), peer_cpu_.open_at());
+    return preferred(rail) || none_preferred() ||
+           now >= std::max(own_cpu_.available_at(), peer_cpu_.available_at());
   }
 
   [[nodiscard]] bool has_room(const ScheduledRail& rail, Instant now) const noexcept {
     const RailEstimate& estimate = rail.estimate;
-    return !rail.blocked && estimate.in_flight() + estimate.chunk(queue(now)) <= estimate.window(queue(now));
+    return !rail.blocked && estimate.in_flight() + estimate.chunk(target_queue_delay(now)) <=
+                                estimate.window(target_queue_delay(now));
   }
 
   /// Returns the seconds until the transfer would end if the other rails carried the rest. A chunk that this
@@ -205,7 +207,7 @@ class Scheduler {
       const ScheduledRail& rail = *rails[index];
       if (!carries_bulk(rail) || (next && rail.bytes_per_share >= rails[next->rail]->bytes_per_share))
         continue;
-      next = {index, std::min<std::uint64_t>(left, rail.estimate.chunk(queue(now)))};
+      next = {index, std::min<std::uint64_t>(left, rail.estimate.chunk(target_queue_delay(now)))};
     }
     return next && has_room(*rails[next->rail], now) ? next : std::nullopt;
   }

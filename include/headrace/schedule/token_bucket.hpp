@@ -32,7 +32,7 @@ class TokenBucket {
   void limit_debt(Duration time) noexcept { tokens_ = std::max(tokens_, -rate_ * in_seconds(time)); }
 
   /// Returns when the bucket is no longer overdrawn.
-  [[nodiscard]] Instant open_at() const noexcept {
+  [[nodiscard]] Instant available_at() const noexcept {
     if (tokens_ >= 0) return {};
     return rate_ > 0 ? after(updated_, from_seconds(-tokens_ / rate_)) : never;
   }

@@ -51,7 +51,7 @@ class PollSet {
       if (rail_polls_ >= 32768) deactivate_idle_rails();
       if (polled < rail_count_ && !worked) {
         ++idle_rounds_;
-        if (idle_rounds_ % 64 == 0) poller_.check_soon();
+        if (idle_rounds_ % 64 == 0) poller_.request_dispatch();
       }
     }
     return worked;

@@ -67,7 +67,7 @@ struct DeviceRoute {
 };
 
 /// A frame's body may pass the eager limit by this much, for the channel's own fields.
-inline constexpr std::size_t frame_slack = 32;
+inline constexpr std::size_t max_frame_overhead = 32;
 
 struct Capabilities {
   /// This identifies the transport on the wire and in stats.
@@ -76,7 +76,7 @@ struct Capabilities {
   std::size_t eager_limit = 0;
   /// If this is larger, it replaces `eager_limit` for a message that has no other ahead of it. There the
   /// round trip of an announcement costs more than the copies.
-  std::size_t lone_eager_limit = 0;
+  std::size_t idle_eager_limit = 0;
   /// A CPU copies a frame this many times at each end.
   unsigned frame_copies = 1;
   /// The NIC places the payload, and no CPU copies it.
@@ -135,7 +135,7 @@ concept Sink = requires(S sink, FrameHeader frame, ConstBytes body, ChunkHeader 
   sink.on_writable();
   // These hints say whether a chunk may come at all, and whether another will follow the last one claimed.
   { sink.expects_chunks() } -> std::same_as<bool>;
-  { sink.expects_more() } -> std::same_as<bool>;
+  { sink.expects_next_chunk() } -> std::same_as<bool>;
   // This says whether the peer has polled since the last call, which tells a cut link from an idle peer.
   { sink.peer_has_polled() } -> std::same_as<bool>;
 };
@@ -216,7 +216,7 @@ T offer_as(const std::string& offer) {
   return load<T>(reinterpret_cast<const std::byte*>(offer.data()));
 }
 
-inline Failure bad_record(const std::string& what) {
+inline Failure protocol_error(const std::string& what) {
   return {Errc::protocol_violation, "the peer sent " + what};
 }
 

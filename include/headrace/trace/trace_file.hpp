@@ -26,6 +26,7 @@ namespace headrace::detail {
 /// The time by the clock that stamps files. Forked children inherit it, and so count as the same run.
 struct ProgramStart {
   static constexpr const char* process_key = "ProgramStart 1";
+  static constexpr std::uint64_t process_abi = any_abi;
 
   ProgramStart() noexcept { ::clock_gettime(CLOCK_REALTIME_COARSE, &time); }
   timespec time{};

@@ -57,6 +57,8 @@ class Tracer {
 
   explicit Tracer(TraceFile file) : file_{std::move(file)} {
     format(names_, 'M', "process_name", TrackId::none, {{"name", program_invocation_short_name}});
+    // The file is a valid trace from the start.
+    write(brief_patience);
   }
 
   Tracer(const Tracer&) = delete;
@@ -94,13 +96,14 @@ class Tracer {
     buffer_ += event;
   }
 
-  /// Writes what is buffered, unless another process keeps the file locked.
-  void flush() noexcept { flush_within(std::chrono::milliseconds{2}); }
+  /// Writes what is buffered. Gives false if another process keeps the file locked.
+  bool flush() noexcept { return flush_within(brief_patience); }
 
   /// The same with more patience, for the last events.
   void finish() noexcept { flush_within(std::chrono::milliseconds{200}); }
 
  private:
+  static constexpr std::chrono::milliseconds brief_patience{2};
   static constexpr std::size_t flush_size = 64 * kib;
   static constexpr std::size_t max_buffer_size = 4 * mib;
   static constexpr std::size_t max_names_size = 16 * kib;
@@ -161,10 +164,11 @@ class Tracer {
     if (buffer_.size() / flush_size != size_before / flush_size) write({});
   }
 
-  [[gnu::noinline, gnu::cold]] void flush_within(std::chrono::milliseconds patience) noexcept {
-    if (fork_detector_.forked()) return;
+  [[gnu::noinline, gnu::cold]] bool flush_within(std::chrono::milliseconds patience) noexcept {
+    if (fork_detector_.forked()) return true;
     const std::lock_guard lock{mutex_};
     if (!buffer_.empty() || lost_events_ != 0) write(patience);
+    return buffer_.empty();
   }
 
   void write(std::chrono::milliseconds patience) {

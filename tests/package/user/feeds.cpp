@@ -11,9 +11,7 @@ using FeedNode = headrace::Node<headrace::Tcp>;
 using FeedNode = headrace::Node<headrace::Shm>;
 #endif
 
-int main() try {
-  return feeds_intact<FeedNode>() ? 0 : 1;
-} catch (const std::exception& error) {
+int main() try { return feeds_intact<FeedNode>() ? 0 : 1; } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;
 }

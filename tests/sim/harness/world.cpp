@@ -106,7 +106,7 @@ bool World::run_until(const std::function<bool()>& done, Duration limit) {
 bool World::take_turn(Host& host) {
   if (std::max(host.machine.now, host.away_until) > now_) return false;
   if (++turns_at_once_ > 100'000) throw std::runtime_error{"a node spins, and time stands still"};
-  Internals::of(host.node)->poller().check_soon();
+  Internals::of(host.node)->poller().request_dispatch();
   bool worked = host.node.poll();
   for (const auto& program : host.programs) worked |= program();
   host.away_until = std::max(host.away_until, now_ + host.poll_interval);

@@ -190,7 +190,7 @@ class ControlPlane {
     if (!disconnect_) disconnect_ = {std::move(why), messages_arrived};
   }
 
-  void on_invalid_message() { set_disconnect(bad_record("an invalid set-up note")); }
+  void on_invalid_message() { set_disconnect(protocol_error("an invalid set-up note")); }
 
   /// A peer that closes one socket has probably exited, so the others are checked at once.
   void check_others_after_close() {

@@ -171,7 +171,7 @@ class ControlSocket {
   void on_check_over() noexcept {
     if (state_ != State::open) return;
     attempt_.checking = false;
-    watch_host(socket_, engine_.options.host_timeout);
+    set_dead_peer_timeout(socket_, engine_.options.host_timeout);
   }
 
   void try_next_route() {
@@ -192,7 +192,7 @@ class ControlSocket {
 
   void on_connected() {
     local_ = local_address(socket_);
-    watch_host(socket_, engine_.options.host_timeout);
+    set_dead_peer_timeout(socket_, engine_.options.host_timeout);
     write();
   }
 

@@ -69,7 +69,7 @@ class Dialler {
         socket.end({system_code(ETIMEDOUT), "cannot connect to " + socket.name() + ": no answer"});
       if (socket.state() == ControlSocket::State::ended && is_due(socket.redial.due(now_, longest_backoff))) {
         reopen(index);
-        socket.redial.on_try(now_);
+        socket.redial.on_attempt(now_);
         wake_at(now_ + attempt_time);
       }
       if (!socket.ready()) continue;
@@ -147,7 +147,7 @@ class Dialler {
       connector_.time_out(lane);
     const Duration longest = lane.has_served() ? longest_backoff : longest_backoff_if_never_served;
     if (lane.state() == Lane::State::down && is_due(lane.redial.due(now_, longest))) {
-      lane.redial.on_try(now_);
+      lane.redial.on_attempt(now_);
       connector_.dial(lane);
     }
   }

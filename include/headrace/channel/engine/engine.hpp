@@ -102,7 +102,7 @@ class Engine : public EngineBase {
 
   /// Gives a waiting op. The caller fills it in, and then passes it to `trace_start`.
   Op& new_op(Op::Kind kind, ChannelImpl* channel) {
-    Op& op = ops_.take();
+    Op& op = ops_.acquire();
     set_state(op, Op::State::waiting);
     op.kind = kind;
     op.channel = channel;
@@ -128,11 +128,11 @@ class Engine : public EngineBase {
   /// Gives a new receive its one piece of memory.
   void set_destination(Op& op, const Piece& piece) noexcept {
     op.uses_cached_ref = true;
-    op.memory.borrow(piece);
-    block_refs_.join(piece.block);
+    op.memory.assign_unowned(piece);
+    block_refs_.acquire(piece.block);
   }
 
-  /// Moves a running op to its next state. Others than `end` must not use it to end one.
+  /// Moves a running op to its next state. Only `end` may pass `ended`.
   void enter(Op& op, Op::State next) noexcept {
     if (tracer_) [[unlikely]] {
       trace_transition(*tracer_, op, next);
@@ -230,10 +230,10 @@ class Engine : public EngineBase {
   bool arm() {
     // A task may end a request, which the caller must get to see before it sleeps.
     const bool worked = flush();
-    poller_->check_soon();
+    poller_->request_dispatch();
     if (worked || poller_->take_wake() || !arm_drivers()) return false;
+    if (tracer_) flush_trace();
     poller_->set_alarm();
-    if (tracer_) tracer_->flush();
     return true;
   }
 
@@ -273,8 +273,8 @@ class Engine : public EngineBase {
   void release_memory(Op& op) noexcept {
     if (!op.uses_cached_ref) return op.memory.clear();
     op.uses_cached_ref = false;
-    op.memory.give_back();
-    block_refs_.leave(op.memory.first().block);
+    op.memory.reset_unowned();
+    block_refs_.release(op.memory.first().block);
   }
 
   [[gnu::always_inline]] bool round() {
@@ -331,10 +331,16 @@ class Engine : public EngineBase {
 
   void sleep_until(Instant deadline) {
     poller_->await_bulk(false);
-    if (tracer_) tracer_->flush();
+    if (tracer_) flush_trace();
     woke_to_work_ = poller_->dispatch(deadline);
     // The next round must read the clock.
     effort_ = 2 * effort_per_tick;
+  }
+
+  /// The sleep that follows may never end, and the trace must then show why. So a busy file is tried again.
+  [[gnu::noinline]] void flush_trace() noexcept {
+    const bool flushed = tracer_->flush();
+    if (!flushed) poller_->limit_sleep(timers().now() + trace_flush_interval);
   }
 
   /// Reads the clock. It has the set-up sockets and timers looked at, seldom enough to cost nothing.
@@ -357,7 +363,7 @@ class Engine : public EngineBase {
   }
 
   [[gnu::noinline]] void on_time_passed() noexcept {
-    poller_->check_soon();
+    poller_->request_dispatch();
     if (!tracer_ || timers().now() - last_trace_flush_ < trace_flush_interval) return;
     last_trace_flush_ = timers().now();
     tracer_->flush();

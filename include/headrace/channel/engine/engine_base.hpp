@@ -40,7 +40,7 @@ class EngineBase {
 
   void recycle(Op& op) noexcept {
     HEADRACE_ASSERT(op.ended(), "only an op that has ended is reused");
-    ops_.give_back(op);
+    ops_.release(op);
   }
 
  private:
@@ -70,8 +70,7 @@ class ExclusiveUse {
     } else if (before != self) {
       assertion_failed(
           "two threads are using one node at once; a node, with its listeners, channels, requests and "
-          "windows, "
-          "belongs to one thread at a time",
+          "windows, belongs to one thread at a time",
           "before == self", __FILE__, __LINE__);
     }
   }

@@ -54,7 +54,7 @@ class UnexpectedPool {
     }
   }
 
-  UnexpectedMessage& take(std::size_t payload) {
+  UnexpectedMessage& acquire(std::size_t payload) {
     const std::size_t bytes = credit_cost(payload);
     if (UnexpectedMessage* const spare = spare_[index(bytes)].pop_front()) {
       spare_bytes_ -= bytes;
@@ -64,7 +64,7 @@ class UnexpectedPool {
   }
 
   /// The message must be in no list.
-  void give_back(UnexpectedMessage& message) noexcept {
+  void release(UnexpectedMessage& message) noexcept {
     const std::size_t bytes = credit_cost(message.payload().size());
     if (spare_bytes_ + bytes > max_spare_bytes) return destroy(message);
     spare_bytes_ += bytes;

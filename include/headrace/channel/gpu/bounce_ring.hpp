@@ -39,7 +39,7 @@ class BounceRing {
   [[nodiscard]] const Segments& memory() const noexcept { return memory_; }
 
   /// Gives nothing while there is no room.
-  std::optional<Slot> take(std::size_t size) noexcept {
+  std::optional<Slot> acquire(std::size_t size) noexcept {
     if (used_ == 0) next_ = 0;
     const std::size_t length = round_up(size, cache_line);
     const std::size_t skipped = next_ + length > capacity ? capacity - next_ : 0;
@@ -51,7 +51,7 @@ class BounceRing {
   }
 
   /// Frees the oldest slot.
-  void give_back(const Slot& slot) noexcept {
+  void release(const Slot& slot) noexcept {
     HEADRACE_ASSERT(slot.cost <= used_, "a slot is given back once");
     used_ -= slot.cost;
   }

@@ -22,7 +22,7 @@ class DownloadQueue {
   /// Starts on a prefix of the chunk, and gives its length. Zero is back-pressure. It may throw.
   std::size_t start(Chunk chunk, Piece source) {
     chunk.length = source.size = std::min(chunk.length, max_chunk);
-    const auto slot = ring_.take(chunk.length);
+    const auto slot = ring_.acquire(chunk.length);
     if (!slot) return 0;
     copies_.gather(source, ring_.memory().at(slot->offset, chunk.length).data);
     downloads_.push({chunk, *slot});
@@ -51,7 +51,7 @@ class DownloadQueue {
   /// Records that the rail has released its chunk of this number. It tells whether that frees a slot.
   bool on_released(std::uint64_t number) noexcept {
     if (posted_.empty() || posted_.front().last_chunk != number) return false;
-    ring_.give_back(posted_.pop().slot);
+    ring_.release(posted_.pop().slot);
     return true;
   }
 

@@ -20,7 +20,7 @@ class UploadQueue {
 
   /// Gives an empty target while there is no room.
   ChunkTarget claim(std::size_t length) {
-    const auto slot = ring_.take(length);
+    const auto slot = ring_.acquire(length);
     if (!slot) return {};
     unfilled_.push(*slot);
     return {ring_.memory(), slot->offset};
@@ -44,7 +44,7 @@ class UploadQueue {
   void collect(Placed placed) {
     while (copying() && copies_.take()) {
       const Upload upload = uploads_.pop();
-      ring_.give_back(upload.slot);
+      ring_.release(upload.slot);
       placed(upload.chunk);
     }
   }

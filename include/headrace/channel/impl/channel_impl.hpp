@@ -362,7 +362,7 @@ class ChannelImpl final : private SinkFactory {
 
   Phase phase_ = Phase::handshaking;
   ChannelParts parts_;
-  /// Rails keep their addresses.
+  /// Rails refer to these, so they must not move.
   std::forward_list<RailSink> sinks_;
   /// This holds the `ready` and `close` requests.
   List<Op, Queued> waiters_;

@@ -35,7 +35,7 @@ class FailureDetector {
 
   /// The control pass ends the channel, since a rail cannot be destroyed inside its own callback.
   [[gnu::noinline, gnu::cold]] void on_violation(const char* what) {
-    if (!violation_) violation_ = bad_record(what);
+    if (!violation_) violation_ = protocol_error(what);
     tasks_.request_control("the peer broke the protocol");
   }
 

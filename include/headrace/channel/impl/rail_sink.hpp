@@ -25,7 +25,7 @@ class RailSink {
   bool peer_has_polled() { return channel_.control_plane->ping(lane_.address_index); }
   [[nodiscard]] bool expects_chunks() const noexcept { return channel_.transfers.receiving() != 0; }
 
-  [[nodiscard]] bool expects_more() noexcept {
+  [[nodiscard]] bool expects_next_chunk() noexcept {
     const Op* const op = lane_.last_claimed_op();
     return op != nullptr && (channel_.transfers.receiving() > 1 || op->started < op->size);
   }
@@ -87,7 +87,7 @@ class RailSink {
     if (is_unverified()) return reject_stranger();
     if (!channel_.control_plane->started() || channel_.failures->violation()) [[unlikely]] {
       // The peer's `start` may still be on its way, on a set-up socket.
-      channel_.engine.poller().check_soon();
+      channel_.engine.poller().request_dispatch();
       return false;
     }
     if (type_of(header) >= FrameType::ack) [[unlikely]] {
@@ -113,7 +113,7 @@ class RailSink {
     if (order == RailSet::FrameOrder::invalid) return reject("a frame out of order");
     if (order == RailSet::FrameOrder::next) {
       if (!deliver(header, body)) {
-        lane_.acks.silence.excuse();
+        lane_.acks.silence.on_input_unread();
         return false;
       }
       channel_.rails.on_frame_taken();

@@ -135,7 +135,7 @@ class CudaIpc {
     Export& shared = at->second;
     if (added) {
       watched_.insert(region, std::make_unique<Watched>());
-      if (!sweep_.running() || watched_.has_gone()) sweep();
+      if (!sweep_.running() || watched_.has_released()) sweep();
       try {
         shared.exported = source.device()->export_ipc(region.bytes());
         shared.allocation = region.allocation();

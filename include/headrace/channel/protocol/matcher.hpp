@@ -106,7 +106,7 @@ class Matcher {
   [[gnu::noinline]] void make_recent(std::uint64_t tag) {
     Bucket* bucket = buckets_.find(tag);
     if (bucket == nullptr) {
-      bucket = &spare_.take();
+      bucket = &spare_.acquire();
       bucket->tag = tag;
       buckets_.insert(tag, bucket);
     }
@@ -121,7 +121,7 @@ class Matcher {
     if (bucket == nullptr || bucket == recent_ || !bucket->receives.empty() || !bucket->messages.empty())
       return;
     buckets_.erase(tag);
-    spare_.give_back(*bucket);
+    spare_.release(*bucket);
   }
 
   /// This is the bucket of the last tag that was added, if there are any buckets.

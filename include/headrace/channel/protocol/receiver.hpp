@@ -296,7 +296,7 @@ class Receiver {
 
   [[gnu::noinline]] UnexpectedMessage& add_unexpected(std::uint64_t tag, std::uint64_t size,
                                                       std::uint64_t transfer) {
-    UnexpectedMessage& message = engine_.unexpected_pool.take(transfer == 0 ? size : 0);
+    UnexpectedMessage& message = engine_.unexpected_pool.acquire(transfer == 0 ? size : 0);
     ++messages_seen_;
     message.tag = tag;
     message.size = size;
@@ -311,7 +311,7 @@ class Receiver {
   [[gnu::noinline]] void discard(UnexpectedMessage& message) noexcept {
     if (message.transfer != 0) announced_.erase(message.transfer);
     matcher_.remove(message);
-    engine_.unexpected_pool.give_back(message);
+    engine_.unexpected_pool.release(message);
   }
 
   Engine& engine_;

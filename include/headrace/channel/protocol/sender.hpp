@@ -168,7 +168,7 @@ class Sender {
   /// A longer message goes eagerly only when nothing is ahead of it. In a stream, announcements hide each
   /// other's round trips, and the copies of a frame would only cost.
   [[gnu::noinline]] bool try_send_lone(std::uint64_t tag, ConstBytes bytes, Priority priority) {
-    if (bytes.size() > rails_.lone_eager_limit() || credit_cost(bytes.size()) > credit_) return false;
+    if (bytes.size() > rails_.idle_eager_limit() || credit_cost(bytes.size()) > credit_) return false;
     if (!unfinished_.empty() || engine_.unflushed()) return false;
     return send_eagerly(tag, bytes, priority);
   }

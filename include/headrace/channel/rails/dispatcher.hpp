@@ -43,7 +43,7 @@ class Dispatcher {
   void send_scheduled(const Lanes& lanes, Scheduler& scheduler, TokenBucket& limit, Instant now) {
     for (const auto& lane : lanes) {
       lane->schedule.blocked = !lane->healthy();
-      lane->schedule.estimate.on_turn();
+      lane->schedule.estimate.on_refill_chance();
     }
     Pass pass{lanes, scheduler, limit, now};
     if (!send_queue(pass, queues_[urgent])) return;
@@ -75,12 +75,14 @@ class Dispatcher {
     /// This counts the bytes that were passed over.
     std::uint64_t skipped = 0;
 
-    [[nodiscard]] bool open() const noexcept { return now >= limit.open_at() && scheduler.has_room(now); }
+    [[nodiscard]] bool open() const noexcept {
+      return now >= limit.available_at() && scheduler.has_room(now);
+    }
 
     /// Sends one chunk of `left` bytes through `post`. It gives zero if no rail should take one now.
     template <class Post>
     std::size_t send(std::uint64_t left, Post post) {
-      while (now >= limit.open_at()) {
+      while (now >= limit.available_at()) {
         const auto choice = scheduler.choose(now, left, skipped + left);
         if (!choice) break;
         Lane& lane = *lanes[choice->rail];

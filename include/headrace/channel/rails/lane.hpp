@@ -351,7 +351,7 @@ class Lane {
       stager_.count(found.route, found.device_bytes, Direction::receive);
     } else {
       op.unclaim(chunk.offset, chunk.length);
-      acks.silence.excuse();
+      acks.silence.on_input_unread();
     }
     return target;
   }

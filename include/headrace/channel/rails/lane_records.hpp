@@ -6,7 +6,7 @@
 #include "headrace/core/random.hpp"
 #include "headrace/core/time.hpp"
 #include "headrace/schedule/backoff.hpp"
-#include "headrace/schedule/silence.hpp"
+#include "headrace/schedule/silence_detector.hpp"
 
 // Other classes keep these records about a lane's present rail. The lane stores them, and resets them for
 // each rail.
@@ -37,7 +37,7 @@ struct RailAcks {
   std::uint64_t bytes_acknowledged = 0;
   bool ack_due = false;
   bool probe_due = false;
-  Silence silence;
+  SilenceDetector silence;
 };
 
 }  // namespace headrace::detail

@@ -39,7 +39,7 @@ class Pacer {
       peers_limit_ = limit;
       limit_sending();
     }
-    if (boost != 0) use_boost(true, std::clamp(static_cast<double>(boost) / 1000, least_boost, most_boost));
+    if (boost != 0) use_boost(true, std::clamp(static_cast<double>(boost) / 1000, min_boost, max_boost));
   }
 
   /// Records that the peer schedules what it sends.

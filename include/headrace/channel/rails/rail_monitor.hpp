@@ -30,7 +30,7 @@ class RailMonitor {
   void on_numbered_frame(Lane& lane, std::size_t body_size) noexcept {
     RailAcks& acks = lane.acks;
     acks.bytes_received += sizeof(FrameHeader) + body_size;
-    if (acks.bytes_received - acks.bytes_acknowledged >= RailEstimate::least_chunk) request_ack(lane);
+    if (acks.bytes_received - acks.bytes_acknowledged >= RailEstimate::min_chunk) request_ack(lane);
   }
 
   /// Every lane with news answers, since one on which this end is slow to read must not seem dead.
@@ -45,8 +45,8 @@ class RailMonitor {
     if (!rails_.scheduled() || header.word > estimate.sent() || !lane.is_valid_ack(ack.chunks)) return false;
     const Instant now = engine_.timers().now();
     Scheduler& scheduler = rails_.scheduler();
-    const std::uint64_t delivered =
-        estimate.on_acked(now, header.word, scheduler.queue(now), scheduler.standing(lane.schedule, now));
+    const std::uint64_t delivered = estimate.on_acked(now, header.word, scheduler.target_queue_delay(now),
+                                                      scheduler.contention(lane.schedule, now));
     lane.on_acknowledged(ack.chunks);
     if (delivered != 0) lane.acks.silence.on_answer();
     if (delivered != 0 && lane.healthy() && !lane.schedule.usable) {
@@ -77,14 +77,14 @@ class RailMonitor {
   void probe_new_lanes() {
     for (const auto& lane : rails_.lanes()) {
       if (!lane->healthy() || lane->schedule.estimate.sent() != 0) continue;
-      lane->acks.silence.doubt();
+      lane->acks.silence.mark_suspect();
       probe(*lane);
     }
   }
 
  private:
   [[nodiscard]] Duration tick_interval() const noexcept {
-    return engine_.options.schedule.rail_timeout / Silence::ticks;
+    return engine_.options.schedule.rail_timeout / SilenceDetector::ticks;
   }
 
   void acknowledge_all_lanes() noexcept {
@@ -154,8 +154,8 @@ class RailMonitor {
       if (lane->acks.silence.tick(any_answered, timeout, lane->schedule.estimate))
         lane->fail(
             {Errc::host_lost, "it was silent for " + format_duration(timeout) + " while another answered"});
-      if (unacknowledged) lane->acks.silence.doubt();
-      watching |= lane->acks.silence.doubted();
+      if (unacknowledged) lane->acks.silence.mark_suspect();
+      watching |= lane->acks.silence.suspect();
     }
     for (const auto& lane : lanes) {
       if (watching && lane->healthy() && !lane->acks.silence.probed()) probe(*lane);

@@ -49,8 +49,8 @@ class RailSet {
   }
   [[nodiscard]] std::size_t eager_limit() const noexcept { return eager_limit_; }
   /// It is zero unless the mode is plain.
-  [[nodiscard]] std::size_t lone_eager_limit() const noexcept {
-    return scheduled() || primary_ == nullptr ? 0 : primary_->capabilities.lone_eager_limit;
+  [[nodiscard]] std::size_t idle_eager_limit() const noexcept {
+    return scheduled() || primary_ == nullptr ? 0 : primary_->capabilities.idle_eager_limit;
   }
   [[nodiscard]] std::size_t backlog_bytes() const noexcept { return log_.size(); }
   /// Gives the most that `try_post` has ever let the backlog hold.
@@ -186,7 +186,8 @@ class RailSet {
     const Instant now = engine_.timers().now();
     scheduler_.on_progress(now, 0, true);
     dispatcher_.send_scheduled(lanes_, scheduler_, rate_limit_, now);
-    if (!dispatcher_.empty() && now < rate_limit_.open_at()) rate_timer_->set(rate_limit_.open_at());
+    if (!dispatcher_.empty() && now < rate_limit_.available_at())
+      rate_timer_->set(rate_limit_.available_at());
   }
 
   /// Places a frame of a striped channel in the sequence. `on_frame_taken` follows the next one's delivery.
@@ -229,7 +230,7 @@ class RailSet {
 
  private:
   /// The log may hold this much that has long arrived, since the peer acknowledges frames in steps.
-  static constexpr std::size_t ack_lag = 2 * RailEstimate::least_chunk;
+  static constexpr std::size_t ack_lag = 2 * RailEstimate::min_chunk;
   static constexpr Duration least_time_as_primary = std::chrono::milliseconds{50};
 
   void enter(Mode next) noexcept {
@@ -259,8 +260,8 @@ class RailSet {
       // An urgent message may run a little ahead of the limit, rather than wait for bulk's debt.
       const Duration advance =
           priority == Priority::urgent ? from_seconds(TokenBucket::depth_seconds) : Duration{};
-      if (engine_.timers().now() + advance < rate_limit_.open_at()) {
-        rate_timer_->set(rate_limit_.open_at() - advance);
+      if (engine_.timers().now() + advance < rate_limit_.available_at()) {
+        rate_timer_->set(rate_limit_.available_at() - advance);
         return false;
       }
     }
@@ -288,13 +289,13 @@ class RailSet {
     if (now - primary_since_ >= least_time_as_primary) {
       const auto current = std::find(scheduler_.rails.begin(), scheduler_.rails.end(), &primary_->schedule);
       const std::size_t index =
-          scheduler_.choose_lead(now, static_cast<std::size_t>(current - scheduler_.rails.begin()),
-                                 log_.size() - std::min(log_.size(), ack_lag), frame_window_was_full_);
+          scheduler_.choose_primary(now, static_cast<std::size_t>(current - scheduler_.rails.begin()),
+                                    log_.size() - std::min(log_.size(), ack_lag), frame_window_was_full_);
       frame_window_was_full_ = false;
       if (lanes_[index].get() != primary_) set_primary(*lanes_[index], now);
     }
     // The log counts more for a frame than the estimate does, and the peer acknowledges in steps.
-    frame_window_ = 2 * primary_->schedule.estimate.window(scheduler_.queue(now));
+    frame_window_ = 2 * primary_->schedule.estimate.window(scheduler_.target_queue_delay(now));
     widest_frame_window_ = std::max(widest_frame_window_, frame_window_);
   }
 

@@ -24,8 +24,7 @@ struct Terms {
 struct ControlMessage {
   enum class Type : std::uint8_t {
     /// Each end sends this first. The words are its `Terms`, and the text lists its usable transports. The
-    /// code
-    /// is 1 for `ScheduleMode::offload_first`, and the serial is then the CPU budget in millionths.
+    /// code is 1 for `ScheduleMode::offload_first`, and the serial is then the CPU budget in millionths.
     terms = 1,
     /// The dialler asks for a rail of the transport in the text, to the address whose index is the first
     /// word.

@@ -43,8 +43,7 @@ enum class FrameType : std::uint8_t {
   /// Asks the peer to acknowledge chunks from now on.
   request_acks,
   /// Limits the peer to as many bytes a second as the word says, unless that is zero. The body is a 64-bit
-  /// queue
-  /// boost in thousandths, or zero.
+  /// queue boost in thousandths, or zero.
   pace,
   /// Carries a `ControlMessage` about a rail, and its text.
   control,
@@ -65,8 +64,7 @@ enum class FrameType : std::uint8_t {
   // The last two are about the rail that they come on, and have no sequence number.
 
   /// The word counts the bytes that the rail has delivered, and the body is an `Acknowledgement`. In place of
-  /// a
-  /// sequence number, the header counts the numbered frames that have arrived on any rail.
+  /// a sequence number, the header counts the numbered frames that have arrived on any rail.
   ack,
   /// Asks for an `ack` now.
   probe,
@@ -88,7 +86,7 @@ struct WindowRange {
   std::uint64_t offset;
   std::uint64_t size;
 };
-static_assert(sizeof(WindowRange) <= frame_slack);
+static_assert(sizeof(WindowRange) <= max_frame_overhead);
 
 struct IpcOffer {
   IpcHandle handle;

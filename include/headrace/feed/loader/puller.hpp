@@ -25,7 +25,7 @@ namespace headrace::detail::feed {
 
 /// Does a loader's I/O. It tells the planner what the workers and the trainer have done, and carries out the
 /// planner's actions. It owns the receives, and each batch's memory until the trainer has it. It is for one
-/// thread at a time, and only `progress` and the destructor use the node.
+/// thread at a time, and only the constructor, `progress` and the destructor use the node.
 class Puller final : private WorkerEvents {
  public:
   /// Takes `options.pool`, and throws as `BatchPool` does.

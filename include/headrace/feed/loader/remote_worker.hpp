@@ -31,7 +31,7 @@ class RemoteWorker {
     ready,
   };
 
-  /// Says why the last connection ended. That stands until the worker is ready again.
+  /// Says why the last connection ended. That stands until the worker answers again.
   enum class Failure : std::uint8_t { none, unreachable, wrong_key, wrong_dataset, duplicate, removed };
 
   explicit RemoteWorker(const std::string& address) {
@@ -68,7 +68,7 @@ class RemoteWorker {
   void dial_if_due(AnyNode& node, WorkerId id, Instant now) {
     const auto longest_pause = std::chrono::milliseconds{refused() ? 2000 : 500};
     if (tried() && now < redial_.due(now, longest_pause)) return;
-    redial_.on_try(now);
+    redial_.on_attempt(now);
     try {
       connection_.emplace(node.connect(address()), max_header);
     } catch (const Error& error) {
@@ -90,7 +90,9 @@ class RemoteWorker {
     dataset_ = {std::string{status.dataset}, {fingerprint(status.dataset), status.batches}};
     identity_ = status.identity;
     stats_.threads = static_cast<std::uint32_t>(std::min<std::uint64_t>(status.threads, 65536));
-    if (state_ == State::connecting) enter(State::identified);
+    if (state_ != State::connecting) return true;
+    failure_ = Failure::none;
+    enter(State::identified);
     return true;
   }
 
@@ -112,7 +114,6 @@ class RemoteWorker {
   }
 
   void admit() {
-    failure_ = Failure::none;
     stats_.reason.clear();
     stats_.transport.clear();
     for (const RailStats& rail : connection().channel().stats().rails)

@@ -85,7 +85,7 @@ class PendingBatch final : public TensorSink {
     }
     // A borrower can map only a slot, and this is the one copy that it would otherwise have to make itself.
     if (source.device() == nullptr && (job.borrows || size < min_attached_size)) {
-      const auto copy = size <= most_cached ? copy_bytes : copy_uncached;
+      const auto copy = size <= max_cached_size ? copy_bytes : copy_uncached;
       return copy(add(name, type, shape).data(), source.data, size);
     }
 

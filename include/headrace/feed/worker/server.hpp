@@ -34,6 +34,10 @@ class Server {
         dataset_{options.dataset},
         batches_{options.batches} {}
 
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  ~Server() { set_shortage(0); }
+
   /// Returns when the job queue is stopped.
   void run() {
     if (tracer_) tracer_->name_thread("worker progress " + listener_.address());
@@ -44,8 +48,8 @@ class Server {
       remove_trainers([](const Trainer& trainer) { return trainer.connection.failed(); });
       if (shortage_ != 0) reclaim_memory();
       JobQueue::Update update = jobs_.take_update();
-      set_shortage(update.stopped ? 0 : update.shortage);
       if (update.stopped) return;
+      set_shortage(update.shortage);
       if (threads_ != update.threads) {
         threads_ = update.threads;
         for (auto& [number, trainer] : trainers_) send_status(trainer);

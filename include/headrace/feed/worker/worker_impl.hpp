@@ -48,10 +48,10 @@ class WorkerImpl {
   /// Calls `make(PendingBatch&)` for each job until the deadline. Gives false if the worker was stopped.
   template <class Make>
   bool run(Make make, Instant deadline) {
-    if (tracer_) maker_labels_.label_once(*tracer_, "worker make " + address_);
     jobs_.add_maker();
     const std::unique_ptr<JobQueue, void (*)(JobQueue*)> membership{
         &jobs_, [](JobQueue* jobs) { jobs->remove_maker(); }};
+    if (tracer_) maker_labels_.label_once(*tracer_, "worker make " + address_);
     while (std::unique_ptr<PendingBatch> batch = jobs_.next(deadline)) {
       try {
         fill(*batch, make);

@@ -70,7 +70,7 @@ class Driver {
     const Instant now = rails_.timers.now();
     const Duration quiet = now - last_traffic_;
     if (quiet < microseconds{50}) return false;
-    poller_.look_again_by(now + std::clamp<Duration>(quiet / 8, microseconds{20}, microseconds{1000}));
+    poller_.limit_sleep(now + std::clamp<Duration>(quiet / 8, microseconds{20}, microseconds{1000}));
     return true;
   }
 

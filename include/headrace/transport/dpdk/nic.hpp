@@ -64,7 +64,7 @@ class Nic {
     for (Slot& slot : slots_) {
       // This name must not change. A release with a `Table` of its own then fails here, and does not restart
       // a port that is in use.
-      const std::string name = "hr-" + std::to_string(id) + "-seat-" + std::to_string(&slot - slots_.data());
+      const std::string name = "hr-" + std::to_string(id) + "-share-" + std::to_string(&slot - slots_.data());
       slot.rx_ring.reset(::rte_ring_create(name.c_str(), rx_ring_capacity, SOCKET_ID_ANY, RING_F_SC_DEQ));
       if (!slot.rx_ring) throw Eal::failure("cannot create a ring", rte_errno);
     }

@@ -192,7 +192,7 @@ class Rail : public Hook<InActiveList>, public Hook<InMemifList> {
     hello_due_ = !is_dialler_;
     if (state_ != State::connecting) return;
     const auto hello = load<packet::Hello>(datagram.payload.data());
-    if (hello.packet_size < packet::min_packet_size) return on_down(bad_record("too small an MTU"));
+    if (hello.packet_size < packet::min_packet_size) return on_down(protocol_error("too small an MTU"));
     try {
       if (!is_dialler_) path_.set_destination(datagram.header.from_ip, datagram.header.from_port);
     } catch (const Error& error) {

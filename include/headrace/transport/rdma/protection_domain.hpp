@@ -87,7 +87,7 @@ class ProtectionDomain {
   }
 
   void try_device_routes(const Region& region, Entry& created) const {
-    region.device()->open_to_nics(region.bytes());
+    region.device()->enable_nic_access(region.bytes());
     for (const GpuRoute route : {GpuRoute::dma_buf, GpuRoute::peer_memory}) {
       try {
         created.handle = register_device(region, route, access_);

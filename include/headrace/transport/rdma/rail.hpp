@@ -271,9 +271,10 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
   void on_receive(const ibv_wc& completion) {
     const ConstBytes packet = pair_->packets.received_packet(completion.wr_id, completion.byte_len);
     if (completion.opcode != IBV_WC_RECV || packet.size() < sizeof(PacketHeader))
-      return fail(bad_record("a malformed packet"));
+      return fail(protocol_error("a malformed packet"));
     const auto header = load<PacketHeader>(packet.data());
-    if (!pair_->packets.add_credits(header.credits)) return fail(bad_record("credit that it did not have"));
+    if (!pair_->packets.add_credits(header.credits))
+      return fail(protocol_error("credit that it did not have"));
     if (state_ == State::connecting) {
       connector_.notify_established();
       open();
@@ -282,7 +283,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
       // Soft-RoCE passes on the kernel's bit for this, which here has a meaning that does not apply to RC.
       const bool invalidated = (completion.wc_flags & (IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK)) != 0;
       if (!pair_->source.release(invalidated ? std::optional{completion.invalidated_rkey} : std::nullopt))
-        return fail(bad_record("a release without closing its window"));
+        return fail(protocol_error("a release without closing its window"));
       sink_.on_released();
     }
     received_.push(packet.subspan(sizeof header));
@@ -309,7 +310,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     const bool is_chunk = (length_and_flags & chunk_flag) != 0;
     if (size > records.size() ||
         (is_chunk && (size != frame_prefix + sizeof(ReadDescriptor) || pair_->initiator.full()))) {
-      fail(bad_record("a malformed record"));
+      fail(protocol_error("a malformed record"));
       return false;
     }
     const ConstBytes body = records.subspan(frame_prefix, size - frame_prefix);

@@ -26,7 +26,7 @@ class Copier {
   }
 
   void copy(std::byte* to, ConstBytes from, bool lone) noexcept {
-    if (from.size() < least_uncached) return copy_bytes(to, from.data(), from.size());
+    if (from.size() < min_uncached_size) return copy_bytes(to, from.data(), from.size());
     copy_long(to, from, lone);
   }
 

@@ -20,7 +20,7 @@
 namespace headrace::detail::shm {
 
 /// A smaller buffer has no memfd, so announcing it would save no copy.
-inline constexpr std::size_t eager_limit = Region::least_shared - 1;
+inline constexpr std::size_t eager_limit = Region::min_shared_size - 1;
 
 template <class Sink>
 class Driver;
@@ -321,7 +321,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
       imported_.remove(load<ChunkHeader>(header).transfer);
       return true;
     }
-    fail(bad_record("a malformed record"));
+    fail(protocol_error("a malformed record"));
     return false;
   }
 
@@ -332,7 +332,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
       batch_delivered_ = frames.refused ? batch_delivered_ + frames.bytes : 0;
       if (frames.refused || frames.bytes == rest.size()) return !frames.refused;
     }
-    fail(bad_record("a malformed batch"));
+    fail(protocol_error("a malformed batch"));
     return false;
   }
 
@@ -340,7 +340,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
     const Block* const block = find_imported(chunk.region_id);
     const Bytes source = block != nullptr ? block->bytes : Bytes{};
     if (chunk.offset > source.size() || chunk.length > std::min(source.size() - chunk.offset, max_chunk))
-      fail(bad_record("a chunk outside its buffer"));
+      fail(protocol_error("a chunk outside its buffer"));
     if (is_down() || !copy_chunk(header, source.subspan(chunk.offset, chunk.length))) return false;
     mapped_bytes_ += chunk.length;
     full_fence();
@@ -357,7 +357,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
     if (!target) return false;
     for (std::size_t done = 0; done < payload.size();) {
       const Piece piece = target.at(done, payload.size() - done);
-      if (header.offset >= most_cached && piece.size >= least_uncached) {
+      if (header.offset >= max_cached_size && piece.size >= min_uncached_size) {
         copy_uncached(piece.data, &payload[done], piece.size);
       } else {
         copy_bytes(piece.data, &payload[done], piece.size);

@@ -22,12 +22,12 @@ class ExportedRegions {
  public:
   /// Returns why the latest refused region could not be exported, or null if none was refused.
   [[nodiscard]] const char* last_refusal() const noexcept { return last_refusal_; }
-  [[nodiscard]] bool any_freed() const noexcept { return regions_.has_gone(); }
+  [[nodiscard]] bool any_freed() const noexcept { return regions_.has_released(); }
 
   /// Makes sure that the peer can map the region, or returns false. `region` is null for a raw span.
   bool add(Region* region, const Fd& socket) {
     if (region == nullptr) return refuse("it is a raw span; send from a node's Buffer");
-    if (!region->shared()) return refuse(region->unshared_because());
+    if (!region->shared()) return refuse(region->unshared_reason());
     if (regions_.find(*region) != nullptr) return true;
     const SocketMessage message{SocketMessage::Kind::region, {region->id()}};
     if (count_ >= max_exported_regions || !send_with_fd(socket, message, region->file().get()))
@@ -71,7 +71,7 @@ class ImportedRegions {
 
   Failure add(std::uint64_t region_id, const Fd& file) {
     // The limit has a margin, since the socket can run ahead of the records that unmap older regions.
-    if (blocks_.size() >= 2 * max_exported_regions) return bad_record("too many buffers");
+    if (blocks_.size() >= 2 * max_exported_regions) return protocol_error("too many buffers");
     if (!file) return Failure{system_failure("cannot take a buffer's memfd", EMFILE)};
     Mapping view = SealedMemory::view(file);
     if (!view) return Failure{system_failure("cannot map the peer's buffer")};

@@ -146,7 +146,7 @@ class RingWriter {
   /// The caller has checked that a body of `max_batch` fits.
   void open_batch() noexcept {
     std::byte* const record = begin_record(record_size(max_batch));
-    const bool via_copier = last_batch_size_ >= least_uncached && copier_.wants_next();
+    const bool via_copier = last_batch_size_ >= min_uncached_size && copier_.wants_next();
     batch_next_ = via_copier ? batch_buffer_.data() : record + cache_line;
     batch_end_ = batch_next_ + batch_buffer_.size();
   }

@@ -11,7 +11,7 @@ template <>
 struct detail::Backend<Tcp> {
   static constexpr Capabilities capabilities{.name = "tcp",
                                              .eager_limit = tcp::eager_limit,
-                                             .lone_eager_limit = tcp::lone_eager_limit,
+                                             .idle_eager_limit = tcp::idle_eager_limit,
                                              .frame_copies = 2};
 
   template <class Sink>

@@ -78,10 +78,10 @@ class Driver {
       worked |= read_rails(readers);
     // Whatever is not read here is found through epoll.
     if (send_blocked_rails_ != 0 || read_list_.empty()) {
-      poller().check_soon();
+      poller().request_dispatch();
     } else if (readers < rails_.size()) {
       ++partial_polls_;
-      if (partial_polls_ % 16 == 0) poller().check_soon();
+      if (partial_polls_ % 16 == 0) poller().request_dispatch();
     }
     return worked;
   }

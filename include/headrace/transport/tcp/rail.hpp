@@ -319,7 +319,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList> {
   /// this keeps the socket unready until a step of the chunk is there, and returns true if it does. The last
   /// chunk that is expected is still read as it comes, so that the two copies overlap.
   bool update_low_water_mark() noexcept {
-    const bool streaming = read_was_short() && !is_down() && sink_.expects_more();
+    const bool streaming = read_was_short() && !is_down() && sink_.expects_next_chunk();
     const std::size_t mark = streaming ? std::min(reader_.bulk_left(), bulk_step) : 0;
     if (mark != low_water_mark_) {
       low_water_mark_ = mark;
@@ -336,7 +336,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList> {
       set_option(socket_, IPPROTO_TCP, TCP_QUICKACK, 1);
       reader_.on_acknowledged();
     }
-    if (status == StreamReader::Status::malformed) fail(bad_record("a frame that is too long"));
+    if (status == StreamReader::Status::malformed) fail(protocol_error("a frame that is too long"));
   }
 
   Driver<Sink>& driver_;

@@ -12,7 +12,7 @@
 namespace headrace::detail::tcp {
 
 inline constexpr std::size_t eager_limit = 32 * kib;
-inline constexpr std::size_t lone_eager_limit = 64 * kib;
+inline constexpr std::size_t idle_eager_limit = 64 * kib;
 /// A chunk's header is padded to this, so that its payload has the same alignment in the kernel's buffers as
 /// in the user's. Some AMD cores copy eight times slower to an address 1 to 31 bytes further into its page.
 inline constexpr std::size_t chunk_header_size = cache_line;

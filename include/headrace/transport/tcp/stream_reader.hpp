@@ -72,12 +72,12 @@ class StreamReader {
         if (!begin_chunk(load<ChunkHeader>(input.data() + 4), length, sink)) return Status::paused;
         continue;
       }
-      if (length_and_flags > lone_eager_limit) return Status::malformed;
+      if (length_and_flags > idle_eager_limit) return Status::malformed;
       if (input.size() < frame_prefix + length) {
         frame_missing_ = frame_prefix + length - input.size();
         break;
       }
-      const UnpackResult frames = unpack_frames(input, lone_eager_limit, sink);
+      const UnpackResult frames = unpack_frames(input, idle_eager_limit, sink);
       buffer_.consume(frames.bytes);
       if (frames.refused) return Status::paused;
     }

@@ -8,7 +8,7 @@ namespace headrace::detail {
 
 /// Decides when a silent rail has failed. It counts only the time in which the peer answered on another rail
 /// and not on this one. So no rail fails because the peer, or this end, is not polling.
-class Silence {
+class SilenceDetector {
  public:
   /// The rail is looked at this many times within its timeout.
   static constexpr int ticks = 8;
@@ -25,15 +25,15 @@ class Silence {
 
   /// Marks the rail as suspect. Until it answers, the other rails are probed for comparison. Those probes
   /// make no rail suspect, or slow rails would keep each other probed for ever.
-  void doubt() noexcept { suspect_ = true; }
+  void mark_suspect() noexcept { suspect_ = true; }
 
   /// Records that this end has left input on the rail unread, so an answer may be behind it.
-  void excuse() noexcept { input_unread_ = true; }
+  void on_input_unread() noexcept { input_unread_ = true; }
 
   /// Returns whether the rail has answered since the last tick.
   [[nodiscard]] bool answered() const noexcept { return answered_; }
   [[nodiscard]] bool probed() const noexcept { return probed_; }
-  [[nodiscard]] bool doubted() const noexcept { return suspect_; }
+  [[nodiscard]] bool suspect() const noexcept { return suspect_; }
 
   /// Returns true when the rail is to be given up. A slow rail is allowed the time that its next chunk needs.
   bool tick(bool another_answered, Duration timeout, const RailEstimate& estimate) noexcept {
