@@ -49,9 +49,10 @@ function(_headrace_backend name)
   endif()
   target_include_directories(headrace::${name} INTERFACE "${${include_dir}}")
   target_link_libraries(headrace::${name} INTERFACE headrace::headrace ${libraries} ${arg_LINK})
-  # This tells headrace::separate which of its parts a target needs.
+  # The macro tells separate.cpp, and the property tells headrace::separate, which parts a target needs.
   string(TOUPPER HEADRACE_WITH_${name} macro)
   target_compile_definitions(headrace::${name} INTERFACE ${macro})
+  set_target_properties(headrace::${name} PROPERTIES INTERFACE_${macro} ON COMPATIBLE_INTERFACE_BOOL ${macro})
 endfunction()
 
 set(headrace_BACKENDS "")

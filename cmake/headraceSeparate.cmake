@@ -1,60 +1,77 @@
 # The compiled form of the library, behind headrace::separate. The source tree and the installed package both read
 # this file, so the user's build compiles it, with the user's compiler and flags.
+#
+# Each part is an object library, whose object joins the targets that need it. Unlike an archive, that leaves a
+# user's static library complete, and lets the choice depend on a target's own flags.
 
-# Adds a target that compiles separate/<part>.cpp for each part, but only when another target needs it.
-function(_headrace_add_parts target type include_dir)
-  list(TRANSFORM ARGN REPLACE ".+" "${include_dir}/headrace/separate/\\0.cpp" OUTPUT_VARIABLE sources)
-  add_library(${target} ${type} EXCLUDE_FROM_ALL ${sources})
-  # Each part stays an object of its own, so that the linker takes only those that a program calls.
-  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD OFF EXPORT_COMPILE_COMMANDS OFF)
-  target_compile_options(${target} PRIVATE -fno-semantic-interposition)
+# Adds separate/<part>.cpp as <library>_<part>_default and <library>_<part>_hidden, which differ in visibility. Each
+# is compiled only when a target needs it. Further arguments are the targets that it links.
+function(_headrace_add_part library part include_dir)
+  foreach(visibility IN ITEMS default hidden)
+    set(target ${library}_${part}_${visibility})
+    add_library(${target} OBJECT EXCLUDE_FROM_ALL "${include_dir}/headrace/separate/${part}.cpp")
+    set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET ${visibility} POSITION_INDEPENDENT_CODE ON
+                                               UNITY_BUILD OFF EXPORT_COMPILE_COMMANDS OFF)
+    target_compile_options(${target} PRIVATE -fno-semantic-interposition)
+    target_link_libraries(${target} PRIVATE ${ARGN})
+    # The macro makes a file emit all the calls that it reads, and a transport reads the channel's.
+    if(part MATCHES "^(channel|feed|auth)$")
+      target_compile_definitions(${target} PRIVATE HEADRACE_SEPARATE_COMPILATION)
+    endif()
+  endforeach()
 endfunction()
 
-# Adds the static library. Each back end's target defines a HEADRACE_WITH_ macro, and for each such macro of a user's
-# target, the library's property PART_FOR_<macro> joins that target's sources. CMake lets sources depend on a
-# target's definitions, but not libraries.
-function(_headrace_add_core library include_dir)
-  _headrace_add_parts(${library} STATIC "${include_dir}" channel feed)
-  target_compile_definitions(${library} PUBLIC HEADRACE_SEPARATE_COMPILATION)
-  target_link_libraries(${library} PRIVATE headrace::headrace ${ARGN})
-
-  # CMake gives the definitions only once, however often an expression asks. So they are written into the text of
-  # a second expression, which reads the properties.
-  set(macros "$<FILTER:$<TARGET_PROPERTY:COMPILE_DEFINITIONS>,INCLUDE,^HEADRACE_WITH_[A-Z]+$>")
-  set(open "$<1:$><TARGET_PROPERTY:${library}$<COMMA>PART_FOR_")
-  set(close "$<ANGLE-R>")
-  set(parts "$<GENEX_EVAL:${open}$<JOIN:${macros},${close}$<SEMICOLON>${open}>${close}>")
-  set_property(TARGET ${library} PROPERTY INTERFACE_SOURCES "$<GENEX_EVAL:${parts}>")
+# Sets `result` to an expression for the flags that must agree between a target and the library. `owner` is a target
+# and a comma, or empty for the target that links the library. CMake gives each of these properties only once while
+# it works out a target's sources, so the expression must not be used twice.
+function(_headrace_abi_flags result owner)
+  set(pattern "^(-D)?(_GLIBCXX_|_LIBCPP_|HEADRACE_ASSERTIONS)|^-(stdlib=|fsanitize=|fvisibility=|m32$)")
+  set(flags "$<TARGET_PROPERTY:${owner}COMPILE_DEFINITIONS>$<SEMICOLON>$<TARGET_PROPERTY:${owner}COMPILE_OPTIONS>")
+  set(${result} "$<REMOVE_DUPLICATES:$<FILTER:${flags},INCLUDE,${pattern}>>" PARENT_SCOPE)
 endfunction()
 
-# Adds the object library <library>_<backend>.
-function(_headrace_add_backend_part library backend include_dir)
-  set(part ${library}_${backend})
-  _headrace_add_parts(${part} OBJECT "${include_dir}" ${backend})
-  target_link_libraries(${part} PRIVATE headrace::${backend} ${ARGN})
-  # The macro makes a file emit all the calls that it reads, and a transport reads the channel's.
-  if(backend STREQUAL "auth")
-    target_compile_definitions(${part} PRIVATE HEADRACE_SEPARATE_COMPILATION)
-  endif()
+# Gives each target that links `library` the objects of the parts named, or else a copy of its own to compile.
+function(_headrace_give_parts library include_dir)
+  set(is_visible "$<IN_LIST:_$<TARGET_PROPERTY:CXX_VISIBILITY_PRESET>,_$<SEMICOLON>_default>")
+  set(objects "")
+  foreach(part IN LISTS ARGN)
+    set(object "$<TARGET_OBJECTS:${library}_${part}_$<IF:${is_visible},default,hidden>>")
+    if(part IN_LIST headrace_BACKENDS)
+      string(TOUPPER HEADRACE_WITH_${part} property)
+      set(object "$<$<BOOL:$<TARGET_PROPERTY:${property}>>:${object}>")
+    endif()
+    string(APPEND objects "${object}$<SEMICOLON>")
+  endforeach()
 
-  # A user's object library cannot hold another's object. If all its links are public, its own users get the
-  # object. Otherwise they may not, so it compiles the part itself.
-  set(is_objects "$<STREQUAL:$<TARGET_PROPERTY:TYPE>,OBJECT_LIBRARY>")
+  set(own_copy "${include_dir}/headrace/separate.cpp")
+  _headrace_abi_flags(their_flags "")
+  _headrace_abi_flags(our_flags "${library}_channel_default,")
+  set(for_linked_target "$<IF:$<STREQUAL:${their_flags},${our_flags}>,${objects},${own_copy}>")
+  # An object library cannot hold another's object. If all its links are public, its own users get the objects.
   set(all_public "$<STREQUAL:$<TARGET_PROPERTY:LINK_LIBRARIES>,$<TARGET_PROPERTY:INTERFACE_LINK_LIBRARIES>>")
-  set(own_copy "$<$<NOT:${all_public}>:${include_dir}/headrace/separate/${backend}.cpp>")
-  string(TOUPPER PART_FOR_HEADRACE_WITH_${backend} property)
-  set_property(TARGET ${library} PROPERTY ${property} "$<IF:${is_objects},${own_copy},$<TARGET_OBJECTS:${part}>>")
+  set(for_object_library "$<$<NOT:${all_public}>:${own_copy}>")
+  set(is_object_library "$<STREQUAL:$<TARGET_PROPERTY:TYPE>,OBJECT_LIBRARY>")
+  set_property(TARGET ${library} PROPERTY INTERFACE_SOURCES
+               "$<IF:${is_object_library},${for_object_library},${for_linked_target}>")
 endfunction()
 
 # Adds `library`, with a part for each back end that was found. Further arguments are targets that hold flags for
-# them. Targets are global, so a later call from another directory adds only what is missing.
+# the parts. Targets are global, so a later call from another directory adds only what is missing.
 function(_headrace_add_library library include_dir)
   if(NOT TARGET ${library})
-    _headrace_add_core(${library} "${include_dir}" ${ARGN})
+    add_library(${library} INTERFACE)
+    target_compile_definitions(${library} INTERFACE HEADRACE_SEPARATE_COMPILATION)
+    _headrace_add_part(${library} channel "${include_dir}" headrace::headrace ${ARGN})
+    _headrace_add_part(${library} feed "${include_dir}" headrace::headrace ${ARGN})
   endif()
+  set(parts channel feed)
   foreach(backend IN ITEMS auth tcp rdma dpdk)
-    if(headrace_${backend}_FOUND AND NOT TARGET ${library}_${backend})
-      _headrace_add_backend_part(${library} ${backend} "${include_dir}" ${ARGN})
+    if(headrace_${backend}_FOUND AND NOT TARGET ${library}_${backend}_default)
+      _headrace_add_part(${library} ${backend} "${include_dir}" headrace::${backend} ${ARGN})
+    endif()
+    if(TARGET ${library}_${backend}_default)
+      list(APPEND parts ${backend})
     endif()
   endforeach()
+  _headrace_give_parts(${library} "${include_dir}" ${parts})
 endfunction()

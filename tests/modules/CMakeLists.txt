@@ -1,5 +1,5 @@
 # These tests put several copies of the library into one process. The cases are compiled twice, with the headers alone
-# and against the static library, and every module is linked from those objects.
+# and against the compiled library, and every module is linked from those objects.
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_UNITY_BUILD OFF)
@@ -32,6 +32,8 @@ function(headrace_add_module name)
   cmake_parse_arguments(PARSE_ARGV 1 arg SEALED "" "")
   add_library(module_${name} SHARED)
   target_link_libraries(module_${name} PRIVATE ${arg_UNPARSED_ARGUMENTS})
+  # It has no sources, so this only picks the form of the compiled library that the other tests use.
+  set_target_properties(module_${name} PROPERTIES CXX_VISIBILITY_PRESET default)
   if(arg_SEALED)
     target_link_options(module_${name} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
                                                LINKER:--exclude-libs,ALL LINKER:--gc-sections)

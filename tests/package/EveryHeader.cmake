@@ -1,5 +1,5 @@
-# Each header must compile with nothing before it but what it includes anyway. The target every_header checks that.
-# This file also writes every_header.hpp, which includes them all.
+# Each header must compile with nothing before it but what it includes anyway. The target every_header checks that,
+# and that they compile together, as every_header.hpp has them.
 set(include_dir ${PROJECT_SOURCE_DIR}/include)
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${include_dir} ${include_dir}/*.hpp)
 foreach(backend IN LISTS headrace_BACKENDS)
@@ -38,8 +38,9 @@ endforeach()
 list(SORT unplaced COMPARE NATURAL ORDER DESCENDING)
 list(TRANSFORM unplaced REPLACE "^.*:" "")
 
-file(CONFIGURE OUTPUT main.cpp CONTENT "int main() {}\n")
+file(CONFIGURE OUTPUT main.cpp CONTENT "#include \"every_header.hpp\"\nint main() {}\n")
 add_executable(every_header ${CMAKE_CURRENT_BINARY_DIR}/main.cpp)
+target_link_libraries(every_header PRIVATE header_options)
 
 # Checks the headers named, which are sorted from the highest down. One file can check a whole chain of headers,
 # each of which includes the one before it. Templates are instantiated at the end of the file, so a public header

@@ -117,6 +117,10 @@ set(only_boost "
   set(CMAKE_DISABLE_FIND_PACKAGE_PkgConfig ON)
   set(CMAKE_DISABLE_FIND_PACKAGE_Python3 ON)
   set(Boost_DIR ${BOOST_DIR})")
+# The vendors' libraries are there, and what only the tests and tools need is not.
+set(only_vendors "
+  set(CMAKE_DISABLE_FIND_PACKAGE_Catch2 ON)
+  set(HEADRACE_CLI11_INCLUDE_DIR OFF CACHE PATH \"\")")
 guide_lines(find_tcp cmake "find_package")
 guide_lines(link_tcp cmake "headrace::tcp\\)")
 guide_lines(link_separate cmake "headrace::separate\\)")
@@ -125,8 +129,7 @@ file(REMOVE_RECURSE ${WORK_DIR})
 file(COPY ${CMAKE_CURRENT_LIST_DIR}/user DESTINATION ${WORK_DIR})
 
 if(SCENARIO STREQUAL "install")
-  # The vendors' libraries are there, and what only the tests and tools need is not.
-  install_headrace("set(CMAKE_DISABLE_FIND_PACKAGE_Catch2 ON)\nset(HEADRACE_CLI11_INCLUDE_DIR OFF CACHE PATH \"\")")
+  install_headrace("${only_vendors}")
   expect_text("${output}" "The tests are left out. Catch2 .* The tools are left out. CLI11 ")
   set(reconfigure ${CMAKE_COMMAND} -S ${source} -B ${source}/build)
   expect_failure("The tests cannot be built. .* install catch2" ${reconfigure} -DHEADRACE_BUILD_TESTS=ON)
@@ -173,7 +176,8 @@ elseif(SCENARIO STREQUAL "fetch_content")
   build_and_run_user()
 
 elseif(SCENARIO STREQUAL "without_liburing")
-  install_headrace("${only_boost}")
+  # It is installed where there is liburing, and used where there is none.
+  install_headrace("${only_vendors}")
   poison(liburing.h)
   configure_user(main.cpp "find_package(headrace 0.1 REQUIRED)"
                  "target_link_libraries(loader PRIVATE headrace::headrace)" ${no_libraries}
@@ -186,11 +190,22 @@ elseif(SCENARIO STREQUAL "separate")
   # Only the library's own files may read liburing, and nothing may link another transport's vendor.
   poison(liburing.h libibverbs.so librdmacm.so librte_eal.so)
   configure_user(main.cpp "${find_tcp}" "${link_separate}" -DDEFINITIONS=USE_TCP -DPOISON_DIR=${WORK_DIR}/poison
-                 -DWITH_MODULE=ON -DWITH_LIBRARIES=ON ${poisoned_libraries})
+                 -DWITH_MODULE=ON -DWITH_LIBRARIES=ON -DCMAKE_CXX_VISIBILITY_PRESET=hidden ${poisoned_libraries})
+  file(READ ${user}/build/compile_commands.json commands)
+  string(REGEX MATCHALL "[a-z_]+\\.dir/[^ ]*/separate\\.cpp\\.o -c" own_copies "${commands}")
+  list(TRANSFORM own_copies REPLACE "\\.dir/.*" "")
+  list(SORT own_copies)
+  expect_text("${own_copies}" "^by_definition;by_option;object_feeder$")
   # Three targets in three directories share one copy of each part.
-  set(other_targets module static_program)
+  set(other_targets module static_program archive_program)
   build_and_run_user(auth channel feed tcp)
   run(${user}/build/libraries/static_program)
+  run(${user}/build/libraries/archive_program)
+  execute_process(COMMAND nm -DC --defined-only ${user}/build/module/libmodule.so OUTPUT_VARIABLE exported
+                  COMMAND_ERROR_IS_FATAL ANY)
+  if(exported MATCHES "[0-9a-f]+ . headrace::[^\n]*")
+    message(FATAL_ERROR "A module with hidden visibility exports ${CMAKE_MATCH_0}")
+  endif()
   run(${CMAKE_COMMAND} --build ${user}/build --target object_program)
   run(${user}/build/libraries/object_program)
 

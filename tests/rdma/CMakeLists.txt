@@ -1,4 +1,4 @@
-set(HEADRACE_RDMA_TESTS all CACHE STRING "Which RDMA tests to run, since the guest is slow: all, short or none")
+set(HEADRACE_RDMA_TESTS all CACHE STRING "Which tests to run in the guest, which is slow: all, short or none")
 
 # Further arguments are suites of `run`. They share one boot of the guest.
 function(headrace_add_rdma_test name)
