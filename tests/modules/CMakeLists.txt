@@ -43,8 +43,8 @@ endfunction()
 headrace_add_module(hidden module_header_only)
 headrace_add_module(hidden_cuda module_header_only ${with_cuda})
 headrace_add_module(sealed_cuda SEALED module_header_only ${with_cuda})
-headrace_add_module(archive SEALED module_separate)
-headrace_add_module(archive_cuda SEALED module_separate ${with_cuda})
+headrace_add_module(compiled SEALED module_separate)
+headrace_add_module(compiled_cuda SEALED module_separate ${with_cuda})
 
 add_executable(plain_host)
 target_link_libraries(plain_host PRIVATE module_host)
@@ -64,9 +64,9 @@ endfunction()
 
 headrace_add_module_test(linked linked_host hidden hidden_cuda sealed_cuda)
 headrace_add_module_test(dlopened plain_host hidden sealed_cuda hidden_cuda)
-headrace_add_module_test(static_library plain_host archive archive_cuda sealed_cuda)
-headrace_add_module_test(earliest_closed plain_host --close-earliest archive hidden_cuda sealed_cuda)
-headrace_add_module_test(plug_in host_with_library - sealed_cuda archive_cuda)
+headrace_add_module_test(compiled_library plain_host compiled compiled_cuda sealed_cuda)
+headrace_add_module_test(earliest_closed plain_host --close-earliest compiled hidden_cuda sealed_cuda)
+headrace_add_module_test(plug_in host_with_library - sealed_cuda compiled_cuda)
 
 # This module has libstdc++'s older layout of strings, as many Python wheels do. The unit tests call it.
 add_library(module_old_abi SHARED old_abi.cpp)
