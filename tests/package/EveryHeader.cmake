@@ -63,9 +63,8 @@ function(headrace_add_chains target)
     headrace_write_includer(chains/${last}.cpp ${chain})
     target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/chains/${last}.cpp)
   endwhile()
-  # Each object is linked twice, so a definition that lacks `inline` fails the link.
+  # main.cpp has every header too, so a definition that lacks `inline` fails the link.
   target_link_libraries(every_header PRIVATE ${target})
-  target_link_options(every_header PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
 # Most of a chain's time would go on the same few low headers. So the further arguments are precompiled for the
