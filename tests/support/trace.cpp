@@ -1,5 +1,7 @@
 #include "support/trace.hpp"
 
+// Without this, Boost 1.74 warns of its own use of the global placeholders.
+#define BOOST_BIND_GLOBAL_PLACEHOLDERS
 #include <boost/property_tree/json_parser.hpp>
 #include <cstdlib>
 #include <filesystem>
