@@ -201,9 +201,10 @@ elseif(SCENARIO STREQUAL "separate")
   build_and_run_user(auth channel feed tcp)
   run(${user}/build/libraries/static_program)
   run(${user}/build/libraries/archive_program)
-  execute_process(COMMAND nm -DC --defined-only ${user}/build/module/libmodule.so OUTPUT_VARIABLE exported
+  # The names stay mangled, since a template of the standard library may return one of headrace's types.
+  execute_process(COMMAND nm -D --defined-only ${user}/build/module/libmodule.so OUTPUT_VARIABLE exported
                   COMMAND_ERROR_IS_FATAL ANY)
-  if(exported MATCHES "[0-9a-f]+ . headrace::[^\n]*")
+  if(exported MATCHES " _Z[A-Z]*8headrace[^\n]*")
     message(FATAL_ERROR "A module with hidden visibility exports ${CMAKE_MATCH_0}")
   endif()
   run(${CMAKE_COMMAND} --build ${user}/build --target object_program)
