@@ -33,11 +33,13 @@ FORMS = {"header_only": "headers alone", "separate": "`headrace::separate`"}
 def build(source: Path, folder: Path, targets: list[str], *options: str) -> None:
     """Uses the flags of the default preset, so that both sides are compiled alike."""
     print(f"against: building {' and '.join(targets)} in {folder}", file=sys.stderr)
+    compiler = cached(ROOT / "build", "CMAKE_CXX_COMPILER")
     output(["cmake", "-S", source, "-B", folder, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release",
-            "-DCMAKE_CXX_FLAGS_RELEASE=-O2", f"-DCMAKE_CXX_COMPILER={cached(ROOT / 'build', 'CMAKE_CXX_COMPILER')}",
+            "-DCMAKE_CXX_FLAGS_RELEASE=-O2", f"-DCMAKE_CXX_COMPILER={compiler}",
             f"-DCMAKE_CXX_COMPILER_LAUNCHER={shutil.which('ccache') or ''}", *options])
     jobs = os.environ.get("JOBS", str(len(os.sched_getaffinity(0))))
-    if subprocess.run(["cmake", "--build", folder, "-j", jobs, "--target", *targets], stdout=sys.stderr).returncode:
+    made = subprocess.run(["cmake", "--build", folder, "-j", jobs, "--target", *targets], stdout=sys.stderr)
+    if made.returncode:
         raise RunFailed(f"could not build {source}")
 
 
@@ -53,7 +55,7 @@ def built_tree(other: str) -> Path:
     if (Path(other) / "CMakeCache.txt").exists():
         return Path(other).resolve()
     try:
-        commit = output(["git", "-C", ROOT, "rev-parse", "--verify", "--short", f"{other}^{{commit}}"]).strip()
+        commit = output(["git", "-C", ROOT, "rev-parse", "--verify", "--short", f"{other}^0"]).strip()
     except RunFailed as error:
         raise RunFailed(f"'{other}' is neither a build folder nor a revision") from error
     source = WORK / commit
@@ -114,7 +116,8 @@ def main() -> int:
     met = True
     if arguments.only != "counts":
         rig = Rig(arguments.programs, Path(), cpus[0], cpus[1], arguments.seconds)
-        print(f"{machine(rig)}; loopback under reno; medians of {arguments.pairs} turns of {rig.seconds} s a side.")
+        print(f"{machine(rig)}; loopback under reno;",
+              f"medians of {arguments.pairs} turns of {rig.seconds} s a side.")
         print_head(*HEADINGS)
         for case in CASES:
             outcome = duel(rig, with_rival(case, arguments.other, tree / "bench"), arguments.pairs)

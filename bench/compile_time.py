@@ -13,7 +13,8 @@ SEPARATE = "-DHEADRACE_SEPARATE_COMPILATION"
 USER_FILE = "bench/user_file.cpp"
 MOST_SHARE = 1 / 6
 # What headrace::separate compiles for that file, with the flags that CMake gives each part.
-PARTS = {"channel": [SEPARATE], "feed": [SEPARATE], "tcp": []}
+LIBRARY_FLAGS = ("-fPIC", "-fno-semantic-interposition")
+PARTS: dict[str, list[str]] = {"channel": [SEPARATE], "feed": [SEPARATE], "tcp": []}
 
 
 def cpu_seconds(compiler: str, file: str, *flags: str) -> float:
@@ -43,7 +44,7 @@ def main() -> int:
     met = separate <= alone * MOST_SHARE
     print_row("The same, with headrace::separate", f"{separate:.1f}", f"{separate / alone:.3f}",
               f"≤ {MOST_SHARE:.3f}{'' if met else ': **missed**'}")
-    library = sum(timed(f"include/headrace/separate/{part}.cpp", "-fPIC", "-fno-semantic-interposition", *flags)
+    library = sum(timed(f"include/headrace/separate/{part}.cpp", *LIBRARY_FLAGS, *flags)
                   for part, flags in PARTS.items())
     print_row("The library, once for a whole build", f"{library:.1f}", f"{library / alone:.3f}", "")
     return 0 if met else 1
