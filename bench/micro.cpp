@@ -8,6 +8,7 @@
 #include "headrace/channel/protocol/matcher.hpp"
 #include "headrace/headrace.hpp"
 #include "headrace/transport/shm.hpp"
+#include "headrace/transport/shm/ring.hpp"
 
 namespace {
 

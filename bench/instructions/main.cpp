@@ -84,6 +84,7 @@ int main(int argc, char** argv) try {
   // Queues and caches reach their full size in the warm-up.
   for (std::size_t done = 0; done <= count / 4; ++done) nodes.move_burst();
   instructions::measured_bursts(nodes, count);
+  return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -28,6 +28,7 @@ int main() try {
 #ifdef HEADRACE_WITH_DPDK
   require_feed<headrace::Dpdk>("Dpdk");
 #endif
+  return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

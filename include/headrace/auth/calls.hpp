@@ -76,9 +76,9 @@ inline Key key_from(std::string_view text, const std::string& source) {
 
 }  // namespace detail
 
-HEADRACE_CALL Key make_key(std::string_view text) { return detail::key_from(text, "the key"); }
+[[nodiscard]] HEADRACE_CALL Key make_key(std::string_view text) { return detail::key_from(text, "the key"); }
 
-HEADRACE_CALL Key read_key(const std::string& path) {
+[[nodiscard]] HEADRACE_CALL Key read_key(const std::string& path) {
   const std::string source = "the key file " + detail::in_quotes(path);
   // The file is opened outside `Fd::open`, whose lock must not be held while a named pipe waits for its
   // writer.
