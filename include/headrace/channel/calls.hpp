@@ -247,8 +247,9 @@ HEADRACE_CALL ListenerStats Listener::stats() const {
 
 // Nodes.
 
-HEADRACE_CALL AnyNode::AnyNode(const Options& options, std::initializer_list<detail::Engine::Opener> openers)
-    : impl_{*new detail::Engine{options, openers}} {}
+HEADRACE_CALL detail::EngineRef AnyNode::start(const Options& options, Openers openers) {
+  return detail::EngineRef{*new detail::Engine{options, openers}};
+}
 
 HEADRACE_CALL void AnyNode::shut_down() noexcept {
   HEADRACE_ASSERT_EXCLUSIVE(impl_.base());

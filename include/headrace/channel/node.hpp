@@ -88,8 +88,10 @@ class AnyNode {
   template <std::derived_from<detail::TransportName>...>
   friend class Node;
 
-  AnyNode(const Options& options,
-          std::initializer_list<detail::TransportSlot (*)(detail::DriverContext)> openers);
+  using Openers = std::initializer_list<detail::TransportSlot (*)(detail::DriverContext)>;
+
+  AnyNode(const Options& options, Openers openers) : impl_{start(options, openers)} {}
+  static detail::EngineRef start(const Options& options, Openers openers);
   void shut_down() noexcept;
 
   detail::EngineRef impl_;

@@ -17,9 +17,9 @@
 // only the library's own file reads them.
 namespace headrace {
 
-HEADRACE_CALL Pool::Pool(Buffer buffer) {
+HEADRACE_CALL detail::BlockRef Pool::make_arena(Buffer& buffer) {
   detail::BlockRef& backing = detail::Internals::of(buffer);
-  if (backing) impl_ = detail::Arena::create(std::move(backing));
+  return backing ? detail::Arena::create(std::move(backing)) : detail::BlockRef{};
 }
 
 HEADRACE_CALL std::optional<Buffer> Pool::try_acquire(std::size_t size) {

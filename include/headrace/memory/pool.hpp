@@ -17,7 +17,7 @@ namespace headrace {
 class Pool {
  public:
   /// The buffer's size is the hard cap. Its memory is freed with the pool and its last lease.
-  explicit Pool(Buffer buffer);
+  explicit Pool(Buffer buffer) : impl_{make_arena(buffer)} {}
 
   /// Returns a lease of exactly `size` bytes on a 64-byte boundary, or nothing when there is no room.
   [[nodiscard]] std::optional<Buffer> try_acquire(std::size_t size);
@@ -34,6 +34,9 @@ class Pool {
 
  private:
   friend detail::Internals;
+
+  /// Takes the buffer's memory.
+  static detail::BlockRef make_arena(Buffer& buffer);
 
   /// The block is an `Arena`.
   detail::BlockRef impl_;

@@ -1,5 +1,7 @@
 // Needs all that headrace::tcp brings: its headers, Boost's, C++20 and liburing. It makes no node, which is
 // most of main.cpp's compile time and does not depend on how the library was obtained.
+#include <liburing.h>
+
 #include <headrace/transport/tcp.hpp>
 
 int main() try {
