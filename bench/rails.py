@@ -13,9 +13,7 @@ from math import inf
 from pathlib import Path
 from statistics import median
 
-from cases import CASES as PEER_CASES
-from duel import Case
-from harness import add_run_flags, machine, print_head, size_text
+from harness import add_run_flags, machine, print_head
 from hosts import BOTH, Event, Run, Sample, enter_rig, headrace, iperf3_sum, reset
 from peers import MIB, Rig, RunFailed
 from plot import TERMINALS, draw_failover
@@ -33,7 +31,6 @@ class Bench:
     rig: Rig
     pairs: int
     plot: Path
-    baseline: Path | None
 
 
 def goodput(bench: Bench, rails: Sequence[int] = BOTH) -> float:
@@ -153,23 +150,6 @@ def loopback(bench: Bench, verify: bool = True) -> Rows:
                     0.97, lambda: rate(2), lambda: rate(1))
 
 
-def one_rail(bench: Bench) -> Rows:
-    """Not verified, since that would time the two builds' patterns rather than the library."""
-    if bench.baseline is None:
-        raise RunFailed("this case needs --baseline")
-
-    def speed(rig: Rig, case: Case) -> float:
-        figure = case.headrace(rig)[case.metric.key] * case.metric.scale
-        return 1 / figure if case.metric.lower_is_better else figure
-
-    for name, case in PEER_CASES.items():
-        if name.count("-") == 1:  # The others differ only in the peer, or need flags that the baseline lacks.
-            yield ratio_row(bench.pairs, f"one rail against the baseline: {name}, {size_text(case.size)}",
-                            0.97, partial(speed, bench.rig, case),
-                            partial(speed, replace(bench.rig, programs=bench.baseline), case),
-                            f"per {case.metric.unit}" if case.metric.lower_is_better else case.metric.unit)
-
-
 def plot(bench: Bench) -> Rows:
     run = cut_and_heal(bench, 0, 1.5, 3, 5.5)
     stall = f"longest stall {run.figures['max_stall_ms']:.0f} ms"
@@ -182,8 +162,7 @@ Cases = dict[str, Callable[[Bench], Rows]]
 USUAL: Cases = {"sum": both_rails, "slow": slow_rail, "swap": swap, "cut": cut, "urgent": urgent,
                 "weights": weights, "loopback": loopback}
 # Checking the pattern takes CPU time from both sides of the loopback case, which narrows any gap.
-ON_REQUEST: Cases = {"loopback-unverified": partial(loopback, verify=False), "one-rail": one_rail,
-                     "plot": plot}
+ON_REQUEST: Cases = {"loopback-unverified": partial(loopback, verify=False), "plot": plot}
 CASES = USUAL | ON_REQUEST
 
 
@@ -198,7 +177,6 @@ def parse_arguments() -> argparse.Namespace:
                         help=f"by default {', '.join(USUAL)}; and only by name {', '.join(ON_REQUEST)}")
     add_run_flags(parser, pairs=3, pairs_help="pairs, or runs, for each row",
                   seconds=3, seconds_help="length of most runs")
-    parser.add_argument("--baseline", type=Path, metavar="DIR", help="for one-rail: an earlier build's tools")
     parser.add_argument("--plot", type=Path, default=ROOT / "docs/failover.svg", metavar="FILE",
                         help="for plot: the .svg or .png to write (docs/failover.svg)")
     arguments = parser.parse_args()
@@ -214,7 +192,7 @@ def main() -> int:
     enter_rig()
     cpus = sorted(os.sched_getaffinity(0))[:2]
     rig = Rig(arguments.programs, Path(), cpus[0], cpus[-1], arguments.seconds)
-    bench = Bench(rig, arguments.pairs, arguments.plot, arguments.baseline)
+    bench = Bench(rig, arguments.pairs, arguments.plot)
     print(f"{machine(rig)}; veth rails shaped by tbf, under reno; {bench.pairs} pairs or runs of about "
           f"{rig.seconds} s. Ratios are medians and the rest worst runs, with the range in brackets.")
     print_head("case", "measured", "target", "result")
