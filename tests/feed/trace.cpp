@@ -103,7 +103,7 @@ TEST_CASE("a trainer that is killed while a batch is being made has shown which,
   TraceSpan trace;
   sleep_until([&] {
     trace = read_live_trace(file);
-    return !trace.find("trainer lost").empty();
+    return !trace.find("trainer gone").empty();
   });
   CHECK(span_of(trace, "batch", 2).phases() == "ask, make");
   const TraceSpan make = span_of(trace, "make", 2);

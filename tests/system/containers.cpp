@@ -1,5 +1,6 @@
 // The limits that containers impose.
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <filesystem>
 
@@ -47,6 +48,22 @@ TEST_CASE("where io_uring is forbidden but demanded, Tcp is unusable and says wh
     const std::vector<hr::TransportReport> report = make_node<ShmTcpNode>(options).report();
     EXPECT(report.at(0).usable && !report.at(1).usable);
     EXPECT(contains(report.at(1).detail, "io_uring"));
+  });
+}
+
+TEST_CASE("a limit on the size of files kills no process, and Shm says what it costs") {
+  check_in_child([] {
+    const auto limit_files = [](std::size_t size) {
+      const rlimit limit{size, size};
+      checked(::setrlimit(RLIMIT_FSIZE, &limit), "setrlimit");
+    };
+    limit_files(16 * mib);
+    Link roomy{Backend::of<ShmNode>()};
+    EXPECT(roomy.carries(20 * mib));
+    limit_files(64 * kib);
+    Link tight{Backend::of<ShmTcpNode>()};
+    EXPECT(tight.carries(large));
+    EXPECT(fallback_about(tight.tx.stats(), "ulimit -f") || fallback_about(tight.rx.stats(), "ulimit -f"));
   });
 }
 

@@ -108,6 +108,36 @@ TEST_CASE("a trace of an earlier run is replaced, unless it is still in use") {
   CHECK(read_trace(file.path()).find("third").size() == 1);
 }
 
+TEST_CASE("a process that is killed at any byte of an append leaves the others a valid trace") {
+  const ScratchFile file;
+  Tracer survivor{TraceFile{file.path()}};
+  const std::string append = R"(,
+{"ph":"i","name":"killed ,\n{","pid":1,"tid":1,"ts":1,"args":{}}
+]
+)";
+  for (std::size_t written = 1; written < append.size(); ++written) {
+    CAPTURE(written);
+    survivor.instant("before");
+    survivor.instant("last");
+    REQUIRE(survivor.flush());
+    std::fstream killed{file.path()};
+    killed.seekp(-3, std::ios::end);
+    killed << append.substr(0, written) << std::flush;
+    survivor.instant("after");
+    REQUIRE(survivor.flush());
+    const TraceSpan trace = read_trace(file.path());
+    REQUIRE(trace.find("before").size() == written);
+    REQUIRE(trace.find("after").size() == written);
+  }
+}
+
+TEST_CASE("an error names the variable that chose the file") {
+  check_in_child([] {
+    checked(::setenv("HEADRACE_TRACE", "/dev/null", 1), "setenv");
+    EXPECT(contains(thrown_by([] { return Tracer::open(""); }).text, "HEADRACE_TRACE"));
+  });
+}
+
 TEST_CASE("what is not a trace is never written over") {
   const ScratchFile file;
   std::ofstream{file.path()} << "[1, 2]";

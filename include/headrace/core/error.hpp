@@ -208,6 +208,7 @@ inline Error system_failure(const std::string& doing, int number = errno) {
   std::string text = doing + ": " + system_code(number).message();
   // The limit also bounds the descriptors that a user has in flight between processes.
   if (number == EMFILE || number == ETOOMANYREFS) text += "; raise the limit with `ulimit -n`";
+  if (number == EFBIG) text += "; raise the limit with `ulimit -f`";
   return {system_code(number), text};
 }
 

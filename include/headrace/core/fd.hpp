@@ -23,6 +23,13 @@ inline std::size_t descriptor_limit() noexcept {
   return limit.rlim_cur;
 }
 
+/// Gives `ulimit -f` in bytes. The kernel kills a process that grows a file past it, even a memfd.
+inline std::size_t file_size_limit() noexcept {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_FSIZE, &limit);
+  return limit.rlim_cur;
+}
+
 /// This goes up in each forked child. An object that was made under another value is inert.
 inline constinit ReplicatedCounter fork_counter{"fork_counter 1"};
 

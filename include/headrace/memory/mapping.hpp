@@ -82,6 +82,10 @@ struct SealedMemory {
 
   /// The result is empty, with `errno` set, on failure. `size` is in whole pages.
   static SealedMemory create(std::size_t size) {
+    if (size > file_size_limit()) {
+      errno = EFBIG;
+      return {};
+    }
     if (size % huge_page == 0) {
       if (SealedMemory huge = create(size, MFD_HUGETLB | (21U << MAP_HUGE_SHIFT))) return huge;
     }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <fcntl.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -47,10 +46,7 @@ class TraceFile {
 
   /// Empties a trace that an earlier run left. Throws if the file cannot be written or holds something else.
   explicit TraceFile(std::string path, std::size_t max_size = default_max_size)
-      : path_{std::move(path)}, max_size_{max_size} {
-    // Writing past `ulimit -f` would kill the process.
-    rlimit limit{};
-    if (::getrlimit(RLIMIT_FSIZE, &limit) == 0) max_size_ = std::min<std::size_t>(max_size_, limit.rlim_cur);
+      : path_{std::move(path)}, max_size_{std::min(max_size, file_size_limit())} {
     open();
     // The program may change its directory later.
     if (char resolved[PATH_MAX]; ::realpath(path_.c_str(), resolved) != nullptr) path_ = resolved;
@@ -63,7 +59,7 @@ class TraceFile {
     for (int tries = 0; tries < 3; ++tries) {
       if (!lock(writer_byte, F_WRLCK, patience)) return Outcome::busy;
       const struct stat opened = status();
-      const auto size = static_cast<std::size_t>(opened.st_size);
+      const std::size_t size = drop_torn_event(static_cast<std::size_t>(opened.st_size));
       struct stat named{};
       if (::stat(path_.c_str(), &named) == 0 && named.st_ino == opened.st_ino) {
         if (std::max(size, header.size() + trailer.size()) + names.size() + events.size() <= max_size_) {
@@ -87,6 +83,8 @@ class TraceFile {
   static constexpr std::string_view signature = R"([{"ph":"M","pid":0,"name":"headrace-trace/)";
   static constexpr std::string_view header = R"([{"ph":"M","pid":0,"name":"headrace-trace/1","args":{}})";
   static constexpr std::string_view trailer = "\n]\n";
+  /// The tracer shortens each text, so an event is far below this.
+  static constexpr std::size_t max_event_size = 64 * kib;
 
   /// Every user of the file holds a shared lock on the first of these bytes. An append locks the second.
   static constexpr off_t user_byte = 0;
@@ -134,6 +132,25 @@ class TraceFile {
       ::usleep(1000);
     }
     return true;
+  }
+
+  /// A process that is killed inside an append leaves part of an event and no trailer, and a viewer would
+  /// ignore all that follows. This cuts the file back to its last whole event, and gives the new size.
+  std::size_t drop_torn_event(std::size_t size) {
+    if (size == 0 || read_end(size, trailer.size()) == trailer) return size;
+    // Text in an event has no line ends, so this comes only between events.
+    const std::string end = read_end(size, max_event_size);
+    const std::size_t separator = end.rfind(",\n{");
+    const std::size_t kept = separator == std::string::npos ? 0 : size - end.size() + separator;
+    if (::ftruncate(file_.get(), static_cast<off_t>(kept)) != 0) return size;
+    return kept != 0 && put(trailer, static_cast<off_t>(kept)) ? kept + trailer.size() : 0;
+  }
+
+  /// Gives the last `most` bytes of a file of this size.
+  [[nodiscard]] std::string read_end(std::size_t size, std::size_t most) const {
+    std::string end(std::min(size, most), '\0');
+    if (::pread(file_.get(), end.data(), end.size(), static_cast<off_t>(size - end.size())) < 0) end.clear();
+    return end;
   }
 
   /// Writes over the trailer of a file of this size. A failed write leaves the file as it was.

@@ -16,6 +16,7 @@
 #include <string_view>
 #include <utility>
 
+#include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
 #include "headrace/core/random.hpp"
 #include "headrace/core/text.hpp"
@@ -50,9 +51,14 @@ class Tracer {
  public:
   /// Gives null unless `path` or HEADRACE_TRACE names a file. Throws if that file cannot be used.
   static std::shared_ptr<Tracer> open(const std::string& path) {
-    const char* const chosen = path.empty() ? ::secure_getenv("HEADRACE_TRACE") : path.c_str();
-    if (chosen == nullptr || *chosen == '\0') return nullptr;
-    return std::make_shared<Tracer>(TraceFile{chosen});
+    if (!path.empty()) return std::make_shared<Tracer>(TraceFile{path});
+    const char* const variable = ::secure_getenv("HEADRACE_TRACE");
+    if (variable == nullptr || *variable == '\0') return nullptr;
+    try {
+      return std::make_shared<Tracer>(TraceFile{variable});
+    } catch (const Error& error) {
+      throw Error{error.code(), std::string{"HEADRACE_TRACE: "} + error.what()};
+    }
   }
 
   explicit Tracer(TraceFile file) : file_{std::move(file)} {

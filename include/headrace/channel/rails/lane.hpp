@@ -128,7 +128,7 @@ class Lane {
   void fail(Failure why) {
     if (!failure_) {
       failure_ = std::move(why);
-      trace_.instant("rail failed", {{"reason", failure_.reason}});
+      trace_.instant("rail down", {{"reason", failure_.reason}});
     }
     context_.tasks.request_control("a rail failed");
   }

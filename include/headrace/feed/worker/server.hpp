@@ -115,7 +115,7 @@ class Server {
         const std::string_view reason = trainer.connection.failed()
                                             ? std::string_view{trainer.connection.fault()}
                                             : "it was silent, and others needed its memory";
-        tracer_->instant("trainer lost", {{"trainer", trainer.number}, {"reason", reason}});
+        tracer_->instant("trainer gone", {{"trainer", trainer.number}, {"reason", reason}});
       }
       jobs_.remove_all(trainer.number);
       at = trainers_.erase(at);
