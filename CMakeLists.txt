@@ -59,12 +59,9 @@ endif()
 
 if(HEADRACE_BUILD_TESTS OR HEADRACE_BUILD_BENCH OR HEADRACE_BUILD_EXAMPLES)
   include(cmake/Programs.cmake)
-  set(warnings headrace_warnings)
-else()
-  set(warnings "")
 endif()
 include(cmake/headraceSeparate.cmake)
-_headrace_add_library(headrace_compiled ${PROJECT_SOURCE_DIR}/include ${warnings})
+_headrace_add_library(headrace_compiled ${PROJECT_SOURCE_DIR}/include $<TARGET_NAME_IF_EXISTS:headrace_warnings>)
 
 # The folders that have the slowest files come first, so that no core is idle at the end of a build.
 if(HEADRACE_BUILD_TESTS)

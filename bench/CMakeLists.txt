@@ -1,3 +1,6 @@
+# This selects the build of the library that the Python module also links.
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
 add_library(bench_common STATIC common/ends.cpp common/nodes.cpp common/pattern.cpp common/report.cpp
                                 common/progress.cpp common/settings.cpp common/tool.cpp common/traffic.cpp)
 # Most of each file's compile time is the library's headers, which a unity build reads once.

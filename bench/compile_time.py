@@ -12,9 +12,9 @@ ROOT = Path(__file__).resolve().parent.parent
 SEPARATE = "-DHEADRACE_SEPARATE_COMPILATION"
 USER_FILE = "bench/user_file.cpp"
 MOST_SHARE = 1 / 6
-# What headrace::separate compiles for that file, with the flags that CMake gives each part.
-LIBRARY_FLAGS = ("-fPIC", "-fno-semantic-interposition")
-PARTS: dict[str, list[str]] = {"channel": [SEPARATE], "feed": [SEPARATE], "tcp": []}
+# What headrace::separate compiles for that file, and the flags that CMake gives it.
+LIBRARY_FLAGS = (SEPARATE, "-fPIC", "-fno-semantic-interposition")
+PARTS = ("channel", "feed", "tcp")
 
 
 def cpu_seconds(compiler: str, file: str, *flags: str) -> float:
@@ -44,8 +44,7 @@ def main() -> int:
     met = separate <= alone * MOST_SHARE
     print_row("The same, with headrace::separate", f"{separate:.1f}", f"{separate / alone:.3f}",
               f"≤ {MOST_SHARE:.3f}{'' if met else ': **missed**'}")
-    library = sum(timed(f"include/headrace/separate/{part}.cpp", *LIBRARY_FLAGS, *flags)
-                  for part, flags in PARTS.items())
+    library = sum(timed(f"include/headrace/separate/{part}.cpp", *LIBRARY_FLAGS) for part in PARTS)
     print_row("The library, once for a whole build", f"{library:.1f}", f"{library / alone:.3f}", "")
     return 0 if met else 1
 

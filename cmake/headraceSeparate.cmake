@@ -14,10 +14,7 @@ function(_headrace_add_part library part include_dir)
                                                UNITY_BUILD OFF EXPORT_COMPILE_COMMANDS OFF)
     target_compile_options(${target} PRIVATE -fno-semantic-interposition)
     target_link_libraries(${target} PRIVATE ${ARGN})
-    # The macro makes a file emit all the calls that it reads, and a transport reads the channel's.
-    if(part MATCHES "^(channel|feed|auth)$")
-      target_compile_definitions(${target} PRIVATE HEADRACE_SEPARATE_COMPILATION)
-    endif()
+    target_compile_definitions(${target} PRIVATE HEADRACE_SEPARATE_COMPILATION)
   endforeach()
 endfunction()
 

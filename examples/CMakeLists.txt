@@ -1,3 +1,6 @@
+# This selects the build of the library that the Python module also links.
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
 # Beside the tests, the examples are built to be checked; optimising their own files would double their time.
 # ./dev demo has a build of its own.
 if(HEADRACE_BUILD_TESTS)

@@ -40,7 +40,10 @@ target_link_options(test_options INTERFACE $<$<BOOL:${HEADRACE_HAS_GOLD}>:-fuse-
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
 target_link_libraries(test_support PUBLIC test_options test_library)
-set_source_files_properties(support/main.cpp support/runner.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# These are Catch2 and Boost's JSON parser, which a sanitizer makes several times slower to compile and to run.
+set_source_files_properties(support/runner.cpp support/trace.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all
+                                                                            SKIP_UNITY_BUILD_INCLUSION ON)
 # Every payload is filled and checked here.
 set_source_files_properties(support/bytes.cpp PROPERTIES COMPILE_OPTIONS -O2 SKIP_UNITY_BUILD_INCLUSION ON)
 
@@ -171,7 +174,7 @@ add_library(test_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/test_headers.cpp)
 target_compile_options(test_options INTERFACE "$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
 target_link_libraries(test_headers PUBLIC test_options test_library)
 target_precompile_headers(test_headers PRIVATE <headrace/headrace.hpp> support/catch.hpp)
-set_source_files_properties(support/runner.cpp support/bytes.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(support/runner.cpp support/trace.cpp support/bytes.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 foreach(folder . cuda rdma dpdk)
   get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
   list(FILTER targets EXCLUDE REGEX "^(tests|guest_tests|test_options|test_headers|test_library.*|dpdk_plugin)$")

@@ -1,7 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
 project(headrace_pytorch LANGUAGES CXX)
 
-set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -10,7 +9,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -c "import pybind11; print(pybind11
 # A conda environment's DLPack is newer than the system's, and has versioned capsules.
 find_path(HEADRACE_DLPACK_INCLUDE_DIR dlpack/dlpack.h HINTS ${Python_INCLUDE_DIRS}/..)
 
-add_compile_options(-Wall -Wextra -Wconversion -Werror)
+# With the settings of the other programs, ccache compiles the library once for them and for the module.
+include(../../cmake/Programs.cmake)
 add_subdirectory(../.. headrace)
 if(NOT TARGET headrace::tcp OR NOT TARGET headrace::dlpack OR NOT TARGET headrace::auth)
   message(FATAL_ERROR "The module needs liburing-dev, libdlpack-dev and libssl-dev")
@@ -18,7 +18,9 @@ endif()
 
 Python_add_library(_headrace_feed MODULE WITH_SOABI native/module.cpp)
 target_include_directories(_headrace_feed SYSTEM PRIVATE ${pybind11_include})
-target_link_libraries(_headrace_feed PRIVATE headrace::feed headrace::tcp headrace::dlpack headrace::auth headrace::separate)
+target_link_libraries(_headrace_feed PRIVATE headrace::feed headrace::tcp headrace::dlpack headrace::auth
+                                             headrace::separate headrace_warnings)
+target_compile_definitions(_headrace_feed PRIVATE NDEBUG)
 set_target_properties(_headrace_feed PROPERTIES CXX_VISIBILITY_PRESET hidden)
 if(TARGET headrace::cuda)
   target_link_libraries(_headrace_feed PRIVATE headrace::cuda)

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <headrace/channel/impl/listener_impl.hpp>
+
 #include "fuzz/puppet.hpp"
 
 // A node in virtual time, and the loopback sockets from which a target plays its peer.

@@ -10,14 +10,14 @@ foreach(backend IN LISTS headrace_BACKENDS)
   target_link_libraries(header_options INTERFACE $<TARGET_NAME_IF_EXISTS:headrace::${backend}>)
 endforeach()
 
-include(EveryHeader.cmake)
-
 # GCC gives some warnings only when it optimises. The program is one of the RDMA tests, since only their guest has
 # a device for every transport.
 add_executable(header_only EXCLUDE_FROM_ALL header_only.cpp)
 target_include_directories(header_only PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_options(header_only PRIVATE -O2)
 target_link_libraries(header_only PRIVATE header_options)
+
+include(EveryHeader.cmake)
 
 set(scenarios install find_package add_subdirectory fetch_content without_liburing separate separate_by_hand)
 if(headrace_cuda_FOUND AND headrace_dlpack_FOUND)

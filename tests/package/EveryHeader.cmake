@@ -1,5 +1,5 @@
-# Each header must compile with nothing before it but what it includes anyway. The target every_header checks that,
-# and that they compile together, as every_header.hpp has them.
+# Each header must compile with nothing before it but what it includes anyway. The targets chains_* check that.
+# The program header_only has them all together, through every_header.hpp.
 set(include_dir ${PROJECT_SOURCE_DIR}/include)
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${include_dir} ${include_dir}/*.hpp)
 foreach(backend IN LISTS headrace_BACKENDS)
@@ -38,10 +38,6 @@ endforeach()
 list(SORT unplaced COMPARE NATURAL ORDER DESCENDING)
 list(TRANSFORM unplaced REPLACE "^.*:" "")
 
-file(CONFIGURE OUTPUT main.cpp CONTENT "#include \"every_header.hpp\"\nint main() {}\n")
-add_executable(every_header ${CMAKE_CURRENT_BINARY_DIR}/main.cpp)
-target_link_libraries(every_header PRIVATE header_options)
-
 # Checks the headers named, which are sorted from the highest down. One file can check a whole chain of headers,
 # each of which includes the one before it. Templates are instantiated at the end of the file, so a public header
 # is always the last of its chain.
@@ -63,8 +59,8 @@ function(headrace_add_chains target)
     headrace_write_includer(chains/${last}.cpp ${chain})
     target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/chains/${last}.cpp)
   endwhile()
-  # main.cpp has every header too, so a definition that lacks `inline` fails the link.
-  target_link_libraries(every_header PRIVATE ${target})
+  # That program has every header too, so a definition that lacks `inline` fails its link.
+  target_link_libraries(header_only PRIVATE ${target})
 endfunction()
 
 # Most of a chain's time would go on the same few low headers. So the further arguments are precompiled for the
@@ -88,5 +84,6 @@ endfunction()
 headrace_add_chains_above(node headrace/channel/node.hpp)
 headrace_add_chains_above(seam headrace/seam/rail.hpp)
 headrace_add_chains_above(memory headrace/core/error.hpp chrono memory algorithm)
+headrace_add_chains_above(error headrace/core/error.hpp memory)
 headrace_add_chains_above(chrono chrono)
 headrace_add_chains(chains_at_bottom ${unplaced})

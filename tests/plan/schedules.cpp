@@ -239,8 +239,10 @@ class RandomEpoch {
 TEST_CASE("each step has exactly one outcome, and nothing leaks, whatever the workers and the trainer do") {
   const char* const only = std::getenv("HEADRACE_SEED");
   const std::uint64_t first = only != nullptr ? std::stoull(only) : 0;
+  const char* const wanted = std::getenv("HEADRACE_SCHEDULES");
+  const std::uint64_t count = wanted != nullptr ? std::stoull(wanted) : 2000;
   PlannerCounts total;
-  for (std::uint64_t seed = first; seed < first + (only != nullptr ? 1 : 2000); ++seed) {
+  for (std::uint64_t seed = first; seed < first + (only != nullptr ? 1 : count); ++seed) {
     RandomEpoch epoch{seed};
     try {
       epoch.run();
@@ -252,7 +254,7 @@ TEST_CASE("each step has exactly one outcome, and nothing leaks, whatever the wo
     total.failures += epoch.counts().failures;
   }
   // The schedules must reach the paths that they are for.
-  if (only == nullptr) CHECK(std::min({total.asked_again, total.late_copies, total.failures}) > 1000);
+  if (only == nullptr) CHECK(std::min({total.asked_again, total.late_copies, total.failures}) > count / 2);
 }
 
 }  // namespace

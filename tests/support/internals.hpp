@@ -1,8 +1,9 @@
 // The channel's insides, for a test that plays a peer or brings a transport of its own. A file that includes
-// this compiles the channel again, so a test that needs only one private header should include that one.
+// this compiles much of the channel again, so a test that needs only one private header should include that
+// one.
 #pragma once
 
-#include <headrace/channel/calls.hpp>
+#include <headrace/channel/impl/open_transport.hpp>
 #include <headrace/headrace.hpp>
 #include <headrace/transport/shm.hpp>
 #include <headrace/transport/tcp.hpp>

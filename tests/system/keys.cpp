@@ -2,10 +2,11 @@
 #include <sys/mman.h>
 
 #include <headrace/auth.hpp>
+#include <headrace/channel/connect/authentication.hpp>
+#include <headrace/channel/wire/control.hpp>
 
 #include "support/catch.hpp"
 #include "support/hub.hpp"
-#include "support/internals.hpp"
 #include "support/namespaces.hpp"
 #include "support/nodes.hpp"
 #include "support/process.hpp"

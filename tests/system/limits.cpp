@@ -2,10 +2,11 @@
 #include <sys/mman.h>
 
 #include <fstream>
+#include <headrace/channel/wire/hello.hpp>
+#include <headrace/memory/mapping.hpp>
 
 #include "support/catch.hpp"
 #include "support/hub.hpp"
-#include "support/internals.hpp"
 #include "support/nodes.hpp"
 #include "support/process.hpp"
 #include "support/runner.hpp"

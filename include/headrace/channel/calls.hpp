@@ -11,23 +11,13 @@
 
 #include "headrace/channel/extension.hpp"
 #include "headrace/channel/impl/listener_impl.hpp"
+#include "headrace/channel/impl/open_transport.hpp"
 #include "headrace/channel/node.hpp"
 #include "headrace/core/linkage.hpp"
 
 // This file joins the public handles to the classes in impl/. With HEADRACE_SEPARATE_COMPILATION, only the
 // library's own files read it.
 namespace headrace {
-
-template <class Name>
-detail::TransportSlot detail::open_transport(DriverContext context) {
-  using T = Backend<Name>;
-  static_assert(Transport<T, RailSink>);
-  try {
-    return {T::capabilities, std::make_unique<DriverOf<typename T::template Driver<RailSink>>>(context), {}};
-  } catch (const Error& error) {
-    return {T::capabilities, nullptr, Failure{error}};
-  }
-}
 
 [[gnu::noinline]] HEADRACE_CALL void detail::ImplDeleter::operator()(EngineBase* engine) const noexcept {
   // A forked child leaks the engine, since its memory is shared with the parent's peers.

@@ -20,7 +20,7 @@ namespace detail {
 struct DriverContext;
 struct TransportSlot;
 
-/// It is defined in channel/calls.hpp.
+/// It is defined in channel/impl/open_transport.hpp.
 template <class T>
 TransportSlot open_transport(DriverContext context);
 

@@ -1,6 +1,6 @@
 #include "headrace/transport/dpdk.hpp"
 
-#include "headrace/channel/calls.hpp"
+#include "headrace/channel/impl/open_transport.hpp"
 #include "headrace/transport/dpdk/backend.hpp"
 
 namespace headrace::detail {

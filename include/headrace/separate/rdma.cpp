@@ -1,6 +1,6 @@
 #include "headrace/transport/rdma.hpp"
 
-#include "headrace/channel/calls.hpp"
+#include "headrace/channel/impl/open_transport.hpp"
 #include "headrace/transport/rdma/backend.hpp"
 
 namespace headrace::detail {

@@ -1,6 +1,6 @@
 #include "headrace/transport/tcp.hpp"
 
-#include "headrace/channel/calls.hpp"
+#include "headrace/channel/impl/open_transport.hpp"
 #include "headrace/transport/tcp/backend.hpp"
 
 namespace headrace::detail {
