@@ -22,6 +22,8 @@ constexpr char failure_mark = '!';
 [[noreturn]] void run_child(pid_t parent, int lines, const std::function<void(const Process::Say&)>& body) {
   // The parent may have gone before the request was made.
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) std::_Exit(EXIT_FAILURE);
+  // It may be frozen. If the user's shell exits, the kernel hangs up on a group that has a stopped member.
+  setpgid(0, 0);
   const Process::Say say = [lines](std::string line) {
     std::ranges::replace(line, '\n', ' ');
     line += '\n';

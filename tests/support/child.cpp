@@ -85,6 +85,9 @@ void Child::kill() noexcept {
 
 void Child::freeze() const {
   EXPECT(pid_ != 0);
+  // If the shell that started the tests exits, the kernel hangs up on a process group that has a stopped
+  // member.
+  checked(::setpgid(pid_, pid_), "setpgid");
   checked(::kill(pid_, SIGSTOP), "kill");
   wait_for(pid_, WUNTRACED);
 }
