@@ -32,12 +32,11 @@ HEADRACE_CALL void detail::ImplDeleter::operator()(WindowImpl* window) const noe
 
 HEADRACE_CALL bool Request::test() {
   HEADRACE_ASSERT_EXCLUSIVE(engine_.base());
-  if (!engine_.usable()) return !running();
-  if (running()) {
-    engine_->poll();
-  } else {
-    engine_->flush_posted();
+  if (!running()) {
+    if (engine_.usable()) engine_->flush_posted();
+    return true;
   }
+  if (engine_.usable()) engine_->poll();
   return !running();
 }
 
