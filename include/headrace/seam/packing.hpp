@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
@@ -18,6 +19,9 @@ inline constexpr std::uint32_t chunk_flag = 1U << 31;
 inline void pack_frame(std::byte* to, FrameHeader header, ConstBytes body) noexcept {
   store(to, static_cast<std::uint32_t>(body.size()));
   store(to + 4, header.control);
+  // Otherwise GCC spills the two words and loads them as one, which stalls until all earlier stores have
+  // ended.
+  std::atomic_signal_fence(std::memory_order_release);
   store(to + 12, header.word);
   copy_bytes(to + frame_prefix, body.data(), body.size());
 }
