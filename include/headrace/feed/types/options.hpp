@@ -80,6 +80,12 @@ struct LoaderOptions {
   std::chrono::nanoseconds hold_timeout = std::chrono::seconds{2};
   /// The loader's node is made with these.
   Options node{};
+  /// A batch that a worker has been making for this long has failed, under `on_error`. Zero sets no limit.
+  std::chrono::nanoseconds batch_timeout{};
+  /// Lets the loader ask for a late batch a second time, while the first try still runs.
+  bool second_tries = true;
+  /// Gives every batch exactly once, for evaluation. Some ranks then take a step more than others.
+  bool uneven = false;
 };
 
 // NOLINTEND(readability-redundant-member-init)
