@@ -4,9 +4,12 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "headrace/feed/types/batch_id.hpp"
 
 namespace headrace::feed {
 
@@ -23,8 +26,26 @@ enum class Bottleneck : std::uint8_t {
   trainer,
   workers,
   network,
-  /// `LoaderOptions::prefetch` leaves worker threads idle, so more of them would not help.
+  /// The prefetch leaves worker threads idle, so more of them would not help.
   prefetch,
+  /// Worker threads are idle while the trainer waits for one batch that is slow or stuck.
+  batch,
+};
+
+/// Sums up recent durations. Each figure is right to within an eighth, and is zero until there is a sample.
+struct Percentiles {
+  std::chrono::nanoseconds p50{};
+  std::chrono::nanoseconds p90{};
+  std::chrono::nanoseconds p99{};
+};
+
+/// Describes the batch that the trainer is waiting for.
+struct AwaitedBatch {
+  BatchId id;
+  /// This is the address of the worker that has come furthest with it. It is empty if none has been asked.
+  std::string worker;
+  /// The loader has wanted the batch for this long.
+  std::chrono::nanoseconds age{};
 };
 
 /// Describes one worker, as a loader sees it.
@@ -72,11 +93,18 @@ struct LoaderStats {
   std::size_t memory_used = 0;
   std::size_t memory_cap = 0;
   std::vector<WorkerStats> workers;
+  /// This is empty unless the trainer is waiting, or found no batch when it last looked.
+  std::optional<AwaitedBatch> awaited;
+  /// These cover about the last thousand batches: how long the trainer waited for each, and how long each
+  /// spent in its worker's callback.
+  Percentiles wait_time;
+  Percentiles make_time;
 };
 
 /// Gives the enumerator's name, which is in static storage.
 [[nodiscard]] constexpr std::string_view name_of(Bottleneck bottleneck) {
-  return std::array{"trainer", "workers", "network", "prefetch"}.at(static_cast<std::size_t>(bottleneck));
+  return std::array{"trainer", "workers", "network", "prefetch", "batch"}.at(
+      static_cast<std::size_t>(bottleneck));
 }
 
 [[nodiscard]] constexpr std::string_view name_of(WorkerState state) {
