@@ -127,7 +127,8 @@ class BatchTrace {
     Track& track = tracks_[step];
     if (track.id != TrackId::none) return track;
     track.id = tracer_.new_track();
-    const std::uint64_t index = planner_.shard().index(step, workers_.vote().chosen().batches);
+    const std::uint64_t index =
+        planner_.shard().index(step, workers_.vote().chosen().batches, planner_.window().remainder());
     tracer_.begin(track.id, "batch", {{"epoch", planner_.window().epoch()}, {"index", index}});
     tracer_.begin(track.id, name_of(track.progress.phase));
     return track;

@@ -28,7 +28,7 @@ namespace headrace::detail::feed {
 class Planner {
  public:
   explicit Planner(const headrace::feed::LoaderOptions& options)
-      : shard_{options.seed, options.rank, options.world_size, options.pad},
+      : shard_{Shard::of(options)},
         ordered_{options.order == headrace::feed::Order::repeatable},
         on_error_{options.on_error},
         retries_{options.retries},
@@ -291,7 +291,8 @@ class Planner {
     if (!pass_.done()) return place_next_offer();
     deliver();
     if (pass_.blocked() && input_.starving && evict_latest()) return start_placing();
-    if (input_.batches != 0) window_.fill(shard_.steps(input_.batches), input_.queued, prefetch_);
+    if (input_.batches != 0)
+      window_.fill(shard_.steps(input_.batches, window_.remainder()), input_.queued, prefetch_);
     assign();
     update_stall();
     in_round_ = false;
@@ -366,7 +367,7 @@ class Planner {
     attempt.worker = worker;
     attempt.generation = window_.generation();
     attempt.step = number;
-    attempt.batch = {shard_.seed, window_.epoch(), shard_.index(number, input_.batches)};
+    attempt.batch = {shard_.seed, window_.epoch(), shard_.index(number, input_.batches, window_.remainder())};
     attempt.since = input_.now;
     if (step.asks != 0) ++counts_.asked_again;
     ++step.asks;

@@ -22,6 +22,7 @@ class StepWindow {
   [[nodiscard]] bool active() const noexcept { return active_; }
   [[nodiscard]] std::uint64_t generation() const noexcept { return generation_; }
   [[nodiscard]] std::uint64_t epoch() const noexcept { return start_.epoch; }
+  [[nodiscard]] const Remainder& remainder() const noexcept { return start_.remainder; }
 
   /// Gives null if the step is of an earlier plan, or has its outcome.
   [[nodiscard]] Step* find_pending(std::uint64_t generation, std::uint64_t number) noexcept {
