@@ -18,7 +18,8 @@ struct Rank {
 };
 
 /// Reads the variables of torchrun, Open MPI, MVAPICH, MPICH or Slurm, in that order, since each may run
-/// under a later one. With none, it is rank 0 of 1. Throws `Errc::bad_option` for values that make no sense.
+/// under a later one. With none, it is rank 0 of 1. Throws `Errc::bad_option` for values that make no sense,
+/// or that show more trainers than those variables count.
 /// No other thread may change the environment meanwhile.
 [[nodiscard]] inline Rank rank_from_environment() {
   constexpr std::array<std::pair<const char*, const char*>, 6> launchers{{
@@ -48,11 +49,22 @@ struct Rank {
     if (rank_text.empty() || (slurm && (size_text.empty() || outside_srun))) continue;
     const auto rank = detail::parse_number<std::uint32_t>(rank_text);
     const auto size = detail::parse_number<std::uint32_t>(size_text);
-    if (rank && size && *rank < *size) return {*rank, *size};
-    throw refuse(rank_name, size_name);
+    if (!rank || !size || *rank >= *size) throw refuse(rank_name, size_name);
+    // A launcher that sets no RANK, as Lightning's, has started several trainers as this one's one task.
+    if (!read("WORLD_SIZE").empty() && detail::parse_number<std::uint32_t>(read("WORLD_SIZE")) != size) {
+      throw Error{Errc::bad_option, "WORLD_SIZE is " + detail::in_quotes(read("WORLD_SIZE")) +
+                                        ", but RANK is not set and " + size_name + " is " +
+                                        detail::in_quotes(size_text) + "; set RANK, or unset WORLD_SIZE"};
+    }
+    return {*rank, *size};
   }
   // Otherwise every process of that world would train on all of the data, and none would notice.
   if (!read("WORLD_SIZE").empty() && read("WORLD_SIZE") != "1") throw refuse("RANK", "WORLD_SIZE");
+  for (const char* const name : {"SLURM_PROCID", "PMIX_RANK"}) {
+    if (detail::parse_number<std::uint32_t>(read(name)).value_or(0) == 0) continue;
+    throw Error{Errc::bad_option, std::string{name} + " is " + detail::in_quotes(read(name)) +
+                                      ", but no variable counts the ranks; set RANK and WORLD_SIZE"};
+  }
   return {};
 }
 
