@@ -79,6 +79,20 @@ TEST_CASE("ranks take equal steps, and share out the batches") {
   }
 }
 
+TEST_CASE("uneven ranks give each batch once, though some have none") {
+  const std::uint64_t batches = GENERATE(1U, 9U, 11U);
+  const Crew crew{on_tcp(), serving(batches)};
+  for (std::uint32_t rank = 0; rank < 3; ++rank) {
+    feed::AnyLoader loader =
+        make_loader(on_tcp(), {crew.address()}, {.rank = rank, .world_size = 3, .uneven = true});
+    for (const std::uint64_t epoch : {0U, 1U, 1U})
+      CHECK(drain(loader.epoch(epoch)) == range(rank, batches, 3));
+    CHECK(loader.steps() == range(rank, batches, 3).size());
+  }
+  CHECK(contains(error_of([] { make_loader(on_tcp(), {}, {.pad = true, .uneven = true}); }).text,
+                 "pad and uneven"));
+}
+
 TEST_CASE("fewer batches than ranks is an error on every rank") {
   const Crew crew{on_tcp(), serving(2)};
   feed::AnyLoader loader =
@@ -163,6 +177,20 @@ TEST_CASE("the rank comes from the innermost launcher") {
   CHECK(rank_with({"SLURM_PROCID=0", "SLURM_NTASKS=8", "SLURM_JOB_ID=7", "SLURM_STEP_ID=0"}) == "0/8");
   CHECK(rank_with({"SLURM_PROCID=1", "SLURM_NTASKS=2", "RANK=9", "WORLD_SIZE=16"}) == "9/16");
   CHECK(rank_with({"SLURM_PROCID=0", "SLURM_NTASKS=2", "PMI_RANK=3", "PMI_SIZE=4"}) == "3/4");
+}
+
+TEST_CASE("trainers that a launcher without RANK has started do not all take one rank") {
+  // Lightning's launcher, in a step of one task and then of one for each host.
+  CHECK(contains(rank_with({"WORLD_SIZE=8", "LOCAL_RANK=5", "SLURM_PROCID=0", "SLURM_STEP_NUM_TASKS=1",
+                            "SLURM_JOB_ID=7", "SLURM_STEP_ID=0"}),
+                 R"(WORLD_SIZE is "8", but RANK is not set and SLURM_STEP_NUM_TASKS is "1")"));
+  CHECK(contains(rank_with({"WORLD_SIZE=8", "SLURM_PROCID=1", "SLURM_NTASKS=2"}), "SLURM_NTASKS"));
+  CHECK(
+      contains(rank_with({"WORLD_SIZE=8", "OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE=1"}), "OMPI_COMM"));
+  CHECK(contains(rank_with({"WORLD_SIZE=many", "PMI_RANK=0", "PMI_SIZE=1"}), "PMI_SIZE"));
+  CHECK(contains(rank_with({"SLURM_PROCID=3"}), "SLURM_PROCID"));
+  CHECK(contains(rank_with({"PMIX_RANK=3"}), "PMIX_RANK"));
+  CHECK(rank_with({"WORLD_SIZE=02", "PMI_RANK=1", "PMI_SIZE=2"}) == "1/2");
 }
 
 TEST_CASE("a rank that is set by hand may be untidy, but not senseless") {

@@ -102,16 +102,89 @@ TEST_CASE("a first_ready state remembers the batches that came early") {
   CHECK(restore_error(loader.state()).code == hr::Errc::bad_state);
 }
 
-TEST_CASE("one rank's state serves other ranks, and world sizes that divide what was consumed") {
+TEST_CASE("one rank's state serves other ranks, and other world sizes") {
   const Crew crew{on_tcp(), serving(24)};
   const std::string state = state_after(crew, 3, {.world_size = 2});
   CHECK(rest_from(crew, state, {.rank = 1, .world_size = 2}) == range(7, 24, 2));
   CHECK(rest_from(crew, state, {.rank = 2, .world_size = 3}) == range(8, 24, 3));
   CHECK(rest_from(crew, state) == range(6, 24));
-  const Thrown error = restore_error(state, {.world_size = 4});
-  CHECK(error.code == hr::Errc::bad_state);
-  CHECK(contains(error.text, "world_size 2"));
+  CHECK(rest_from(crew, state, {.rank = 3, .world_size = 4}) == range(9, 22, 4));
+  CHECK(rest_from(crew, state, {.world_size = 20}).empty());
   CHECK(rest_from(crew, state_after(crew, 12, {.world_size = 2}), {.world_size = 5}).empty());
+}
+
+TEST_CASE("a run that loses a rank twice gives the rest once, and then a whole epoch") {
+  const Crew crew{on_tcp(), serving(31)};
+  std::string state = state_after(crew, 2, {.world_size = 4});
+  Indices seen = range(0, 8);
+  for (const auto& [ranks, steps] : {std::pair{3U, 3U}, std::pair{2U, 99U}}) {
+    const std::string before = state;
+    for (std::uint32_t rank = 0; rank < ranks; ++rank) {
+      feed::AnyLoader loader = make_loader(on_tcp(), {crew.address()}, {.rank = rank, .world_size = ranks});
+      loader.restore(before);
+      seen = joined(seen, drain(loader.epoch(1), steps));
+      state = loader.state();
+      CHECK(state.starts_with(ranks == 3 ? "headrace-loader/2 " : "headrace-loader/1 "));
+      CHECK(drain(loader.epoch(2)) == range(rank, 30, ranks));
+    }
+  }
+  CHECK(sorted(seen) == range(0, 31));
+}
+
+TEST_CASE("the states of all ranks serve another world size, though a batch was skipped or came late") {
+  Brake brake;
+  const Crew crew{on_tcp(), serving(20),
+                  [&](feed::BatchId id, feed::BatchWriter& out) {
+                    if (id.epoch == 1 && id.index == 0) brake.hold();
+                    if (id.index == 1) throw std::runtime_error{"bad"};
+                    write_numbered(id, out);
+                  },
+                  3};
+  const auto state_of_rank = [&](std::uint32_t rank, std::size_t steps, feed::Order order) {
+    return state_after(crew, steps,
+                       {.rank = rank, .world_size = 2, .order = order, .on_error = feed::OnError::skip});
+  };
+  const std::string second = state_of_rank(1, 2, feed::Order::repeatable);
+  const std::string first = state_of_rank(0, 9, feed::Order::first_ready);
+  brake.release();
+  for (std::uint32_t rank = 0; rank < 4; ++rank) {
+    feed::AnyLoader loader = make_loader(on_tcp(), {crew.address()}, {.rank = rank, .world_size = 4});
+    loader.restore_all({second, first});
+    CHECK(drain(loader.epoch(1)) == Indices{rank == 0 ? 0 : 5 + 2 * rank, 13 + 2 * rank});
+  }
+
+  feed::AnyLoader loader = make_loader(on_tcp(), {crew.address()}, {.rank = 1, .world_size = 2});
+  const auto refusal = [&](const std::vector<std::string>& states) {
+    return error_of([&] { loader.restore_all(states); }).text;
+  };
+  CHECK(contains(refusal({}), "has none"));
+  CHECK(contains(refusal({first}), "has 1 for world_size 2"));
+  CHECK(contains(refusal({first, first}), "two of rank 0"));
+  CHECK(contains(refusal({second, second}), "none of rank 0"));
+  CHECK(contains(refusal({first, loader.state()}), "epochs 1 and 0"));
+  loader.restore_all({first, second});
+  CHECK(drain(loader.epoch(1)) == range(7, 20, 2));
+}
+
+TEST_CASE("uneven ranks resume with no batch left out") {
+  const Crew crew{on_tcp(), serving(11)};
+  const std::string state = state_after(crew, 2, {.rank = 2, .world_size = 3, .uneven = true});
+  CHECK(rest_from(crew, state, {.world_size = 4, .uneven = true}) == Indices{6, 10});
+  CHECK(rest_from(crew, state, {.rank = 3, .world_size = 4, .uneven = true}) == Indices{9});
+  CHECK(contains(restore_error(state).text, "uneven 1"));
+  // Its state cannot tell whether the others took their last step.
+  const std::string ended = state_after(crew, 3, {.rank = 2, .world_size = 3, .uneven = true});
+  CHECK(contains(restore_error(ended, {.uneven = true}).text, "rank 0's"));
+}
+
+TEST_CASE("an epoch is started afresh after a break or a restore") {
+  const Crew crew{on_tcp(), serving(10)};
+  feed::AnyLoader loader = make_loader(on_tcp(), {crew.address()}, {.world_size = 2});
+  CHECK(drain(loader.restart_epoch(1), 2) == Indices{0, 2});
+  CHECK(drain(loader.restart_epoch(1)) == range(0, 10, 2));
+  loader.restore(state_after(crew, 3));
+  CHECK(drain(loader.epoch(1), 1) == Indices{3});
+  CHECK(drain(loader.restart_epoch(1)) == range(0, 10, 2));
 }
 
 TEST_CASE("a state of another seed, padding or dataset is refused") {
@@ -149,26 +222,81 @@ TEST_CASE("a state of version 1 is read, however a file wraps it") {
   }
 }
 
+// Release bfcd8a4 saved these states, and gave these batches from them. Never edit them.
+TEST_CASE("a state of the first release resumes to the batches that it gave") {
+  const Crew crew{on_tcp(), serving(22)};
+  const auto gives = [&](const std::string& fields, std::uint32_t rank, std::uint32_t world_size) {
+    const std::string state = "headrace-loader/1 dataset=14649120916916816585 batches=22 seed=7 " + fields;
+    feed::AnyLoader loader =
+        make_loader(on_tcp(), {crew.address()},
+                    {.seed = 7, .rank = rank, .world_size = world_size, .pad = contains(fields, "pad=1")});
+    loader.restore(state);
+    const bool own =
+        contains(fields, "rank=" + std::to_string(rank) + " world_size=" + std::to_string(world_size));
+    EXPECT(own ? loader.state() == state : loader.state().starts_with("headrace-loader/1 "));
+    return drain(loader.epoch(2));
+  };
+  const std::string within =
+      "rank=1 world_size=4 pad=0 epoch=2 next=3 own=0 ahead= check=8693561651650262244";
+  CHECK(gives(within, 1, 4) == Indices{13, 17});
+  CHECK(gives(within, 3, 4) == Indices{15, 19});
+  CHECK(gives(within, 2, 3) == Indices{14, 17, 20});
+  CHECK(gives(within, 5, 6) == Indices{17});
+  const std::string padded =
+      "rank=3 world_size=4 pad=1 epoch=2 next=3 own=0 ahead= check=14354214126464704689";
+  CHECK(gives(padded, 3, 4) == Indices{15, 19, 1});
+  CHECK(gives(padded, 2, 3) == Indices{14, 17, 20, 1});
+  const std::string ended = "rank=0 world_size=4 pad=0 epoch=2 next=5 own=0 ahead= check=163254246207635439";
+  CHECK(gives(ended, 0, 4).empty());
+  CHECK(gives(ended, 0, 1).empty());
+  const std::string begun =
+      "rank=2 world_size=5 pad=0 epoch=2 next=0 own=0 ahead= check=15738427053473076271";
+  CHECK(gives(begun, 2, 5) == Indices{2, 7, 12, 17});
+  CHECK(gives(begun, 6, 7) == Indices{6, 13, 20});
+  const std::string early =
+      "rank=1 world_size=2 pad=0 epoch=2 next=1 own=1 ahead=2-6 check=10343270430868419854";
+  CHECK(gives(early, 1, 2) == Indices{3, 15, 17, 19, 21});
+}
+
+// Users have these too. Never edit it.
+const std::string version_2 =
+    "headrace-loader/2 dataset=14649120916916816585 batches=20 seed=7 rank=1 world_size=2 pad=0 epoch=3 "
+    "next=1 own=1 uneven=1 from=14 behind=0-2,9 ahead=2 check=15220597708672431347";
+
+TEST_CASE("a state of version 2 is read") {
+  const Crew crew{on_tcp(), serving(20)};
+  CHECK(rest_from(crew, version_2, {.seed = 7, .rank = 1, .world_size = 2, .uneven = true}) ==
+        Indices{9, 17, 19});
+}
+
 TEST_CASE("a damaged state is refused, and changes nothing") {
   feed::AnyLoader loader = make_loader(on_tcp(), {}, {.seed = 7, .rank = 1, .world_size = 2});
   const std::string before = loader.state();
   const auto refused = [&](const std::string& text) {
     return error_of([&] { loader.restore(text); }).code == hr::Errc::bad_state;
   };
-  for (std::size_t at = 0; at < version_1.size(); ++at) {
-    EXPECT(refused(version_1.substr(0, at)));
-    EXPECT(refused(std::string{version_1}.erase(at, 1)));
-    for (const char letter : {'0', '9', ' ', ',', '-', '\0'})
-      EXPECT(letter == version_1[at] || refused(std::string{version_1}.replace(at, 1, 1, letter)));
+  const auto damaged = [](const std::string& text) {
+    return error_of([&] { wire::SavedState::decode(text); }).code == hr::Errc::bad_state;
+  };
+  for (const std::string& text : {version_1, version_2}) {
+    for (std::size_t at = 0; at < text.size(); ++at) {
+      EXPECT(damaged(text.substr(0, at)));
+      EXPECT(damaged(std::string{text}.erase(at, 1)));
+      for (const char letter : {'0', '9', ' ', ',', '-', '\0'})
+        EXPECT(letter == text[at] || damaged(std::string{text}.replace(at, 1, 1, letter)));
+    }
   }
   CHECK(refused(version_1 + " " + version_1));
   // Well formed, but of no position that there is.
   CHECK(refused(wire::SavedState{{1, 20}, {7, 0, 0, false}, {}}.encode()));
   CHECK(refused(wire::SavedState{{1, 20}, {7, 1, 2, false}, {0, 11, {}}}.encode()));
   CHECK(refused(wire::SavedState{{1, 20}, {7, 1, 2, false}, {0, 4, {10}, true}}.encode()));
+  CHECK(refused(wire::SavedState{{1, 20}, {7, 1, 2, false}, {0, 0, {}, false, {21, {}}}}.encode()));
+  CHECK(refused(wire::SavedState{{1, 20}, {7, 1, 2, false}, {0, 0, {}, false, {5, {5}}}}.encode()));
+  CHECK(refused(wire::SavedState{{1, 20}, {7, 1, 2, false}, {0, 0, {}, false, {5, {3, 3}}}}.encode()));
   CHECK(refused(version_1.substr(0, version_1.find("6-7")) + "6-18446744073709551615"));
   CHECK(loader.state() == before);
-  CHECK(contains(restore_error("headrace-loader/2 anything").text, "upgrade"));
+  CHECK(contains(restore_error("headrace-loader/3 anything").text, "upgrade"));
 }
 
 TEST_CASE("ranks that may be out of step share a state only between epochs") {

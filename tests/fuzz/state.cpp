@@ -1,5 +1,5 @@
 // A loader's saved state.
-#include <headrace/feed/plan/saved_state.hpp>
+#include <headrace/feed/plan/resume.hpp>
 
 #include "fuzz/target.hpp"
 
@@ -18,6 +18,14 @@ SavedState state_from_fields(Input& input) {
   return state;
 }
 
+bool state_reads(const std::string& text) {
+  try {
+    return SavedState::decode(text).encode() == text;
+  } catch (const hr::Error&) {
+    return false;
+  }
+}
+
 void fuzz_state(Input input) {
   const StateForm form = input.choice(StateForm::from_fields);
   in::feed::Shard shard{0, 0, input.number() % 0xffffffff + 1};
@@ -32,11 +40,15 @@ void fuzz_state(Input input) {
     require(state.cursor.ahead.size() <= in::feed::Cursor::max_ahead, "a state is small");
     shard.seed = state.shard.seed;
     shard.pad = state.shard.pad;
+    shard.uneven = state.shard.uneven;
     in::feed::Cursor cursor = in::feed::resume_from(state, shard);
-    const std::uint64_t steps = shard.steps(state.dataset.batches);
+    const std::uint64_t steps = shard.steps(state.dataset.batches, cursor.remainder);
+    const std::string again = SavedState{state.dataset, shard, cursor}.encode();
+    require(state_reads(again), "a resumed state can be saved");
     require(cursor.next <= steps, "a cursor is within its epoch");
     if (cursor.next == steps) return;
-    require(shard.index(cursor.next, state.dataset.batches) < state.dataset.batches, "a step has a batch");
+    require(shard.index(cursor.next, state.dataset.batches, cursor.remainder) < state.dataset.batches,
+            "a step has a batch");
     cursor.consume(cursor.next);
     require(cursor.next <= steps, "a cursor stays within its epoch");
   } catch (const hr::Error& error) {
@@ -47,7 +59,10 @@ void fuzz_state(Input input) {
 
 std::vector<std::string> state_seeds() {
   const std::string text = SavedState{{5, 100}, {7, 1, 2, true}, {3, 10, {12, 13, 14, 20}, true}}.encode();
+  const std::string resumed =
+      SavedState{{5, 100}, {7, 1, 2, false, true}, {3, 1, {}, false, {40, {0, 1, 9, 30}}}}.encode();
   return {script(StateForm::as_it_is, 1, 1) + text,
+          script(StateForm::with_check, 2, 1) + resumed.substr(0, resumed.rfind(' ')),
           script(StateForm::with_check, 1, 1) + text.substr(0, text.rfind(' ')),
           script(StateForm::from_fields, 3, 0, 5, 100, 7, 1, 2, 0, 3, 10, 0)};
 }

@@ -105,10 +105,13 @@ class AnyLoader {
   /// an error or a `break`, it goes on from there.
   [[nodiscard]] Epoch epoch(std::uint64_t number) &;
 
+  /// Starts this epoch from its first batch, whatever has been consumed of it.
+  [[nodiscard]] Epoch restart_epoch(std::uint64_t number) &;
+
   /// Gives the epoch that was last started or restored, and 0 at first.
   [[nodiscard]] std::uint64_t current_epoch() const;
 
-  /// Counts the batches of an epoch for each rank. It blocks until a worker has answered, and throws as
+  /// Counts the batches of a whole epoch for this rank. It blocks until a worker has answered, and throws as
   /// `next` does.
   [[nodiscard]] std::uint64_t steps() { return try_steps(forever).value(); }
 
@@ -119,9 +122,14 @@ class AnyLoader {
   /// reads it.
   [[nodiscard]] std::string state() const;
 
-  /// Goes to where `state` was taken: `epoch(current_epoch())` gives the rest. Throws `Errc::bad_state` or
-  /// `Errc::dataset_mismatch`, and then changes nothing.
+  /// Goes to where `state` was taken: `epoch(current_epoch())` gives the rest. Ranks of another world size
+  /// share that out as they would a whole epoch. Throws `Errc::bad_state` or `Errc::dataset_mismatch`, and
+  /// then changes nothing.
   void restore(std::string_view state);
+
+  /// Does the same from the states of all ranks, in any order. Unlike one state, these serve another world
+  /// size though the ranks were not in step, as with `Order::first_ready` or `OnError::skip`.
+  void restore_all(const std::vector<std::string>& states);
 
   /// Takes a name as the constructor does, and returns at once. Throws for a malformed one.
   void add_worker(std::string_view address);

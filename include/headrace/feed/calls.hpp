@@ -36,6 +36,8 @@ inline headrace::feed::LoaderOptions checked(headrace::feed::LoaderOptions optio
   require(options.worker_timeout >= std::chrono::milliseconds{50}, "worker_timeout must be at least 50 ms");
   require(options.no_worker_timeout >= zero, "no_worker_timeout must not be negative");
   require(options.hold_timeout >= zero, "hold_timeout must not be negative");
+  require(options.batch_timeout >= zero, "batch_timeout must not be negative");
+  require(!options.pad || !options.uneven, "pad and uneven cannot both be set");
   return options;
 }
 
@@ -89,6 +91,11 @@ HEADRACE_CALL Epoch AnyLoader::epoch(std::uint64_t number) & {
   return detail::Internals::make<Epoch>(*impl_, number);
 }
 
+HEADRACE_CALL Epoch AnyLoader::restart_epoch(std::uint64_t number) & {
+  impl_->rewind(number);
+  return epoch(number);
+}
+
 HEADRACE_CALL std::uint64_t AnyLoader::current_epoch() const { return impl_->epoch(); }
 
 HEADRACE_CALL std::optional<std::uint64_t> AnyLoader::try_steps(Timeout timeout) {
@@ -98,6 +105,10 @@ HEADRACE_CALL std::optional<std::uint64_t> AnyLoader::try_steps(Timeout timeout)
 HEADRACE_CALL std::string AnyLoader::state() const { return impl_->save(); }
 
 HEADRACE_CALL void AnyLoader::restore(std::string_view state) { impl_->restore(state); }
+
+HEADRACE_CALL void AnyLoader::restore_all(const std::vector<std::string>& states) {
+  impl_->restore_all(states);
+}
 
 HEADRACE_CALL void AnyLoader::add_worker(std::string_view address) {
   impl_->thread().add_worker(detail::feed::worker_name(address));

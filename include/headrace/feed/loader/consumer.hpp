@@ -15,7 +15,7 @@
 
 #include "headrace/core/assert.hpp"
 #include "headrace/feed/loader/loader_thread.hpp"
-#include "headrace/feed/plan/saved_state.hpp"
+#include "headrace/feed/plan/resume.hpp"
 
 namespace headrace::detail::feed {
 
@@ -24,7 +24,7 @@ namespace headrace::detail::feed {
 class Consumer {
  public:
   Consumer(AnyNode node, const std::vector<std::string>& workers, headrace::feed::LoaderOptions options)
-      : shard_{options.seed, options.rank, options.world_size, options.pad},
+      : shard_{Shard::of(options)},
         ranks_in_step_{options.order == headrace::feed::Order::repeatable &&
                        options.on_error != headrace::feed::OnError::skip},
         thread_{std::move(node), workers, std::move(options)} {}
@@ -45,9 +45,12 @@ class Consumer {
 
   /// Goes on where it is in an epoch that has not been seen to end, and starts any other afresh.
   void start_epoch(std::uint64_t epoch) {
-    if (epoch != cursor_.epoch || state_ == State::ended) seek({epoch, 0, {}});
+    if (epoch != cursor_.epoch || state_ == State::ended) rewind(epoch);
     ensure_plan();
   }
+
+  /// Forgets what has been consumed. The next `start_epoch` with this number gives all of it.
+  void rewind(std::uint64_t epoch) noexcept { seek({epoch, 0, {}}); }
 
   /// Gives true when `take` will not block, and false at the deadline.
   bool await(Instant deadline) {
@@ -103,15 +106,23 @@ class Consumer {
   }
 
   [[nodiscard]] std::string save() {
-    learn_dataset();
-    return SavedState{dataset_, shard_, cursor_}.encode();
+    // Version 1 can hold the end of an epoch, however that was shared out.
+    const bool drops_remainder = at_end() && cursor_.remainder != Remainder{} && !shard_.uneven;
+    const Cursor cursor = drops_remainder ? end_of_epoch(cursor_.epoch, shard_, dataset_.batches) : cursor_;
+    return SavedState{dataset_, shard_, cursor}.encode();
   }
 
   void restore(std::string_view text) {
     const SavedState saved = SavedState::decode(text);
-    Cursor cursor = resume_from(saved, shard_);
-    if (saved.dataset.known()) thread_.require(saved.dataset);
-    seek(std::move(cursor));
+    resume(saved.dataset, resume_from(saved, shard_));
+  }
+
+  void restore_all(const std::vector<std::string>& texts) {
+    std::vector<SavedState> states;
+    states.reserve(texts.size());
+    for (const std::string& text : texts) states.push_back(SavedState::decode(text));
+    states = one_for_each_rank(std::move(states));
+    resume(states.front().dataset, resume_from_all(states, shard_));
   }
 
   /// Any thread may call this.
@@ -156,7 +167,7 @@ class Consumer {
   [[nodiscard]] headrace::feed::BatchId next_batch() const noexcept {
     const std::uint64_t batches =
         dataset_.known() ? dataset_.batches : std::numeric_limits<std::uint64_t>::max();
-    return {shard_.seed, cursor_.epoch, shard_.index(cursor_.next, batches)};
+    return {shard_.seed, cursor_.epoch, shard_.index(cursor_.next, batches, cursor_.remainder)};
   }
 
   void consume(std::uint64_t step) {
@@ -171,14 +182,19 @@ class Consumer {
 
   [[nodiscard]] bool at_end() {
     learn_dataset();
-    return dataset_.known() && cursor_.next >= shard_.steps(dataset_.batches);
+    return dataset_.known() && cursor_.next >= shard_.steps(dataset_.batches, cursor_.remainder);
   }
 
   [[nodiscard]] std::uint64_t checked_steps() const {
-    if (const std::uint64_t steps = shard_.steps(dataset_.batches); steps != 0) return steps;
+    if (const std::uint64_t steps = shard_.steps(dataset_.batches); steps != 0 || shard_.uneven) return steps;
     throw Error{Errc::bad_option, "the dataset has " + std::to_string(dataset_.batches) + " batches for " +
                                       std::to_string(shard_.world_size) +
-                                      " ranks; use fewer ranks, or LoaderOptions::pad"};
+                                      " ranks; use fewer ranks, or LoaderOptions::pad or uneven"};
+  }
+
+  void resume(Dataset dataset, Cursor cursor) {
+    if (dataset.known()) thread_.require(dataset);
+    seek(std::move(cursor));
   }
 
   void seek(Cursor cursor) noexcept {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "headrace/core/error.hpp"
 #include "headrace/core/text.hpp"
@@ -17,28 +18,30 @@ namespace headrace::detail::feed {
 ///     headrace-loader/1 dataset=N batches=N seed=N rank=N world_size=N pad=N epoch=N next=N own=N
 ///     ahead=N,N-N check=N
 ///
-/// A range includes both its ends. `check` is the fingerprint of all that comes before its space.
+/// Version 2 has `uneven=N from=N behind=N,N-N` before `ahead`. It is written only where version 1 cannot
+/// hold the state. A range includes both its ends. `check` is the fingerprint of all that comes before its
+/// space.
 struct SavedState {
   Dataset dataset;
   Shard shard;
   Cursor cursor;
 
+  [[nodiscard]] std::uint64_t steps() const noexcept {
+    return shard.steps(dataset.batches, cursor.remainder);
+  }
+  [[nodiscard]] bool at_end() const noexcept { return cursor.next == steps(); }
+
   [[nodiscard]] std::string encode() const {
+    const bool extended = shard.uneven || cursor.remainder != Remainder{};
     std::string text{prefix};
-    text += "1";
+    text += extended ? "2" : "1";
     const auto put = [&](const char* name, const std::string& value) {
       text += std::string{" "} + name + "=" + value;
     };
-    SavedState copy = *this;
-    copy.for_each_number([&](const char* name, std::uint64_t value) { put(name, std::to_string(value)); });
-    std::string steps;
-    for (auto at = cursor.ahead.begin(); at != cursor.ahead.end();) {
-      const std::uint64_t first = *at;
-      std::uint64_t last = first;
-      for (++at; at != cursor.ahead.end() && *at == last + 1; ++at) ++last;
-      append_item(steps, std::to_string(first) + (last != first ? "-" + std::to_string(last) : ""), ",");
-    }
-    put("ahead", steps);
+    for_each_number(*this, extended,
+                    [&](const char* name, std::uint64_t value) { put(name, std::to_string(value)); });
+    if (extended) put("behind", write_ranges(cursor.remainder.behind));
+    put("ahead", write_ranges(cursor.ahead));
     put("check", std::to_string(fingerprint(text)));
     return text;
   }
@@ -54,9 +57,10 @@ struct SavedState {
       rest.remove_prefix(std::min(taken.size() + 1, rest.size()));
       return taken;
     };
-    if (const std::string_view version = word(); version != "1") {
+    const std::string_view version = word();
+    if (version != "1" && version != "2") {
       throw Error{Errc::bad_state, "the loader's state is of version " + in_quotes(version.substr(0, 20)) +
-                                       ", and this release of headrace reads version 1; upgrade it"};
+                                       ", and this release of headrace reads versions 1 and 2; upgrade it"};
     }
     const auto value = [&](const char* name) {
       const std::string_view field = word();
@@ -65,20 +69,13 @@ struct SavedState {
     };
 
     SavedState state;
-    const auto number = [](std::string_view digits) {
-      return parse_number<std::uint64_t>(digits).value_or(0);
-    };
-    state.for_each_number([&]<class Field>(const char* name, Field& field) {
-      field = static_cast<Field>(number(value(name)));
+    const bool extended = version == "2";
+    for_each_number(state, extended, [&]<class Field>(const char* name, Field& field) {
+      field = static_cast<Field>(read_number(value(name)));
     });
-    std::uint64_t step = 0;
-    for (const std::string_view run : split_list(value("ahead"))) {
-      const std::size_t dash = run.find('-');
-      const std::uint64_t last = number(run.substr(dash + 1));
-      step = std::max(step, number(run.substr(0, dash)));
-      for (; step != 0 && step <= last && state.cursor.ahead.size() < Cursor::max_ahead; ++step)
-        state.cursor.ahead.insert(step);
-    }
+    if (extended) state.cursor.remainder.behind = read_ranges(value("behind"), Remainder::max_behind);
+    for (const std::uint64_t step : read_ranges(value("ahead"), Cursor::max_ahead))
+      state.cursor.ahead.insert(step);
     // Whatever was skipped or misread above shows here.
     if (state.encode() != text || !state.consistent())
       throw Error{Errc::bad_state, "the loader's state is cut short or damaged"};
@@ -88,55 +85,60 @@ struct SavedState {
  private:
   static constexpr std::string_view prefix = "headrace-loader/";
 
-  template <class Visit>
-  void for_each_number(Visit visit) {
-    visit("dataset", dataset.name_hash);
-    visit("batches", dataset.batches);
-    visit("seed", shard.seed);
-    visit("rank", shard.rank);
-    visit("world_size", shard.world_size);
-    visit("pad", shard.pad);
-    visit("epoch", cursor.epoch);
-    visit("next", cursor.next);
-    visit("own", cursor.rank_specific);
+  template <class State, class Visit>
+  static void for_each_number(State& state, bool extended, Visit visit) {
+    visit("dataset", state.dataset.name_hash);
+    visit("batches", state.dataset.batches);
+    visit("seed", state.shard.seed);
+    visit("rank", state.shard.rank);
+    visit("world_size", state.shard.world_size);
+    visit("pad", state.shard.pad);
+    visit("epoch", state.cursor.epoch);
+    visit("next", state.cursor.next);
+    visit("own", state.cursor.rank_specific);
+    if (!extended) return;
+    visit("uneven", state.shard.uneven);
+    visit("from", state.cursor.remainder.from);
+  }
+
+  static std::uint64_t read_number(std::string_view digits) noexcept {
+    return parse_number<std::uint64_t>(digits).value_or(0);
+  }
+
+  template <class Numbers>
+  static std::string write_ranges(const Numbers& numbers) {
+    std::string text;
+    for (auto at = numbers.begin(); at != numbers.end();) {
+      const std::uint64_t first = *at;
+      std::uint64_t last = first;
+      for (++at; at != numbers.end() && *at == last + 1; ++at) ++last;
+      append_item(text, std::to_string(first) + (last != first ? "-" + std::to_string(last) : ""), ",");
+    }
+    return text;
+  }
+
+  /// Gives numbers in rising order. It stops at one that is out of order, or after `most`.
+  static std::vector<std::uint64_t> read_ranges(std::string_view text, std::uint64_t most) {
+    std::vector<std::uint64_t> numbers;
+    if (text.empty()) return numbers;
+    for (const std::string_view range : split_list(text)) {
+      const std::size_t dash = range.find('-');
+      const std::uint64_t last = read_number(range.substr(dash + 1));
+      for (std::uint64_t number = read_number(range.substr(0, dash)); number <= last; ++number) {
+        if (numbers.size() == most || (!numbers.empty() && number <= numbers.back())) return numbers;
+        numbers.push_back(number);
+      }
+    }
+    return numbers;
   }
 
   [[nodiscard]] bool consistent() const noexcept {
-    if (shard.rank >= shard.world_size || (!cursor.rank_specific && !cursor.ahead.empty())) return false;
-    const std::uint64_t steps = shard.steps(dataset.batches);
-    return cursor.next <= steps &&
-           (cursor.ahead.empty() || (*cursor.ahead.begin() > cursor.next && *cursor.ahead.rbegin() < steps));
+    const auto& [from, behind] = cursor.remainder;
+    if (shard.rank >= shard.world_size || (shard.pad && shard.uneven)) return false;
+    if (from > dataset.batches || (!behind.empty() && behind.back() >= from)) return false;
+    if (cursor.ahead.empty()) return cursor.next <= steps();
+    return cursor.rank_specific && *cursor.ahead.begin() > cursor.next && *cursor.ahead.rbegin() < steps();
   }
 };
-
-/// Says where a loader with this shard goes on from a saved state. Throws `Errc::bad_state` if it cannot.
-inline Cursor resume_from(const SavedState& saved, const Shard& shard) {
-  const auto refuse = [](const char* what, std::uint64_t was, std::uint64_t is, const char* why) {
-    return Error{Errc::bad_state, std::string{"the state was saved with "} + what + " " +
-                                      std::to_string(was) + ", and this loader has " + std::to_string(is) +
-                                      why};
-  };
-  const Shard& before = saved.shard;
-  Cursor cursor = saved.cursor;
-  if (before.seed != shard.seed) throw refuse("seed", before.seed, shard.seed, "");
-  if (before.pad != shard.pad) throw refuse("pad", before.pad ? 1 : 0, shard.pad ? 1 : 0, "");
-  if (before.rank == shard.rank && before.world_size == shard.world_size) return cursor;
-
-  const std::uint64_t batches = saved.dataset.batches;
-  if (cursor.next == before.steps(batches)) return {cursor.epoch, shard.steps(batches), {}};
-  if (cursor.rank_specific) {
-    const char* const why =
-        ": within an epoch of Order::first_ready or OnError::skip, each rank needs its own";
-    throw before.rank != shard.rank ? refuse("rank", before.rank, shard.rank, why)
-                                    : refuse("world_size", before.world_size, shard.world_size, why);
-  }
-  // Otherwise ranks keep in step, so any rank's state serves for all.
-  const std::uint64_t consumed = cursor.next * before.world_size;
-  if (consumed % shard.world_size != 0)
-    throw refuse("world_size", before.world_size, shard.world_size,
-                 ", which does not divide the batches consumed in that epoch");
-  cursor.next = consumed / shard.world_size;
-  return cursor;
-}
 
 }  // namespace headrace::detail::feed
