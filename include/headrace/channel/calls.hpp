@@ -42,7 +42,10 @@ HEADRACE_CALL bool Request::test() {
 
 HEADRACE_CALL Result Request::cancel() {
   HEADRACE_ASSERT_EXCLUSIVE(engine_.base());
-  if (running()) op_->channel->cancel(*op_);
+  if (running()) {
+    if (!op_->settled()) op_->channel->cancel(*op_);
+    engine_->await_drain([&] { return op_->ended(); });
+  }
   return collect();
 }
 
@@ -88,6 +91,7 @@ HEADRACE_CALL void Window::revoke() noexcept {
   if (detail::WindowImpl* const window = impl_.get()) {
     HEADRACE_ASSERT_EXCLUSIVE(impl_.engine().base());
     if (window->channel != nullptr) window->channel->revoke(*window);
+    impl_.engine()->await_drain([&] { return window->users.empty(); });
   }
   impl_ = {};
 }
@@ -221,6 +225,7 @@ HEADRACE_CALL std::optional<Channel> Listener::try_accept(Timeout timeout) {
   detail::ListenerImpl& listener = *impl_.get();
   if (!listener.has_channel()) engine.wait([&](bool) { return listener.has_channel(); }, timeout);
   if (!listener.has_channel()) return std::nullopt;
+  engine.on_news();
   return detail::Internals::make<Channel>(
       detail::ImplPtr<detail::ChannelImpl>{engine, listener.take_channel()});
 }
@@ -274,12 +279,15 @@ HEADRACE_CALL Buffer AnyNode::adopt(std::span<std::byte> bytes, Memory memory) {
 
 HEADRACE_CALL bool AnyNode::poll() {
   HEADRACE_ASSERT_EXCLUSIVE(impl_.base());
-  return impl_.usable() && impl_->poll();
+  if (!impl_.usable()) return false;
+  impl_->clear_news();
+  return impl_->poll();
 }
 
 HEADRACE_CALL bool AnyNode::poll(Timeout timeout) {
   HEADRACE_ASSERT_EXCLUSIVE(impl_.base());
   if (!impl_.usable()) return false;
+  impl_->clear_news();
   return impl_->wait([](bool worked) { return worked; }, timeout) == detail::Engine::Outcome::done;
 }
 
@@ -312,6 +320,7 @@ HEADRACE_CALL std::optional<std::size_t> AnyNode::wait_any(std::span<Request> re
     impl_->wait(any_ended, timeout);
   }
   if (found == requests.end()) return std::nullopt;
+  if (impl_.usable()) impl_->on_news();
   last_found_ = static_cast<std::size_t>(found - requests.begin());
   return last_found_;
 }

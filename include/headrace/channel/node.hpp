@@ -61,7 +61,7 @@ class AnyNode {
   /// pinned, or is not of the kind named.
   [[nodiscard]] Buffer adopt(std::span<std::byte> bytes, Memory memory = Memory::host);
 
-  /// One round of progress, without blocking. True if anything happened.
+  /// Makes progress without blocking, for about a millisecond at most. True if anything happened.
   bool poll();
 
   /// Blocks until something happens. False on timeout or after `wake`.
@@ -71,7 +71,9 @@ class AnyNode {
   /// collected, are skipped. Gives nothing on timeout, after `wake`, or when none is left.
   [[nodiscard]] std::optional<std::size_t> wait_any(std::span<Request> requests, Timeout timeout = forever);
 
-  /// For the caller's event loop. True: sleep until `fd` is readable, then `poll`. False: `poll` first.
+  /// For the caller's event loop. True: sleep until `fd` is readable, then `poll`. False: `poll` first,
+  /// and look at the requests and listeners again. It is false if anything has happened since the last `poll`
+  /// began.
   [[nodiscard]] bool arm();
 
   /// The node keeps it. -1 if the node is moved from or inherited through fork.

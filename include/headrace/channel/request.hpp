@@ -67,7 +67,8 @@ class [[nodiscard]] Request {
   }
 
   /// Ends the request without the peer's help, and gives its final result, which may be success. One
-  /// that has begun gets `Options::cancel_grace` to finish, and then its channel aborts.
+  /// that has begun gets `Options::cancel_grace` to finish, and then its channel aborts. Requests that are
+  /// cancelled one after another share one grace, in which the whole node progresses.
   Result cancel();
 
  private:

@@ -209,7 +209,7 @@ class TcpProgressWatch {
   Callback<Failure> on_stall_;
   /// The first write gives the kernel this limit on the time between attempts. Zero leaves the limit alone.
   int max_back_off_ms_;
-  Timer timer_{timers_, Callback<>::to<&TcpProgressWatch::on_timer>(this)};
+  Timer timer_{timers_, Callback<>::to<&TcpProgressWatch::on_timer>(this), Timer::Kind::check};
 };
 
 }  // namespace headrace::detail

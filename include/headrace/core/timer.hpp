@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <limits>
 #include <vector>
 
@@ -23,7 +24,7 @@ class Timers {
   void use_virtual_time(const Instant* now) noexcept { virtual_now_ = now; }
 
   [[nodiscard]] Instant earliest() const noexcept;
-  /// Fires what is due, and tells whether anything was.
+  /// Fires what is due, and tells whether any of that was an event.
   bool fire();
 
  private:
@@ -41,7 +42,11 @@ class Timers {
 /// Calls back once, from a poll of the node. The callback may set or destroy the timer.
 class Timer {
  public:
-  Timer(Timers& timers, Callback<> callback) noexcept : timers_{timers}, callback_{callback} {}
+  /// A `check` is no event by itself, so it ends nobody's `poll` with a timeout.
+  enum class Kind : std::uint8_t { event, check };
+
+  Timer(Timers& timers, Callback<> callback, Kind kind = Kind::event) noexcept
+      : timers_{timers}, callback_{callback}, kind_{kind} {}
   Timer(const Timer&) = delete;
   Timer& operator=(const Timer&) = delete;
   ~Timer() { stop(); }
@@ -70,6 +75,7 @@ class Timer {
 
   Timers& timers_;
   Callback<> callback_;
+  Kind kind_;
   Instant due_;
   std::size_t index_ = stopped;
 };
@@ -84,8 +90,8 @@ inline bool Timers::fire() {
   for (std::size_t left = heap_.size(); left > 0 && earliest() <= time; --left) {
     Timer& timer = *heap_.front();
     remove(timer);
+    fired |= timer.kind_ == Timer::Kind::event;
     timer.callback_();
-    fired = true;
   }
   return fired;
 }

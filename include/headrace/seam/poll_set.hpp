@@ -6,6 +6,7 @@
 #include "headrace/core/assert.hpp"
 #include "headrace/core/list.hpp"
 #include "headrace/core/poller.hpp"
+#include "headrace/seam/work_budget.hpp"
 
 namespace headrace::detail {
 
@@ -19,6 +20,7 @@ struct PollSetEntry : Hook<InPollSet> {
 
 /// Polls the rails of one driver. While there are few, it polls them all in every round. When there are many,
 /// it arms the idle ones and skips them until their descriptor fires and they call `activate`.
+/// A poll that runs out of budget stops, and the next starts with the rails that it left.
 template <class Rail>
 class PollSet {
  public:
@@ -35,15 +37,24 @@ class PollSet {
     if (!rail.linked()) active_.push_back(rail);
   }
 
+  /// A rail reports here what it has copied in its turn.
+  void on_copied(std::size_t bytes) noexcept { budget_.spend(bytes); }
+  [[nodiscard]] bool behind() const noexcept { return budget_.spent() && active_.front() != active_.back(); }
+
   bool poll() {
+    budget_.renew();
     bool worked = false;
     std::size_t polled = 0;
     for (Rail* rail = active_.front(); rail != nullptr; rail = active_.next(*rail)) {
-      if (rail->poll()) {
-        rail->had_work = true;
-        worked = true;
-      }
       ++polled;
+      if (!rail->poll()) continue;
+      rail->had_work = true;
+      worked = true;
+      budget_.spend(WorkBudget::turn_cost);
+      if (budget_.spent()) [[unlikely]] {
+        move_to_back(polled);
+        break;
+      }
     }
     if (has_many_rails()) [[unlikely]] {
       // This counts rails and not rounds. Otherwise the cost of a round would grow with the number of rails.
@@ -67,6 +78,10 @@ class PollSet {
  private:
   [[nodiscard]] bool has_many_rails() const noexcept { return rail_count_ > 8; }
 
+  [[gnu::noinline]] void move_to_back(std::size_t count) noexcept {
+    for (; count != 0; --count) active_.push_back(*active_.pop_front());
+  }
+
   bool arm_rail(Rail& rail) {
     if (!rail.arm()) return false;
     if (has_many_rails()) rail.PollSetEntry::unlink();
@@ -83,6 +98,7 @@ class PollSet {
 
   Poller& poller_;
   List<Rail, InPollSet> active_;
+  WorkBudget budget_;
   std::size_t rail_count_ = 0;
   std::size_t rail_polls_ = 0;
   unsigned idle_rounds_ = 0;

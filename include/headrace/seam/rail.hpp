@@ -86,6 +86,8 @@ struct Capabilities {
   /// The node should back its buffers with memory that other processes can map. Its rail is a
   /// `SharedMemoryRail`.
   bool maps_buffers = false;
+  /// The rail fails by itself, even while idle, when the peer's process or host has gone.
+  bool detects_peer_loss = false;
 };
 
 /// A node passes this to its drivers, and keeps both members alive for them.
@@ -140,9 +142,9 @@ concept Sink = requires(S sink, FrameHeader frame, ConstBytes body, ChunkHeader 
   { sink.peer_has_polled() } -> std::same_as<bool>;
 };
 
-/// A rail is one connection. Its destructor closes and drains it. Afterwards nothing writes a claimed
-/// destination, and nothing that is read from a posted source is delivered. It sees device memory only if it
-/// is a `DeviceRail`.
+/// A rail is one connection. Its destructor closes it. Afterwards nothing writes a claimed destination and,
+/// unless it is a `DrainingRail`, nothing that is read from a posted source is delivered. It sees device
+/// memory only if it is a `DeviceRail`.
 template <class R>
 concept Rail = requires(R rail, FrameHeader frame, ConstBytes body, ChunkHeader chunk, Piece source) {
   // This copies the frame. It returns false for back-pressure.
@@ -152,7 +154,7 @@ concept Rail = requires(R rail, FrameHeader frame, ConstBytes body, ChunkHeader 
   { rail.report() } -> std::same_as<RailReport>;
 };
 
-// A rail may satisfy any of the next five concepts too. The channel does without those that it does not, so a
+// A rail may satisfy any of the next six concepts too. The channel does without those that it does not, so a
 // back end asserts the ones that it means: a mistyped signature would otherwise go unnoticed.
 
 /// The rail can put several pieces of a list in one chunk.
@@ -187,6 +189,15 @@ concept LingeringRail = Rail<R> && requires(R rail) {
   { rail.abandon() } noexcept;
 };
 
+/// The kernel or a device may go on reading the rail's sources after it has closed.
+template <class R>
+concept DrainingRail = Rail<R> && requires(R rail, Callback<> on_drained) {
+  // This closes the rail, which never calls its sink again. If it still holds sources then, it calls back
+  // from the poll in which that ends, and must be kept until that call has returned.
+  { rail.close(on_drained) } noexcept;
+  { rail.holds_sources() } -> std::same_as<bool>;
+};
+
 /// A driver is a transport's state in one node. Its constructor, `offer` and `dial` throw `Error` to say why
 /// there can be no rail.
 template <class D, class S>
@@ -202,6 +213,13 @@ concept Driver = Sink<S> && Rail<typename D::Rail> && std::constructible_from<D,
                    { driver.arm() } -> std::same_as<bool>;
                    { driver.describe() } -> std::same_as<std::string>;
                  };
+
+/// The driver's rails take turns within a `WorkBudget`.
+template <class D>
+concept BudgetedDriver = requires(const D driver) {
+  // This says whether the last poll left work for lack of budget.
+  { driver.behind() } -> std::same_as<bool>;
+};
 
 /// The `Backend` of each type that users name in `Node<...>` satisfies this.
 template <class T, class S>

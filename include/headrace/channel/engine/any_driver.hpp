@@ -25,6 +25,8 @@ class AnyRail {
   virtual BlockRef import_region(std::uint64_t region) = 0;
   virtual void adopt_socket(Fd socket) = 0;
   virtual void abandon() noexcept = 0;
+  virtual void close(Callback<> on_drained) noexcept = 0;
+  [[nodiscard]] virtual bool holds_sources() const noexcept = 0;
   [[nodiscard]] virtual RailReport report() const = 0;
 };
 
@@ -36,6 +38,7 @@ class AnyDriver {
   virtual std::unique_ptr<AnyRail> dial(RailSink& sink, const RailParams& params) = 0;
   virtual void flush() = 0;
   virtual bool poll() = 0;
+  [[nodiscard]] virtual bool behind() const noexcept = 0;
   virtual bool arm() = 0;
   [[nodiscard]] virtual std::string describe() const = 0;
 };
@@ -83,6 +86,15 @@ class RailOf final : public AnyRail {
     if constexpr (LingeringRail<R>) rail_->abandon();
   }
 
+  void close([[maybe_unused]] Callback<> on_drained) noexcept override {
+    if constexpr (DrainingRail<R>) rail_->close(on_drained);
+  }
+
+  [[nodiscard]] bool holds_sources() const noexcept override {
+    if constexpr (DrainingRail<R>) return rail_->holds_sources();
+    return false;
+  }
+
  private:
   std::unique_ptr<R> rail_;
 };
@@ -102,6 +114,11 @@ class DriverOf final : public AnyDriver {
   bool poll() override { return driver_.poll(); }
   bool arm() override { return driver_.arm(); }
   [[nodiscard]] std::string describe() const override { return driver_.describe(); }
+
+  [[nodiscard]] bool behind() const noexcept override {
+    if constexpr (BudgetedDriver<D>) return driver_.behind();
+    return false;
+  }
 
  private:
   D driver_;

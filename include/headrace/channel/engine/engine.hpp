@@ -12,6 +12,8 @@
 
 #include "headrace/channel/engine/adaptive_spin.hpp"
 #include "headrace/channel/engine/any_driver.hpp"
+#include "headrace/channel/engine/cancel_grace.hpp"
+#include "headrace/channel/engine/draining_rails.hpp"
 #include "headrace/channel/engine/engine_base.hpp"
 #include "headrace/channel/engine/flow_balancer.hpp"
 #include "headrace/channel/engine/op_state.hpp"
@@ -108,6 +110,8 @@ class Engine : public EngineBase {
     op.channel = channel;
     op.tag = 0;
     op.size = 0;
+    ++ops_posted_;
+    op.sequence = ops_posted_;
     if (op.tail_is_clean) return op;
     op.awaits_done = false;
     op.needs_flush = false;
@@ -140,9 +144,13 @@ class Engine : public EngineBase {
     set_state(op, next);
   }
 
-  /// Every op ends here or in `end_received`. No rail refers to it by now.
+  /// Every op ends here or in `end_received`. No open rail refers to it by now. One that a closed rail holds
+  /// comes here again when that has drained.
   void end(Op& op, std::error_code error) noexcept {
     op.Hook<Queued>::unlink();
+    if (op.holds != 0) [[unlikely]] {
+      return end_after_drain(op, error);
+    }
     op.Hook<Tracked>::unlink();
     op.tail_is_clean = false;
     release_memory(op);
@@ -165,6 +173,29 @@ class Engine : public EngineBase {
     release_memory(op);
   }
 
+  /// Closes a rail. The ops of its `posted` chunks do not end while the kernel may still read them.
+  void retire(std::unique_ptr<AnyRail> rail, Fifo<Chunk>& posted) noexcept {
+    rail->close(Callback<>::to<&Engine::on_rail_drained>(this));
+    if (rail->holds_sources() && !posted.empty()) draining_.add(std::move(rail), posted);
+  }
+
+  [[nodiscard]] const DrainingRails& draining() const noexcept { return draining_; }
+
+  /// Runs the node until `done`, which must wait only for rails to drain. That takes as long as a device
+  /// takes to send or drop the packets that it has, and cannot be hurried.
+  template <class Done>
+  void await_drain(Done done) {
+    if (!done()) wait([&](bool) { return done(); }, forever, false);
+  }
+
+  /// Runs the node until `done`, for no longer than what is left of the op's grace.
+  template <class Done>
+  void wait_out_grace(const Op& op, Done done) {
+    const Duration left = grace_.begin(timers().now(), op.sequence, ops_posted_);
+    wait([&](bool) { return done(); }, left, false);
+    grace_.end(timers().now());
+  }
+
   /// Runs the task in the next round, once.
   void schedule(Task& task) noexcept {
     if (!task.linked()) tasks_.push_back(task);
@@ -184,9 +215,14 @@ class Engine : public EngineBase {
     if (unflushed_ || check_coarse_clock()) poll();
   }
 
+  /// Runs a round. A caller may poll seldom, so more follow for a short while if that one left work undone.
   [[gnu::noinline]] bool poll() {
     check_coarse_clock();
-    return round();
+    const bool worked = round();
+    if (worked && behind()) [[unlikely]] {
+      catch_up();
+    }
+    return worked;
   }
 
   /// Runs rounds until `done`, which is told whether the last round did work. It spins first, and then
@@ -194,7 +230,7 @@ class Engine : public EngineBase {
   template <class Done>
   Outcome wait(Done done, Timeout timeout, bool wakeable = true) {
     check_coarse_clock();
-    Instant deadline{};
+    Instant deadline = timeout.duration() == forever.duration() ? never : Instant{};
     Instant idle_since{};
     bool slept = false;
     for (std::uint64_t seen_ticks = ticks_;;) {
@@ -209,12 +245,12 @@ class Engine : public EngineBase {
       if (timeout.duration() == Duration::zero()) return Outcome::timed_out;
       if (idle_since != Instant{}) relax();
       const bool bulk = !worked && poller_->awaits_bulk();
-      if (bulk) tick();
-
-      // The clock is read only at a tick, and so not at all in a wait that is soon over.
+      // A wait that one round ends reads no clock. A round is short, so the timeout may as well start after
+      // it.
+      if (deadline == Instant{}) deadline = after(timers().now(), timeout.duration());
+      if (worked || bulk) tick();
       if (seen_ticks == ticks_) continue;
       seen_ticks = ticks_;
-      if (deadline == Instant{}) deadline = after(now_, timeout.duration());
       if (now_ >= deadline) return Outcome::timed_out;
       if (worked) continue;
       if (idle_since == Instant{}) idle_since = now_;
@@ -226,12 +262,23 @@ class Engine : public EngineBase {
     }
   }
 
-  /// Prepares for the caller's own sleep on the poller's descriptor. It gives false if there is work first.
+  /// Records that the caller is about to look at all that has happened so far.
+  void clear_news() noexcept {
+    news_ = false;
+    completions_seen_ = completions_;
+  }
+
+  /// Records that the caller has taken one thing where more may wait.
+  void on_news() noexcept { news_ = true; }
+
+  /// Prepares for the caller's own sleep on the poller's descriptor. It gives false if there is work first,
+  /// or news: any call may end a request that the caller has looked at already.
   bool arm() {
-    // A task may end a request, which the caller must get to see before it sleeps.
-    const bool worked = flush();
+    if (unflushed_) flush();
+    const bool news = news_ || completions_seen_ != completions_;
+    clear_news();
     poller_->request_dispatch();
-    if (worked || poller_->take_wake() || !arm_drivers()) return false;
+    if (poller_->take_wake() || news || !arm_drivers()) return false;
     if (tracer_) flush_trace();
     poller_->set_alarm();
     return true;
@@ -239,6 +286,7 @@ class Engine : public EngineBase {
 
   void shut_down() noexcept {
     while (Task* const task = shutdown_tasks_.pop_front()) task->run();
+    await_drain([&] { return draining_.empty(); });
     drivers_.clear();
     transports_.clear();
     flows_.reset();
@@ -260,6 +308,9 @@ class Engine : public EngineBase {
   static constexpr unsigned effort_per_tick = 128;
   static constexpr unsigned busy_effort = 8;
   static constexpr Duration dispatch_interval = std::chrono::microseconds{100};
+  /// The tasks of one flush may take this long, and the extra rounds of one poll this long.
+  static constexpr Duration task_time = std::chrono::microseconds{100};
+  static constexpr Duration catch_up_time = std::chrono::milliseconds{1};
   static constexpr Duration trace_flush_interval = std::chrono::milliseconds{100};
   /// This covers the next step of a stream of 20 Gbit/s, whose sender would be slowed by having to wake this
   /// end.
@@ -277,6 +328,32 @@ class Engine : public EngineBase {
     block_refs_.release(op.memory.first().block);
   }
 
+  /// A window keeps track of its users until they end.
+  [[gnu::noinline, gnu::cold]] void end_after_drain(Op& op, std::error_code error) noexcept {
+    if (!op.serves()) op.Hook<Tracked>::unlink();
+    op.error = ShortCode{error};
+    enter(op, Op::State::draining);
+  }
+
+  void on_rail_drained() noexcept { schedule(collect_drained_); }
+
+  void collect_drained() {
+    draining_.collect([&](Op& op) {
+      if (op.state == Op::State::draining) end(op, op.error.code());
+    });
+  }
+
+  [[nodiscard]] bool behind() const noexcept {
+    return std::any_of(drivers_.begin(), drivers_.end(),
+                       [](const ActiveDriver& active) { return active.driver->behind(); });
+  }
+
+  [[gnu::noinline]] void catch_up() {
+    tick();
+    const Instant end = now_ + catch_up_time;
+    while (round() && behind() && now_ < end) tick();
+  }
+
   [[gnu::always_inline]] bool round() {
     ++rounds_;
     bool worked = std::exchange(woke_to_work_, false);
@@ -285,6 +362,7 @@ class Engine : public EngineBase {
     for (const ActiveDriver& active : drivers_)
       worked |= active.timed ? timed([&] { return active.driver->poll(); }) : active.driver->poll();
     if (unflushed_) worked |= flush();
+    news_ |= worked;
     effort_ += worked ? busy_effort : idle_effort_;
     // A busy round needs twice the effort, so that the tick tends to fall in a round that keeps nobody
     // waiting.
@@ -299,6 +377,8 @@ class Engine : public EngineBase {
     const bool any = !tasks_.empty();
     if (any) run_tasks();
     unflushed_ = false;
+    // A send may have ended as it was posted.
+    news_ = true;
     for (const ActiveDriver& active : drivers_) {
       const auto ring = [&] {
         active.driver->flush();
@@ -326,7 +406,17 @@ class Engine : public EngineBase {
     // A task that schedules itself again waits for the next flush.
     List<Task> due;
     while (Task* const task = tasks_.pop_front()) due.push_back(*task);
-    while (Task* const task = due.pop_front()) task->run();
+    if (due.front() == due.back()) return due.pop_front()->run();
+    const Instant end = timers().now() + task_time;
+    while (Task* const task = due.pop_front()) {
+      task->run();
+      if (!due.empty() && timers().now() >= end) break;
+    }
+    // Those that time did not allow for go first in the next flush.
+    while (Task* const task = due.back()) {
+      task->unlink();
+      tasks_.push_front(*task);
+    }
   }
 
   void sleep_until(Instant deadline) {
@@ -385,12 +475,19 @@ class Engine : public EngineBase {
   BlockRefCache block_refs_;
   List<Task> tasks_;
   List<Task> shutdown_tasks_;
+  DrainingRails draining_;
+  Task collect_drained_{Callback<>::to<&Engine::collect_drained>(this)};
+  CancelGrace grace_{options.cancel_grace};
   bool woke_to_work_ = false;
+  /// Something has happened since `clear_news`, and this many requests had ended by then.
+  bool news_ = false;
+  std::uint64_t completions_seen_ = 0;
   unsigned effort_ = 0;
   /// An idle round may hold a system call, so a short spin ends on time only if the clock is read often.
   const unsigned idle_effort_ = options.max_spin < dispatch_interval ? effort_per_tick / 4 : 1;
   AdaptiveSpin spin_{options.max_spin};
   std::uint64_t rounds_ = 0;
+  std::uint64_t ops_posted_ = 0;
   std::uint64_t completions_ = 0;
   std::uint64_t ticks_ = 0;
   std::int64_t coarse_tick_ = 0;

@@ -36,6 +36,8 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
     granted,
     /// Payload may be on a rail, so ending the op early takes the channel down.
     moving,
+    /// The outcome is known and the channel has let go, but the kernel may still read the op's memory.
+    draining,
     ended,
   };
 
@@ -55,7 +57,7 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   TagFilter filter;
   std::uint64_t tag = 0;
   std::uint64_t size = 0;
-  /// Receives are numbered in the order that they were posted.
+  /// A node numbers its ops in the order that they were posted.
   std::uint64_t sequence = 0;
   Segments memory;
 
@@ -65,6 +67,8 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   IpcState ipc = IpcState::none;
   /// A NIC has been told to write to the op's device memory.
   bool needs_flush = false;
+  /// This counts its chunks on rails that have closed and are still draining.
+  std::uint32_t holds = 0;
   /// This is the transfer's number, or zero while it has none.
   std::uint64_t id = 0;
   /// These count the bytes that rails have been given or have claimed, and the bytes that they are done with.
@@ -82,6 +86,8 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   TrackId track{};
 
   [[nodiscard]] bool ended() const noexcept { return state == State::ended; }
+  /// Tells whether the op's outcome is known.
+  [[nodiscard]] bool settled() const noexcept { return state >= State::draining; }
   [[nodiscard]] bool serves() const noexcept { return kind == Kind::serve_write || kind == Kind::serve_read; }
   [[nodiscard]] bool receives() const noexcept {
     return kind == Kind::recv || kind == Kind::read || kind == Kind::serve_write;

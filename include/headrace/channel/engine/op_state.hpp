@@ -21,7 +21,8 @@ inline bool is_legal(const Op& op, Op::State next) noexcept {
       // A receive waits again when its message is withdrawn, and a refused IPC offer falls back to chunks.
       if (next == waiting) return op.kind == Op::Kind::recv && op.started == 0;
       if (next == granted) return op.ipc == Op::IpcState::offered;
-      return next == ended;
+      return next == draining || next == ended;
+    case draining: return next == ended;
     case ended: return next == waiting;
   }
   return false;
@@ -34,7 +35,7 @@ inline std::string_view name_of(Op::Kind kind) noexcept {
 }
 
 inline std::string_view name_of(Op::State state) noexcept {
-  constexpr std::array names{"waiting", "announced", "granted", "moving", "ended"};
+  constexpr std::array names{"waiting", "announced", "granted", "moving", "draining", "ended"};
   return names[static_cast<std::size_t>(state)];
 }
 

@@ -34,7 +34,12 @@ class ChannelImpl final : private SinkFactory {
 
   ChannelImpl(const ChannelImpl&) = delete;
   ChannelImpl& operator=(const ChannelImpl&) = delete;
-  ~ChannelImpl() { destroy(); }
+
+  /// The channel's requests have ended when this returns.
+  ~ChannelImpl() {
+    destroy();
+    engine().await_drain([&] { return !engine().draining().holds_any_of(this); });
+  }
 
   /// Tells whether the handshake has succeeded, whatever has happened since.
   [[nodiscard]] bool has_opened() const noexcept {
@@ -113,7 +118,7 @@ class ChannelImpl final : private SinkFactory {
     parts_.tasks.request_transmit("the channel is closing");
   }
 
-  /// Returns with the op ended.
+  /// Returns with the op settled.
   void cancel(Op& op) {
     if (op.state == Op::State::moving || op.kind == Op::Kind::close) {
       cancel_with_grace(op);
@@ -122,7 +127,7 @@ class ChannelImpl final : private SinkFactory {
     } else {
       parts_.sender.cancel(op);
     }
-    HEADRACE_ASSERT(op.ended(), "a cancel ends its request");
+    HEADRACE_ASSERT(op.settled(), "a cancel settles its request");
   }
 
   void expose(WindowImpl& window) {
@@ -131,11 +136,12 @@ class ChannelImpl final : private SinkFactory {
     window.channel = this;
   }
 
-  /// Returns with no transfer left in the window.
+  /// Returns with every transfer in the window settled.
   void revoke(WindowImpl& window) {
     parts_.windows.remove(window);
-    wait_out_grace([&] { return window.users.empty(); });
-    if (!window.users.empty()) abort("a window was revoked during a transfer");
+    if (!window.in_use()) return;
+    engine().wait_out_grace(*window.users.back(), [&] { return !window.in_use(); });
+    if (window.in_use()) abort("a window was revoked during a transfer");
   }
 
   void set_flow(const Flow& flow) { parts_.pacer.set_flow(flow); }
@@ -281,18 +287,12 @@ class ChannelImpl final : private SinkFactory {
     on_handshake_over_ = nullptr;
   }
 
-  /// Runs the node until `done`, for no longer than the grace.
-  template <class Done>
-  void wait_out_grace(Done done) {
-    if (!done()) engine().wait([&](bool) { return done(); }, engine().options.cancel_grace, false);
-  }
-
   void cancel_with_grace(Op& op) {
     // The peer may withdraw the message that a receive had matched.
     const auto waits_again = [&] { return op.kind == Op::Kind::recv && op.state == Op::State::waiting; };
-    wait_out_grace([&] { return op.ended() || waits_again(); });
+    engine().wait_out_grace(op, [&] { return op.settled() || waits_again(); });
     if (waits_again()) parts_.receiver.end_waiting(op, Errc::cancelled);
-    if (op.ended()) return;
+    if (op.settled()) return;
     abort("a request was cancelled after its transfer had begun");
     if (op.error) op.error = Errc::cancelled;
   }

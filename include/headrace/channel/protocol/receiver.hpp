@@ -47,7 +47,6 @@ class Receiver {
   }
 
   void submit(Op& op) {
-    op.sequence = ++receives_posted_;
     if (matcher_.has_unexpected() || !stalled_.empty() || stopped_) [[unlikely]] {
       return post(op);
     }
@@ -323,7 +322,6 @@ class Receiver {
   /// delivered.
   std::uint64_t credit_held_ = 0;
   std::uint64_t credit_to_return_ = 0;
-  std::uint64_t receives_posted_ = 0;
   std::uint64_t messages_seen_ = 0;
   /// This is the number of the latest message to have matched.
   std::uint64_t last_matched_ = 0;

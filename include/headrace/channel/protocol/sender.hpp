@@ -7,6 +7,7 @@
 
 #include "headrace/channel/protocol/transfers.hpp"
 #include "headrace/channel/wire/control.hpp"
+#include "headrace/seam/work_budget.hpp"
 
 namespace headrace::detail {
 
@@ -43,8 +44,14 @@ class Sender {
 
   /// Call this only after `start`.
   void send_backlog() {
-    while (!backlog_.empty()) {
-      if (!send_first_frame(*backlog_.front())) break;
+    for (WorkBudget budget; !backlog_.empty();) {
+      if (budget.spent()) {
+        tasks_.request_transmit("more requests wait");
+        break;
+      }
+      Op& op = *backlog_.front();
+      budget.spend(first_frame_cost + (op.size <= rails_.eager_limit() ? op.size : 0));
+      if (!send_first_frame(op)) break;
     }
     // A flush goes when all that it follows has ended.
     for (Op* op = unfinished_.front(); op != nullptr && is_flush(*op); op = unfinished_.front()) {
@@ -121,6 +128,9 @@ class Sender {
   }
 
  private:
+  /// Posting a frame takes about as long as copying this many bytes.
+  static constexpr std::size_t first_frame_cost = 256;
+
   static bool is_flush(const Op& op) noexcept { return op.kind == Op::Kind::flush; }
 
   static bool is_window_refusal(std::error_code error) noexcept {
@@ -182,8 +192,13 @@ class Sender {
     std::byte* const run = scratch_.reserve(prefix.size() + op.size);
     copy_bytes(run, prefix.data(), prefix.size());
     if (!transfers_.copy_out(op.memory, run + prefix.size())) return std::nullopt;
-    transfers_.bytes_staged += op.size;
     return ConstBytes{run, prefix.size() + op.size};
+  }
+
+  /// Counts a payload once its frame has gone, however often a full rail had it packed.
+  void count_packed(const Op& op, ConstBytes body) {
+    if (op.size != 0 && body.data() != op.memory.at(0, op.size).data) transfers_.bytes_staged += op.size;
+    transfers_.count_framed(op);
   }
 
   /// It gives false when the op must wait, and so must all behind it.
@@ -192,7 +207,7 @@ class Sender {
     if (op.kind == Op::Kind::send && is_eager(op.size)) {
       const auto body = pack(op, {});
       if (!body || !send_eagerly(op.tag, *body, op.priority)) return false;
-      transfers_.count_framed(op);
+      count_packed(op, *body);
       engine_.end(op, success);
       return true;
     }
@@ -234,7 +249,7 @@ class Sender {
       const auto body = pack(op, bytes_of(range));
       if (!body || !rails_.try_post(frame_header(FrameType::write_inline, id), *body, op.size, op.priority))
         return false;
-      transfers_.count_framed(op);
+      count_packed(op, *body);
       on_first_frame_sent(op, Op::State::moving);
     } else {
       if (!rails_.try_post(frame_header(FrameType::write, id), bytes_of(range))) return false;

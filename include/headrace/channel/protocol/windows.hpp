@@ -20,6 +20,12 @@ struct WindowImpl {
   ChannelImpl* channel = nullptr;
   /// This holds the ops that are serving the peer's reads and writes.
   List<Op, Tracked> users;
+
+  [[nodiscard]] bool in_use() const noexcept {
+    const Op* user = users.front();
+    while (user != nullptr && user->settled()) user = users.next(*user);
+    return user != nullptr;
+  }
 };
 
 /// Serves the peer's reads and writes.

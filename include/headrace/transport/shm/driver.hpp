@@ -48,6 +48,8 @@ class Driver {
     return worked;
   }
 
+  [[nodiscard]] bool behind() const noexcept { return poll_set_.behind(); }
+
   bool arm() {
     check_for_freed_regions();
     const bool idle = poll_set_.arm();

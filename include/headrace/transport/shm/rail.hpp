@@ -65,9 +65,15 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
       write(RecordKind::mapped_chunk, header, bytes_of(MappedChunk{region->id(), offset, source.size}));
       release_positions_.push(writer_.position());
     } else {
+      // A reader that keeps up would otherwise hold this thread for the whole of a message.
+      if (burst_staged_bytes_ >= ring_size) {
+        post_refused_ = true;
+        return 0;
+      }
       source.size = std::min(source.size, max_payload);
       if (!post_long(RecordKind::staged_chunk, header, {source.data, source.size}, false)) return 0;
       staged_bytes_ += source.size;
+      burst_staged_bytes_ += source.size;
       release_positions_.push(0);
     }
     driver_.poll_set_.activate(*this);
@@ -176,6 +182,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
   void end_burst() noexcept {
     writer_.close_batch();
     burst_records_ = 0;
+    burst_staged_bytes_ = 0;
   }
 
   /// Closes any batch, and returns whether a body of this size fits. If not, `on_writable` will follow.
@@ -289,6 +296,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
       // A record that comes after a pause is awaited, and looking for another would cost a cache miss.
       if (was_idle_ || bytes >= bytes_per_poll || reader_.should_publish()) break;
     }
+    driver_.poll_set_.on_copied(bytes);
     prefetch_size_ = was_idle_ && bytes <= max_prefetch ? bytes : 0;
     if (sender_awaits_release || reader_.should_publish()) {
       reader_.publish();
@@ -409,6 +417,8 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
   bool post_refused_ = false;
   /// This counts the frames posted since the last doorbell, except those that joined an open batch.
   std::size_t burst_records_ = 0;
+  /// This counts the payload that was staged since the last doorbell.
+  std::size_t burst_staged_bytes_ = 0;
   /// The sink had taken this many bytes of a batch when it left the rest.
   std::size_t batch_delivered_ = 0;
   /// This is the size of the last record if that was awaited and short, since the next is likely to match it.

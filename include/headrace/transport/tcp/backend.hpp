@@ -12,7 +12,8 @@ struct detail::Backend<Tcp> {
   static constexpr Capabilities capabilities{.name = "tcp",
                                              .eager_limit = tcp::eager_limit,
                                              .idle_eager_limit = tcp::idle_eager_limit,
-                                             .frame_copies = 2};
+                                             .frame_copies = 2,
+                                             .detects_peer_loss = true};
 
   template <class Sink>
   using Driver = tcp::Driver<Sink>;

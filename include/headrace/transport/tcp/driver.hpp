@@ -1,10 +1,7 @@
 #pragma once
 
-#include <poll.h>
-
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -17,18 +14,20 @@
 #include "headrace/core/id_map.hpp"
 #include "headrace/core/list.hpp"
 #include "headrace/seam/rail.hpp"
+#include "headrace/seam/work_budget.hpp"
 #include "headrace/transport/tcp/rail.hpp"
 #include "headrace/transport/tcp/uring.hpp"
 
 namespace headrace::detail::tcp {
 
 /// Decides which rails to read and write in a round, and runs their operations as one batch. A few busy rails
-/// are read on every poll. The rest wait in epoll and cost nothing.
+/// are read on every poll. The rest wait in epoll and cost nothing. Reads and writes each have a budget
+/// for a poll, within which the rails take turns.
 template <class Sink>
 class Driver {
  public:
   using Rail = tcp::Rail<Sink>;
-  static_assert(GatheringRail<Rail> && SocketRail<Rail> && LingeringRail<Rail>);
+  static_assert(GatheringRail<Rail> && SocketRail<Rail> && LingeringRail<Rail> && DrainingRail<Rail>);
 
   explicit Driver(DriverContext context) : context_{context} {
     if (options().io == TcpIo::epoll) return;
@@ -55,26 +54,24 @@ class Driver {
 
   void flush() {
     // It takes several passes, since a zero-copy payload and its header are separate sends.
-    for (int pass = 0; pass < 4 && !write_list_.empty(); ++pass) {
-      while (batch_size_ < IoUring::max_batch && !write_list_.empty()) {
-        Rail& rail = *write_list_.pop_front();
-        if (!rail.can_write() || rail.writer_.empty()) continue;
-        rail.prepare_write();
-        add_to_batch(rail, rail.write_op_);
-      }
+    for (int pass = 0; pass < 4 && (!write_list_.empty() || has_turn_to_give()); ++pass) {
+      while (batch_size_ < IoUring::max_batch && has_turn_to_give()) write_in_turn(*turn_list_.pop_front());
+      while (batch_size_ < IoUring::max_batch && !write_list_.empty())
+        write_out_of_turn(*write_list_.pop_front());
       for (Rail* const rail : run_batch()) rail->complete_write();
     }
   }
 
   bool poll() {
     if (rails_.empty()) return false;
-    bool worked = !write_list_.empty();
+    write_budget_.renew();
+    read_budget_.renew();
+    bool worked = has_output();
     flush();
     if (used_zero_copy_) worked |= reap_notifications();
     // Short chunks take a read each, and a caller who polls seldom must get more than one.
     std::size_t readers = 0;
-    bytes_this_poll_ = 0;
-    for (int pass = 0; pass == 0 || (more_to_read_ && pass < 64 && bytes_this_poll_ < max_chunk); ++pass)
+    for (int pass = 0; pass == 0 || (more_to_read_ && pass < 64 && !read_budget_.spent()); ++pass)
       worked |= read_rails(readers);
     // Whatever is not read here is found through epoll.
     if (send_blocked_rails_ != 0 || read_list_.empty()) {
@@ -86,8 +83,12 @@ class Driver {
     return worked;
   }
 
+  [[nodiscard]] bool behind() const noexcept {
+    return has_output() || (more_to_read_ && !read_list_.empty());
+  }
+
   bool arm() {
-    bool idle = write_list_.empty();
+    bool idle = !has_output();
     if (idle && used_zero_copy_) idle = !reap_notifications();
     read_list_.for_each([&](Rail& rail) {
       if (rail.delivery_paused_ && !rail.is_down()) {
@@ -137,16 +138,7 @@ class Driver {
     return last_rail_id_;
   }
 
-  /// The rail's socket has been reset by now, but a device may still hold packets that point into its
-  /// sources. So this first waits a while for their notifications.
-  void remove_rail(Rail& rail, std::uint32_t id) noexcept {
-    const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds{500};
-    while (rail.zero_copy_sends_.any_pending() && std::chrono::steady_clock::now() < deadline) {
-      pollfd ready{uring_->fd(), POLLIN, 0};
-      if (!reap_notifications()) ::poll(&ready, 1, 1);
-    }
-    rails_.erase(id);
-  }
+  void remove_rail(std::uint32_t id) noexcept { rails_.erase(id); }
 
   /// Starts polling for notifications, and returns the registered buffer that holds the source, or -1.
   int prepare_zero_copy(const Piece& source) {
@@ -164,6 +156,29 @@ class Driver {
   }
 
   void schedule_write(Rail& rail) noexcept { write_list_.push_back(rail); }
+
+  void schedule_turn(Rail& rail) noexcept {
+    if (!rail.Hook<InTurnList>::linked()) turn_list_.push_back(rail);
+  }
+
+  [[nodiscard]] bool has_output() const noexcept { return !write_list_.empty() || !turn_list_.empty(); }
+  [[nodiscard]] bool has_turn_to_give() const noexcept {
+    return !turn_list_.empty() && !write_budget_.spent();
+  }
+
+  void write_in_turn(Rail& rail) {
+    rail.Hook<InWriteList>::unlink();
+    if (!rail.can_write() || rail.writer_.empty()) return;
+    write_budget_.spend(WorkBudget::turn_cost + rail.prepare_write(max_chunk));
+    add_to_batch(rail, rail.write_op_);
+  }
+
+  /// The limit of one byte lets out the frames and no chunk. A corked payload was paid for with its header.
+  void write_out_of_turn(Rail& rail) {
+    if (!rail.can_write() || !rail.may_write_out_of_turn()) return;
+    rail.prepare_write(1);
+    add_to_batch(rail, rail.write_op_);
+  }
 
   void schedule_read(Rail& rail) noexcept {
     if (!rail.Hook<InReadList>::linked()) read_list_.push_back(rail);
@@ -198,36 +213,54 @@ class Driver {
     return {batch_rails_.data(), ops.size()};
   }
 
-  /// Reads once from each rail that may have input, and sets `readers` to their number.
+  [[nodiscard]] bool has_few_readers() const noexcept {
+    const Rail* rail = read_list_.front();
+    for (std::size_t count = 0; count < max_busy_polled && rail != nullptr; ++count)
+      rail = read_list_.next(*rail);
+    return rail == nullptr;
+  }
+
+  /// Reads once from each rail that may have input, as far as the budget goes, and sets `readers` to their
+  /// number. The rails that it leaves come first the next time.
   bool read_rails(std::size_t& readers) {
+    const bool few_readers = has_few_readers();
     bool worked = false;
     more_to_read_ = false;
-    readers = 0;
-    read_list_.for_each([&](Rail& rail) {
-      ++readers;
+    std::size_t expected = 0;
+    Rail* next = read_list_.front();
+    for (readers = 0; next != nullptr && !read_budget_.spent(); ++readers) {
+      Rail& rail = *next;
+      next = read_list_.next(rail);
       if (rail.is_down()) {
         rail.Hook<InReadList>::unlink();
       } else if (rail.delivery_paused_) {
         rail.deliver();
+        read_budget_.spend(WorkBudget::turn_cost);
         worked = true;
       } else {
+        expected += WorkBudget::turn_cost + rail.expected_input();
         rail.prepare_read();
         add_to_batch(rail, rail.read_op_);
-        if (batch_size_ == IoUring::max_batch) worked |= run_reads(readers);
+        if (batch_size_ < IoUring::max_batch && expected < read_budget_.left()) continue;
+        worked |= run_reads(few_readers);
+        expected = 0;
       }
-    });
-    worked |= run_reads(readers);
+    }
+    if (next != nullptr) {
+      more_to_read_ = true;
+      while (read_list_.front() != next) read_list_.push_back(*read_list_.pop_front());
+    }
+    worked |= run_reads(few_readers);
     return worked;
   }
 
   /// Runs the batch of reads, and moves each rail between busy polling and epoll as its result suggests.
-  bool run_reads(std::size_t readers) {
-    const bool few_readers = readers <= max_busy_polled;
+  bool run_reads(bool few_readers) {
     bool worked = false;
     for (Rail* const rail : run_batch()) {
       const bool useful = rail->complete_read();
       worked |= useful;
-      bytes_this_poll_ += static_cast<std::size_t>(std::max(rail->read_op_.result, 0L));
+      read_budget_.spend(WorkBudget::turn_cost + rail->read_op_.bytes_moved());
       more_to_read_ |= !rail->read_was_short() && rail->sink_.expects_chunks();
       const bool awaits_bulk = rail->update_low_water_mark();
       if (awaits_bulk) {
@@ -259,14 +292,16 @@ class Driver {
   Watch uring_watch_{context_.poller, Callback<std::uint32_t>::to<&Driver::on_uring_readable>(this)};
   IdMap<Rail> rails_;
   std::uint32_t last_rail_id_ = 0;
-  /// These rails may have input, and these have output.
+  /// These rails may have input, these have new output, and these have output that waits for the budget.
   List<Rail, InReadList> read_list_;
   List<Rail, InWriteList> write_list_;
+  List<Rail, InTurnList> turn_list_;
   std::array<Rail*, IoUring::max_batch> batch_rails_{};
   std::array<SocketOp*, IoUring::max_batch> batch_ops_{};
   std::size_t batch_size_ = 0;
   std::size_t send_blocked_rails_ = 0;
-  std::size_t bytes_this_poll_ = 0;
+  WorkBudget read_budget_;
+  WorkBudget write_budget_;
   bool more_to_read_ = false;
   /// This counts the polls that left some rail to epoll.
   unsigned partial_polls_ = 0;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -12,11 +13,13 @@
 #include "headrace/core/list.hpp"
 #include "headrace/core/poller.hpp"
 #include "headrace/core/socket.hpp"
+#include "headrace/core/tcp_progress.hpp"
 #include "headrace/seam/rail.hpp"
 #include "headrace/transport/tcp/socket_op.hpp"
 #include "headrace/transport/tcp/stream_reader.hpp"
 #include "headrace/transport/tcp/stream_writer.hpp"
 #include "headrace/transport/tcp/uring.hpp"
+#include "headrace/transport/tcp/zero_copy_policy.hpp"
 #include "headrace/transport/tcp/zero_copy_sends.hpp"
 
 namespace headrace::detail::tcp {
@@ -26,11 +29,12 @@ class Driver;
 
 struct InReadList;
 struct InWriteList;
+struct InTurnList;
 
 /// One TCP connection. It prepares reads and writes and handles their results. Its driver runs them, in
 /// batches with those of other rails.
 template <class Sink>
-class Rail : public Hook<InReadList>, public Hook<InWriteList> {
+class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTurnList> {
  public:
   Rail(Driver<Sink>& driver, Sink& sink) : driver_{driver}, sink_{sink} {
     write_op_.rail_id = driver.add_rail(*this);
@@ -39,19 +43,18 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList> {
   Rail& operator=(const Rail&) = delete;
 
   ~Rail() {
-    watch_.stop();
-    if (zero_copy_sends_.any_pending()) {
-      // Only a reset makes the kernel drop memory that it has yet to send from.
-      abandon();
-    } else if (socket_) {
-      // Closing with input unread would reset too, and lose what was sent last.
-      ::recv(socket_.get(), nullptr, std::numeric_limits<int>::max(), MSG_DONTWAIT | MSG_TRUNC);
-    }
-    socket_.reset();
-    if (!is_down()) enter(State::down);
-    set_send_blocked(false);
-    driver_.remove_rail(*this, write_op_.rail_id);
+    close_socket();
+    driver_.remove_rail(write_op_.rail_id);
   }
+
+  void close(Callback<> on_drained) noexcept {
+    close_socket();
+    // The reset has freed all but the packets that a queue or a device has.
+    if (holds_sources()) driver_.reap_notifications();
+    on_drained_ = on_drained;
+  }
+
+  [[nodiscard]] bool holds_sources() const noexcept { return zero_copy_sends_.any_pending(); }
 
   void dial(const RailParams& params) {
     socket_ = dial_tcp(params.remote, params.local);
@@ -74,7 +77,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList> {
       return false;
     }
     writer_.add(header, body);
-    schedule_write();
+    if (!Hook<InWriteList>::linked()) schedule_write();
     return true;
   }
 
@@ -95,9 +98,10 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList> {
   [[nodiscard]] RailReport report() const {
     const std::uint64_t staged = reader_.staged_bytes();
     RailReport report{driver_.io_mode(), copied_bytes_ + reader_.payload_bytes() + staged, staged, {}};
-    if (zero_copy_) report.detail += used_fixed_buffer_ ? ", SEND_ZC from registered buffers" : ", SEND_ZC";
+    if (offers_zero_copy())
+      report.detail += used_fixed_buffer_ ? ", SEND_ZC from registered buffers" : ", SEND_ZC";
     driver_.add_fallbacks(report.fallbacks);
-    if (!why_no_zero_copy_.empty()) report.fallbacks.push_back({"tcp SEND_ZC", why_no_zero_copy_});
+    if (const std::string why = why_copied(); !why.empty()) report.fallbacks.push_back({"tcp SEND_ZC", why});
     if (missed_fixed_buffer_) {
       report.fallbacks.push_back({"tcp registered buffers",
                                   "the kernel did not register a pinned source: it takes 256 of up to 1 GiB "
@@ -124,6 +128,8 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList> {
   static constexpr std::size_t max_chunks = 32;
   /// Below this size, pinning and the notification cost more than a copy.
   static constexpr std::size_t min_zero_copy = 32 * kib;
+  /// Even a rail that waits for its turn may write this many bytes of frames.
+  static constexpr std::size_t max_out_of_turn = 4 * kib;
 
   void enter(State next) noexcept {
     HEADRACE_ASSERT((state_ == State::connecting && next == State::open) ||
@@ -135,12 +141,38 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList> {
 
   [[nodiscard]] bool is_down() const noexcept { return state_ == State::down; }
 
-  void fail(Failure failure) {
-    if (is_down()) return;
+  void go_down() noexcept {
     enter(State::down);
     watch_.stop();
+    progress_watch_.stop();
     set_send_blocked(false);
+  }
+
+  void fail(Failure failure) {
+    if (is_down()) return;
+    go_down();
     sink_.on_down(std::move(failure));
+  }
+
+  void on_stall(Failure failure) {
+    abandon();
+    fail(std::move(failure));
+  }
+
+  void close_socket() noexcept {
+    if (!is_down()) go_down();
+    if (!socket_) return;
+    if (holds_sources()) {
+      // Only a reset makes the kernel drop memory that it has yet to send from. Disconnecting resets even if
+      // another process has a copy of the descriptor.
+      abandon();
+      const sockaddr nowhere{AF_UNSPEC, {}};
+      static_cast<void>(::connect(socket_.get(), &nowhere, sizeof nowhere));
+    } else {
+      // Closing with input unread would reset too, and lose what was sent last.
+      ::recv(socket_.get(), nullptr, std::numeric_limits<int>::max(), MSG_DONTWAIT | MSG_TRUNC);
+    }
+    socket_.reset();
   }
 
   void on_connected() {
@@ -172,7 +204,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList> {
     if (send_blocked_ && (events & (EPOLLOUT | EPOLLERR | EPOLLHUP)) != 0) {
       set_send_blocked(false);
       update_watch();
-      schedule_write();
+      driver_.schedule_turn(*this);
     }
   }
 
@@ -202,49 +234,85 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList> {
 
   [[nodiscard]] bool can_write() const noexcept { return state_ == State::open && !send_blocked_; }
 
+  /// This holds during a pause for memory too, which may be over by the time that a chunk is written.
+  [[nodiscard]] bool offers_zero_copy() const noexcept {
+    return zero_copy_ && zero_copy_policy_.state() != ZeroCopyPolicy::State::device_copies;
+  }
+
   [[nodiscard]] bool uses_zero_copy(const Piece& source) const noexcept {
-    return zero_copy_ && source.size >= min_zero_copy;
+    return offers_zero_copy() && source.size >= min_zero_copy;
+  }
+
+  /// Says why large payloads are or were copied, if that is a fallback.
+  [[nodiscard]] std::string why_copied() const {
+    if (!why_no_zero_copy_.empty()) return why_no_zero_copy_;
+    if (zero_copy_policy_.device_copied())
+      return "the kernel copied the payload anyway, as it does on a virtual device";
+    return met_memlock_limit_ ? "at times the pages in flight pass the memlock limit; raise `ulimit -l`" : "";
+  }
+
+  /// The last write was a header that the kernel holds back until its payload follows.
+  [[nodiscard]] bool corked() const noexcept { return (write_op_.flags & MSG_MORE) != 0; }
+
+  /// Chunks wait for their turn, and so does much that has piled up behind a full socket. Other frames do
+  /// not, since their requests have ended and the caller may not poll again soon.
+  [[nodiscard]] bool may_write_out_of_turn() const noexcept {
+    if (corked()) return true;
+    return writer_.frames_are_next() &&
+           (writer_.frame_bytes() <= max_out_of_turn || !Hook<InTurnList>::linked());
   }
 
   void schedule_write() noexcept {
-    if (!Hook<InWriteList>::linked() && can_write() && !writer_.empty()) driver_.schedule_write(*this);
+    if (!can_write() || writer_.empty()) return;
+    if (writer_.chunk_count() != 0 && !corked()) driver_.schedule_turn(*this);
+    if (!Hook<InWriteList>::linked()) driver_.schedule_write(*this);
   }
 
   /// Writes a long burst before the doorbell, so that the peer works on it while the rest is posted. Returns
   /// whether there is room for another frame.
   [[gnu::noinline]] bool write_burst_early() {
     if (can_write() && writer_.chunk_count() == 0) {
-      prepare_write();
+      prepare_write(max_chunk);
       write_op_.run_syscall();
       apply_write_result();
     }
     return writer_.frame_bytes() < 2 * StreamWriter::burst_bytes;
   }
 
-  void prepare_write() {
-    const bool zero_copy = zero_copy_ && !zero_copy_sends_.full();
+  /// Lists about `limit` bytes. Returns how many it has listed, with a payload that must follow them.
+  std::size_t prepare_write(std::size_t limit) {
+    const bool zero_copy =
+        zero_copy_ && zero_copy_policy_.state() == ZeroCopyPolicy::State::active && !zero_copy_sends_.full();
     const StreamWriter::SendMode mode = writer_.gather(
-        write_op_.vectors, zero_copy ? min_zero_copy : std::numeric_limits<std::size_t>::max(), max_chunk);
+        write_op_.vectors, zero_copy ? min_zero_copy : std::numeric_limits<std::size_t>::max(), limit);
     const Piece* const source = mode.zero_copy_source;
     write_op_.prepare(source != nullptr ? SocketOp::Kind::send_zero_copy : SocketOp::Kind::send,
-                      socket_.get(), mode.more ? MSG_MORE : 0);
-    if (source == nullptr) return;
+                      socket_.get(), mode.following != 0 ? MSG_MORE : 0);
+    if (source != nullptr) prepare_zero_copy(*source);
+    return write_op_.vectors.bytes + mode.following;
+  }
+
+  void prepare_zero_copy(const Piece& source) {
     write_op_.sequence = zero_copy_sends_.next_sequence();
-    write_op_.fixed_buffer = driver_.prepare_zero_copy(*source);
+    write_op_.fixed_buffer = driver_.prepare_zero_copy(source);
     used_fixed_buffer_ |= write_op_.fixed_buffer >= 0;
-    const Region* const region = source->region();
+    const Region* const region = source.region();
     missed_fixed_buffer_ |= write_op_.fixed_buffer < 0 && region != nullptr && region->memory().is_pinned();
   }
 
   void apply_write_result() {
-    const auto count = static_cast<std::size_t>(std::max(write_op_.result, 0L));
+    const std::size_t count = write_op_.bytes_moved();
     const int error = write_op_.result < 0 ? static_cast<int>(-write_op_.result) : 0;
     if (write_op_.notification_follows) zero_copy_sends_.on_sent(count);
     const StreamWriter::Progress progress = writer_.advance(count);
-    if (!write_op_.notification_follows) copied_bytes_ += progress.payload_bytes;
+    if (!write_op_.notification_follows) {
+      copied_bytes_ += progress.payload_bytes;
+      zero_copy_policy_.on_plain_send(progress.payload_bytes);
+    }
     for (std::size_t chunk = 0; chunk < progress.chunks; ++chunk) zero_copy_sends_.on_chunk_written();
 
     if (error == 0 || would_block(error)) {
+      progress_watch_.on_written();
       if (count == write_op_.vectors.bytes) return;
       set_send_blocked(true);
       update_watch();
@@ -256,8 +324,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList> {
       if (state_ == State::open) enter(State::write_failed);
       driver_.schedule_read(*this);
     } else if (write_op_.kind == SocketOp::Kind::send_zero_copy) {
-      disable_zero_copy(error == ENOMEM ? "the pages in flight pass the memlock limit; raise `ulimit -l`"
-                                        : "the kernel refused it: " + system_code(error).message());
+      on_zero_copy_refused(error);
     } else {
       fail({system_code(error), "cannot send: " + system_code(error).message()});
     }
@@ -273,23 +340,32 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList> {
     schedule_write();
   }
 
-  void disable_zero_copy(std::string reason) {
+  /// The same bytes go in the next write, by a copy.
+  void on_zero_copy_refused(int error) {
+    if (error == ENOMEM || error == ENOBUFS) {
+      met_memlock_limit_ = true;
+      return zero_copy_policy_.on_out_of_memory();
+    }
     zero_copy_ = false;
-    why_no_zero_copy_ = std::move(reason);
+    why_no_zero_copy_ = "the kernel refused it: " + system_code(error).message();
   }
 
   void on_notification(const ZeroCopyNotification& notification) {
     const std::size_t bytes = zero_copy_sends_.on_notification(notification.sequence);
-    if (notification.copied) {
-      copied_bytes_ += bytes;
-      if (zero_copy_ && driver_.options().zero_copy == TcpZeroCopy::automatic)
-        disable_zero_copy("the kernel copied the payload anyway, as it does on a virtual device");
-    }
+    if (notification.copied) copied_bytes_ += bytes;
+    zero_copy_policy_.on_notification(
+        bytes, notification.copied && driver_.options().zero_copy == TcpZeroCopy::automatic);
     release_chunks();
+    if (on_drained_ && !holds_sources()) (*on_drained_)();
   }
 
   void release_chunks() {
     while (zero_copy_sends_.pop_released_chunk() && !is_down()) sink_.on_released();
+  }
+
+  /// Guesses how much the next read will move.
+  [[nodiscard]] std::size_t expected_input() const noexcept {
+    return std::max(reader_.chunk_left(), read_op_.bytes_moved());
   }
 
   void prepare_read() {
@@ -343,9 +419,14 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList> {
   Sink& sink_;
   Fd socket_;
   Watch watch_{driver_.poller(), Callback<std::uint32_t>::to<&Rail::on_events>(this)};
+  TcpProgressWatch progress_watch_{driver_.poller().timers(), socket_, driver_.context_.options.host_timeout,
+                                   Callback<Failure>::to<&Rail::on_stall>(this)};
   StreamWriter writer_;
   StreamReader reader_;
   ZeroCopySends zero_copy_sends_;
+  ZeroCopyPolicy zero_copy_policy_;
+  /// `close` sets this.
+  std::optional<Callback<>> on_drained_;
   State state_ = State::connecting;
   /// The socket's send buffer is full, and epoll will say when it has room.
   bool send_blocked_ = false;
@@ -355,7 +436,9 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList> {
   bool delivery_paused_ = false;
   /// The driver reads the socket on every poll, and epoll does not watch it for input.
   bool busy_polled_ = false;
+  /// SEND_ZC is wanted, and the kernel has it.
   bool zero_copy_ = false;
+  bool met_memlock_limit_ = false;
   bool used_fixed_buffer_ = false;
   bool missed_fixed_buffer_ = false;
   /// The driver decides from these two counts whether the rail is worth busy polling.

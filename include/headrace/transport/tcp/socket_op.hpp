@@ -55,6 +55,10 @@ struct SocketOp {
   long result = 0;
   bool notification_follows = false;
 
+  [[nodiscard]] std::size_t bytes_moved() const noexcept {
+    return result > 0 ? static_cast<std::size_t>(result) : 0;
+  }
+
   void prepare(Kind op_kind, int socket, int extra_flags = 0) noexcept {
     kind = op_kind;
     fd = socket;

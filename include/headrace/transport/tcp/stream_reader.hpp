@@ -84,6 +84,8 @@ class StreamReader {
     return Status::needs_input;
   }
 
+  [[nodiscard]] std::size_t chunk_left() const noexcept { return chunk_left_; }
+
   /// Returns what is left of the current chunk if that is long enough to wait for, and otherwise zero.
   [[nodiscard]] std::size_t bulk_left() const noexcept { return chunk_left_ >= 128 * kib ? chunk_left_ : 0; }
 

@@ -25,8 +25,8 @@ class StreamWriter {
   struct SendMode {
     /// If this is set, they are all payload of one chunk, and may go by SEND_ZC from this memory.
     const Piece* zero_copy_source = nullptr;
-    /// Such a payload follows at once.
-    bool more = false;
+    /// Such a payload, of this size, follows at once.
+    std::size_t following = 0;
   };
 
   struct Progress {
@@ -40,6 +40,7 @@ class StreamWriter {
   [[nodiscard]] bool empty() const noexcept { return frames_.empty() && parts_.empty(); }
   [[nodiscard]] std::size_t frame_bytes() const noexcept { return frames_.size(); }
   [[nodiscard]] std::size_t chunk_count() const noexcept { return chunk_count_; }
+  [[nodiscard]] bool frames_are_next() const noexcept { return !frames_.empty() && !mid_chunk_; }
 
   void add_raw(ConstBytes bytes) { frames_.append(bytes); }
 
@@ -92,7 +93,7 @@ class StreamWriter {
       const std::size_t written = index == 0 ? part_written_ : 0;
       const bool zero_copy = part.source.size >= min_zero_copy;
       if (written < part.header_size) vectors.add(part.header.data() + written, part.header_size - written);
-      if (zero_copy && vectors.bytes != 0) return {.more = true};
+      if (zero_copy && vectors.bytes != 0) return {.following = part.source.size};
       const std::size_t payload_written = std::max(written, part.header_size) - part.header_size;
       vectors.add(part.source.data + payload_written, part.source.size - payload_written);
       if (zero_copy) return {.zero_copy_source = &part.source};

@@ -29,8 +29,9 @@ struct ZeroCopyNotification {
   bool copied = false;
 };
 
-/// Runs a batch of socket operations in one system call. The ring is not tied to a thread, so that a node can
-/// be moved to another.
+/// Runs a batch of socket operations in one system call. Any thread may submit, so that a node can be moved
+/// to another. The kernel runs a notification, and the ring's end, as work of a thread that has submitted,
+/// whose `epoll_wait` then fails with EINTR.
 class IoUring {
  public:
   static constexpr std::size_t max_batch = 64;
