@@ -115,28 +115,6 @@ TEST_CASE("an idle channel falls silent, and finds a dead rail at its next use")
   CHECK(pair.rail(lost).failovers == 1);
 }
 
-TEST_CASE("losing every rail fails the channel, and says so") {
-  const Duration gap = GENERATE(as<Duration>{}, 0ms, 1s);
-  World world;
-  Pair& pair = world.connect(unlike_rails);
-  Bytes bytes(mib);
-  std::array receives{pair.ends[dialler].recv(hr::any_tag, std::span{bytes}),
-                      pair.ends[acceptor].recv(hr::any_tag, std::span{bytes})};
-  for (Cable* const cable : pair.cables) {
-    world.run_for(gap);
-    world.network.break_cable(*cable, world.now());
-  }
-  world.run_for(1s);
-  for (const std::size_t side : {dialler, acceptor}) {
-    CHECK(receives.at(side).wait(0s).error == std::errc::network_down);
-    const hr::ChannelStats stats = pair.ends.at(side).stats();
-    INFO(stats.reason);
-    CHECK(stats.state == hr::ChannelState::failed);
-    CHECK(contains(stats.reason, "no rail is left"));
-    CHECK(contains(stats.reason, "the cable broke"));
-  }
-}
-
 TEST_CASE("an address that is dead at connect joins later") {
   const LastRail last = GENERATE(LastRail::refuses, LastRail::silent);
   CAPTURE(last);

@@ -35,12 +35,14 @@ hr::Options random_options(Random& random) {
   return options;
 }
 
-Pair& random_channel(World& world, Random& random) {
+Pair& random_channel(World& world, Random& random, bool reconnects) {
   const Transports transports = random.pick({Transports::cpu, Transports::offload_and_cpu});
   World::Cables cables(transports == Transports::cpu ? 1 + random.below(3) : 2 + 2 * random.below(2));
   for (CableSpec& cable : cables) cable = random_cable(random);
-  Host& from = world.add_host(random_options(random), transports);
-  Host& to = world.add_host(random_options(random), transports);
+  std::array options{random_options(random), random_options(random)};
+  options.at(random.below(2)).reconnect = reconnects;
+  Host& from = world.add_host(options[dialler], transports);
+  Host& to = world.add_host(options[acceptor], transports);
   Pair& pair = world.connect(from, to, cables);
   for (hr::Channel& end : pair.ends) {
     if (random.one_in(10)) end.set_flow({.max_send_rate = 3'000'000});
@@ -70,12 +72,13 @@ Outcome run_schedule(std::uint64_t seed, Flaw flaw = Flaw::none) {
   Random random{~seed};
   World world{seed};
   world.network.moves_payload = true;
-  Pair& pair = random_channel(world, random);
+  const bool reconnects = random.one_in(2);
+  Pair& pair = random_channel(world, random, reconnects);
   world.network.flaw = flaw;
   const auto length = random.pick<Duration>({10ms, 200ms, 1s});
   const bool doomed = random.one_in(10);
   Traffic traffic{world, pair, random, length, doomed};
-  Weather weather{world, pair, random};
+  Weather weather{world, pair, random, reconnects};
   const auto run_to = [&](Instant end) {
     while (world.now() < end && !traffic.over())
       world.run_until([&] { return traffic.over(); }, std::min(end, traffic.next_call()) - world.now());

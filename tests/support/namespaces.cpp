@@ -17,6 +17,28 @@ void write_setting(const char* path, const std::string& text) {
   if (!(file << text << std::flush)) throw Unsupported{std::string{path} + " cannot be written here"};
 }
 
+void run_network_tool(const std::string& name, std::initializer_list<std::string> arguments) {
+  std::vector<std::string> words{name};
+  words.insert(words.end(), arguments);
+  std::string command;
+  std::vector<char*> argv;
+  for (std::string& word : words) {
+    command += word + " ";
+    argv.push_back(word.data());
+  }
+  argv.push_back(nullptr);
+
+  // An ordinary user's PATH often lacks sbin.
+  pid_t pid = 0;
+  if (::posix_spawnp(&pid, name.c_str(), nullptr, nullptr, argv.data(), environ) != 0 &&
+      ::posix_spawn(&pid, ("/sbin/" + name).c_str(), nullptr, nullptr, argv.data(), environ) != 0) {
+    throw Unsupported{name + " is not installed"};
+  }
+  int status = 0;
+  while (::waitpid(pid, &status, 0) < 0) EXPECT(errno == EINTR);
+  if (status != 0) throw Unsupported{command + "fails here"};
+}
+
 void bring_up(const std::string& device, const std::string& host) {
   ip({"address", "add", host + "/24", "dev", device});
   ip({"link", "set", device, "up"});
@@ -40,27 +62,9 @@ void enter_empty_network() {
   ip({"link", "set", "lo", "up"});
 }
 
-void ip(std::initializer_list<std::string> arguments) {
-  std::vector<std::string> words{"ip"};
-  words.insert(words.end(), arguments);
-  std::string command;
-  std::vector<char*> argv;
-  for (std::string& word : words) {
-    command += word + " ";
-    argv.push_back(word.data());
-  }
-  argv.push_back(nullptr);
+void ip(std::initializer_list<std::string> arguments) { run_network_tool("ip", arguments); }
 
-  // An ordinary user's PATH often lacks sbin.
-  pid_t pid = 0;
-  if (::posix_spawnp(&pid, "ip", nullptr, nullptr, argv.data(), environ) != 0 &&
-      ::posix_spawn(&pid, "/sbin/ip", nullptr, nullptr, argv.data(), environ) != 0) {
-    throw Unsupported{"iproute2 is not installed"};
-  }
-  int status = 0;
-  while (::waitpid(pid, &status, 0) < 0) EXPECT(errno == EINTR);
-  if (status != 0) throw Unsupported{command + "fails here"};
-}
+void nft(const std::string& commands) { run_network_tool("nft", {commands}); }
 
 Child start_far_host(const Child::Body& body) {
   enter_empty_network();

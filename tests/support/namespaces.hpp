@@ -17,6 +17,9 @@ void enter_empty_network();
 // Runs iproute2's ip.
 void ip(std::initializer_list<std::string> arguments);
 
+// Runs nftables' commands.
+void nft(const std::string& commands);
+
 inline const std::string near_host = "192.0.2.1";
 inline const std::string far_host = "192.0.2.2";
 inline const std::string far_device = "far";

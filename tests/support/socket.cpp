@@ -7,6 +7,7 @@
 
 #include <array>
 #include <memory>
+#include <vector>
 
 #include "support/expect.hpp"
 #include "support/process.hpp"
@@ -43,6 +44,19 @@ std::string address_from(int fd, decltype(::getsockname)* call) {
   }
   const std::string name{host.data()};
   return (storage.ss_family == AF_INET6 ? "[" + name + "]" : name) + ":" + port.data();
+}
+
+std::vector<int> connections_to(std::string_view address, Connections which) {
+  std::vector<int> found;
+  for (const int fd : open_descriptors()) {
+    if (address_from(fd, &::getpeername) != address) continue;
+    // Only a set-up socket has this option.
+    int timeout = 0;
+    socklen_t size = sizeof timeout;
+    checked(::getsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &timeout, &size), "getsockopt");
+    if (which == Connections::all || (which == Connections::set_up) == (timeout != 0)) found.push_back(fd);
+  }
+  return found;
 }
 
 }  // namespace
@@ -100,13 +114,21 @@ void Socket::reset_on_close() const {
 }
 
 std::size_t set_send_buffers(std::string_view address, int bytes) {
-  std::size_t count = 0;
-  for (const int fd : open_descriptors()) {
-    if (address_from(fd, &::getpeername) != address) continue;
+  const std::vector<int> found = connections_to(address, Connections::all);
+  for (const int fd : found)
     checked(::setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &bytes, sizeof bytes), "setsockopt");
-    ++count;
-  }
-  return count;
+  return found.size();
+}
+
+std::size_t count_connections(std::string_view address, Connections which) {
+  return connections_to(address, which).size();
+}
+
+std::size_t reset_connections(std::string_view address, Connections which) {
+  const std::vector<int> found = connections_to(address, which);
+  const sockaddr none{AF_UNSPEC, {}};
+  for (const int fd : found) checked(::connect(fd, &none, sizeof none), "connect");
+  return found.size();
 }
 
 }  // namespace test

@@ -1,6 +1,7 @@
 // Plain TCP sockets, to play strangers, mute servers and relays.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -43,5 +44,13 @@ class Socket {
 
 // Sets the send buffer of each of this process's sockets that is connected to `address`. Gives how many.
 std::size_t set_send_buffers(std::string_view address, int bytes);
+
+enum class Connections : std::uint8_t { set_up, rails, all };
+
+// Counts this process's connections to `address`.
+std::size_t count_connections(std::string_view address, Connections which);
+
+// Aborts them, so that both ends see a reset. Gives how many.
+std::size_t reset_connections(std::string_view address, Connections which);
 
 }  // namespace test

@@ -89,7 +89,7 @@ TEST_CASE("off loopback SEND_ZC is tried, and given up when the kernel copies") 
   });
 }
 
-TEST_CASE("a host that goes silent is lost within host_timeout") {
+TEST_CASE("a host that goes silent is lost soon after host_timeout") {
   const bool sending = GENERATE(false, true);
   CAPTURE(sending);
   check_in_child([&] {
@@ -108,7 +108,7 @@ TEST_CASE("a host that goes silent is lost within host_timeout") {
     hr::Buffer buffer = hosts.node.allocate(large);
     hr::Request request = sending ? hosts.channel.send(tag, buffer) : hosts.channel.recv(tag, buffer);
     EXPECT_CODE(request.wait(patience()).error, hr::Errc::host_lost);
-    EXPECT(watch.elapsed() < 4s);
+    EXPECT(watch.elapsed() < 6s);
     EXPECT(contains(hosts.channel.stats().reason, far_host));
   });
 }

@@ -70,10 +70,13 @@ TEST_CASE("a channel's bytes are those of wire version 1") {
   const Relay::Recording& setup = recorded[0];
   const Relay::Recording& rail = recorded[1];
   const std::string zero(16, '\0');
-  const std::string terms = wire_control(1, 0, 250'000, wire_word(512) + wire_word(65536), "tcp");
+  const std::string limits = wire_word(512) + wire_word(65536);
+  const std::string terms = wire_control(1, 0, 250'000, limits, "tcp, +resume");
+  const std::string answer =
+      wire_control(1, 0, 250'000, limits, "tcp, +resume, +address=" + link.listener.address());
   const std::string name = setup.sent.substr(16, 16);
   const std::string identity = setup.answered.substr(16, 16);
-  const std::string challenge = setup.answered.substr(48 + terms.size() + 8, 16);
+  const std::string challenge = setup.answered.substr(48 + answer.size() + 8, 16);
   std::string rail_secret = name;
   for (std::size_t index = 0; index < 16; ++index)
     rail_secret[index] = static_cast<char>(name[index] ^ challenge[index]);
@@ -81,7 +84,7 @@ TEST_CASE("a channel's bytes are those of wire version 1") {
   CHECK(setup.sent == wire_hello(1, 0, name, zero) + terms + wire_control(2, 0, 1, zero, "tcp") +
                           wire_control(6, 0, 1) + wire_control(7, 0, 0) +
                           wire_control(8, 5, 0, zero, "the channel was closed"));
-  CHECK(setup.answered.starts_with(wire_hello(3, 0, identity, zero) + terms +
+  CHECK(setup.answered.starts_with(wire_hello(3, 0, identity, zero) + answer +
                                    wire_control(3, 0, 1, challenge) + wire_control(4, 0, 1)));
   const auto range = [&](std::uint64_t offset) { return key + wire_word(offset) + wire_word(5); };
   CHECK(rail.sent == wire_hello(2, 1, name, rail_secret) + wire_frame(1, 7, "short") +

@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "headrace/channel/node.hpp"
+#include "headrace/core/address.hpp"
 
 // What the layers above need of a node beyond its public calls. They reach the channel's internals in no
 // other way. None of these calls polls or blocks. All are for the node's thread, and take handles that are
@@ -25,6 +26,9 @@ bool has_opened(const Channel& channel) noexcept;
 
 /// Why the channel has ended, or success while it has not.
 std::error_code error_of(const Channel& channel) noexcept;
+
+/// What the dialling end has learned of the address. It is `direct` once the channel has ended.
+AddressKind address_kind(const Channel& channel) noexcept;
 
 /// A channel whose handshake is over, if one is waiting.
 std::optional<Channel> accept_pending(Listener& listener);

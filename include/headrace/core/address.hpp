@@ -49,6 +49,12 @@ class SocketAddress {
     return ntohs(is_ipv6() ? storage_.v6.sin6_port : storage_.v4.sin_port);
   }
 
+  bool operator==(const SocketAddress& other) const noexcept {
+    if (family() != other.family() || port() != other.port()) return false;
+    return is_ipv6() ? IN6_ARE_ADDR_EQUAL(&storage_.v6.sin6_addr, &other.storage_.v6.sin6_addr)
+                     : storage_.v4.sin_addr.s_addr == other.storage_.v4.sin_addr.s_addr;
+  }
+
   [[nodiscard]] SocketAddress with_port(std::uint16_t port) const noexcept {
     SocketAddress copy = *this;
     in_port_t& field = is_ipv6() ? copy.storage_.v6.sin6_port : copy.storage_.v4.sin_port;
@@ -79,6 +85,15 @@ class SocketAddress {
     sockaddr_in v4;
     sockaddr any;
   } storage_{};
+};
+
+/// Says what lies between a dialled address and the peer.
+enum class AddressKind : std::uint8_t {
+  direct,
+  /// The peer has another address, as behind a forwarded port or a load balancer.
+  translated,
+  /// Connections to the address have reached several processes.
+  balanced,
 };
 
 /// Holds one address as the user named it.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 namespace headrace::detail {
 
 /// Binds a member function to its object, which must outlive the callback.
@@ -8,12 +10,13 @@ class Callback {
  public:
   template <auto Method, class Owner>
   static Callback to(Owner* owner) noexcept {
-    return {owner,
-            [](void* self, Arguments... arguments) { (static_cast<Owner*>(self)->*Method)(arguments...); }};
+    return {owner, [](void* self, Arguments... arguments) {
+              (static_cast<Owner*>(self)->*Method)(std::forward<Arguments>(arguments)...);
+            }};
   }
 
   /// The call may destroy this callback.
-  void operator()(Arguments... arguments) const { call_(owner_, arguments...); }
+  void operator()(Arguments... arguments) const { call_(owner_, std::forward<Arguments>(arguments)...); }
 
  private:
   Callback(void* owner, void (*call)(void*, Arguments...)) noexcept : owner_{owner}, call_{call} {}

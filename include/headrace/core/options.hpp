@@ -85,7 +85,7 @@ struct Options {
   /// The host address that outgoing connections leave from, or one for each dialled address.
   std::string local_address{};
   std::chrono::nanoseconds handshake_timeout = std::chrono::seconds{10};
-  /// A host that is silent on every address for this long is lost.
+  /// A channel survives a shorter outage than this. It fails soon after one has lasted this long.
   std::chrono::nanoseconds host_timeout = std::chrono::seconds{10};
   /// How long a cancel lets a begun transfer run before the channel aborts.
   std::chrono::nanoseconds cancel_grace = std::chrono::milliseconds{200};
@@ -102,6 +102,8 @@ struct Options {
   GpuOptions gpu{};
   /// The file to which the node writes a Chrome trace. Empty: the one that HEADRACE_TRACE names, if any.
   std::string trace_file{};
+  /// Lets a channel with one rail replace it and go on, as one with several does. Either end may ask for it.
+  bool reconnect = false;
 };
 
 // NOLINTEND(readability-redundant-member-init)

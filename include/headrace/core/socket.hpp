@@ -52,6 +52,21 @@ inline SocketAddress remote_address(const Fd& socket) noexcept {
   return address_from(&::getpeername, socket);
 }
 
+/// Makes the `Error` for a `connect` that failed, with the likely cause where the system's words hide it.
+inline Error connect_failure(const SocketAddress& remote, int number) {
+  std::string text = system_failure("cannot connect to " + remote.text(), number).what();
+  if (number == ECONNREFUSED) text += "; nothing listens there";
+  if (number == EADDRNOTAVAIL || number == EAGAIN)
+    text += "; this host has no free port or no address to leave from";
+  if (number == EPERM || number == EACCES) text += "; a firewall or a route of this host forbids it";
+  return {system_code(number), text};
+}
+
+/// After this, closing resets the connection, and leaves nothing of it in the kernel.
+inline void reset_on_close(const Fd& socket) noexcept {
+  set_option(socket, SOL_SOCKET, SO_LINGER, linger{1, 0});
+}
+
 /// Starts to connect, from `local` unless that is empty. The socket turns writable with the outcome.
 inline Fd dial_tcp(const SocketAddress& remote, const SocketAddress& local) {
   Fd socket = open_socket(remote.family(), SOCK_STREAM);
@@ -64,10 +79,9 @@ inline Fd dial_tcp(const SocketAddress& remote, const SocketAddress& local) {
       throw system_failure("cannot leave from the local address " + local.host(), number);
     }
   }
-  if (::connect(socket.get(), remote.get(), remote.size()) != 0 && errno != EINPROGRESS) {
-    const int number = errno;
-    throw system_failure("cannot connect to " + remote.text(), number);
-  }
+  // An attempt that a signal interrupts goes on.
+  if (::connect(socket.get(), remote.get(), remote.size()) != 0 && errno != EINPROGRESS && errno != EINTR)
+    throw connect_failure(remote, errno);
   return socket;
 }
 
@@ -87,36 +101,62 @@ inline Fd listen_tcp(const SocketAddress& address) {
   throw Error{system_code(number), text};
 }
 
-inline int whole_seconds(Duration length) noexcept {
-  return static_cast<int>(
-      std::chrono::duration_cast<std::chrono::seconds>(std::min<Duration>(length, std::chrono::hours{24}))
-          .count());
+/// Gives the time after which an outage is known to have lasted `timeout`. The path is tried only about once
+/// a second, so the last answer may precede the outage by that much, and the next may follow it by as much.
+inline Duration outage_limit(Duration timeout) noexcept {
+  const Duration bounded = std::min<Duration>(timeout, std::chrono::hours{24});
+  return bounded + 2 * std::chrono::floor<std::chrono::seconds>(std::chrono::seconds{1} + bounded / 100);
 }
 
-/// Makes the kernel fail an idle socket once the other host has been silent for about `timeout`. The other
-/// kernel answers the probes, so a peer that is only stopped or busy stays alive.
+/// Makes the kernel fail an idle socket once an outage has lasted `timeout`. The other kernel answers the
+/// probes, so a peer that is only stopped or busy stays alive.
 inline void keep_alive(const Fd& socket, Duration timeout) noexcept {
-  const int seconds = whole_seconds(timeout);
-  const int idle = std::clamp(seconds / 3, 1, 30000);
-  const int interval = 1 + seconds / 100;
+  const auto seconds =
+      static_cast<int>(std::chrono::ceil<std::chrono::seconds>(outage_limit(timeout)).count());
+  // The kernel counts to 127 at most.
+  const int interval = 1 + seconds / 110;
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, idle);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 1 + (seconds - idle) / interval);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, (seconds - 1) / interval);
 }
 
-/// Does the same, also while data is unacknowledged. Use it only on a socket that the peer need not read to
-/// keep open, since a full window counts as silence.
+/// Keeps retransmissions close together, so that the end of an outage is seen soon. Kernels before 6.15 lack
+/// the option, TCP_RTO_MAX_MS.
+inline void limit_back_off(const Fd& socket, Duration timeout) noexcept {
+  constexpr int rto_max_option = 44;
+  // The kernel gives up after 15 attempts, which must take longer than the timeout.
+  const auto limit = std::chrono::duration_cast<std::chrono::milliseconds>(timeout / 10).count();
+  if (limit <= 30'000)
+    set_option(socket, IPPROTO_TCP, rto_max_option, std::max(static_cast<int>(limit), 1000));
+}
+
+/// Does as `keep_alive`, also while data is unacknowledged. Use it only on a socket that the peer need not
+/// read to keep open, since a full window counts as silence.
 inline void set_dead_peer_timeout(const Fd& socket, Duration timeout) noexcept {
   keep_alive(socket, timeout);
-  // The kernel looks at this only when a probe is due, and its timers run late.
-  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, std::max(whole_seconds(timeout) - 1, 1) * 1000);
+  limit_back_off(socket, timeout);
+  // The kernel looks at this only when a probe is due.
+  const auto limit = std::chrono::duration_cast<std::chrono::milliseconds>(outage_limit(timeout)).count();
+  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(limit) - 100);
 }
 
 inline int pending_error(const Fd& socket) noexcept {
   int number = 0;
   socklen_t size = sizeof number;
   return ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &number, &size) == 0 ? number : errno;
+}
+
+/// Gives the outcome of `dial_tcp`, once its socket has turned writable.
+inline int connect_error(const Fd& socket) noexcept {
+  if (const int number = pending_error(socket); number != 0) return number;
+  const SocketAddress remote = remote_address(socket);
+  if (!remote) return ECONNRESET;
+  // If nothing listens on a port of this host, the kernel may give the dialler that very port, and join the
+  // socket to itself. It must go at once, or the listener that comes later could not have the port.
+  if (remote != local_address(socket)) return 0;
+  reset_on_close(socket);
+  return ECONNREFUSED;
 }
 
 }  // namespace headrace::detail

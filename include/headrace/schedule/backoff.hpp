@@ -20,6 +20,8 @@ class Backoff {
       delay_ = std::clamp<Duration>(2 * delay_, std::chrono::milliseconds{50}, longest);
       due_ = now + delay_;
     }
+    // The caller may have become less patient since the wait began.
+    due_ = std::min(due_, now + longest);
     return due_;
   }
 

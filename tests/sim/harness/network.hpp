@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <deque>
 #include <map>
 #include <string>
@@ -116,6 +117,8 @@ struct Cable {
   std::array<bool, 2> silent{};
   // Its connections fail with an error, new ones too.
   bool broken = false;
+  // A larger packet never arrives, and neither does any behind it.
+  std::size_t mtu = SIZE_MAX;
 
   void set_rate(double rate) const {
     for (Wire& wire : *wires) wire.rate = rate;
@@ -126,6 +129,7 @@ struct Cable {
   void heal() {
     silent = {};
     broken = false;
+    mtu = SIZE_MAX;
   }
 };
 

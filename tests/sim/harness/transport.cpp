@@ -113,7 +113,14 @@ Instant Rail::heard(Instant time) const {
 }
 
 Instant Rail::next_arrival() const {
-  return in_.packets.empty() ? never : heard(in_.packets.front().arrives);
+  if (in_.packets.empty() || in_.packets.front().size > connection_.cable->mtu) return never;
+  return heard(in_.packets.front().arrives);
+}
+
+// As with Tcp, a packet that cannot pass fails the rail. A mere silence is left to the channel's own rules.
+Instant Rail::gives_up_at() const {
+  if (out_.packets.empty() || out_.packets.front().size <= connection_.cable->mtu) return never;
+  return hr::detail::after(out_.packets.front().arrives, machine_.host_timeout);
 }
 
 Instant Rail::next_release() const { return out_.returns.empty() ? never : heard(out_.returns.front()); }
@@ -121,13 +128,17 @@ Instant Rail::next_release() const { return out_.returns.empty() ? never : heard
 Instant Rail::next_work() const {
   if (down_) return never;
   if (can_transmit()) return machine_.now;
-  return std::min({next_arrival(), next_release(), connection_.fails_at.at(side_)});
+  return std::min({next_arrival(), next_release(), gives_up_at(), connection_.fails_at.at(side_)});
 }
 
 bool Rail::poll() {
   if (next_work() > machine_.now) return false;
   if (connection_.fails_at.at(side_) <= machine_.now) {
     fail({std::make_error_code(std::errc::network_down), "the cable broke"});
+    return true;
+  }
+  if (gives_up_at() <= machine_.now) {
+    fail({hr::Errc::host_lost, "a packet is larger than the MTU"});
     return true;
   }
   transmit();

@@ -15,6 +15,7 @@ struct Machine {
   Network* network = nullptr;
   Instant now;
   Duration cpu_used{};
+  Duration host_timeout{};
   std::vector<Rail*> rails;
 
   // A driver's constructor takes no argument of the test's, so it finds its machine here.
@@ -50,6 +51,7 @@ class Rail {
   [[nodiscard]] Instant heard(Instant time) const;
   [[nodiscard]] Instant next_arrival() const;
   [[nodiscard]] Instant next_release() const;
+  [[nodiscard]] Instant gives_up_at() const;
   void send(Packet packet);
   void send_signal(Packet::Kind kind);
   void send_payload();

@@ -1,4 +1,4 @@
-// Random misfortunes for a channel. One cable, not always the same, is spared, so the channel must live.
+// Random misfortunes for a channel. None lasts as long as host_timeout, so the channel must live.
 #pragma once
 
 #include "sim/harness/world.hpp"
@@ -9,27 +9,30 @@ inline double random_rate(Random& random) { return mbit(random.pick({50.0, 100.0
 
 class Weather {
  public:
-  Weather(World& world, Pair& pair, Random& random)
+  // A lone rail is broken only if the channel `reconnects`.
+  Weather(World& world, Pair& pair, Random& random, bool reconnects)
       : world_{world},
         pair_{pair},
         random_{random},
-        spared_{random.below(pair.cables.size())},
-        sound_since_(pair.cables.size()) {}
+        may_break_{reconnects || pair.cables.size() > 1},
+        spares_one_{random.one_in(2) && pair.cables.size() > 1},
+        spared_{random.below(pair.cables.size())} {}
 
   void change() {
     const std::size_t index = random_.below(pair_.cables.size());
     Cable& cable = *pair_.cables[index];
-    switch (random_.below(8)) {
+    switch (random_.below(9)) {
       case 0: return cable.set_rate(random_rate(random_));
       case 1: return pause(*pair_.hosts.at(random_.below(2)));
       case 2:
       case 3:
-      case 4: return mend(index);
+      case 4: return cable.heal();
+      case 5: return random_.one_in(4) ? pair_.reset_sockets() : void();
       default: return harm(index);
     }
   }
 
-  // A lone rail must not stay silent. The others stay as they are.
+  // One cable must work in the end. The others stay as they are.
   void calm() { pair_.cables[spared_]->heal(); }
 
   void break_everything() {
@@ -42,21 +45,13 @@ class Weather {
     host.away_until = world_.now() + random_.up_to(longest);
   }
 
-  void mend(std::size_t index) {
-    pair_.cables[index]->heal();
-    sound_since_[index] = std::min(sound_since_[index], world_.now());
-    // By then, any verdict on its last silence is in.
-    if (world_.now() - sound_since_[index] > 250ms && pair_.in_service(index)) spared_ = index;
-  }
-
   void harm(std::size_t index) {
+    if (spares_one_ && index == spared_) return;
     Cable& cable = *pair_.cables[index];
-    if (pair_.cables.size() == 1) return cable.cut();
-    if (index == spared_) return;
-    sound_since_[index] = never;
-    switch (random_.below(3)) {
+    switch (random_.below(may_break_ ? 5 : 3)) {
       case 0: return cable.cut();
       case 1: cable.silent.at(random_.below(2)) = true; return;
+      case 2: cable.mtu = 1500; return;
       default: return world_.network.break_cable(cable, world_.now(), 150ms);
     }
   }
@@ -64,8 +59,9 @@ class Weather {
   World& world_;
   Pair& pair_;
   Random& random_;
+  bool may_break_;
+  bool spares_one_;
   std::size_t spared_;
-  std::vector<Instant> sound_since_;
 };
 
 }  // namespace test::sim

@@ -23,6 +23,11 @@ std::uint64_t Pair::failovers() const {
   return count;
 }
 
+void Pair::reset_sockets() const {
+  for (const std::string_view address : hr::detail::split_list(listener.address()))
+    reset_connections(address, Connections::set_up);
+}
+
 // Thousands of worlds on one loopback address would use up its ports.
 World::World(std::uint64_t seed) : network{seed}, subnet_{"127.0." + std::to_string(seed % 250) + "."} {}
 
@@ -32,6 +37,7 @@ Host& World::add_host(hr::Options options, Transports transports) {
   Host& host = hosts_.emplace_back();
   host.machine.network = &network;
   host.machine.now = now_;
+  host.machine.host_timeout = options.host_timeout;
   host.transports = transports;
   Machine::being_built = &host.machine;
   host.node = transports == Transports::cpu ? make_node<hr::Node<Cpu>>(options)

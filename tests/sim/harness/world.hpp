@@ -49,6 +49,8 @@ struct Pair {
   [[nodiscard]] bool in_service(std::size_t index) const;
   [[nodiscard]] std::uint64_t failovers() const;
 
+  void reset_sockets() const;
+
   std::array<Host*, 2> hosts{};
   std::vector<Cable*> cables;  // in the order of the rails
   hr::Listener listener;

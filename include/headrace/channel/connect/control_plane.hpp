@@ -11,11 +11,12 @@
 #include <vector>
 
 #include "headrace/channel/connect/dialler.hpp"
+#include "headrace/channel/connect/peer_monitor.hpp"
 
 namespace headrace::detail {
 
 /// Owns a channel's set-up sockets. It runs the handshake over them within its deadline, routes the control
-/// messages, and learns from the sockets when and why the peer has gone.
+/// messages, and records when and why the peer was lost.
 class ControlPlane {
  public:
   /// Says why the control plane has ended.
@@ -53,6 +54,13 @@ class ControlPlane {
   [[nodiscard]] const Terms& peers_terms() const noexcept { return negotiation_.peers_terms(); }
   [[nodiscard]] const std::optional<Disconnect>& disconnect() const noexcept { return disconnect_; }
 
+  /// Tells whether a close must wait. A striped channel's last frames may be lost with a rail, and only a
+  /// `bye` makes up for them.
+  [[nodiscard]] bool holds_up_close() const noexcept {
+    return rails_.striped() && rails_.has_unacknowledged() &&
+           std::ranges::none_of(sockets_, [](const auto& socket) { return socket && socket->ready(); });
+  }
+
   /// Lists the transports and the addresses that give no rails.
   [[nodiscard]] std::vector<Fallback> fallbacks() const {
     std::vector<Fallback> all = negotiation_.unshared();
@@ -64,12 +72,22 @@ class ControlPlane {
   }
 
   /// Says what the handshake is waiting for.
-  [[nodiscard]] const char* handshake_step() const noexcept {
+  [[nodiscard]] std::string handshake_step() const {
     if (!rails_.lanes().empty()) return "setting up the rails";
-    const bool connected = any_socket([](const ControlSocket& socket) {
-      return socket.state() == SocketState::authenticating || socket.state() == SocketState::open;
-    });
-    return connected ? "waiting for its answer to the handshake" : "connecting";
+    std::string dialled;
+    for (const auto& socket : sockets_) {
+      if (!socket) continue;
+      if (socket->state() == SocketState::authenticating || socket->state() == SocketState::open)
+        return "waiting for its answer to the handshake";
+      if (socket->state() == SocketState::connecting) append_item(dialled, socket->describe_dialling());
+    }
+    return dialled.empty() ? "connecting" : "connecting to " + dialled;
+  }
+
+  [[nodiscard]] AddressKind address_kind() const noexcept {
+    if (std::ranges::any_of(sockets_, [](const auto& socket) { return socket && socket->balanced(); }))
+      return AddressKind::balanced;
+    return negotiation_.translated() ? AddressKind::translated : AddressKind::direct;
   }
 
   // The next two take a connection whose hello names this channel. They give false if it has no place here.
@@ -97,17 +115,8 @@ class ControlPlane {
     return true;
   }
 
-  /// Queues a message that came as a frame, since acting on it may destroy the rail that is delivering it. It
-  /// gives false for an invalid frame.
-  bool on_control_frame(ConstBytes body) {
-    if (body.size() < sizeof(ControlMessage) || framed_messages_.size() > mib) return false;
-    const auto message = load_once<ControlMessage>(body.data());
-    if (message.length > ControlMessage::max_text || body.size() != sizeof message + message.length)
-      return false;
-    framed_messages_.append(body);
-    tasks_.request_control("a control frame came");
-    return true;
-  }
+  /// It gives false for an invalid frame.
+  bool on_control_frame(ConstBytes body) { return rail_messages_.on_frame(body); }
 
   /// Tells whether the peer has answered the last ping to this address, and sends another.
   bool ping(std::size_t address_index) { return sockets_[address_index]->ping(); }
@@ -117,13 +126,15 @@ class ControlPlane {
     if (disconnect_) return;
     if (dialler_ && sockets_.front()->state() == SocketState::idle) dial_all();
     read_messages();
-    if (!has_live_socket()) set_disconnect(most_telling_failure());
     if (disconnect_) return;
-    if (started()) check_others_after_close();
+    const bool resumes = negotiation_.peer_resumes();
+    if (Failure gone = started() ? peer_monitor_.review(resumes) : peer_monitor_.review_handshake())
+      return set_disconnect(std::move(gone));
     if (!connector_.progress()) return on_invalid_message();
+    if (rails_.stall()) return set_disconnect(rails_.stall());
     if (dialler_ && !started()) choose_rails();
-    if (dialler_ && rails_.striped())
-      dialler_->redial(negotiation_.shared(), [&](std::size_t index) { dial(index); });
+    if (dialler_ && started()) redial();
+    rail_messages_.progress(resumes);
     // This comes last, since what arrived in time may have been read only now.
     if (deadline_passed_ && !started()) {
       set_disconnect({Errc::handshake_timeout,
@@ -146,44 +157,12 @@ class ControlPlane {
 
   ControlPlane(Engine& engine, ChannelTasks& tasks, RailSet& rails, SinkFactory& sinks, const Secret& secret,
                Role role)
-      : engine_{engine}, tasks_{tasks}, rails_{rails}, secret_{secret}, connector_{engine,   rails,   sinks,
-                                                                                   sockets_, secret_, role} {}
-
-  template <class Test>
-  [[nodiscard]] bool any_socket(Test test) const {
-    return std::any_of(sockets_.begin(), sockets_.end(),
-                       [&](const auto& socket) { return socket && test(*socket); });
-  }
-
-  /// Once the channel has started, a socket that is being dialled again does not keep it alive.
-  [[nodiscard]] bool has_live_socket() const {
-    return any_socket([&](const ControlSocket& socket) {
-      return started() ? socket.state() == SocketState::open : socket.state() != SocketState::ended;
-    });
-  }
-
-  /// Ranks what a socket's failure tells: the peer's own closing says more than a silence or a refusal.
-  [[nodiscard]] int rank_of(const ControlSocket& socket) const noexcept {
-    if (!socket.failure()) return 0;
-    if (socket.failure().code == Errc::wrong_key && !started()) return 4;
-    if (socket.failure().code == Errc::peer_lost) return 3;
-    if (socket.has_terms()) return 2;
-    return started() ? 0 : 1;
-  }
-
-  [[nodiscard]] Failure most_telling_failure() const {
-    // The socket that the peer closed has been dialled again since, and no longer tells of it.
-    if (any_socket([](const ControlSocket& socket) { return socket.failed_check(); }))
-      return {Errc::peer_lost, "it closed the connection"};
-    Failure chosen{Errc::host_lost, "none of its addresses answers"};
-    int highest = 0;
-    for (const auto& socket : sockets_) {
-      if (!socket || rank_of(*socket) <= highest) continue;
-      highest = rank_of(*socket);
-      chosen = socket->failure();
-    }
-    return chosen;
-  }
+      : engine_{engine},
+        tasks_{tasks},
+        rails_{rails},
+        secret_{secret},
+        rail_messages_{engine, tasks, rails, sockets_, role},
+        connector_{engine, rails, sinks, sockets_, rail_messages_, secret_, role} {}
 
   /// The first reason is the one that counts.
   void set_disconnect(Failure why, std::optional<std::uint64_t> messages_arrived = {}) {
@@ -191,18 +170,6 @@ class ControlPlane {
   }
 
   void on_invalid_message() { set_disconnect(protocol_error("an invalid set-up note")); }
-
-  /// A peer that closes one socket has probably exited, so the others are checked at once.
-  void check_others_after_close() {
-    for (const auto& socket : sockets_) {
-      if (!socket || socket->state() != SocketState::ended || socket->close_handled()) continue;
-      socket->on_close_handled();
-      if (!socket->has_terms() || socket->failure().code != Errc::peer_lost) continue;
-      for (const auto& other : sockets_) {
-        if (other) other->check_alive();
-      }
-    }
-  }
 
   void on_deadline() noexcept {
     deadline_passed_ = true;
@@ -221,20 +188,42 @@ class ControlPlane {
     send_terms(*sockets_[index]);
   }
 
+  void redial() {
+    dialler_->redial(negotiation_.shared(), [&](std::size_t index) { dial(index); });
+    if (!connector_.replaces_last_rail() || !dialler_->has_given_up()) return;
+    set_disconnect({Errc::peer_lost, "no rail is left, and none could be made within " +
+                                         format_duration(engine_.options.host_timeout) + " (" +
+                                         why_rails_are_down({}) + ")"});
+  }
+
+  [[nodiscard]] std::string why_rails_are_down(std::string reasons) const {
+    for (const auto& lane : rails_.lanes())
+      append_item(reasons, std::string{lane->capabilities.name} + ": " + lane->why_down(), "; ");
+    return reasons;
+  }
+
   void send_terms(ControlSocket& socket) {
-    socket.send(negotiation_.own_terms(), negotiation_.own_transports());
+    socket.send(negotiation_.own_terms(), negotiation_.own_text(dialler_ ? SocketAddress{} : socket.local()));
+  }
+
+  /// A node that is not the peer must have no say in a channel that has started.
+  [[nodiscard]] bool is_stranger(const ControlSocket& socket) const noexcept {
+    return socket.was_welcomed() && peer_identity_ && !same_secret(socket.peer_identity(), *peer_identity_);
   }
 
   void read_messages() {
     for (const auto& socket : sockets_) {
+      if (socket && started() && is_stranger(*socket))
+        socket->refuse({Errc::bad_address, "another node answers there"});
       while (socket && !disconnect_) {
         const auto received = socket->take();
         if (!received) break;
         if (!on_message(*socket, received->message, received->text)) on_invalid_message();
       }
     }
-    while (!disconnect_) {
-      const auto received = take_control_message(framed_messages_);
+    // A copy may come ahead of the `start`, on a quicker socket.
+    while (started() && !disconnect_) {
+      const auto received = rail_messages_.take();
       if (!received) break;
       if (!rails_.striped() || !connector_.on_message(received->message, received->text))
         on_invalid_message();
@@ -249,8 +238,11 @@ class ControlPlane {
       return true;
     }
     if (!socket.has_terms()) return message.type == Type::terms && on_terms(socket, message, text);
+    if (const auto number = std::exchange(socket.announced_copy(), std::nullopt))
+      return rail_messages_.on_copy(*number, message, text);
     switch (message.type) {
       case Type::terms: return false;
+      case Type::copy: socket.announced_copy() = message.words[0]; return true;
       case Type::keepalive: return true;
       case Type::ping: socket.send({.type = Type::pong}); return true;
       case Type::pong: socket.on_pong(); return true;
@@ -263,10 +255,11 @@ class ControlPlane {
 
   bool on_terms(ControlSocket& socket, const ControlMessage& terms, const std::string& text) {
     socket.on_terms();
+    if (started()) tasks_.request_transmit("a set-up socket is back");
     if (!peer_identity_) {
       peer_identity_ = socket.peer_identity();
-      negotiation_.on_terms(terms, text);
-    } else if (!same_secret(socket.peer_identity(), *peer_identity_)) {
+      negotiation_.on_terms(terms, text, socket.remote());
+    } else if (is_stranger(socket)) {
       set_disconnect(
           {Errc::bad_address,
            socket.name() + " is another node than the rest, and a list must name addresses of one"});
@@ -292,20 +285,18 @@ class ControlPlane {
   }
 
   void choose_rails() {
-    const Dialler::Outcome outcome = dialler_->choose_rails(negotiation_.shared());
+    const Dialler::Outcome outcome = dialler_->choose_rails(negotiation_.shared(), negotiation_.reconnects());
     if (outcome == Dialler::Outcome::waiting) return;
     if (outcome != Dialler::Outcome::no_rail) return start(outcome == Dialler::Outcome::striped);
     std::string reasons;
     for (const Fallback& fallback : fallbacks())
       append_item(reasons, fallback.what + ": " + fallback.reason, "; ");
-    for (const auto& lane : rails_.lanes())
-      append_item(reasons, std::string{lane->capabilities.name} + ": " + lane->why_down(), "; ");
-    set_disconnect({Errc::no_transport, "no rail could be set up (" + reasons + ")"});
+    set_disconnect({Errc::no_transport, "no rail could be set up (" + why_rails_are_down(reasons) + ")"});
   }
 
   void start(bool striped) {
     deadline_.stop();
-    connector_.start();
+    connector_.start(striped && negotiation_.peer_resumes());
     std::size_t eager_limit =
         striped ? negotiation_.striped_eager_limit() : std::numeric_limits<std::size_t>::max();
     for (const auto& lane : rails_.lanes()) {
@@ -324,10 +315,11 @@ class ControlPlane {
   const Secret secret_;
   ControlSockets sockets_;
   Negotiation negotiation_{engine_.options, engine_.transports()};
+  PeerMonitor peer_monitor_{engine_, tasks_, rails_, sockets_};
+  RailMessages rail_messages_;
   RailConnector connector_;
   /// Only the dialling end has one.
   std::optional<Dialler> dialler_;
-  ByteQueue framed_messages_;
   /// This is the listener's identity, once the peer's first terms have come.
   std::optional<Secret> peer_identity_;
   bool deadline_passed_ = false;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <chrono>
 #include <cstddef>
@@ -12,7 +14,7 @@
 #include <vector>
 
 #include "headrace/channel/connect/authentication.hpp"
-#include "headrace/channel/connect/target.hpp"
+#include "headrace/channel/connect/connect_race.hpp"
 #include "headrace/channel/engine/channel_tasks.hpp"
 #include "headrace/channel/wire/control.hpp"
 #include "headrace/core/fifo.hpp"
@@ -20,6 +22,9 @@
 #include "headrace/schedule/backoff.hpp"
 
 namespace headrace::detail {
+
+/// A load balancer gives each connection to any of its processes, so finding the peer again takes many tries.
+inline constexpr int max_dials_through_balancer = 256;
 
 /// Runs the set-up socket to one address of the peer. The socket stays open and all but silent, so that the
 /// kernel's keep-alive tells whether the peer is there. All news is left for the channel's control pass.
@@ -37,6 +42,8 @@ class ControlSocket {
   [[nodiscard]] const std::string& name() const noexcept { return target_.name; }
   [[nodiscard]] const SocketAddress& local() const noexcept { return local_; }
   [[nodiscard]] const SocketAddress& remote() const noexcept { return remote_; }
+  /// Tells whether the present connection has been admitted, whatever has happened since.
+  [[nodiscard]] bool was_welcomed() const noexcept { return attempt_.authenticated; }
   /// Gives the identity in the listener's welcome.
   [[nodiscard]] const Secret& peer_identity() const noexcept { return peer_identity_; }
   [[nodiscard]] Instant dialled_at() const noexcept { return dialled_at_; }
@@ -50,12 +57,39 @@ class ControlSocket {
   /// Tells whether the socket ended because its `check_alive` went unanswered.
   [[nodiscard]] bool failed_check() const noexcept { return attempt_.checking && lost_host(); }
 
+  /// Tells whether a connection that worked was reset, and has yet to be replaced.
+  [[nodiscard]] bool was_reset() const noexcept { return reset_at_ != never; }
+  [[nodiscard]] Instant reset_at() const noexcept { return reset_at_; }
+  /// Tells whether dialling since the reset has found no listener that knows the channel.
+  [[nodiscard]] bool turned_away() const noexcept { return rejections_ >= max_rejections(); }
+  /// Tells whether the last dial may have reached another process than the peer, and the next may not.
+  [[nodiscard]] bool redials_at_once() const noexcept { return attempt_.rejected && !turned_away(); }
+
+  /// Tells whether connections to this address have reached other processes than the peer.
+  [[nodiscard]] bool balanced() const noexcept { return balanced_; }
+  void on_other_process_reached() noexcept { balanced_ = true; }
+
+  /// Gives true once for each sign that the peer's process has let go of this address.
+  bool take_news_of_close() noexcept { return std::exchange(news_of_close_, false); }
+
+  /// Names the addresses that are being dialled.
+  [[nodiscard]] std::string describe_dialling() const { return race_.describe(); }
+
   // The control plane records here what it has seen of the present connection.
 
   [[nodiscard]] bool has_terms() const noexcept { return attempt_.has_terms; }
-  void on_terms() noexcept { attempt_.has_terms = true; }
-  [[nodiscard]] bool close_handled() const noexcept { return attempt_.close_handled; }
-  void on_close_handled() noexcept { attempt_.close_handled = true; }
+  void on_terms() noexcept {
+    attempt_.has_terms = true;
+    if (state_ == State::open) reset_at_ = never;
+    // The connection may have ended behind the terms, before they were taken.
+    if (state_ == State::ended) record_ending();
+    rejections_ = 0;
+  }
+
+  /// Holds the number from a `copy`, until the message that follows it.
+  std::optional<std::uint64_t>& announced_copy() noexcept { return attempt_.announced_copy; }
+  /// The copies below this number need not be sent again.
+  [[nodiscard]] std::uint64_t copies_sent() const noexcept { return attempt_.copies_sent; }
 
   /// Tells whether rails can be set up through it.
   [[nodiscard]] bool ready() const noexcept { return state_ == State::open && has_terms(); }
@@ -70,7 +104,7 @@ class ControlSocket {
     out_.append(bytes_of(auth_->hello()));
     dialled_at_ = engine_.timers().now();
     enter(State::connecting);
-    try_next_route();
+    race_.start(target_.routes);
   }
 
   /// Takes a socket that the listener has admitted.
@@ -80,13 +114,19 @@ class ControlSocket {
     target_.name = remote_.text();
     out_.append(bytes_of(welcome));
     enter(State::open);
-    on_connected();
+    start_io();
   }
 
   void send(ControlMessage message, std::string_view text = {}) {
     if (state_ == State::ended) return;
     append_control_message(attempt_.authenticated ? out_ : held_, message, text);
     if (attempt_.authenticated) write();
+  }
+
+  void send_copy(std::uint64_t number, const ControlMessage& message, std::string_view text) {
+    append_control_message(out_, {.type = ControlMessage::Type::copy, .words = {number}}, {});
+    send(message, text);
+    attempt_.copies_sent = number + 1;
   }
 
   /// Messages that came before the end can still be taken after it.
@@ -118,11 +158,19 @@ class ControlSocket {
     attempt_.ping = attempt_.ping == Ping::outstanding ? Ping::answered : Ping::none;
   }
 
+  /// Ends a connection that a stranger has welcomed, and drops what it sent.
+  void refuse(Failure why) {
+    end(std::move(why));
+    attempt_ = {};
+    count_rejections(max_rejections());
+  }
+
   void end(Failure why) {
     if (state_ != State::ended) {
       failure_ = std::move(why);
       enter(State::ended);
     }
+    race_.stop();
     watch_.stop();
     socket_.reset();
     tasks_.request_control("a set-up socket ended");
@@ -131,20 +179,32 @@ class ControlSocket {
  private:
   enum class Ping : std::uint8_t { none, outstanding, answered };
 
+  enum class Ending : std::uint8_t { other, closed, reset };
+
   /// Holds what is known of one connection, and is forgotten at the next dial.
   struct Attempt {
-    std::size_t next_route = 0;
     /// The socket has been open, so what it has read is control messages.
     bool authenticated = false;
     bool has_terms = false;
-    bool close_handled = false;
+    /// A listener hung up without a welcome, as it does for a channel that it does not know.
+    bool rejected = false;
     /// The short timeout of `check_alive` is in force.
     bool checking = false;
     Ping ping = Ping::none;
+    Ending ending = Ending::other;
+    std::optional<std::uint64_t> announced_copy;
+    std::uint64_t copies_sent = 0;
+    /// This much has been written since anything was read.
+    std::size_t unanswered_bytes = 0;
   };
 
   static constexpr std::size_t read_size = 4 * kib;
   static constexpr std::size_t max_queued = 256 * kib;
+  /// Any path carries a segment of this size.
+  static constexpr std::size_t small_packet = 536;
+
+  /// A load balancer may not have shown itself yet, so even an address that seems plain gets a few tries.
+  [[nodiscard]] int max_rejections() const noexcept { return balanced_ ? max_dials_through_balancer : 8; }
 
   [[nodiscard]] bool is_legal(State next) const noexcept {
     switch (next) {
@@ -174,42 +234,42 @@ class ControlSocket {
     set_dead_peer_timeout(socket_, engine_.options.host_timeout);
   }
 
-  void try_next_route() {
-    watch_.stop();
-    while (attempt_.next_route < target_.routes.size()) {
-      const Target::Route& route = target_.routes[attempt_.next_route];
-      ++attempt_.next_route;
-      remote_ = route.remote;
-      try {
-        socket_ = dial_tcp(remote_, route.local);
-        return watch_.set(socket_.get(), EPOLLOUT);
-      } catch (const Error& error) {
-        failure_ = Failure{error};
-      }
-    }
-    end(failure_);
-  }
-
-  void on_connected() {
+  void start_io() {
     local_ = local_address(socket_);
     set_dead_peer_timeout(socket_, engine_.options.host_timeout);
     write();
   }
 
-  void on_connect_result() {
-    const int number = pending_error(socket_);
-    if (number == 0) {
-      enter(State::authenticating);
-      return on_connected();
-    }
-    failure_ = Failure{system_failure("cannot connect to " + remote_.text(), number)};
-    if (number == ECONNREFUSED) failure_.reason += "; nothing listens there";
-    try_next_route();
+  /// The route that worked is tried first from now on.
+  void on_connected(Fd socket, std::size_t route) {
+    const auto winner = target_.routes.begin() + static_cast<std::ptrdiff_t>(route);
+    remote_ = winner->remote;
+    std::rotate(target_.routes.begin(), winner, winner + 1);
+    socket_ = std::move(socket);
+    enter(State::authenticating);
+    tasks_.request_control("a set-up socket connected");
+    start_io();
+  }
+
+  void on_connect_failed(Failure why) {
+    if (why.code == std::errc::connection_refused) count_rejections(max_rejections());
+    end(std::move(why));
+  }
+
+  void count_rejections(int count) noexcept {
+    if (!was_reset() || turned_away()) return;
+    rejections_ += count;
+    news_of_close_ |= turned_away();
+  }
+
+  void record_ending() noexcept {
+    if (attempt_.ending == Ending::other) return;
+    reset_at_ = attempt_.ending == Ending::reset ? engine_.timers().now() : never;
+    news_of_close_ |= attempt_.ending == Ending::closed;
   }
 
   void on_events(std::uint32_t events) {
     tasks_.request_control("a set-up socket has news");
-    if (state_ == State::connecting) return on_connect_result();
     if ((events & ~std::uint32_t{EPOLLOUT}) != 0) read();
     if (state_ != State::ended && (events & EPOLLOUT) != 0) write();
   }
@@ -219,6 +279,7 @@ class ControlSocket {
     if (count < 0 && would_block(errno)) return;
     if (count <= 0) return on_broken(count == 0 ? 0 : errno);
     in_.commit(static_cast<std::size_t>(count));
+    attempt_.unanswered_bytes = 0;
     // Nothing takes the messages that follow a `bye`.
     if (in_.size() > max_queued) return end({Errc::protocol_violation, "the peer floods its set-up socket"});
     try {
@@ -250,8 +311,11 @@ class ControlSocket {
                      : ::send(socket_.get(), out_.content().data(), out_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
     if (count >= 0) {
       out_.consume(static_cast<std::size_t>(count));
+      attempt_.unanswered_bytes += static_cast<std::size_t>(count);
     } else if (errno == EPIPE || errno == ECONNRESET) {
-      // Reading will find the end, after the peer's last messages.
+      // Reading will find the end, after the peer's last messages. The kernel reports a reset only once, and
+      // gives the other code for one that follows an orderly close.
+      if (errno == ECONNRESET) attempt_.ending = Ending::reset;
       out_.clear();
     } else if (!would_block(errno)) {
       return on_broken(errno);
@@ -267,10 +331,25 @@ class ControlSocket {
 
   /// The error number is zero if the peer closed the socket in order.
   void on_broken(int number) {
-    if (number == 0 || number == ECONNRESET || number == EPIPE)
-      return end({Errc::peer_lost, "it closed the connection"});
-    end({Errc::host_lost, "its host did not answer within " + format_duration(engine_.options.host_timeout) +
-                              " (" + system_code(number).message() + ")"});
+    // The last two follow an abort on this host, as by `ss -K`.
+    const bool reset = number == ECONNRESET || number == ECONNABORTED || number == ENOTCONN;
+    if (!reset && number != 0 && number != EPIPE) return end(timeout_failure(number));
+    if (reset) attempt_.ending = Ending::reset;
+    // A process that exits with a ping unread resets its socket too.
+    if (attempt_.ending == Ending::other || attempt_.ping == Ping::outstanding)
+      attempt_.ending = Ending::closed;
+    if (attempt_.has_terms) record_ending();
+    attempt_.rejected = was_reset() && state_ == State::authenticating && number == 0;
+    if (attempt_.rejected) count_rejections(1);
+    end({Errc::peer_lost, "it closed the connection"});
+  }
+
+  [[nodiscard]] Failure timeout_failure(int number) const {
+    std::string reason = "its host did not answer within " + format_duration(engine_.options.host_timeout) +
+                         " (" + system_code(number).message() + ")";
+    if (attempt_.unanswered_bytes > small_packet)
+      reason += "; if it is up, the path may drop large packets: check the MTU of every hop";
+    return {Errc::host_lost, reason};
   }
 
   Engine& engine_;
@@ -283,6 +362,13 @@ class ControlSocket {
   Secret peer_identity_{};
   Instant dialled_at_;
   Failure failure_;
+  Instant reset_at_ = never;
+  /// This counts the dials since the reset that were turned away.
+  int rejections_ = 0;
+  bool balanced_ = false;
+  bool news_of_close_ = false;
+  ConnectRace race_{engine_.poller(), Callback<Fd, std::size_t>::to<&ControlSocket::on_connected>(this),
+                    Callback<Failure>::to<&ControlSocket::on_connect_failed>(this)};
   Fd socket_;
   Watch watch_{engine_.poller(), Callback<std::uint32_t>::to<&ControlSocket::on_events>(this)};
   Timer check_over_{engine_.timers(), Callback<>::to<&ControlSocket::on_check_over>(this)};

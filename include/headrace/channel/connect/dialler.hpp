@@ -24,7 +24,7 @@ class Dialler {
 
   /// An exclusive transport is tried first, and alone. If it fails, every other is tried on every address.
   /// Once this gives `lone` or `striped`, the peer has been told to start.
-  Outcome choose_rails(Negotiation::Transports shared) {
+  Outcome choose_rails(Negotiation::Transports shared, bool reconnects) {
     const Lanes& lanes = rails_.lanes();
     bool waiting = false;
     bool address_missing = false;
@@ -52,31 +52,38 @@ class Dialler {
     if (waiting && may_wait_for_more()) return Outcome::waiting;
 
     // What is missing now may join later.
-    const bool striped = (count > 1 || waiting || address_missing) && !has_exclusive_rail();
+    const bool striped = (count > 1 || waiting || address_missing || reconnects) && !has_exclusive_rail();
     send_start(striped);
     return striped ? Outcome::striped : Outcome::lone;
   }
 
-  /// Keeps trying for what a striped channel lacks. `reopen` dials the set-up socket of the index that it
-  /// gets.
+  /// Keeps trying for what a striped channel lacks, and for a set-up socket of any channel that was reset.
+  /// `reopen` dials the set-up socket of the index that it gets.
   template <class Reopen>
   void redial(Negotiation::Transports shared, Reopen reopen) {
     timer_.stop();
     now_ = engine_.timers().now();
+    if (has_answered_rail()) outage_ = {};
     for (std::size_t index = 0; index < sockets_.size(); ++index) {
       ControlSocket& socket = *sockets_[index];
+      if (!rails_.striped() && !socket.was_reset()) continue;
       if (socket.state() == ControlSocket::State::connecting && is_due(socket.dialled_at() + attempt_time))
         socket.end({system_code(ETIMEDOUT), "cannot connect to " + socket.name() + ": no answer"});
-      if (socket.state() == ControlSocket::State::ended && is_due(socket.redial.due(now_, longest_backoff))) {
+      if (socket.state() == ControlSocket::State::ended && is_time_to_reopen(socket)) {
         reopen(index);
         socket.redial.on_attempt(now_);
         wake_at(now_ + attempt_time);
       }
-      if (!socket.ready()) continue;
+      if (!socket.ready() || !rails_.striped()) continue;
       for (const TransportSlot* const slot : shared) {
         if (!slot->capabilities.exclusive) redial(connector_.lane_for(index, *slot));
       }
     }
+  }
+
+  /// Tells whether the channel has had no rail for too long, though the peer has answered each `dial`.
+  [[nodiscard]] bool has_given_up() const noexcept {
+    return outage_.length > outage_limit(engine_.options.host_timeout) && !rails_.has_healthy_lane();
   }
 
  private:
@@ -85,6 +92,29 @@ class Dialler {
   /// A lane that has never worked most likely never will.
   static constexpr Duration longest_backoff_if_never_served = std::chrono::seconds{30};
   static constexpr Duration attempt_time = std::chrono::milliseconds{2100};
+
+  /// Measures a time with no rail. A gap between attempts counts only as far as the network can explain it,
+  /// since either end may have been too busy to poll.
+  struct Outage {
+    Duration length{};
+    Instant last_attempt = never;
+
+    void on_attempt(Instant now) noexcept {
+      if (last_attempt != never) length += std::min(now - last_attempt, attempt_time + longest_backoff);
+      last_attempt = now;
+    }
+  };
+
+  [[nodiscard]] bool has_answered_rail() const noexcept {
+    return std::ranges::any_of(rails_.lanes(),
+                               [](const auto& lane) { return lane->healthy() && lane->schedule.usable; });
+  }
+
+  bool is_time_to_reopen(ControlSocket& socket) {
+    const bool hopeless = socket.turned_away() && !rails_.striped();
+    return socket.redials_at_once() ||
+           is_due(socket.redial.due(now_, hopeless ? longest_backoff_if_never_served : longest_backoff));
+  }
 
   static bool is_connected(const Lane& lane) noexcept {
     return lane.state() == Lane::State::up && lane.setup.acceptor_is_up;
@@ -145,9 +175,12 @@ class Dialler {
     // The time counts only once there is a rail. Until then it is the peer that has yet to poll.
     if (lane.in_setup() && lane.has_rail() && is_due(lane.setup.began + attempt_time))
       connector_.time_out(lane);
-    const Duration longest = lane.has_served() ? longest_backoff : longest_backoff_if_never_served;
+    const bool has_rail = rails_.has_healthy_lane();
+    const Duration longest =
+        lane.has_served() || !has_rail ? longest_backoff : longest_backoff_if_never_served;
     if (lane.state() == Lane::State::down && is_due(lane.redial.due(now_, longest))) {
       lane.redial.on_attempt(now_);
+      if (!has_rail) outage_.on_attempt(now_);
       connector_.dial(lane);
     }
   }
@@ -160,6 +193,7 @@ class Dialler {
   bool tried_exclusive_ = false;
   /// This marks the addresses to which the other transports have been dialled.
   std::bitset<max_addresses> tried_others_;
+  Outage outage_;
   Instant now_;
   Instant start_by_ = never;
   Timer timer_{engine_.timers(), Callback<>::to<&Dialler::on_timer>(this)};

@@ -12,6 +12,7 @@
 
 #include "headrace/channel/engine/any_driver.hpp"
 #include "headrace/channel/wire/control.hpp"
+#include "headrace/core/address.hpp"
 #include "headrace/core/options.hpp"
 #include "headrace/core/text.hpp"
 
@@ -33,26 +34,37 @@ class Negotiation {
             .words = {options_.max_unread_bytes, options_.max_announcements}};
   }
 
-  /// Gives the text that goes with `own_terms`.
-  [[nodiscard]] std::string own_transports() const {
+  /// Gives the text that goes with `own_terms`, on a socket with this address at this end.
+  [[nodiscard]] std::string own_text(const SocketAddress& local) const {
     std::string names;
     for (const TransportSlot& slot : transports_) {
       if (slot.driver) append_item(names, slot.capabilities.name);
     }
+    append_item(names, feature::resume);
+    if (options_.reconnect) append_item(names, feature::reconnect);
+    if (local) append_item(names, std::string{feature::address} + local.text());
     return names;
   }
 
-  /// Takes the peer's terms, once. Names in the text that this end does not know are ignored.
-  void on_terms(const ControlMessage& terms, const std::string& text) {
+  /// Takes the peer's terms, once, from a socket to `remote`. Names that this end does not know are ignored.
+  void on_terms(const ControlMessage& terms, const std::string& text, const SocketAddress& remote) {
     peers_terms_ = {terms.words[0], terms.words[1]};
     if (terms.code != 0) peers_cpu_budget_ = terms.serial / 1e6;
     const std::vector<std::string_view> offered = split_list(text);
+    std::string transports;
+    for (const std::string_view name : offered) {
+      peer_resumes_ |= name == feature::resume;
+      peer_reconnects_ |= name == feature::reconnect;
+      if (name.starts_with(feature::address))
+        translated_ = name.substr(feature::address.size()) != remote.text();
+      if (!name.starts_with('+')) append_item(transports, name);
+    }
     for (const TransportSlot& slot : transports_) {
       const std::string name{slot.capabilities.name};
       if (!slot.driver) {
         unshared_.push_back({name, slot.why_not.reason});
       } else if (std::find(offered.begin(), offered.end(), name) == offered.end()) {
-        unshared_.push_back({name, "the peer has only " + printable(text)});
+        unshared_.push_back({name, "the peer has only " + printable(transports)});
       } else {
         shared_.push_back(&slot);
       }
@@ -60,6 +72,13 @@ class Negotiation {
   }
 
   [[nodiscard]] const Terms& peers_terms() const noexcept { return peers_terms_; }
+  [[nodiscard]] bool peer_resumes() const noexcept { return peer_resumes_; }
+  /// Tells whether a lone rail is to be replaced when it fails.
+  [[nodiscard]] bool reconnects() const noexcept {
+    return peer_resumes_ && (options_.reconnect || peer_reconnects_);
+  }
+  /// Tells whether the peer has another address than the one that was dialled.
+  [[nodiscard]] bool translated() const noexcept { return translated_; }
   /// Gives the transports that both ends can use.
   [[nodiscard]] Transports shared() const noexcept { return shared_; }
   /// Gives this node's other transports, each with the reason.
@@ -95,6 +114,9 @@ class Negotiation {
   const Options& options_;
   const std::vector<TransportSlot>& transports_;
   Terms peers_terms_;
+  bool peer_resumes_ = false;
+  bool peer_reconnects_ = false;
+  bool translated_ = false;
   /// It is set if the peer runs `ScheduleMode::offload_first`.
   std::optional<double> peers_cpu_budget_;
   std::vector<const TransportSlot*> shared_;

@@ -7,8 +7,7 @@
 #include <string_view>
 #include <utility>
 
-#include "headrace/channel/connect/control_socket.hpp"
-#include "headrace/channel/rails/rail_set.hpp"
+#include "headrace/channel/connect/rail_messages.hpp"
 
 namespace headrace::detail {
 
@@ -23,23 +22,28 @@ class SinkFactory {
 };
 
 /// Brings rails up and takes them down, in step with the peer. In the handshake its messages go over the
-/// set-up sockets. Afterwards they go as frames, which any surviving rail can carry.
+/// set-up sockets. Afterwards `RailMessages` carries them.
 class RailConnector {
  public:
   RailConnector(Engine& engine, RailSet& rails, SinkFactory& sinks, const ControlSockets& sockets,
-                const Secret& channel_secret, Role role) noexcept
+                RailMessages& messages, const Secret& channel_secret, Role role) noexcept
       : engine_{engine},
         rails_{rails},
         sinks_{sinks},
         sockets_{sockets},
+        messages_{messages},
         channel_secret_{channel_secret},
         role_{role} {}
 
   /// Tells whether the handshake is over.
   [[nodiscard]] bool started() const noexcept { return started_; }
 
-  /// Ends the handshake. Both ends drop the rails that it left half made.
-  void start() {
+  [[nodiscard]] bool replaces_last_rail() const noexcept { return replaces_last_rail_; }
+
+  /// Ends the handshake. Both ends drop the rails that it left half made. With `replaces_last_rail`, the
+  /// channel goes on when it has no rail.
+  void start(bool replaces_last_rail) {
+    replaces_last_rail_ = replaces_last_rail;
     for (const auto& lane : rails_.lanes()) {
       if (lane->in_setup()) lane->drop(too_slow(*lane));
     }
@@ -135,9 +139,7 @@ class RailConnector {
   void send(const Lane& lane, ControlMessage message, std::string_view text = {}) {
     message.serial = lane.setup.serial;
     if (!started_) return socket_of(lane).send(message, text);
-    ByteQueue body;
-    append_control_message(body, message, text);
-    rails_.post(frame_header(FrameType::control, 0), body.content());
+    messages_.send(message, text);
   }
 
   void give_up(Lane& lane, const std::string& why) {
@@ -187,10 +189,30 @@ class RailConnector {
     return true;
   }
 
+  /// A listener hangs up on a rail of a channel that it does not know.
+  [[nodiscard]] bool has_strayed(const Lane& lane) const noexcept {
+    return role_ == Role::dialler && lane.state() == Lane::State::up && !lane.setup.acceptor_is_up &&
+           lane.failure().code == Errc::peer_lost && !lane.capabilities.exclusive && socket_of(lane).ready();
+  }
+
+  void dial_again_through_balancer(Lane& lane) {
+    socket_of(lane).on_other_process_reached();
+    const bool tries_left = lane.strays < max_dials_through_balancer;
+    give_up(lane, lane.failure().reason + " before the peer saw it, time after time: a load balancer at " +
+                      lane.address() + " may be giving a channel's connections to different processes");
+    if (!tries_left) return;
+    ++lane.strays;
+    dial(lane);
+  }
+
+  [[nodiscard]] bool can_go_on() const noexcept { return replaces_last_rail_ || rails_.has_healthy_lane(); }
+
   void progress_setup(Lane& lane) {
     // Once it is told that this end is up, the dialler may use the rail, and only it can take that back.
     if (role_ == Role::acceptor && lane.setup.acceptor_is_up) return;
-    if (lane.failure()) {
+    if (has_strayed(lane)) {
+      dial_again_through_balancer(lane);
+    } else if (lane.failure()) {
       give_up(lane, lane.failure().reason);
     } else if (role_ == Role::dialler && socket_of(lane).state() == ControlSocket::State::ended) {
       give_up(lane, socket_of(lane).failure().reason);
@@ -203,9 +225,8 @@ class RailConnector {
   bool progress_service(Lane& lane) {
     if (!lane.failure() && socket_of(lane).lost_host()) lane.fail(socket_of(lane).failure());
     if (!lane.failure()) return true;
-    // The last rail's failure is the channel's, and so is a broken protocol.
-    if (!started_ || !rails_.has_healthy_lane() || lane.failure().code == Errc::protocol_violation)
-      return true;
+    // The failure is then the channel's.
+    if (!started_ || !can_go_on() || lane.failure().code == Errc::protocol_violation) return true;
     return fence(lane, lane.failure().reason);
   }
 
@@ -222,8 +243,8 @@ class RailConnector {
     if (lane.state() == Lane::State::fenced) return rails_.on_peer_fenced(lane, placed);
     if (!lane.failure()) lane.fail({Errc::peer_lost, why});
     lane.setup.placed_by_peer = placed;
-    // The last rail is not fenced, but another may yet come into service.
-    if (!rails_.has_healthy_lane()) return true;
+    // Another rail may yet come into service.
+    if (!can_go_on() || lane.failure().code == Errc::protocol_violation) return true;
     return fence(lane, why);
   }
 
@@ -231,9 +252,11 @@ class RailConnector {
   RailSet& rails_;
   SinkFactory& sinks_;
   const ControlSockets& sockets_;
+  RailMessages& messages_;
   const Secret& channel_secret_;
   const Role role_;
   bool started_ = false;
+  bool replaces_last_rail_ = false;
   std::uint32_t last_serial_ = 0;
 };
 

@@ -12,13 +12,24 @@ namespace headrace::detail {
 /// Holds one address of the peer, as the user named it.
 struct Target {
   std::string name;
-  /// A host name may have several addresses. They are tried in turn.
+  /// A host name may have several addresses. `ConnectRace` starts on them in this order.
   struct Route {
     SocketAddress remote;
     SocketAddress local;
   };
   std::vector<Route> routes;
 };
+
+/// Makes IPv6 and IPv4 take turns, so that a family that does not work delays the other only once.
+inline void interleave_families(std::vector<Target::Route>& routes) {
+  for (auto next = routes.begin(); next != routes.end();) {
+    const int family = next->remote.family();
+    ++next;
+    const auto other =
+        std::find_if(next, routes.end(), [&](const auto& route) { return route.remote.family() != family; });
+    if (other != routes.end()) std::rotate(next, other, other + 1);
+  }
+}
 
 /// Reads and resolves the addresses given to `connect`, and pairs them with the local ones.
 inline std::vector<Target> resolve_targets(std::string_view addresses, std::string_view local_hosts) {
@@ -55,6 +66,7 @@ inline std::vector<Target> resolve_targets(std::string_view addresses, std::stri
       throw Error{Errc::bad_address,
                   target.name + " and Options::local_address are not both IPv4 or both IPv6"};
     }
+    interleave_families(target.routes);
   }
   return targets;
 }

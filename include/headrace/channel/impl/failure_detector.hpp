@@ -101,6 +101,9 @@ class FailureDetector {
   }
 
   void end_channel() {
+    // The close had all that it needs, and waited only for the peer's sake.
+    if (shutdown_.local() >= Shutdown::Local::drained && transfers_.empty())
+      return on_end_({Errc::closed, "the channel was closed"}, true);
     const Lane* const broken = broken_lane();
     if (broken != nullptr && says_more_than_disconnect(broken->failure().code)) {
       const std::string start =

@@ -19,6 +19,8 @@ class Dispatcher {
     return resends_.empty() && queues_[urgent].empty() && queues_[bulk].empty();
   }
 
+  [[nodiscard]] bool has_resends() const noexcept { return !resends_.empty(); }
+
   void push(Op& op) noexcept {
     HEADRACE_ASSERT(op.state == Op::State::granted && op.started == 0,
                     "only a granted op is queued for chunks");

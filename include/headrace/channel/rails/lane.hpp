@@ -72,6 +72,8 @@ class Lane {
   RailAcks acks;
   ScheduledRail schedule;
   Backoff redial;
+  /// This counts the rails in a row that reached another process than the peer.
+  int strays = 0;
 
   [[nodiscard]] State state() const noexcept { return state_; }
   [[nodiscard]] bool in_setup() const noexcept { return state_ == State::connecting || state_ == State::up; }
@@ -121,6 +123,7 @@ class Lane {
   void put_in_service() noexcept {
     enter(State::in_service);
     has_served_ = true;
+    strays = 0;
     why_down_.clear();
   }
 
@@ -146,7 +149,7 @@ class Lane {
     enter(State::down);
   }
 
-  /// Closes the rail while others carry on. Chunks that never reached it go to `resend` at once.
+  /// Closes the rail while the channel goes on. Chunks that never reached it go to `resend` at once.
   template <class Resend>
   void fence(std::string why, Resend resend) {
     why_down_ = std::move(why);

@@ -148,6 +148,7 @@ class RailMonitor {
     const bool any_answered = std::any_of(lanes.begin(), lanes.end(), answered);
     const Duration timeout = engine_.options.schedule.rail_timeout;
     const bool unacknowledged = rails_.has_unacknowledged();
+    rails_.observe_progress(engine_.timers().now());
     bool watching = false;
     for (const auto& lane : lanes) {
       if (!lane->healthy()) continue;

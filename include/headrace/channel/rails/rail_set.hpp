@@ -12,6 +12,7 @@
 #include "headrace/channel/rails/dispatcher.hpp"
 #include "headrace/channel/rails/frame_log.hpp"
 #include "headrace/channel/wire/frames.hpp"
+#include "headrace/schedule/stall_detector.hpp"
 
 namespace headrace::detail {
 
@@ -41,7 +42,7 @@ class RailSet {
   [[nodiscard]] bool striped() const noexcept { return mode_ == Mode::striped; }
   [[nodiscard]] bool scheduled() const noexcept { return mode_ != Mode::plain; }
   [[nodiscard]] bool rate_limited() const noexcept { return rate_limit_.rate() > 0; }
-  /// It is null before `start` and after `close`.
+  /// It is null before `start`, after `close`, and from the loss of the last rail until another answers.
   [[nodiscard]] Lane* primary() const noexcept { return primary_; }
   /// Tells whether the peer can map this node's buffers.
   [[nodiscard]] bool shares_memory() const noexcept {
@@ -56,6 +57,13 @@ class RailSet {
   /// Gives the most that `try_post` has ever let the backlog hold.
   [[nodiscard]] std::size_t widest_frame_window() const noexcept { return widest_frame_window_; }
   [[nodiscard]] std::uint32_t frames_received() const noexcept { return frames_received_; }
+  /// The next two are for a striped channel. The count wraps.
+  [[nodiscard]] std::uint32_t frames_posted() const noexcept { return log_.appended(); }
+  [[nodiscard]] bool has_delivered(std::uint32_t frames) const noexcept {
+    return log_.appended() - frames >= log_.appended() - log_.dropped();
+  }
+  /// It is set once replacing rails has stopped helping.
+  [[nodiscard]] const Failure& stall() const noexcept { return stall_; }
   /// Tells whether anything that was sent is yet to be acknowledged.
   [[nodiscard]] bool has_unacknowledged() const noexcept { return !log_.empty() || has_chunks_in_flight(); }
 
@@ -114,7 +122,9 @@ class RailSet {
         return std::pair{left->state() == Lane::State::in_service, left->schedule.usable} <
                std::pair{right->state() == Lane::State::in_service, right->schedule.usable};
       };
-      set_primary(**std::max_element(lanes_.begin(), lanes_.end(), worse), {});
+      Lane& best = **std::max_element(lanes_.begin(), lanes_.end(), worse);
+      primary_ = nullptr;
+      if (best.state() == Lane::State::in_service) set_primary(best, {});
     }
     if (striped()) review_primary(engine_.timers().now());
     tasks_.request_transmit("the lanes changed");
@@ -213,8 +223,18 @@ class RailSet {
     return true;
   }
 
-  /// Closes a lane's rail for good, while others carry on.
+  /// Notes whether frames and chunks are getting through. Call it now and then while any is unacknowledged.
+  void observe_progress(Instant now) noexcept {
+    std::uint64_t bytes = 0;
+    for (const auto& lane : lanes_) bytes += lane->counters().chunk_bytes_sent;
+    const bool chunks_wait = has_chunks_in_flight() || dispatcher_.has_resends();
+    chunk_stalls_.observe(now, chunks_wait ? std::optional{bytes} : std::nullopt);
+    frame_stalls_.observe(now, log_.empty() ? std::nullopt : std::optional<std::uint64_t>{log_.dropped()});
+  }
+
+  /// Closes a lane's failed rail for good.
   void fence(Lane& lane, std::string why) {
+    check_for_stall(lane);
     lane.fence(std::move(why), [&](const Chunk& chunk) { dispatcher_.resend(chunk); });
     on_lanes_changed();
   }
@@ -243,6 +263,23 @@ class RailSet {
   [[nodiscard]] bool has_chunks_in_flight() const noexcept {
     return std::any_of(lanes_.begin(), lanes_.end(),
                        [](const auto& lane) { return lane->has_chunks_in_flight(); });
+  }
+
+  void check_for_stall(const Lane& failed) {
+    const Instant now = engine_.timers().now();
+    const Duration timeout = engine_.options.host_timeout;
+    const bool timed_out = failed.failure().code == Errc::host_lost && !has_healthy_lane();
+    observe_progress(now);
+    const bool chunks = chunk_stalls_.on_rail_failed(now, failed.setup.began, timed_out, timeout);
+    const bool frames = frame_stalls_.on_rail_failed(now, failed.setup.began, timed_out, timeout);
+    if (!chunks && !frames) return;
+    const std::string cause =
+        "the " + std::string{failed.capabilities.name} + " rail failed: " + failed.failure().reason;
+    stall_ = {Errc::host_lost,
+              timed_out
+                  ? "no rail is left: " + cause
+                  : "new rails connect, but none has delivered for " + format_duration(timeout) +
+                        ", so the path may drop large packets: check the MTU of every hop; at last " + cause};
   }
 
   void on_rate_timer() noexcept { tasks_.request_transmit("the rate limit allows more"); }
@@ -286,6 +323,7 @@ class RailSet {
   }
 
   void review_primary(Instant now) {
+    if (primary_ == nullptr) return;
     if (now - primary_since_ >= least_time_as_primary) {
       const auto current = std::find(scheduler_.rails.begin(), scheduler_.rails.end(), &primary_->schedule);
       const std::size_t index =
@@ -317,6 +355,10 @@ class RailSet {
   Dispatcher dispatcher_{engine_};
   Scheduler scheduler_;
   TokenBucket rate_limit_;
+  /// Small frames may pass where chunks do not, so each kind is watched by itself.
+  StallDetector frame_stalls_;
+  StallDetector chunk_stalls_;
+  Failure stall_;
   /// It exists from `start` to `close`, since it refers to the node's poller.
   std::optional<Timer> rate_timer_;
 };

@@ -20,6 +20,16 @@ struct Terms {
   std::uint64_t max_announcements = 0;
 };
 
+/// These join the transports in the text of `terms`. A peer ignores those that it does not know.
+namespace feature {
+/// This end takes `copy`, and waits for a reset set-up socket to be replaced.
+inline constexpr std::string_view resume = "+resume";
+/// This end has `Options::reconnect`.
+inline constexpr std::string_view reconnect = "+reconnect";
+/// The set-up socket's address at this end follows.
+inline constexpr std::string_view address = "+address=";
+}  // namespace feature
+
 /// It is followed by `length` bytes of text. In a message about a rail, the serial is that rail's.
 struct ControlMessage {
   enum class Type : std::uint8_t {
@@ -49,6 +59,8 @@ struct ControlMessage {
     /// Either end asks for a `pong`, which shows that the peer polls.
     ping,
     pong,
+    /// The next message is a copy of one that went as a frame. The first word is its number.
+    copy,
   };
 
   static constexpr std::size_t max_text = 1024;
