@@ -15,16 +15,39 @@ namespace test::soak {
 
 using Count = std::atomic<std::uint64_t>;
 
-enum class Fault { kill, freeze, short_hole, long_hole, reset, sever, fork, drop, abort, cancel };
+enum class Fault {
+  kill,
+  freeze,
+  short_hole,
+  long_hole,
+  overlap,
+  small_mtu,
+  reset,
+  reset_all,
+  sever,
+  fork,
+  drop,
+  abort,
+  batch_throws,
+  batch_sticks,
+  batch_crashes,
+  cancel
+};
 inline constexpr std::array fault_names{"kill and restart",
                                         "freeze and thaw",
                                         "short black hole",
                                         "long black hole",
-                                        "rail reset",
-                                        "all rails cut",
+                                        "overlapping black holes",
+                                        "large packets dropped",
+                                        "one address reset",
+                                        "every connection reset",
+                                        "cut for longer than host_timeout",
                                         "fork",
                                         "channel dropped",
                                         "aborting cancel",
+                                        "batch that throws",
+                                        "batch that sticks",
+                                        "batch that kills its worker",
                                         "harmless cancel"};
 
 // A deliberate error, to show that a check can fail.
@@ -62,8 +85,10 @@ struct ActorBoard {
   Count forks_due;
   Count heap;
   std::atomic<bool> listening;
-  // A loader's batches so far, and its state after an even and an odd number, since a kill may tear one.
+  std::atomic<bool> crashing;  // a worker waits to be killed, as by the batch that it is making
+  // A loader's batches so far, and its place after an even and an odd number, since a kill may tear one.
   Count taken;
+  std::array<std::uint64_t, 2> next_numbers;
   std::array<std::array<char, 512>, 2> states;
 };
 

@@ -36,33 +36,35 @@ inline constexpr std::array<Actor, 13> actors{{
 }};
 
 inline constexpr std::size_t lasting_loader = 7;
+inline constexpr std::size_t reconnecting_peer = 3;
+// The only channel that a reset may end: it has a lone Tcp rail, and neither end reconnects.
+inline constexpr std::size_t fragile_route = 7;
 
 // One channel at a time runs on a route. Both loaders dial a worker's.
 struct Route {
   std::size_t dialler;
   std::size_t listener;
   std::size_t addresses;
-  std::size_t spared;  // the address that stays whole while others are cut, so the channel must survive
-  bool steady;         // nothing sets out to end its channel, so what leaks within one adds up
+  bool steady;  // nothing sets out to end its channel, so what leaks within one adds up
 };
 
 inline constexpr std::array<Route, 16> routes{{
-    {3, 0, 1, 0, true},   // Shm
-    {1, 0, 2, 0, true},   // two Tcp
-    {1, 3, 1, 0, true},   // lone Tcp
-    {2, 3, 2, 1, true},   // Dpdk and Tcp
-    {2, 1, 3, 2, false},  // three Tcp
-    {4, 0, 1, 0, false},  // Shm
-    {3, 4, 1, 0, false},  // Shm
-    {5, 1, 1, 0, false},  // lone Tcp
-    {0, 5, 2, 1, false},  // two Tcp
-    {6, 2, 2, 0, false},  // Dpdk and Tcp
-    {2, 6, 1, 0, false},  // Dpdk and Tcp
-    {4, 5, 2, 0, false},  // two Tcp
-    {lasting_loader, 9, 1, 0, false},
-    {lasting_loader, 10, 2, 0, false},
-    {lasting_loader, 11, 1, 0, false},
-    {lasting_loader, 12, 1, 0, false},
+    {3, 0, 1, true},   // Shm
+    {1, 0, 2, true},   // two Tcp
+    {1, 3, 1, true},   // lone Tcp that reconnects
+    {2, 3, 2, true},   // Dpdk and Tcp
+    {2, 1, 3, false},  // three Tcp
+    {4, 0, 1, false},  // Shm
+    {3, 4, 1, false},  // Shm
+    {5, 1, 1, false},  // lone Tcp
+    {0, 5, 2, false},  // two Tcp
+    {6, 2, 2, false},  // Dpdk and Tcp
+    {2, 6, 1, false},  // Dpdk and Tcp
+    {4, 5, 2, false},  // two Tcp
+    {lasting_loader, 9, 1, false},
+    {lasting_loader, 10, 2, false},
+    {lasting_loader, 11, 1, false},
+    {lasting_loader, 12, 1, false},
 }};
 
 inline bool is_feed(std::size_t route) { return routes[route].dialler == lasting_loader; }

@@ -1,4 +1,4 @@
-// The feed's actors: workers, and trainers that must get each batch once, in order and intact.
+// The feed's actors: workers, and trainers that must get each sound batch once, in order and intact.
 #pragma once
 
 #include <deque>
@@ -24,6 +24,16 @@ struct BatchContent {
   std::span<const std::byte> attached;
 };
 
+// A batch that sticks is only slow. One that crashes a worker throws on those that must last.
+enum class Defect { none, throws, sticks, crashes };
+
+inline Defect defect_of(hr::feed::BatchId id) {
+  const std::uint64_t lot = random_for({id.seed, id.epoch, id.index, 1}).below(600);
+  if (lot < 3) return Defect::throws;
+  if (lot == 3) return Defect::sticks;
+  return lot == 4 ? Defect::crashes : Defect::none;
+}
+
 class Maker {
  public:
   Maker(std::size_t actor, Random& random)
@@ -38,7 +48,7 @@ class Maker {
 
   // False when the run is over.
   bool step() {
-    worker_.run(&Maker::make, 100ms);
+    worker_.run([this](hr::feed::BatchId id, hr::feed::BatchWriter& out) { make(id, out); }, 100ms);
     throttle_.pay();
     ++board->actor[actor_].progress;
     return board->phase != Phase::over;
@@ -47,7 +57,22 @@ class Maker {
   void check_inert() {}
 
  private:
-  static void make(hr::feed::BatchId id, hr::feed::BatchWriter& out) {
+  void act_on(Defect defect) const {
+    if (defect == Defect::none) return;
+    if (defect == Defect::sticks) {
+      board->count(Fault::batch_sticks);
+      return std::this_thread::sleep_for(1500ms);
+    }
+    if (defect == Defect::crashes && !actors[actor_].lasting) {
+      board->actor[actor_].crashing = true;
+      for (;;) ::pause();
+    }
+    board->count(Fault::batch_throws);
+    throw std::runtime_error{"a bad batch"};
+  }
+
+  void make(hr::feed::BatchId id, hr::feed::BatchWriter& out) const {
+    act_on(defect_of(id));
     const BatchContent content{id};
     const std::span<std::byte> added = out.add("added", hr::feed::DType::uint8, {content.added.size()});
     copy_to(added, content.added);
@@ -71,6 +96,7 @@ class Trainer {
                 {.seed = actor,
                  .prefetch = 8,
                  .borrow = actors[actor].lasting || random.one_in(2),
+                 .on_error = hr::feed::OnError::skip,
                  .no_worker_timeout = 1h}} {
     if (shared_.taken != 0) loader_.restore(shared_.states[shared_.taken % 2].data());
   }
@@ -94,6 +120,16 @@ class Trainer {
       if (is_feed(route)) all.push_back(addresses_of(route));
     }
     return all;
+  }
+
+  [[nodiscard]] hr::feed::BatchId id_of(std::uint64_t number) const {
+    return {actor_, number / epoch_length, number % epoch_length};
+  }
+
+  [[nodiscard]] std::uint64_t first_sound_from(std::uint64_t number) const {
+    while (defect_of(id_of(number)) == Defect::throws || defect_of(id_of(number)) == Defect::crashes)
+      ++number;
+    return number;
   }
 
   static void check(const hr::feed::Batch& batch, const char* what) {
@@ -123,13 +159,15 @@ class Trainer {
     }
     const std::uint64_t taken = shared_.taken;
     const hr::feed::BatchId id = batch->id();
-    if (id != hr::feed::BatchId{actor_, taken / epoch_length, taken % epoch_length}) {
+    const std::uint64_t due = first_sound_from(shared_.next_numbers[taken % 2]);
+    if (id != id_of(due)) {
       throw Violation{"lost or doubled batch: number " + std::to_string(id.epoch * epoch_length + id.index) +
-                      " came in place of " + std::to_string(taken)};
+                      " came in place of " + std::to_string(due) + "; " + loader_.stats().last_failure};
     }
     check(*batch, "a batch");
     auto& state = shared_.states[(taken + 1) % 2];
     state[loader_.state().copy(state.data(), state.size() - 1)] = '\0';
+    shared_.next_numbers[(taken + 1) % 2] = due + 1;
     ++shared_.taken;
     ++shared_.progress;
     ++board->batches;

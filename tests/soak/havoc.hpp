@@ -23,6 +23,9 @@ class Havoc {
   // Undoes the faults whose time is up.
   void mend(Millis now) {
     now_ = now;
+    for (std::size_t actor = 0; actor < actors.size(); ++actor) {
+      if (board->actor[actor].crashing && !busy_[actor]) kill_and_revive(actor, Fault::batch_crashes);
+    }
     for (auto chore = chores_.begin(); chore != chores_.end();)
       chore = now >= chore->due && chore->attempt() ? chores_.erase(chore) : std::next(chore);
   }
@@ -49,7 +52,7 @@ class Havoc {
   };
 
   // Longer than host_timeout.
-  static constexpr Millis long_hole = 13s;
+  static constexpr Millis long_hole = 15s;
 
   Millis up_to(Millis limit) { return std::chrono::duration_cast<Millis>(random_.up_to(limit)); }
 
@@ -92,15 +95,20 @@ class Havoc {
     for (std::size_t route = 0; route < routes.size(); ++route) {
       if (touches(route, actor) && !lively(route)) return false;
     }
+    kill_and_revive(actor, Fault::kill);
+    return true;
+  }
+
+  void kill_and_revive(std::size_t actor, Fault fault) {
     busy_[actor] = true;
     doom_routes_of(actor);
     crew_.kill(actor);
-    board->count(Fault::kill);
+    board->actor[actor].crashing = false;
+    board->count(fault);
     after(up_to(1s), [this, actor] {
       revive(actor);
       return true;
     });
-    return true;
   }
 
   // The longer ones pass the feed's worker_timeout.
@@ -118,31 +126,59 @@ class Havoc {
 
   bool fork(std::size_t actor) { return !busy_[actor] && board->actor[actor].forks_due++ == 0; }
 
-  bool cut(std::size_t route, Millis left) {
-    const Route& plan = routes[route];
-    if (!watchdog_.route_moved_after(route, whole_at_[route]) || !lively(route)) return false;
-    const bool fatal = !plan.steady && random_.one_in(5);
-    const bool lone = plan.addresses == 1;
-    const bool is_long = (fatal || !lone) && left > long_hole && random_.one_in(10);
-    const bool resets = !is_long && (fatal || (!lone && !random_.one_in(3)));
-    const Millis time = resets ? 0ms : is_long ? long_hole : 50ms + up_to(1400ms);
-    // TCP's back-off outlasts a hole. Were the next to follow at once, the two would add up to a lost host.
-    whole_at_[route] = now_ + (resets ? 500ms : time + 4s);
+  Fault pick_cut(std::size_t route, Millis left) {
+    const bool lone = routes[route].addresses == 1;
+    if (left > long_hole && random_.one_in(12)) {
+      if (!routes[route].steady && (lone || random_.one_in(2))) return Fault::sever;
+      if (!lone) return Fault::long_hole;
+    }
+    if (lone) return random_.pick({Fault::short_hole, Fault::small_mtu, Fault::reset_all});
+    return random_.pick(
+        {Fault::short_hole, Fault::overlap, Fault::small_mtu, Fault::reset, Fault::reset_all});
+  }
 
+  // Gives the time until the network is whole again.
+  Millis inflict(Fault fault, std::size_t route) {
+    const std::size_t victim = random_.below(routes[route].addresses);
+    const bool is_long = fault == Fault::sever || fault == Fault::long_hole;
+    const Millis time = is_long ? long_hole : 50ms + up_to(random_.one_in(8) ? 5s : 1400ms);
+    const bool only_victim = fault == Fault::short_hole || fault == Fault::long_hole || fault == Fault::reset;
+    const bool resets = fault == Fault::reset || fault == Fault::reset_all;
+    const bool only_large = fault == Fault::small_mtu || (fault == Fault::sever && random_.one_in(2));
+    for (std::size_t address = 0; address < routes[route].addresses; ++address) {
+      if (only_victim && address != victim) continue;
+      const std::string host = host_of(route, address);
+      if (resets) {
+        network_.reset(host, random_.one_in(2));
+      } else if (only_large) {
+        network_.drop_large_packets(host, time);
+      } else if (fault == Fault::overlap && address != victim) {
+        swallow_later(host, time / 2, time);
+      } else {
+        network_.swallow(host, time);
+      }
+    }
+    return resets ? 0ms : fault == Fault::overlap ? time * 3 / 2 : time;
+  }
+
+  void swallow_later(const std::string& host, Millis delay, Millis time) {
+    after(delay, [this, host, time] {
+      network_.swallow(host, time);
+      return true;
+    });
+  }
+
+  bool cut(std::size_t route, Millis left) {
+    if (!watchdog_.route_moved_after(route, whole_at_[route]) || !lively(route)) return false;
+    const Fault fault = pick_cut(route, left);
+    const bool fatal = fault == Fault::sever || (fault == Fault::reset_all && route == fragile_route);
     RouteBoard& shared = board->route[route];
     if (fatal) ++shared.doomed;
     ++shared.cuts;
-    const std::size_t victim =
-        lone ? 0 : (plan.spared + 1 + random_.below(plan.addresses - 1)) % plan.addresses;
-    for (std::size_t address = 0; address < plan.addresses; ++address) {
-      if (!fatal && address != victim) continue;
-      const std::string host = host_of(route, address);
-      resets ? network_.reset(host, random_.one_in(2)) : network_.swallow(host, time);
-    }
-    board->count(fatal     ? Fault::sever
-                 : resets  ? Fault::reset
-                 : is_long ? Fault::long_hole
-                           : Fault::short_hole);
+    const Millis time = inflict(fault, route);
+    // TCP's back-off outlasts a hole. Were the next to follow at once, the two would add up to a lost host.
+    whole_at_[route] = now_ + (time == 0ms ? 500ms : time + 4s);
+    board->count(fault);
     after(time, [route, fatal, healed = Clock::now() + time] {
       if (Clock::now() < healed) return false;
       ++board->route[route].cuts;

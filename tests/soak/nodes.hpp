@@ -22,6 +22,7 @@ inline hr::AnyNode make_node(std::size_t actor, Random& random) {
   options.max_spin = 10us;
   options.handshake_timeout = 60s;  // the peer may be frozen, or starved
   options.cancel_grace = 5s;
+  options.reconnect = actor == reconnecting_peer || actors[actor].role != Role::peer;
   // Every rail is then sure to be in use when it is cut.
   if (actor % 2 == 0) options.schedule.mode = hr::ScheduleMode::weighted;
   if (!actors[actor].lasting) {
