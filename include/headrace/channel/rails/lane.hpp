@@ -309,10 +309,13 @@ class Lane {
     trace_.enter(names[static_cast<std::size_t>(next)]);
   }
 
-  /// After this, the rail touches no op's memory, and what it had begun to place is no longer claimed.
+  /// After this, what the rail had begun to place is no longer claimed. The engine holds back the end of any
+  /// op whose source the kernel may still read.
   void close_rail() noexcept {
-    if (rail_) past_report_ = report();
-    rail_.reset();
+    if (rail_) {
+      past_report_ = report();
+      context_.engine.retire(std::move(rail_), posted_);
+    }
     while (!claimed_.empty()) {
       const Chunk chunk = claimed_.pop();
       chunk.op->unclaim(chunk.offset, chunk.length);
