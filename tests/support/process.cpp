@@ -63,18 +63,19 @@ std::string why_no_io_uring() {
   return ring.get() >= 0 ? "" : "io_uring is not allowed here: " + std::generic_category().message(errno);
 }
 
+void limit_resource(int resource, std::size_t value) {
+  rlimit limit{};
+  checked(::getrlimit(resource, &limit), "getrlimit");
+  limit.rlim_cur = value;
+  if (::setrlimit(resource, &limit) != 0) throw Unsupported{"a hard limit is under " + std::to_string(value)};
+}
+
 void limit_descriptors(std::size_t count) {
   const rlimit limit{.rlim_cur = count, .rlim_max = count};
   checked(::setrlimit(RLIMIT_NOFILE, &limit), "setrlimit");
 }
 
-void allow_descriptors(std::size_t count) {
-  rlimit limit{};
-  checked(::getrlimit(RLIMIT_NOFILE, &limit), "getrlimit");
-  limit.rlim_cur = count;
-  if (::setrlimit(RLIMIT_NOFILE, &limit) != 0)
-    throw Unsupported{"the hard limit on descriptors is under " + std::to_string(count)};
-}
+void allow_descriptors(std::size_t count) { limit_resource(RLIMIT_NOFILE, count); }
 
 void cap_memory_and_time([[maybe_unused]] std::size_t bytes) {
   // A sanitizer holds freed memory back, and is slow.

@@ -35,6 +35,9 @@ std::string why_no_io_uring();
 
 // The rest change the process for good, so they are for children.
 
+// Sets the soft limit on a resource such as RLIMIT_AS.
+void limit_resource(int resource, std::size_t value);
+
 void limit_descriptors(std::size_t count);
 
 // Lets the process have this many, if the hard limit does.

@@ -1,34 +1,49 @@
 #pragma once
 
+#include <fcntl.h>
 #include <pthread.h>
-#include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <cstddef>
+#include <map>
 #include <mutex>
 #include <utility>
-#include <vector>
 
 #include "headrace/core/assert.hpp"
+#include "headrace/core/limits.hpp"
 #include "headrace/core/process.hpp"
 
 namespace headrace::detail {
 
-/// Returns `ulimit -n`.
-inline std::size_t descriptor_limit() noexcept {
-  rlimit limit{};
-  ::getrlimit(RLIMIT_NOFILE, &limit);
-  return limit.rlim_cur;
-}
+/// Occupies those of descriptors 0, 1 and 2 that are closed, so that nothing which is opened meanwhile gets
+/// their numbers, and with them the program's output. Reads and writes of a placeholder fail as before.
+class StandardDescriptorGuard {
+ public:
+  StandardDescriptorGuard() noexcept {
+    for (std::size_t fd = 0; fd < placeholders_.size(); ++fd) {
+      if (::fcntl(static_cast<int>(fd), F_GETFD) < 0) placeholders_[fd] = ::open("/", O_PATH | O_CLOEXEC);
+    }
+  }
+  StandardDescriptorGuard(const StandardDescriptorGuard&) = delete;
+  StandardDescriptorGuard& operator=(const StandardDescriptorGuard&) = delete;
 
-/// Gives `ulimit -f` in bytes. The kernel kills a process that grows a file past it, even a memfd.
-inline std::size_t file_size_limit() noexcept {
-  rlimit limit{};
-  ::getrlimit(RLIMIT_FSIZE, &limit);
-  return limit.rlim_cur;
-}
+  ~StandardDescriptorGuard() {
+    const int saved = errno;
+    for (const int fd : placeholders_) {
+      // Another thread may have put a file of its own there, with `dup2`.
+      const int flags = fd >= 0 ? ::fcntl(fd, F_GETFL) : -1;
+      if (flags >= 0 && (flags & O_PATH) != 0) ::close(fd);
+    }
+    errno = saved;
+  }
+
+ private:
+  std::array<int, 3> placeholders_{-1, -1, -1};
+};
 
 /// This goes up in each forked child. An object that was made under another value is inert.
 inline constinit ReplicatedCounter fork_counter{"fork_counter 1"};
@@ -36,10 +51,12 @@ inline constinit ReplicatedCounter fork_counter{"fork_counter 1"};
 HEADRACE_ON_LOAD void attach_fork_counter() noexcept { fork_counter.attach(); }
 
 /// Records every descriptor that the library holds, so that a forked child can close them all. Otherwise a
-/// child that lingers would hide its parent's death from the peers. Any thread may use it.
+/// child that lingers would hide its parent's death from the peers. A daemon may have closed one and used its
+/// number again, so a number is closed only while it still names the file that was recorded. Any thread may
+/// use it.
 class OpenDescriptors {
  public:
-  static constexpr const char* process_key = "OpenDescriptors 1";
+  static constexpr const char* process_key = "OpenDescriptors 2";
 
   /// The first call in the process installs the fork handlers.
   static OpenDescriptors& instance() {
@@ -53,24 +70,45 @@ class OpenDescriptors {
   int open(Create create) {
     const std::lock_guard lock{mutex_};
     const int fd = create();
-    if (fd >= 0) {
-      const auto index = static_cast<std::size_t>(fd);
-      if (index >= is_open_.size()) is_open_.resize(2 * index + 64);
-      is_open_[index] = 1;
-    }
+    if (fd < 0) return fd;
+    Entry& entry = entries_[fd];
+    entry.file = identify(fd);
+    ++entry.owners;
     return fd;
   }
 
   template <class Close>
   void close(int fd, Close close_it) noexcept {
     const std::lock_guard lock{mutex_};
-    const auto index = static_cast<std::size_t>(fd);
-    HEADRACE_ASSERT(index < is_open_.size() && is_open_[index] != 0, "only a recorded descriptor is closed");
-    is_open_[index] = 0;
-    close_it();
+    const auto found = entries_.find(fd);
+    HEADRACE_ASSERT(found != entries_.end() && found->second.owners != 0,
+                    "only a recorded descriptor is closed");
+    Entry& entry = found->second;
+    --entry.owners;
+    if (entry.owners == 0 && entry.file == identify(fd)) close_it();
+  }
+
+  bool intact(int fd) {
+    const std::lock_guard lock{mutex_};
+    const auto found = entries_.find(fd);
+    return found != entries_.end() && found->second.owners == 1 && found->second.file == identify(fd);
   }
 
  private:
+  using FileId = std::pair<dev_t, ino_t>;
+
+  struct Entry {
+    FileId file;
+    /// There are several only if the program closed the descriptor, and the library got its number again.
+    std::size_t owners = 0;
+  };
+
+  static FileId identify(int fd) noexcept {
+    struct stat status{};
+    ::fstat(fd, &status);
+    return {status.st_dev, status.st_ino};
+  }
+
   static void install_fork_handlers() {
     // `pthread_once` starts over in a child that was forked before this function had returned.
     if (process_wide<OpenDescriptors>().handlers_inherited_) return;
@@ -80,9 +118,9 @@ class OpenDescriptors {
   }
 
   void enter_child() noexcept {
-    for (std::size_t fd = 0; fd < is_open_.size(); ++fd) {
-      if (is_open_[fd] != 0) ::close(static_cast<int>(fd));
-      is_open_[fd] = 0;
+    for (auto& [fd, entry] : entries_) {
+      if (entry.owners != 0 && entry.file == identify(fd)) ::close(fd);
+      entry.owners = 0;
     }
     handlers_inherited_ = true;
     fork_counter.increment();
@@ -92,7 +130,7 @@ class OpenDescriptors {
   pthread_once_t handlers_installed_ = PTHREAD_ONCE_INIT;
   bool handlers_inherited_ = false;
   std::mutex mutex_;
-  std::vector<unsigned char> is_open_;
+  std::map<int, Entry> entries_;
 };
 
 /// Remembers the process that an object was made in.
@@ -133,7 +171,7 @@ class RenewedAfterFork {
   std::atomic<T*> latest_{nullptr};
 };
 
-/// Owns a descriptor, which no forked child keeps.
+/// Owns a descriptor, which no forked child keeps, and which is not 0, 1 or 2.
 class Fd {
  public:
   Fd() = default;
@@ -149,7 +187,25 @@ class Fd {
   template <class Create>
   static Fd open(Create create) {
     Fd made;
-    made.fd_ = OpenDescriptors::instance().open(create);
+    made.fd_ = OpenDescriptors::instance().open([&] {
+      const StandardDescriptorGuard guard;
+      return create();
+    });
+    return made;
+  }
+
+  /// Does the same for a call that seldom gives a descriptor and must be quick. The descriptor may have a
+  /// standard number for a moment, so it must be one that cannot be written.
+  template <class Receive>
+  static Fd receive(Receive receive_it) {
+    Fd made;
+    made.fd_ = OpenDescriptors::instance().open([&] {
+      const int fd = receive_it();
+      if (fd < 0 || fd > STDERR_FILENO) return fd;
+      const int moved = ::fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+      ::close(fd);
+      return moved;
+    });
     return made;
   }
 
@@ -168,8 +224,11 @@ class Fd {
     fd_ = -1;
   }
 
-  [[nodiscard]] int get() const noexcept { return fd_; }
+  /// Gives -1 in a forked child, where the number may name a file of the child's own.
+  [[nodiscard]] int get() const noexcept { return fork_detector_.forked() ? -1 : fd_; }
   explicit operator bool() const noexcept { return fd_ >= 0; }
+  /// Gives false if the program may have closed the descriptor. It makes a system call.
+  [[nodiscard]] bool intact() const { return OpenDescriptors::instance().intact(get()); }
 
  private:
   int fd_ = -1;

@@ -89,7 +89,7 @@ struct RecvResult {
 template <class Message>
 RecvResult<Message> recv_with_fd(const Fd& socket) {
   RecvResult<Message> result;
-  result.file = Fd::open([&] {
+  result.file = Fd::receive([&] {
     FdMessage wrapped{&result.message, sizeof(Message)};
     ssize_t size = ::recvmsg(socket.get(), &wrapped.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     // If the peer closed with messages unread, that is reported once, ahead of the messages that it sent.

@@ -13,6 +13,7 @@
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
+#include "headrace/core/limits.hpp"
 #include "headrace/core/size.hpp"
 
 namespace headrace::detail {
@@ -20,6 +21,12 @@ namespace headrace::detail {
 inline constexpr std::size_t huge_page = 2 * mib;
 
 inline std::size_t page_size() noexcept { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
+/// Returns the whole pages that `bytes` touches.
+inline Bytes pages_of(Bytes bytes, std::size_t page = page_size()) noexcept {
+  const std::size_t head = reinterpret_cast<std::uintptr_t>(bytes.data()) % page;
+  return {bytes.data() - head, round_up(head + bytes.size(), page)};
+}
 
 /// Owns mapped pages.
 class Mapping {
@@ -49,7 +56,10 @@ class Mapping {
     }
     const std::size_t slack = size >= huge_page ? huge_page : 0;
     Mapping made = map(size + slack, writable, flags, -1);
-    if (!made) throw system_failure("cannot allocate " + format_size(size), ENOMEM);
+    if (!made) {
+      const int number = errno;
+      throw mapping_failure("cannot allocate " + format_size(size), size + slack, number);
+    }
     if (slack != 0) {
       // The kernel can use a huge page only where the address is aligned to one.
       const auto start = reinterpret_cast<std::uintptr_t>(made.data());
@@ -60,6 +70,21 @@ class Mapping {
       ::madvise(made.data(), size, MADV_HUGEPAGE);
     }
     return made;
+  }
+
+  /// Under `ulimit -v` or `-d`, holds back some of what is left, so that an allocation which could be done
+  /// without does not take the last that the heap needs. Throws if even that much is not left.
+  static Mapping headroom() {
+    if (resource_limit(RLIMIT_AS) == no_limit && resource_limit(RLIMIT_DATA) == no_limit) return {};
+    return anonymous(7 * mib);
+  }
+
+  /// Puts the pages in place of those at `address`, and gives them up to the owner of those.
+  bool move_over(std::byte* address) noexcept {
+    if (::mremap(data(), pages_.size(), pages_.size(), MREMAP_MAYMOVE | MREMAP_FIXED, address) == MAP_FAILED)
+      return false;
+    pages_ = {};
+    return true;
   }
 
   explicit operator bool() const noexcept { return !pages_.empty(); }
@@ -106,6 +131,14 @@ struct SealedMemory {
       return {};
     }
     return Mapping::map(static_cast<std::size_t>(status.st_size), PROT_READ, MAP_SHARED, file.get());
+  }
+
+  /// Makes the error for a `view` that has just failed.
+  static Error view_failure(const char* doing, const Fd& file) {
+    const int number = errno;
+    struct stat status{};
+    ::fstat(file.get(), &status);
+    return mapping_failure(doing, static_cast<std::size_t>(status.st_size), number);
   }
 
   explicit operator bool() const noexcept { return static_cast<bool>(mapping); }

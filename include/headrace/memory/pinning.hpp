@@ -1,17 +1,12 @@
 #pragma once
 
 #include <linux/mempolicy.h>
-#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
 #include <cerrno>
 #include <cstddef>
-#include <cstdint>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
 #include <iterator>
 #include <map>
 #include <mutex>
@@ -22,45 +17,10 @@
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
-#include "headrace/core/size.hpp"
+#include "headrace/core/limits.hpp"
 #include "headrace/memory/mapping.hpp"
 
 namespace headrace::detail {
-
-/// Returns the whole pages that `bytes` touches.
-inline Bytes pages_of(Bytes bytes) noexcept {
-  const std::size_t head = reinterpret_cast<std::uintptr_t>(bytes.data()) % page_size();
-  return {bytes.data() - head, round_up(head + bytes.size(), page_size())};
-}
-
-/// Reads a size such as "VmLck:" from this process's status file. Returns zero if it cannot be read.
-inline std::size_t process_bytes(const char* field) noexcept {
-  std::size_t kibibytes = 0;
-  if (std::FILE* const status = std::fopen("/proc/self/status", "re")) {
-    for (std::array<char, 128> line{}; std::fgets(line.data(), line.size(), status) != nullptr;) {
-      const std::size_t length = std::strlen(field);
-      if (std::strncmp(line.data(), field, length) == 0)
-        kibibytes = std::strtoull(&line[length], nullptr, 10);
-    }
-    static_cast<void>(std::fclose(status));
-  }
-  return kibibytes * kib;
-}
-
-/// Makes an error that states the limit, the need and the remedy. `held` is what counts against the limit
-/// already.
-inline Error memlock_error(const std::string& doing, std::size_t need, std::size_t held) {
-  rlimit limit{};
-  ::getrlimit(RLIMIT_MEMLOCK, &limit);
-  if (limit.rlim_cur == RLIM_INFINITY || held + need <= limit.rlim_cur) {
-    return system_failure(doing + " " + format_size(need), ENOMEM);
-  }
-  return {Errc::memlock_limit, doing + " " + format_size(need) + ": the memlock limit is " +
-                                   format_size(limit.rlim_cur) + ", with " + format_size(held) +
-                                   " in use; raise it with `ulimit -l " +
-                                   std::to_string((held + need) / kib + 1) +
-                                   "` (in Docker, `--ulimit memlock=-1`), or use less pinned memory"};
-}
 
 /// Keeps pages locked in RAM. The kernel does not count locks, and adopted ranges may share pages, so
 /// the process's locks are counted here. Any thread may use it.

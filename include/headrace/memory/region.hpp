@@ -14,6 +14,7 @@
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
+#include "headrace/core/limits.hpp"
 #include "headrace/core/process.hpp"
 #include "headrace/core/random.hpp"
 #include "headrace/memory/device.hpp"
@@ -113,6 +114,8 @@ class Region {
   /// If the region is `shared`, this memfd holds it from offset 0.
   [[nodiscard]] const Fd& file() const noexcept { return file_; }
   [[nodiscard]] const char* unshared_reason() const noexcept { return unshared_reason_; }
+  /// The text must be a literal.
+  void set_unshared_reason(const char* reason) noexcept { unshared_reason_ = reason; }
 
   /// Keeps `owner`, and releases it after everything else.
   void keep(KeepAlive owner) noexcept { owner_ = std::move(owner); }
@@ -160,7 +163,10 @@ class Region {
   void back_with_memfd(std::size_t size) {
     if (memfd_count().load(std::memory_order_relaxed) >= descriptor_limit() / 4) return;
     SealedMemory sealed = SealedMemory::create(size);
-    unshared_reason_ = sealed ? "it was inherited through fork" : "no memfd could be made for it";
+    unshared_reason_ = sealed            ? "it was inherited through fork"
+                       : errno == EFBIG  ? "it is larger than `ulimit -f`"
+                       : errno == EMFILE ? "`ulimit -n` left no descriptor for it"
+                                         : "no memfd could be made for it";
     if (!sealed) return;
     memfd_count().fetch_add(1, std::memory_order_relaxed);
     mapping_ = std::move(sealed.mapping);

@@ -16,6 +16,7 @@
 
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
+#include "headrace/core/limits.hpp"
 #include "headrace/core/process.hpp"
 #include "headrace/core/size.hpp"
 #include "headrace/core/text.hpp"
@@ -46,7 +47,7 @@ class TraceFile {
 
   /// Empties a trace that an earlier run left. Throws if the file cannot be written or holds something else.
   explicit TraceFile(std::string path, std::size_t max_size = default_max_size)
-      : path_{std::move(path)}, max_size_{std::min(max_size, file_size_limit())} {
+      : path_{std::move(path)}, max_size_{max_size} {
     open();
     // The program may change its directory later.
     if (char resolved[PATH_MAX]; ::realpath(path_.c_str(), resolved) != nullptr) path_ = resolved;
@@ -54,7 +55,8 @@ class TraceFile {
 
   /// Each event starts with its separating comma. `names` are the metadata events that every file needs.
   Outcome append(std::string_view events, std::string_view names, std::chrono::milliseconds patience) {
-    if (header.size() + names.size() + events.size() + trailer.size() > max_size_) return Outcome::failed;
+    const std::size_t max_size = std::min(max_size_, file_size_limit());
+    if (header.size() + names.size() + events.size() + trailer.size() > max_size) return Outcome::failed;
     // The second try is on the file that replaces a full one.
     for (int tries = 0; tries < 3; ++tries) {
       if (!lock(writer_byte, F_WRLCK, patience)) return Outcome::busy;
@@ -62,7 +64,7 @@ class TraceFile {
       const std::size_t size = drop_torn_event(static_cast<std::size_t>(opened.st_size));
       struct stat named{};
       if (::stat(path_.c_str(), &named) == 0 && named.st_ino == opened.st_ino) {
-        if (std::max(size, header.size() + trailer.size()) + names.size() + events.size() <= max_size_) {
+        if (std::max(size, header.size() + trailer.size()) + names.size() + events.size() <= max_size) {
           const bool written = write(size, events, names);
           lock(writer_byte, F_UNLCK, {});
           return written ? Outcome::written : Outcome::failed;
@@ -168,6 +170,8 @@ class TraceFile {
   }
 
   bool put(std::string_view text, off_t offset) noexcept {
+    // A process with a higher limit may have written the rest of the file.
+    if (static_cast<std::size_t>(offset) + text.size() > file_size_limit()) return false;
     return ::pwrite(file_.get(), text.data(), text.size(), offset) == static_cast<ssize_t>(text.size());
   }
 

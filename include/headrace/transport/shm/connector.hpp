@@ -104,7 +104,8 @@ class Connector {
 
   void send_hello() {
     SealedMemory memory = SealedMemory::create(segment::size);
-    if (!memory) throw system_failure("cannot make a sealed memfd");
+    const int number = errno;
+    if (!memory) throw mapping_failure("cannot make a sealed memfd", segment::size, number);
     if (!send_with_fd(socket_, SocketMessage{SocketMessage::Kind::hello, secret_}, memory.file.get()))
       throw system_failure("cannot pass a memfd");
     own_segment_ = std::move(memory.mapping);
@@ -123,7 +124,7 @@ class Connector {
     }
     if (!hello.file) throw system_failure("cannot take the peer's memfd", EMFILE);
     peer_segment_ = SealedMemory::view(hello.file);
-    if (!peer_segment_) throw system_failure("cannot map the peer's memfd");
+    if (!peer_segment_) throw SealedMemory::view_failure("cannot map the peer's memfd", hello.file);
     if (peer_segment_.bytes().size() != segment::size)
       throw Error{Errc::protocol_violation, "the peer's memfd has the wrong size"};
     if (state_ == State::listening) send_hello();

@@ -29,6 +29,7 @@ class ExportedRegions {
     if (region == nullptr) return refuse("it is a raw span; send from a node's Buffer");
     if (!region->shared()) return refuse(region->unshared_reason());
     if (regions_.find(*region) != nullptr) return true;
+    if (!region->file().intact()) return refuse("the program closed a buffer's descriptor");
     const SocketMessage message{SocketMessage::Kind::region, {region->id()}};
     if (count_ >= max_exported_regions || !send_with_fd(socket, message, region->file().get()))
       return refuse("too many buffers were passed to the peer; use a Pool");
@@ -74,7 +75,7 @@ class ImportedRegions {
     if (blocks_.size() >= 2 * max_exported_regions) return protocol_error("too many buffers");
     if (!file) return Failure{system_failure("cannot take a buffer's memfd", EMFILE)};
     Mapping view = SealedMemory::view(file);
-    if (!view) return Failure{system_failure("cannot map the peer's buffer")};
+    if (!view) return Failure{SealedMemory::view_failure("cannot map the peer's buffer", file)};
     blocks_[region_id] = whole_block(Region::view(std::move(view)));
     return {};
   }
