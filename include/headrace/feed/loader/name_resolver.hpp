@@ -1,10 +1,10 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
-#include <future>
 #include <map>
+#include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -13,6 +13,7 @@
 #include "headrace/channel/extension.hpp"
 #include "headrace/channel/node.hpp"
 #include "headrace/core/address.hpp"
+#include "headrace/feed/loader/host_lookups.hpp"
 
 namespace headrace::detail::feed {
 
@@ -28,8 +29,7 @@ inline std::string worker_name(std::string_view typed) {
 }
 
 /// Turns the names of workers into addresses. A host name may stand for several workers, and for others
-/// later, so it is looked up again and again. That is done on another thread, since a resolver can block for
-/// seconds.
+/// later, so it is looked up again and again. Each host is looked up, and its answer published, by itself.
 class NameResolver {
  public:
   struct Resolution {
@@ -39,7 +39,8 @@ class NameResolver {
   };
 
   /// `node` is woken when a look-up ends.
-  explicit NameResolver(AnyNode& node) noexcept : node_{node} {}
+  explicit NameResolver(AnyNode& node, HostLookups::Resolve resolve_with = &resolve)
+      : lookups_{node, resolve_with} {}
 
   [[nodiscard]] const std::map<std::string, Resolution>& names() const noexcept { return names_; }
 
@@ -48,79 +49,109 @@ class NameResolver {
 
   void add(const std::string& name) {
     if (names_.contains(name)) return;
-    names_[name] = needs_resolver(name) ? Resolution{} : look_up(name);
-    changed_ = true;
-    next_lookup_ = {};
+    for (const Endpoint& rail : parse_endpoints(name)) {
+      Host& host = hosts_[rail.host];
+      host.names.insert(name);
+      host.numeric = rail.numeric();
+      if (host.numeric) host.answer = HostLookups::look_up(rail.host, &resolve);
+    }
+    publish(name);
   }
 
   bool remove(const std::string& name) {
+    for (auto& [text, host] : hosts_) host.names.erase(name);
     changed_ = true;
     return names_.erase(name) != 0;
   }
 
   /// Gives true if the addresses may have changed. With `eager`, names are looked up more often.
   bool progress(Instant now, bool eager) {
-    if (lookup_.valid() && done_) {
-      for (auto& [name, resolution] : lookup_.get()) {
-        const auto known = names_.find(name);
-        // A resolver that fails must not take away workers that are serving.
-        if (known != names_.end() && (!resolution.addresses.empty() || known->second.addresses.empty()))
-          known->second = std::move(resolution);
-      }
-      changed_ = true;
+    for (HostLookups::Answer& answer : lookups_.take_answers()) take(std::move(answer));
+    std::erase_if(hosts_,
+                  [](const auto& entry) { return entry.second.names.empty() && !entry.second.running; });
+    for (auto& [text, host] : hosts_) {
+      if (!host.running || host.pace == Pace::slow || now - host.started < slow_lookup) continue;
+      host.pace = Pace::slow;
+      for (const std::string& name : host.names) publish(name);
     }
-    if (!lookup_.valid() && now >= next_lookup_ - (eager ? std::chrono::milliseconds{4500} : Duration{})) {
-      next_lookup_ = now + std::chrono::seconds{5};
-      start_lookup();
-    }
+    start_lookups(now, std::chrono::milliseconds{eager ? 500 : 5000});
     return std::exchange(changed_, false);
   }
 
  private:
-  static bool needs_resolver(const std::string& name) {
-    return !std::ranges::all_of(parse_endpoints(name), &Endpoint::numeric);
+  /// A worker's other rails wait this long for one whose name has yet to be found.
+  static constexpr Duration slow_lookup = std::chrono::milliseconds{250};
+
+  /// A host is slow from when a look-up of it takes `slow_lookup`, until one finds it.
+  enum class Pace : bool { prompt, slow };
+
+  struct Host {
+    /// These names have the host among their rails.
+    std::set<std::string> names;
+    bool numeric = false;
+    /// This is the latest answer that had addresses, or else the latest of all.
+    std::optional<HostLookups::Answer> answer;
+    bool running = false;
+    Pace pace = Pace::prompt;
+    /// The latest look-up began then.
+    Instant started;
+  };
+
+  void take(HostLookups::Answer answer) {
+    Host& host = hosts_.at(answer.host);
+    host.running = false;
+    if (!answer.addresses.empty()) host.pace = Pace::prompt;
+    // A resolver that fails must not take away workers that are serving.
+    if (answer.addresses.empty() && host.answer && !host.answer->addresses.empty()) return;
+    host.answer = std::move(answer);
+    for (const std::string& name : host.names) publish(name);
   }
 
-  /// A list is one worker's rails, so it stays one list.
-  static Resolution look_up(const std::string& name) {
-    Resolution resolution{{}, {}, true};
-    try {
-      const std::vector<Endpoint> rails = parse_endpoints(name);
-      std::string list;
-      for (const Endpoint& rail : rails) {
-        const std::vector<SocketAddress> addresses = resolve(rail);
-        append_item(list, addresses.at(0).text(), ",");
-        for (const SocketAddress& address : addresses) resolution.addresses.push_back(address.text());
+  /// A list is one worker's rails, so it stays one list. It leaves out a slow host until that is found.
+  void publish(const std::string& name) {
+    const std::vector<Endpoint> rails = parse_endpoints(name);
+    Resolution resolution;
+    resolution.looked_up = true;
+    std::string list;
+    bool complete = true;
+    for (const Endpoint& rail : rails) {
+      const Host& host = hosts_.at(rail.host);
+      if (!host.answer || host.answer->addresses.empty()) {
+        complete &= host.pace == Pace::slow;
+        resolution.looked_up &= host.answer.has_value();
+        if (host.answer) resolution.why_none = host.answer->why_none;
+        continue;
       }
-      if (rails.size() > 1) resolution.addresses = {list};
-    } catch (const Error& error) {
-      resolution = {{}, error.what(), true};
+      append_item(list, host.answer->addresses.front().with_port(rail.port).text(), ",");
+      for (const SocketAddress& address : host.answer->addresses)
+        resolution.addresses.push_back(address.with_port(rail.port).text());
     }
-    return resolution;
+    if (rails.size() > 1) resolution.addresses.assign(complete && !list.empty() ? 1 : 0, list);
+    resolution.looked_up |= !resolution.addresses.empty();
+    names_[name] = std::move(resolution);
+    changed_ = true;
   }
 
-  void start_lookup() {
-    std::map<std::string, Resolution> wanted;
-    for (const auto& [name, resolution] : names_) {
-      if (needs_resolver(name)) wanted.try_emplace(name);
+  /// The host that has waited longest goes first. Slow hosts leave half of the threads to the others.
+  void start_lookups(Instant now, Duration interval) {
+    std::vector<std::pair<Instant, std::string>> due;
+    for (const auto& [text, host] : hosts_) {
+      if (!host.numeric && !host.running && (!host.answer || now - host.started >= interval))
+        due.emplace_back(host.started, text);
     }
-    if (wanted.empty()) return;
-    done_ = false;
-    lookup_ = std::async(std::launch::async, [this, all = std::move(wanted)]() mutable {
-      for (auto& [name, resolution] : all) resolution = look_up(name);
-      done_ = true;
-      node_.wake();
-      return std::move(all);
-    });
+    std::ranges::sort(due);
+    for (const auto& [started, text] : due) {
+      Host& host = hosts_.at(text);
+      host.running = lookups_.start(text, HostLookups::max_threads / (host.pace == Pace::slow ? 2 : 1));
+      if (host.running) host.started = now;
+    }
   }
 
-  AnyNode& node_;
   std::map<std::string, Resolution> names_;
+  /// A host stays until it has neither a name nor a look-up.
+  std::map<std::string, Host> hosts_;
   bool changed_ = false;
-  Instant next_lookup_;
-  std::atomic<bool> done_{false};
-  /// It comes last, since its destructor waits for the thread.
-  std::future<std::map<std::string, Resolution>> lookup_;
+  HostLookups lookups_;
 };
 
 }  // namespace headrace::detail::feed
