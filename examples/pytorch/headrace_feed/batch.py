@@ -41,7 +41,10 @@ class Jagged:
 
 
 class Batch(dict[str, "torch.Tensor"]):
-    """Named tensors in one buffer, which goes back to the loader with the last of them and their views."""
+    """Named tensors in one buffer, which goes back to the loader with the last of them and their views.
+
+    torch's tree_map and its kin take it for a container. What they give has the id, but no address or nbytes.
+    """
 
     id: BatchId
     #: The buffer's start and size.
@@ -51,3 +54,7 @@ class Batch(dict[str, "torch.Tensor"]):
     def jagged(self, name: str) -> Jagged:
         """What BatchWriter.add_jagged wrote."""
         return Jagged(self[f"{name}.values"], self[f"{name}.offsets"], self.get(f"{name}.inverse"))
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy or a pickle leaves out what the native module keeps here."""
+        return {name: value for name, value in vars(self).items() if name != "_receipt"}

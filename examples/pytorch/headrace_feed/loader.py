@@ -9,8 +9,11 @@ from typing import Any, Literal
 
 import _headrace_feed as native
 
+from . import pytree
+from .arguments import (as_choice, as_count, as_flag, as_optional_path, as_seconds, as_text, as_texts,
+                        require_callable)
 from .batch import Batch, BatchId
-from .stats import LoaderStats, WorkerStats
+from .stats import AwaitedBatch, LoaderStats, Percentiles, WorkerStats
 
 # How long Ctrl-C may go unnoticed.
 POLL_S = 0.05
@@ -31,31 +34,40 @@ class Loader:
                  on_error: Literal["raise", "retry", "skip"] = "raise", retries: int = 3, dataset: str = "",
                  no_worker_timeout: float = 60, worker_timeout: float = 2, hold_timeout: float = 2,
                  key_file: str | os.PathLike[str] | None = None,
-                 convert: Callable[[Any], Any] | None = None) -> None:
-        if isinstance(workers, str):
-            raise TypeError("workers must be a list of addresses, not one string")
-        if order not in ("repeatable", "first_ready"):
-            raise ValueError(f"order must be 'repeatable' or 'first_ready', not {order!r}")
-        if not re.fullmatch(r"host|pinned|cuda(:[0-9]+)?", memory):
+                 convert: Callable[[Any], Any] | None = None, batch_timeout: float = 0,
+                 second_tries: bool = True, uneven: bool = False) -> None:
+        if not isinstance(memory, str) or not re.fullmatch(r"host|pinned|cuda(:[0-9]{1,9})?", memory):
             raise ValueError(f"memory must be 'host', 'pinned', 'cuda' or 'cuda:N', not {memory!r}")
         if convert is None:
             import torch
 
             convert = torch.from_dlpack
+        require_callable("convert", convert)
         self._convert = convert
         self._gpu = _gpu_of(memory)
         self._fenced = native.has_cuda and memory != "host"
-        self._native = native.Loader(list(workers), seed, rank, world_size, prefetch, memory == "pinned",
-                                     self._gpu, pool_bytes, order == "first_ready", pad, on_error, retries,
-                                     dataset, no_worker_timeout, worker_timeout, hold_timeout,
-                                     None if key_file is None else os.fspath(key_file))
+        self._native = native.Loader(
+            as_texts("workers", workers), as_count("seed", seed), as_count("rank", rank, 32),
+            as_count("world_size", world_size, 32), as_count("prefetch", prefetch), memory == "pinned",
+            self._gpu, as_count("pool_bytes", pool_bytes),
+            as_choice("order", order, "repeatable", "first_ready") == "first_ready", as_flag("pad", pad),
+            as_choice("on_error", on_error, "raise", "retry", "skip"), as_count("retries", retries, 32),
+            as_text("dataset", dataset), as_seconds("no_worker_timeout", no_worker_timeout),
+            as_seconds("worker_timeout", worker_timeout), as_seconds("hold_timeout", hold_timeout),
+            as_optional_path("key_file", key_file), as_seconds("batch_timeout", batch_timeout),
+            as_flag("second_tries", second_tries), as_flag("uneven", uneven))
 
     def epoch(self, number: int) -> Iterator[Batch]:
         """Starts this epoch, or goes on if the loader is part-way through it, as after restore or a break.
 
-        A next() that raises one of the library's errors has consumed nothing, and may be called again.
+        A next() that raises has consumed nothing, and may be called again. That holds for the library's
+        errors, for those of `convert`, and for Ctrl-C or any other signal handler that raises.
         """
-        return _Epoch(self._native.epoch(number), self._wrap)
+        return _Epoch(self._native, number, False, self._wrap)
+
+    def restart_epoch(self, number: int) -> Iterator[Batch]:
+        """Starts this epoch from its first batch, whatever has been consumed of it."""
+        return _Epoch(self._native, number, True, self._wrap)
 
     @property
     def current_epoch(self) -> int:
@@ -63,7 +75,7 @@ class Loader:
         return self._native.current_epoch()
 
     def __len__(self) -> int:
-        """The batches of an epoch for each rank. It blocks until a worker has answered."""
+        """The batches of a whole epoch for this rank. It blocks until a worker has answered."""
         while (steps := self._native.try_steps(POLL_S)) is None:
             pass
         return steps
@@ -79,22 +91,36 @@ class Loader:
     def restore(self, state: str) -> None:
         """Goes to where the state was taken: epoch(current_epoch) gives the rest.
 
-        Raises StateError or DatasetMismatchError, and then changes nothing.
+        Ranks of another world size share that out as they would a whole epoch. Raises StateError or
+        DatasetMismatchError, and then changes nothing.
         """
-        self._native.restore(state)
+        self._native.restore(as_text("state", state))
+
+    def restore_all(self, states: Iterable[str]) -> None:
+        """Does the same from the states of all ranks, in any order.
+
+        Unlike one state, these serve another world size though the ranks were not in step, as with
+        order="first_ready" or on_error="skip".
+        """
+        self._native.restore_all(as_texts("states", states))
 
     def add_worker(self, address: str) -> None:
         """Returns at once. Raises Error for a malformed address."""
-        self._native.add_worker(address)
+        self._native.add_worker(as_text("address", address))
 
     def remove_worker(self, address: str) -> bool:
         """False if none was added by that name. Its batches are asked of the others."""
-        return self._native.remove_worker(address)
+        return self._native.remove_worker(as_text("address", address))
 
     def stats(self) -> LoaderStats:
         """A snapshot."""
         fields = self._native.stats()
         fields["workers"] = [WorkerStats(**worker) for worker in fields["workers"]]
+        if fields["awaited"]:
+            id, worker, age = fields["awaited"]
+            fields["awaited"] = AwaitedBatch(BatchId(*id), worker, age)
+        for name in ("wait_seconds", "make_seconds"):
+            fields[name] = Percentiles(*fields[name])
         return LoaderStats(**fields)
 
     def prometheus(self) -> str:
@@ -112,30 +138,34 @@ class Loader:
         self.close()
 
     def _wrap(self, taken: native.Batch) -> Batch:
-        batch = Batch({name: self._convert(tensor) for name, tensor in taken.tensors().items()})
+        try:
+            batch = Batch({name: self._convert(tensor) for name, tensor in taken.tensors().items()})
+        except StopIteration as error:
+            # It would end the trainer's loop without a word.
+            raise RuntimeError("convert raised StopIteration") from error
         batch.id = BatchId(*taken.id())
         batch.address, batch.nbytes = taken.span()
         torch = sys.modules.get("torch")
+        if torch:
+            pytree.register()
         if self._fenced and torch and torch.cuda.is_initialized():
             taken.stream = torch.cuda.current_stream(self._gpu).cuda_stream
         return batch
 
 
-class _Epoch(Iterator[Batch]):
-    """Not a generator, which would end at its first error and keep the batch that it last gave."""
+class _Epoch(native.Epoch):
+    """Its __next__ is native, since a signal handler can raise between any two lines of Python."""
 
-    def __init__(self, epoch: native.Epoch, wrap: Callable[[native.Batch], Batch]) -> None:
-        self._native = epoch
+    def __init__(self, loader: native.Loader, number: int, afresh: bool,
+                 wrap: Callable[[native.Batch], Batch]) -> None:
+        super().__init__(loader, as_count("number", number), afresh)
         self._wrap = wrap
-        self._ended = False
 
-    def __next__(self) -> Batch:
-        while not self._ended:
-            over, taken = self._native.poll(POLL_S)
-            if taken is not None:
-                return self._wrap(taken)
-            self._ended = over
-        raise StopIteration
+    def __iter__(self) -> _Epoch:
+        return self
+
+    def _poll_seconds(self) -> float:
+        return POLL_S
 
 
 def _gpu_of(memory: str) -> int | None:

@@ -2,13 +2,15 @@ from typing import overload
 
 import _headrace_feed as native
 
+from .arguments import as_count
+
 
 class Permutation:
     """A shuffle of range(size) with no table, the same as the C++ library's."""
 
     def __init__(self, size: int, seed: int, epoch: int = 0) -> None:
-        self._positions = range(size)
-        self._native = native.Permutation(size, seed, epoch)
+        self._positions = range(as_count("size", size))
+        self._native = native.Permutation(size, as_count("seed", seed), as_count("epoch", epoch))
 
     def __len__(self) -> int:
         return len(self._positions)

@@ -2,6 +2,22 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from .batch import BatchId
+
+
+@dataclass(frozen=True)
+class Percentiles:
+    p50: float = 0
+    p90: float = 0
+    p99: float = 0
+
+
+@dataclass(frozen=True)
+class AwaitedBatch:
+    id: BatchId
+    worker: str
+    age_seconds: float
+
 
 @dataclass(frozen=True)
 class WorkerStats:
@@ -29,9 +45,12 @@ class LoaderStats:
     last_failure: str
     stall_seconds: float
     stall_fraction: float
-    bottleneck: Literal["trainer", "workers", "network", "prefetch"]
+    bottleneck: Literal["trainer", "workers", "network", "prefetch", "batch"]
     queue_depth: int
     prefetch: int
     memory_used: int
     memory_cap: int
     workers: list[WorkerStats]
+    awaited: AwaitedBatch | None = None
+    wait_seconds: Percentiles = Percentiles()
+    make_seconds: Percentiles = Percentiles()

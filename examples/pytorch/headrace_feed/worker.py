@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import _headrace_feed as native
 
+from .arguments import as_count, as_flag, as_optional_path, as_text, require_callable
 from .batch import BatchId
 from .loader import POLL_S
 from .writer import BatchWriter
@@ -35,8 +36,10 @@ class Worker:
     def __init__(self, address: str = "127.0.0.1:0", *, batches: int, dataset: str = "",
                  pool_bytes: int = 2 << 30, trust_network: bool = False,
                  key_file: str | os.PathLike[str] | None = None) -> None:
-        self._native = native.Worker(address, dataset, batches, pool_bytes, trust_network,
-                                     None if key_file is None else os.fspath(key_file))
+        self._native = native.Worker(
+            as_text("address", address), as_text("dataset", dataset), as_count("batches", batches),
+            as_count("pool_bytes", pool_bytes), as_flag("trust_network", trust_network),
+            as_optional_path("key_file", key_file))
         self._threads: list[threading.Thread] = []
         _workers.add(self)
 
@@ -53,14 +56,19 @@ class Worker:
     def run(self, make: Make) -> None:
         """Makes batches on this thread until stop().
 
-        An Exception from `make` goes to the trainer. KeyboardInterrupt or SystemExit stops the worker and is
-        raised here, and the trainer asks another worker for the batch.
+        KeyboardInterrupt or SystemExit from `make` stops the worker and is raised here, and the trainer asks
+        another worker for the batch. Anything else that it raises fails only that batch, as does returning a
+        value without writing a tensor.
         """
-        def callback(id: tuple[int, int, int], writer: native.Writer) -> bytes | None:
+        require_callable("make", make)
+
+        def callback(id: tuple[int, int, int], inner: native.Writer) -> bytes | None:
             try:
-                make(BatchId(*id), BatchWriter(writer))
-                writer.finish()
-            except Exception as error:
+                writer = BatchWriter(inner)
+                writer._finish(make(BatchId(*id), writer))
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException as error:
                 return _describe(error)
             return None
 
@@ -72,7 +80,8 @@ class Worker:
 
     def start(self, make: Make, threads: int = 1) -> Worker:
         """Calls run() on background threads, which do not keep the interpreter from exiting."""
-        for _ in range(threads):
+        require_callable("make", make)
+        for _ in range(as_count("threads", threads, 32)):
             thread = threading.Thread(target=self.run, args=(make,), name="headrace worker", daemon=True)
             thread.start()
             self._threads.append(thread)
@@ -91,7 +100,7 @@ class Worker:
             thread.join()
 
 
-def _describe(error: Exception) -> bytes:
+def _describe(error: BaseException) -> bytes:
     # The message comes first, since a long text is cut short.
     frames = traceback.format_tb(error.__traceback__)[1:]
     text = "".join(traceback.format_exception_only(type(error), error) + frames)

@@ -91,7 +91,12 @@ inline void bind_batch(py::module_& module) {
       .def("__dlpack_device__", &Export::device)
       .def("__dlpack__", &Export::dlpack, py::kw_only(), py::arg("stream") = py::none(),
            py::arg("max_version") = py::none(), py::arg("dl_device") = py::none(),
-           py::arg("copy") = py::none());
+           py::arg("copy") = py::none())
+      .def("__dlpack__", [](const Export& /*self*/, const py::args& /*given*/, const py::kwargs& /*named*/) {
+        throw py::type_error{
+            "__dlpack__ takes only the keywords stream, max_version and dl_device (pairs of "
+            "integers), and copy (a bool)"};
+      });
 
   py::class_<SharedBatch, std::shared_ptr<SharedBatch>>(module, "Batch")
       .def_readwrite("stream", &SharedBatch::stream)

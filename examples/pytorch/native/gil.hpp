@@ -19,6 +19,16 @@ auto park_at_exit(Call call) {
   }
 }
 
+/// Calls a Python function, and throws what it raises.
+template <class... Arguments>
+py::object call_python(const py::object& function, const Arguments&... arguments) {
+  const py::tuple packed = py::make_tuple(arguments...);
+  auto result = py::reinterpret_steal<py::object>(
+      park_at_exit([&] { return PyObject_CallObject(function.ptr(), packed.ptr()); }));
+  if (!result) throw py::error_already_set{};
+  return result;
+}
+
 /// While it lives, other Python threads run.
 class WithoutGil {
  public:

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "batch.hpp"
+#include "delivery.hpp"
 #include "gil.hpp"
 #include "headrace/feed/loader.hpp"
 #include "node.hpp"
@@ -24,6 +25,12 @@ namespace binding {
 /// A loader that any Python thread may use or close.
 class Loader {
  public:
+  /// Both are null at the end of the epoch.
+  struct Taken {
+    std::shared_ptr<SharedBatch> batch;
+    std::shared_ptr<Delivery> delivery;
+  };
+
   Loader(const std::vector<std::string>& workers, feed::LoaderOptions options) {
     const WithoutGil released;
     loader_ = std::make_shared<feed::Loader<Node>>(workers, std::move(options));
@@ -46,9 +53,44 @@ class Loader {
       std::unique_lock queue{queue_};
       const std::lock_guard turn{turn_};
       queue.unlock();
+      undo_dropped(loader);
       return call(loader);
     });
   }
+
+  /// For those that change the position. A batch that is being converted is put back first.
+  template <class Call>
+  auto moving(Call call) {
+    return alone([&](feed::AnyLoader& loader) {
+      if (last_) last_->change(Delivery::State::converting, Delivery::State::dropped);
+      undo_dropped(loader);
+      last_.reset();
+      return call(loader);
+    });
+  }
+
+  /// Gives nothing on timeout.
+  std::optional<Taken> take(feed::Epoch& epoch, std::chrono::duration<double> timeout) {
+    return moving([&](feed::AnyLoader& loader) -> std::optional<Taken> {
+      if (!epoch.wait(timeout)) return std::nullopt;
+      auto delivery = std::make_shared<Delivery>(loader.state());
+      std::optional<feed::Batch> batch = epoch.next();
+      if (!batch) return Taken{};
+      last_ = std::move(delivery);
+      return Taken{std::make_shared<SharedBatch>(std::move(*batch)), last_};
+    });
+  }
+
+  /// A batch that is being converted does not count yet.
+  std::string state() {
+    return alone([&](feed::AnyLoader& loader) {
+      return last_ && last_->state() != Delivery::State::returned ? last_->before() : loader.state();
+    });
+  }
+
+  /// A thread holds this from `take` until the batch is returned, or threads would put back each other's. A
+  /// signal handler may take it again.
+  [[nodiscard]] std::recursive_timed_mutex& delivering() noexcept { return delivering_; }
 
   void close() {
     std::shared_ptr<feed::AnyLoader> last = std::move(loader_);
@@ -57,24 +99,20 @@ class Loader {
   }
 
  private:
+  /// The batch is made again, since `convert` may have written to it.
+  void undo_dropped(feed::AnyLoader& loader) {
+    if (!last_ || last_->state() != Delivery::State::dropped) return;
+    loader.restore(last_->before());
+    last_.reset();
+  }
+
   /// The GIL guards the pointer.
   std::shared_ptr<feed::AnyLoader> loader_;
   std::mutex queue_;
   std::mutex turn_;
-};
-
-struct Epoch {
-  /// Whether the wait is over, and then the batch, or none at the end.
-  std::pair<bool, std::shared_ptr<SharedBatch>> poll(double timeout) {
-    return loader->alone([&](feed::AnyLoader& /*alive*/) -> std::pair<bool, std::shared_ptr<SharedBatch>> {
-      if (!epoch.wait(std::chrono::duration<double>{timeout})) return {false, nullptr};
-      std::optional<feed::Batch> batch = epoch.next();
-      return {true, batch ? std::make_shared<SharedBatch>(std::move(*batch)) : nullptr};
-    });
-  }
-
-  std::shared_ptr<Loader> loader;
-  feed::Epoch epoch;
+  /// This is of the batch that was taken last. `turn_` guards the pointer.
+  std::shared_ptr<Delivery> last_;
+  std::recursive_timed_mutex delivering_;
 };
 
 inline std::shared_ptr<Loader> make_loader(const std::vector<std::string>& workers, std::uint64_t seed,
@@ -83,14 +121,12 @@ inline std::shared_ptr<Loader> make_loader(const std::vector<std::string>& worke
                                            bool first_ready, bool pad, const std::string& on_error,
                                            std::uint32_t retries, std::string dataset,
                                            double no_worker_timeout, double worker_timeout,
-                                           double hold_timeout, const std::optional<std::string>& key_file) {
+                                           double hold_timeout, const std::optional<std::string>& key_file,
+                                           double batch_timeout, bool second_tries, bool uneven) {
   using headrace::Memory;
   const auto duration = [](double seconds) {
-    if (!(seconds >= 0)) throw py::value_error{"a timeout must be 0 or more seconds"};
     return headrace::Timeout{std::chrono::duration<double>{seconds}}.duration();
   };
-  if (on_error != "raise" && on_error != "retry" && on_error != "skip")
-    throw py::value_error{"on_error must be 'raise', 'retry' or 'skip', not '" + on_error + "'"};
   const Memory host = pinned ? Memory::pinned : Memory::host;
   const feed::OnError policy = on_error == "raise"   ? feed::OnError::raise
                                : on_error == "retry" ? feed::OnError::retry
@@ -113,21 +149,18 @@ inline std::shared_ptr<Loader> make_loader(const std::vector<std::string>& worke
       .worker_timeout = duration(worker_timeout),
       .hold_timeout = duration(hold_timeout),
       .node = {.key = key_in(key_file)},
+      .batch_timeout = duration(batch_timeout),
+      .second_tries = second_tries,
+      .uneven = uneven,
   };
   return std::make_shared<Loader>(workers, std::move(options));
 }
 
 inline void bind_loader(py::module_& module) {
   using Any = feed::AnyLoader;
-  py::class_<Epoch>(module, "Epoch").def("poll", &Epoch::poll);
-
   py::class_<Loader, std::shared_ptr<Loader>>(module, "Loader")
       .def(py::init(&make_loader))
       .def("close", &Loader::close)
-      .def("epoch",
-           [](const std::shared_ptr<Loader>& self, std::uint64_t number) {
-             return Epoch{self, self->alone([&](Any& loader) { return loader.epoch(number); })};
-           })
       .def("current_epoch",
            [](Loader& self) { return self.alone([](Any& loader) { return loader.current_epoch(); }); })
       .def("try_steps",
@@ -135,10 +168,14 @@ inline void bind_loader(py::module_& module) {
              return self.alone(
                  [&](Any& loader) { return loader.try_steps(std::chrono::duration<double>{timeout}); });
            })
-      .def("state", [](Loader& self) { return self.alone([](Any& loader) { return loader.state(); }); })
+      .def("state", &Loader::state)
       .def("restore",
            [](Loader& self, const std::string& state) {
-             self.alone([&](Any& loader) { loader.restore(state); });
+             self.moving([&](Any& loader) { loader.restore(state); });
+           })
+      .def("restore_all",
+           [](Loader& self, const std::vector<std::string>& states) {
+             self.moving([&](Any& loader) { loader.restore_all(states); });
            })
       .def("add_worker",
            [](Loader& self, const std::string& address) {

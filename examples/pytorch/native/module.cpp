@@ -1,11 +1,12 @@
-// The native half of the package headrace_feed. Its waits take timeouts, and the Python half repeats them, so
-// that signal handlers run in between.
+// The native half of the package headrace_feed. Its waits take timeouts and are repeated, so that signal
+// handlers run in between.
 #include <pybind11/pybind11.h>
 
 #include <cstdint>
 #include <utility>
 
 #include "batch.hpp"
+#include "epoch.hpp"
 #include "errors.hpp"
 #include "headrace/feed/permutation.hpp"
 #include "headrace/feed/rank.hpp"
@@ -28,6 +29,7 @@ PYBIND11_MODULE(_headrace_feed, module) {
   module.attr("has_cuda") = has_cuda;
   binding::bind_batch(module);
   binding::bind_loader(module);
+  binding::bind_epoch(module);
   binding::bind_writer(module);
   binding::bind_worker(module);
 

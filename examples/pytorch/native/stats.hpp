@@ -11,6 +11,14 @@ namespace binding {
 
 inline double seconds(std::chrono::nanoseconds time) { return std::chrono::duration<double>{time}.count(); }
 
+inline py::tuple to_python(const headrace::feed::Percentiles& times) {
+  return py::make_tuple(seconds(times.p50), seconds(times.p90), seconds(times.p99));
+}
+
+inline py::tuple to_python(const headrace::feed::AwaitedBatch& awaited) {
+  return py::make_tuple(to_python(awaited.id), awaited.worker, seconds(awaited.age));
+}
+
 inline py::dict to_python(const headrace::feed::WorkerStats& stats) {
   py::dict fields;
   fields["address"] = stats.address;
@@ -46,6 +54,9 @@ inline py::dict to_python(const headrace::feed::LoaderStats& stats) {
   fields["memory_used"] = stats.memory_used;
   fields["memory_cap"] = stats.memory_cap;
   fields["workers"] = workers;
+  fields["awaited"] = stats.awaited ? py::object{to_python(*stats.awaited)} : py::none();
+  fields["wait_seconds"] = to_python(stats.wait_time);
+  fields["make_seconds"] = to_python(stats.make_time);
   return fields;
 }
 

@@ -34,11 +34,13 @@ class Exit(FeedCase):
         self.assertRegex(errors, rf"(?s), in {inside}\n.*KeyboardInterrupt\n$")
 
     def test_ctrl_c_ends_a_blocked_trainer(self) -> None:
-        for call, inside in (("next(loader.epoch(0))", "__next__"), ("len(loader)", "__len__")):
+        for call, inside, blocked in (
+                ("next(loader.epoch(0))", "<module>", "loader.stats().stall_seconds > 0"),
+                ("len(loader)", "__len__", "sys._current_frames()[main].f_code.co_name == '__len__'")):
             child = self.python(f"""
                 loader = Loader([], convert=numpy.from_dlpack, no_worker_timeout=600)
                 def tell(main=threading.get_ident()):
-                    while sys._current_frames()[main].f_code.co_name != {inside!r}:
+                    while not ({blocked}):
                         time.sleep(0.01)
                     print("blocked")
                 threading.Thread(target=tell).start()

@@ -1,4 +1,5 @@
 """Epochs, state, workers that come and go, and errors."""
+import asyncio
 import os
 import pickle
 import tempfile
@@ -38,6 +39,24 @@ class Loading(FeedCase):
         self.assertEqual(indices(second.epoch(3)), [3, 5, 0])
         with self.assertRaises(StateError):
             second.restore(first.state()[:-1])
+
+    def test_other_ranks_resume_an_evaluation_which_can_start_afresh(self) -> None:
+        worker = self.worker(batches=7)
+        before = [self.loader(worker, rank=rank, world_size=2, uneven=True) for rank in range(2)]
+        next(before[1].epoch(0))
+        after = self.loader(worker, rank=0, world_size=3, uneven=True, second_tries=False)
+        after.restore_all(loader.state() for loader in before)
+        self.assertEqual(indices([next(after.epoch(0))]), [0])
+        self.assertEqual(indices([next(after.epoch(0))]), [4])
+        self.assertEqual(indices(after.restart_epoch(0)), [0, 3, 6])
+        idle = self.loader(worker, rank=7, world_size=8, uneven=True)
+        self.assertEqual((len(idle), list(idle.epoch(0))), (0, []))
+
+    def test_threads_that_share_an_epoch_get_each_batch_once(self) -> None:
+        loader = self.loader(self.worker(batches=200))
+        with ThreadPoolExecutor(3) as others:
+            shares = others.map(indices, [loader.epoch(0)] * 3)
+        self.assertEqual((sorted(sum(shares, [])), loader.stats().batches), (list(range(200)), 200))
 
     def test_workers_are_swapped_mid_epoch(self) -> None:
         old, new = self.worker(batches=40), self.worker(batches=40)
@@ -83,6 +102,25 @@ class Loading(FeedCase):
 
         loader = self.loader(self.worker(flaky, 1), on_error="retry", retries=2)
         self.assertEqual((indices(loader.epoch(0)), loader.stats().failures), ([0], 2))
+
+    def test_an_exception_of_any_class_fails_only_its_batch(self) -> None:
+        faults = {1: asyncio.CancelledError, 2: GeneratorExit, 3: BaseException}
+
+        def make(id: BatchId, writer: BatchWriter) -> None:
+            if id.index in faults:
+                raise faults[id.index]
+            numbered(id, writer)
+
+        worker = self.worker(make, 5)
+        self.assertEqual(indices(self.loader(worker, on_error="skip").epoch(0)), [0, 4])
+        with self.assertRaisesRegex(BatchError, "^batch 1 .*CancelledError"):
+            list(self.loader(worker).epoch(0))
+
+    def test_a_make_that_returns_its_batch_is_an_error(self) -> None:
+        with self.assertRaisesRegex(BatchError, "make returned a dict and wrote nothing"):
+            self.one_batch(lambda id, writer: {"x": [1]})
+        self.assertEqual(list(self.one_batch(lambda id, writer: writer.empty("x", 1, "int8"))), ["x"])
+        self.assertEqual(self.one_batch(lambda id, writer: None), {})
 
     def test_no_worker_and_a_wrong_one_are_errors(self) -> None:
         for error, loader in ((NoWorkerError, self.loader(no_worker_timeout=0.05)),
