@@ -2,8 +2,10 @@
 #include <sys/mman.h>
 
 #include <headrace/auth.hpp>
+#include <headrace/auth/key_text.hpp>
 #include <headrace/channel/connect/authentication.hpp>
 #include <headrace/channel/wire/control.hpp>
+#include <random>
 
 #include "support/catch.hpp"
 #include "support/hub.hpp"
@@ -212,9 +214,60 @@ TEST_CASE("strangers at a keyed listener get a socket each, and next to no memor
   });
 }
 
-TEST_CASE("a key is the same from a file, whatever ends its line") {
-  const std::string ending = GENERATE("", "\n", "\r\n", "\n\n");
-  CHECK(attempt_with(key_in_file(std::string{key_text} + ending), hr::make_key(key_text)).error == success);
+// This is the key that signs, whatever form it came in.
+std::string key_taken_from(std::string_view saved) {
+  hr::detail::KeyText key;
+  key.assign(saved, "the key");
+  return std::string{key.view()};
+}
+
+std::string widened(std::u32string_view text, std::size_t width, bool big_endian) {
+  std::string bytes;
+  for (const char32_t code : text) {
+    for (std::size_t part = 0; part < width; ++part)
+      bytes += static_cast<char>(code >> 8 * (big_endian ? width - 1 - part : part));
+  }
+  return bytes;
+}
+
+TEST_CASE("a key is the same however it was saved") {
+  const std::string key{key_text};
+  for (const char* const before :
+       {"", " ", "\n", "\r\n\t", "\xEF\xBB\xBF", "\xEF\xBB\xBF\xEF\xBB\xBF ", "\xC2\xA0"}) {
+    for (const char* const after : {"", "\n", "\r\n", "\n\n", " \r\n", "\xE2\x80\x8B\n", "\r\n\x1A"})
+      EXPECT(key_taken_from(std::string{before}.append(key).append(after)) == key);
+  }
+  for (const char* const lines : {"a first line\r\nand a second\r\n", "a first line \rand a second\r"})
+    CHECK(key_taken_from(lines) == "a first line\nand a second");
+  for (const std::size_t width : {2U, 4U}) {
+    for (const bool big_endian : {false, true}) {
+      CHECK(key_taken_from(widened(U"0123456789abcdef", width, big_endian)) == "0123456789abcdef");
+      CHECK(key_taken_from(widened(U"\uFEFFa caf\u00E9 for 5 \u20AC a day \r\n", width, big_endian)) ==
+            "a caf\xC3\xA9 for 5 \xE2\x82\xAC a day");
+      CHECK(key_taken_from(widened(U"\uFEFF" + std::u32string(4096, U'k') + U"\r\n", width, big_endian))
+                .size() == 4096);
+    }
+  }
+  CHECK(attempt_with(key_in_file("\xEF\xBB\xBF" + key + " \r\n"), hr::make_key(key)).error == success);
+}
+
+TEST_CASE("a binary key keeps the bytes that look like blanks or a byte-order mark") {
+  std::mt19937 random{1};
+  for (int round = 0; round < 200; ++round) {
+    for (std::string key : {" ", "\n", "\xEF\xBB\xBF", "\xFF\xFE", "\xFE\xFF"}) {
+      while (key.size() < 17) key += static_cast<char>(random());
+      key += "\r\n ";
+      EXPECT(key_taken_from(key) == key);
+      EXPECT(key_taken_from(key + "\r\n") == key);
+    }
+  }
+  CHECK(key_taken_from(std::string(32, '\0')) == std::string(32, '\0'));
+}
+
+TEST_CASE("a blank key is refused") {
+  for (const std::string& blank : {std::string(20, ' ') + "\n", "\xEF\xBB\xBF" + std::string(20, '\t'),
+                                   widened(U"\uFEFF          \r\n", 2, false)})
+    CHECK(contains(thrown_by([&] { return key_in_file(blank); }).text, "is blank"));
 }
 
 TEST_CASE("every other byte of a key counts") {

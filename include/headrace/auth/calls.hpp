@@ -1,7 +1,6 @@
 #pragma once
 
 #include <fcntl.h>
-#include <openssl/crypto.h>
 #include <openssl/evp.h>
 #include <openssl/hmac.h>
 #include <unistd.h>
@@ -13,6 +12,7 @@
 #include <string>
 #include <string_view>
 
+#include "headrace/auth/key_text.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
 #include "headrace/core/key.hpp"
@@ -24,37 +24,10 @@
 namespace headrace {
 namespace detail {
 
-/// Holds a key's bytes, and wipes them when it is destroyed.
-struct KeyText {
-  static constexpr std::size_t min_size = 16;
-  static constexpr std::size_t max_size = 4096;
-
-  KeyText() = default;
-  KeyText(const KeyText&) = delete;
-  KeyText& operator=(const KeyText&) = delete;
-  ~KeyText() { ::OPENSSL_cleanse(bytes.data(), bytes.size()); }
-
-  /// There is room for a line end, and for one more byte, which shows that the key is too long.
-  std::array<char, max_size + 3> bytes{};
-  std::size_t size = 0;
-};
-
 /// Signs with HMAC-SHA-256, truncated to 128 bits.
 class HmacSigner final : public Signer {
  public:
-  /// `source` names the key in errors, which never quote it.
-  HmacSigner(std::string_view text, const std::string& source) {
-    const bool truncated = text.size() >= key_.bytes.size();
-    text = text.substr(0, text.find_last_not_of("\r\n") + 1);
-    if (truncated || text.size() < KeyText::min_size || text.size() > KeyText::max_size) {
-      const std::string size =
-          truncated || text.size() > KeyText::max_size ? "over 4096" : std::to_string(text.size());
-      throw Error{Errc::bad_option,
-                  source + " has " + size +
-                      " bytes, and a key needs 16 to 4096; make one with `openssl rand -hex 32`"};
-    }
-    key_.size = text.copy(key_.bytes.data(), text.size());
-  }
+  HmacSigner(std::string_view text, const std::string& source) { key_.assign(text, source); }
 
   [[nodiscard]] Secret sign(ConstBytes message) const override {
     std::array<std::byte, EVP_MAX_MD_SIZE> code{};
@@ -93,7 +66,7 @@ inline Key key_from(std::string_view text, const std::string& source) {
     if (const int number = errno; count < 0 && number != EINTR)
       throw detail::system_failure("cannot read " + source, number);
   }
-  return detail::key_from({text.bytes.data(), text.size}, source);
+  return detail::key_from(text.view(), source);
 }
 
 }  // namespace headrace
