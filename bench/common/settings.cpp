@@ -3,10 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
 #include <chrono>
 #include <headrace/auth.hpp>
-#include <limits>
 #include <map>
 #include <sstream>
 #include <stdexcept>
@@ -41,15 +39,26 @@ std::vector<std::string> items_of(const std::string& list) {
   return items;
 }
 
-using Units = std::map<std::string_view, double>;
-
-/// A number times the worth of the unit after it. NaN, which is in no range, for any other text.
-double quantity_of(std::string_view text, const Units& units) {
-  double number = 0;
-  const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  const auto unit = units.find({rest, text.data() + text.size()});
-  if (error != std::errc{} || unit == units.end()) return std::numeric_limits<double>::quiet_NaN();
-  return number * unit->second;
+/// Each item is a core or a range of them, as taskset takes.
+std::vector<unsigned> cores_of(const std::vector<std::string>& items) {
+  constexpr const char* rule = "--cpu takes one core or two, as N, N,M or N-M";
+  std::vector<unsigned> cores;
+  for (const std::string_view item : items) {
+    const std::size_t dash = item.find('-');
+    unsigned first = 0;
+    unsigned last = 0;
+    try {
+      first = whole_number_of<unsigned>(item.substr(0, dash));
+      last = whole_number_of<unsigned>(item.substr(dash + 1));
+    } catch (const std::invalid_argument&) {
+      throw std::invalid_argument(rule);
+    }
+    require(first <= last && last - first <= 1, rule);
+    cores.push_back(first);
+    if (last != first) cores.push_back(last);
+  }
+  require(cores.size() <= 2, rule);
+  return cores;
 }
 
 /// The flags for `Options::schedule`, as typed.
@@ -63,7 +72,7 @@ struct ScheduleFlags {
     const auto add = [&app](const char* flag, std::optional<std::string>& text, const char* type,
                             const char* help) {
       app.add_option_function<std::string>(
-             flag, [&text](const std::string& typed) { text = typed; }, help)
+             flag, [&text](const std::string& typed) { text = any_case(typed); }, help)
           ->type_name(type);
     };
     add("--mode", mode, "M",
@@ -103,7 +112,7 @@ struct ScheduleFlags {
     }
     if (rail_timeout) {
       // A bare 80 could be meant either way.
-      const std::chrono::duration<double> time{quantity_of(*rail_timeout, {{"ms", 1e-3}, {"s", 1}})};
+      const std::chrono::duration<double> time{quantity_of(*rail_timeout, time_units())};
       require(time.count() >= 1e-3 && time.count() <= longest_run_s,
               "--rail-timeout takes a time with its unit, from 1ms to 86400s");
       schedule.rail_timeout = std::chrono::round<std::chrono::nanoseconds>(time);
@@ -119,14 +128,15 @@ struct DpdkFlags {
 
   void add_to(CLI::App& app, hr::DpdkOptions& options) {
     const auto add = [&app](const char* flag, auto& value, const char* type, const char* help) {
-      app.add_option(flag, value, help)->type_name(type)->group("DPDK");
+      return app.add_option(flag, value, help)->type_name(type)->group("DPDK");
     };
     add("--dpdk-device", options.device, "DEVICE",
         "A PCI address, or a vdev such as net_af_packet0,iface=eth1; without it, memif on this host");
     add("--dpdk-address", options.address, "IP/BITS", "The device's own address, as in 192.0.2.1/24");
     add("--dpdk-gateway", options.gateway, "IP", "The router to peers in other subnets");
     add("--dpdk-mtu", options.mtu, "BYTES", "The largest IP packet (1500, or 9000 on memif)");
-    add("--dpdk-congestion", congestion, "swift|cubic", "How this end paces what it sends (swift)");
+    add("--dpdk-congestion", congestion, "swift|cubic", "How this end paces what it sends (swift)")
+        ->transform(any_case);
     add("--dpdk-eal", eal, "'ARG...'", "Arguments for the EAL, in place of the defaults");
   }
 
@@ -165,6 +175,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   std::string tcp_io = "auto";
   std::string key_file;
   std::string case_name;
+  std::vector<std::string> cpus;
   ScheduleFlags schedule;
   DpdkFlags dpdk;
 
@@ -173,11 +184,13 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
       "With neither --listen nor --connect, both ends run here as two processes.\n"
       "The connecting end sends, sets the run and prints it; the listener serves one run and exits.");
   app.get_formatter()->column_width(36);
-  if (!tool.cases.empty()) app.add_option("CASE", case_name, "What to measure")->type_name("");
+  if (!tool.cases.empty())
+    app.add_option("CASE", case_name, "What to measure")->type_name("")->transform(any_case);
   app.add_option("--transport", settings.transport,
                  "tcp, shm, rdma, rdma+tcp, dpdk, dpdk+tcp,\n"
                  "or auto (the default): shm if it works, else rdma+tcp")
-      ->type_name("T");
+      ->type_name("T")
+      ->transform(any_case);
   auto* listen = app.add_option("--listen", settings.listen, "Be the listening end; port 0 picks a port")
                      ->type_name("ADDR[,ADDR]");
   auto* connect = app.add_option("--connect", settings.connect, "Be the connecting end")
@@ -195,14 +208,16 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   }
   app.add_option("--size", sizes, "Sizes to sweep (" + tool.default_sizes + "); K, M, G are powers of two")
       ->type_name("SIZE[,SIZE]");
-  app.add_option("--seconds", settings.seconds, "Measured time per size (1), after a warm-up")
-      ->type_name("S");
-  app.add_option("--cpu", settings.cpus,
-                 "Cores to pin to, the listener's first; one core serves for either end")
-      ->type_name("N[,M]")
+  app.add_option("--seconds", settings.seconds,
+                 "Measured time per size, after a warm-up, as in 2 or 100ms (1)")
+      ->type_name("S")
+      ->transform(in_seconds);
+  app.add_option("--cpu", cpus, "Cores to pin to, the listener's first; one core serves for either end")
+      ->type_name("N[,M]|N-M")
       ->delimiter(',');
   app.add_option("--memory", memory, "Where messages land (host); with cuda they also start on the GPU")
       ->type_name("host|pinned|cuda")
+      ->transform(any_case)
       ->check(CLI::IsMember(memories).description(""));
   app.add_option("--device", settings.device, "The GPU that this end uses for CUDA memory (0)")
       ->type_name("N");
@@ -216,6 +231,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   schedule.add_to(app);
   app.add_option("--tcp-io", tcp_io, "How this end drives TCP (auto)")
       ->type_name("auto|io_uring|epoll")
+      ->transform(any_case)
       ->check(CLI::IsMember(tcp_ios).description(""));
   app.add_flag("--trust-network", settings.options.trust_network,
                "Allow listening beyond loopback with no key");
@@ -228,6 +244,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
                    "The connecting end shows each rail's rate this often, on standard error; 0 for never.\n"
                    "On a terminal it does so unasked when there are several rails")
         ->type_name("[SECONDS]")
+        ->transform(in_seconds)
         ->expected(0, 1)
         ->default_str(usual_progress_s);
   }
@@ -244,7 +261,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   }
   const bool seconds_in_range = settings.seconds > 0 && settings.seconds <= longest_run_s;  // false for NaN
   if (!seconds_in_range) throw std::invalid_argument("--seconds must be more than 0 and at most 86400");
-  if (settings.cpus.size() > 2) throw std::invalid_argument("--cpu takes one core or two, as N or N,M");
+  settings.cpus = cores_of(cpus);
   require(settings.rails >= 1 && settings.rails <= 4, "--rails takes 1 to 4");
   require(settings.idle_channels <= 4096, "--idle-channels takes 0 to 4096");
   const double every = settings.progress_seconds;

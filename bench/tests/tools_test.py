@@ -81,6 +81,15 @@ class Output(ToolTest):
             self.assertEqual([line.split()[:2] for line in lines[1:3]], [["8", "B"], ["1", "MiB"]])
             self.assertIn("rail shm", "\n".join(lines[3:]))
 
+    def test_flags_as_people_type_them(self) -> None:
+        cpu = min(os.sched_getaffinity(0))
+        pair = f"{cpu}-{cpu + 1 if cpu + 1 in os.sched_getaffinity(0) else cpu}"
+        for flags in (f"--Transport TCP --TCP-IO=EPoll --Memory Host --seconds 50ms --cpu {pair}",
+                      "--transport Tcp --MODE Offload_First --rail-timeout 1S --seconds 0.001MIN"):
+            out = self.succeeds(self.start(f"pingpong {flags} --JSON --size 1K"))
+            self.assertEqual(json.loads(out)["transport"], "tcp")
+        self.assertIn("--working-set", self.succeeds(self.start("pingpong --HELP")))
+
     def test_help(self) -> None:
         for tool in TOOLS:
             self.assertIn("--working-set", self.succeeds(self.start(f"{tool} --help")))
@@ -278,6 +287,12 @@ class Failures(ToolTest):
             "--working-set -1": "--working-set",
             "--seconds 0": "--seconds",
             "--seconds nan": "--seconds",
+            "--seconds 5parsecs": "--seconds.*100ms",
+            "--seconds 25h": "--seconds",
+            "--cpu 0-2": "--cpu",
+            "--cpu 1-0": "--cpu",
+            "--cpu 0-": "--cpu",
+            "--cpu 99998-99999": "core 9999",
             "--cpu 0,0,0": "--cpu",
             "--cpu 99999": "core 99999",
             f"--cpu {min(os.sched_getaffinity(0))},99999": "core 99999",
