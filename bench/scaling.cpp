@@ -1,5 +1,6 @@
 // CPU time and resident memory at the usual number of channels, requests and tags, and at ten times that.
-// Both ends run on one thread, so no time goes on waiting.
+// Both ends run on one thread, so no time goes on waiting. Then the length of a short wait beside busy
+// channels.
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -8,12 +9,15 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <cstring>
 #include <ctime>
 #include <fstream>
 #include <headrace/headrace.hpp>
 #include <headrace/transport/shm.hpp>
 #include <headrace/transport/tcp.hpp>
 #include <stdexcept>
+#include <string_view>
+#include <thread>
 #include <vector>
 
 namespace bench::scaling {
@@ -157,10 +161,112 @@ void print_row(const char* transport, const Workload& workload) {
               usual.microseconds, tenfold.microseconds, usual.kibibytes, tenfold.kibibytes);
 }
 
+/// Keeps 16 messages of 4 MiB under way on each channel, in one direction.
+class Streams {
+ public:
+  Streams(hr::AnyNode& node, std::span<hr::Channel> channels, bool sends)
+      : channels_{channels}, sends_{sends}, requests_(channels.size() * depth) {
+    while (buffers_.size() < (sends ? 1 : channels.size())) {
+      const std::span<std::byte> bytes = buffers_.emplace_back(node.allocate(4 << 20)).bytes();
+      std::memset(bytes.data(), 1, bytes.size());
+    }
+    for (std::size_t index = 0; index < requests_.size(); ++index) post(index);
+  }
+
+  /// Replaces requests that have ended, after waiting this long for the first.
+  void refill(hr::AnyNode& node, hr::Timeout timeout) {
+    for (std::size_t count = 0; count < depth; ++count) {
+      const auto index = node.wait_any(requests_, count == 0 ? timeout : 0s);
+      if (!index || requests_[*index].wait().error) return;
+      post(*index);
+    }
+  }
+
+ private:
+  static constexpr std::size_t depth = 16;
+
+  void post(std::size_t index) {
+    hr::Channel& channel = channels_[index / depth];
+    requests_[index] =
+        sends_ ? channel.send(hr::Tag{1}, buffers_[0]) : channel.recv(hr::Tag{1}, buffers_[index / depth]);
+  }
+
+  std::span<hr::Channel> channels_;
+  bool sends_;
+  std::vector<hr::Buffer> buffers_;
+  std::vector<hr::Request> requests_;
+};
+
+double thread_milliseconds() {
+  timespec time{};
+  ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) * 1e3 + static_cast<double>(time.tv_nsec) / 1e6;
+}
+
+/// Times `wait(1ms)` on an idle request, while the node's channels stream to or from another thread.
+template <class Transport>
+void print_waits(const char* transport, bool sends) {
+  constexpr std::size_t busy = 64;
+  const hr::Options options{.cancel_grace = 0s};
+  hr::Node<Transport> node{options};
+  hr::Listener listener = node.listen("127.0.0.1:0");
+  const std::jthread peer{[&, address = listener.address()](const std::stop_token& stop) {
+    hr::Node<Transport> own{options};
+    std::vector<hr::Channel> channels;
+    while (channels.size() < busy) channels.push_back(own.connect(address));
+    for (Streams streams{own, channels, !sends}; !stop.stop_requested();) streams.refill(own, 10ms);
+  }};
+  std::vector<hr::Channel> channels;
+  while (channels.size() < busy) channels.push_back(listener.accept());
+  Streams streams{node, channels, sends};
+  std::array<std::byte, 8> bytes{};
+  hr::Request idle = channels[0].recv(hr::Tag{2}, bytes);
+
+  std::vector<double> times(2000);
+  const auto start = std::chrono::steady_clock::now();
+  for (double& time : times) {
+    streams.refill(node, 0s);
+    const double before = thread_milliseconds();
+    if (idle.wait(1ms).error != hr::Errc::timed_out) throw std::runtime_error{channels[0].stats().reason};
+    time = thread_milliseconds() - before;
+  }
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  std::ranges::sort(times);
+  double total = 0;
+  double least = 1e18;
+  for (const hr::Channel& channel : channels) {
+    const auto moved = static_cast<double>(channel.stats().bytes_sent + channel.stats().bytes_received);
+    total += moved;
+    least = std::min(least, moved);
+  }
+  std::printf("%-9s %-9s %6zu %9.2f %9.2f %9.2f %9.2f %9.2f\n", sends ? "sending" : "receiving", transport,
+              busy, times[times.size() / 2], times[times.size() * 99 / 100], times.back(),
+              total / elapsed.count() / 1e9, least * busy / total);
+}
+
+void print_usage_table() {
+  std::puts("of        transport  usual   us each   tenfold  KiB each   tenfold");
+  for (const Workload& workload :
+       {Workload{"channels", 100, &use_channels}, Workload{"requests", 5000, &use_requests},
+        Workload{"tags", 5000, &use_tags}}) {
+    print_row<hr::Tcp>("tcp", workload);
+    print_row<hr::Shm>("shm", workload);
+  }
+}
+
+/// `least` is the share of the channel that moved least, where 1 is an equal share.
+void print_wait_table() {
+  std::puts("wait(1ms) transport   busy CPU ms p50      p99       max      GB/s     least");
+  for (const bool sends : {false, true}) {
+    print_waits<hr::Tcp>("tcp", sends);
+    print_waits<hr::Shm>("shm", sends);
+  }
+}
+
 }  // namespace
 }  // namespace bench::scaling
 
-int main() {
+int main(int argc, char** argv) {
   try {
     using namespace bench::scaling;
     rlimit descriptors{};
@@ -168,13 +274,11 @@ int main() {
     descriptors.rlim_cur = descriptors.rlim_max;
     ::setrlimit(RLIMIT_NOFILE, &descriptors);
 
-    std::puts("of        transport  usual   us each   tenfold  KiB each   tenfold");
-    for (const Workload& workload :
-         {Workload{"channels", 100, &use_channels}, Workload{"requests", 5000, &use_requests},
-          Workload{"tags", 5000, &use_tags}}) {
-      print_row<headrace::Tcp>("tcp", workload);
-      print_row<headrace::Shm>("shm", workload);
-    }
+    const std::string_view table = argc > 1 ? argv[1] : "";
+    if (argc > 2 || (argc == 2 && table != "usage" && table != "waits"))
+      throw std::invalid_argument{"give `usage` or `waits` for one table, or nothing for both"};
+    if (table != "waits") print_usage_table();
+    if (table != "usage") print_wait_table();
     return 0;
   } catch (const std::exception& error) {
     static_cast<void>(std::fprintf(stderr, "scaling: %s\n", error.what()));

@@ -134,6 +134,25 @@ TEST_CASE("staging a raw span is counted, and given a reason") {
   if (chosen.stages_raw_spans) CHECK(stats.fallbacks.size() > fallbacks_before);
 }
 
+TEST_CASE("a list that waits for room on a rail counts as gathered once") {
+  if (backend().on_device()) return;
+  const auto staged_by = [](bool as_list) {
+    Backend chosen = backend();
+    constexpr std::size_t count = 8192;
+    chosen.options.max_unread_bytes = 4 * count * small;
+    Link link{chosen};
+    const Bytes bytes = pattern(2 * small, 1);
+    const std::array<hr::ConstSlice, 2> halves{std::span{bytes}.last(small), std::span{bytes}.first(small)};
+    std::vector<hr::Request> sends(count);
+    for (hr::Request& send : sends)
+      send = as_list ? link.tx.send(tag, halves) : link.tx.send(tag, std::span{bytes});
+    EXPECT(link.finish_all(sends) == success);
+    EXPECT_OK(link.finish(link.tx.flush()));
+    return link.tx.stats().bytes_staged;
+  };
+  CHECK(staged_by(true) - staged_by(false) == 8192 * 2 * small);
+}
+
 TEST_CASE("a small message that waits for its receive counts as staged") {
   Link link{backend()};
   Bytes bytes = pattern(small, 1);

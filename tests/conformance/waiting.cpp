@@ -140,6 +140,54 @@ TEST_CASE("an armed descriptor stays quiet until there is something to do") {
   CHECK(readable(link.rx_node.fd(), patience()));
 }
 
+TEST_CASE("an event loop does not sleep on what has happened since it looked") {
+  Link link{backend()};
+  const Bytes source = pattern(small, 1);
+  Bytes destination(small);
+  hr::Request passed = link.rx.recv(tag, std::span{destination});
+  hr::Request idle = link.rx.recv(other_tag, std::span{destination});
+  link.settle();
+  poll_until_quiet(link.rx_node);
+  // This runs the listening node as a scan would, without a poll of its own.
+  const auto scan_until = [&](const auto& done) {
+    repeat_until([&] {
+      link.tx_node.poll();
+      return idle.test() || done();
+    });
+  };
+  hr::Request request;
+  std::vector<hr::Channel> dialled;
+  SECTION("a request that the test of another ended") {
+    request = link.tx.send(tag, std::span{source});
+    scan_until([&] { return link.rx.stats().messages_received == 1; });
+  }
+  SECTION("a send that ended as it was posted") {
+    request = link.rx.send(tag, std::span{source});
+    CHECK_FALSE(idle.test());
+  }
+  SECTION("a receive that ended as it was posted") {
+    EXPECT_OK(link.finish(link.tx.send(hr::Tag{3}, std::span{source})));
+    link.poll_until([&] { return link.rx.stats().messages_received == 1; });
+    poll_until_quiet(link.rx_node);
+    request = link.rx.recv(hr::Tag{3}, std::span{destination});
+  }
+  SECTION("a peer that waits to be accepted") {
+    request = dialled.emplace_back(link.tx_node.connect(link.listener.address())).ready();
+    scan_until([&] { return request.test(); });
+  }
+  SECTION("a second peer, after the first was accepted") {
+    while (dialled.size() < 2)
+      EXPECT_OK(link.finish(dialled.emplace_back(link.tx_node.connect(link.listener.address())).ready()));
+    link.settle();
+    poll_until_quiet(link.rx_node);
+    dialled.push_back(link.listener.try_accept().value());
+  }
+  CHECK_FALSE(link.rx_node.arm());
+  link.settle();
+  poll_until_quiet(link.rx_node);
+  CHECK(link.rx_node.arm());
+}
+
 TEST_CASE("no wake-up is lost when both ends sleep for every message") {
   const bool own_loop = GENERATE(false, true);
   constexpr std::size_t rounds = 300;

@@ -1,0 +1,171 @@
+// Tcp rails whose packets are dropped or held up, on a loopback of the test's own.
+#include <sys/epoll.h>
+
+#include <cstdlib>
+
+#include "support/catch.hpp"
+#include "support/hub.hpp"
+#include "support/namespaces.hpp"
+#include "support/nodes.hpp"
+#include "support/process.hpp"
+
+namespace test {
+namespace {
+
+// Runs a tool that changes the network. Call it only in a network of the test's own.
+void run_network_tool(const std::string& command) {
+  if (std::system(("PATH=$PATH:/usr/sbin:/sbin; " + command).c_str()) != 0)
+    throw Unsupported{command + " fails here"};
+}
+
+void enter_network_with_jumbo_frames() {
+  enter_empty_network();
+  ip({"link", "set", "lo", "mtu", "9000", "gso_max_segs", "1"});
+}
+
+void drop_large_packets() {
+  run_network_tool(
+      "nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; "
+      "add rule ip t c meta length > 1500 drop'");
+}
+
+Backend impatient_tcp() {
+  Backend chosen = Backend::of<TcpNode>();
+  chosen.options.host_timeout = 2s;
+  return chosen;
+}
+
+Backend zero_copy_tcp() {
+  if (const std::string why = why_no_io_uring(); !why.empty()) throw Unsupported{why};
+  if (!kernel_is_at_least(6, 0)) throw Unsupported{"SEND_ZC needs Linux 6.0"};
+  Backend chosen = Backend::of<TcpNode>();
+  chosen.options.tcp.zero_copy = hr::TcpZeroCopy::always;
+  return chosen;
+}
+
+// Polls both nodes without keeping a core busy.
+void doze_until(Link& link, const std::function<bool()>& done) {
+  repeat_until([&] {
+    link.tx_node.poll(1ms);
+    link.rx_node.poll(1ms);
+    return done();
+  });
+}
+
+TEST_CASE("a path that drops large packets fails the channel at both ends, which name the MTU") {
+  const std::size_t size = GENERATE(as<std::size_t>{}, 4 * kib, large);
+  CAPTURE(size);
+  check_in_child([&] {
+    enter_network_with_jumbo_frames();
+    drop_large_packets();
+    Link link{impatient_tcp()};
+    EXPECT(link.carries(100));
+    Bytes bytes(size);
+    const Stopwatch watch;
+    const hr::Request send = link.tx.send(tag, std::span{bytes});
+    hr::Request receive = link.rx.recv(tag, std::span{bytes});
+    doze_until(link, [&] { return receive.test(); });
+    EXPECT(watch.elapsed() >= 2s && watch.elapsed() < 6s);
+    EXPECT(receive.wait().error);
+    EXPECT_CODE(link.tx.stats().error, hr::Errc::host_lost);
+    EXPECT(contains(link.tx.stats().reason, "MTU") && contains(link.rx.stats().reason, "MTU"));
+  });
+}
+
+TEST_CASE("a rail survives a stall that is a little shorter than host_timeout") {
+  check_in_child([] {
+    enter_network_with_jumbo_frames();
+    Link link{impatient_tcp()};
+    drop_large_packets();
+    const Bytes source = pattern(large, 1);
+    Bytes destination(large);
+    const hr::Request send = link.tx.send(tag, std::span{source});
+    hr::Request receive = link.rx.recv(tag, std::span{destination});
+    // By now the kernel has made its last attempt before the timeout.
+    const Stopwatch watch;
+    doze_until(link, [&] { return watch.elapsed() > 1600ms; });
+    EXPECT(!receive.test());
+    run_network_tool("nft delete table ip t");
+    doze_until(link, [&] { return receive.test(); });
+    EXPECT_OK(receive.wait());
+    EXPECT(destination == source);
+  });
+}
+
+TEST_CASE("once its output is acknowledged, a rail wakes its node no more") {
+  Link link{impatient_tcp()};
+  REQUIRE(link.carries(large));
+  const Stopwatch watch;
+  doze_until(link, [&] { return watch.elapsed() > 800ms; });
+  repeat_until([&] { return !link.tx_node.poll() && link.tx_node.arm(); });
+  CHECK_FALSE(readable(link.tx_node.fd(), 600ms));
+}
+
+TEST_CASE("a request does not end while the kernel may still read its source, and the node runs meanwhile") {
+  enum class Ending : std::uint8_t { cancel, revoke, drop_channel, drop_node };
+  const Ending ending = GENERATE(Ending::cancel, Ending::revoke, Ending::drop_channel, Ending::drop_node);
+  CAPTURE(ending);
+  check_in_child([&] {
+    Backend chosen = zero_copy_tcp();
+    chosen.options.cancel_grace = 0s;
+    enter_network_with_jumbo_frames();
+    Backend with_shm = Backend::of<ShmTcpNode>();
+    with_shm.options = chosen.options;
+    Link link{with_shm, chosen};
+    // The node's other channel is on Shm, and so passes by the queue.
+    hr::Listener listener = link.tx_node.listen(chosen.listen);
+    hr::Channel local = link.tx_node.connect(listener.address());
+    hr::Channel accepted = accept_from(listener);
+    Bytes note(large);
+    hr::Buffer source = filled(link.tx_node, 64 * kib + 1, 1);
+    Bytes destination(source.size());
+    hr::Window window = link.tx.expose(source);
+    // This queue takes a second over the payload, and a reset does not empty it.
+    run_network_tool("tc qdisc add dev lo root tbf rate 440kbit burst 10kb limit 1mb");
+    hr::Request send;
+    if (ending != Ending::revoke) send = link.tx.send(tag, source);
+    hr::Request receive = ending == Ending::revoke ? link.rx.read(window.token(), 0, std::span{destination})
+                                                   : link.rx.recv(tag, std::span{destination});
+    link.poll_until([&] { return touched(destination); });
+
+    const Bytes news = pattern(large, 3);
+    const hr::Request bystander = local.send(tag, std::span{news});
+    const hr::Request noted = accepted.recv(tag, std::span{note});
+    switch (ending) {
+      case Ending::cancel: EXPECT_CODE(send.cancel().error, hr::Errc::cancelled); break;
+      case Ending::revoke: window.revoke(); break;
+      case Ending::drop_channel: destroy(link.tx); break;
+      case Ending::drop_node: destroy(link.tx_node); break;
+    }
+    fill(source, 2);
+    EXPECT(ending == Ending::drop_node || accepted.stats().messages_received == 1);
+    EXPECT(link.finish(receive).error || matches(destination, 1));
+    EXPECT(!send || send.wait(0s).error != hr::Errc::timed_out);
+  });
+}
+
+TEST_CASE("SEND_ZC is still in use after the memlock limit has refused some") {
+  check_in_child([] {
+    const Backend chosen = zero_copy_tcp();
+    limit_locked_memory(768 * kib);
+    Link link{chosen};
+    EXPECT(link.carries(8 * large));
+    if (!contains(link.tx.stats().rails.at(0).detail, "io_uring")) throw Unsupported{"the limit is used up"};
+    EXPECT(fallback_about(link.tx.stats(), "ulimit -l"));
+    EXPECT(contains(link.tx.stats().rails.at(0).detail, "SEND_ZC"));
+  });
+}
+
+TEST_CASE("a node on TcpIo::epoll never interrupts the caller's own epoll_wait") {
+  check_in_child([] {
+    Backend chosen = Backend::of<TcpNode>();
+    chosen.options.tcp = {.io = hr::TcpIo::epoll, .zero_copy = hr::TcpZeroCopy::always};
+    EXPECT(Link{chosen}.carries(large));
+    const Descriptor epoll{checked(::epoll_create1(EPOLL_CLOEXEC), "epoll_create1")};
+    epoll_event event{};
+    EXPECT(::epoll_wait(epoll.get(), &event, 1, 100) == 0);
+  });
+}
+
+}  // namespace
+}  // namespace test
