@@ -12,10 +12,18 @@
 namespace test {
 namespace {
 
-// Runs a tool that changes the network. Call it only in a network of the test's own.
-void run_network_tool(const std::string& command) {
-  if (std::system(("PATH=$PATH:/usr/sbin:/sbin; " + command).c_str()) != 0)
-    throw Unsupported{command + " fails here"};
+// Call this only in a network of the test's own.
+void tc(const std::string& arguments) {
+  if (std::system(("PATH=$PATH:/usr/sbin:/sbin tc " + arguments).c_str()) != 0)
+    throw Unsupported{"tc " + arguments + " fails here"};
+}
+
+// Packets to 127.0.0.2 all but stop in a queue, and the others pass it by.
+void slow_down_second_address() {
+  tc("qdisc add dev lo root handle 1: htb");
+  tc("class add dev lo parent 1: classid 1:1 htb rate 800bit quantum 9000");
+  nft("add table ip t; add chain ip t c { type filter hook output priority 0; }; "
+      "add rule ip t c ip daddr 127.0.0.2 meta priority set 1:1");
 }
 
 void enter_network_with_jumbo_frames() {
@@ -24,9 +32,8 @@ void enter_network_with_jumbo_frames() {
 }
 
 void drop_large_packets() {
-  run_network_tool(
-      "nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; "
-      "add rule ip t c meta length > 1500 drop'");
+  nft("add table ip t; add chain ip t c { type filter hook input priority 0; }; "
+      "add rule ip t c meta length > 1500 drop");
 }
 
 Backend impatient_tcp() {
@@ -85,7 +92,7 @@ TEST_CASE("a rail survives a stall that is a little shorter than host_timeout") 
     const Stopwatch watch;
     doze_until(link, [&] { return watch.elapsed() > 1600ms; });
     EXPECT(!receive.test());
-    run_network_tool("nft delete table ip t");
+    nft("delete table ip t");
     doze_until(link, [&] { return receive.test(); });
     EXPECT_OK(receive.wait());
     EXPECT(destination == source);
@@ -121,7 +128,7 @@ TEST_CASE("a request does not end while the kernel may still read its source, an
     Bytes destination(source.size());
     hr::Window window = link.tx.expose(source);
     // This queue takes a second over the payload, and a reset does not empty it.
-    run_network_tool("tc qdisc add dev lo root tbf rate 440kbit burst 10kb limit 1mb");
+    tc("qdisc add dev lo root tbf rate 440kbit burst 10kb limit 1mb");
     hr::Request send;
     if (ending != Ending::revoke) send = link.tx.send(tag, source);
     hr::Request receive = ending == Ending::revoke ? link.rx.read(window.token(), 0, std::span{destination})
@@ -141,6 +148,30 @@ TEST_CASE("a request does not end while the kernel may still read its source, an
     EXPECT(ending == Ending::drop_node || accepted.stats().messages_received == 1);
     EXPECT(link.finish(receive).error || matches(destination, 1));
     EXPECT(!send || send.wait(0s).error != hr::Errc::timed_out);
+  });
+}
+
+TEST_CASE("sends outlive a failed rail of several, whose queue still holds their packets") {
+  check_in_child([] {
+    Backend chosen = zero_copy_tcp();
+    chosen.listen = "127.0.0.1:0,127.0.0.2:0";
+    enter_network_with_jumbo_frames();
+    Link link{chosen};
+    EXPECT(link.carries(8 * large));
+    slow_down_second_address();
+    const hr::Buffer source = filled(link.tx_node, 8 * large, 1);
+    Bytes destination(source.size());
+    hr::Request send = link.tx.send(tag, source);
+    EXPECT_OK(link.finish(link.rx.recv(tag, std::span{destination})));
+    EXPECT(matches(destination, 1));
+    EXPECT(link.tx.stats().rails.at(1).failovers != 0);
+
+    link.settle();
+    EXPECT(!send.test());
+    EXPECT(link.carries());
+    // Removing the queue frees its packets.
+    tc("qdisc delete dev lo root");
+    EXPECT_OK(link.finish(send));
   });
 }
 

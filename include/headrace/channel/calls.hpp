@@ -357,6 +357,10 @@ HEADRACE_CALL bool has_opened(const Channel& channel) noexcept {
   return Internals::of(channel).get()->has_opened();
 }
 
+HEADRACE_CALL AddressKind address_kind(const Channel& channel) noexcept {
+  return Internals::of(channel).get()->address_kind();
+}
+
 HEADRACE_CALL std::error_code error_of(const Channel& channel) noexcept {
   return Internals::of(channel).get()->error().code;
 }

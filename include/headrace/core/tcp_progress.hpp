@@ -19,6 +19,7 @@
 #include "headrace/core/callback.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
+#include "headrace/core/socket.hpp"
 #include "headrace/core/time.hpp"
 #include "headrace/core/timer.hpp"
 
@@ -166,13 +167,9 @@ class TcpStallDetector {
 /// outstanding, so it never wakes an idle node. The callback may destroy the watch.
 class TcpProgressWatch {
  public:
-  /// `socket` must outlive the watch.
+  /// `socket` must outlive the watch. Give it `limit_back_off`, or the verdict may take twice the timeout.
   TcpProgressWatch(Timers& timers, const Fd& socket, Duration timeout, Callback<Failure> on_stall) noexcept
-      : timers_{timers}, socket_{socket}, detector_{timeout}, on_stall_{on_stall} {
-    // The kernel gives up after 15 attempts, which must take longer than the timeout.
-    const auto limit = std::chrono::duration_cast<std::chrono::milliseconds>(timeout / 10).count();
-    max_back_off_ms_ = limit > 30'000 ? 0 : std::max(static_cast<int>(limit), 1000);
-  }
+      : timers_{timers}, socket_{socket}, detector_{timeout}, on_stall_{on_stall} {}
 
   /// Call this after each write.
   void on_written() {
@@ -184,16 +181,7 @@ class TcpProgressWatch {
   void stop() noexcept { timer_.stop(); }
 
  private:
-  /// This is TCP_RTO_MAX_MS, of Linux 6.15.
-  static constexpr int rto_max_option = 44;
-
-  [[gnu::noinline]] void start() {
-    if (max_back_off_ms_ != 0) {
-      ::setsockopt(socket_.get(), IPPROTO_TCP, rto_max_option, &max_back_off_ms_, sizeof max_back_off_ms_);
-      max_back_off_ms_ = 0;
-    }
-    timer_.set_in(detector_.interval());
-  }
+  [[gnu::noinline]] void start() { timer_.set_in(detector_.interval()); }
 
   void on_timer() {
     const std::optional<TcpSample> sample = sample_tcp(socket_);
@@ -207,8 +195,6 @@ class TcpProgressWatch {
   const Fd& socket_;
   TcpStallDetector detector_;
   Callback<Failure> on_stall_;
-  /// The first write gives the kernel this limit on the time between attempts. Zero leaves the limit alone.
-  int max_back_off_ms_;
   Timer timer_{timers_, Callback<>::to<&TcpProgressWatch::on_timer>(this), Timer::Kind::check};
 };
 

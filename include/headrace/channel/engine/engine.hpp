@@ -212,7 +212,7 @@ class Engine : public EngineBase {
   void flush_posted() {
     if (!unflushed_) return;
     flush();
-    if (unflushed_ || check_coarse_clock()) poll();
+    if (unflushed_ || check_coarse_clock()) run_round();
   }
 
   /// Runs a round. A caller may poll seldom, so more follow for a short while if that one left work undone.
@@ -351,8 +351,10 @@ class Engine : public EngineBase {
   [[gnu::noinline]] void catch_up() {
     tick();
     const Instant end = now_ + catch_up_time;
-    while (round() && behind() && now_ < end) tick();
+    while (run_round() && behind() && now_ < end) tick();
   }
+
+  [[gnu::noinline]] bool run_round() { return round(); }
 
   [[gnu::always_inline]] bool round() {
     ++rounds_;

@@ -146,8 +146,11 @@ class ChannelImpl final : private SinkFactory {
 
   void set_flow(const Flow& flow) { parts_.pacer.set_flow(flow); }
 
-  // channel/extension.hpp describes these three.
+  // channel/extension.hpp describes these four.
 
+  [[nodiscard]] AddressKind address_kind() const noexcept {
+    return parts_.control_plane ? parts_.control_plane->address_kind() : AddressKind::direct;
+  }
   [[nodiscard]] bool shares_memory() const noexcept { return parts_.rails.shares_memory(); }
   bool export_region(Region& region) {
     return shares_memory() && parts_.rails.primary()->export_region(region);
@@ -250,7 +253,7 @@ class ChannelImpl final : private SinkFactory {
   }
 
   void finish_close() {
-    if (!parts_.transfers.empty()) return;
+    if (!parts_.transfers.empty() || parts_.control_plane->holds_up_close()) return;
     if (parts_.shutdown.local() == Shutdown::Local::finishing) {
       const Failure closed{Errc::closed, "the channel was closed"};
       return end(closed, closed, true);

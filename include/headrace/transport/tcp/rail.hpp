@@ -69,7 +69,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
   }
 
   /// After this, closing resets the connection and leaves the kernel nothing to retransmit.
-  void abandon() noexcept { set_option(socket_, SOL_SOCKET, SO_LINGER, linger{1, 0}); }
+  void abandon() noexcept { reset_on_close(socket_); }
 
   bool post(FrameHeader header, ConstBytes body) {
     if (writer_.frame_bytes() >= StreamWriter::burst_bytes && !write_burst_early()) [[unlikely]] {
@@ -131,6 +131,11 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
   /// Even a rail that waits for its turn may write this many bytes of frames.
   static constexpr std::size_t max_out_of_turn = 4 * kib;
 
+  /// Tells whether the connection was cut, at either end, which says nothing against the other host.
+  static bool is_reset(int error) noexcept {
+    return error == ECONNRESET || error == EPIPE || error == ECONNABORTED || error == ENOTCONN;
+  }
+
   void enter(State next) noexcept {
     HEADRACE_ASSERT((state_ == State::connecting && next == State::open) ||
                         (state_ == State::open && next == State::write_failed) ||
@@ -182,6 +187,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
     if (same_host) ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
     // The network may drop this connection and spare the set-up socket.
     keep_alive(socket_, driver_.context_.options.host_timeout);
+    limit_back_off(socket_, driver_.context_.options.host_timeout);
     const TcpZeroCopy wanted = driver_.options().zero_copy;
     if (wanted == TcpZeroCopy::always || (wanted == TcpZeroCopy::automatic && !same_host)) {
       why_no_zero_copy_ = driver_.why_no_zero_copy();
@@ -196,7 +202,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
 
   void on_events(std::uint32_t events) {
     if (state_ == State::connecting) {
-      const int error = pending_error(socket_);
+      const int error = connect_error(socket_);
       if (error == 0) return on_connected();
       return fail({system_code(error), "cannot connect: " + system_code(error).message()});
     }
@@ -316,13 +322,13 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
       if (count == write_op_.vectors.bytes) return;
       set_send_blocked(true);
       update_watch();
-    } else if (gave_up_on_host(error)) {
-      // The kernel reports this only to the first call, which might as well have been a read.
-      fail({Errc::host_lost, system_code(error).message()});
-    } else if (error == EPIPE || error == ECONNRESET) {
+    } else if (is_reset(error)) {
       // What the peer sent last may still be unread. Reading finds the end of the stream after it.
       if (state_ == State::open) enter(State::write_failed);
       driver_.schedule_read(*this);
+    } else if (gave_up_on_host(error)) {
+      // The kernel reports this only to the first call, which might as well have been a read.
+      fail({Errc::host_lost, system_code(error).message()});
     } else if (write_op_.kind == SocketOp::Kind::send_zero_copy) {
       on_zero_copy_refused(error);
     } else {
@@ -382,7 +388,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
     }
     const int error = static_cast<int>(-read_op_.result);
     if (would_block(error)) return false;
-    fail({error == 0 || error == ECONNRESET || error == EPIPE ? Errc::peer_lost : Errc::host_lost,
+    fail({error == 0 || is_reset(error) ? Errc::peer_lost : Errc::host_lost,
           error == 0 ? "the connection was closed" : system_code(error).message()});
     return true;
   }
