@@ -54,12 +54,8 @@ class ControlPlane {
   [[nodiscard]] const Terms& peers_terms() const noexcept { return negotiation_.peers_terms(); }
   [[nodiscard]] const std::optional<Disconnect>& disconnect() const noexcept { return disconnect_; }
 
-  /// Tells whether a close must wait. A striped channel's last frames may be lost with a rail, and only a
-  /// `bye` makes up for them.
-  [[nodiscard]] bool holds_up_close() const noexcept {
-    return rails_.striped() && rails_.has_unacknowledged() &&
-           std::ranges::none_of(sockets_, [](const auto& socket) { return socket && socket->ready(); });
-  }
+  /// Tells whether a close must wait for a set-up socket, on which to say `bye`.
+  bool holds_up_close() { return peer_monitor_.holds_up_close(); }
 
   /// Lists the transports and the addresses that give no rails.
   [[nodiscard]] std::vector<Fallback> fallbacks() const {

@@ -38,11 +38,24 @@ class PeerMonitor {
     return await_rejoin(reset_at);
   }
 
+  /// A `bye` tells the peer that its messages arrived, and makes up for last frames that are lost with a
+  /// rail. So a close waits a little for a socket to come back, and longer if frames are unacknowledged.
+  bool holds_up_close() {
+    if (any_socket([](const ControlSocket& socket) { return socket.ready(); })) return false;
+    if (rails_.striped() && rails_.has_unacknowledged()) return true;
+    if (close_by_ == never) {
+      close_by_ = engine_.timers().now() + close_delay;
+      close_timer_.set(close_by_);
+    }
+    return engine_.timers().now() < close_by_;
+  }
+
  private:
   using State = ControlSocket::State;
 
   /// A process that exits ends all its sockets within this time.
   static constexpr Duration exit_time = std::chrono::seconds{2};
+  static constexpr Duration close_delay = std::chrono::seconds{1};
 
   template <class Test>
   [[nodiscard]] bool any_socket(Test test) const {
@@ -55,6 +68,8 @@ class PeerMonitor {
   }
 
   void on_timer() noexcept { tasks_.request_control("no set-up socket came back in time"); }
+
+  void on_close_timer() noexcept { tasks_.request_transmit("a close has waited long enough"); }
 
   /// It is never unless some socket was reset and has not been replaced.
   [[nodiscard]] Instant latest_reset() const noexcept {
@@ -131,6 +146,8 @@ class PeerMonitor {
   /// It is never while a rail stands in for the sockets.
   Instant rail_lost_at_;
   Timer timer_{engine_.timers(), Callback<>::to<&PeerMonitor::on_timer>(this)};
+  Instant close_by_ = never;
+  Timer close_timer_{engine_.timers(), Callback<>::to<&PeerMonitor::on_close_timer>(this)};
 };
 
 }  // namespace headrace::detail
