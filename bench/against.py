@@ -15,6 +15,7 @@ import tarfile
 from dataclasses import replace
 from pathlib import Path
 
+from command_line import parse_flags
 from duel import BANDWIDTH, HEADINGS, LATENCY, RATE, Case, duel
 from harness import add_run_flags, isolate, machine, print_head, print_row
 from peers import MIB, Figures, Rig, RunFailed, output
@@ -107,9 +108,10 @@ def main() -> int:
     parser.add_argument("other", metavar="REVISION",
                         help="a Git revision, or a build folder that already has pingpong and throughput")
     add_run_flags(parser, pairs=9, seconds=1)
-    parser.add_argument("--only", choices=("times", "counts"), help="leave out the other table")
+    parser.add_argument("--only", type=str.lower, choices=("times", "counts"),
+                        help="leave out the other table")
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
+    arguments = parse_flags(parser)
     cpus = isolate(arguments.in_namespace)
     tree = built_tree(arguments.other)
 

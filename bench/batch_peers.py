@@ -19,6 +19,8 @@ from importlib import import_module
 from statistics import median
 from typing import Any
 
+from command_line import parse_flags, time_in_seconds
+
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 # By name, so that the types check alike with these packages and without them.
 np: Any = import_module("numpy")
@@ -178,11 +180,11 @@ class Trainer:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=PEERS)
-    parser.add_argument("--workload", choices=("vision", "rec"), default="vision")
-    parser.add_argument("--seconds", type=float, default=2, help="the length of a window (2)")
+    parser.add_argument("peer", type=str.lower, choices=PEERS)
+    parser.add_argument("--workload", type=str.lower, choices=("vision", "rec"), default="vision")
+    parser.add_argument("--seconds", type=time_in_seconds, default=2, help="the length of a window (2)")
     parser.add_argument("--windows", type=int, default=3, help="how many to take the median of (3)")
-    arguments = parser.parse_args()
+    arguments = parse_flags(parser)
     if not (arguments.seconds > 0 and arguments.windows > 0):
         parser.error("--seconds and --windows must be more than 0")
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
+from command_line import parse_flags
 from harness import positive, print_head, print_row
 from peers import RunFailed, output
 
@@ -32,7 +33,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compiler", default="g++", help="the compiler to time (g++)")
     parser.add_argument("--runs", type=positive, default=3, help="of which the median counts (3)")
-    arguments = parser.parse_args()
+    arguments = parse_flags(parser)
 
     def timed(file: str, *flags: str) -> float:
         return median(cpu_seconds(arguments.compiler, file, *flags) for _ in range(arguments.runs))

@@ -13,6 +13,7 @@
 
 #include "common/gpu.hpp"
 #include "common/pattern.hpp"
+#include "common/quantity.hpp"
 #include "common/settings.hpp"
 
 namespace bench::doctor {
@@ -135,7 +136,7 @@ int run() {
 
 int main(int argc, char** argv) {
   if (argc == 1) return bench::doctor::run();
-  const std::string_view flag = argv[1];
+  const std::string flag = bench::lower_case(argv[1]);
   if (flag != "--help" && flag != "-h") {
     std::cerr << "doctor: it takes no arguments\n";
     return EXIT_FAILURE;

@@ -6,6 +6,7 @@ import re
 import sys
 from pathlib import Path
 
+from command_line import whole_seconds
 from peers import MIB, Rig, RunFailed, output
 
 
@@ -45,7 +46,7 @@ def positive(text: str) -> int:
 def add_run_flags(parser: argparse.ArgumentParser, *, pairs: int = 5, pairs_help: str = "turns for each case",
                   seconds: int = 2, seconds_help: str = "length of each run") -> None:
     parser.add_argument("--pairs", type=positive, default=pairs, help=f"{pairs_help} ({pairs})")
-    parser.add_argument("--seconds", type=positive, default=seconds, help=f"{seconds_help} ({seconds})")
+    parser.add_argument("--seconds", type=whole_seconds, default=seconds, help=f"{seconds_help} ({seconds})")
     parser.add_argument("--programs", type=Path, default=Path(__file__).parent.parent / "build/bench",
                         metavar="DIR", help="where the built tools are (build/bench)")
 

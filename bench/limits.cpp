@@ -17,6 +17,7 @@
 
 #include "common/duet.hpp"
 #include "common/histogram.hpp"
+#include "common/quantity.hpp"
 
 namespace {
 
@@ -177,16 +178,17 @@ int main(int argc, char** argv) {
                                                                {"socket-latency", socket_latency},
                                                                {"socket-stream", socket_stream<0>},
                                                                {"socket-steps", socket_stream<256 * 1024>}};
-    if (argc != 7 || !limits.contains(argv[1]) || std::stoul(argv[2]) == 0) {
+    if (argc != 7 || !limits.contains(bench::lower_case(argv[1])) || bench::whole_number_of(argv[2]) == 0) {
       throw std::invalid_argument(
           "the arguments are cache-line, memcpy, socket-latency, socket-stream or socket-steps, and then "
           "BYTES WORKING_SET "
           "SECONDS RECEIVER_CPU SENDER_CPU");
     }
-    const Trial trial{std::stoul(argv[2]), std::stoul(argv[3]), duet::Seconds{std::stod(argv[4])},
-                      std::stoul(argv[5]), std::stoul(argv[6])};
+    const Trial trial{bench::whole_number_of(argv[2]), bench::whole_number_of(argv[3]),
+                      duet::Seconds{bench::seconds_of(argv[4])}, bench::whole_number_of(argv[5]),
+                      bench::whole_number_of(argv[6])};
     duet::pin(trial.receiver_cpu);
-    limits.at(argv[1])(trial);
+    limits.at(bench::lower_case(argv[1]))(trial);
     return EXIT_SUCCESS;
   } catch (const std::exception& error) {
     std::cerr << "limits: " << error.what() << '\n';

@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from command_line import parse_flags
 from duel import BANDWIDTH, HEADINGS, LATENCY, Case, duel
 from harness import add_run_flags, print_head, print_row
 from peers import MIB, Figures, Rig, RunFailed, output
@@ -120,7 +121,7 @@ def print_splits(rig: Rig) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_run_flags(parser)
-    arguments = parser.parse_args()
+    arguments = parse_flags(parser)
     cpus = sorted(os.sched_getaffinity(0))
     if not TO or len(cpus) < 2:
         raise RunFailed("the comparison needs two cores, and an RDMA device's address in HEADRACE_RDMA_TO")

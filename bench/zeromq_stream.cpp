@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "common/duet.hpp"
+#include "common/quantity.hpp"
 
 namespace {
 
@@ -82,7 +83,8 @@ void run(std::size_t size, duet::Seconds duration, std::size_t receiver_cpu, std
 int main(int argc, char** argv) {
   try {
     if (argc != 5) throw std::invalid_argument("the arguments are BYTES SECONDS RECEIVER_CPU SENDER_CPU");
-    run(std::stoul(argv[1]), duet::Seconds{std::stod(argv[2])}, std::stoul(argv[3]), std::stoul(argv[4]));
+    run(bench::whole_number_of(argv[1]), duet::Seconds{bench::seconds_of(argv[2])},
+        bench::whole_number_of(argv[3]), bench::whole_number_of(argv[4]));
     return EXIT_SUCCESS;
   } catch (const std::exception& error) {
     std::cerr << "zeromq_stream: " << error.what() << '\n';

@@ -2,6 +2,8 @@
 //
 //   hello receive 127.0.0.1:7000
 //   hello send 127.0.0.1:7000 "some text"
+#include <strings.h>
+
 #include <algorithm>
 #include <chrono>
 #include <iostream>
@@ -58,9 +60,9 @@ void send(std::string_view address, std::string_view text) {
 int main(int argc, char** argv) {
   try {
     const std::vector<std::string_view> words(argv + 1, argv + argc);
-    if (words.size() == 2 && words[0] == "receive") {
+    if (words.size() == 2 && ::strcasecmp(argv[1], "receive") == 0) {
       receive(words[1]);
-    } else if (words.size() == 3 && words[0] == "send") {
+    } else if (words.size() == 3 && ::strcasecmp(argv[1], "send") == 0) {
       send(words[1], words[2]);
     } else {
       throw std::invalid_argument("the arguments are: receive HOST:PORT, or send HOST:PORT TEXT");

@@ -2,6 +2,8 @@
 // runs two epochs, loses a worker half-way through the first, and checks each sample against the disk.
 //
 //   feed_files [DIR]
+#include <strings.h>
+
 #include <chrono>
 #include <cstdlib>
 #include <deque>
@@ -114,8 +116,8 @@ void run(const fs::path& root) {
 }  // namespace feed_files
 
 int main(int argc, char** argv) {
-  const std::string_view argument = argc > 1 ? argv[1] : "/usr/include";
-  const bool help = argument == "--help" || argument == "-h";
+  const char* const argument = argc > 1 ? argv[1] : "/usr/include";
+  const bool help = ::strcasecmp(argument, "--help") == 0 || ::strcasecmp(argument, "-h") == 0;
   if (help || argc > 2) {
     (help ? std::cout : std::cerr) << "usage: feed_files [DIR]   (the default is /usr/include)\n";
     return help ? EXIT_SUCCESS : EXIT_FAILURE;

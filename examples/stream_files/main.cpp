@@ -2,6 +2,7 @@
 // transport. The trainer checks each file against the one on disk.
 //
 //   stream_files [DIR]
+#include <strings.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -118,8 +119,8 @@ void run(const fs::path& root) {
 }  // namespace stream_files
 
 int main(int argc, char** argv) {
-  const std::string_view argument = argc > 1 ? argv[1] : "/usr/include";
-  const bool help = argument == "--help" || argument == "-h";
+  const char* const argument = argc > 1 ? argv[1] : "/usr/include";
+  const bool help = ::strcasecmp(argument, "--help") == 0 || ::strcasecmp(argument, "-h") == 0;
   if (help || argc > 2) {
     (help ? std::cout : std::cerr) << "usage: stream_files [DIR]   (the default is /usr/include)\n";
     return help ? EXIT_SUCCESS : EXIT_FAILURE;
