@@ -229,6 +229,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
                  "The local address that rails leave from, or one for each that is dialled")
       ->type_name("ADDR[,ADDR]");
   schedule.add_to(app);
+  app.add_flag("--reconnect", settings.options.reconnect, "Replace a lone rail that fails, and go on");
   app.add_option("--tcp-io", tcp_io, "How this end drives TCP (auto)")
       ->type_name("auto|io_uring|epoll")
       ->transform(any_case)

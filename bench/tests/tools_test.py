@@ -167,6 +167,11 @@ class Rails(ToolTest):
                 self.assertEqual(rail["failovers"], 0)
             self.succeeds(listener)
 
+    def test_a_lone_rail_that_may_be_replaced(self) -> None:
+        for tool in TOOLS:
+            rows = self.rows(f"{tool} --transport tcp --reconnect --verify --size 8,1M")
+            self.assertEqual([(row["verified"], len(row["rails"])) for row in rows], [(True, 1)] * 2)
+
     def test_shares_decide_the_split(self) -> None:
         row, = self.rows(f"throughput {self.TWO} --rail-timeout 10s --mode weighted --shares 3,1")
         self.assertAlmostEqual(row["rails"][0]["bytes"] / (row["messages"] * MIB), 0.75, delta=0.1)
