@@ -45,6 +45,11 @@ def among_idle(transport: str, size: int, metric: Metric) -> Case:
                 ("--idle-channels", 256), "beside 256 idle channels")
 
 
+def reconnecting(size: int, metric: Metric) -> Case:
+    return Case("tcp", size, metric, {"without": alone("tcp", size, metric)}, None, ("--reconnect",),
+                "with `reconnect`")
+
+
 def past_switch(transport: str, last_eager: int, metric: Metric) -> Case:
     """The first size that is announced, against the last that is not."""
     below = {f"at {size_text(last_eager)}": alone(transport, last_eager, metric)}
@@ -76,6 +81,9 @@ CASES = {
     "tcp-idle-bandwidth": among_idle("tcp", MIB, BANDWIDTH),
     "tcp-switch-latency": past_switch("tcp", 64 * KIB, LATENCY),
     "tcp-switch-bandwidth": past_switch("tcp", 32 * KIB, BANDWIDTH),
+    "tcp-reconnect-latency": reconnecting(8, LATENCY),
+    "tcp-reconnect-rate": reconnecting(64, RATE),
+    "tcp-reconnect-bandwidth": reconnecting(MIB, BANDWIDTH),
     "shm-latency": Case("shm", 8, LATENCY, ucx("shm", 8, LATENCY), 0.9),
     "shm-latency-limit": Case("shm", 8, LATENCY, {"a bare cache line": limit("cache-line", 8)}),
     "shm-rate": Case("shm", 64, RATE, ucx("shm", 64, RATE), 1.5),

@@ -34,7 +34,7 @@ enum class Move : std::uint8_t {
 class FramePlay {
  public:
   FramePlay(Input& input, unsigned setting)
-      : input_{input}, peer_{(setting & 1) != 0}, stage_{options_for(setting)} {
+      : input_{input}, peer_{(setting & 1) != 0, setting >= 4}, stage_{options_for(setting)} {
     if ((setting & 2) != 0) {
       channel_ = stage_.node.connect(peer_.address());
       peer_.answer(stage_, link());
@@ -267,7 +267,9 @@ std::vector<std::string> frame_seeds() {
           script(0, flush, 0, 0, 0, frame, Type::done, 0, ours, 0, close, 0, 0, 0, frame, Type::drained, 0,
                  1),
           script(0, frame, Type::closing, 0, 1, 0, note, 1, ControlMessage::bye, hr::Errc::closed, 0, 0, 0, 0,
-                 0, wait, 251)})
+                 0, wait, 251),
+          script(0, Move::cut, 1, Move::cut, 0, note, 1, ControlMessage::copy, 0, 0, 0, 0, 0, 0, note, 1,
+                 ControlMessage::fence, 0, 1, 0, 0, 0, 0, wait, 251)})
       seeds.push_back(start + moves);
   }
   const std::string head(16, '\1');

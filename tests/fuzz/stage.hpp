@@ -78,7 +78,7 @@ class Understudy {
  public:
   using PuppetStage = Stage<Puppet<0>, Puppet<1>>;
 
-  explicit Understudy(bool striped) : rails_{striped ? 2U : 1U} {}
+  explicit Understudy(bool striped, bool resumes = false) : rails_{striped ? 2U : 1U}, resumes_{resumes} {}
 
   // The node's listener then has a channel to accept.
   void dial(PuppetStage& stage, hr::Listener& listener) {
@@ -126,10 +126,12 @@ class Understudy {
   }
 
   [[nodiscard]] std::string terms() const {
-    return note_text({.words = {4096, 8}}, rails_ > 1 ? "a,b" : "a");
+    return note_text({.words = {4096, 8}},
+                     std::string{rails_ > 1 ? "a,b" : "a"} + (resumes_ ? ",+resume" : ""));
   }
 
   std::uint32_t rails_;
+  bool resumes_;
   in::Fd door_;
 };
 

@@ -45,13 +45,15 @@ void Relay::reset() {
   connections_.clear();
 }
 
-std::size_t Relay::pass(End& from, const End& to, std::size_t limit) {
+std::size_t Relay::pass(End& from, const End& to, std::size_t limit) const {
   if (limit == 0 || from.ended) return 0;
   if (from.unsent.empty()) {
     std::optional<std::string> arrived = from.socket.read(limit);
     from.ended = !arrived;
     if (arrived) from.unsent = std::move(*arrived);
     if (from.tape) *from.tape += from.unsent;
+    if (const std::size_t at = from.unsent.find(hidden_); at != std::string::npos)
+      from.unsent.replace(at, hidden_.size(), hidden_.size(), '?');
     if (from.garbled) std::ranges::fill(from.unsent, '\xff');
   }
   if (from.ended) ::shutdown(to.socket.fd(), SHUT_WR);

@@ -33,6 +33,9 @@ class Relay final : public Route {
   // From now on, every byte that the dialling end sends arrives as 0xff.
   void garble();
 
+  // Overwrites this word, whichever end sends it in one piece.
+  void hide(std::string word) { hidden_ = std::move(word); }
+
   // What each end of a connection has sent.
   struct Recording {
     std::string sent;
@@ -62,10 +65,11 @@ class Relay final : public Route {
     End target;
   };
 
-  static std::size_t pass(End& from, const End& to, std::size_t limit);
+  std::size_t pass(End& from, const End& to, std::size_t limit) const;
 
   std::optional<Socket> entrance_;
   std::string target_;
+  std::string hidden_;
   std::list<Connection> connections_;
   bool recording_ = false;
   bool first_held_ = false;

@@ -3,6 +3,7 @@
 #include "support/hub.hpp"
 #include "support/namespaces.hpp"
 #include "support/nodes.hpp"
+#include "support/relay.hpp"
 #include "support/socket.hpp"
 
 namespace test {
@@ -81,6 +82,20 @@ TEST_CASE("without reconnect, a lone rail that is reset ends the channel at both
   std::array receives{link.tx.recv(tag, std::span{idle}), link.rx.recv(tag, std::span{idle})};
   REQUIRE(reset_connections(link.listener.address(), Connections::rails) == 1);
   for (hr::Request& receive : receives) CHECK(link.finish(receive).error == hr::Errc::peer_lost);
+}
+
+TEST_CASE("with a peer that cannot resume, reconnect changes nothing") {
+  Relay relay;
+  relay.hide("+resume");
+  Link link{reconnecting(outage_backend()), &relay};
+  CHECK(link.carries(large));
+  // Only a rail whose chunks are acknowledged is timed.
+  CHECK(link.tx.stats().rails.at(0).delay == 0s);
+  Bytes idle(small);
+  std::array receives{link.tx.recv(tag, std::span{idle}), link.rx.recv(tag, std::span{idle})};
+  relay.reset();
+  for (hr::Request& receive : receives) CHECK(link.finish(receive).error == hr::Errc::peer_lost);
+  CHECK(link.listener.stats().refused == 0);
 }
 
 TEST_CASE("a set-up socket that is reset is replaced, and brings the peer's last word") {
