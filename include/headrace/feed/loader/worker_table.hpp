@@ -34,7 +34,7 @@ class WorkerEvents {
 /// disconnects those that die or fall silent, to dial them again.
 class WorkerTable {
  public:
-  /// The key is the address.
+  /// The key is the address. Further workers behind a load balancer's address have a number after it.
   using Workers = std::map<std::string, RemoteWorker>;
 
   /// `tracer` may be null.
@@ -74,7 +74,7 @@ class WorkerTable {
       if (resolution.addresses.empty()) add(name, resolution.why_none);
     }
     for (const auto& [address, worker] : workers_)
-      add(address, worker.ready() ? "none of its threads is in run" : worker.stats().reason);
+      add(worker.address(), worker.ready() ? "none of its threads is in run" : worker.stats().reason);
     return text.empty() ? "the loader has none" : text;
   }
 
@@ -109,10 +109,26 @@ class WorkerTable {
     for (auto& [address, worker] : workers_) {
       if (worker.has_status()) admit_or_refuse(worker);
     }
+    // A probe finds such a worker again if it comes back.
+    std::erase_if(workers_, [](const auto& entry) {
+      return entry.first != entry.second.address() && !entry.second.connected();
+    });
+    for (auto& [address, probe] : probes_) progress_probe(address, probe, now);
   }
 
  private:
   using Failure = RemoteWorker::Failure;
+
+  /// Dials an address again and again, to find the other workers that may be behind it.
+  struct Probe {
+    /// It holds one worker, which moves to the table if it is new.
+    Workers candidate;
+    AddressKind kind = AddressKind::translated;
+    int repeats = 0;
+  };
+
+  /// An address that leads to the same worker this often, and never to another, is only a forwarded port.
+  static constexpr int max_repeats = 4;
 
   template <class Predicate>
   [[nodiscard]] bool any(Predicate holds) const noexcept {
@@ -131,13 +147,14 @@ class WorkerTable {
     for (const auto& [name, resolution] : resolver_.names())
       listed.insert(resolution.addresses.begin(), resolution.addresses.end());
     for (auto at = workers_.begin(); at != workers_.end();) {
-      if (listed.contains(at->first)) {
+      if (listed.contains(at->second.address())) {
         ++at;
         continue;
       }
       if (at->second.connected()) disconnect(at->second, Failure::removed, "it was removed");
       at = workers_.erase(at);
     }
+    std::erase_if(probes_, [&](const auto& entry) { return !listed.contains(entry.first); });
     for (const std::string& address : listed) workers_.try_emplace(address, address);
   }
 
@@ -164,6 +181,45 @@ class WorkerTable {
     disconnect(worker, wrong_key ? Failure::wrong_key : Failure::unreachable, reason);
   }
 
+  void start_probe(RemoteWorker& worker) {
+    const AddressKind kind = address_kind(worker.connection().channel());
+    if (kind == AddressKind::direct) return;
+    Probe& probe = probes_[worker.address()];
+    probe.kind = std::max(probe.kind, kind);
+  }
+
+  void progress_probe(const std::string& address, Probe& probe, Instant now) {
+    if (probe.kind != AddressKind::balanced && probe.repeats >= max_repeats) return;
+    RemoteWorker& worker = probe.candidate.try_emplace(address, address).first->second;
+    if (!worker.connected()) dial(worker, now);
+    if (!worker.connected()) return;
+    FeedConnection& connection = worker.connection();
+    connection.receive_all([&](const Message& message) {
+      const auto* const status = std::get_if<Status>(&message);
+      return status != nullptr && worker.on_status(*status);
+    });
+    if (connection.failed() || worker.check_silence(false, worker_timeout_, now))
+      return worker.disconnect(Failure::unreachable, {});
+    if (!worker.has_status()) return;
+    probe.kind = std::max(probe.kind, address_kind(connection.channel()));
+    if (find_twin(worker) != nullptr || !vote_.objection(worker.dataset()).empty()) {
+      probe.repeats = std::min(probe.repeats + 1, max_repeats);
+      return worker.disconnect(Failure::duplicate, {});
+    }
+    probe.kind = AddressKind::balanced;
+    auto found = probe.candidate.extract(address);
+    found.key() += " " + std::to_string(worker.id());
+    admit_or_refuse(workers_.insert(std::move(found)).position->second);
+  }
+
+  /// A name may lead to one worker by both IPv4 and IPv6, and a load balancer does so by chance.
+  [[nodiscard]] const RemoteWorker* find_twin(const RemoteWorker& worker) const noexcept {
+    for (const auto& [address, other] : workers_) {
+      if (other.ready() && other.identity() == worker.identity()) return &other;
+    }
+    return nullptr;
+  }
+
   void hold_vote(Instant now) {
     bool all_tried =
         std::ranges::all_of(resolver_.names(), [](const auto& entry) { return entry.second.looked_up; });
@@ -180,14 +236,12 @@ class WorkerTable {
     const std::string objection = vote_.objection(worker.dataset());
     if (!objection.empty()) return disconnect(worker, Failure::wrong_dataset, objection);
     if (worker.ready()) return;
-    // A name may lead to one worker by both IPv4 and IPv6.
-    for (const auto& [address, other] : workers_) {
-      if (other.ready() && other.identity() == worker.identity())
-        return disconnect(worker, Failure::duplicate, "it is the worker at " + address);
-    }
+    if (const RemoteWorker* const twin = find_twin(worker))
+      return disconnect(worker, Failure::duplicate, "it is the worker at " + twin->address());
     if (!vote_.chosen().known()) return;
     vote_.on_admitted(worker.dataset());
     worker.admit();
+    start_probe(worker);
     events_.on_worker_ready(worker);
     if (tracer_ != nullptr)
       tracer_->instant("worker joined",
@@ -217,6 +271,8 @@ class WorkerTable {
   const Duration worker_timeout_;
   const Duration no_worker_timeout_;
   Workers workers_;
+  /// The key is the address.
+  std::map<std::string, Probe> probes_;
   WorkerId last_id_ = 0;
 };
 
