@@ -189,7 +189,7 @@ TEST_CASE("a batch that kills every worker fails alone") {
     return over;
   });
   CHECK(seen == Indices{0, 1, 3, 4, 5});
-  CHECK(contains(loader.stats().last_failure, "16 workers were lost"));
+  CHECK(contains(loader.stats().last_failure, "3 workers were lost"));
 }
 
 }  // namespace

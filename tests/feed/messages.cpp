@@ -51,6 +51,17 @@ TEST_CASE("each of a worker's messages has the bytes of version 1") {
   check_bytes(wire::Evicted{wide_request}, spelled({9, wide_request}));
 }
 
+TEST_CASE(
+    "what was added to version 1 lies in bytes that the first release ignores, or is sent only if asked "
+    "for") {
+  check_bytes(wire::Status{.identity = 11, .batches = 12, .threads = 13, .reports = true},
+              spelled({6, hrfeed_version_1, 11, 12, 13, 1}));
+  check_bytes(wire::Ask{.request = 9, .report = true}, spelled({2, 9}, "\1"));
+  check_bytes(wire::Ask{.request = 9, .alone = true}, spelled({2, 9}, "\2"));
+  check_bytes(wire::Started{wide_request, 12us}, spelled({10, wide_request, 12'000}));
+  check_bytes(wire::Admitted{wide_request}, spelled({11, wide_request}));
+}
+
 TEST_CASE("an error's text is cut at 8 KiB by its sender and by its receiver") {
   const std::string text(9000, 'x');
   CHECK(wire::encode(wire::Failed{.request = 1, .text = text}) == spelled({8, 1}, text.substr(0, 8192)));
@@ -62,7 +73,7 @@ TEST_CASE("a message that is short, of no kind or of another version is refused,
   Bytes cut = spelled({1});
   cut.pop_back();
   for (const Bytes& bytes :
-       {Bytes{}, cut, spelled({0}), spelled({10}), spelled({6, hrfeed_version_1 + (1ULL << 48), 1, 1})})
+       {Bytes{}, cut, spelled({0}), spelled({12}), spelled({6, hrfeed_version_1 + (1ULL << 48), 1, 1})})
     CHECK(!wire::decode(bytes));
   CHECK(wire::decode(spelled({6, hrfeed_version_1, 1, 1, 1, 99})));
   CHECK(wire::decode(spelled({3, 1, 2, 3, 4, 5}, "more")));

@@ -20,7 +20,7 @@ Driver with_measured_workers(std::size_t prefetch) {
   driver.lend(2);
   driver.round();
   driver.take();
-  driver.planner.start_plan(3, {1, 0, {}});
+  driver.planner.start_plan(3, {2, 0, {}});
   return driver;
 }
 
@@ -87,20 +87,6 @@ TEST_CASE("no copy is asked for while the trainer has a batch ready") {
   CHECK(driver.round().asks.empty());
   driver.take();
   CHECK(driver.round().asks.at(0).reason == AskReason::straggler);
-}
-
-TEST_CASE("each further copy of a straggler waits twice as long") {
-  Driver driver{{.prefetch = 1}, 1, {1, 1, 1, 1}};
-  std::vector<Duration> gaps;
-  Instant last = driver.input.now;
-  driver.round();
-  for (int tick = 0; tick < 10'000; ++tick) {
-    driver.wait(1ms);
-    if (driver.round().asks.empty()) continue;
-    gaps.push_back(driver.input.now - last);
-    last = driver.input.now;
-  }
-  CHECK((gaps == std::vector<Duration>{351ms, 701ms, 1401ms}));
 }
 
 TEST_CASE("a worker whose code throws gets one batch now and then, and ever less often") {

@@ -15,6 +15,7 @@ namespace test::plan {
 using namespace headrace::detail::feed;
 using headrace::detail::Duration;
 using headrace::detail::Instant;
+using headrace::feed::BatchId;
 using headrace::feed::Bottleneck;
 using headrace::feed::LoaderOptions;
 using headrace::feed::OnError;
@@ -46,6 +47,7 @@ struct Outcome {
 
   std::vector<action::Ask> asks;
   std::vector<action::Deliver> deliveries;
+  Numbers probes;
   Numbers fetches;
   Numbers defers;
   Numbers drops;
@@ -64,8 +66,8 @@ class Driver {
 
   void wait(Duration time) { input.now += time; }
 
-  void offer(RequestId request, std::size_t size = 100, bool lent = false) {
-    const Duration make_time = input.now - planner.attempts().at(request).since;
+  void offer(RequestId request, std::size_t size = 100, bool lent = false,
+             Duration make_time = Duration::max()) {
     EXPECT(held.emplace(request, Held{.lent = lent}).second);
     planner.on_offered(request, size, make_time, input.now);
   }
@@ -89,8 +91,12 @@ class Driver {
   }
 
   Outcome round() {
-    outcome_ = {};
     planner.start_round(input);
+    return execute_all();
+  }
+
+  Outcome execute_all() {
+    outcome_ = {};
     while (const std::optional<Action> next = planner.next_action())
       std::visit([this](const auto& typed) { this->execute(typed); }, *next);
     return outcome_;
@@ -130,6 +136,7 @@ class Driver {
     planner.on_placed();
   }
 
+  void execute(const action::Probe& probe) { outcome_.probes.push_back(probe.worker); }
   void execute(const action::Defer& defer) { outcome_.defers.push_back(defer.request); }
   void execute(const action::Drop& drop) { outcome_.drops.push_back(drop.request); }
 

@@ -78,21 +78,6 @@ TEST_CASE("a lost worker's steps are asked of another, but for those that have l
   CHECK(outcome.asks[0].reason == AskReason::worker_lost);
 }
 
-TEST_CASE("a batch that kills its workers is made alone after three, and fails after sixteen") {
-  Driver driver{{.prefetch = 2}, 2, {4}};
-  Numbers asked;
-  Outcome outcome = driver.round();
-  for (WorkerId worker = 1; outcome.deliveries.empty(); ++worker) {
-    asked.push_back(outcome.asks.size());
-    driver.planner.on_worker_lost(worker, true);
-    driver.planner.on_worker_ready(worker + 1, 4);
-    outcome = driver.round();
-  }
-  CHECK(asked == Numbers{2, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1});
-  CHECK(text_of(outcome.deliveries[0].error) ==
-        "batch 0 of epoch 0 failed because 16 workers were lost while they made it");
-}
-
 TEST_CASE("a worker that is removed, or dies after its offer, is not blamed on the batch") {
   const bool offered = GENERATE(false, true);
   Driver driver{{}, 1, {1}};

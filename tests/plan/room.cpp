@@ -137,7 +137,7 @@ TEST_CASE("the time without workers runs while the trainer starves, and starts a
 }
 
 TEST_CASE("the bottleneck follows the batch that the trainer needs next") {
-  Driver driver{{.prefetch = 2}, 9, {2}};
+  Driver driver{{.prefetch = 3}, 9, {2}};
   const auto bottleneck = [&] {
     driver.round();
     return driver.planner.stall().bottleneck;

@@ -1,5 +1,6 @@
-// Random epochs in virtual time, with workers that are slow, hang, throw, evict and die, and a trainer that
-// holds batches and restarts. HEADRACE_SEED=n replays one.
+// Random epochs in virtual time, with workers that are slow, hang, throw, evict and die, batches that
+// crash or hang any worker, and a trainer that holds batches, restarts and runs on into the next epoch.
+// HEADRACE_SEED=n replays one.
 #include <cstdlib>
 #include <deque>
 #include <random>
@@ -14,17 +15,26 @@ class RandomEpoch {
   explicit RandomEpoch(std::uint64_t seed)
       : random_{seed}, options_{draw_options()}, driver_{options_, 20 + below(60), {}} {
     driver_.capacity = max_size * (1 + below(8));
+    if (chance(200)) crashing_ = below(20);
+    if (options_.batch_timeout != 0s && chance(500)) hanging_ = below(20);
     for (std::uint64_t count = 1 + below(5); count != 0; --count) add_worker();
   }
 
   // Throws if an invariant is broken, or the epoch does not end.
   void run() {
     const std::uint64_t steps = driver_.planner.shard().steps(driver_.input.batches);
-    while (cursor_.next < steps) tick();
-    EXPECT(cursor_.ahead.empty() && outcomes_ == steps);
+    for (bool goes_on = true; goes_on;) {
+      while (cursor_.next < steps) tick();
+      EXPECT(cursor_.ahead.empty() && std::exchange(outcomes_, 0) == steps);
+      goes_on = chance(200);
+      if (!goes_on) break;
+      cursor_ = {cursor_.epoch + 1 + below(4) / 3, 0, {}};
+      restart();
+    }
 
     // Nothing may be left behind, here or at a worker.
     driver_.planner.stop_plan();
+    for (auto& [request, job] : orders_) job.due = std::min(job.due, driver_.input.now + 1s);
     do {
       tick();
     } while (!driver_.planner.attempts().empty() || !in_use_.empty());
@@ -44,6 +54,7 @@ class RandomEpoch {
     std::uint64_t throws = 0;
     std::uint64_t hangs = 0;
     bool lends = false;
+    bool reports = false;
   };
 
   // What a worker holds for one request.
@@ -76,35 +87,55 @@ class RandomEpoch {
     options.pad = chance(500);
     options.on_error = static_cast<OnError>(below(3));
     options.retries = static_cast<std::uint32_t>(below(3));
+    options.batch_timeout = chance(500) ? 0ms : 600ms;
+    options.second_tries = options.batch_timeout == 0s || chance(700);
     return options;
   }
 
-  // The first worker never hangs or dies, so the epoch can always end.
+  // There is always a worker that hangs or dies only of a bad batch, so the epoch can always end.
   void add_worker() {
     Worker& worker = workers_[++last_worker_];
     worker.threads = 1 + below(3);
     worker.make_time = chance(200) ? 400ms : 30ms;
     worker.throws = chance(300) ? 300 : 10;
-    worker.hangs = last_worker_ != 1 && chance(300) ? 100 : 0;
+    if (!workers_.contains(sound_)) sound_ = last_worker_;
+    worker.reports = chance(700);
+    worker.hangs = last_worker_ != sound_ && chance(300) ? 100 : 0;
     worker.lends = chance(300);
-    driver_.planner.on_worker_ready(last_worker_, worker.threads);
+    driver_.planner.on_worker_ready(last_worker_, worker.threads, worker.reports);
   }
 
-  void lose_worker() {
-    const WorkerId id = 2 + below(last_worker_);
+  void lose_worker(WorkerId id, bool died) {
     if (workers_.erase(id) == 0) return;
     std::erase_if(orders_, [&](const auto& entry) { return entry.second.ask.worker == id; });
-    driver_.planner.on_worker_lost(id, chance(800));
+    driver_.planner.on_worker_lost(id, died);
+    if (id == sound_) add_worker();
   }
 
   void tick() {
     EXPECT(++ticks_ < 100'000);
     driver_.wait(5ms);
-    if (chance(20)) lose_worker();
+    if (const WorkerId id = 1 + below(last_worker_); id != sound_ && chance(20)) {
+      const bool died = chance(800);
+      // Nothing can tell this from a crash.
+      for (const auto& [request, job] : orders_) {
+        if (died && job.ask.worker == id && job.ask.alone) may_fail_.insert(job.ask.batch);
+      }
+      lose_worker(id, died);
+    }
     if (workers_.size() < 5 && chance(10)) add_worker();
     run_workers();
     run_trainer();
-    const Outcome outcome = driver_.round();
+    carry_out(driver_.round());
+    const std::size_t open = driver_.planner.window().steps().size();
+    EXPECT(options_.prefetch == 0 || open == 0 || open + queue_.size() <= options_.prefetch);
+  }
+
+  void carry_out(const Outcome& outcome) {
+    for (const WorkerId id : outcome.probes) {
+      if (workers_.contains(id))
+        driver_.planner.on_worker_ready(id, workers_[id].threads, workers_[id].reports);
+    }
     for (const action::Ask& ask : outcome.asks) on_ask(ask);
     for (const RequestId request : outcome.drops) {
       EXPECT(!orders_.contains(request) || orders_.at(request).state != Job::State::sending);
@@ -118,16 +149,12 @@ class RandomEpoch {
     }
     for (const RequestId request : outcome.releases) return_if_lent(request);
     for (const action::Deliver& step : outcome.deliveries) queue_.push_back({generation_, step});
-    const std::size_t open = driver_.planner.window().steps().size();
-    EXPECT(options_.prefetch == 0 || open == 0 || open + queue_.size() <= options_.prefetch);
   }
 
   void on_ask(const action::Ask& ask) {
-    const std::uint64_t index = (ask.step * options_.world_size + options_.rank) % driver_.input.batches;
-    EXPECT((ask.batch == headrace::feed::BatchId{options_.seed, 0, index}));
-    EXPECT(workers_.contains(ask.worker) && ask.step >= cursor_.next && !cursor_.ahead.contains(ask.step));
+    EXPECT(workers_.contains(ask.worker) && ask.batch.epoch - cursor_.epoch <= 1);
     orders_[ask.request].ask = ask;
-    step_of_[ask.request] = ask.step;
+    batch_of_[ask.request] = ask.batch;
   }
 
   void return_if_lent(RequestId request) {
@@ -136,19 +163,41 @@ class RandomEpoch {
 
   void run_workers() {
     std::map<WorkerId, std::uint64_t> busy;
+    std::set<WorkerId> crashed;
+    // A worker that reports starts nothing else while it has a batch to make alone.
+    std::map<WorkerId, RequestId> reserved;
+    for (const auto& [request, job] : orders_) {
+      const bool hung = job.state == Job::State::making && job.due - driver_.input.now > 1s;
+      if (job.ask.alone && !hung && workers_.at(job.ask.worker).reports && job.state != Job::State::offered)
+        reserved.emplace(job.ask.worker, request);
+    }
     for (const auto& [request, job] : orders_)
       busy[job.ask.worker] += job.state == Job::State::making ? 1U : 0U;
     for (auto at = orders_.begin(); at != orders_.end();) {
       Job& job = at->second;
       const Worker& worker = workers_.at(job.ask.worker);
-      if (job.state == Job::State::queued && busy[job.ask.worker] < worker.threads) {
+      const bool may_start = !reserved.contains(job.ask.worker) || reserved[job.ask.worker] == at->first;
+      if (job.state == Job::State::queued && may_start && busy[job.ask.worker] < worker.threads) {
         ++busy[job.ask.worker];
         job.state = Job::State::making;
-        job.due = chance(worker.hangs) ? headrace::detail::never : in_up_to(worker.make_time);
+        start(job, worker);
+        if (job.ask.batch.index == crashing_) crashed.insert(job.ask.worker);
       }
       const bool ended = answer_if_due(job, worker);
       at = ended ? orders_.erase(at) : std::next(at);
     }
+    for (const WorkerId id : crashed) lose_worker(id, true);
+  }
+
+  // A hang ends at last, or the bad batch would leave no thread to make the others.
+  void start(Job& job, const Worker& worker) {
+    const bool hangs = chance(worker.hangs) || job.ask.batch.index == hanging_;
+    job.due = hangs ? driver_.input.now + 5s : in_up_to(worker.make_time);
+    if (job.ask.batch.index == crashing_ || (hangs && options_.batch_timeout != 0s))
+      may_fail_.insert(job.ask.batch);
+    if (!worker.reports || !driver_.planner.attempts().contains(job.ask.request)) return;
+    if (job.ask.alone) driver_.planner.on_admitted(job.ask.request);
+    driver_.planner.on_started(job.ask.request, {}, driver_.input.now);
   }
 
   // Gives true if the worker is done with the request.
@@ -166,7 +215,7 @@ class RandomEpoch {
     }
     if (job.state != Job::State::making) return false;
     if (chance(worker.throws)) {
-      thrown_.insert(job.ask.step);
+      may_fail_.insert(job.ask.batch);
       driver_.fail(request);
       return true;
     }
@@ -190,9 +239,12 @@ class RandomEpoch {
     queue_.pop_front();
     driver_.take();
     if (generation != generation_) return free(step.request);
-    // No worker is ever lost sixteen times over one step here, so each failure is a throw.
+    const std::uint64_t index = (step.step * options_.world_size + options_.rank) % driver_.input.batches;
+    EXPECT((step.batch == BatchId{options_.seed, cursor_.epoch, index}));
     if (step.request == 0)
-      EXPECT(thrown_.contains(step.step) && !step.error == (options_.on_error == OnError::skip));
+      EXPECT(may_fail_.contains(step.batch) && !step.error == (options_.on_error == OnError::skip));
+    // The trainer passes over a batch that will never come.
+    if (step.error && (index == crashing_ || index == hanging_)) consume(step);
     if (step.error) return restart();
     consume(step);
   }
@@ -203,7 +255,7 @@ class RandomEpoch {
     cursor_.consume(step.step);
     ++outcomes_;
     if (step.request == 0) return;
-    EXPECT(step_of_.at(step.request) == step.step);
+    EXPECT(batch_of_.at(step.request) == step.batch);
     in_use_[step.request] = in_up_to(chance(100) ? 300ms : 10ms);
     busy_until_ = in_up_to(chance(100) ? 100ms : 5ms);
   }
@@ -214,7 +266,10 @@ class RandomEpoch {
     return_if_lent(request);
   }
 
-  void restart() { driver_.planner.start_plan(++generation_, cursor_); }
+  void restart() {
+    driver_.planner.start_plan(++generation_, cursor_);
+    carry_out(driver_.execute_all());
+  }
 
   std::mt19937_64 random_;
   LoaderOptions options_;
@@ -225,8 +280,12 @@ class RandomEpoch {
   WorkerId last_worker_ = 0;
   std::map<RequestId, Job> orders_;
   std::set<RequestId> lent_;
-  std::map<RequestId, std::uint64_t> step_of_;
-  std::set<std::uint64_t> thrown_;
+  std::map<RequestId, BatchId> batch_of_;
+  std::set<BatchId> may_fail_;
+  WorkerId sound_ = 0;
+  // These are the indices of the bad batches, if there are any.
+  std::optional<std::uint64_t> crashing_;
+  std::optional<std::uint64_t> hanging_;
 
   std::uint64_t generation_ = 1;
   std::deque<Queued> queue_;

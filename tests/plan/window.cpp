@@ -48,7 +48,7 @@ TEST_CASE("the default prefetch follows the threads, within what the pool can ho
 }
 
 TEST_CASE("a plan leaves out the steps that its cursor has consumed") {
-  Driver driver{{.prefetch = 9}, 7, {8}};
+  Driver driver{{.prefetch = 3}, 7, {8}};
   driver.planner.start_plan(2, {0, 2, {3, 5}});
   CHECK(driver.round().asked_steps() == Numbers{2, 4, 6});
 }

@@ -45,22 +45,32 @@ namespace headrace::feed {
   const auto seconds = [](std::chrono::nanoseconds time) {
     return std::chrono::duration<double>{time}.count();
   };
+  const auto percentiles = [&](std::string_view name, std::string_view help, const Percentiles& times) {
+    declare(name, help);
+    sample(seconds(times.p50), "percentile", "50");
+    sample(seconds(times.p90), "percentile", "90");
+    sample(seconds(times.p99), "percentile", "99");
+  };
 
   single("batches_total", "Batches consumed.", stats.batches);
   single("bytes_total", "Bytes consumed.", stats.bytes);
   single("skipped_total", "Batches left out after an error.", stats.skipped);
   single("asked_again_total", "Requests that repeated an earlier one.", stats.asked_again);
   single("late_copies_total", "Copies that came too late.", stats.late_copies);
-  single("failures_total", "Exceptions in worker code.", stats.failures);
+  single("failures_total", "Batches that threw, hung or killed their workers.", stats.failures);
   single("stall_seconds_total", "Time that the trainer waited.", seconds(stats.stall_time));
   single("stall_ratio", "The share of recent time that the trainer waited.", stats.stall_fraction);
+  percentiles("wait_seconds", "The trainer's wait for a recent batch.", stats.wait_time);
+  percentiles("make_seconds", "Time to make a recent batch.", stats.make_time);
+  single("awaited_age_seconds", "The age of the batch that the trainer waits for, or 0.",
+         stats.awaited ? seconds(stats.awaited->age) : 0.0);
   single("queue_depth", "Batches that are ready.", stats.queue_depth);
   single("prefetch", "The most batches that are asked for ahead.", stats.prefetch);
   single("memory_used_bytes", "Memory of batches prefetched or held.", stats.memory_used);
   single("memory_cap_bytes", "The cap on that memory.", stats.memory_cap);
   declare("bottleneck", "1 for what holds the trainer back.");
-  for (const Bottleneck cause :
-       {Bottleneck::trainer, Bottleneck::workers, Bottleneck::network, Bottleneck::prefetch})
+  for (const Bottleneck cause : {Bottleneck::trainer, Bottleneck::workers, Bottleneck::network,
+                                 Bottleneck::prefetch, Bottleneck::batch})
     sample(cause == stats.bottleneck ? 1 : 0, "cause", name_of(cause));
   using Worker = const WorkerStats&;
   per_worker("worker_up", "1 if the worker is ready.",

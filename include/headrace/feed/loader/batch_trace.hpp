@@ -36,7 +36,7 @@ class BatchTrace {
   }
 
   void on_ask(const action::Ask& ask) {
-    Track& track = track_of(ask.step);
+    Track& track = track_of(ask.step, ask.batch);
     if (ask.reason != AskReason::first)
       tracer_.instant(track.id, "second try",
                       {{"worker", address_of(ask.worker)}, {"reason", text_of(ask.reason)}});
@@ -50,22 +50,22 @@ class BatchTrace {
   }
 
   void on_fetch(const Attempt& attempt) {
-    enter(track_of(attempt.step), {Phase::transferring, attempt.worker});
+    enter(track_of(attempt.step, attempt.batch), {Phase::transferring, attempt.worker});
   }
 
   /// A batch that is lent or empty has not moved, so its transfer takes no time.
   void on_landed(const StepResult& result) {
-    Track& track = track_of(result.step);
+    Track& track = track_of(result.step, result.id);
     enter(track, {Phase::transferring, result.worker});
     enter(track, {Phase::finished}, {{"bytes", result.bytes.size()}, {"lent", result.lent_request != 0}});
   }
 
   /// Gives the step's track, which `finish` ends.
   TrackId on_delivered(const action::Deliver& deliver) {
-    Track& track = track_of(deliver.step);
+    Track& track = track_of(deliver.position, deliver.batch);
     enter(track, {Phase::finished});
     const TrackId id = track.id;
-    tracks_.erase(deliver.step);
+    tracks_.erase(deliver.position);
     if (deliver.error) tracer_.instant(id, "error", {{"reason", text_of(deliver.error)}});
     return id;
   }
@@ -77,7 +77,8 @@ class BatchTrace {
       abandon(entry.second);
       return true;
     });
-    for (const auto& [step, progress] : window) enter(track_of(step), progress);
+    for (const auto& [step, progress] : window)
+      enter(track_of(step, planner_.window().steps().at(step).batch), progress);
   }
 
   void abandon_all() noexcept {
@@ -103,6 +104,7 @@ class BatchTrace {
       case AskReason::straggler: return "the earlier try is slow";
       case AskReason::worker_lost: return "its worker was lost";
       case AskReason::make_failed: return "its worker's code threw";
+      case AskReason::timed_out: return "it was not made within batch_timeout";
       case AskReason::transfer_failed: return "its transfer failed";
       case AskReason::evicted_by_worker: return "its worker needed the memory";
       case AskReason::evicted_by_loader: return "an earlier batch needed its room";
@@ -123,13 +125,11 @@ class BatchTrace {
     return worker != nullptr ? std::string_view{worker->address()} : std::string_view{};
   }
 
-  Track& track_of(std::uint64_t step) {
+  Track& track_of(std::uint64_t step, headrace::feed::BatchId batch) {
     Track& track = tracks_[step];
     if (track.id != TrackId::none) return track;
     track.id = tracer_.new_track();
-    const std::uint64_t index =
-        planner_.shard().index(step, workers_.vote().chosen().batches, planner_.window().remainder());
-    tracer_.begin(track.id, "batch", {{"epoch", planner_.window().epoch()}, {"index", index}});
+    tracer_.begin(track.id, "batch", {{"epoch", batch.epoch}, {"index", batch.index}});
     tracer_.begin(track.id, name_of(track.progress.phase));
     return track;
   }
@@ -151,7 +151,7 @@ class BatchTrace {
   Tracer& tracer_;
   const Planner& planner_;
   WorkerTable& workers_;
-  /// The key is the step.
+  /// The key is the step's position.
   std::map<std::uint64_t, Track> tracks_;
 };
 

@@ -100,6 +100,7 @@ class Consumer {
       std::rethrow_exception(result.error);
     }
     consume(result.step);
+    thread_.results().count_wait();
     ++batches_;
     bytes_ += result.bytes.size();
     return taken;

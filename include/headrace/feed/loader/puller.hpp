@@ -32,6 +32,8 @@ class Puller final : private WorkerEvents {
   Puller(AnyNode& node, headrace::feed::LoaderOptions& options)
       : tracer_{tracer_of(node)},
         hold_timeout_{options.hold_timeout},
+        worker_timeout_{options.worker_timeout},
+        no_worker_timeout_{options.no_worker_timeout},
         results_{std::make_shared<ResultQueue>(node)},
         pool_{node, options},
         planner_{options},
@@ -59,9 +61,10 @@ class Puller final : private WorkerEvents {
   [[nodiscard]] Tracer* tracer() const noexcept { return tracer_.get(); }
   [[nodiscard]] WaitTrace* wait_trace() noexcept { return wait_trace_ ? &*wait_trace_ : nullptr; }
 
-  /// The next `progress` carries out what follows from this.
+  /// Batches that were guessed are in the queue when this returns. The next `progress` carries out all else
+  /// that follows, since that needs the node.
   void start_plan(std::uint64_t generation, Cursor from) {
-    planner_.start_plan(generation, std::move(from));
+    if (planner_.start_plan(generation, std::move(from))) return execute_actions();
     if (!tracer_) return;
     batch_trace_->abandon_all();
     wait_trace_->publish({});
@@ -84,6 +87,7 @@ class Puller final : private WorkerEvents {
     reclaim_results();
     complete_receives(now);
     execute_actions();
+    end_stalled_transfers(now);
     table_.progress(now);
     planner_.start_round({.now = now,
                           .batches = table_.vote().chosen().batches,
@@ -93,9 +97,11 @@ class Puller final : private WorkerEvents {
                           .memory_returning = !fenced_.empty()});
     execute_actions();
     check_timeouts(now);
+    now_ = now;
     if (tracer_) trace_round();
     if (!fenced_.empty()) return std::chrono::milliseconds{1};
-    return planner_.attempts().empty() ? RunningClock::longest_sleep : std::chrono::milliseconds{10};
+    return planner_.attempts().empty() && planner_.window().head() == nullptr ? RunningClock::longest_sleep
+                                                                              : std::chrono::milliseconds{10};
   }
 
   /// The counts of what was consumed are left for the trainer's side to fill in.
@@ -108,6 +114,9 @@ class Puller final : private WorkerEvents {
     stats.last_failure = counts.last_failure;
     meter_.add_to(stats);
     stats.stall_time = results_->total_stall(std::chrono::steady_clock::now());
+    stats.awaited = find_awaited();
+    stats.wait_time = results_->wait_times();
+    stats.make_time = planner_.make_times().histogram().percentiles();
     stats.queue_depth = results_->depth();
     stats.prefetch = planner_.prefetch();
     stats.memory_used = pool_.used();
@@ -144,6 +153,15 @@ class Puller final : private WorkerEvents {
                    planner_.stall().bottleneck);
     const double factor = StallMeter::decay(elapsed);
     for (auto& [address, worker] : table_.workers()) worker.decay_recent_batches(factor);
+  }
+
+  std::optional<headrace::feed::AwaitedBatch> find_awaited() {
+    const auto* const head = planner_.window().head();
+    if (head == nullptr || !results_->starving()) return std::nullopt;
+    const WorkerId id = progress_of(planner_.window(), planner_.attempts()).at(head->first).worker;
+    return headrace::feed::AwaitedBatch{.id = head->second.batch,
+                                        .worker = id != 0 ? connected_worker(id).address() : std::string{},
+                                        .age = now_ - head->second.wanted_since};
   }
 
   void reclaim_results() {
@@ -189,17 +207,29 @@ class Puller final : private WorkerEvents {
     }
   }
 
+  /// A worker that answers pings may still send nothing of a batch.
+  void end_stalled_transfers(Instant now) {
+    for (auto& [address, worker] : table_.workers()) {
+      if (!worker.ready()) continue;
+      const Instant due_since = planner_.workers().at(worker.id()).load.oldest_fetch;
+      if (!worker.check_stall(due_since, worker_timeout_, now)) continue;
+      worker.connection().give_up("a batch's transfer moved nothing for " + format_duration(worker_timeout_) +
+                                  "; check the MTU of the path");
+    }
+  }
+
   // The worker table reports through these.
 
   void on_worker_ready(const RemoteWorker& worker) override {
-    planner_.on_worker_ready(worker.id(), worker.stats().threads);
+    planner_.on_worker_ready(worker.id(), worker.stats().threads, worker.reports());
   }
 
   void on_worker_lost(WorkerId worker, bool died) override { planner_.on_worker_lost(worker, died); }
 
   [[nodiscard]] bool has_requests(WorkerId worker) const override {
     const auto found = planner_.workers().find(worker);
-    return found != planner_.workers().end() && found->second.load.requests != 0;
+    return found != planner_.workers().end() &&
+           (found->second.load.requests != 0 || found->second.owes_status);
   }
 
   bool on_message(RemoteWorker& worker, const Message& message, Instant now) override {
@@ -215,6 +245,10 @@ class Puller final : private WorkerEvents {
       return dispatch(*ready, Attempt::State::asked);
     if (const auto* const failed = std::get_if<Failed>(&message))
       return dispatch(*failed, Attempt::State::asked);
+    if (const auto* const started = std::get_if<Started>(&message))
+      return dispatch(*started, Attempt::State::asked);
+    if (const auto* const admitted = std::get_if<Admitted>(&message))
+      return dispatch(*admitted, Attempt::State::asked);
     const auto* const evicted = std::get_if<Evicted>(&message);
     return evicted != nullptr && dispatch(*evicted, Attempt::State::fetching);
   }
@@ -247,6 +281,17 @@ class Puller final : private WorkerEvents {
     return true;
   }
 
+  bool handle(RemoteWorker& /*worker*/, const Attempt& /*attempt*/, const Started& started, Instant now) {
+    planner_.on_started(started.request, started.ago, now);
+    return true;
+  }
+
+  bool handle(RemoteWorker& /*worker*/, const Attempt& /*attempt*/, const Admitted& admitted,
+              Instant /*now*/) {
+    planner_.on_admitted(admitted.request);
+    return true;
+  }
+
   // These carry out the planner's actions.
 
   void execute_actions() {
@@ -256,9 +301,16 @@ class Puller final : private WorkerEvents {
 
   void execute(const action::Ask& ask) {
     if (tracer_) batch_trace_->on_ask(ask);
-    send(ask.worker,
-         Ask{.request = ask.request, .batch = ask.batch, .step = ask.step, .borrows = pool_.borrows()});
+    const bool reports = connected_worker(ask.worker).reports();
+    send(ask.worker, Ask{.request = ask.request,
+                         .batch = ask.batch,
+                         .step = ask.step,
+                         .borrows = pool_.borrows(),
+                         .report = reports,
+                         .alone = reports && ask.alone});
   }
+
+  void execute(const action::Probe& probe) { send(probe.worker, Ping{}); }
 
   void execute(const action::Place& place) {
     Inbound& inbound = inbound_.at(place.request);
@@ -324,6 +376,21 @@ class Puller final : private WorkerEvents {
            format_size(pool_.capacity());
   }
 
+  /// Gives null if no error is due yet.
+  [[nodiscard]] std::exception_ptr error_without_workers(Duration waited) const {
+    const auto no_worker = [&](const std::string& reasons) {
+      return std::make_exception_ptr(
+          Error{Errc::no_worker,
+                "no worker has been available for " + format_duration(no_worker_timeout_) + ": " + reasons});
+    };
+    if (waited < no_worker_timeout_) return table_.error_after(waited);
+    if (table_.any_usable())
+      return no_worker("their threads are all held by batches that have outlasted batch_timeout");
+    const std::string suspects = planner_.suspects().describe();
+    if (suspects.empty()) return table_.error_after(waited);
+    return no_worker(table_.reasons() + "; more than one worker was lost while it had " + suspects);
+  }
+
   /// Ends a wait that nothing else would end.
   void check_timeouts(Instant now) {
     // An error that was queued while the trainer did other work could be untrue by the time it came back.
@@ -335,7 +402,7 @@ class Puller final : private WorkerEvents {
           Error{Errc::pool_exhausted, "the loader has no room for the next batch: " + describe_full_pool() +
                                           "; drop some, or raise LoaderOptions::pool_bytes"});
     } else if (stall.without_workers_since) {
-      error = table_.error_after(now - *stall.without_workers_since);
+      error = error_without_workers(now - *stall.without_workers_since);
     }
     if (!error) return;
     planner_.stop_plan();
@@ -353,7 +420,8 @@ class Puller final : private WorkerEvents {
   /// The earliest step in the window is the one that the trainer would wait for.
   WaitCause find_wait_cause(const WindowProgress& window) {
     using Phase = StepProgress::Phase;
-    const StepProgress awaited = window.empty() ? StepProgress{Phase::finished} : window.begin()->second;
+    const auto* const head = planner_.window().head();
+    const StepProgress awaited = head != nullptr ? window.at(head->first) : StepProgress{Phase::finished};
     if (awaited.phase == Phase::waiting_for_room) return {"pool full", describe_full_pool()};
     if (awaited.phase == Phase::transferring)
       return {"transfer from " + connected_worker(awaited.worker).address(), "the batch is on its way"};
@@ -368,6 +436,8 @@ class Puller final : private WorkerEvents {
 
   const std::shared_ptr<Tracer> tracer_;
   const Duration hold_timeout_;
+  const Duration worker_timeout_;
+  const Duration no_worker_timeout_;
   const std::shared_ptr<ResultQueue> results_;
   BatchPool pool_;
   Planner planner_;
@@ -376,6 +446,8 @@ class Puller final : private WorkerEvents {
   /// The trainer has dropped these, but a GPU stream may still be reading them.
   std::vector<std::unique_ptr<StepResult>> fenced_;
   StallMeter meter_;
+  /// This is the time of the latest round.
+  Instant now_;
   /// Both exist exactly when `tracer_` does.
   std::optional<BatchTrace> batch_trace_;
   std::optional<WaitTrace> wait_trace_;

@@ -55,9 +55,10 @@ class RemoteWorker {
   [[nodiscard]] const headrace::feed::WorkerStats& stats() const noexcept { return stats_; }
   [[nodiscard]] double recent_batches() const noexcept { return recent_batches_; }
 
-  // These two give what its latest `Status` said.
+  // These three give what its latest `Status` said.
   [[nodiscard]] const ServedDataset& dataset() const noexcept { return dataset_; }
   [[nodiscard]] std::uint64_t identity() const noexcept { return identity_; }
+  [[nodiscard]] bool reports() const noexcept { return reports_; }
 
   [[nodiscard]] FeedConnection& connection() noexcept {
     HEADRACE_ASSERT(connected(), "a worker that is disconnected has no connection");
@@ -89,6 +90,7 @@ class RemoteWorker {
     if (status.batches == 0 || status.dataset.size() > max_dataset_name) return false;
     dataset_ = {std::string{status.dataset}, {fingerprint(status.dataset), status.batches}};
     identity_ = status.identity;
+    reports_ = status.reports;
     stats_.threads = static_cast<std::uint32_t>(std::min<std::uint64_t>(status.threads, 65536));
     if (state_ != State::connecting) return true;
     failure_ = Failure::none;
@@ -111,6 +113,17 @@ class RemoteWorker {
       bytes_received_ = bytes;
     }
     return now - quiet_since_ > timeout;
+  }
+
+  /// Says whether no payload has come for `timeout`, though some has been due all that time, since
+  /// `due_since`.
+  bool check_stall(Instant due_since, Duration timeout, Instant now) {
+    if (due_since == never || now - std::max(due_since, payload_checked_) < timeout / 8) return false;
+    const std::uint64_t bytes = connection().payload_received();
+    if (bytes != payload_received_) payload_moved_ = now;
+    payload_received_ = bytes;
+    payload_checked_ = now;
+    return now - std::max(due_since, payload_moved_) > timeout;
   }
 
   void admit() {
@@ -158,10 +171,15 @@ class RemoteWorker {
   Backoff redial_;
   ServedDataset dataset_;
   std::uint64_t identity_ = 0;
+  bool reports_ = false;
   /// This is when it was last heard, or last had nothing to answer.
   Instant quiet_since_;
   Instant last_ping_;
   std::uint64_t bytes_received_ = 0;
+  /// These give the count of payload when it was last looked at, that time, and when it had last changed.
+  std::uint64_t payload_received_ = 0;
+  Instant payload_checked_;
+  Instant payload_moved_;
   headrace::feed::WorkerStats stats_;
   double recent_batches_ = 0;
 };

@@ -18,6 +18,7 @@
 #include "headrace/core/assert.hpp"
 #include "headrace/core/fd.hpp"
 #include "headrace/feed/loader/step_result.hpp"
+#include "headrace/feed/plan/histogram.hpp"
 #include "headrace/feed/types/options.hpp"
 
 namespace headrace::detail::feed {
@@ -91,6 +92,14 @@ class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
 
   void stop_waiting() noexcept { starving_ = false; }
 
+  /// The trainer has taken a batch, and all its waiting since the one before was for that.
+  void count_wait() noexcept {
+    const Duration total{total_stall_.load()};
+    const std::lock_guard lock{waits_mutex_};
+    waits_.add(total - counted_stall_);
+    counted_stall_ = total;
+  }
+
   /// The result goes back to the progress thread when its last reference is dropped.
   BlockRef pop() {
     HEADRACE_ASSERT(front() != nullptr, "only a result that has come is taken");
@@ -109,6 +118,11 @@ class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
   [[nodiscard]] Duration total_stall(Instant now) const noexcept {
     const Duration before{total_stall_.load()};
     return before + (now - std::min(now, waiting_since_.load()));
+  }
+
+  [[nodiscard]] headrace::feed::Percentiles wait_times() noexcept {
+    const std::lock_guard lock{waits_mutex_};
+    return waits_.percentiles();
   }
 
   /// Gives false once the queue is closed.
@@ -160,6 +174,10 @@ class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
   std::atomic<bool> has_waited_{false};
   std::atomic<Instant> waiting_since_{never};
   std::atomic<Duration::rep> total_stall_{0};
+  /// This guards the two after it.
+  std::mutex waits_mutex_;
+  Histogram waits_;
+  Duration counted_stall_{};
   Fd event_ = Fd::open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
   ForkDetector fork_detector_;
   /// This keeps the node in being while it is woken.

@@ -20,6 +20,7 @@ enum class AskReason : std::uint8_t {
   straggler,
   worker_lost,
   make_failed,
+  timed_out,
   transfer_failed,
   /// The worker gave the batch's memory to another batch.
   evicted_by_worker,
@@ -35,8 +36,16 @@ struct Ask {
   WorkerId worker = 0;
   RequestId request = 0;
   headrace::feed::BatchId batch;
+  /// This is the position in the window.
   std::uint64_t step = 0;
   AskReason reason = AskReason::first;
+  /// The worker is to make nothing else meanwhile.
+  bool alone = false;
+};
+
+/// Ask the worker for its status, to learn whether it is alive.
+struct Probe {
+  WorkerId worker = 0;
 };
 
 /// Find room for a batch that is on offer, and tell the planner the outcome before the next action.
@@ -78,14 +87,17 @@ struct Release {
 
 /// Give the trainer a step's outcome: the batch of `request`, or else `error`. With neither, it is skipped.
 struct Deliver {
+  /// These give its number in the epoch, and its position in the window.
   std::uint64_t step = 0;
+  std::uint64_t position = 0;
+  headrace::feed::BatchId batch;
   RequestId request = 0;
   std::exception_ptr error;
 };
 
 }  // namespace action
 
-using Action = std::variant<action::Ask, action::Place, action::Defer, action::Fetch, action::Drop,
-                            action::Keep, action::Release, action::Deliver>;
+using Action = std::variant<action::Ask, action::Probe, action::Place, action::Defer, action::Fetch,
+                            action::Drop, action::Keep, action::Release, action::Deliver>;
 
 }  // namespace headrace::detail::feed

@@ -10,20 +10,43 @@
 #include "headrace/feed/plan/pace.hpp"
 #include "headrace/feed/plan/step.hpp"
 
-// These rules say which worker the planner asks for a step, and when it asks a second one.
+// These rules say which worker the planner asks for a step.
 namespace headrace::detail::feed {
-
-/// After this many lost workers a step is made alone, so that the steps queued with it are not blamed too.
-inline constexpr std::uint32_t losses_before_suspect = 3;
 
 /// Holds what the planner knows of one ready worker.
 struct WorkerModel {
+  /// A worker is taken to be slow itself after this many slow batches in a row.
+  static constexpr std::uint32_t lag_limit = 3;
+  static constexpr Duration probe_interval = std::chrono::milliseconds{100};
+
   std::size_t threads = 0;
+  /// It says when it starts a batch, and can make one alone. Workers of the first release do neither.
+  bool reports = false;
+  Instant joined;
+  bool has_delivered = false;
   Pace pace;
   Load load;
   /// These count the exceptions in its code since its last good batch, and say when the latest came.
   std::uint32_t failures = 0;
   Instant failed_at;
+  std::uint32_t slow_in_a_row = 0;
+  /// It was alive then, unless that probe is still unanswered.
+  Instant probed_at;
+  bool owes_status = false;
+
+  [[nodiscard]] bool lags() const noexcept { return slow_in_a_row >= lag_limit; }
+  [[nodiscard]] bool silent(Instant now) const noexcept {
+    return owes_status && now - probed_at > probe_interval;
+  }
+  [[nodiscard]] bool alive_since(Instant time) const noexcept { return !owes_status && probed_at > time; }
+  /// Some thread is not held by a batch that has run out of time.
+  [[nodiscard]] bool has_threads() const noexcept { return threads > load.overdue; }
+
+  /// A worker that cannot keep other work away by itself must be idle.
+  [[nodiscard]] bool can_take(const Step& step) const noexcept {
+    if (!has_threads() || load.has_suspect) return false;
+    return !step.next_try_is_last() || reports || (load.unmade == load.overdue && load.oldest_fetch == never);
+  }
 
   /// After a failure it is tried with one batch at a time, and half as often after each further one.
   [[nodiscard]] bool backing_off(Instant now) const noexcept {
@@ -59,12 +82,11 @@ inline Assignment choose_worker(const WorkerModels& workers, const Step& step, I
   };
   const bool avoid_failed =
       !step.live.workers.empty() || std::ranges::any_of(workers, [&](const auto& entry) {
-        return entry.second.threads != 0 && !listed(step.failed_on, entry.first);
+        return entry.second.has_threads() && !listed(step.failed_on, entry.first);
       });
   const auto eligible = [&](WorkerId id, const WorkerModel& worker) {
-    if (worker.threads == 0 || listed(step.live.workers, id)) return false;
-    if (avoid_failed && listed(step.failed_on, id)) return false;
-    return !worker.load.has_suspect && (step.losses < losses_before_suspect || worker.load.unmade == 0);
+    return worker.can_take(step) && !listed(step.live.workers, id) &&
+           !(avoid_failed && listed(step.failed_on, id));
   };
   const bool any_healthy = std::ranges::any_of(workers, [&](const auto& entry) {
     return entry.second.failures == 0 && eligible(entry.first, entry.second);
@@ -79,12 +101,22 @@ inline Assignment choose_worker(const WorkerModels& workers, const Step& step, I
   return best;
 }
 
-/// Says whether a step has taken so much longer than another worker would, that it should be asked of that
-/// one too. Some batches are slow everywhere, so each further copy waits twice as long.
-inline bool is_straggler(const Step& step, Instant now, Duration elsewhere) noexcept {
-  const Duration threshold = 3 * elsewhere + std::chrono::milliseconds{50};
-  const std::size_t copies = std::min<std::size_t>(step.live.workers.size() - 1, 10);
-  return now - step.last_progress > threshold * (Duration::rep{1} << copies);
+/// Chooses a worker for a suspect's last try, or gives 0. It must be the least likely to be lost to anything
+/// else: one that has answered since `last_loss`, and that joined last, since fleets are restarted from the
+/// oldest on. After a broken transfer, one whose path is known to work comes first.
+inline WorkerId choose_for_last_try(const WorkerModels& workers, const Step& step, Instant last_loss,
+                                    Instant joined_after) noexcept {
+  WorkerId best = 0;
+  int best_merit = 0;
+  for (const auto& [id, worker] : workers) {
+    if (!worker.can_take(step) || !worker.alive_since(last_loss) || worker.joined < joined_after) continue;
+    const int merit =
+        (worker.failures == 0 ? 2 : 0) + (step.lost_in_transfer && worker.has_delivered ? 1 : 0);
+    if (merit < best_merit) continue;
+    best = id;
+    best_merit = merit;
+  }
+  return best;
 }
 
 }  // namespace headrace::detail::feed

@@ -26,6 +26,8 @@ class Attempt {
 
   [[nodiscard]] State state() const noexcept { return state_; }
   [[nodiscard]] bool unmade() const noexcept { return state_ == State::asked; }
+  [[nodiscard]] bool queued() const noexcept { return unmade() && started == never; }
+  [[nodiscard]] bool running() const noexcept { return unmade() && started != never; }
   [[nodiscard]] bool fetching() const noexcept { return state_ == State::fetching; }
   [[nodiscard]] bool needs_room() const noexcept {
     return state_ == State::offered || state_ == State::deferred;
@@ -39,12 +41,25 @@ class Attempt {
   }
 
   WorkerId worker = 0;
-  /// This numbers the plan that it belongs to.
-  std::uint64_t generation = 0;
+  /// These name its step: the window's run, and the position in that.
+  std::uint64_t run = 0;
   std::uint64_t step = 0;
   headrace::feed::BatchId batch;
   /// This is when the batch was asked for, or while it is fetched, when that began.
   Instant since;
+  /// The worker began to make the batch then, as far as is known.
+  Instant started = never;
+  /// The loader had been offered this many batches when it asked for this one.
+  std::uint64_t offers_before = 0;
+  /// This loader's earlier requests leave a thread of the worker for it.
+  bool has_thread = false;
+  /// It is a copy that may prove to be wasted.
+  bool speculative = false;
+  /// The worker was asked to make nothing else meanwhile, and is known to be doing so.
+  bool alone = false;
+  bool admitted = false;
+  /// It has run out of time, and is of no use to its step. It is kept because it still takes up a thread.
+  bool overdue = false;
   /// The size is known once the batch is offered.
   std::size_t size = 0;
 

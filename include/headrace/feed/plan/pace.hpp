@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "headrace/core/time.hpp"
+#include "headrace/feed/plan/attempt.hpp"
 
 namespace headrace::detail::feed {
 
@@ -13,17 +14,32 @@ struct Load {
   std::size_t requests = 0;
   /// This many of the requests are not made yet.
   std::size_t unmade = 0;
+  /// Of those, this many are known to be running in time, and this many have run out of time.
+  std::size_t running = 0;
+  std::size_t overdue = 0;
   Instant oldest_unmade = never;
+  Instant oldest_queued = never;
   Instant oldest_fetch = never;
-  /// A batch that is not made yet may be the one that kills workers.
+  /// One of the requests is for a batch that must be made alone.
   bool has_suspect = false;
+
+  void add(const Attempt& attempt) noexcept {
+    ++requests;
+    if (attempt.fetching()) oldest_fetch = std::min(oldest_fetch, attempt.since);
+    if (!attempt.unmade()) return;
+    ++unmade;
+    oldest_unmade = std::min(oldest_unmade, attempt.since);
+    if (attempt.queued()) oldest_queued = std::min(oldest_queued, attempt.since);
+    if (attempt.running()) ++(attempt.overdue ? overdue : running);
+  }
 };
 
 /// Estimates how quickly one worker serves this loader, whatever holds it back: its callback, its other
 /// trainers or the network.
 class Pace {
  public:
-  [[nodiscard]] bool measured() const noexcept { return last_made_ != Instant{}; }
+  [[nodiscard]] bool measured() const noexcept { return measured_; }
+  [[nodiscard]] Instant last_made() const noexcept { return last_made_; }
   [[nodiscard]] Duration make_time() const noexcept { return make_time_; }
   [[nodiscard]] Duration transfer_time() const noexcept { return transfer_time_; }
 
@@ -37,7 +53,11 @@ class Pace {
     update_mean(make_time_, std::clamp<Duration>(make_time, {}, now - asked), restart);
     update_mean(make_interval_, now - std::max(asked, last_made_), restart);
     last_made_ = now;
+    measured_ = true;
   }
+
+  /// The batch was slow for reasons of its own, so it says nothing of the worker.
+  void on_outlier(Instant now) noexcept { last_made_ = now; }
 
   void on_fetched(Instant now, Instant started) noexcept {
     const bool restart = transfer_time_ == Duration{} || started - last_fetched_ > std::chrono::seconds{2};
@@ -61,6 +81,7 @@ class Pace {
     mean = restart ? sample : mean + (sample - mean) / 4;
   }
 
+  bool measured_ = false;
   Duration make_time_{};
   /// This is the time between batches while the worker has work.
   Duration make_interval_{};

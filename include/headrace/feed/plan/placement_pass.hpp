@@ -19,15 +19,16 @@ class PlacementPass {
   /// Unless the steps are `ordered`, the trainer needs none before another.
   explicit PlacementPass(bool ordered) noexcept : ordered_{ordered} {}
 
-  /// Starts a pass over the attempts. `generation` is that of the present plan.
-  void start(const Attempts& attempts, std::uint64_t generation) {
+  /// Starts a pass over the attempts.
+  void start(const Attempts& attempts, const StepWindow& window) {
     HEADRACE_ASSERT(done(), "a pass starts only when the last one has ended");
     fetching_.clear();
     for (const auto& [request, attempt] : attempts) {
       if (attempt.needs_room()) offers_.emplace_back(attempt.step, request);
-      if (attempt.fetching() && attempt.generation == generation) on_fetching(attempt.step);
+      if (attempt.fetching() && attempt.run == window.run()) on_fetching(attempt.step);
     }
     std::sort(offers_.rbegin(), offers_.rend());
+    first_guess_ = window.end();
     counted_to_ = 0;
     pending_ = 0;
     unplaced_ = 0;
@@ -45,7 +46,8 @@ class PlacementPass {
     HEADRACE_ASSERT(!done(), "a pass stops at its last offer");
     const auto [number, request] = offers_.back();
     offers_.pop_back();
-    if (!ordered_) return request;
+    is_guess_ = number >= first_guess_;
+    if (!ordered_ && !is_guess_) return request;
     for (auto at = steps.lower_bound(counted_to_); at != steps.end() && at->first < number; ++at) {
       if (!at->second.pending()) continue;
       ++pending_;
@@ -56,7 +58,7 @@ class PlacementPass {
   }
 
   void on_fetching(std::uint64_t step) { fetching_.insert(std::ranges::upper_bound(fetching_, step), step); }
-  void on_no_room() noexcept { blocked_ |= pending_ == 0; }
+  void on_no_room() noexcept { blocked_ |= pending_ == 0 && !is_guess_; }
 
  private:
   const bool ordered_;
@@ -64,6 +66,10 @@ class PlacementPass {
   std::vector<std::pair<std::uint64_t, RequestId>> offers_;
   /// These steps have room, and their payload is on its way. They are sorted.
   std::vector<std::uint64_t> fetching_;
+  /// The steps from here on are guesses, which come after all others in any order. The present offer may be
+  /// one.
+  std::uint64_t first_guess_ = 0;
+  bool is_guess_ = false;
   /// The two counts cover the steps before this one.
   std::uint64_t counted_to_ = 0;
   std::size_t pending_ = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -15,9 +16,13 @@
 #include "headrace/core/internals.hpp"
 #include "headrace/feed/plan/assignment.hpp"
 #include "headrace/feed/plan/attempt.hpp"
+#include "headrace/feed/plan/diagnosis.hpp"
 #include "headrace/feed/plan/placement_pass.hpp"
+#include "headrace/feed/plan/prefetch_depth.hpp"
 #include "headrace/feed/plan/round.hpp"
+#include "headrace/feed/plan/second_tries.hpp"
 #include "headrace/feed/plan/step_window.hpp"
+#include "headrace/feed/plan/suspects.hpp"
 
 namespace headrace::detail::feed {
 
@@ -32,29 +37,45 @@ class Planner {
         ordered_{options.order == headrace::feed::Order::repeatable},
         on_error_{options.on_error},
         retries_{options.retries},
-        fixed_prefetch_{options.prefetch} {}
+        batch_timeout_{options.batch_timeout},
+        worker_timeout_{options.worker_timeout},
+        shares_pool_{options.pool.has_value()},
+        prefetch_{options},
+        second_tries_{options} {}
 
   [[nodiscard]] const Shard& shard() const noexcept { return shard_; }
   [[nodiscard]] const StepWindow& window() const noexcept { return window_; }
   [[nodiscard]] const WorkerModels& workers() const noexcept { return workers_; }
   [[nodiscard]] const PlannerCounts& counts() const noexcept { return counts_; }
   [[nodiscard]] const Stall& stall() const noexcept { return stall_; }
-  [[nodiscard]] std::size_t prefetch() const noexcept { return prefetch_; }
+  [[nodiscard]] std::size_t prefetch() const noexcept { return prefetch_.depth(); }
+  [[nodiscard]] const MakeTimes& make_times() const noexcept { return times_; }
+  [[nodiscard]] const Suspects& suspects() const noexcept { return suspects_; }
   [[nodiscard]] const Attempts& attempts() const noexcept { return attempts_; }
 
   // The trainer causes these events.
 
-  /// Replaces the plan with the steps of an epoch that `from` has not consumed.
-  void start_plan(std::uint64_t generation, Cursor from) {
-    stop_plan();
+  /// Replaces the plan with the steps of an epoch that `from` has not consumed. If those were guessed, it
+  /// gives true, and the next actions only deliver the batches that have landed. They need no round.
+  bool start_plan(std::uint64_t generation, Cursor from) {
+    const bool guessed = window_.has_guessed(from);
+    if (!guessed) stop_plan();
     window_.start(generation, std::move(from));
+    suspects_.keep_epoch(window_.epoch());
     stall_ = {stall_.bottleneck, std::nullopt, std::nullopt};
+    if (guessed) deliver();
+    return guessed;
   }
 
-  /// Payload that is on its way cannot be called back, so it is thrown away when it lands.
+  /// Payload that is on its way cannot be called back, so it is thrown away when it lands. Nor can a thread
+  /// that may be stuck, and the planner must go on knowing of that.
   void stop_plan() {
-    for (auto at = attempts_.begin(); at != attempts_.end();)
-      at = at->second.fetching() ? std::next(at) : drop(at);
+    for (auto at = attempts_.begin(); at != attempts_.end();) {
+      const Attempt& attempt = at->second;
+      const bool may_be_stuck =
+          attempt.running() && input_.now - attempt.started > std::chrono::milliseconds{50};
+      at = attempt.fetching() || attempt.overdue || may_be_stuck ? std::next(at) : drop(at);
+    }
     for (const auto& [number, step] : window_.steps()) {
       if (step.state() == Step::State::landed) emit(action::Release{step.request});
     }
@@ -63,38 +84,69 @@ class Planner {
 
   // Workers cause these events. The owner has checked each against `attempts`.
 
-  /// The worker has joined, or its number of threads may have changed.
-  void on_worker_ready(WorkerId worker, std::size_t threads) { workers_[worker].threads = threads; }
+  /// The worker has joined, or has sent its status again. `reports` is as in `WorkerModel`.
+  void on_worker_ready(WorkerId id, std::size_t threads, bool reports = false) {
+    const auto [at, is_new] = workers_.try_emplace(id);
+    WorkerModel& worker = at->second;
+    if (is_new) worker.joined = input_.now;
+    worker.threads = threads;
+    worker.reports = reports;
+    worker.owes_status = false;
+  }
 
   /// The worker's connection is closed. Unless it `died`, the loader chose to close it.
   void on_worker_lost(WorkerId worker, bool died) {
+    if (died) suspects_.on_worker_died(input_.now, workers_.size() - 1);
+    const bool explained = std::ranges::any_of(attempts_, [&](const auto& entry) {
+      return entry.second.worker == worker && entry.second.admitted && entry.second.unmade();
+    });
     for (auto at = attempts_.begin(); at != attempts_.end();) {
       if (at->second.worker != worker) {
         ++at;
         continue;
       }
-      if (died) count_loss(at->second);
+      if (died && (!explained || at->second.admitted)) count_loss(at->second);
       at = retry(at, AskReason::worker_lost);
     }
     workers_.erase(worker);
   }
 
-  void on_offered(RequestId request, std::size_t size, Duration make_time, Instant now) {
+  void on_started(RequestId request, Duration ago, Instant now) {
+    Attempt& attempt = expect(request, Attempt::State::asked)->second;
+    attempt.started = now - std::clamp<Duration>(ago, {}, now - attempt.since);
+  }
+
+  void on_admitted(RequestId request) {
+    Attempt& attempt = expect(request, Attempt::State::asked)->second;
+    attempt.admitted = attempt.alone;
+  }
+
+  void on_offered(RequestId request, std::size_t size, Duration reported_time, Instant now) {
     Attempt& attempt = attempts_.at(request);
     attempt.enter(Attempt::State::offered);
     attempt.size = size;
-    WorkerModel& worker = workers_.at(attempt.worker);
-    worker.failures = 0;
-    worker.pace.on_made(now, attempt.since, make_time);
+    const Duration make_time = std::clamp<Duration>(reported_time, {}, now - attempt.since);
+    measure_worker(attempt, make_time, now);
+    if (Step* const step = pending_step(attempt)) {
+      const bool speculated = std::exchange(step->speculated, false);
+      if (speculated && attempt.speculative && !times_.is_slow(make_time)) mark_beaten(attempt, *step);
+      second_tries_.on_made(make_time, speculated && (!attempt.speculative || times_.is_slow(make_time)),
+                            times_);
+      times_.add(make_time);
+      prefetch_.on_made(size, offers_ - attempt.offers_before);
+    }
+    ++offers_;
   }
 
   /// `text` completes the sentence "the batch failed ...".
   void on_make_failed(RequestId request, const std::string& text, Instant now) {
     const auto at = expect(request, Attempt::State::asked);
-    WorkerModel& worker = workers_.at(at->second.worker);
-    ++worker.failures;
-    worker.failed_at = now;
-    count_failure(at->second, text);
+    if (!is_guess(at->second) && !at->second.overdue) {
+      WorkerModel& worker = workers_.at(at->second.worker);
+      ++worker.failures;
+      worker.failed_at = now;
+      count_failure(at->second, text);
+    }
     retry(at, AskReason::make_failed);
   }
 
@@ -112,7 +164,7 @@ class Planner {
   void on_fetch_failed(RequestId request, const std::exception_ptr& error) {
     const auto at = expect(request, Attempt::State::fetching);
     Step* const step = pending_step(at->second);
-    if (step != nullptr && error) fail(*step, error);
+    if (step != nullptr && error && !is_guess(at->second)) fail(*step, error);
     retry(at, AskReason::transfer_failed);
   }
 
@@ -143,7 +195,7 @@ class Planner {
 
   void on_place_failed(const std::exception_ptr& error) {
     const auto at = take_placement();
-    fail(*pending_step(at->second), error);
+    if (!is_guess(at->second)) fail(*pending_step(at->second), error);
     drop(at);
   }
 
@@ -152,7 +204,9 @@ class Planner {
     HEADRACE_ASSERT(!in_round_, "a round starts only when the last one has ended");
     in_round_ = true;
     input_ = input;
-    choose_prefetch();
+    threads_ = 0;
+    for (const auto& [id, worker] : workers_) threads_ += worker.threads;
+    prefetch_.update(threads_, input_.pool_batches);
     start_placing();
   }
 
@@ -166,14 +220,18 @@ class Planner {
   }
 
  private:
-  /// Without a limit, a batch that crashes its worker would go round for ever where workers are restarted.
-  static constexpr std::uint32_t max_losses = 16;
   static constexpr std::size_t max_stragglers_per_round = 64;
 
   void emit(Action next) { actions_.push_back(std::move(next)); }
 
   Step* pending_step(const Attempt& attempt) noexcept {
-    return window_.find_pending(attempt.generation, attempt.step);
+    return attempt.overdue ? nullptr : window_.find_pending(attempt.run, attempt.step);
+  }
+
+  /// Nothing that goes wrong with a guess is shown. It is asked for again if a plan comes to need it.
+  [[nodiscard]] bool is_guess(const Attempt& attempt) const noexcept {
+    return attempt.run == window_.run() ? window_.is_guess(attempt.step)
+                                        : attempt.batch.epoch != window_.epoch();
   }
 
   Attempts::iterator expect(RequestId request, Attempt::State state) {
@@ -214,6 +272,8 @@ class Planner {
     step->enter(Step::State::landed);
     step->request = at->first;
     step->size = at->second.size;
+    suspects_.forget(step->batch);
+    workers_.at(at->second.worker).has_delivered = true;
     emit(action::Keep{at->second.worker, at->first});
     attempts_.erase(at);
   }
@@ -223,82 +283,174 @@ class Planner {
     step.error = std::move(error);
   }
 
+  void measure_worker(const Attempt& attempt, Duration make_time, Instant now) {
+    WorkerModel& worker = workers_.at(attempt.worker);
+    worker.failures = 0;
+    const bool slow = times_.is_slow(make_time);
+    worker.slow_in_a_row = slow ? std::min(worker.slow_in_a_row + 1, WorkerModel::lag_limit) : 0;
+    if (slow && !worker.lags()) return worker.pace.on_outlier(now);
+    worker.pace.on_made(now, attempt.since, make_time);
+  }
+
+  /// The copy was quick, so the batch is not slow, and the workers that are still making it are.
+  void mark_beaten(const Attempt& copy, const Step& step) {
+    for (const auto& [request, attempt] : attempts_) {
+      if (attempt.running() && attempt.worker != copy.worker && pending_step(attempt) == &step)
+        workers_.at(attempt.worker).slow_in_a_row = WorkerModel::lag_limit;
+    }
+  }
+
+  // These deal with bad batches.
+
+  /// A batch may kill its worker as it is sent too, since memory that is attached is read only then.
   void count_loss(const Attempt& attempt) {
+    if (attempt.needs_room() || attempt.overdue || (attempt.alone && !attempt.admitted)) return;
     Step* const step = pending_step(attempt);
-    if (step == nullptr || !attempt.unmade()) return;
-    ++step->losses;
-    if (step->losses >= max_losses)
-      count_failure(attempt,
-                    "because " + std::to_string(step->losses) + " workers were lost while they made it");
+    if (step == nullptr && attempt.run == window_.run()) return;
+    if (step != nullptr) step->lost_in_transfer |= attempt.fetching();
+    const Duration waited = input_.now - attempt.since;
+    const bool stalled = attempt.fetching() && waited >= worker_timeout_ / 2;
+    if (!attempt.admitted || !stalled) return suspects_.on_loss(attempt.batch, input_.now, attempt.admitted);
+    // The path is at fault, so skipping the batch would only lose the next one too.
+    suspects_.forget(attempt.batch);
+    if (step == nullptr || is_guess(attempt)) return;
+    fail(*step,
+         note_failure(attempt.batch,
+                      "because its transfer stalled on its last try; if small messages pass and large ones "
+                      "do not, check the MTU of the path"));
+  }
+
+  std::exception_ptr note_failure(headrace::feed::BatchId batch, const std::string& text) {
+    const auto error = Internals::make<headrace::feed::BatchError>(batch, text);
+    ++counts_.failures;
+    counts_.last_failure = error.what();
+    return std::make_exception_ptr(error);
   }
 
   void count_failure(const Attempt& attempt, const std::string& text) {
-    using headrace::feed::OnError;
-    const auto error = Internals::make<headrace::feed::BatchError>(attempt.batch, text);
-    ++counts_.failures;
-    counts_.last_failure = error.what();
+    const std::exception_ptr error = note_failure(attempt.batch, text);
     Step* const step = pending_step(attempt);
     if (step == nullptr) return;
     if (std::ranges::count(step->failed_on, attempt.worker) == 0) step->failed_on.push_back(attempt.worker);
-    // A spare copy, asked of a broken worker, must not cost a batch that a healthy one is making.
+    // A spare copy, asked of a broken worker, must not cost a batch that a healthy one is making. But one
+    // that is queued may never start.
     const auto is_other_copy = [&](const auto& entry) {
-      return &entry.second != &attempt && pending_step(entry.second) == step;
+      const Attempt& other = entry.second;
+      return &other != &attempt && pending_step(other) == step && !(other.queued() && is_late(attempt));
     };
     if (step->asks > 1 && std::ranges::any_of(attempts_, is_other_copy)) return;
     ++step->failures;
-    if (on_error_ == OnError::skip) {
-      step->enter(Step::State::skipped);
-    } else if (on_error_ == OnError::raise || step->failures > retries_) {
-      fail(*step, std::make_exception_ptr(error));
+    if (on_error_ != headrace::feed::OnError::retry || step->failures > retries_) give_up(*step, error);
+  }
+
+  void give_up(Step& step, std::exception_ptr error) {
+    if (on_error_ != headrace::feed::OnError::skip) return fail(step, std::move(error));
+    step.enter(Step::State::skipped);
+  }
+
+  [[nodiscard]] bool is_late(const Attempt& attempt) const noexcept {
+    return batch_timeout_ != Duration{} && attempt.running() &&
+           input_.now - attempt.started >= batch_timeout_;
+  }
+
+  void enforce_deadlines() {
+    for (auto& [request, attempt] : attempts_) {
+      if (attempt.overdue || !is_late(attempt)) continue;
+      Step* const step = pending_step(attempt);
+      if (step != nullptr) step->next_reason = AskReason::timed_out;
+      if (step != nullptr && !is_guess(attempt))
+        count_failure(attempt,
+                      "because it was not made within batch_timeout, " + format_duration(batch_timeout_));
+      attempt.overdue = true;
+      suspects_.on_hung(attempt.batch);
     }
   }
+
+  /// A queued copy that has a thread shows whether its worker has come back, so it stays, unless it may be
+  /// bad.
+  void drop_needless_copies() {
+    for (auto at = attempts_.begin(); at != attempts_.end();) {
+      const Attempt& attempt = at->second;
+      const bool needless = attempt.queued() && (!attempt.has_thread || suspects_.contains(attempt.batch)) &&
+                            pending_step(attempt) == nullptr;
+      at = needless ? drop(at) : std::next(at);
+    }
+  }
+
+  /// With no `batch_timeout`, only a batch that has hung on a second try too is given up.
+  bool give_up_if_hung(Step& step) {
+    const Duration waited = input_.now - step.last_progress;
+    if (batch_timeout_ != Duration{} || step.live.running + step.losses < 2 || !step.live.latest->running() ||
+        waited < times_.hung_after())
+      return false;
+    for (auto& [request, attempt] : attempts_)
+      attempt.overdue |= attempt.running() && attempt.batch == step.batch;
+    suspects_.on_hung(step.batch);
+    give_up(step, note_failure(step.batch, "because it hung on each of " + std::to_string(step.cost()) +
+                                               " tries, for at least " + format_duration(waited)));
+    return true;
+  }
+
+  // These sum up the attempts, for each worker and each step.
 
   void recount() {
     for (auto& [id, worker] : workers_) worker.load = {};
     for (auto& [number, step] : window_.steps()) {
+      // The list keeps its memory, since this runs in every round.
       step.live.workers.clear();
-      step.live.any_needs_room = false;
+      step.live = {.workers = std::move(step.live.workers)};
+      step.losses = suspects_.losses(step.batch);
+      step.overdue = 0;
     }
-    for (const auto& [request, attempt] : attempts_) count(attempt);
+    for (auto& [request, attempt] : attempts_) {
+      if (attempt.unmade() && (attempt.overdue || attempt.run != window_.run())) rejoin(attempt);
+      count(request, attempt);
+    }
   }
 
-  void count(const Attempt& attempt) {
-    Load& load = workers_.at(attempt.worker).load;
-    ++load.requests;
-    if (attempt.fetching()) load.oldest_fetch = std::min(load.oldest_fetch, attempt.since);
-    if (attempt.unmade()) {
-      ++load.unmade;
-      load.oldest_unmade = std::min(load.oldest_unmade, attempt.since);
+  /// A thread that is still making a batch counts for any step that wants that batch.
+  void rejoin(Attempt& attempt) {
+    for (auto& [position, step] : window_.steps()) {
+      if (step.batch != attempt.batch) continue;
+      attempt.run = window_.run();
+      attempt.step = position;
+      step.asks = std::max<std::size_t>(step.asks, 1);
+      if (attempt.overdue) ++step.overdue;
+      return;
     }
+  }
+
+  void count(RequestId request, Attempt& attempt) {
+    WorkerModel& worker = workers_.at(attempt.worker);
+    attempt.has_thread = worker.load.unmade < worker.threads;
+    // A worker starts one trainer's requests in order.
+    if (!worker.reports && attempt.queued() && attempt.has_thread) attempt.started = input_.now;
+    worker.load.add(attempt);
     Step* const step = pending_step(attempt);
     if (step == nullptr) return;
-    load.has_suspect |= attempt.unmade() && step->losses >= losses_before_suspect;
-    step->live.workers.push_back(attempt.worker);
-    step->live.any_needs_room |= attempt.needs_room();
-    step->last_progress = std::max(step->last_progress, attempt.since);
-  }
-
-  void choose_prefetch() noexcept {
-    threads_ = 0;
-    for (const auto& [id, worker] : workers_) threads_ += worker.threads;
-    const std::size_t enough = std::max(std::min<std::size_t>(2 * threads_, 32), threads_ + 3);
-    // A batch that has no room here waits in its worker's memory, which other trainers need.
-    const std::size_t most = std::min(threads_ + input_.pool_batches, max_prefetch);
-    prefetch_ = fixed_prefetch_ != 0 ? fixed_prefetch_ : std::min(enough, most);
+    worker.load.has_suspect |= attempt.alone && !attempt.needs_room();
+    step->add(request, attempt);
   }
 
   void advance_round() {
     if (!pass_.done()) return place_next_offer();
+    enforce_deadlines();
+    drop_needless_copies();
     deliver();
     if (pass_.blocked() && input_.starving && evict_latest()) return start_placing();
-    if (input_.batches != 0)
-      window_.fill(shard_.steps(input_.batches, window_.remainder()), input_.queued, prefetch_);
-    assign();
+    fill_and_assign();
+    if (input_.starving && window_.steps().size() >= prefetch() && many_threads_idle(workers_) &&
+        is_held_up_by_head(window_, times_, input_.now)) {
+      prefetch_.deepen();
+      fill_and_assign();
+    }
+    // A step may have been given up just now.
+    deliver();
     update_stall();
     in_round_ = false;
   }
 
-  void start_placing() { pass_.start(attempts_, window_.generation()); }
+  void start_placing() { pass_.start(attempts_, window_); }
 
   void place_next_offer() {
     const RequestId request = pass_.advance(window_.steps());
@@ -309,13 +461,15 @@ class Planner {
       return;
     }
     placing_ = request;
+    // Another loader may need the caller's pool before this one's next epoch begins.
+    if (shares_pool_ && is_guess(at->second)) return on_no_room();
     emit(action::Place{.request = request, .size = at->second.size, .reserved = pass_.unplaced()});
   }
 
   /// An error ends the plan, and the trainer starts another from what it has consumed.
   void deliver() {
     StepWindow::Steps& steps = window_.steps();
-    for (auto at = steps.begin(); at != steps.end();) {
+    for (auto at = steps.begin(); at != steps.end() && !window_.is_guess(at->first);) {
       const Step& step = at->second;
       if (step.pending() && ordered_) return;
       if (step.pending()) {
@@ -323,7 +477,11 @@ class Planner {
         continue;
       }
       const bool failed = step.state() == Step::State::failed;
-      emit(action::Deliver{.step = at->first, .request = step.request, .error = step.error});
+      emit(action::Deliver{.step = window_.number_of(at->first),
+                           .position = at->first,
+                           .batch = step.batch,
+                           .request = step.request,
+                           .error = step.error});
       ++input_.queued;
       input_.starving = false;
       at = steps.erase(at);
@@ -345,70 +503,165 @@ class Planner {
     return false;
   }
 
+  void fill_and_assign() {
+    // Data is often not shuffled, so a batch that may be bad is not asked for again on a guess.
+    const auto is_safe = [&](headrace::feed::BatchId batch) {
+      return !suspects_.contains(batch) && std::ranges::none_of(window_.steps(), [&](const auto& entry) {
+        return entry.second.pending() && entry.second.batch == batch;
+      });
+    };
+    const StepWindow::Room room{.steps = prefetch() - std::min(prefetch(), input_.queued),
+                                .pending = prefetch_.base()};
+    if (input_.batches != 0) window_.fill(input_.batches, room, input_.now, is_safe);
+    assign();
+  }
+
   /// Asks for the steps that nobody is making. While the trainer has nothing ready, it asks for stragglers
-  /// too.
+  /// too. A guess is asked for only once.
   void assign() {
     recount();
     std::size_t stragglers_left = input_.queued == 0 ? max_stragglers_per_round : 0;
-    for (auto& [number, step] : window_.steps()) {
+    for (auto& [position, step] : window_.steps()) {
       if (!step.pending() || step.live.any_needs_room) continue;
-      const bool is_copy = !step.live.workers.empty();
-      if (is_copy && (stragglers_left == 0 || !is_straggler(step, input_.now, {}))) continue;
-      if (is_copy) --stragglers_left;
-      const Assignment best = choose_worker(workers_, step, input_.now);
-      if (best.worker == 0 || (is_copy && !is_straggler(step, input_.now, best.forecast))) continue;
-      ask(best.worker, number, step, is_copy ? AskReason::straggler : step.next_reason);
+      if (window_.is_guess(position) && (step.asks != 0 || suspects_.contains(step.batch))) continue;
+      if (step.live.workers.empty()) {
+        ask_afresh(position, step);
+      } else if (stragglers_left != 0 && is_straggler(step, input_.now, {}) && !give_up_if_hung(step)) {
+        --stragglers_left;
+        ask_again(position, step);
+      }
     }
   }
 
-  void ask(WorkerId worker, std::uint64_t number, Step& step, AskReason reason) {
+  void ask_afresh(std::uint64_t position, Step& step) {
+    using Verdict = Suspects::Verdict;
+    const auto any_worker = [&](auto holds) {
+      return std::ranges::any_of(workers_ | std::views::values, holds);
+    };
+    if (step.overdue != 0 && (step.cost() >= max_cost || !any_worker(&WorkerModel::has_threads)))
+      return give_up(step, note_failure(step.batch, "because it has hung past its deadline on every try"));
+    const Verdict verdict = suspects_.judge(step.batch, input_.now);
+    if (verdict == Verdict::wait) return;
+    if (verdict == Verdict::ordinary) {
+      const WorkerId worker = choose_worker(workers_, step, input_.now).worker;
+      if (worker != 0) ask(worker, position, step, step.next_reason);
+      return;
+    }
+    const Instant last_loss = suspects_.last_loss(step.batch);
+    const Instant joined_after = verdict == Verdict::blamed ? last_loss : Instant::min();
+    const auto may_try = [&](const WorkerModel& worker) { return worker.joined >= joined_after; };
+    if (verdict == Verdict::to_blame || (verdict == Verdict::blamed && !any_worker(may_try))) {
+      return give_up(step, note_failure(step.batch, "because " + std::to_string(step.losses) +
+                                                        " workers were lost while they made it"));
+    }
+    const WorkerId chosen = choose_for_last_try(workers_, step, last_loss, joined_after);
+    if (chosen != 0) return ask(chosen, position, step, AskReason::worker_lost);
+    for (const auto& [id, worker] : workers_) {
+      if (!worker.alive_since(last_loss)) probe(id);
+    }
+  }
+
+  void ask_again(std::uint64_t position, Step& step) {
+    using Kind = SecondTry::Kind;
+    const Attempt& latest = *step.live.latest;
+    if (latest.running() && times_.is_slow(input_.now - latest.started)) probe(latest.worker);
+    const SecondTry second = second_tries_.choose(step, workers_, times_, input_.now, is_speculating());
+    if (second.kind == Kind::none) return;
+    const RequestId replaced = step.live.latest_request;
+    const bool speculative =
+        second.kind == Kind::speculative_copy || (second.kind == Kind::move && latest.speculative);
+    ask(second.worker, position, step, AskReason::straggler);
+    attempts_.at(last_request_).speculative = speculative;
+    step.speculated |= speculative;
+    if (second.kind == Kind::move) drop(attempts_.find(replaced));
+  }
+
+  /// A copy that is stuck too does not hold up the others.
+  [[nodiscard]] bool is_speculating() const noexcept {
+    return std::ranges::any_of(window_.steps() | std::views::values, [&](const Step& step) {
+      return step.pending() && step.speculated && input_.now - step.last_progress < times_.stuck_after();
+    });
+  }
+
+  void probe(WorkerId id) {
+    WorkerModel& worker = workers_.at(id);
+    if (worker.owes_status || input_.now - worker.probed_at < WorkerModel::probe_interval) return;
+    worker.owes_status = true;
+    worker.probed_at = input_.now;
+    emit(action::Probe{id});
+  }
+
+  void ask(WorkerId worker, std::uint64_t position, Step& step, AskReason reason) {
     ++last_request_;
     Attempt& attempt = attempts_[last_request_];
     attempt.worker = worker;
-    attempt.generation = window_.generation();
-    attempt.step = number;
-    attempt.batch = {shard_.seed, window_.epoch(), shard_.index(number, input_.batches, window_.remainder())};
+    attempt.run = window_.run();
+    attempt.step = position;
+    attempt.batch = step.batch;
     attempt.since = input_.now;
+    attempt.offers_before = offers_;
+    // A worker that has a copy already is at stake anyway.
+    attempt.alone = step.next_try_is_last() && std::ranges::count(step.live.workers, worker) == 0;
+    attempt.admitted = attempt.alone && !workers_.at(worker).reports;
     if (step.asks != 0) ++counts_.asked_again;
     ++step.asks;
-    count(attempt);
-    emit(action::Ask{worker, last_request_, attempt.batch, number, reason});
+    count(last_request_, attempt);
+    emit(action::Ask{worker, last_request_, attempt.batch, position, reason, attempt.alone});
+  }
+
+  /// A worker is no use if its threads are all past their deadlines, or it starts nothing for as long.
+  [[nodiscard]] bool is_usable(const WorkerModel& worker) const noexcept {
+    const Instant since = std::max(worker.load.oldest_queued, worker.pace.last_made());
+    const bool starts_nothing = batch_timeout_ != Duration{} && worker.load.running == 0 && since != never &&
+                                input_.now - since >= batch_timeout_;
+    return worker.has_threads() && !starts_nothing;
   }
 
   void update_stall() {
     using headrace::feed::Bottleneck;
-    const StepWindow::Steps& steps = window_.steps();
+    const auto* const head = window_.head();
     bool any_fetching = false;
     bool awaited_fetching = false;
     for (const auto& [request, attempt] : attempts_) {
       if (!attempt.fetching()) continue;
       any_fetching = true;
-      awaited_fetching |= !ordered_ || (!steps.empty() && attempt.step == steps.begin()->first);
+      awaited_fetching |= !ordered_ || (head != nullptr && attempt.step == head->first);
     }
-    stall_.bottleneck = awaited_fetching       ? Bottleneck::network
-                        : pass_.blocked()      ? Bottleneck::trainer
-                        : prefetch_ < threads_ ? Bottleneck::prefetch
-                                               : Bottleneck::workers;
+    stall_.bottleneck = awaited_fetching ? Bottleneck::network
+                        : pass_.blocked()
+                            ? Bottleneck::trainer
+                            : bottleneck_in_making(window_, workers_, times_, prefetch(), input_.now);
     const auto since = [&](std::optional<Instant> start, bool holds) -> std::optional<Instant> {
       if (!holds || !input_.starving || !window_.active()) return std::nullopt;
       return start.value_or(input_.now);
     };
     stall_.without_room_since =
         since(stall_.without_room_since, pass_.blocked() && !any_fetching && !input_.memory_returning);
-    stall_.without_workers_since = since(stall_.without_workers_since, threads_ == 0);
+    const bool any_usable =
+        std::ranges::any_of(workers_, [&](const auto& entry) { return is_usable(entry.second); });
+    stall_.without_workers_since = since(stall_.without_workers_since, !any_usable);
   }
 
   const Shard shard_;
   const bool ordered_;
   const headrace::feed::OnError on_error_;
   const std::uint32_t retries_;
-  /// Zero lets the planner choose.
-  const std::size_t fixed_prefetch_;
+  /// Zero sets no deadline.
+  const Duration batch_timeout_;
+  const Duration worker_timeout_;
+  /// Batches land in the caller's own pool.
+  const bool shares_pool_;
 
-  StepWindow window_;
+  PrefetchDepth prefetch_;
+  SecondTries second_tries_;
+  MakeTimes times_;
+  Suspects suspects_;
+  StepWindow window_{shard_};
   WorkerModels workers_;
   Attempts attempts_;
   RequestId last_request_ = 0;
+  /// This counts the batches that have been offered.
+  std::uint64_t offers_ = 0;
   std::deque<Action> actions_;
 
   bool in_round_ = false;
@@ -418,7 +671,6 @@ class Planner {
   /// The owner has yet to answer the `Place` for this request, unless it is 0.
   RequestId placing_ = 0;
   std::size_t threads_ = 0;
-  std::size_t prefetch_ = 0;
   Stall stall_;
   PlannerCounts counts_;
 };

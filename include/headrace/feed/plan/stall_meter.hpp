@@ -35,8 +35,8 @@ class StallMeter {
 
   void add_to(headrace::feed::LoaderStats& stats) const noexcept {
     using headrace::feed::Bottleneck;
-    const auto [trainer, workers, network, prefetch] = stalls_;
-    const double others = workers + network + prefetch;
+    const auto [trainer, workers, network, prefetch, batch] = stalls_;
+    const double others = workers + network + prefetch + batch;
     stats.stall_fraction = time_ > 0 ? (trainer + others) / time_ : 0;
     const auto worst = std::max_element(stalls_.begin() + 1, stalls_.end()) - stalls_.begin();
     stats.bottleneck =
@@ -51,7 +51,7 @@ class StallMeter {
 
   double time_ = 0;
   /// It is indexed by `Bottleneck`.
-  std::array<double, 4> stalls_{};
+  std::array<double, 5> stalls_{};
   Duration total_stall_{};
 };
 

@@ -29,7 +29,7 @@ inline WindowProgress progress_of(const StepWindow& window, const Attempts& atte
     all[number].phase = step.pending() ? Phase::unassigned : Phase::finished;
   for (const auto& [request, attempt] : attempts) {
     const auto found = all.find(attempt.step);
-    if (attempt.generation != window.generation() || found == all.end()) continue;
+    if (attempt.run != window.run() || attempt.overdue || found == all.end()) continue;
     const Phase phase = attempt.fetching()     ? Phase::transferring
                         : attempt.needs_room() ? Phase::waiting_for_room
                                                : Phase::making;

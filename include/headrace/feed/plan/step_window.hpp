@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <utility>
 
@@ -11,54 +13,123 @@
 
 namespace headrace::detail::feed {
 
-/// Holds the steps that a loader is working on. It slides over the epoch as the trainer consumes.
+/// Holds the steps that a loader is working on. It slides over the epoch as the trainer consumes, and on into
+/// the next epoch, whose steps are guesses until a plan asks for them. A step's key is its position, which is
+/// its number in the epoch unless the window has run on from an earlier one.
 class StepWindow {
  public:
   using Steps = std::map<std::uint64_t, Step>;
 
+  explicit StepWindow(const Shard& shard) noexcept : shard_{shard} {}
+
   [[nodiscard]] Steps& steps() noexcept { return steps_; }
   [[nodiscard]] const Steps& steps() const noexcept { return steps_; }
   /// The window is active while its plan has steps left to deliver.
-  [[nodiscard]] bool active() const noexcept { return active_; }
+  [[nodiscard]] bool active() const noexcept { return state_ == State::active; }
+  /// This numbers the plan, for the trainer.
   [[nodiscard]] std::uint64_t generation() const noexcept { return generation_; }
+  /// This changes whenever the steps are thrown away, after which their positions mean other batches.
+  [[nodiscard]] std::uint64_t run() const noexcept { return run_; }
   [[nodiscard]] std::uint64_t epoch() const noexcept { return start_.epoch; }
-  [[nodiscard]] const Remainder& remainder() const noexcept { return start_.remainder; }
+  /// The steps from this position on are guesses.
+  [[nodiscard]] std::uint64_t end() const noexcept { return end_; }
+  [[nodiscard]] bool is_guess(std::uint64_t position) const noexcept { return position >= end_; }
+  [[nodiscard]] std::uint64_t number_of(std::uint64_t position) const noexcept { return position - origin_; }
 
-  /// Gives null if the step is of an earlier plan, or has its outcome.
-  [[nodiscard]] Step* find_pending(std::uint64_t generation, std::uint64_t number) noexcept {
-    const auto found = steps_.find(number);
-    if (generation != generation_ || found == steps_.end() || !found->second.pending()) return nullptr;
+  /// Gives the plan's earliest step that is not delivered, or null.
+  [[nodiscard]] const Steps::value_type* head() const noexcept {
+    return steps_.empty() || is_guess(steps_.begin()->first) ? nullptr : &*steps_.begin();
+  }
+
+  /// Gives null if the step is of an earlier run, or has its outcome.
+  [[nodiscard]] Step* find_pending(std::uint64_t run, std::uint64_t position) noexcept {
+    const auto found = steps_.find(position);
+    if (run != run_ || found == steps_.end() || !found->second.pending()) return nullptr;
     return &found->second;
   }
 
+  /// Says whether a plan from there begins with the steps that have been guessed.
+  [[nodiscard]] bool has_guessed(const Cursor& from) const noexcept {
+    return state_ != State::stopped && head() == nullptr && next_ >= end_ && from.epoch == guessed_epoch() &&
+           from.next == 0 && from.ahead.empty() && from.remainder == Remainder{};
+  }
+
+  /// It keeps its steps if it has guessed them. Otherwise it must have been stopped.
   void start(std::uint64_t generation, Cursor from) noexcept {
-    HEADRACE_ASSERT(!active_ && steps_.empty(), "a plan starts only when the last one has stopped");
     HEADRACE_ASSERT(generation > generation_, "each plan has a new generation");
+    const bool guessed = has_guessed(from);
+    HEADRACE_ASSERT(guessed || state_ == State::stopped, "a plan starts only when the last one has stopped");
+    origin_ = guessed ? end_ : 0;
+    if (!guessed) next_ = from.next;
+    guessed_right_ = guessed;
     generation_ = generation;
     start_ = std::move(from);
-    next_ = start_.next;
-    active_ = true;
+    end_ = unknown;
+    state_ = State::active;
   }
 
   void stop() noexcept {
     steps_.clear();
-    active_ = false;
+    ++run_;
+    state_ = State::stopped;
   }
 
-  /// Adds steps of an epoch that has `epoch_steps`, while they and `queued` come to less than `prefetch`.
-  void fill(std::uint64_t epoch_steps, std::size_t queued, std::size_t prefetch) {
-    for (; active_ && next_ < epoch_steps && steps_.size() + queued < prefetch; ++next_) {
-      if (!steps_.empty() && next_ - steps_.begin()->first >= Cursor::max_ahead) return;
-      if (!start_.ahead.contains(next_)) steps_.try_emplace(next_);
+  struct Room {
+    /// The window may hold this many steps,
+    std::size_t steps = 0;
+    /// and this many of them may be pending.
+    std::size_t pending = 0;
+  };
+
+  /// Adds steps while there is room. The dataset has `batches`. It guesses only as far as `is_safe` allows,
+  /// which is given the batch of the present epoch that has the same index.
+  template <class IsSafe>
+  void fill(std::uint64_t batches, Room room, Instant now, IsSafe is_safe) {
+    if (state_ == State::stopped) return;
+    end_ = origin_ + shard_.steps(batches, start_.remainder);
+    // The trainer may have no further epoch, so little is staked on the first guess.
+    const std::uint64_t last =
+        end_ + std::min<std::uint64_t>(shard_.steps(batches), guessed_right_ ? room.steps : room.pending);
+    auto pending = static_cast<std::size_t>(
+        std::ranges::count_if(steps_, [](const auto& entry) { return entry.second.pending(); }));
+    for (; next_ < last && steps_.size() < room.steps && pending < room.pending; ++next_) {
+      if (!steps_.empty() && next_ - steps_.begin()->first >= Cursor::max_ahead) break;
+      if (!is_guess(next_) && start_.ahead.contains(number_of(next_))) continue;
+      const headrace::feed::BatchId batch = batch_at(next_, batches);
+      if (is_guess(next_) && !is_safe(headrace::feed::BatchId{batch.seed, epoch(), batch.index})) break;
+      Step& step = steps_[next_];
+      step.batch = batch;
+      step.wanted_since = now;
+      ++pending;
     }
-    if (next_ >= epoch_steps && steps_.empty()) active_ = false;
+    if (next_ >= end_ && head() == nullptr) state_ = State::delivered;
   }
 
  private:
-  bool active_ = false;
+  enum class State : std::uint8_t { stopped, active, delivered };
+
+  static constexpr std::uint64_t unknown = std::numeric_limits<std::uint64_t>::max();
+
+  [[nodiscard]] std::uint64_t guessed_epoch() const noexcept { return start_.epoch + 1; }
+
+  [[nodiscard]] headrace::feed::BatchId batch_at(std::uint64_t position,
+                                                 std::uint64_t batches) const noexcept {
+    if (is_guess(position)) return {shard_.seed, guessed_epoch(), shard_.index(position - end_, batches)};
+    return {shard_.seed, epoch(), shard_.index(number_of(position), batches, start_.remainder)};
+  }
+
+  const Shard shard_;
+  State state_ = State::stopped;
   std::uint64_t generation_ = 0;
+  std::uint64_t run_ = 0;
   Cursor start_;
+  /// These are the positions of the epoch's first step, of the next to be added, and of the next epoch's
+  /// first.
+  std::uint64_t origin_ = 0;
   std::uint64_t next_ = 0;
+  std::uint64_t end_ = unknown;
+  /// The present plan is the one that was guessed.
+  bool guessed_right_ = false;
   Steps steps_;
 };
 

@@ -29,6 +29,11 @@ class FeedConnection {
   /// The connection is congested while earlier messages are still waiting to leave.
   [[nodiscard]] bool congested() const noexcept { return !outgoing_.empty(); }
 
+  /// Counts the bytes that have come in other messages than these. It is too slow to call for every message.
+  [[nodiscard]] std::uint64_t payload_received() const {
+    return channel_.stats().bytes_received - control_received_;
+  }
+
   template <class Outbound>
   void send(const Outbound& message) {
     if (!failed() && (outgoing_.size() >= max_unsent || unsent_bytes_ > max_unsent_bytes))
@@ -52,11 +57,16 @@ class FeedConnection {
       } else if (received.error) {
         fail(received.error);
       } else {
+        control_received_ += received.size;
         const std::optional<Message> message = decode(ConstBytes{buffer_}.first(received.size));
         if (!message || !handle(*message)) fault_ = "it does not speak this version of the feed's protocol";
       }
       if (!failed()) post_receive();
     }
+  }
+
+  void give_up(std::string reason) {
+    if (!failed()) fault_ = std::move(reason);
   }
 
   void fail(std::error_code error) {
@@ -95,6 +105,7 @@ class FeedConnection {
 
   std::size_t max_size_;
   std::size_t unsent_bytes_ = 0;
+  std::uint64_t control_received_ = 0;
   std::string fault_;
   std::vector<std::byte> buffer_ = std::vector<std::byte>(4096);
   Request incoming_;

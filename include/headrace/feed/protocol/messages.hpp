@@ -32,10 +32,15 @@ struct Ping {};
 struct Ask {
   std::uint64_t request = 0;
   headrace::feed::BatchId batch{};
-  /// This is the batch's position in the trainer's epoch. The index does not tell, since padding wraps it.
+  /// The trainer needs a batch with a lower step sooner. The index does not tell, since padding wraps it.
   std::uint64_t step = 0;
   /// The trainer would read the batch in the worker's memory.
   bool borrows = false;
+  // These two are only for a worker whose status has `reports`.
+  /// The worker sends `Started` if the batch takes a while.
+  bool report = false;
+  /// The worker makes nothing else meanwhile, and sends `Admitted` first.
+  bool alone = false;
 };
 
 /// Asks for the payload of a batch that is ready.
@@ -62,6 +67,8 @@ struct Status {
   std::uint64_t batches = 0;
   std::uint64_t threads = 0;
   std::string_view dataset{};
+  /// The worker honours an `Ask`'s `report` and `alone`.
+  bool reports = false;
 };
 
 /// Offers a batch that has been made.
@@ -85,9 +92,33 @@ struct Evicted {
   std::uint64_t request = 0;
 };
 
-using Message = std::variant<Ping, Ask, Fetch, Drop, Defer, Status, Ready, Failed, Evicted>;
+/// Says that a thread is making the batch.
+struct Started {
+  std::uint64_t request = 0;
+  Duration ago{};
+};
 
-enum class MessageKind : std::uint64_t { ping = 1, ask, fetch, drop, defer, status, ready, failed, evicted };
+/// Says that a batch which is to be made alone has the worker to itself, and is about to start.
+struct Admitted {
+  std::uint64_t request = 0;
+};
+
+using Message =
+    std::variant<Ping, Ask, Fetch, Drop, Defer, Status, Ready, Failed, Evicted, Started, Admitted>;
+
+enum class MessageKind : std::uint64_t {
+  ping = 1,
+  ask,
+  fetch,
+  drop,
+  defer,
+  status,
+  ready,
+  failed,
+  evicted,
+  started,
+  admitted
+};
 
 /// Every message starts with this, and some have a tail after it.
 struct MessageHeader {
@@ -118,12 +149,15 @@ inline std::vector<std::byte> encode(const Drop& drop) { return pack({MessageKin
 inline std::vector<std::byte> encode(const Defer& defer) { return pack({MessageKind::defer, defer.request}); }
 
 inline std::vector<std::byte> encode(const Ask& ask) {
+  const auto flags = static_cast<std::byte>((ask.report ? 1U : 0U) | (ask.alone ? 2U : 0U));
   return pack({MessageKind::ask, ask.request, ask.batch.seed, ask.batch.epoch, ask.batch.index,
-               2 * ask.step + (ask.borrows ? 1U : 0U)});
+               2 * ask.step + (ask.borrows ? 1U : 0U)},
+              ConstBytes{&flags, flags != std::byte{} ? 1U : 0U});
 }
 
 inline std::vector<std::byte> encode(const Status& status) {
-  return pack({MessageKind::status, protocol_id, status.identity, status.batches, status.threads},
+  return pack({MessageKind::status, protocol_id, status.identity, status.batches, status.threads,
+               status.reports ? 1U : 0U},
               text_bytes(status.dataset));
 }
 
@@ -140,6 +174,14 @@ inline std::vector<std::byte> encode(const Evicted& evicted) {
   return pack({MessageKind::evicted, evicted.request});
 }
 
+inline std::vector<std::byte> encode(const Started& started) {
+  return pack({MessageKind::started, started.request, static_cast<std::uint64_t>(started.ago.count())});
+}
+
+inline std::vector<std::byte> encode(const Admitted& admitted) {
+  return pack({MessageKind::admitted, admitted.request});
+}
+
 /// Gives nothing unless the bytes are a message of this version. It ignores the words and the tail that a
 /// kind does not use, so that a later version can use them.
 inline std::optional<Message> decode(ConstBytes bytes) {
@@ -148,14 +190,22 @@ inline std::optional<Message> decode(ConstBytes bytes) {
   const ConstBytes tail = bytes.subspan(sizeof(MessageHeader));
   switch (kind) {
     case MessageKind::ping: return Ping{};
-    case MessageKind::ask:
-      return Ask{.request = request, .batch = {a, b, c}, .step = d / 2, .borrows = d % 2 != 0};
+    case MessageKind::ask: {
+      const unsigned flags = tail.empty() ? 0U : std::to_integer<unsigned>(tail[0]);
+      return Ask{.request = request,
+                 .batch = {a, b, c},
+                 .step = d / 2,
+                 .borrows = d % 2 != 0,
+                 .report = (flags & 1U) != 0,
+                 .alone = (flags & 2U) != 0};
+    }
     case MessageKind::fetch: return Fetch{request};
     case MessageKind::drop: return Drop{request};
     case MessageKind::defer: return Defer{request};
     case MessageKind::status:
       if (request != protocol_id) return std::nullopt;
-      return Status{.identity = a, .batches = b, .threads = c, .dataset = as_text(tail)};
+      return Status{
+          .identity = a, .batches = b, .threads = c, .dataset = as_text(tail), .reports = d % 2 != 0};
     case MessageKind::ready:
       return Ready{.request = request,
                    .size = a,
@@ -165,6 +215,8 @@ inline std::optional<Message> decode(ConstBytes bytes) {
     case MessageKind::failed:
       return Failed{.request = request, .text = as_text(tail).substr(0, max_error_text)};
     case MessageKind::evicted: return Evicted{request};
+    case MessageKind::started: return Started{request, Duration{static_cast<Duration::rep>(a)}};
+    case MessageKind::admitted: return Admitted{request};
   }
   return std::nullopt;
 }

@@ -19,7 +19,7 @@ enum class Order : std::uint8_t {
   first_ready,
 };
 
-/// Says what becomes of a batch for which a worker's code throws.
+/// Says what becomes of a batch for which a worker's code throws, hangs or crashes.
 enum class OnError : std::uint8_t {
   /// The loader throws `BatchError` in that batch's place.
   raise,
@@ -50,7 +50,7 @@ struct LoaderOptions {
   std::uint32_t rank = 0;
   std::uint32_t world_size = 1;
   /// This many batches are asked for ahead of the trainer. Zero means enough to keep every worker thread
-  /// busy.
+  /// busy, and more while some batches are slow.
   std::size_t prefetch = 0;
   /// Batches land in this kind of memory.
   Memory memory = Memory::host;
@@ -80,7 +80,8 @@ struct LoaderOptions {
   std::chrono::nanoseconds hold_timeout = std::chrono::seconds{2};
   /// The loader's node is made with these.
   Options node{};
-  /// A batch that a worker has been making for this long has failed, under `on_error`. Zero sets no limit.
+  /// A batch that a worker has been making for this long has failed, under `on_error`. With zero, it fails
+  /// only when a second try has hung too, for five minutes or more.
   std::chrono::nanoseconds batch_timeout{};
   /// Lets the loader ask for a late batch a second time, while the first try still runs.
   bool second_tries = true;

@@ -79,7 +79,7 @@ struct LoaderStats {
   /// These count requests that repeated an earlier one, and copies that came too late.
   std::uint64_t asked_again = 0;
   std::uint64_t late_copies = 0;
-  /// These count exceptions in worker code, and give the words of the latest.
+  /// These count batches that threw, hung or killed their workers, and give the words of the latest.
   std::uint64_t failures = 0;
   std::string last_failure;
   /// These give all the time that the trainer has waited for batches, and its share of the last few seconds.

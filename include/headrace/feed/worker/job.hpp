@@ -12,12 +12,16 @@ struct Job {
   std::uint64_t trainer = 0;
   std::uint64_t request = 0;
   headrace::feed::BatchId id{};
-  /// This is the batch's position in the trainer's epoch.
+  /// The trainer needs a batch with a lower step sooner.
   std::uint64_t step = 0;
   /// The trainer shares memory with this worker, and would read the batch in place.
   bool borrows = false;
   /// An earlier try showed that the batch needs a slot of this size.
   std::size_t min_slot = 0;
+  /// The trainer wants to hear that it has started.
+  bool report = false;
+  /// No other job runs while this one does.
+  bool alone = false;
 };
 
 }  // namespace headrace::detail::feed

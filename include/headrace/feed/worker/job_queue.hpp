@@ -76,6 +76,7 @@ class JobQueue {
   void finish(std::unique_ptr<PendingBatch> batch) {
     {
       const std::lock_guard lock{mutex_};
+      forget_running(batch->job);
       // The size decays, so that one giant does not make every slot giant for good.
       usual_slot_ = std::max({batch->needed(), usual_slot_ - usual_slot_ / 256, smallest_slot()});
       if (!batch->out_of_memory()) {
@@ -93,6 +94,7 @@ class JobQueue {
     // This runs the user's deleters, so it must be outside the lock.
     batch.reset();
     const std::lock_guard lock{mutex_};
+    forget_running(job);
     jobs_[job.trainer].push_front(job);
     changed_.notify_all();
   }
@@ -121,8 +123,33 @@ class JobQueue {
     jobs_.erase(trainer);
   }
 
+  /// While the queue is paused, only a job that is to be made alone starts.
+  void set_paused(bool paused) {
+    const std::lock_guard lock{mutex_};
+    paused_ = paused;
+    changed_.notify_all();
+  }
+
+  /// Gives a time long ago if no job is running.
+  [[nodiscard]] Instant latest_start() {
+    const std::lock_guard lock{mutex_};
+    return running_.empty() ? Instant::min() : running_.back().since;
+  }
+
+  /// A job's start is reported only once it has run this long, so that quick batches cost no message.
+  static constexpr Duration report_after = std::chrono::milliseconds{10};
+
+  struct Running {
+    Job job;
+    Instant since;
+  };
+
   struct Update {
     Batches made;
+    /// These are due to be reported.
+    std::vector<Running> started;
+    /// Another may become due, and nothing wakes the node for that.
+    bool more_to_report = false;
     std::size_t threads = 0;
     /// The next job is waiting for this much memory, unless it is 0.
     std::size_t shortage = 0;
@@ -134,7 +161,17 @@ class JobQueue {
     // The thread may have given slots back since it was last here.
     if (shortage_ != 0) changed_.notify_all();
     if (makers_ == 0 && std::chrono::steady_clock::now() - last_left_ > longest_pause) threads_ = 0;
-    return {std::exchange(made_, {}), threads_, jobs_.empty() ? 0 : shortage_, stopped_};
+    Update update{std::exchange(made_, {}),      {},      !jobs_.empty(), threads_,
+                  jobs_.empty() ? 0 : shortage_, stopped_};
+    const Instant now = std::chrono::steady_clock::now();
+    for (Running& running : running_) {
+      if (running.job.report && now - running.since >= report_after) {
+        update.started.push_back(running);
+        running.job.report = false;
+      }
+      update.more_to_report |= running.job.report;
+    }
+    return update;
   }
 
   /// Says whether a job waits that is another trainer's, or that this job's trainer needs sooner.
@@ -169,6 +206,9 @@ class JobQueue {
   }
 
  private:
+  /// The key is the trainer. No queue is empty.
+  using Queues = std::map<std::uint64_t, std::deque<Job>>;
+
   /// When no thread has been in `run` for this long, trainers are told that there is none.
   static constexpr Duration longest_pause = std::chrono::seconds{1};
 
@@ -176,10 +216,31 @@ class JobQueue {
     return std::min(4 * kib, slot_pool_.capacity());
   }
 
+  void forget_running(const Job& job) noexcept {
+    std::erase_if(running_, [&](const Running& running) {
+      return running.job.trainer == job.trainer && running.job.request == job.request;
+    });
+  }
+
+  /// Gives the queue whose first job is the next to start, if there is one.
+  Queues::iterator next_turn() {
+    if (!paused_) {
+      const auto turn = jobs_.upper_bound(last_served_);
+      return turn != jobs_.end() ? turn : jobs_.begin();
+    }
+    for (auto turn = jobs_.begin(); turn != jobs_.end(); ++turn) {
+      std::deque<Job>& queue = turn->second;
+      const auto job = std::ranges::find(queue, true, &Job::alone);
+      if (job == queue.end()) continue;
+      std::rotate(queue.begin(), job, job + 1);
+      return turn;
+    }
+    return jobs_.end();
+  }
+
   std::unique_ptr<PendingBatch> start_job() {
-    if (jobs_.empty()) return nullptr;
-    auto turn = jobs_.upper_bound(last_served_);
-    if (turn == jobs_.end()) turn = jobs_.begin();
+    const auto turn = next_turn();
+    if (turn == jobs_.end()) return nullptr;
     const Job job = turn->second.front();
     const std::size_t least = std::max({usual_slot_, job.min_slot, smallest_slot()});
     // Only a batch in one slot can be lent, and pages that are not touched cost nothing.
@@ -193,6 +254,7 @@ class JobQueue {
     if (!was_short && !slot) node_.wake();
     if (!slot) return nullptr;
     last_served_ = turn->first;
+    running_.push_back({job, std::chrono::steady_clock::now()});
     turn->second.pop_front();
     if (turn->second.empty()) jobs_.erase(turn);
     return std::make_unique<PendingBatch>(slot_pool_, job, std::move(slot));
@@ -203,8 +265,10 @@ class JobQueue {
   SlotPool slot_pool_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  /// The key is the trainer. No queue is empty.
-  std::map<std::uint64_t, std::deque<Job>> jobs_;
+  Queues jobs_;
+  bool paused_ = false;
+  /// These are in the order that they started.
+  std::vector<Running> running_;
   std::uint64_t last_served_ = 0;
   Batches made_;
   /// The largest recent batch needed this much slot memory.

@@ -17,6 +17,7 @@
 #include "headrace/feed/progress/running_clock.hpp"
 #include "headrace/feed/protocol/connection.hpp"
 #include "headrace/feed/types/options.hpp"
+#include "headrace/feed/worker/isolation.hpp"
 #include "headrace/feed/worker/job_queue.hpp"
 #include "headrace/feed/worker/work_order.hpp"
 
@@ -41,7 +42,7 @@ class Server {
   /// Returns when the job queue is stopped.
   void run() {
     if (tracer_) tracer_->name_thread("worker progress " + listener_.address());
-    for (;; node_.poll(RunningClock::longest_sleep)) {
+    for (Duration sleep{};; node_.poll(sleep)) {
       clock_.advance();
       accept_trainers();
       for (auto& [number, trainer] : trainers_) progress(trainer);
@@ -55,6 +56,10 @@ class Server {
         for (auto& [number, trainer] : trainers_) send_status(trainer);
       }
       for (std::unique_ptr<PendingBatch>& batch : update.made) offer(std::move(batch));
+      for (const JobQueue::Running& running : update.started) report_start(running);
+      isolate();
+      const bool watching = update.more_to_report || !isolation_.empty();
+      sleep = watching ? JobQueue::report_after : RunningClock::longest_sleep;
     }
   }
 
@@ -123,8 +128,11 @@ class Server {
   }
 
   void send_status(Trainer& trainer) {
-    trainer.connection.send(
-        Status{.identity = identity_, .batches = batches_, .threads = threads_, .dataset = dataset_});
+    trainer.connection.send(Status{.identity = identity_,
+                                   .batches = batches_,
+                                   .threads = threads_,
+                                   .dataset = dataset_,
+                                   .reports = true});
   }
 
   void progress(Trainer& trainer) {
@@ -163,9 +171,15 @@ class Server {
                   .request = ask.request,
                   .id = ask.batch,
                   .step = ask.step,
-                  .borrows = ask.borrows && shares_memory(trainer.connection.channel())};
+                  .borrows = ask.borrows && shares_memory(trainer.connection.channel()),
+                  .report = ask.report,
+                  .alone = ask.alone};
     trainer.orders.try_emplace(ask.request, job, tracer_.get());
-    jobs_.add(job);
+    if (job.alone) {
+      isolation_.add(job);
+    } else {
+      jobs_.add(job);
+    }
     return true;
   }
 
@@ -186,6 +200,7 @@ class Server {
     if (order == nullptr) return true;
     if (order->state() == State::sending) return false;
     if (order->state() == State::making) jobs_.remove(trainer.number, drop.request);
+    isolation_.remove(trainer.number, drop.request);
     const bool lent = order->state() == State::lent;
     if (lent) order->on_returned();
     trainer.end(drop.request, lent ? "returned" : "dropped");
@@ -200,6 +215,37 @@ class Server {
     // to make again is soon given up.
     order->expire_by(clock_.now() + 4 * order->batch().make_time);
     return true;
+  }
+
+  /// Gives null once the order has ended.
+  WorkOrder* find_order(const Job& job) noexcept {
+    const auto found = trainers_.find(job.trainer);
+    return found != trainers_.end() ? found->second.find(job.request) : nullptr;
+  }
+
+  void report_start(const JobQueue::Running& running) {
+    const WorkOrder* const order = find_order(running.job);
+    if (order == nullptr || order->state() != State::making) return;
+    const Duration ago = std::chrono::steady_clock::now() - running.since;
+    trainers_.at(running.job.trainer).connection.send(Started{running.job.request, ago});
+  }
+
+  void isolate() {
+    using Action = Isolation::Action;
+    while (!isolation_.empty()) {
+      const Job job = isolation_.present();
+      const WorkOrder* const order = find_order(job);
+      // The turn covers the send, but not a long wait for room at the trainer.
+      const bool finished = order == nullptr || order->state() == State::lent ||
+                            (order->state() == State::offered && clock_.now() > order->expiry());
+      switch (isolation_.advance(std::chrono::steady_clock::now(), finished, jobs_.latest_start())) {
+        case Action::none: return;
+        case Action::pause: jobs_.set_paused(true); break;
+        case Action::admit: trainers_.at(job.trainer).connection.send(Admitted{job.request}); break;
+        case Action::start: jobs_.add(job); break;
+        case Action::resume: jobs_.set_paused(false); break;
+      }
+    }
   }
 
   void offer(std::unique_ptr<PendingBatch> batch) {
@@ -274,6 +320,7 @@ class Server {
   /// This many callers had been accepted or refused when the listener's stats were last published.
   std::uint64_t callers_ = 0;
   JobQueue& jobs_;
+  Isolation isolation_;
   const std::string dataset_;
   const std::uint64_t batches_;
   const std::uint64_t identity_ = make_secret()[0];
