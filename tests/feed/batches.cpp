@@ -225,10 +225,10 @@ feed::Jagged::Expanded<std::int64_t> repeating_rows(std::int64_t rows, std::int6
 TEST_CASE("rows repeated four times take about a quarter of the bytes, and expand to the same") {
   FOR_EACH_SETTING;
   const auto rows = repeating_rows(4096, 1024, 40);
-  const Crew crew{setting, serving(2), [&](feed::BatchId id, feed::BatchWriter& out) {
+  const Crew crew{setting, serving(2), one_epoch_of([&](feed::BatchId id, feed::BatchWriter& out) {
                     out.add_jagged("ids", rows.values, rows.offsets,
                                    id.index == 0 ? feed::Rows::all : feed::Rows::deduplicated);
-                  }};
+                  })};
   feed::AnyLoader loader = make_loader(setting, {crew.address()});
   feed::Epoch epoch = loader.epoch(0);
   const feed::Batch all = take(epoch);

@@ -38,7 +38,7 @@ TEST_CASE("each type has its DLPack code, and a tensor is exported in place") {
 
 TEST_CASE("an exported tensor keeps its batch's memory, past the loader too") {
   FOR_EACH_SETTING;
-  const Crew crew{setting, serving(20), numbered(lendable)};
+  const Crew crew{setting, serving(20), one_epoch_of(numbered(lendable))};
   feed::AnyLoader loader =
       make_loader(setting, {crew.address()}, {.pool_bytes = 3 * lendable, .borrow = false});
   feed::Epoch epoch = loader.epoch(0);

@@ -61,8 +61,8 @@ TEST_CASE("a killed worker's batches are asked of another", "[transport]") {
 
 TEST_CASE("a worker that thaws in time has its late copies dropped", "[transport]") {
   FOR_EACH_SETTING;
-  const FarCrew frozen{setting, serving(30), numbered(lendable)};
-  const Crew sound{setting, serving(30), numbered(lendable)};
+  const FarCrew frozen{setting, serving(30), one_epoch_of(numbered(lendable))};
+  const Crew sound{setting, serving(30), one_epoch_of(numbered(lendable))};
   feed::AnyLoader loader = make_loader(setting, {frozen.address, sound.address()});
   await_threads(loader, 2);
   frozen.process.freeze();
@@ -116,11 +116,11 @@ TEST_CASE("one straggling batch is made again elsewhere") {
 
 TEST_CASE("a batch that takes longer than every timeout is not a death") {
   std::atomic<int> made{0};
-  const Crew crew{on_tcp(), serving(1), [&](feed::BatchId id, feed::BatchWriter& out) {
+  const Crew crew{on_tcp(), serving(1), one_epoch_of([&](feed::BatchId id, feed::BatchWriter& out) {
                     ++made;
                     std::this_thread::sleep_for(1200ms);
                     write_numbered(id, out);
-                  }};
+                  })};
   feed::AnyLoader loader = make_loader(
       on_tcp(), {crew.address()}, {.no_worker_timeout = 0s, .worker_timeout = 800ms, .hold_timeout = 0s});
   await_threads(loader, 1);

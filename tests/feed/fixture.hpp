@@ -58,6 +58,14 @@ inline Make numbered(std::size_t size = small) {
   return [size](feed::BatchId id, feed::BatchWriter& out) { write_numbered(id, out, size); };
 }
 
+// The loader's guesses at the next epoch fail, and so leave no mark on its stats or its memory.
+inline Make one_epoch_of(Make make) {
+  return [make = std::move(make)](feed::BatchId id, feed::BatchWriter& out) {
+    if (id.epoch != 0) throw std::runtime_error{"there is only one epoch"};
+    make(id, out);
+  };
+}
+
 inline bool intact(const feed::Batch& batch) {
   const Bytes data = contents(batch["data"].slice());
   return matches(data, seed_of(batch.id())) &&
@@ -195,7 +203,8 @@ inline Indices sorted(Indices indices) {
 // The one batch of a worker that has gone since, as has the loader.
 inline feed::Batch carry(const Setting& setting, const std::function<void(feed::BatchWriter&)>& write,
                          feed::LoaderOptions options = {}) {
-  const Crew crew{setting, serving(1), [&](feed::BatchId, feed::BatchWriter& out) { write(out); }};
+  const Crew crew{setting, serving(1),
+                  one_epoch_of([&](feed::BatchId, feed::BatchWriter& out) { write(out); })};
   feed::AnyLoader loader = make_loader(setting, {crew.address()}, std::move(options));
   feed::Epoch epoch = loader.epoch(0);
   return take(epoch);

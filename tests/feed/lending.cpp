@@ -8,7 +8,7 @@ TEST_CASE("a batch is lent where it can be, and is read-only then", "[transport]
   FOR_EACH_SETTING;
   const bool borrow = GENERATE(true, false);
   const bool lent = borrow && setting.lends();
-  const Crew crew{setting, serving(20), numbered(lendable)};
+  const Crew crew{setting, serving(20), one_epoch_of(numbered(lendable))};
   feed::AnyLoader loader = make_loader(setting, {crew.address()}, {.borrow = borrow});
   feed::Epoch epoch = loader.epoch(0);
   while (const std::optional<feed::Batch> batch = next_of(epoch)) {
@@ -24,10 +24,10 @@ TEST_CASE("a batch is lent where it can be, and is read-only then", "[transport]
 
 TEST_CASE("a lent batch is the very memory that the worker wrote") {
   std::atomic<std::uint8_t*> written{nullptr};
-  const Crew crew{on_shm(), serving(1), [&](feed::BatchId, feed::BatchWriter& out) {
+  const Crew crew{on_shm(), serving(1), one_epoch_of([&](feed::BatchId, feed::BatchWriter& out) {
                     written = out.add<std::uint8_t>("data", {lendable}).data();
                     *written = 1;
-                  }};
+                  })};
   feed::AnyLoader loader = make_loader(on_shm(), {crew.address()});
   feed::Epoch epoch = loader.epoch(0);
   const feed::Batch batch = take(epoch);

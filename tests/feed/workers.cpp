@@ -214,7 +214,7 @@ TEST_CASE("a worker that disagrees about the dataset is refused") {
 
   CHECK(loader.remove_worker(first.address()));
   CHECK(loader.remove_worker(second.address()));
-  feed::Epoch epoch = loader.epoch(1);
+  feed::Epoch epoch = loader.epoch(2);
   CHECK(next_error(epoch).code == hr::Errc::dataset_mismatch);
 }
 

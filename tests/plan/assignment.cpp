@@ -80,8 +80,9 @@ TEST_CASE("a straggler is asked of another worker after three times that one's p
 
 TEST_CASE("no copy is asked for while the trainer has a batch ready") {
   Driver driver = with_measured_workers(2);
-  REQUIRE(driver.round().asked_workers() == Numbers{1, 1});
-  driver.lend(3);
+  const Outcome first = driver.round();
+  REQUIRE(first.asked_workers() == Numbers{1, 1});
+  driver.lend(first.asks[0].request);
   driver.round();
   driver.wait(1s);
   CHECK(driver.round().asks.empty());

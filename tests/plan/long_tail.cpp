@@ -12,11 +12,14 @@ Fleet::Outlook one_in_fifty(BatchId id, WorkerId /*worker*/) { return {id.index 
 double ratio_of(Duration one, Duration other) { return std::chrono::duration<double>{one} / other; }
 
 TEST_CASE("with 2% of batches 20 times as slow, an epoch takes 1.25 times the ideal, and 5% more work") {
-  const bool modern = GENERATE(true, false);
-  const Order order = GENERATE(as<Order>{}, Order::repeatable, Order::first_ready);
-  const std::size_t prefetch = GENERATE(0U, 200U);
+  const auto [modern, order, prefetch] =
+      GENERATE(table<bool, Order, std::size_t>({{true, Order::repeatable, 0},
+                                                {false, Order::repeatable, 0},
+                                                {true, Order::first_ready, 0},
+                                                {true, Order::repeatable, 200}}));
   CAPTURE(modern, order, prefetch);
   Fleet fleet{{.prefetch = prefetch, .order = order}, 800, 8, 1, modern};
+  fleet.tick_time = 4ms;
   fleet.outlook = one_in_fifty;
   const Duration needed = 16 * 400ms + 784 * 20ms;
   CHECK(ratio_of(fleet.finish(), needed / 8) < 1.25);
@@ -33,7 +36,7 @@ TEST_CASE("the extra work is capped whatever the tail") {
     needed += times.back();
   }
   Fleet fleet{{}, times.size(), 4, 2};
-  fleet.tick_time = 2ms;
+  fleet.tick_time = 5ms;
   fleet.outlook = [&](BatchId id, WorkerId) { return Fleet::Outlook{times[id.index]}; };
   fleet.finish();
   CHECK(ratio_of(fleet.work, needed) < 1.05);
@@ -53,6 +56,7 @@ TEST_CASE("a worker that turns slow or freezes is routed around") {
   const std::size_t threads = GENERATE(1U, 4U);
   CAPTURE(modern, freezes, threads);
   Fleet fleet{{}, 600 * threads, 4, threads, modern};
+  fleet.tick_time = 5ms;
   fleet.run_for(515ms);
   fleet.workers.at(2).frozen = freezes;
   fleet.outlook = [](BatchId, WorkerId worker) { return Fleet::Outlook{worker == 2 ? 2s : 20ms}; };

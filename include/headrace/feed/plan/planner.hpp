@@ -520,6 +520,7 @@ class Planner {
   /// too. A guess is asked for only once.
   void assign() {
     recount();
+    speculating_ = is_speculating();
     std::size_t stragglers_left = input_.queued == 0 ? max_stragglers_per_round : 0;
     for (auto& [position, step] : window_.steps()) {
       if (!step.pending() || step.live.any_needs_room) continue;
@@ -565,7 +566,7 @@ class Planner {
     using Kind = SecondTry::Kind;
     const Attempt& latest = *step.live.latest;
     if (latest.running() && times_.is_slow(input_.now - latest.started)) probe(latest.worker);
-    const SecondTry second = second_tries_.choose(step, workers_, times_, input_.now, is_speculating());
+    const SecondTry second = second_tries_.choose(step, workers_, times_, input_.now, speculating_);
     if (second.kind == Kind::none) return;
     const RequestId replaced = step.live.latest_request;
     const bool speculative =
@@ -573,6 +574,7 @@ class Planner {
     ask(second.worker, position, step, AskReason::straggler);
     attempts_.at(last_request_).speculative = speculative;
     step.speculated |= speculative;
+    speculating_ |= speculative;
     if (second.kind == Kind::move) drop(attempts_.find(replaced));
   }
 
@@ -671,6 +673,8 @@ class Planner {
   /// The owner has yet to answer the `Place` for this request, unless it is 0.
   RequestId placing_ = 0;
   std::size_t threads_ = 0;
+  /// Some step has a speculative copy under way.
+  bool speculating_ = false;
   Stall stall_;
   PlannerCounts counts_;
 };

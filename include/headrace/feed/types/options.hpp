@@ -99,9 +99,11 @@ inline constexpr std::size_t max_dataset_name = 1024;
 inline constexpr std::size_t max_prefetch = 4096;
 
 /// A progress thread shares its cores with user code, and what it waits for takes long, so it spins less than
-/// a node does by default.
+/// a node does by default. The feed sends few small messages, so it costs little to make a channel that
+/// survives a reset.
 inline Options for_progress_thread(Options options) {
   if (options.max_spin == Options{}.max_spin) options.max_spin = std::chrono::microseconds{10};
+  options.reconnect = true;
   return options;
 }
 
