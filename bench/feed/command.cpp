@@ -21,11 +21,14 @@ std::optional<Command> parse_command(int argc, char** argv) {
   app.get_formatter()->column_width(30);
   app.add_option("--scenario", command.scenario, "One of those below (rate)")
       ->type_name("NAME")
+      ->transform(any_case)
       ->check(CLI::IsMember({"rate", "dedup", "faults", "fan-in", "fan-out"}).description(""));
   app.add_option("--transport", command.transport, "tcp, shm, rdma, rdma+tcp, or auto (the default)")
-      ->type_name("T");
+      ->type_name("T")
+      ->transform(any_case);
   app.add_option("--memory", command.memory, "Where batches land (host)")
       ->type_name("host|pinned")
+      ->transform(any_case)
       ->check(CLI::IsMember({"host", "pinned"}).description(""));
   app.add_option("--prefetch", command.prefetch, "Batches asked for ahead; the default suits the scenario")
       ->type_name("N");
@@ -34,9 +37,11 @@ std::optional<Command> parse_command(int argc, char** argv) {
   app.add_option("--workload", command.workload,
                  "rate: vision (the default), 38.5 MB in 2 tensors, or rec, 4 MB in 54")
       ->type_name("vision|rec")
+      ->transform(any_case)
       ->check(CLI::IsMember({"vision", "rec"}).description(""));
   app.add_option("--seconds", command.seconds, "rate: the length of a window (2), after a warm-up")
-      ->type_name("S");
+      ->type_name("S")
+      ->transform(in_seconds);
   app.add_option("--windows", command.windows, "rate: how many windows to take the median of (3)")
       ->type_name("N");
   app.add_flag("--no-pin", command.no_pin, "rate: do not pin the worker and the trainer to a core each");
