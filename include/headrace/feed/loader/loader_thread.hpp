@@ -8,13 +8,12 @@
 #include <mutex>
 #include <optional>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "headrace/feed/loader/puller.hpp"
 #include "headrace/feed/progress/running_clock.hpp"
-#include "headrace/feed/progress/signals.hpp"
+#include "headrace/feed/progress/thread.hpp"
 
 namespace headrace::detail::feed {
 
@@ -25,7 +24,7 @@ class LoaderThread {
   LoaderThread(AnyNode node, const std::vector<std::string>& workers, headrace::feed::LoaderOptions options)
       : node_{std::move(node)}, puller_{node_, options} {
     for (const std::string& worker : workers) puller_.table().resolver().add(worker_name(worker));
-    thread_ = without_signals([&] { return std::thread{&LoaderThread::run, this}; });
+    thread_.start([this] { run(); });
   }
 
   LoaderThread(const LoaderThread&) = delete;
@@ -135,7 +134,7 @@ class LoaderThread {
   RunningClock clock_;
   /// The trainer has been waiting for the dataset since then.
   Instant awaiting_since_ = never;
-  std::thread thread_;
+  Thread thread_;
 };
 
 }  // namespace headrace::detail::feed

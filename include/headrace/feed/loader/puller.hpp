@@ -175,7 +175,10 @@ class Puller final : private WorkerEvents {
   /// Frees a result's memory, here or at its worker.
   void release(std::unique_ptr<StepResult> result) {
     pool_.release(*result);
-    if (result->lent_request != 0) send(result->worker, Drop{result->lent_request});
+    if (result->lent_request == 0) return;
+    // A forked child may still read the batch. A worker that cannot be told so never gets the loan back.
+    const bool keep = result->forks && result->forks->saw_fork();
+    if (!keep || result->keepable) send(result->worker, Drop{result->lent_request, keep});
   }
 
   /// The worker may have been lost since the message became due, and then needs it no more.
@@ -262,6 +265,7 @@ class Puller final : private WorkerEvents {
     inbound.result->id = attempt.batch;
     inbound.result->worker = attempt.worker;
     inbound.result->header = std::move(*header);
+    inbound.result->keepable = ready.keepable;
     planner_.on_offered(ready.request, ready.size, ready.make_time, now);
     // Without the view, the batch is fetched like any other.
     if (ready.region != 0 && pool_.borrows())

@@ -104,6 +104,7 @@ class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
   BlockRef pop() {
     HEADRACE_ASSERT(front() != nullptr, "only a result that has come is taken");
     StepResult& result = *ready_.front();
+    result.guard_against_forks();
     ready_.pop();
     result.queue = shared_from_this();
     result.dispose = &return_result;

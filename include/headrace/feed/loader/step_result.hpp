@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <optional>
 
 #include "headrace/feed/format/header.hpp"
 #include "headrace/feed/types/batch_id.hpp"
 #include "headrace/memory/block.hpp"
+#include "headrace/memory/fork_guard.hpp"
 
 namespace headrace::detail {
 enum class TrackId : std::uint64_t;
@@ -26,6 +28,15 @@ struct StepResult : Block {
   /// The fence must pass before `memory` is released.
   ~StepResult() { fence.reset(); }
 
+  /// The trainer takes the batch. A child that is forked from now on must go on seeing it as it is.
+  void guard_against_forks() {
+    if (lent_request != 0) {
+      forks.emplace();
+    } else if (!bytes.empty() && region->shared()) {
+      snapshot.emplace(*region, bytes);
+    }
+  }
+
   /// This numbers the plan that asked for the step.
   std::uint64_t generation = 0;
   std::uint64_t step = 0;
@@ -37,6 +48,11 @@ struct StepResult : Block {
   BlockRef memory;
   /// A borrowed batch goes back to its worker under this request. Any other batch has 0.
   std::uint64_t lent_request = 0;
+  /// Its worker understands `Drop::keep`.
+  bool keepable = false;
+  /// Once the trainer has it, a borrowed batch has the first, and one in a shared pool has the second.
+  std::optional<ForkWitness> forks;
+  std::optional<ForkSnapshot> snapshot;
   /// This numbers the connection on which the batch came.
   std::uint64_t worker = 0;
   /// The trace shows the step on this track, if on any.

@@ -51,6 +51,8 @@ struct Fetch {
 /// Tells the worker to forget the request, or returns the memory that was lent for it.
 struct Drop {
   std::uint64_t request = 0;
+  /// Another process may still read the lent memory, so the worker must free it and never reuse it.
+  bool keep = false;
 };
 
 /// Says that the loader has no room yet for a batch that is ready.
@@ -79,6 +81,8 @@ struct Ready {
   /// Unless this is 0, the batch may be borrowed from the start of that region until `Drop` or `Fetch`.
   std::uint64_t region = 0;
   ConstBytes header{};
+  /// The worker understands `Drop::keep`.
+  bool keepable = false;
 };
 
 /// Says that the worker's code threw.
@@ -145,7 +149,9 @@ inline std::vector<std::byte> pack(const MessageHeader& header, ConstBytes tail 
 
 inline std::vector<std::byte> encode(const Ping& /*ping*/) { return pack({MessageKind::ping}); }
 inline std::vector<std::byte> encode(const Fetch& fetch) { return pack({MessageKind::fetch, fetch.request}); }
-inline std::vector<std::byte> encode(const Drop& drop) { return pack({MessageKind::drop, drop.request}); }
+inline std::vector<std::byte> encode(const Drop& drop) {
+  return pack({MessageKind::drop, drop.request, drop.keep ? 1U : 0U});
+}
 inline std::vector<std::byte> encode(const Defer& defer) { return pack({MessageKind::defer, defer.request}); }
 
 inline std::vector<std::byte> encode(const Ask& ask) {
@@ -163,7 +169,9 @@ inline std::vector<std::byte> encode(const Status& status) {
 
 inline std::vector<std::byte> encode(const Ready& ready) {
   const auto nanoseconds = static_cast<std::uint64_t>(ready.make_time.count());
-  return pack({MessageKind::ready, ready.request, ready.size, nanoseconds, ready.region}, ready.header);
+  return pack(
+      {MessageKind::ready, ready.request, ready.size, nanoseconds, ready.region, ready.keepable ? 1U : 0U},
+      ready.header);
 }
 
 inline std::vector<std::byte> encode(const Failed& failed) {
@@ -200,7 +208,7 @@ inline std::optional<Message> decode(ConstBytes bytes) {
                  .alone = (flags & 2U) != 0};
     }
     case MessageKind::fetch: return Fetch{request};
-    case MessageKind::drop: return Drop{request};
+    case MessageKind::drop: return Drop{request, a % 2 != 0};
     case MessageKind::defer: return Defer{request};
     case MessageKind::status:
       if (request != protocol_id) return std::nullopt;
@@ -211,7 +219,8 @@ inline std::optional<Message> decode(ConstBytes bytes) {
                    .size = a,
                    .make_time = Duration{static_cast<Duration::rep>(b)},
                    .region = c,
-                   .header = tail};
+                   .header = tail,
+                   .keepable = d % 2 != 0};
     case MessageKind::failed:
       return Failed{.request = request, .text = as_text(tail).substr(0, max_error_text)};
     case MessageKind::evicted: return Evicted{request};

@@ -30,7 +30,8 @@ class JobQueue {
   JobQueue(AnyNode& node, std::size_t pool_bytes, bool shareable)
       : node_{node}, slot_pool_{pool_bytes, shareable} {}
 
-  [[nodiscard]] std::size_t pool_bytes() const noexcept { return slot_pool_.capacity(); }
+  /// This is less than was asked for while the system refuses more.
+  [[nodiscard]] std::size_t pool_bytes() const noexcept { return slot_pool_.usable(); }
 
   [[nodiscard]] ListenerStats listener_stats() {
     const std::lock_guard lock{mutex_};
@@ -77,9 +78,8 @@ class JobQueue {
     {
       const std::lock_guard lock{mutex_};
       forget_running(batch->job);
-      // The size decays, so that one giant does not make every slot giant for good.
-      usual_slot_ = std::max({batch->needed(), usual_slot_ - usual_slot_ / 256, smallest_slot()});
       if (!batch->out_of_memory()) {
+        if (!batch->error) slot_pool_.on_made(batch->needed());
         made_.push_back(std::move(batch));
         return node_.wake();
       }
@@ -212,10 +212,6 @@ class JobQueue {
   /// When no thread has been in `run` for this long, trainers are told that there is none.
   static constexpr Duration longest_pause = std::chrono::seconds{1};
 
-  [[nodiscard]] std::size_t smallest_slot() const noexcept {
-    return std::min(4 * kib, slot_pool_.capacity());
-  }
-
   void forget_running(const Job& job) noexcept {
     std::erase_if(running_, [&](const Running& running) {
       return running.job.trainer == job.trainer && running.job.request == job.request;
@@ -242,11 +238,7 @@ class JobQueue {
     const auto turn = next_turn();
     if (turn == jobs_.end()) return nullptr;
     const Job job = turn->second.front();
-    const std::size_t least = std::max({usual_slot_, job.min_slot, smallest_slot()});
-    // Only a batch in one slot can be lent, and pages that are not touched cost nothing.
-    const std::size_t guess =
-        job.borrows ? std::min(slot_pool_.capacity() / std::max<std::size_t>(2 * threads_, 8), 256 * mib) : 0;
-    BlockRef slot = slot_pool_.acquire(least, usual_slot_ == 0 ? std::max(guess, least) : least + least / 4);
+    auto [slot, least] = slot_pool_.acquire_first(job, threads_);
     const bool was_short = shortage_ != 0;
     shortage_ = slot ? 0 : least;
     // Other makers may sleep on a shortage that has ended, and only the progress thread can end a new one.
@@ -271,8 +263,6 @@ class JobQueue {
   std::vector<Running> running_;
   std::uint64_t last_served_ = 0;
   Batches made_;
-  /// The largest recent batch needed this much slot memory.
-  std::size_t usual_slot_ = 0;
   std::size_t shortage_ = 0;
   /// These count the threads that are in `run` now, and the most that have been.
   std::size_t makers_ = 0;

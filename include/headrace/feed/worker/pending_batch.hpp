@@ -126,6 +126,7 @@ class PendingBatch final : public TensorSink {
 
   void add_slot(BlockRef slot) {
     unused_ = slot.get()->bytes;
+    held_ += unused_.size();
     slots_.push_back(std::move(slot));
   }
 
@@ -138,7 +139,7 @@ class PendingBatch final : public TensorSink {
     }
     needed_ += size;
     if (size > unused_.size()) {
-      BlockRef slot = slot_pool_.acquire(size, needed_);
+      BlockRef slot = slot_pool_.acquire_more(size, needed_, held_);
       out_of_memory_ |= !slot;
       if (!slot)
         throw Error{Errc::pool_exhausted, "the worker's memory is in use, so this batch will be made again"};
@@ -164,6 +165,8 @@ class PendingBatch final : public TensorSink {
 
   SlotPool& slot_pool_;
   std::vector<BlockRef> slots_;
+  /// This is the size of all the slots.
+  std::size_t held_ = 0;
   Bytes unused_;
   std::size_t needed_ = 0;
   bool out_of_memory_ = false;

@@ -202,7 +202,7 @@ class Server {
     if (order->state() == State::making) jobs_.remove(trainer.number, drop.request);
     isolation_.remove(trainer.number, drop.request);
     const bool lent = order->state() == State::lent;
-    if (lent) order->on_returned();
+    if (lent && !drop.keep) order->on_returned();
     trainer.end(drop.request, lent ? "returned" : "dropped");
     return true;
   }
@@ -270,7 +270,8 @@ class Server {
                                   .size = order->batch().size(),
                                   .make_time = order->batch().make_time,
                                   .region = lent ? slot->region->id() : 0,
-                                  .header = order->batch().header()});
+                                  .header = order->batch().header(),
+                                  .keepable = lent});
   }
 
   [[nodiscard]] std::size_t lent_bytes() const noexcept {

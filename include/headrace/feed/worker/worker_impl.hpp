@@ -7,11 +7,10 @@
 #include <memory>
 #include <string>
 #include <string_view>
-#include <thread>
 #include <utility>
 
 #include "headrace/channel/extension.hpp"
-#include "headrace/feed/progress/signals.hpp"
+#include "headrace/feed/progress/thread.hpp"
 #include "headrace/feed/progress/thread_labels.hpp"
 #include "headrace/feed/worker/job_queue.hpp"
 #include "headrace/feed/worker/server.hpp"
@@ -29,7 +28,7 @@ class WorkerImpl {
     Listener listener = node_.listen(addresses);
     address_ = listener.address();
     auto server = std::make_unique<Server>(node_, std::move(listener), jobs_, options);
-    thread_ = without_signals([&] { return std::thread{&WorkerImpl::serve, this, std::move(server)}; });
+    thread_.start([this, owned = std::move(server)]() mutable { serve(std::move(owned)); });
   }
 
   WorkerImpl(const WorkerImpl&) = delete;
@@ -101,7 +100,7 @@ class WorkerImpl {
   ThreadLabels maker_labels_;
   JobQueue jobs_;
   std::string address_;
-  std::thread thread_;
+  Thread thread_;
 };
 
 }  // namespace headrace::detail::feed
