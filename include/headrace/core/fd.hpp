@@ -41,6 +41,9 @@ class StandardDescriptorGuard {
     errno = saved;
   }
 
+  /// Leaves the placeholders where they are for good.
+  void keep() noexcept { placeholders_.fill(-1); }
+
  private:
   std::array<int, 3> placeholders_{-1, -1, -1};
 };
@@ -133,6 +136,14 @@ class OpenDescriptors {
   std::map<int, Entry> entries_;
 };
 
+/// Keeps the standard numbers from a library that opens descriptors on threads of its own, at any time.
+inline void occupy_standard_descriptors() {
+  OpenDescriptors::instance().open([] {
+    StandardDescriptorGuard{}.keep();
+    return -1;
+  });
+}
+
 /// Remembers the process that an object was made in.
 class ForkDetector {
  public:
@@ -195,7 +206,7 @@ class Fd {
   }
 
   /// Does the same for a call that seldom gives a descriptor and must be quick. The descriptor may have a
-  /// standard number for a moment, so it must be one that cannot be written.
+  /// standard number for a moment, so it must be sealed against writing, or those numbers occupied.
   template <class Receive>
   static Fd receive(Receive receive_it) {
     Fd made;

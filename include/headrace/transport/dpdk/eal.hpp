@@ -55,6 +55,7 @@ class Eal {
     }
     const Lock guard = lock();
     if (self.fork_detector.forked()) self.fork_detector = {};
+    occupy_standard_descriptors();
     const DeviceName device{options.device};
     if (device.pci) require_pci_device(device.name);
     if (self.failure) throw Error{self.failure.code, self.failure.reason};
