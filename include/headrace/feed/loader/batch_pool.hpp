@@ -114,7 +114,11 @@ class BatchPool {
   /// node gives them, since a fork copies all private memory that a device has registered.
   Buffer allocate(std::size_t size) {
     if (memory_ != Memory::host) return node_.allocate(size, memory_);
-    std::unique_ptr<Region> region = Region::allocate(size, memory_, false);
+    // Reserved huge pages are avoided, since the kernel takes a child's away when it has none left to copy
+    // to.
+    const bool fits_huge_pages = size != 0 && round_up(size, page_size()) % huge_page == 0;
+    std::unique_ptr<Region> region =
+        Region::allocate(size + (fits_huge_pages ? page_size() : 0), memory_, false);
     region->set_unshared_reason("it is in a loader's own pool; give the loader a Pool");
     return Internals::make<Buffer>(whole_block(std::move(region)));
   }
