@@ -95,6 +95,26 @@ TEST_CASE("a cut link fails both ends, and once it heals nothing old lands", "[g
   CHECK(matches(destination.bytes(), 2));
 }
 
+TEST_CASE("with reconnect, a cut that outlasts the NIC's retries loses nothing", "[guest]") {
+  Backend chosen = quick_to_retry();
+  chosen.options.host_timeout = 1min;
+  chosen.options.reconnect = true;
+  Link link{chosen};
+  const Bytes source = pattern(4 * large, 1);
+  hr::Buffer destination = link.rx_node.allocate(source.size());
+  std::array requests{link.rx.recv(tag, destination), link.tx.send(tag, std::span{source})};
+  link.poll_until([&] { return touched(destination.bytes().subspan(large)); });
+  {
+    const Loss cut{100};
+    link.poll_until([&] {
+      return link.tx.stats().rails.at(0).failovers + link.rx.stats().rails.at(0).failovers != 0;
+    });
+  }
+  CHECK(link.finish_all(requests) == success);
+  CHECK(matches(destination.bytes(), 1));
+  CHECK(link.carries(small));
+}
+
 TEST_CASE("when a sender is killed, each message is whole or fails", "[short]") {
   constexpr std::uint64_t count = 8;
   Hub hub{backend()};
