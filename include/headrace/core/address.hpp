@@ -174,7 +174,10 @@ inline std::vector<SocketAddress> resolve(const Endpoint& endpoint) {
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
   if (const int code = ::getaddrinfo(host.c_str(), nullptr, &hints, &found); code != 0) {
-    throw Error{Errc::unknown_host, "cannot find the host " + in_quotes(host) + ": " + ::gai_strerror(code)};
+    const int number = errno;
+    const std::string doing = "cannot find the host " + in_quotes(host);
+    throw Error{Errc::unknown_host, code == EAI_SYSTEM ? system_failure(doing, number).what()
+                                                       : doing + ": " + ::gai_strerror(code)};
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner{found, &::freeaddrinfo};
   std::vector<SocketAddress> addresses;

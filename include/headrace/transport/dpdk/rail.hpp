@@ -257,10 +257,11 @@ class Rail : public Hook<InActiveList>, public Hook<InMemifList> {
 
   /// A peer that does not poll is silent too, so only the time counts in which it was seen to poll.
   void check_liveness(Instant now) {
-    constexpr int max_missed_checks = 8;
+    // The first check only asks, so the last one falls after the timeout.
+    constexpr int max_missed_checks = 11;
     const Instant since = connection_->unanswered_since();
     if (since > checked_at_) missed_checks_ = 0;
-    if (now - std::max(since, checked_at_) < rails_.options.host_timeout / (max_missed_checks + 2)) return;
+    if (now - std::max(since, checked_at_) < rails_.options.host_timeout / (max_missed_checks - 1)) return;
     checked_at_ = now;
     // The next hop may have another address by now.
     path_.resolve(true);
