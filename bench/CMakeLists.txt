@@ -95,7 +95,7 @@ endif()
 
 set(feed_plain_sources feed/command.cpp feed/meters.cpp feed/process.cpp)
 add_executable(feed_bench ${feed_plain_sources} feed/dedup.cpp feed/fans.cpp feed/faults.cpp feed/findings.cpp
-                          feed/main.cpp feed/rate.cpp feed/sides.cpp feed/workloads.cpp)
+                          feed/main.cpp feed/pacing.cpp feed/rate.cpp feed/sides.cpp feed/workloads.cpp)
 set_target_properties(feed_bench PROPERTIES OUTPUT_NAME feed UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # These read none of the library's headers, and <linux/tcp.h> would clash with them.
 set_source_files_properties(${feed_plain_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

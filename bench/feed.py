@@ -27,6 +27,10 @@ TUNED_MALLOC = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4294967296:g
 
 MOST_WIRE_RATIO = 0.35
 MOST_STALL_S = {"kill": 1, "freeze": 3}
+MOST_TIME_RATIO = 1.25
+MOST_EXTRA_WORK = 0.05
+# Starting an epoch is a call of its own, which takes some microseconds.
+MOST_FIRST_WAIT_EXCESS_MS = 0.1
 # The caps are on batches alone. A process also needs a heap, stacks and buffers for each connection.
 PROCESS_MIB = 2
 CONNECTION_MIB = 1 / 16
@@ -112,6 +116,24 @@ def faults(bench: Bench) -> Iterator[bool]:
                                f"≤ {limit} s")
 
 
+def tail(bench: Bench) -> Iterator[bool]:
+    for transport in TRANSPORTS:
+        figures = bench.feed(transport, "--scenario", "tail")
+        ratio, extra = figures["time_ratio"], figures["extra_work"]
+        yield print_result(ratio <= MOST_TIME_RATIO and extra <= MOST_EXTRA_WORK, f"tail, {transport}",
+                           f"{ratio:.2f} times the ideal, with {extra:.1%} extra work",
+                           f"≤ {MOST_TIME_RATIO}, and ≤ {MOST_EXTRA_WORK:.0%}")
+
+
+def epochs(bench: Bench) -> Iterator[bool]:
+    for transport in TRANSPORTS:
+        figures = bench.feed(transport, "--scenario", "epochs")
+        first, other = figures["first_wait_ms"], figures["other_wait_ms"]
+        yield print_result(first <= other + MOST_FIRST_WAIT_EXCESS_MS, f"epochs, {transport}",
+                           f"{first:.3f} ms for an epoch's first batch, and {other:.3f} ms for any other",
+                           f"within {MOST_FIRST_WAIT_EXCESS_MS} ms")
+
+
 def fan(scenario: str, lone_end: str, bench: Bench) -> Iterator[bool]:
     for transport in TRANSPORTS:
         figures = bench.feed(transport, "--scenario", scenario)
@@ -128,7 +150,7 @@ def fan(scenario: str, lone_end: str, bench: Bench) -> Iterator[bool]:
 
 
 SCENARIOS: dict[str, Callable[[Bench], Iterator[bool]]] = {
-    "dedup": dedup, "faults": faults,
+    "dedup": dedup, "faults": faults, "tail": tail, "epochs": epochs,
     "fan-in": partial(fan, "fan-in", "trainer"), "fan-out": partial(fan, "fan-out", "worker"),
 }
 

@@ -15,6 +15,8 @@ std::optional<Command> parse_command(int argc, char** argv) {
       "  rate     one worker attaches ready batches, and one trainer reads a word of every cache line\n"
       "  dedup    rec batches whose sparse rows repeat 4 times, sent whole and then deduplicated\n"
       "  faults   of three workers, one is killed and later one is frozen, each while it makes a batch\n"
+      "  tail     eight workers, and one batch in 50 takes 20 times as long on any of them\n"
+      "  epochs   the wait for an epoch's first batch, with workers that keep up\n"
       "  fan-in   many workers and one trainer, which asks for more than its memory holds\n"
       "  fan-out  one worker and many trainers, which ask for more than its memory holds\n"
       "A GB is 1e9 bytes of tensors.");
@@ -22,7 +24,8 @@ std::optional<Command> parse_command(int argc, char** argv) {
   app.add_option("--scenario", command.scenario, "One of those below (rate)")
       ->type_name("NAME")
       ->transform(any_case)
-      ->check(CLI::IsMember({"rate", "dedup", "faults", "fan-in", "fan-out"}).description(""));
+      ->check(
+          CLI::IsMember({"rate", "dedup", "faults", "tail", "epochs", "fan-in", "fan-out"}).description(""));
   app.add_option("--transport", command.transport, "tcp, shm, rdma, rdma+tcp, or auto (the default)")
       ->type_name("T")
       ->transform(any_case);
@@ -45,7 +48,9 @@ std::optional<Command> parse_command(int argc, char** argv) {
   app.add_option("--windows", command.windows, "rate: how many windows to take the median of (3)")
       ->type_name("N");
   app.add_flag("--no-pin", command.no_pin, "rate: do not pin the worker and the trainer to a core each");
-  app.add_option("--batches", batches, "dedup (32), faults (10000), fan-in and fan-out (32 a process)")
+  app.add_option(
+         "--batches", batches,
+         "dedup (32), faults (10000), tail (800), epochs (20 in each), fan-in and fan-out (32 a process)")
       ->type_name("N");
   app.add_option("--processes", command.processes, "fan-in, fan-out: how many there are of the many (64)")
       ->type_name("N");

@@ -12,11 +12,10 @@ int main(int argc, char** argv) {
   return bench::run_reporting_failure("feed", [&] {
     const std::optional<Command> command = parse_command(argc, argv);
     if (!command) return EXIT_SUCCESS;
-    const std::map<std::string, Findings (*)(const Command&)> scenarios{{"rate", measure_rate},
-                                                                        {"dedup", measure_dedup},
-                                                                        {"faults", measure_faults},
-                                                                        {"fan-in", measure_fan_in},
-                                                                        {"fan-out", measure_fan_out}};
+    const std::map<std::string, Findings (*)(const Command&)> scenarios{
+        {"rate", measure_rate},      {"dedup", measure_dedup},   {"faults", measure_faults},
+        {"tail", measure_tail},      {"epochs", measure_epochs}, {"fan-in", measure_fan_in},
+        {"fan-out", measure_fan_out}};
     Findings findings = scenarios.at(command->scenario)(*command);
     findings.labels.insert(
         findings.labels.begin(),

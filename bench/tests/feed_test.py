@@ -73,6 +73,11 @@ class Scenarios(FeedTest):
             self.assertGreaterEqual(row["asked_again"], 2)
             self.assertGreater(row["stall_after_freeze_s"], 0)
 
+    def test_pacing(self) -> None:
+        row = self.figures("--scenario tail --transport tcp --batches 16")
+        self.assertTrue(row["time_ratio"] >= 1 and row["extra_work"] >= 0, row)
+        self.assertEqual(self.figures("--scenario epochs --transport shm --batches 2")["batches"], 20)
+
     def test_fans(self) -> None:
         for scenario, lone_end in (("fan-in", "trainer"), ("fan-out", "worker")):
             for transport in ("tcp", "shm"):

@@ -42,7 +42,7 @@ class RandomEpoch {
     EXPECT(queue_.empty() && driver_.held.empty() && driver_.used == 0 && orders_.empty());
   }
 
-  [[nodiscard]] const PlannerCounts& counts() const { return driver_.planner.counts(); }
+  [[nodiscard]] PlannerCounts counts() const { return driver_.planner.counts(); }
 
  private:
   static constexpr std::size_t max_size = 100;

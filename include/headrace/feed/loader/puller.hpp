@@ -107,7 +107,7 @@ class Puller final : private WorkerEvents {
   /// The counts of what was consumed are left for the trainer's side to fill in.
   [[nodiscard]] headrace::feed::LoaderStats stats() {
     headrace::feed::LoaderStats stats;
-    const PlannerCounts& counts = planner_.counts();
+    const PlannerCounts counts = planner_.counts();
     stats.asked_again = counts.asked_again;
     stats.late_copies = counts.late_copies;
     stats.failures = counts.failures;

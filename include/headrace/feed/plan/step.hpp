@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <utility>
 #include <vector>
 
 #include "headrace/core/assert.hpp"
@@ -62,6 +63,11 @@ class Step {
     HEADRACE_ASSERT(pending() ? next != State::pending : state_ == State::landed && next == State::pending,
                     "a step has one outcome, and only a batch that has landed can be evicted");
     state_ = next;
+  }
+
+  void fail(std::exception_ptr cause) noexcept {
+    enter(State::failed);
+    error = std::move(cause);
   }
 
   headrace::feed::BatchId batch;

@@ -55,7 +55,7 @@ struct LoaderOptions {
   /// Batches land in this kind of memory.
   Memory memory = Memory::host;
   /// This caps the batches that are prefetched or held. Zero means room for `prefetch` and four more of the
-  /// largest.
+  /// usual batches.
   std::size_t pool_bytes = 0;
   /// The caller's own pool takes the place of `memory` and `pool_bytes`.
   std::optional<Pool> pool{};
