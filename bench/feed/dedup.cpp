@@ -39,6 +39,8 @@ struct Volume {
 Volume send_epoch(const Command& command, std::uint64_t batches, hr::feed::Rows rows) {
   const Workers workers{
       command, 1, {.batches = batches}, [&](hr::feed::BatchId id, hr::feed::BatchWriter& out) {
+        // The loader's guesses at the next epoch must add no bytes to the wire.
+        if (id.epoch != 0) throw std::runtime_error("there is only one epoch");
         const RecBatch source = repetitive_batch(id.index);
         for (const Array& array : source.dense)
           std::ranges::copy(array.bytes, out.add(array.name, array.type, array.shape).begin());
