@@ -44,7 +44,8 @@ HEADRACE_CALL Result Request::cancel() {
   HEADRACE_ASSERT_EXCLUSIVE(engine_.base());
   if (running()) {
     if (!op_->settled()) op_->channel->cancel(*op_);
-    engine_->await_drain([&] { return op_->ended(); });
+    // Capturing `this` would keep every temporary request out of registers.
+    engine_->await_drain([op = op_] { return op->ended(); });
   }
   return collect();
 }

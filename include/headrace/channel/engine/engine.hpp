@@ -344,8 +344,9 @@ class Engine : public EngineBase {
   }
 
   [[nodiscard]] bool behind() const noexcept {
-    return std::any_of(drivers_.begin(), drivers_.end(),
-                       [](const ActiveDriver& active) { return active.driver->behind(); });
+    bool any = false;
+    for (const ActiveDriver& active : drivers_) any |= active.driver->behind();
+    return any;
   }
 
   [[gnu::noinline]] void catch_up() {
