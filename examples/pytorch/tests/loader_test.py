@@ -116,6 +116,32 @@ class Loading(FeedCase):
         with self.assertRaisesRegex(BatchError, "^batch 1 .*CancelledError"):
             list(self.loader(worker).epoch(0))
 
+    def test_a_stuck_batch_is_named_and_fails_at_its_deadline(self) -> None:
+        go = threading.Event()
+
+        def make(id: BatchId, writer: BatchWriter) -> None:
+            if id.index == 1:
+                go.wait(LIMIT_S)
+            numbered(id, writer)
+
+        worker = self.worker(make, 3).start(make, threads=7)
+        self.addCleanup(go.set)
+        with self.assertRaisesRegex(BatchError, "^batch 1 .*batch_timeout"):
+            list(self.loader(worker, batch_timeout=0.5).epoch(0))
+
+        loader = self.loader(worker, second_tries=False)
+        with ThreadPoolExecutor(1) as other:
+            taken = other.submit(indices, loader.epoch(0))
+            self.eventually(lambda: (awaited := loader.stats().awaited) is not None
+                            and (awaited.id, awaited.worker) == (BatchId(0, 0, 1), worker.address)
+                            and awaited.age_seconds > 0.1)
+            go.set()
+            self.assertEqual(taken.result(), [0, 1, 2])
+        stats = loader.stats()
+        self.assertEqual((stats.awaited, stats.asked_again), (None, 0))
+        for times in (stats.wait_seconds, stats.make_seconds):
+            self.assertTrue(0 <= times.p50 <= times.p90 <= times.p99 > 0, times)
+
     def test_a_make_that_returns_its_batch_is_an_error(self) -> None:
         with self.assertRaisesRegex(BatchError, "make returned a dict and wrote nothing"):
             self.one_batch(lambda id, writer: {"x": [1]})

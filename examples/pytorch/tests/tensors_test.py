@@ -99,7 +99,12 @@ class Tensors(FeedCase):
         self.assertEqual(next(epoch).id.index, count)
 
     def test_capsules_follow_the_protocol(self) -> None:
-        loader = self.loader(self.worker(batches=1), convert=lambda producer: producer)
+        def make(id: BatchId, writer: BatchWriter) -> None:
+            if id.epoch != 0:
+                raise ValueError("a prefetched batch would take memory too")
+            writer.add("index", [0] * 4096)
+
+        loader = self.loader(self.worker(make, 1), convert=lambda producer: producer)
         producer = next(loader.epoch(0))["index"]
         self.assertEqual(producer.__dlpack_device__(), (1, 0))
         for refused in ({"stream": 1}, {"copy": True}, {"dl_device": (2, 0)}):
