@@ -123,7 +123,8 @@ class RemoteWorker {
     if (bytes != payload_received_) payload_moved_ = now;
     payload_received_ = bytes;
     payload_checked_ = now;
-    return now - std::max(due_since, payload_moved_) > timeout;
+    // One that has stopped answering too is left to `check_silence`, which names the cause better.
+    return now - std::max(due_since, payload_moved_) > timeout && now - quiet_since_ < timeout / 2;
   }
 
   void admit() {
