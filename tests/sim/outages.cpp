@@ -36,6 +36,18 @@ TEST_CASE("a channel that loses every rail goes on if one comes back within host
   CHECK(stream.rate_over(1s) / mbit(100) >= 0.9);
 }
 
+TEST_CASE("outages do not add up, even if each new rail is slow to answer") {
+  World world;
+  Pair& pair = world.connect({{.rate = mbit(100), .delay = 150ms}}, {.reconnect = true});
+  for (int round = 0; round < 8; ++round) {
+    world.network.break_cable(*pair.cables[0], world.now());
+    pair.cables[0]->heal();
+    world.run_for(5s);
+    REQUIRE(pair.in_service(0));
+  }
+  CHECK(pair.rail(0).failovers == 8);
+}
+
 TEST_CASE("a rail that has healed takes over from the last one, which is silent") {
   World world;
   Pair& pair = world.connect(like_cables(2));

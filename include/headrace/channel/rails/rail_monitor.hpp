@@ -52,6 +52,8 @@ class RailMonitor {
     if (delivered != 0 && lane.healthy() && !lane.schedule.usable) {
       lane.schedule.usable = true;
       rails_.on_lanes_changed();
+      // The dialler must learn that an outage is over, or it would add the next one to it.
+      tasks_.request_control("a new rail has answered");
     }
     if (scheduler.mode() == ScheduleMode::offload_first) count_cpu_time(ack.cpu_rail_time, now);
     if (rails_.striped() && !tick_.running()) tick_.set(now + tick_interval());
