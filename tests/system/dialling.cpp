@@ -6,9 +6,11 @@
 #include <fstream>
 
 #include "support/catch.hpp"
+#include "support/hub.hpp"
 #include "support/link.hpp"
 #include "support/namespaces.hpp"
 #include "support/nodes.hpp"
+#include "support/socket.hpp"
 #include "support/trace.hpp"
 
 namespace test {
@@ -43,6 +45,33 @@ TEST_CASE("a name's silent addresses do not hold up the one that answers") {
     hr::Channel channel = node.connect("peer.test:7000");
     EXPECT_OK(channel.ready().wait(patience()));
     EXPECT(channel.stats().rails.at(0).address == open + ":7000");
+  });
+}
+
+TEST_CASE("after a reset, a channel waits for its own address, though another of the name answers") {
+  const ScratchFile hosts;
+  check_in_child([&] {
+    enter_network_naming({"127.0.0.2", "127.0.0.3"}, hosts.path());
+    hr::AnyNode node = make_node<TcpNode>({.reconnect = true});
+    hr::Listener listener = node.listen("127.0.0.2:7000");
+    hr::Channel dialled = node.connect("peer.test:7000");
+    hr::Channel accepted = accept_from(listener);
+    EXPECT_OK(dialled.ready().wait(patience()));
+    hr::AnyNode other = make_node<TcpNode>({});
+    const hr::Listener stranger = other.listen("127.0.0.3:7000");
+    EXPECT(reset_connections(listener.address(), Connections::all) == 2);
+    drop_all_but("127.0.0.3");
+    const Stopwatch watch;
+    repeat_until([&] {
+      node.poll(1ms);
+      other.poll();
+      return watch.elapsed() > 800ms;
+    });
+    nft("delete table ip walls");
+    Bytes bytes(small);
+    EXPECT_OK(dialled.send(tag, std::span{bytes}).wait(patience()));
+    EXPECT_OK(accepted.recv(tag, std::span{bytes}).wait(patience()));
+    EXPECT(stranger.stats().refused == 0);
   });
 }
 

@@ -112,6 +112,21 @@ TEST_CASE("a set-up socket that is reset is replaced, and brings the peer's last
   CHECK(link.finish(receive).error == hr::Errc::closed);
 }
 
+TEST_CASE("a set-up socket is replaced even if its replacement is reset before it has brought the terms") {
+  Link link{outage_backend()};
+  const std::string address = link.listener.address();
+  REQUIRE(reset_connections(address, Connections::set_up) == 1);
+  repeat_until([&] {
+    link.tx_node.poll(1ms);
+    return count_connections(address, Connections::set_up) == 1;
+  });
+  // The listener takes the hello, and the dialler does not see the welcome.
+  while (link.rx_node.poll(50ms)) continue;
+  REQUIRE(reset_connections(address, Connections::set_up) == 1);
+  poll_for(link, 800ms);
+  CHECK(link.carries(large));
+}
+
 TEST_CASE("a channel outlives its set-up socket while the dialler is busy and the listener is gone") {
   Link link{outage_backend()};
   const std::string address = link.listener.address();

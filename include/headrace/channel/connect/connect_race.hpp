@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
+#include <span>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "headrace/channel/connect/target.hpp"
 #include "headrace/core/poller.hpp"
@@ -23,9 +23,9 @@ class ConnectRace {
       : poller_{poller}, on_connected_{on_connected}, on_failed_{on_failed} {}
 
   /// The routes must stay as they are until the race is over or stopped.
-  void start(const std::vector<Target::Route>& routes) {
+  void start(std::span<const Target::Route> routes) {
     stop();
-    routes_ = &routes;
+    routes_ = routes;
     next_route_ = 0;
     failure_ = {};
     start_attempt();
@@ -39,7 +39,7 @@ class ConnectRace {
   /// Names the addresses that have yet to answer, and the failures of the others.
   [[nodiscard]] std::string describe() const {
     std::string text;
-    for (const Attempt& attempt : attempts_) append_item(text, (*routes_)[attempt.route].remote.text());
+    for (const Attempt& attempt : attempts_) append_item(text, routes_[attempt.route].remote.text());
     return failure_ ? text + " (" + failure_.reason + ")" : text;
   }
 
@@ -62,12 +62,12 @@ class ConnectRace {
 
   void start_attempt() {
     next_attempt_.stop();
-    while (next_route_ < routes_->size()) {
+    while (next_route_ < routes_.size()) {
       const std::size_t index = next_route_;
       ++next_route_;
       try {
-        attempts_.emplace_back(*this, index, dial_tcp((*routes_)[index].remote, (*routes_)[index].local));
-        if (next_route_ < routes_->size()) next_attempt_.set_in(attempt_delay);
+        attempts_.emplace_back(*this, index, dial_tcp(routes_[index].remote, routes_[index].local));
+        if (next_route_ < routes_.size()) next_attempt_.set_in(attempt_delay);
         return;
       } catch (const Error& error) {
         add_failure(error);
@@ -85,7 +85,7 @@ class ConnectRace {
       stop();
       return on_connected_(std::move(socket), route);
     }
-    add_failure(connect_failure((*routes_)[route].remote, number));
+    add_failure(connect_failure(routes_[route].remote, number));
     attempts_.remove_if([&](const Attempt& other) { return other.route == route; });
     start_attempt();
   }
@@ -99,7 +99,7 @@ class ConnectRace {
   Poller& poller_;
   Callback<Fd, std::size_t> on_connected_;
   Callback<Failure> on_failed_;
-  const std::vector<Target::Route>* routes_ = nullptr;
+  std::span<const Target::Route> routes_;
   std::size_t next_route_ = 0;
   Failure failure_;
   std::list<Attempt> attempts_;

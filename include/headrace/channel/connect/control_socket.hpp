@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -104,11 +105,13 @@ class ControlSocket {
     out_.append(bytes_of(auth_->hello()));
     dialled_at_ = engine_.timers().now();
     enter(State::connecting);
-    race_.start(target_.routes);
+    // The name's other addresses may be other nodes, and their refusals would be taken for the peer's.
+    race_.start(std::span{target_.routes}.first(was_reset() ? 1 : target_.routes.size()));
   }
 
   /// Takes a socket that the listener has admitted.
   void accept(Fd socket, const Hello& welcome) {
+    attempt_.accepted = true;
     socket_ = std::move(socket);
     remote_ = remote_address(socket_);
     target_.name = remote_.text();
@@ -186,6 +189,8 @@ class ControlSocket {
     /// The socket has been open, so what it has read is control messages.
     bool authenticated = false;
     bool has_terms = false;
+    /// It came to the listener with the channel's secret, so it is the peer's even before its terms.
+    bool accepted = false;
     /// A listener hung up without a welcome, as it does for a channel that it does not know.
     bool rejected = false;
     /// The short timeout of `check_alive` is in force.
@@ -338,7 +343,7 @@ class ControlSocket {
     // A process that exits with a ping unread resets its socket too.
     if (attempt_.ending == Ending::other || attempt_.ping == Ping::outstanding)
       attempt_.ending = Ending::closed;
-    if (attempt_.has_terms) record_ending();
+    if (attempt_.has_terms || attempt_.accepted) record_ending();
     attempt_.rejected = was_reset() && state_ == State::authenticating && number == 0;
     if (attempt_.rejected) count_rejections(1);
     end({Errc::peer_lost, "it closed the connection"});
