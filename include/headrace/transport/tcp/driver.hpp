@@ -53,13 +53,7 @@ class Driver {
   }
 
   void flush() {
-    // It takes several passes, since a zero-copy payload and its header are separate sends.
-    for (int pass = 0; pass < 4 && (!write_list_.empty() || has_turn_to_give()); ++pass) {
-      while (batch_size_ < IoUring::max_batch && has_turn_to_give()) write_in_turn(*turn_list_.pop_front());
-      while (batch_size_ < IoUring::max_batch && !write_list_.empty())
-        write_out_of_turn(*write_list_.pop_front());
-      for (Rail* const rail : run_batch()) rail->complete_write();
-    }
+    if (has_output()) write_rails();
   }
 
   bool poll() {
@@ -71,7 +65,8 @@ class Driver {
     if (used_zero_copy_) worked |= reap_notifications();
     // Short chunks take a read each, and a caller who polls seldom must get more than one.
     std::size_t readers = 0;
-    for (int pass = 0; pass == 0 || (more_to_read_ && pass < 64 && !read_budget_.spent()); ++pass)
+    more_to_read_ = !read_list_.empty();
+    for (int pass = 0; more_to_read_ && pass < 64 && !read_budget_.spent(); ++pass)
       worked |= read_rails(readers);
     // Whatever is not read here is found through epoll.
     if (send_blocked_rails_ != 0 || read_list_.empty()) {
@@ -164,6 +159,16 @@ class Driver {
   [[nodiscard]] bool has_output() const noexcept { return !write_list_.empty() || !turn_list_.empty(); }
   [[nodiscard]] bool has_turn_to_give() const noexcept {
     return !turn_list_.empty() && !write_budget_.spent();
+  }
+
+  void write_rails() {
+    // It takes several passes, since a zero-copy payload and its header are separate sends.
+    for (int pass = 0; pass < 4 && (!write_list_.empty() || has_turn_to_give()); ++pass) {
+      while (batch_size_ < IoUring::max_batch && has_turn_to_give()) write_in_turn(*turn_list_.pop_front());
+      while (batch_size_ < IoUring::max_batch && !write_list_.empty())
+        write_out_of_turn(*write_list_.pop_front());
+      for (Rail* const rail : run_batch()) rail->complete_write();
+    }
   }
 
   void write_in_turn(Rail& rail) {
