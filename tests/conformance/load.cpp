@@ -1,4 +1,6 @@
 // A node with many busy channels: its rounds stay short, and every channel gets its turn.
+#include <thread>
+
 #include "support/catch.hpp"
 #include "support/link.hpp"
 
@@ -80,6 +82,35 @@ TEST_CASE("a wait whose time is up runs no more busy rounds") {
   SECTION("wait_any") { CHECK_FALSE(crowd.link.rx_node.wait_any(idle, 1ns)); }
   SECTION("try_accept") { CHECK_FALSE(crowd.link.listener.try_accept(1ns)); }
   CHECK(crowd.total_received() - before <= 2 * large);
+}
+
+TEST_CASE("what a peer sent before it left arrives, however long its rail waits for a turn") {
+  if (!copies_in_turns(backend())) return;
+  constexpr std::size_t count = 32;
+  constexpr std::uint64_t messages = 24;
+  Link link{backend()};
+  std::vector<hr::Channel> dialled;
+  std::vector<hr::Channel> accepted;
+  while (dialled.size() < count) {
+    dialled.push_back(link.tx_node.connect(link.listener.address()));
+    accepted.push_back(link.accept());
+    EXPECT_OK(link.finish(dialled.back().ready()));
+  }
+  const Bytes source = pattern(4 * kib, 1);
+  for (hr::Channel& channel : dialled) {
+    for (std::uint64_t sent = 0; sent < messages; ++sent)
+      EXPECT_OK(channel.send(tag, std::span{source}).wait(patience()));
+  }
+  // The first channels to hear of the end are the last to be read.
+  while (!dialled.empty()) dialled.pop_back();
+  for (int round = 0; round < 3; ++round) {
+    link.rx_node.poll(0s);
+    std::this_thread::sleep_for(260ms);
+  }
+  for (const hr::Channel& channel : accepted) {
+    link.poll_until([&] { return channel.stats().state != hr::ChannelState::open; });
+    CHECK(channel.stats().messages_received == messages);
+  }
 }
 
 TEST_CASE("stalled requests on many channels share one grace, and a later one has its own") {

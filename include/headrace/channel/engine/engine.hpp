@@ -173,8 +173,18 @@ class Engine : public EngineBase {
     release_memory(op);
   }
 
+  /// Counts a rail until its `retire`.
+  void on_rail_created() noexcept { ++rail_count_; }
+
+  /// Tells whether every rail with input has been read since that round. A round gives at least one rail of
+  /// each driver a turn, and a chunk may take a few turns to arrive.
+  [[nodiscard]] bool has_read_all_since(std::uint64_t round) const noexcept {
+    return !behind() || rounds_ - round > 8 * rail_count_;
+  }
+
   /// Closes a rail. The ops of its `posted` chunks do not end while the kernel may still read them.
   void retire(std::unique_ptr<AnyRail> rail, Fifo<Chunk>& posted) noexcept {
+    --rail_count_;
     rail->close(Callback<>::to<&Engine::on_rail_drained>(this));
     if (rail->holds_sources() && !posted.empty()) draining_.add(std::move(rail), posted);
   }
@@ -490,6 +500,7 @@ class Engine : public EngineBase {
   const unsigned idle_effort_ = options.max_spin < dispatch_interval ? effort_per_tick / 4 : 1;
   AdaptiveSpin spin_{options.max_spin};
   std::uint64_t rounds_ = 0;
+  std::uint64_t rail_count_ = 0;
   std::uint64_t ops_posted_ = 0;
   std::uint64_t completions_ = 0;
   std::uint64_t ticks_ = 0;

@@ -58,6 +58,7 @@ class FailureDetector {
     // A peer that has finished closing shuts its rails, and only its `bye` tells that from a failure.
     const bool awaits_bye = !disconnect && shutdown_.peer() == Shutdown::Peer::drained_sent &&
                             broken_lane()->failure().code == Errc::peer_lost;
+    quiet_since_round_ = engine_.round_number();
     drain_timer_.set_in(awaits_bye ? engine_.options.host_timeout : drain_time);
   }
 
@@ -86,9 +87,13 @@ class FailureDetector {
 
   void on_drain_timer() {
     const std::uint64_t count = input_count();
-    if (count == last_input_count_) return end_channel();
-    // A caller who polls seldom is still owed what has arrived.
-    last_input_count_ = count;
+    // A caller who polls seldom, or has many busy rails, is still owed what has arrived.
+    if (count != last_input_count_) {
+      last_input_count_ = count;
+      quiet_since_round_ = engine_.round_number();
+    } else if (engine_.has_read_all_since(quiet_since_round_)) {
+      return end_channel();
+    }
     drain_timer_.set_in(drain_time);
   }
 
@@ -127,6 +132,7 @@ class FailureDetector {
   Failure violation_;
   std::uint64_t protocol_frames_ = 0;
   std::uint64_t last_input_count_ = 0;
+  std::uint64_t quiet_since_round_ = 0;
   Timer drain_timer_{engine_.timers(), Callback<>::to<&FailureDetector::on_drain_timer>(this)};
 };
 

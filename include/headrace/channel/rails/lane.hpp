@@ -112,7 +112,11 @@ class Lane {
     enter(State::connecting);
   }
 
-  void attach(std::unique_ptr<AnyRail> rail) noexcept { rail_ = std::move(rail); }
+  void attach(std::unique_ptr<AnyRail> rail) noexcept {
+    rail_ = std::move(rail);
+    context_.engine.on_rail_created();
+  }
+
   void adopt_socket(Fd socket) { rail_->adopt_socket(std::move(socket)); }
 
   void on_up() noexcept {

@@ -42,6 +42,8 @@ class Driver {
     return worked;
   }
 
+  [[nodiscard]] bool behind() const noexcept { return poll_set_.behind(); }
+
   bool arm() {
     const bool idle = poll_set_.arm();
     flush();
