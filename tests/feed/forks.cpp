@@ -1,7 +1,11 @@
 // A forked child sees the batches that were held at the fork as they were then.
+#include <sys/resource.h>
+
 #include <headrace/channel/extension.hpp>
+#include <headrace/memory/fork_guard.hpp>
 
 #include "feed/actor.hpp"
+#include "support/process.hpp"
 #include "support/runner.hpp"
 
 namespace test {
@@ -73,6 +77,43 @@ TEST_CASE("a loan that a child may read is returned only to a worker that will n
   const wire::Drop drop = worker.receive<wire::Drop>().value();
   CHECK((drop.request == requests[1] && !drop.keep));
 }
+
+TEST_CASE("a fork copies only the pages of a batch, wherever its pool lies") {
+  using hr::detail::huge_page;
+  const auto allocate = [] { return hr::detail::Region::allocate(huge_page, hr::Memory::host, true); };
+  std::unique_ptr<hr::detail::Region> pool = allocate();
+  if (pool->file_page_size() == huge_page) return skip("reserved huge pages are copied whole");
+  // Each spacer moves the pool by a page, until it lies as one of huge pages would.
+  std::vector<hr::detail::Mapping> spacers;
+  while (reinterpret_cast<std::uintptr_t>(pool->bytes().data()) % huge_page != 0 && spacers.size() < 1024) {
+    pool.reset();
+    spacers.push_back(hr::detail::Mapping::map(huge_page + hr::detail::page_size(), PROT_NONE,
+                                               MAP_PRIVATE | MAP_ANONYMOUS, -1));
+    pool = allocate();
+  }
+  const hr::detail::ForkSnapshot snapshot{*pool, pool->bytes().first(64)};
+  Child child{[&](const Line& parent) {
+    parent.hear();
+    EXPECT(pool->bytes().front() == std::byte{0} && pool->bytes().back() == std::byte{1});
+  }};
+  std::ranges::fill(pool->bytes(), std::byte{1});
+  child.line().say();
+  child.join();
+  CHECK(pool->shared());
+}
+
+#ifndef HEADRACE_SANITIZED
+TEST_CASE("a batch that there is no memory to copy does not kill the child") {
+  check_in_child([] {
+    const auto pool = hr::detail::Region::allocate(33 * mib, hr::Memory::host, true);
+    const hr::detail::ForkSnapshot giant{*pool, pool->bytes().first(32 * mib + 64)};
+    const hr::detail::ForkSnapshot neighbour{*pool, pool->bytes().subspan(32 * mib + 64)};
+    pool->bytes().back() = std::byte{7};
+    limit_resource(RLIMIT_AS, status_bytes("VmSize") + 8 * mib);
+    Child{[&](const Line&) { EXPECT(pool->bytes().back() == std::byte{7}); }}.join();
+  });
+}
+#endif
 
 }  // namespace
 }  // namespace test

@@ -70,7 +70,8 @@ class ForkWitness {
 /// address. Nothing may write them during a fork. Any thread may destroy it.
 class ForkSnapshot : public Hook<> {
  public:
-  ForkSnapshot(const Region& region, Bytes bytes) : bytes_{bytes}, pages_{replaceable_pages(region, bytes)} {
+  ForkSnapshot(const Region& region, Bytes bytes)
+      : bytes_{bytes}, pages_{pages_of(bytes, region.file_page_size())} {
     const std::lock_guard lock{hooks_.mutex_};
     hooks_.snapshots_.push_back(*this);
   }
@@ -82,14 +83,6 @@ class ForkSnapshot : public Hook<> {
 
  private:
   friend ForkHooks;
-
-  /// A mapping of reserved huge pages can be split only between them.
-  static Bytes replaceable_pages(const Region& region, Bytes bytes) noexcept {
-    const Bytes all = region.bytes();
-    const bool may_be_huge = round_up(all.size(), page_size()) % huge_page == 0 &&
-                             reinterpret_cast<std::uintptr_t>(all.data()) % huge_page == 0;
-    return pages_of(bytes, may_be_huge ? huge_page : page_size());
-  }
 
   [[nodiscard]] std::size_t offset_of(Bytes part) const noexcept {
     return static_cast<std::size_t>(part.data() - pages_.data());
@@ -106,18 +99,16 @@ class ForkSnapshot : public Hook<> {
     copy_bytes(copy_.data() + offset_of(part), part.data(), part.size());
   }
 
-  /// This runs in the child. Where there was no memory for a copy, a fault is better than wrong bytes.
-  void install() noexcept {
-    if (copy_) {
-      // The rest of the pages may hold another snapshot's bytes. A driver may have kept them from the child.
-      for (const Bytes rest :
-           {pages_.first(offset_of(bytes_)), pages_.subspan(offset_of(bytes_) + bytes_.size())}) {
-        const Bytes pages = pages_of(rest);
-        if (::msync(pages.data(), pages.size(), MS_ASYNC) == 0) copy_part(rest);
-      }
-      if (copy_.move_over(pages_.data())) return;
+  /// This runs in the child. Gives false if there was no memory for a copy.
+  bool install() noexcept {
+    if (!copy_) return false;
+    // The rest of the pages may hold another snapshot's bytes. A driver may have kept them from the child.
+    for (const Bytes rest :
+         {pages_.first(offset_of(bytes_)), pages_.subspan(offset_of(bytes_) + bytes_.size())}) {
+      const Bytes pages = pages_of(rest);
+      if (::msync(pages.data(), pages.size(), MS_ASYNC) == 0) copy_part(rest);
     }
-    ::mprotect(pages_.data(), pages_.size(), PROT_NONE);
+    return copy_.move_over(pages_.data());
   }
 
   ForkHooks& hooks_ = ForkHooks::instance();
@@ -141,7 +132,12 @@ inline void ForkHooks::resume_parent() noexcept {
 
 inline void ForkHooks::enter_child() noexcept {
   // The memory is private from now on, so the child's own forks need no snapshot of it.
-  while (ForkSnapshot* const snapshot = snapshots_.pop_front()) snapshot->install();
+  snapshots_.for_each([](ForkSnapshot& snapshot) {
+    if (snapshot.install()) snapshot.unlink();
+  });
+  // A fault is better than wrong bytes. This comes last, since `install` reads pages that snapshots share.
+  while (const ForkSnapshot* const failed = snapshots_.pop_front())
+    ::mprotect(failed->pages_.data(), failed->pages_.size(), PROT_NONE);
   ++ended_;
   mutex_.unlock();
 }

@@ -104,6 +104,8 @@ class Mapping {
 struct SealedMemory {
   Mapping mapping;
   Fd file;
+  /// The mapping can be split only between pages of this size.
+  std::size_t page = 0;
 
   /// The result is empty, with `errno` set, on failure. `size` is in whole pages.
   static SealedMemory create(std::size_t size) {
@@ -150,7 +152,7 @@ struct SealedMemory {
     Mapping mapping = Mapping::map(size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get());
     constexpr int seals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE | F_SEAL_SEAL;
     if (!mapping || ::fcntl(file.get(), F_ADD_SEALS, seals) != 0) return {};
-    return {std::move(mapping), std::move(file)};
+    return {std::move(mapping), std::move(file), (flags & MFD_HUGETLB) != 0 ? huge_page : page_size()};
   }
 };
 

@@ -113,6 +113,8 @@ class Region {
   [[nodiscard]] bool shared() const noexcept { return file_ && !fork_detector_.forked(); }
   /// If the region is `shared`, this memfd holds it from offset 0.
   [[nodiscard]] const Fd& file() const noexcept { return file_; }
+  /// If the region is `shared`, its mapping has pages of this size.
+  [[nodiscard]] std::size_t file_page_size() const noexcept { return file_page_size_; }
   [[nodiscard]] const char* unshared_reason() const noexcept { return unshared_reason_; }
   /// The text must be a literal.
   void set_unshared_reason(const char* reason) noexcept { unshared_reason_ = reason; }
@@ -171,6 +173,7 @@ class Region {
     memfd_count().fetch_add(1, std::memory_order_relaxed);
     mapping_ = std::move(sealed.mapping);
     file_ = std::move(sealed.file);
+    file_page_size_ = sealed.page;
   }
 
   void bind_and_pin(Bytes bytes) {
@@ -191,6 +194,7 @@ class Region {
   KeepAlive allocation_;
   Mapping mapping_;
   Fd file_;
+  std::size_t file_page_size_ = 0;
   PageLock page_lock_;
   KeepAlive device_pin_;
   std::mutex mutex_;
