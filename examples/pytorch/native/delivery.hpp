@@ -36,6 +36,30 @@ class Delivery {
 /// batch owns a receipt, which notices that. Every call needs the GIL.
 class Receipt {
  public:
+  /// Names one run of one instruction, as nearly as that can be told.
+  struct Place {
+    /// This is only compared.
+    const void* frame = nullptr;
+    long offset = -1;
+    std::uint64_t round = 0;
+
+    friend bool operator==(const Place&, const Place&) = default;
+  };
+
+  static Place here() noexcept {
+    const py::error_scope kept;
+    auto* const frame = reinterpret_cast<PyObject*>(PyEval_GetFrame());
+    if (frame == nullptr) return {};
+    const auto offset = py::reinterpret_steal<py::object>(PyObject_GetAttrString(frame, "f_lasti"));
+    return {frame, offset ? PyLong_AsLong(offset.ptr()) : -1, rounds()};
+  }
+
+  /// An iterator that gave its last batch at `served` is asked again. If that is here, a loop has gone round,
+  /// so the trainer has seen the batches that `enumerate` or `zip` still holds, and they stay consumed.
+  static void on_asked(const Place& served) noexcept {
+    if (served == here()) ++rounds();
+  }
+
   /// This is a plain capsule, since pybind11's destructors hide the exception.
   static py::object issue(std::shared_ptr<Delivery> delivery) {
     std::unique_ptr<Receipt> receipt{new Receipt{std::move(delivery)}};
@@ -46,17 +70,11 @@ class Receipt {
   }
 
  private:
-  /// This is a frame, which is only compared, and the offset of its instruction.
-  using Place = std::pair<const void*, long>;
-
   explicit Receipt(std::shared_ptr<Delivery> delivery) noexcept : delivery_{std::move(delivery)} {}
 
-  static Place here() noexcept {
-    const py::error_scope kept;
-    auto* const frame = reinterpret_cast<PyObject*>(PyEval_GetFrame());
-    if (frame == nullptr) return {};
-    const auto offset = py::reinterpret_steal<py::object>(PyObject_GetAttrString(frame, "f_lasti"));
-    return {frame, offset ? PyLong_AsLong(offset.ptr()) : -1};
+  static std::uint64_t& rounds() noexcept {
+    thread_local std::uint64_t count = 0;
+    return count;
   }
 
   static void destroy(PyObject* capsule) noexcept {

@@ -27,6 +27,7 @@ class Epoch {
 
   /// `self` has the methods `_poll_seconds` and `_wrap`. Signal handlers run, and may raise, in either.
   py::object next(py::handle self) {
+    Receipt::on_asked(served_);
     while (!ended_) {
       const std::chrono::duration<double> timeout{call_python(self.attr("_poll_seconds")).cast<double>()};
       std::unique_lock one_delivery{loader_->delivering(), std::defer_lock};
@@ -35,6 +36,7 @@ class Epoch {
       if (!taken) continue;
       ended_ = !taken->batch;
       if (ended_) break;
+      served_ = Receipt::here();
       if (py::object batch = deliver(self, *taken)) return batch;
     }
     throw py::stop_iteration{};
@@ -65,8 +67,9 @@ class Epoch {
 
   std::shared_ptr<Loader> loader_;
   feed::Epoch epoch_;
-  /// The GIL guards this.
+  /// The GIL guards these two.
   bool ended_ = false;
+  Receipt::Place served_;
 };
 
 inline void bind_epoch(py::module_& module) {

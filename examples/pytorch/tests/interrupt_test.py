@@ -82,6 +82,32 @@ class Interrupts(FeedCase):
             next(epoch)["missing"]
         self.assert_goes_on_from(loader, 2)
 
+    def test_a_batch_that_only_enumerate_still_holds_is_consumed(self) -> None:
+        loader = self.loader(self.worker())
+        epoch = loader.epoch(0)
+        with self.assertRaises(Preempted):
+            for _, batch in enumerate(epoch):
+                del batch
+                # It stands for a signal that comes just as the next batch is asked for.
+                setattr(epoch, "_poll_seconds", preempt)
+        self.assert_goes_on_from(loader, 1)
+
+    def test_a_zip_of_two_loaders_that_is_interrupted_loses_and_repeats_nothing(self) -> None:
+        def convert(producer: Any) -> Any:
+            array = numpy.from_dlpack(producer)
+            if array[0] == 2 and faults:
+                raise faults.pop()
+            return array
+
+        for order in (1, -1):
+            faults = [Preempted]
+            loaders = [self.loader(self.worker(), convert=each) for each in (convert, numpy.from_dlpack)]
+            with self.assertRaises(Preempted):
+                for first, second in zip(*[loader.epoch(0) for loader in loaders[::order]]):
+                    del first, second
+            for loader in loaders:
+                self.assert_goes_on_from(loader, 2)
+
     def test_a_handler_that_saves_does_not_count_the_batch_being_converted(self) -> None:
         saved = []
 
