@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 
 #include <atomic>
 #include <filesystem>
@@ -62,6 +63,18 @@ TEST_CASE("nothing takes the number of a standard descriptor that is closed") {
     printer = {};
     EXPECT(!wrote);
     for (const int fd : numbers) EXPECT(::fcntl(fd, F_GETFD) < 0);
+  });
+}
+
+TEST_CASE("a standard number that another thread gives up at the last moment is not kept") {
+  check_in_child([] {
+    // A resolver's socket may take the number of a closed standard descriptor, and end at any time.
+    const auto socket = hr::detail::Fd::open([] {
+      ::close(STDOUT_FILENO);
+      return ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    });
+    EXPECT(socket.get() > STDERR_FILENO && socket.intact());
+    EXPECT(::fcntl(STDOUT_FILENO, F_GETFD) < 0);
   });
 }
 

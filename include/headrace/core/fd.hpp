@@ -197,6 +197,13 @@ class Fd {
   /// Takes what `create` returns. When that is negative, the result is empty and `errno` is kept.
   template <class Create>
   static Fd open(Create create) {
+    // Another thread may close a standard number that the guard found open, as a resolver does its socket.
+    return open_foreign([&] { return above_standard(create()); });
+  }
+
+  /// Does the same for a descriptor whose number another library keeps, so that it cannot be moved.
+  template <class Create>
+  static Fd open_foreign(Create create) {
     Fd made;
     made.fd_ = OpenDescriptors::instance().open([&] {
       const StandardDescriptorGuard guard;
@@ -205,18 +212,12 @@ class Fd {
     return made;
   }
 
-  /// Does the same for a call that seldom gives a descriptor and must be quick. The descriptor may have a
+  /// Works like `open` for a call that seldom gives a descriptor and must be quick. The descriptor may have a
   /// standard number for a moment, so it must be sealed against writing, or those numbers occupied.
   template <class Receive>
   static Fd receive(Receive receive_it) {
     Fd made;
-    made.fd_ = OpenDescriptors::instance().open([&] {
-      const int fd = receive_it();
-      if (fd < 0 || fd > STDERR_FILENO) return fd;
-      const int moved = ::fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-      ::close(fd);
-      return moved;
-    });
+    made.fd_ = OpenDescriptors::instance().open([&] { return above_standard(receive_it()); });
     return made;
   }
 
@@ -242,6 +243,13 @@ class Fd {
   [[nodiscard]] bool intact() const { return OpenDescriptors::instance().intact(get()); }
 
  private:
+  static int above_standard(int fd) noexcept {
+    if (fd < 0 || fd > STDERR_FILENO) return fd;
+    const int moved = ::fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    ::close(fd);
+    return moved;
+  }
+
   int fd_ = -1;
   ForkDetector fork_detector_;
 };

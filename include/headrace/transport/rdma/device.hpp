@@ -141,7 +141,7 @@ class Device {
 
   /// Keeps the context's second descriptor from forked children. Closing the context closes it.
   struct AsyncEventFd {
-    explicit AsyncEventFd(int raw) : fd{Fd::open([raw] { return raw; })} {}
+    explicit AsyncEventFd(int raw) : fd{Fd::open_foreign([raw] { return raw; })} {}
     AsyncEventFd(const AsyncEventFd&) = delete;
     AsyncEventFd& operator=(const AsyncEventFd&) = delete;
     ~AsyncEventFd() {

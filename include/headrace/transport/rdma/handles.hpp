@@ -41,7 +41,7 @@ class HandleWithFd {
   /// Throws an error that starts with `doing` if `create` returns null.
   template <class Create>
   HandleWithFd(const std::string& doing, Create create)
-      : fd_{Fd::open([&] {
+      : fd_{Fd::open_foreign([&] {
           object_ = create();
           return object_ != nullptr ? object_->*Descriptor : -1;
         })} {

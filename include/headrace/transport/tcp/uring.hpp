@@ -45,7 +45,7 @@ class IoUring {
       io_uring_params parameters{};
       parameters.flags = flags | IORING_SETUP_CQSIZE;
       parameters.cq_entries = 4 * max_batch;
-      fd_ = Fd::open([&] {
+      fd_ = Fd::open_foreign([&] {
         error = -::io_uring_queue_init_params(max_batch, &ring_, &parameters);
         return error == 0 ? ring_.ring_fd : -1;
       });
