@@ -30,6 +30,18 @@ TEST_CASE("an epoch's first batches are ready when it starts, and no state count
   CHECK(std::set(made.begin(), made.end()).size() == made.size());
 }
 
+TEST_CASE("an epoch has no batch of a worker that was removed before it started") {
+  const Crew before{on_tcp(), serving(4), numbered(128)};
+  const Crew after{on_tcp(), serving(4), numbered(256)};
+  feed::AnyLoader loader = make_loader(on_tcp(), {before.address()}, {.prefetch = 2});
+  CHECK(drain(loader.epoch(0)) == range(0, 4));
+  sleep_until([&] { return stats_of(loader, before.address()).batches == 6; });
+  loader.add_worker(after.address());
+  loader.remove_worker(before.address());
+  feed::Epoch epoch = loader.epoch(1);
+  CHECK(take(epoch)["data"].count() == 256 - 64);
+}
+
 TEST_CASE("a wrong guess, or one that fails, is never seen") {
   std::atomic<int> thrown{0};
   const Crew crew{on_tcp(), serving(4), [&](feed::BatchId id, feed::BatchWriter& out) {

@@ -68,6 +68,74 @@ TEST_CASE("a guess that fails is not shown, and is asked for again only when it 
   CHECK(outcome.asks.at(0).batch == BatchId{0, 1, 0});
 }
 
+TEST_CASE("a guess that fails just after its epoch has started is asked for again") {
+  Driver driver = after_first_epoch({.on_error = GENERATE(as<OnError>{}, OnError::raise, OnError::skip)});
+  driver.planner.start_plan(2, {1, 0, {}});
+  driver.fail(3);
+  const Outcome outcome = driver.round();
+  CHECK(outcome.deliveries.empty());
+  REQUIRE(outcome.asks.at(0).batch == BatchId{0, 1, 0});
+  driver.fail(outcome.asks[0].request);
+  CHECK(driver.round().deliveries.at(0).request == 0);
+}
+
+TEST_CASE("guesses are thrown away when a worker has gone") {
+  Driver driver = after_first_epoch({});
+  driver.lend(3);
+  driver.round();
+  driver.planner.on_worker_lost(1, GENERATE(true, false));
+  driver.planner.on_worker_ready(2, 8);
+  driver.planner.start_plan(2, {1, 0, {}});
+  const Outcome outcome = driver.round();
+  CHECK(outcome.deliveries.empty());
+  CHECK(outcome.asks.at(0).batch == BatchId{0, 1, 0});
+}
+
+TEST_CASE("a fleet whose code crashes or hangs after the last epoch finishes that, and keeps a worker") {
+  const bool crashes = GENERATE(true, false);
+  const std::size_t workers = GENERATE(2U, 8U);
+  const std::size_t threads = GENERATE(1U, 4U);
+  CAPTURE(crashes, workers, threads);
+  Fleet fleet{{}, 101, workers, threads};
+  fleet.tick_time = 5ms;
+  fleet.outlook = [&](BatchId id, WorkerId) {
+    if (id.epoch == 2) return Fleet::Outlook{crashes ? 0ms : Fleet::hangs, crashes};
+    return Fleet::Outlook{id.index == 100 ? 60ms : 20ms};
+  };
+  // The last plan stands for other work, such as another rank's.
+  for (const std::uint64_t epoch : {0U, 1U, 9U}) {
+    if (epoch != 0) fleet.plan(epoch);
+    fleet.finish();
+    fleet.run_for(500ms);
+    CHECK(fleet.cursor.next == 101);
+  }
+  CHECK(fleet.driver.planner.counts().failures == 0);
+}
+
+TEST_CASE("a fleet stays busy from one epoch into the next") {
+  const std::size_t workers = GENERATE(2U, 8U);
+  Fleet fleet{{}, 100, workers, 2};
+  fleet.outlook = [](BatchId id, WorkerId) {
+    return Fleet::Outlook{40ms + static_cast<int>(id.index * 7 % 20) * 1ms};
+  };
+  Duration time = fleet.finish();
+  for (std::uint64_t epoch = 1; epoch < 5; ++epoch) {
+    fleet.plan(epoch);
+    time += fleet.finish();
+  }
+  CHECK(time < 1.1 * 500 * 50ms / (2 * workers));
+}
+
+TEST_CASE("without prefetch_next_epoch no batch is made before its epoch starts") {
+  Fleet fleet{{.prefetch_next_epoch = false}, 10, 2};
+  for (std::uint64_t epoch = 0; epoch < 3; ++epoch) {
+    if (epoch != 0) fleet.plan(epoch);
+    fleet.finish();
+    fleet.run_for(1s);
+    CHECK(fleet.begun.size() == 10 * (epoch + 1));
+  }
+}
+
 TEST_CASE("a guess takes no room in the caller's own pool") {
   Driver driver = after_first_epoch({.pool = headrace::Pool{headrace::Buffer{}}});
   driver.offer(3);

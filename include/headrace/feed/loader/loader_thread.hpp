@@ -85,7 +85,7 @@ class LoaderThread {
   /// Gives false if no worker was added by that name.
   bool remove_worker(const std::string& name) {
     bool known = false;
-    command([&] { known = puller_.table().resolver().remove(name); });
+    command([&] { known = puller_.remove_worker(name); });
     return known;
   }
 

@@ -70,6 +70,14 @@ class Puller final : private WorkerEvents {
     wait_trace_->publish({});
   }
 
+  /// Gives false if no worker was added by that name. The worker goes in the next round, but a plan may start
+  /// before that.
+  bool remove_worker(const std::string& name) {
+    const bool known = table_.resolver().remove(name);
+    if (known) planner_.invalidate_guesses();
+    return known;
+  }
+
   /// Gives the trainer an error that is no step's.
   void deliver_error(const std::exception_ptr& error) {
     auto result = std::make_unique<StepResult>();

@@ -75,8 +75,9 @@ struct Assignment {
   Duration forecast = Duration::max();
 };
 
-/// Chooses the eligible worker that would deliver the step first.
-inline Assignment choose_worker(const WorkerModels& workers, const Step& step, Instant now) {
+/// Chooses the eligible worker that would deliver the step first. It is never `spared`.
+inline Assignment choose_worker(const WorkerModels& workers, const Step& step, Instant now,
+                                WorkerId spared = 0) {
   const auto listed = [](const std::vector<WorkerId>& list, WorkerId id) {
     return std::ranges::find(list, id) != list.end();
   };
@@ -85,7 +86,7 @@ inline Assignment choose_worker(const WorkerModels& workers, const Step& step, I
         return entry.second.has_threads() && !listed(step.failed_on, entry.first);
       });
   const auto eligible = [&](WorkerId id, const WorkerModel& worker) {
-    return worker.can_take(step) && !listed(step.live.workers, id) &&
+    return id != spared && worker.can_take(step) && !listed(step.live.workers, id) &&
            !(avoid_failed && listed(step.failed_on, id));
   };
   const bool any_healthy = std::ranges::any_of(workers, [&](const auto& entry) {

@@ -53,6 +53,8 @@ class Attempt {
   std::uint64_t offers_before = 0;
   /// This loader's earlier requests leave a thread of the worker for it.
   bool has_thread = false;
+  /// It was asked for before the trainer had started its epoch, which the worker may not have been ready for.
+  bool early = false;
   /// It is a copy that may prove to be wasted.
   bool speculative = false;
   /// The worker was asked to make nothing else meanwhile, and is known to be doing so.

@@ -17,6 +17,7 @@
 #include "headrace/feed/plan/attempt.hpp"
 #include "headrace/feed/plan/diagnosis.hpp"
 #include "headrace/feed/plan/failure_policy.hpp"
+#include "headrace/feed/plan/guess_limit.hpp"
 #include "headrace/feed/plan/placement_pass.hpp"
 #include "headrace/feed/plan/prefetch_depth.hpp"
 #include "headrace/feed/plan/round.hpp"
@@ -35,6 +36,7 @@ class Planner {
       : shard_{Shard::of(options)},
         ordered_{options.order == headrace::feed::Order::repeatable},
         shares_pool_{options.pool.has_value()},
+        guesses_{options.prefetch_next_epoch},
         failures_{options},
         prefetch_{options},
         second_tries_{options} {}
@@ -60,6 +62,7 @@ class Planner {
     if (!guessed) stop_plan();
     work_.window.start(generation, std::move(from));
     work_.suspects.keep_epoch(work_.window.epoch());
+    guess_limit_.on_plan();
     stall_ = {stall_.bottleneck, std::nullopt, std::nullopt};
     if (guessed) deliver();
     return guessed;
@@ -80,6 +83,9 @@ class Planner {
     work_.window.stop();
   }
 
+  /// Workers that take the place of others may serve other data, from the next epoch on.
+  void invalidate_guesses() noexcept { work_.window.invalidate_guesses(); }
+
   // Workers cause these events. The owner has checked each against `attempts`.
 
   /// The worker has joined, or has sent its status again. `reports` is as in `WorkerModel`.
@@ -94,7 +100,11 @@ class Planner {
 
   /// The worker's connection is closed. Unless it `died`, the loader chose to close it.
   void on_worker_lost(WorkerId worker, bool died) {
-    if (died) failures_.on_worker_died(work_, worker, input_.now);
+    invalidate_guesses();
+    if (died) {
+      guess_limit_.on_worker_died();
+      failures_.on_worker_died(work_, worker, input_.now);
+    }
     for (auto at = work_.attempts.begin(); at != work_.attempts.end();) {
       if (at->second.worker != worker) {
         ++at;
@@ -122,6 +132,7 @@ class Planner {
     const Duration make_time = std::clamp<Duration>(reported_time, {}, now - attempt.since);
     measure_worker(attempt, make_time, now);
     if (Step* const step = work_.pending_step(attempt)) {
+      if (work_.is_guess(attempt)) guess_limit_.on_guess_made();
       const bool speculated = std::exchange(step->speculated, false);
       if (speculated && attempt.speculative && !times_.is_slow(make_time)) mark_beaten(attempt, *step);
       second_tries_.on_made(make_time, speculated && (!attempt.speculative || times_.is_slow(make_time)),
@@ -135,7 +146,7 @@ class Planner {
   /// `text` completes the sentence "the batch failed ...".
   void on_make_failed(RequestId request, const std::string& text, Instant now) {
     const auto at = expect(request, Attempt::State::asked);
-    if (!work_.is_guess(at->second) && !at->second.overdue) {
+    if (!at->second.early && !work_.is_guess(at->second) && !at->second.overdue) {
       WorkerModel& worker = work_.workers.at(at->second.worker);
       ++worker.failures;
       worker.failed_at = now;
@@ -365,7 +376,7 @@ class Planner {
   void fill_and_assign() {
     // Data is often not shuffled, so a batch that may be bad is not asked for again on a guess.
     const auto is_safe = [&](headrace::feed::BatchId batch) {
-      return !work_.suspects.contains(batch) &&
+      return guesses_ && !work_.suspects.contains(batch) &&
              std::ranges::none_of(work_.window.steps(), [&](const auto& entry) {
                return entry.second.pending() && entry.second.batch == batch;
              });
@@ -377,16 +388,16 @@ class Planner {
   }
 
   /// Asks for the steps that nobody is making. While the trainer has nothing ready, it asks for stragglers
-  /// too. A guess is asked for only once.
+  /// too.
   void assign() {
     work_.recount(input_.now);
     speculating_ = is_speculating();
     std::size_t stragglers_left = input_.queued == 0 ? max_stragglers_per_round : 0;
     for (auto& [position, step] : work_.window.steps()) {
       if (!step.pending() || step.live.any_needs_room) continue;
-      if (work_.window.is_guess(position) && (step.asks != 0 || work_.suspects.contains(step.batch)))
-        continue;
-      if (step.live.workers.empty()) {
+      if (work_.window.is_guess(position)) {
+        ask_guess(position, step);
+      } else if (step.live.workers.empty()) {
         ask_afresh(position, step);
       } else if (stragglers_left != 0 && is_straggler(step, input_.now, {}) &&
                  !failures_.give_up_if_hung(work_, step, times_, input_.now)) {
@@ -394,6 +405,15 @@ class Planner {
         ask_again(position, step);
       }
     }
+  }
+
+  /// A guess is asked for only once.
+  void ask_guess(std::uint64_t position, Step& step) {
+    if (step.asks != 0 || work_.suspects.contains(step.batch)) return;
+    const GuessLimit::Limit limit = guess_limit_.of(work_.workers);
+    if (position - work_.window.end() >= limit.steps) return;
+    const WorkerId worker = choose_worker(work_.workers, step, input_.now, limit.spared).worker;
+    if (worker != 0) ask(worker, position, step, step.next_reason);
   }
 
   void ask_afresh(std::uint64_t position, Step& step) {
@@ -451,6 +471,7 @@ class Planner {
     attempt.batch = step.batch;
     attempt.since = input_.now;
     attempt.offers_before = offers_;
+    attempt.early = work_.window.is_guess(position);
     // A worker that has a copy already is at stake anyway.
     attempt.alone = step.next_try_is_last() && std::ranges::count(step.live.workers, worker) == 0;
     attempt.admitted = attempt.alone && !work_.workers.at(worker).reports;
@@ -489,10 +510,13 @@ class Planner {
   const bool ordered_;
   /// Batches land in the caller's own pool.
   const bool shares_pool_;
+  /// The prefetch runs on into the next epoch.
+  const bool guesses_;
 
   FailurePolicy failures_;
   PrefetchDepth prefetch_;
   SecondTries second_tries_;
+  GuessLimit guess_limit_;
   MakeTimes times_;
   Work work_{shard_};
   RequestId last_request_ = 0;

@@ -50,9 +50,13 @@ class StepWindow {
 
   /// Says whether a plan from there begins with the steps that have been guessed.
   [[nodiscard]] bool has_guessed(const Cursor& from) const noexcept {
-    return state_ != State::stopped && head() == nullptr && next_ >= end_ && from.epoch == guessed_epoch() &&
-           from.next == 0 && from.ahead.empty() && from.remainder == Remainder{};
+    return state_ != State::stopped && !guesses_stale_ && head() == nullptr && next_ >= end_ &&
+           from.epoch == guessed_epoch() && from.next == 0 && from.ahead.empty() &&
+           from.remainder == Remainder{};
   }
+
+  /// If there are guesses, no plan will take them.
+  void invalidate_guesses() noexcept { guesses_stale_ |= next_ > end_; }
 
   /// It keeps its steps if it has guessed them. Otherwise it must have been stopped.
   void start(std::uint64_t generation, Cursor from) noexcept {
@@ -62,6 +66,7 @@ class StepWindow {
     origin_ = guessed ? end_ : 0;
     if (!guessed) next_ = from.next;
     guessed_right_ = guessed;
+    guesses_stale_ = false;
     generation_ = generation;
     start_ = std::move(from);
     end_ = unknown;
@@ -130,6 +135,7 @@ class StepWindow {
   std::uint64_t end_ = unknown;
   /// The present plan is the one that was guessed.
   bool guessed_right_ = false;
+  bool guesses_stale_ = false;
   Steps steps_;
 };
 

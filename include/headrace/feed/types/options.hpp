@@ -87,6 +87,9 @@ struct LoaderOptions {
   bool second_tries = true;
   /// Gives every batch exactly once, for evaluation. Some ranks then take a step more than others.
   bool uneven = false;
+  /// Lets workers make the first batches of the next epoch before the trainer starts it. Turn it off if they
+  /// cannot, or if what they serve changes between epochs.
+  bool prefetch_next_epoch = true;
 };
 
 // NOLINTEND(readability-redundant-member-init)
