@@ -73,11 +73,12 @@ TEST_CASE("the Prometheus text declares each metric once, and escapes its labels
   stats.batches = UINT64_MAX;
   stats.stall_time = 1500ms;
   stats.bottleneck = feed::Bottleneck::network;
-  stats.workers.resize(2);
+  stats.workers.resize(3);
   stats.workers[0].address = "[::1]:7000";
   stats.workers[0].state = feed::WorkerState::ready;
   stats.workers[0].make_time = 250ms;
   stats.workers[1].address = "a\"b\\c\n";
+  stats.workers[2].address = stats.workers[0].address;
   const std::string text = feed::to_prometheus(stats);
   for (const char* line :
        {"# TYPE headrace_feed_batches_total counter", "# TYPE headrace_feed_queue_depth gauge",
@@ -85,6 +86,7 @@ TEST_CASE("the Prometheus text declares each metric once, and escapes its labels
         R"(headrace_feed_bottleneck{cause="workers"} 0)", R"(headrace_feed_bottleneck{cause="network"} 1)",
         R"(headrace_feed_worker_make_seconds{worker="[::1]:7000"} 0.25)",
         R"(headrace_feed_worker_up{worker="[::1]:7000"} 1)",
+        R"(headrace_feed_worker_up{worker="[::1]:7000#2"} 0)",
         R"(headrace_feed_worker_up{worker="a\"b\\c?"} 0)"})
     CHECK(contains(text, std::string{"\n"} + line + "\n"));
 

@@ -3,8 +3,11 @@
 #include <array>
 #include <charconv>
 #include <chrono>
+#include <cstddef>
+#include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "headrace/core/text.hpp"
 #include "headrace/feed/types/stats.hpp"
@@ -38,9 +41,18 @@ namespace headrace::feed {
     declare(name, help);
     sample(value);
   };
+  // Workers behind a load balancer share an address, and Prometheus refuses a series that is repeated.
+  std::vector<std::string> labels;
+  labels.reserve(stats.workers.size());
+  std::map<std::string_view, std::size_t> uses;
+  for (const WorkerStats& worker : stats.workers) {
+    const std::size_t use = ++uses[worker.address];
+    labels.push_back(use == 1 ? worker.address : worker.address + "#" + std::to_string(use));
+  }
   const auto per_worker = [&](std::string_view name, std::string_view help, auto value_of) {
     declare(name, help);
-    for (const WorkerStats& worker : stats.workers) sample(value_of(worker), "worker", worker.address);
+    for (std::size_t at = 0; at < labels.size(); ++at)
+      sample(value_of(stats.workers[at]), "worker", labels[at]);
   };
   const auto seconds = [](std::chrono::nanoseconds time) {
     return std::chrono::duration<double>{time}.count();
