@@ -41,6 +41,22 @@ TEST_CASE("a loader finds every worker behind one load-balanced address") {
   });
 }
 
+TEST_CASE("a loader finds a worker that is added behind an address which had only one") {
+  check_in_child([] {
+    enter_empty_network();
+    nft("add table ip lb; add chain ip lb out { type nat hook output priority -100; };"
+        "add rule ip lb out ip daddr 127.0.0.100 dnat to 127.0.0.1");
+    Crew first{on_tcp(), serving(50), numbered(), 1, "127.0.0.1:7000"};
+    const Crew second{on_tcp(), serving(50), numbered(), 1, "127.0.0.2:7000"};
+    const feed::AnyLoader loader = make_loader(on_tcp(), {"127.0.0.100:7000"});
+    // These are the loader's own connection, and its first four probes.
+    sleep_until([&] { return first.worker.listener_stats().accepted >= 5; });
+    nft("flush chain ip lb out; add rule ip lb out ip daddr 127.0.0.100 dnat to numgen inc mod 2 map "
+        "{ 0 : 127.0.0.2, 1 : 127.0.0.1 }");
+    await_threads(loader, 2);
+  });
+}
+
 TEST_CASE("a reset of its connections costs a loader neither its worker nor a batch") {
   const Crew crew{on_tcp(), serving(40), numbered(lendable)};
   feed::AnyLoader loader = make_loader(on_tcp(), {crew.address()}, {.worker_timeout = 1min});

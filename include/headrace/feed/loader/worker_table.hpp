@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <exception>
 #include <map>
 #include <set>
@@ -125,10 +126,15 @@ class WorkerTable {
     Workers candidate;
     AddressKind kind = AddressKind::translated;
     int repeats = 0;
+    /// Until the address proves to be balanced, it is not dialled before this, and the pause grows.
+    Instant resume_at;
+    Duration pause = std::chrono::seconds{1};
   };
 
-  /// An address that leads to the same worker this often, and never to another, is only a forwarded port.
+  /// An address that leads to the same worker this often, and never to another, may be only a forwarded port.
+  /// It is still dialled now and then, since a balancer may have just one worker so far.
   static constexpr int max_repeats = 4;
+  static constexpr Duration longest_probe_pause = std::chrono::seconds{30};
 
   template <class Predicate>
   [[nodiscard]] bool any(Predicate holds) const noexcept {
@@ -189,7 +195,7 @@ class WorkerTable {
   }
 
   void progress_probe(const std::string& address, Probe& probe, Instant now) {
-    if (probe.kind != AddressKind::balanced && probe.repeats >= max_repeats) return;
+    if (probe.kind != AddressKind::balanced && now < probe.resume_at) return;
     RemoteWorker& worker = probe.candidate.try_emplace(address, address).first->second;
     if (!worker.connected()) dial(worker, now);
     if (!worker.connected()) return;
@@ -204,6 +210,10 @@ class WorkerTable {
     probe.kind = std::max(probe.kind, address_kind(connection.channel()));
     if (find_twin(worker) != nullptr || !vote_.objection(worker.dataset()).empty()) {
       probe.repeats = std::min(probe.repeats + 1, max_repeats);
+      if (probe.repeats == max_repeats) {
+        probe.resume_at = now + probe.pause;
+        probe.pause = std::min(2 * probe.pause, longest_probe_pause);
+      }
       return worker.disconnect(Failure::duplicate, {});
     }
     probe.kind = AddressKind::balanced;
