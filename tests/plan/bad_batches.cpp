@@ -28,6 +28,17 @@ TEST_CASE("a batch that crashes its workers costs three, however long it takes t
         "batch 20 of epoch 0 failed because 3 workers were lost while they made it");
 }
 
+TEST_CASE("a batch that crashes costs three workers that have long queues of slow batches") {
+  const std::size_t threads = GENERATE(1U, 2U);
+  CAPTURE(threads);
+  Fleet fleet{{.prefetch = 48, .on_error = OnError::skip}, 100, 6, threads};
+  fleet.tick_time = 5ms;
+  fleet.outlook = [](BatchId id, WorkerId) { return Outlook{id.index == 60 ? 0ms : 100ms, id.index == 60}; };
+  fleet.finish();
+  CHECK(fleet.workers.size() == 3);
+  CHECK(fleet.skipped == Numbers{60});
+}
+
 TEST_CASE("batches that crash side by side are each blamed, and no other is") {
   Fleet fleet{{.on_error = OnError::skip}, 60, 12, 2};
   fleet.outlook = [](BatchId id, WorkerId) { return Outlook{10ms, id.index >= 20 && id.index < 23}; };
@@ -82,6 +93,33 @@ TEST_CASE("a rolling restart is not blamed on a batch") {
   }
   fleet.finish();
   CHECK(fleet.driver.planner.counts().failures == 0);
+}
+
+TEST_CASE("a lone worker that is restarted again and again is not blamed on the batches in its queue") {
+  const Duration life = GENERATE(as<Duration>{}, 2300ms, 2900ms, 3700ms);
+  const std::size_t threads = GENERATE(1U, 2U);
+  CAPTURE(life.count(), threads);
+  Fleet fleet{{.prefetch = 8 * threads, .on_error = OnError::skip}, 40 * threads, 1, threads};
+  fleet.tick_time = 10ms;
+  fleet.outlook = [](BatchId, WorkerId) { return Outlook{1s}; };
+  for (int turn = 0; turn < 8; ++turn) {
+    fleet.run_for(life);
+    fleet.kill(fleet.workers.begin()->first);
+    fleet.add_worker(threads);
+  }
+  fleet.finish();
+  CHECK(fleet.skipped.empty());
+}
+
+TEST_CASE("a worker that dies just after a batch was moved from it counts against that batch") {
+  Driver driver{{.prefetch = 2}, 2, {}};
+  driver.planner.on_worker_ready(1, 1, true);
+  REQUIRE(driver.round().asked_steps() == Numbers{0, 1});
+  driver.planner.on_worker_ready(2, 8, true);
+  driver.wait(1s);
+  REQUIRE(driver.round().drops == Numbers{2});
+  driver.planner.on_worker_lost(1, true);
+  CHECK(driver.planner.suspects().losses({0, 0, 1}) == 1);
 }
 
 TEST_CASE("a last try that was never admitted does not count against its batch") {

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <limits>
 #include <string>
 #include <utility>
 
@@ -45,13 +48,22 @@ class FailurePolicy {
   }
 
   /// The worker and its attempts are still in `work`.
-  void on_worker_died(Work& work, WorkerId worker, Instant now) {
+  void on_worker_died(Work& work, WorkerId worker, const MakeTimes& times, Instant now) {
     work.suspects.on_worker_died(now, work.workers.size() - 1);
     const bool was_alone = std::ranges::any_of(work.attempts, [&](const auto& entry) {
       return entry.second.worker == worker && entry.second.admitted && entry.second.unmade();
     });
+    const std::size_t reach = queue_reach(work.workers.at(worker), times);
+    std::size_t place = 0;
     for (const auto& [request, attempt] : work.attempts) {
-      if (attempt.worker == worker && (!was_alone || attempt.admitted)) count_loss(work, attempt, now);
+      if (attempt.worker != worker) continue;
+      if (attempt.unmade()) ++place;
+      const bool never_began = attempt.queued() && !attempt.admitted && place > reach;
+      if (!never_began && (!was_alone || attempt.admitted)) count_loss(work, attempt, now);
+    }
+    for (const auto& [position, step] : work.window.steps()) {
+      if (!was_alone && step.pending() && step.moved_from == worker && work.suspects.losses(step.batch) == 0)
+        work.suspects.on_loss(step.batch, now, false);
     }
   }
 
@@ -125,6 +137,14 @@ class FailurePolicy {
   }
 
  private:
+  /// Says how many of its unmade batches a worker may have begun, in order, before it died. News of the
+  /// latest may not have left it, but a batch that takes a while is not both begun and made in that time.
+  static std::size_t queue_reach(const WorkerModel& worker, const MakeTimes& times) noexcept {
+    const bool known =
+        worker.reports && worker.threads != 0 && times.usual() >= std::chrono::milliseconds{50};
+    return known ? 2 * worker.threads : std::numeric_limits<std::size_t>::max();
+  }
+
   /// A batch may kill its worker as it is sent too, since memory that is attached is read only then.
   void count_loss(Work& work, const Attempt& attempt, Instant now) {
     if (attempt.needs_room() || attempt.overdue || (attempt.alone && !attempt.admitted)) return;

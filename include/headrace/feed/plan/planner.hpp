@@ -103,7 +103,7 @@ class Planner {
     invalidate_guesses();
     if (died) {
       guess_limit_.on_worker_died();
-      failures_.on_worker_died(work_, worker, input_.now);
+      failures_.on_worker_died(work_, worker, times_, input_.now);
     }
     for (auto at = work_.attempts.begin(); at != work_.attempts.end();) {
       if (at->second.worker != worker) {
@@ -444,7 +444,10 @@ class Planner {
     work_.attempts.at(last_request_).speculative = speculative;
     step.speculated |= speculative;
     speculating_ |= speculative;
-    if (second.kind == Kind::move) drop(work_.attempts.find(replaced));
+    if (second.kind != Kind::move) return;
+    const auto at = work_.attempts.find(replaced);
+    step.moved_from = at->second.worker;
+    drop(at);
   }
 
   /// A copy that is stuck too does not hold up the others.

@@ -55,7 +55,8 @@ class SecondTries {
     const Assignment other = choose_worker(workers, step, now);
     const bool other_is_quicker = is_straggler(step, now, other.forecast);
     if (latest.queued()) {
-      const bool patient = !enabled_ || latest.alone;
+      // A move may cross the batch's start, which for a suspect would cost one more worker.
+      const bool patient = !enabled_ || latest.alone || step.losses != 0;
       if (!other_is_quicker || (patient && waited < std::min(times.stuck_after(), batch_timeout_))) return {};
       // A worker that does not start what it could keeps the request, or it would look idle and attract more.
       const bool keep = latest.has_thread && step.cost() == 1;

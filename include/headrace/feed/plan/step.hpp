@@ -91,6 +91,8 @@ class Step {
   std::uint32_t losses = 0;
   std::uint32_t overdue = 0;
   bool lost_in_transfer = false;
+  /// A request to this worker was taken back, and it may have begun the batch just before.
+  WorkerId moved_from = 0;
   /// A speculative copy has been asked for.
   bool speculated = false;
 
