@@ -85,10 +85,10 @@ TEST_CASE("the network drains slots while the next is copied from the device", "
     repeat_until([&] { return !link.tx_node.poll(a_moment()) && counters().pending_copies == 0; });
 
     control().copies_held = true;
-    link.poll_until([&] { return counters().pending_copies > 0; });
-    const std::size_t when_queued = landed(destination);
-    link.poll_until([&] { return landed(destination) > when_queued; });
-    EXPECT(counters().pending_copies > 0 && !requests[0].test());
+    const std::size_t before = landed(destination);
+    // A slot is refilled only once it has drained, and the first refill never ends.
+    link.poll_until([&] { return counters().pending_copies > 1 && landed(destination) > before; });
+    EXPECT(!requests[0].test());
 
     control().copies_held = false;
     EXPECT_CODE(link.finish_all(requests), success);

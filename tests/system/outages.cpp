@@ -191,6 +191,24 @@ TEST_CASE("a lone rail survives a cut that is only just shorter than host_timeou
   });
 }
 
+TEST_CASE("a set-up message that is sent late in an outage does not put off its end") {
+  check_in_child([] {
+    enter_empty_network();
+    Backend chosen = reconnecting(outage_backend());
+    chosen.options.host_timeout = 4s;
+    Link link{chosen};
+    Bytes idle(small);
+    hr::Request receive = link.tx.recv(tag, std::span{idle});
+    link.settle();
+    cut_host("127.0.0.10", 1h);
+    const Stopwatch watch;
+    poll_for(link, 4s);
+    EXPECT(reset_connections(link.listener.address(), Connections::rails) == 1);
+    EXPECT_CODE(link.finish(receive).error, hr::Errc::host_lost);
+    EXPECT(watch.elapsed() < 9s);
+  });
+}
+
 TEST_CASE("replacing rails does not go on for ever on a path that drops large packets") {
   const std::string listen = GENERATE("127.0.0.10:0", "127.0.0.10:0,127.0.0.11:0");
   CAPTURE(listen);

@@ -24,7 +24,8 @@ std::uint64_t Pair::failovers() const {
 }
 
 void Pair::reset_sockets() const {
-  for (const std::string_view address : hr::detail::split_list(listener.address()))
+  const std::string addresses = listener.address();
+  for (const std::string_view address : hr::detail::split_list(addresses))
     reset_connections(address, Connections::set_up);
 }
 

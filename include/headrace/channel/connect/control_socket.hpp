@@ -20,6 +20,7 @@
 #include "headrace/channel/wire/control.hpp"
 #include "headrace/core/fifo.hpp"
 #include "headrace/core/socket.hpp"
+#include "headrace/core/tcp_progress.hpp"
 #include "headrace/schedule/backoff.hpp"
 
 namespace headrace::detail {
@@ -174,6 +175,7 @@ class ControlSocket {
       enter(State::ended);
     }
     race_.stop();
+    outage_over_.stop();
     watch_.stop();
     socket_.reset();
     tasks_.request_control("a set-up socket ended");
@@ -317,6 +319,7 @@ class ControlSocket {
     if (count >= 0) {
       out_.consume(static_cast<std::size_t>(count));
       attempt_.unanswered_bytes += static_cast<std::size_t>(count);
+      if (count > 0) watch_outage();
     } else if (errno == EPIPE || errno == ECONNRESET) {
       // Reading will find the end, after the peer's last messages. The kernel reports a reset only once, and
       // gives the other code for one that follows an orderly close.
@@ -332,6 +335,22 @@ class ControlSocket {
     } catch (const Error& error) {
       end(Failure{error});
     }
+  }
+
+  /// The kernel starts its timeout afresh with a write, so this end times an outage that had begun before it.
+  void watch_outage() {
+    const std::optional<TcpSample> sample = sample_tcp(socket_);
+    const Duration limit = outage_limit(engine_.options.host_timeout);
+    // A silence up to this long is only the pause between two keep-alives.
+    const Duration pause = (limit - std::min(limit, engine_.options.host_timeout)) * 5 / 8;
+    if (sample && sample->since_acknowledgement > pause)
+      outage_over_.set_in(limit - sample->since_acknowledgement);
+  }
+
+  void on_outage_over() {
+    const std::optional<TcpSample> sample = sample_tcp(socket_);
+    if (sample && sample->since_acknowledgement > engine_.options.host_timeout)
+      end(timeout_failure(ETIMEDOUT));
   }
 
   /// The error number is zero if the peer closed the socket in order.
@@ -377,6 +396,8 @@ class ControlSocket {
   Fd socket_;
   Watch watch_{engine_.poller(), Callback<std::uint32_t>::to<&ControlSocket::on_events>(this)};
   Timer check_over_{engine_.timers(), Callback<>::to<&ControlSocket::on_check_over>(this)};
+  Timer outage_over_{engine_.timers(), Callback<>::to<&ControlSocket::on_outage_over>(this),
+                     Timer::Kind::check};
   ByteQueue in_;
   ByteQueue out_;
   /// This holds messages until the other end is known to be a listener of ours.
