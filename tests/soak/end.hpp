@@ -88,6 +88,7 @@ class Conversation {
       return;
     }
     closing_ = true;
+    cuts_at_start_ = shared().cuts & ~std::uint64_t{1};
     in_ = line_.channel.recv(hr::any_tag, line_.stock.pool);
     out_ = line_.channel.close();
   }
@@ -118,6 +119,8 @@ class Conversation {
     const hr::ChannelStats stats = line_.channel.stats();
     // A channel is promised failover only once it is set up.
     if (line_.side == 0 && !round_ && shared().cuts != cuts_at_start_) shared().excuse(line_.generation);
+    // A reset may destroy the peer's last word, which leaves a close in doubt.
+    if (closing_ && shared().cuts != cuts_at_start_ && error == hr::Errc::peer_lost) return;
     // No fault here explains any other code, such as protocol_violation.
     const bool fitting = error == hr::Errc::peer_lost || error == hr::Errc::host_lost ||
                          error == hr::Errc::aborted || error == hr::Errc::closed ||
@@ -135,7 +138,8 @@ class Conversation {
   Line line_;
   hr::Window window_;
   Random random_ = random_for({line_.route, line_.generation, line_.side});
-  std::uint64_t cuts_at_start_ = shared().cuts & ~std::uint64_t{1};  // it is odd during a cut
+  std::uint64_t cuts_at_start_ =
+      shared().cuts & ~std::uint64_t{1};  // of the greeting or the close; odd in a cut
   Greeting said_;
   Greeting heard_;
   hr::Request in_;

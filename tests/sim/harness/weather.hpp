@@ -27,7 +27,7 @@ class Weather {
       case 2:
       case 3:
       case 4: return cable.heal();
-      case 5: return random_.one_in(4) ? pair_.reset_sockets() : void();
+      case 5: return reset_sockets();
       default: return harm(index);
     }
   }
@@ -43,6 +43,12 @@ class Weather {
   void pause(Host& host) {
     const Duration longest = random_.pick<Duration>({5ms, 50ms, 400ms});
     host.away_until = world_.now() + random_.up_to(longest);
+  }
+
+  // A reset that destroys an unread `bye` leaves the other end's close in doubt, whatever the protocol.
+  void reset_sockets() {
+    const auto closed = [](const hr::Channel& end) { return end.stats().state == hr::ChannelState::closed; };
+    if (random_.one_in(4) && std::ranges::none_of(pair_.ends, closed)) pair_.reset_sockets();
   }
 
   void harm(std::size_t index) {
