@@ -106,9 +106,8 @@ TEST_CASE("with reconnect, a cut that outlasts the NIC's retries loses nothing",
   link.poll_until([&] { return touched(destination.bytes().subspan(large)); });
   {
     const Loss cut{100};
-    link.poll_until([&] {
-      return link.tx.stats().rails.at(0).failovers + link.rx.stats().rails.at(0).failovers != 0;
-    });
+    link.poll_until(
+        [&] { return link.tx.stats().rails.at(0).failovers + link.rx.stats().rails.at(0).failovers != 0; });
   }
   CHECK(link.finish_all(requests) == success);
   CHECK(matches(destination.bytes(), 1));

@@ -268,7 +268,9 @@ class RailSet {
   void check_for_stall(const Lane& failed) {
     const Instant now = engine_.timers().now();
     const Duration timeout = engine_.options.host_timeout;
-    const bool timed_out = failed.failure().code == Errc::host_lost && !has_healthy_lane();
+    // A NIC gives up after its own retries, which say nothing of `host_timeout`.
+    const bool timed_out =
+        failed.failure().code == Errc::host_lost && !failed.capabilities.offload && !has_healthy_lane();
     observe_progress(now);
     const bool chunks = chunk_stalls_.on_rail_failed(now, failed.setup.began, timed_out, timeout);
     const bool frames = frame_stalls_.on_rail_failed(now, failed.setup.began, timed_out, timeout);
