@@ -172,7 +172,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
       // another process has a copy of the descriptor.
       abandon();
       const sockaddr nowhere{AF_UNSPEC, {}};
-      static_cast<void>(::connect(socket_.get(), &nowhere, sizeof nowhere));
+      [[maybe_unused]] const int result = ::connect(socket_.get(), &nowhere, sizeof nowhere);
     } else {
       // Closing with input unread would reset too, and lose what was sent last.
       ::recv(socket_.get(), nullptr, std::numeric_limits<int>::max(), MSG_DONTWAIT | MSG_TRUNC);
