@@ -35,7 +35,7 @@ class Loader:
                  no_worker_timeout: float = 60, worker_timeout: float = 2, hold_timeout: float = 2,
                  key_file: str | os.PathLike[str] | None = None,
                  convert: Callable[[Any], Any] | None = None, batch_timeout: float = 0,
-                 second_tries: bool = True, uneven: bool = False) -> None:
+                 second_tries: bool = True, uneven: bool = False, prefetch_next_epoch: bool = True) -> None:
         if not isinstance(memory, str) or not re.fullmatch(r"host|pinned|cuda(:[0-9]{1,9})?", memory):
             raise ValueError(f"memory must be 'host', 'pinned', 'cuda' or 'cuda:N', not {memory!r}")
         if convert is None:
@@ -55,7 +55,8 @@ class Loader:
             as_text("dataset", dataset), as_seconds("no_worker_timeout", no_worker_timeout),
             as_seconds("worker_timeout", worker_timeout), as_seconds("hold_timeout", hold_timeout),
             as_optional_path("key_file", key_file), as_seconds("batch_timeout", batch_timeout),
-            as_flag("second_tries", second_tries), as_flag("uneven", uneven))
+            as_flag("second_tries", second_tries), as_flag("uneven", uneven),
+            as_flag("prefetch_next_epoch", prefetch_next_epoch))
 
     def epoch(self, number: int) -> Iterator[Batch]:
         """Starts this epoch, or goes on if the loader is part-way through it, as after restore or a break.

@@ -122,7 +122,8 @@ inline std::shared_ptr<Loader> make_loader(const std::vector<std::string>& worke
                                            std::uint32_t retries, std::string dataset,
                                            double no_worker_timeout, double worker_timeout,
                                            double hold_timeout, const std::optional<std::string>& key_file,
-                                           double batch_timeout, bool second_tries, bool uneven) {
+                                           double batch_timeout, bool second_tries, bool uneven,
+                                           bool prefetch_next_epoch) {
   using headrace::Memory;
   const auto duration = [](double seconds) {
     return headrace::Timeout{std::chrono::duration<double>{seconds}}.duration();
@@ -152,6 +153,7 @@ inline std::shared_ptr<Loader> make_loader(const std::vector<std::string>& worke
       .batch_timeout = duration(batch_timeout),
       .second_tries = second_tries,
       .uneven = uneven,
+      .prefetch_next_epoch = prefetch_next_epoch,
   };
   return std::make_shared<Loader>(workers, std::move(options));
 }

@@ -44,7 +44,8 @@ class Loading(FeedCase):
         worker = self.worker(batches=7)
         before = [self.loader(worker, rank=rank, world_size=2, uneven=True) for rank in range(2)]
         next(before[1].epoch(0))
-        after = self.loader(worker, rank=0, world_size=3, uneven=True, second_tries=False)
+        after = self.loader(worker, rank=0, world_size=3, uneven=True, second_tries=False,
+                            prefetch_next_epoch=False)
         after.restore_all(loader.state() for loader in before)
         self.assertEqual(indices([next(after.epoch(0))]), [0])
         self.assertEqual(indices([next(after.epoch(0))]), [4])
