@@ -78,6 +78,23 @@ TEST_CASE("a trainer that is short of memory works in less, and names the limit 
   });
 }
 
+TEST_CASE("a trainer with no addresses for a worker's slots has its batches copied instead of lent") {
+  const FarCrew far{on_shm(), serving(40), numbered_with_giant(lendable)};
+  check_in_child([&] {
+    feed::AnyLoader loader = make_loader(on_shm(), {far.address});
+    await_threads(loader, 1);
+    // What is left is then under an eighth of the limit.
+    const auto taken = hr::detail::Mapping::map(4096 * mib, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    address_limit.allow(128 * mib);
+    feed::Epoch epoch = loader.epoch(0);
+    for (int count = 0; count < 40; ++count) {
+      const feed::Batch batch = take(epoch);
+      EXPECT(intact(batch) && !batch.lent());
+    }
+    EXPECT(stats_of(loader, far.address).losses == 0);
+  });
+}
+
 TEST_CASE("a thread that cannot start names the limit") {
   const std::string limit = GENERATE("ulimit -u", "ulimit -v");
   check_in_child([&] {

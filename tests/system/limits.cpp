@@ -235,6 +235,39 @@ TEST_CASE("among many Shm channels, an idle one still has its peer unmap a buffe
   link.poll_until([&] { return count_mapped_memfds() == before; });
 }
 
+// A sanitizer maps terabytes.
+#ifndef HEADRACE_SANITIZED
+
+TEST_CASE(
+    "under `ulimit -v`, a Shm peer's large buffer is read without a mapping, and closed when it is freed") {
+  // The first leaves no room for the buffer, and the second too little beside it.
+  const std::size_t spare = GENERATE(32 * mib, 300 * mib);
+  check_in_child([&] {
+    Link link{Backend::of<ShmNode>()};
+    hr::Buffer source = link.tx_node.allocate(256 * mib);
+    const Bytes sent = pattern(large, 1);
+    constexpr std::size_t offset = 100 * mib + 3;
+    std::ranges::copy(sent, source.bytes().subspan(offset).begin());
+    Bytes destination(large);
+    EXPECT(link.carries());
+    const std::size_t mappings = count_mapped_memfds();
+    const std::size_t descriptors = open_descriptors().size();
+    limit_resource(RLIMIT_AS, status_bytes("VmSize") + spare);
+
+    hr::Request send = link.tx.send(tag, source.slice(offset, large));
+    EXPECT_OK(link.finish(link.rx.recv(tag, destination)));
+    EXPECT_OK(link.finish(send));
+    EXPECT(destination == sent);
+    EXPECT(count_mapped_memfds() == mappings);
+    EXPECT(std::ranges::any_of(link.rx.stats().fallbacks,
+                               [](const hr::Fallback& each) { return contains(each.reason, "ulimit -v"); }));
+    destroy(source);
+    link.poll_until([&] { return open_descriptors().size() == descriptors - 1; });
+  });
+}
+
+#endif
+
 TEST_CASE("a peer's memfd is mapped only if it can lose no page") {
   const auto is_mapped = [](int seals) {
     const auto file =

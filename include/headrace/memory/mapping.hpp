@@ -31,6 +31,8 @@ inline Bytes pages_of(Bytes bytes, std::size_t page = page_size()) noexcept {
 /// Owns mapped pages.
 class Mapping {
  public:
+  static constexpr std::size_t headroom_size = 7 * mib;
+
   Mapping() = default;
   Mapping(Mapping&& other) noexcept : pages_{std::exchange(other.pages_, {})} {}
   Mapping& operator=(Mapping other) noexcept {
@@ -76,7 +78,7 @@ class Mapping {
   /// without does not take the last that the heap needs. Throws if even that much is not left.
   static Mapping headroom() {
     if (resource_limit(RLIMIT_AS) == no_limit && resource_limit(RLIMIT_DATA) == no_limit) return {};
-    return anonymous(7 * mib);
+    return anonymous(headroom_size);
   }
 
   /// Puts the pages in place of those at `address`, and gives them up to the owner of those.
@@ -121,18 +123,21 @@ struct SealedMemory {
     return made;
   }
 
-  /// Maps a peer's file. The result is empty unless the file is sealed so that reading it can never raise
+  /// Returns the size of a peer's file, or zero unless it is sealed so that reading it can never raise
   /// SIGBUS.
-  static Mapping view(const Fd& file) noexcept {
+  static std::size_t sealed_size(const Fd& file) noexcept {
     const int seals = ::fcntl(file.get(), F_GET_SEALS);
     struct stat status{};
     // Without a seal on writing, its owner could punch a hole that no huge page is left to fill.
     if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || (seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)) == 0 ||
-        ::fstat(file.get(), &status) != 0) {
-      errno = EINVAL;
-      return {};
-    }
-    return Mapping::map(static_cast<std::size_t>(status.st_size), PROT_READ, MAP_SHARED, file.get());
+        ::fstat(file.get(), &status) != 0)
+      return 0;
+    return static_cast<std::size_t>(status.st_size);
+  }
+
+  /// Maps a peer's file. The result is empty, with `errno` set, on failure or if it has no `sealed_size`.
+  static Mapping view(const Fd& file) noexcept {
+    return Mapping::map(sealed_size(file), PROT_READ, MAP_SHARED, file.get());
   }
 
   /// Makes the error for a `view` that has just failed.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -85,12 +86,19 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
     return try_export(&region);
   }
 
-  BlockRef import_region(std::uint64_t region_id) { return BlockRef{find_imported(region_id)}; }
+  BlockRef import_region(std::uint64_t region_id) {
+    const PeerRegion* const region = find_imported(region_id);
+    return BlockRef{region != nullptr ? region->block() : nullptr};
+  }
 
   [[nodiscard]] RailReport report() const {
     RailReport report{"sealed memfd", staged_bytes_ + mapped_bytes_, staged_bytes_, {}};
     if (const char* const why = exported_.last_refusal())
       report.fallbacks.push_back({"shm single copy", std::string{"a source was staged, because "} + why});
+    if (imported_.any_unmapped())
+      report.fallbacks.push_back({"shm mapping",
+                                  "a peer's buffer is read by system calls, because `ulimit -v` or "
+                                  "vm.max_map_count left too little room to map it"});
     return report;
   }
 
@@ -345,11 +353,18 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
   }
 
   bool deliver_mapped(ChunkHeader header, const MappedChunk& chunk) {
-    const Block* const block = find_imported(chunk.region_id);
-    const Bytes source = block != nullptr ? block->bytes : Bytes{};
-    if (chunk.offset > source.size() || chunk.length > std::min(source.size() - chunk.offset, max_chunk))
+    const PeerRegion* const region = find_imported(chunk.region_id);
+    if (region == nullptr || chunk.offset > region->size() ||
+        chunk.length > std::min(region->size() - chunk.offset, max_chunk)) {
       fail(protocol_error("a chunk outside its buffer"));
-    if (is_down() || !copy_chunk(header, source.subspan(chunk.offset, chunk.length))) return false;
+      return false;
+    }
+    if (is_down()) return false;
+    const Block* const block = region->block();
+    const bool copied = block != nullptr
+                            ? copy_chunk(header, block->bytes.subspan(chunk.offset, chunk.length))
+                            : read_chunk(header, *region, chunk);
+    if (!copied) return false;
     mapped_bytes_ += chunk.length;
     full_fence();
     if (load_shared(peer_segment() + segment::revoked) != 0) {
@@ -375,11 +390,26 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
     return true;
   }
 
-  Block* find_imported(std::uint64_t region_id) {
+  bool read_chunk(ChunkHeader header, const PeerRegion& region, const MappedChunk& chunk) {
+    const ChunkTarget target = sink_.claim(header, chunk.length);
+    if (!target) return false;
+    for (std::size_t done = 0; done < chunk.length;) {
+      const Piece piece = target.at(done, chunk.length - done);
+      if (!region.read(chunk.offset + done, {piece.data, piece.size})) {
+        const int number = errno;
+        fail(Failure{system_failure("cannot read the peer's buffer", number)});
+        return false;
+      }
+      done += piece.size;
+    }
+    return true;
+  }
+
+  const PeerRegion* find_imported(std::uint64_t region_id) {
     // The memfd was sent before any record that names it was written. No socket holds this many messages, so
     // only a peer that keeps sending them reaches the limit.
     for (std::size_t count = 0; count < max_exported_regions; ++count) {
-      if (Block* const block = imported_.find(region_id)) return block;
+      if (const PeerRegion* const region = imported_.find(region_id)) return region;
       if (!read_socket()) break;
     }
     return imported_.find(region_id);
@@ -395,14 +425,15 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
   /// Handles one message. Returns false if there was none, or if the rail has failed.
   bool read_socket() {
     if (state_ != State::open) return false;
-    const auto input = recv_with_fd<SocketMessage>(connector_.socket());
+    auto input = recv_with_fd<SocketMessage>(connector_.socket());
     if (input.status == RecvStatus::closed) {
       enter(State::peer_closed);
       watch_.stop();
     }
     if (input.status != RecvStatus::received) return false;
     if (input.message.kind != SocketMessage::Kind::region) return true;
-    if (Failure failure = imported_.add(input.message.words[0], input.file)) fail(std::move(failure));
+    if (Failure failure = imported_.add(input.message.words[0], std::move(input.file)))
+      fail(std::move(failure));
     return !is_down();
   }
 

@@ -9,6 +9,7 @@
 #include "headrace/core/assert.hpp"
 #include "headrace/memory/region_cache.hpp"
 #include "headrace/seam/rail.hpp"
+#include "headrace/transport/shm/peer_region.hpp"
 #include "headrace/transport/shm/socket_message.hpp"
 
 // The two ends of a rail let each other map their buffers' regions. These classes keep track of them.
@@ -62,28 +63,34 @@ class ExportedRegions {
   const char* last_refusal_ = nullptr;
 };
 
-/// Holds the peer's regions, mapped read-only.
+/// Holds the peer's regions.
 class ImportedRegions {
  public:
-  [[nodiscard]] Block* find(std::uint64_t region_id) const noexcept {
-    const auto found = blocks_.find(region_id);
-    return found != blocks_.end() ? found->second.get() : nullptr;
+  [[nodiscard]] const PeerRegion* find(std::uint64_t region_id) const noexcept {
+    const auto found = regions_.find(region_id);
+    return found != regions_.end() ? &found->second : nullptr;
   }
 
-  Failure add(std::uint64_t region_id, const Fd& file) {
+  Failure add(std::uint64_t region_id, Fd file) {
     // The limit has a margin, since the socket can run ahead of the records that unmap older regions.
-    if (blocks_.size() >= 2 * max_exported_regions) return protocol_error("too many buffers");
+    if (regions_.size() >= 2 * max_exported_regions) return protocol_error("too many buffers");
     if (!file) return Failure{system_failure("cannot take a buffer's memfd", EMFILE)};
-    Mapping view = SealedMemory::view(file);
-    if (!view) return Failure{SealedMemory::view_failure("cannot map the peer's buffer", file)};
-    blocks_[region_id] = whole_block(Region::view(std::move(view)));
+    const std::size_t size = SealedMemory::sealed_size(file);
+    if (size == 0) return protocol_error("a buffer that is not a sealed memfd");
+    PeerRegion region{std::move(file), size};
+    any_unmapped_ |= region.block() == nullptr;
+    regions_.insert_or_assign(region_id, std::move(region));
     return {};
   }
 
-  void remove(std::uint64_t region_id) noexcept { blocks_.erase(region_id); }
+  void remove(std::uint64_t region_id) noexcept { regions_.erase(region_id); }
+
+  /// Returns whether any region, present or past, went without a mapping.
+  [[nodiscard]] bool any_unmapped() const noexcept { return any_unmapped_; }
 
  private:
-  std::map<std::uint64_t, BlockRef> blocks_;
+  std::map<std::uint64_t, PeerRegion> regions_;
+  bool any_unmapped_ = false;
 };
 
 }  // namespace headrace::detail::shm
