@@ -6,6 +6,10 @@ class Error(RuntimeError):
     """The base of the library's errors. Its text names the cause."""
 
 
+class ArgumentError(Error, ValueError):
+    """The library refused an argument. Programs catch it as either of its bases."""
+
+
 class BatchError(Error):
     """A worker's code raised for this batch. The text has its message and traceback."""
 

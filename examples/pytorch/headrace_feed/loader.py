@@ -25,7 +25,8 @@ class Loader:
     The options are those of `LoaderOptions` in C++, with times in seconds. `memory` is "host", "pinned",
     "cuda" or "cuda:N". Pinned or CUDA memory is reused only after the work in the stream that was current
     when its batch was taken. `convert` makes a tensor from a DLPack producer; it is torch.from_dlpack unless
-    given. `key_file` holds the workers' key. Any thread may use it, and leaving a `with` block closes it.
+    given. `key_file` holds the workers' key. A `batch_timeout` of None or 0 sets none. Any thread may use
+    it, and leaving a `with` block closes it.
     """
 
     def __init__(self, workers: Iterable[str], *, seed: int = 0, rank: int = 0, world_size: int = 1,
@@ -34,7 +35,7 @@ class Loader:
                  on_error: Literal["raise", "retry", "skip"] = "raise", retries: int = 3, dataset: str = "",
                  no_worker_timeout: float = 60, worker_timeout: float = 2, hold_timeout: float = 2,
                  key_file: str | os.PathLike[str] | None = None,
-                 convert: Callable[[Any], Any] | None = None, batch_timeout: float = 0,
+                 convert: Callable[[Any], Any] | None = None, batch_timeout: float | None = 0,
                  second_tries: bool = True, uneven: bool = False, prefetch_next_epoch: bool = True) -> None:
         if not isinstance(memory, str) or not re.fullmatch(r"host|pinned|cuda(:[0-9]{1,9})?", memory):
             raise ValueError(f"memory must be 'host', 'pinned', 'cuda' or 'cuda:N', not {memory!r}")
@@ -54,12 +55,16 @@ class Loader:
             as_choice("on_error", on_error, "raise", "retry", "skip"), as_count("retries", retries, 32),
             as_text("dataset", dataset), as_seconds("no_worker_timeout", no_worker_timeout),
             as_seconds("worker_timeout", worker_timeout), as_seconds("hold_timeout", hold_timeout),
-            as_optional_path("key_file", key_file), as_seconds("batch_timeout", batch_timeout),
+            as_optional_path("key_file", key_file),
+            0 if batch_timeout is None else as_seconds("batch_timeout", batch_timeout),
             as_flag("second_tries", second_tries), as_flag("uneven", uneven),
             as_flag("prefetch_next_epoch", prefetch_next_epoch))
 
     def epoch(self, number: int) -> Iterator[Batch]:
         """Starts this epoch, or goes on if the loader is part-way through it, as after restore or a break.
+
+        A loop that took the last batch but did not ask for another, as zip and islice do, left part-way too,
+        with nothing to go on to. restart_epoch always gives the whole epoch.
 
         A next() that raises has consumed nothing, and may be called again. That holds for the library's
         errors, for those of `convert`, and for Ctrl-C or any other signal handler that raises.

@@ -18,7 +18,9 @@ from .writer import BatchWriter
 
 Make = Callable[[BatchId, BatchWriter], object]
 
-# How long an exiting interpreter waits for batches that are being made.
+# How long the end of a `with` block waits for batches that are being made.
+STOP_GRACE_S = 5.0
+# How long it waits if an exception is leaving it, and how long an exiting interpreter does.
 EXIT_GRACE_S = 1.0
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
@@ -31,6 +33,8 @@ class Worker:
     and BatchWriter.empty may use as much again; memory is taken only as needed. To listen beyond loopback
     needs a `key_file`, whose key the loaders must have too, or `trust_network`, which lets anyone connect.
     Raises Error if it cannot listen. Any thread may use it, and leaving a `with` block stops it.
+    That waits up to 5 s for the threads of start(), or 1 s after an exception; a `make` that takes longer
+    goes on in the background, and its batch is dropped.
     """
 
     def __init__(self, address: str = "127.0.0.1:0", *, batches: int, dataset: str = "",
@@ -81,7 +85,10 @@ class Worker:
     def start(self, make: Make, threads: int = 1) -> Worker:
         """Calls run() on background threads, which do not keep the interpreter from exiting."""
         require_callable("make", make)
-        for _ in range(as_count("threads", threads, 32)):
+        count = as_count("threads", threads, 32)
+        if count == 0:
+            raise ValueError("threads must be at least 1, not 0")
+        for _ in range(count):
             thread = threading.Thread(target=self.run, args=(make,), name="headrace worker", daemon=True)
             thread.start()
             self._threads.append(thread)
@@ -94,10 +101,14 @@ class Worker:
     def __enter__(self) -> Worker:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object = None, *_: object) -> None:
         self.stop()
+        self._join(time.monotonic() + (STOP_GRACE_S if error_type is None else EXIT_GRACE_S))
+
+    def _join(self, deadline: float) -> None:
+        """A thread that outlasts the deadline holds this worker, and so the memory that it writes to."""
         for thread in self._threads:
-            thread.join()
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 def _describe(error: BaseException) -> bytes:
@@ -115,5 +126,4 @@ def _stop_workers() -> None:
         worker.stop()
     deadline = time.monotonic() + EXIT_GRACE_S
     for worker in workers:
-        for thread in worker._threads:
-            thread.join(deadline - time.monotonic())
+        worker._join(deadline)

@@ -3,11 +3,13 @@
 #include <pybind11/pybind11.h>
 
 #include <exception>
+#include <new>
 #include <string_view>
 #include <system_error>
 #include <utility>
 
 #include "headrace/feed/batch_id.hpp"
+#include "headrace/memory/heap_failure.hpp"
 
 namespace binding {
 
@@ -18,12 +20,24 @@ inline py::str lenient_text(std::string_view text) {
   return py::bytes{text}.attr("decode")("utf-8", "replace");
 }
 
+/// Puts the names of Python's arguments in place of those of the C++ options.
+inline py::object in_python_terms(py::object text) {
+  for (const auto& [in_cpp, in_python] : {std::pair{"LoaderOptions::", ""},
+                                          {"WorkerOptions::", ""},
+                                          {"Options::key", "key_file"},
+                                          {"Options::trust_network", "trust_network"}})
+    text = text.attr("replace")(in_cpp, in_python);
+  return text;
+}
+
 inline py::tuple to_python(headrace::feed::BatchId id) { return py::make_tuple(id.seed, id.epoch, id.index); }
 
 inline const char* class_for(std::error_code code) {
   using headrace::Errc;
   if (code == Errc::no_worker) return "NoWorkerError";
   if (code == Errc::dataset_mismatch) return "DatasetMismatchError";
+  if (code == Errc::bad_option || code == Errc::bad_address || code == Errc::untrusted_network)
+    return "ArgumentError";
   if (code == Errc::bad_state) return "StateError";
   if (code == Errc::pool_exhausted || code == Errc::short_buffer) return "NoRoomError";
   return "Error";
@@ -38,9 +52,11 @@ inline void translate(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const headrace::feed::BatchError& error) {
-    raise("BatchError", lenient_text(error.what()), to_python(error.id()));
+    raise("BatchError", in_python_terms(lenient_text(error.what())), to_python(error.id()));
   } catch (const headrace::Error& error) {
-    raise(class_for(error.code()), lenient_text(error.what()));
+    raise(class_for(error.code()), in_python_terms(lenient_text(error.what())));
+  } catch (const std::bad_alloc&) {
+    PyErr_SetString(PyExc_MemoryError, headrace::detail::HeapFailure{}.what());
   }
 }
 

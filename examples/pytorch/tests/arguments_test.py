@@ -65,6 +65,28 @@ class Arguments(FeedCase):
         with self.assertRaisesRegex(TypeError, "takes only the keywords"):
             producer.__dlpack__(max_version=1)
 
+    def test_what_the_library_refuses_is_both_a_value_error_and_an_error(self) -> None:
+        cases: dict[str, Callable[[], object]] = {
+            "^rank must be below world_size": lambda: Loader([], rank=2, world_size=2),
+            "^prefetch must be at most": lambda: Loader([], prefetch=5000),
+            "^pad and uneven cannot": lambda: Loader([], pad=True, uneven=True),
+            "^batches must be at least 1": lambda: Worker(batches=0),
+            "no port": lambda: Loader(["no port"]),
+            "or pad or uneven": lambda: len(self.loader(self.worker(batches=1), world_size=2)),
+        }
+        for words, call in cases.items():
+            with self.subTest(words):
+                with self.assertRaisesRegex(ValueError, words) as caught:
+                    call()
+                self.assertIsInstance(caught.exception, Error)
+
+    def test_a_worker_needs_a_thread(self) -> None:
+        with self.assertRaisesRegex(ValueError, "threads must be at least 1"):
+            self.worker().start(numbered, threads=0)
+
+    def test_a_batch_timeout_may_be_none(self) -> None:
+        self.assertEqual(self.one_batch(numbered, batch_timeout=None).id.index, 0)
+
     def test_numpy_scalars_and_bytes_are_taken(self) -> None:
         worker = self.worker(dataset=b"name")
         loader = self.loader(worker, seed=numpy.int64(3), pad=numpy.bool_(1), hold_timeout=numpy.float32(1))

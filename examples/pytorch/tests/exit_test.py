@@ -80,6 +80,37 @@ class Exit(FeedCase):
         self.assertEqual([batch.id.index for batch in epoch], list(range(8)))
         self.assertEqual(loader.stats().failures, 0)
 
+    def test_a_hung_make_holds_up_neither_its_with_block_nor_the_exit(self) -> None:
+        child = self.python("""
+            import gc
+            from headrace_feed import BatchError
+            go, written = threading.Event(), threading.Event()
+            def late(id, writer):
+                view = writer.empty("x", 1 << 20, "uint8")
+                go.wait()
+                view[:] = 1
+                writer.add("y", view)
+                written.set()
+            def time_out(worker):
+                with Loader([worker.address], convert=numpy.from_dlpack, batch_timeout=0.2) as loader:
+                    next(loader.epoch(0))
+            try:
+                with Worker(batches=1).start(late) as worker:
+                    time_out(worker)
+            except BatchError:
+                print("raised")
+            del worker
+            gc.collect()
+            go.set()
+            written.wait()
+            with Worker(batches=1).start(lambda id, writer: time.sleep(1000)) as worker:
+                try:
+                    time_out(worker)
+                except BatchError:
+                    print("caught")
+        """)
+        self.assertEqual((*child.communicate(timeout=LIMIT_S), child.returncode), ("raised\ncaught\n", "", 0))
+
     def test_an_interpreter_exits_with_everything_alive(self) -> None:
         child = self.python("""
             import torch

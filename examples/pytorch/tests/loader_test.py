@@ -143,6 +143,11 @@ class Loading(FeedCase):
         for times in (stats.wait_seconds, stats.make_seconds):
             self.assertTrue(0 <= times.p50 <= times.p90 <= times.p99 > 0, times)
 
+    def test_an_epoch_whose_end_was_not_seen_is_repeated_by_restart_epoch(self) -> None:
+        loader = self.loader(self.worker(batches=3))
+        for start, counts in ((loader.epoch, [3, 0, 3]), (loader.restart_epoch, [3, 3, 3])):
+            self.assertEqual([len(list(zip(range(3), start(0)))) for _ in counts], counts)
+
     def test_a_make_that_returns_its_batch_is_an_error(self) -> None:
         with self.assertRaisesRegex(BatchError, "make returned a dict and wrote nothing"):
             self.one_batch(lambda id, writer: {"x": [1]})
