@@ -85,10 +85,7 @@ class Worker:
     def start(self, make: Make, threads: int = 1) -> Worker:
         """Calls run() on background threads, which do not keep the interpreter from exiting."""
         require_callable("make", make)
-        count = as_count("threads", threads, 32)
-        if count == 0:
-            raise ValueError("threads must be at least 1, not 0")
-        for _ in range(count):
+        for _ in range(as_count("threads", threads, 32)):
             thread = threading.Thread(target=self.run, args=(make,), name="headrace worker", daemon=True)
             thread.start()
             self._threads.append(thread)

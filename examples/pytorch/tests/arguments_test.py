@@ -80,10 +80,6 @@ class Arguments(FeedCase):
                     call()
                 self.assertIsInstance(caught.exception, Error)
 
-    def test_a_worker_needs_a_thread(self) -> None:
-        with self.assertRaisesRegex(ValueError, "threads must be at least 1"):
-            self.worker().start(numbered, threads=0)
-
     def test_a_batch_timeout_may_be_none(self) -> None:
         self.assertEqual(self.one_batch(numbered, batch_timeout=None).id.index, 0)
 
