@@ -101,6 +101,46 @@ TEST_CASE("a batch that outlasts batch_timeout is skipped, and a worker with no 
   CHECK(drain(epoch) == range(8, 10));
 }
 
+TEST_CASE("a worker that is stopped for longer than batch_timeout fails no batch") {
+  // It goes on after the thaw for long enough to be asked how long it has run.
+  const FarCrew crew{on_tcp(), serving(1), one_epoch_of([](feed::BatchId id, feed::BatchWriter& out) {
+                       std::this_thread::sleep_for(100ms);
+                       static_cast<void>(std::raise(SIGSTOP));
+                       std::this_thread::sleep_for(200ms);
+                       write_numbered(id, out);
+                     })};
+  feed::AnyLoader loader = make_loader(on_tcp(), {crew.address}, {.batch_timeout = 1s});
+  await_threads(loader, 1);
+  feed::Epoch epoch = loader.epoch(0);
+  CHECK(!epoch.wait(1500ms));
+  sleep_until([&] {
+    crew.process.thaw();
+    return epoch.wait(1ms);
+  });
+  CHECK(drain(epoch) == Indices{0});
+}
+
+TEST_CASE("connections that all fail end in an error that gives the reason, and blames no batch") {
+  Child worker{[](const Line& parent) {
+    Actor actor{on_tcp()};
+    parent.say(actor.listener.address());
+    for (;;) {
+      actor.await_request(1);
+      // Only a loader may send this.
+      actor.send(wire::Ping{});
+      EXPECT(actor.is_dropped());
+    }
+  }};
+  feed::AnyLoader loader = make_loader(on_tcp(), {worker.line().hear()},
+                                       {.on_error = feed::OnError::skip, .no_worker_timeout = 1500ms});
+  feed::Epoch epoch = loader.epoch(0);
+  const Thrown error = next_error(epoch);
+  CHECK(error.code == hr::Errc::no_worker);
+  CHECK(contains(error.text, "does not speak"));
+  CHECK(!contains(error.text, "batch 0"));
+  CHECK(loader.stats().failures == 0);
+}
+
 TEST_CASE("a worker makes a batch alone only when its other work is done, and says so first") {
   Brake brake;
   std::atomic<int> made{0};

@@ -118,7 +118,7 @@ TEST_CASE("a worker that dies just after a batch was moved from it counts agains
   driver.planner.on_worker_ready(2, 8, true);
   driver.wait(1s);
   REQUIRE(driver.round().drops == Numbers{2});
-  driver.planner.on_worker_lost(1, true);
+  driver.planner.on_worker_lost(1, Loss::death);
   CHECK(driver.planner.suspects().losses({0, 0, 1}) == 1);
 }
 
@@ -133,7 +133,7 @@ TEST_CASE("a last try that was never admitted does not count against its batch")
       asks = driver.round().asks;
     }
     alone += asks[0].alone ? 1U : 0U;
-    driver.planner.on_worker_lost(worker, true);
+    driver.planner.on_worker_lost(worker, Loss::death);
   }
   CHECK(alone == 18);
   CHECK(driver.planner.counts().failures == 0);
@@ -180,6 +180,71 @@ TEST_CASE("time in a worker's queue does not count against batch_timeout") {
   CHECK(fleet.error.empty());
 }
 
+TEST_CASE("time for which workers are stopped or cut off does not count against batch_timeout") {
+  const bool modern = GENERATE(true, false);
+  const bool second_tries = GENERATE(true, false);
+  const std::size_t stopped = GENERATE(1U, 2U);
+  CAPTURE(modern, second_tries, stopped);
+  Fleet fleet{{.batch_timeout = 500ms, .second_tries = second_tries}, 40, 2, 2, modern};
+  fleet.tick_time = 5ms;
+  fleet.outlook = [](BatchId, WorkerId) { return Outlook{200ms}; };
+  fleet.run_for(900ms);
+  for (WorkerId id = 1; id <= stopped; ++id) fleet.workers.at(id).frozen = true;
+  fleet.run_for(1500ms);
+  for (auto& [id, worker] : fleet.workers) worker.frozen = false;
+  fleet.finish();
+  CHECK(fleet.driver.planner.counts().failures == 0);
+}
+
+TEST_CASE("a batch that hangs every thread of its worker is the only one to fail") {
+  const bool modern = GENERATE(true, false);
+  const bool second_tries = GENERATE(true, false);
+  const std::uint64_t bad = GENERATE(0U, 7U, 20U, 41U);
+  CAPTURE(modern, second_tries, bad);
+  Fleet fleet{
+      {.on_error = OnError::skip, .batch_timeout = 1s, .second_tries = second_tries}, 60, 4, 4, modern};
+  fleet.tick_time = 5ms;
+  fleet.outlook = [&](BatchId id, WorkerId) {
+    return id.index == bad && id.epoch == 0 ? Outlook{.time = Fleet::hangs, .locks = true} : Outlook{50ms};
+  };
+  fleet.finish();
+  CHECK(fleet.skipped == Numbers{bad});
+  CHECK(fleet.tries(bad) <= 4);
+}
+
+TEST_CASE("workers that are lost again and again without dying end the wait, and no batch is blamed") {
+  const Loss loss = GENERATE(as<Loss>{}, Loss::local_fault, Loss::death);
+  Driver driver{{.prefetch = 1, .on_error = OnError::skip, .no_worker_timeout = 10s}, 1, {}};
+  driver.input.starving = true;
+  for (WorkerId worker = 1; worker <= 11; ++worker) {
+    CHECK(!driver.planner.stall().workers_keep_failing);
+    // The same identity shows that the worker lived on.
+    driver.planner.on_worker_ready(worker, 1, true, loss == Loss::death ? 77 : worker);
+    driver.wait(1s);
+    REQUIRE(!driver.round().asks.at(0).alone);
+    driver.planner.on_worker_lost(worker, loss);
+    driver.round();
+  }
+  CHECK(driver.planner.stall().workers_keep_failing);
+  CHECK(driver.planner.counts().failures == 0);
+  driver.planner.start_plan(2, {});
+  driver.round();
+  CHECK(!driver.planner.stall().workers_keep_failing);
+}
+
+TEST_CASE("a worker that keeps failing does not end the wait for a long batch on another") {
+  Fleet fleet{{.no_worker_timeout = 1s}, 2, 1};
+  fleet.tick_time = 10ms;
+  fleet.outlook = [](BatchId, WorkerId) { return Outlook{8s}; };
+  for (int turn = 0; turn < 12; ++turn) {
+    fleet.run_for(400ms);
+    CHECK(!fleet.driver.planner.stall().workers_keep_failing);
+    fleet.add_worker();
+    fleet.run_for(100ms);
+    fleet.kill(fleet.workers.rbegin()->first);
+  }
+}
+
 TEST_CASE("a worker whose threads have all hung counts as none") {
   Fleet fleet{{.on_error = OnError::skip, .batch_timeout = 100ms}, 40, 1};
   fleet.outlook = with_bad_batch({Fleet::hangs});
@@ -213,7 +278,7 @@ TEST_CASE("a transfer that stalls on every try is an error, even under skip") {
     driver.round();
     driver.wait(2s);
     driver.round();
-    driver.planner.on_worker_lost(worker, true);
+    driver.planner.on_worker_lost(worker, Loss::death);
   }
   CHECK(text_of(driver.round().deliveries.at(0).error).find("MTU") != std::string::npos);
 }

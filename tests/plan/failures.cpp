@@ -69,7 +69,7 @@ TEST_CASE("a lost worker's steps are asked of another, but for those that have l
   driver.lend(3);
   driver.offer(4);
   driver.round();
-  driver.planner.on_worker_lost(1, true);
+  driver.planner.on_worker_lost(1, Loss::death);
   driver.planner.on_worker_ready(2, 4);
   const Outcome outcome = driver.round();
   CHECK(outcome.releases == Numbers{2, 4});
@@ -84,7 +84,7 @@ TEST_CASE("a worker that is removed, or dies after its offer, is not blamed on t
   for (WorkerId worker = 1; worker <= 40; ++worker) {
     const RequestId request = driver.round().asks.at(0).request;
     if (offered) driver.offer(request);
-    driver.planner.on_worker_lost(worker, offered);
+    driver.planner.on_worker_lost(worker, offered ? Loss::death : Loss::dismissed);
     driver.planner.on_worker_ready(worker + 1, 1);
   }
   CHECK(driver.planner.counts().failures == 0);

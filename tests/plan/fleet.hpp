@@ -17,11 +17,13 @@ class Fleet {
   struct Outlook {
     Duration time{};
     bool crashes = false;
+    // No other thread of the worker finishes anything meanwhile.
+    bool locks = false;
   };
 
   struct Job {
     action::Ask ask;
-    Instant started = headrace::detail::never;
+    Duration ran{};
     Outlook outlook{};
     bool reported = false;
   };
@@ -48,7 +50,7 @@ class Fleet {
 
   void kill(WorkerId id) {
     workers.erase(id);
-    driver.planner.on_worker_lost(id, true);
+    driver.planner.on_worker_lost(id, Loss::death);
   }
 
   void run_for(Duration time) {
@@ -109,18 +111,21 @@ class Fleet {
   // Gives false if the worker crashes.
   bool advance(WorkerId id, Worker& worker) {
     const Instant now = driver.input.now;
-    if (probed_.erase(id) != 0) driver.planner.on_worker_ready(id, worker.threads, modern_);
+    const bool probed = probed_.erase(id) != 0;
+    if (probed) driver.planner.on_worker_ready(id, worker.threads, modern_);
+    const bool locked = std::ranges::any_of(worker.running, [](const Job& job) { return job.outlook.locks; });
     for (auto job = worker.running.begin(); job != worker.running.end();) {
       const RequestId request = job->ask.request;
       const bool wanted = driver.planner.attempts().contains(request);
-      if (now - job->started >= job->outlook.time) {
+      job->ran += tick_time;
+      if (job->ran >= job->outlook.time && !locked) {
         if (job->outlook.crashes) return false;
         if (wanted) driver.offer(request, batch_size, true, job->outlook.time);
         job = worker.running.erase(job);
         continue;
       }
-      if (modern_ && wanted && now - job->started >= 15ms && !std::exchange(job->reported, true))
-        driver.planner.on_started(request, now - job->started, now);
+      if (modern_ && wanted && job->ran >= 15ms && (!std::exchange(job->reported, true) || probed))
+        driver.planner.on_started(request, job->ran, now);
       ++job;
     }
     while (!worker.queue.empty() && worker.running.size() < worker.threads) {
@@ -128,7 +133,6 @@ class Fleet {
       const bool alone = modern_ && job.ask.alone;
       if (alone && !worker.running.empty()) break;
       if (alone) driver.planner.on_admitted(job.ask.request);
-      job.started = now;
       job.outlook = outlook(job.ask.batch, id);
       begun.push_back(job.ask.batch);
       if (job.ask.batch.epoch == cursor.epoch) work += job.outlook.time;

@@ -83,7 +83,7 @@ TEST_CASE("guesses are thrown away when a worker has gone") {
   Driver driver = after_first_epoch({});
   driver.lend(3);
   driver.round();
-  driver.planner.on_worker_lost(1, GENERATE(true, false));
+  driver.planner.on_worker_lost(1, GENERATE(as<Loss>{}, Loss::death, Loss::dismissed));
   driver.planner.on_worker_ready(2, 8);
   driver.planner.start_plan(2, {1, 0, {}});
   const Outcome outcome = driver.round();

@@ -63,6 +63,7 @@ class RandomEpoch {
 
     action::Ask ask;
     State state = State::queued;
+    Instant started{};
     Instant due{};
   };
 
@@ -108,7 +109,7 @@ class RandomEpoch {
   void lose_worker(WorkerId id, bool died) {
     if (workers_.erase(id) == 0) return;
     std::erase_if(orders_, [&](const auto& entry) { return entry.second.ask.worker == id; });
-    driver_.planner.on_worker_lost(id, died);
+    driver_.planner.on_worker_lost(id, died ? Loss::death : Loss::dismissed);
     if (id == sound_) add_worker();
   }
 
@@ -133,8 +134,7 @@ class RandomEpoch {
 
   void carry_out(const Outcome& outcome) {
     for (const WorkerId id : outcome.probes) {
-      if (workers_.contains(id))
-        driver_.planner.on_worker_ready(id, workers_[id].threads, workers_[id].reports);
+      if (workers_.contains(id)) answer_probe(id);
     }
     for (const action::Ask& ask : outcome.asks) on_ask(ask);
     for (const RequestId request : outcome.drops) {
@@ -149,6 +149,16 @@ class RandomEpoch {
     }
     for (const RequestId request : outcome.releases) return_if_lent(request);
     for (const action::Deliver& step : outcome.deliveries) queue_.push_back({generation_, step});
+  }
+
+  void answer_probe(WorkerId id) {
+    const Worker& worker = workers_.at(id);
+    driver_.planner.on_worker_ready(id, worker.threads, worker.reports);
+    for (const auto& [request, job] : orders_) {
+      if (worker.reports && job.ask.worker == id && job.state == Job::State::making &&
+          driver_.planner.attempts().contains(request))
+        driver_.planner.on_started(request, driver_.input.now - job.started, driver_.input.now);
+    }
   }
 
   void on_ask(const action::Ask& ask) {
@@ -192,6 +202,7 @@ class RandomEpoch {
   // A hang ends at last, or the bad batch would leave no thread to make the others.
   void start(Job& job, const Worker& worker) {
     const bool hangs = chance(worker.hangs) || job.ask.batch.index == hanging_;
+    job.started = driver_.input.now;
     job.due = hangs ? driver_.input.now + 5s : in_up_to(worker.make_time);
     if (job.ask.batch.index == crashing_ || (hangs && options_.batch_timeout != 0s))
       may_fail_.insert(job.ask.batch);

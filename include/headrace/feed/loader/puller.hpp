@@ -232,10 +232,10 @@ class Puller final : private WorkerEvents {
   // The worker table reports through these.
 
   void on_worker_ready(const RemoteWorker& worker) override {
-    planner_.on_worker_ready(worker.id(), worker.stats().threads, worker.reports());
+    planner_.on_worker_ready(worker.id(), worker.stats().threads, worker.reports(), worker.identity());
   }
 
-  void on_worker_lost(WorkerId worker, bool died) override { planner_.on_worker_lost(worker, died); }
+  void on_worker_lost(WorkerId worker, Loss loss) override { planner_.on_worker_lost(worker, loss); }
 
   [[nodiscard]] bool has_requests(WorkerId worker) const override {
     const auto found = planner_.workers().find(worker);
@@ -294,7 +294,7 @@ class Puller final : private WorkerEvents {
   }
 
   bool handle(RemoteWorker& /*worker*/, const Attempt& /*attempt*/, const Started& started, Instant now) {
-    planner_.on_started(started.request, started.ago, now);
+    planner_.on_started(started.request, started.ran, now);
     return true;
   }
 
@@ -398,9 +398,15 @@ class Puller final : private WorkerEvents {
     if (waited < no_worker_timeout_) return table_.error_after(waited);
     if (table_.any_usable())
       return no_worker("their threads are all held by batches that have outlasted batch_timeout");
-    const std::string suspects = planner_.suspects().describe();
+    const std::string suspects = describe_suspects();
     if (suspects.empty()) return table_.error_after(waited);
-    return no_worker(table_.reasons() + "; more than one worker was lost while it had " + suspects);
+    return no_worker(table_.reasons() + suspects);
+  }
+
+  /// Gives a clause to follow the workers' reasons, or nothing.
+  [[nodiscard]] std::string describe_suspects() const {
+    const std::string suspects = planner_.suspects().describe();
+    return suspects.empty() ? suspects : "; more than one worker was lost while it had " + suspects;
   }
 
   /// Ends a wait that nothing else would end.
@@ -413,6 +419,11 @@ class Puller final : private WorkerEvents {
       error = std::make_exception_ptr(
           Error{Errc::pool_exhausted, "the loader has no room for the next batch: " + describe_full_pool() +
                                           "; drop some, or raise LoaderOptions::pool_bytes"});
+    } else if (stall.workers_keep_failing) {
+      error = std::make_exception_ptr(
+          Error{Errc::no_worker, "no batch has come for " + format_duration(no_worker_timeout_) +
+                                     ", and the workers are lost again and again: " + table_.reasons() +
+                                     describe_suspects()});
     } else if (stall.without_workers_since) {
       error = error_without_workers(now - *stall.without_workers_since);
     }

@@ -55,6 +55,13 @@ class RemoteWorker {
   [[nodiscard]] const headrace::feed::WorkerStats& stats() const noexcept { return stats_; }
   [[nodiscard]] double recent_batches() const noexcept { return recent_batches_; }
 
+  /// Says why it is of no use, or else why it was last lost.
+  [[nodiscard]] std::string complaint() const {
+    if (!ready()) return stats_.reason;
+    if (stats_.threads == 0) return "none of its threads is in run";
+    return last_loss_.empty() ? "it is connected" : last_loss_;
+  }
+
   // These three give what its latest `Status` said.
   [[nodiscard]] const ServedDataset& dataset() const noexcept { return dataset_; }
   [[nodiscard]] std::uint64_t identity() const noexcept { return identity_; }
@@ -136,7 +143,10 @@ class RemoteWorker {
   }
 
   void disconnect(Failure failure, std::string reason) {
-    if (ready() && failure == Failure::unreachable) ++stats_.losses;
+    if (ready() && failure == Failure::unreachable) {
+      ++stats_.losses;
+      last_loss_ = reason;
+    }
     failure_ = failure;
     stats_.reason = std::move(reason);
     connection_.reset();
@@ -182,6 +192,7 @@ class RemoteWorker {
   Instant payload_checked_;
   Instant payload_moved_;
   headrace::feed::WorkerStats stats_;
+  std::string last_loss_;
   double recent_batches_ = 0;
 };
 

@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <system_error>
 #include <variant>
 #include <vector>
 
@@ -20,8 +21,8 @@ class WorkerEvents {
  public:
   /// The worker has been admitted, or has sent a new status.
   virtual void on_worker_ready(const RemoteWorker& worker) = 0;
-  /// The connection is closed by now. Unless the worker `died`, the loader chose to close it.
-  virtual void on_worker_lost(WorkerId worker, bool died) = 0;
+  /// The connection is closed by now.
+  virtual void on_worker_lost(WorkerId worker, Loss loss) = 0;
   /// Takes any message but a status. Gives false if it is invalid.
   virtual bool on_message(RemoteWorker& worker, const Message& message, Instant now) = 0;
   /// Only a worker that has requests can be too silent.
@@ -74,8 +75,7 @@ class WorkerTable {
     for (const auto& [name, resolution] : resolver_.names()) {
       if (resolution.addresses.empty()) add(name, resolution.why_none);
     }
-    for (const auto& [address, worker] : workers_)
-      add(worker.address(), worker.ready() ? "none of its threads is in run" : worker.stats().reason);
+    for (const auto& [address, worker] : workers_) add(worker.address(), worker.complaint());
     return text.empty() ? "the loader has none" : text;
   }
 
@@ -258,9 +258,20 @@ class WorkerTable {
                        {{"worker", worker.address()}, {"transport", worker.stats().transport}});
   }
 
+  /// The worker's connection has failed, and is still open.
+  static Loss cause_of_loss(RemoteWorker& worker) {
+    const std::error_code error = error_of(worker.connection().channel());
+    const bool local = error == std::errc::not_enough_memory || error == std::errc::no_buffer_space ||
+                       error == std::errc::too_many_files_open ||
+                       error == std::errc::too_many_files_open_in_system || error == Errc::memlock_limit ||
+                       error == Errc::gpu_failure;
+    return local ? Loss::local_fault : Loss::death;
+  }
+
   void disconnect(RemoteWorker& worker, Failure failure, const std::string& reason) {
     const WorkerId id = worker.id();
     const bool was_ready = worker.ready();
+    const Loss loss = failure == Failure::unreachable ? cause_of_loss(worker) : Loss::dismissed;
     // A worker that keeps failing in the same way is traced once.
     if (tracer_ != nullptr && reason != worker.stats().reason) {
       const char* const event = failure == Failure::removed       ? "worker removed"
@@ -270,7 +281,7 @@ class WorkerTable {
       tracer_->instant(event, {{"worker", worker.address()}, {"reason", reason}});
     }
     worker.disconnect(failure, reason);
-    if (was_ready) events_.on_worker_lost(id, failure == Failure::unreachable);
+    if (was_ready) events_.on_worker_lost(id, loss);
   }
 
   AnyNode& node_;

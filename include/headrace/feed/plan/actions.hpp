@@ -14,6 +14,16 @@ using WorkerId = std::uint64_t;
 /// Numbers one attempt at a step, from 1. The number goes on the wire.
 using RequestId = std::uint64_t;
 
+/// Says why a connection to a worker has ended.
+enum class Loss : std::uint8_t {
+  /// The loader chose to close it.
+  dismissed,
+  /// It failed for a cause on the loader's own side.
+  local_fault,
+  /// The worker has died, for all that the loader can tell.
+  death,
+};
+
 enum class AskReason : std::uint8_t {
   first,
   /// An earlier attempt is still running, and is late.

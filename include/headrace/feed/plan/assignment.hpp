@@ -22,6 +22,8 @@ struct WorkerModel {
   std::size_t threads = 0;
   /// It says when it starts a batch, and can make one alone. Workers of the first release do neither.
   bool reports = false;
+  /// A worker that is dialled again has the same identity, unless it has been restarted. 0 is unknown.
+  std::uint64_t identity = 0;
   Instant joined;
   bool has_delivered = false;
   Pace pace;
@@ -33,6 +35,7 @@ struct WorkerModel {
   /// It was alive then, unless that probe is still unanswered.
   Instant probed_at;
   bool owes_status = false;
+  Instant status_at;
 
   [[nodiscard]] bool lags() const noexcept { return slow_in_a_row >= lag_limit; }
   [[nodiscard]] bool silent(Instant now) const noexcept {
@@ -69,6 +72,13 @@ struct WorkerModel {
 
 using WorkerModels = std::map<WorkerId, WorkerModel>;
 
+/// Says whether some worker, other than `except`, has threads and none of them is past a deadline.
+inline bool any_free_of_hangs(const WorkerModels& workers, WorkerId except = 0) noexcept {
+  return std::ranges::any_of(workers, [&](const auto& entry) {
+    return entry.first != except && entry.second.threads != 0 && entry.second.load.overdue == 0;
+  });
+}
+
 struct Assignment {
   /// The worker is 0 if none may be asked now.
   WorkerId worker = 0;
@@ -85,9 +95,10 @@ inline Assignment choose_worker(const WorkerModels& workers, const Step& step, I
       !step.live.workers.empty() || std::ranges::any_of(workers, [&](const auto& entry) {
         return entry.second.has_threads() && !listed(step.failed_on, entry.first);
       });
+  const bool avoid_hung = step.excused != 0 && any_free_of_hangs(workers);
   const auto eligible = [&](WorkerId id, const WorkerModel& worker) {
     return id != spared && worker.can_take(step) && !listed(step.live.workers, id) &&
-           !(avoid_failed && listed(step.failed_on, id));
+           !(avoid_failed && listed(step.failed_on, id)) && !(avoid_hung && worker.load.overdue != 0);
   };
   const bool any_healthy = std::ranges::any_of(workers, [&](const auto& entry) {
     return entry.second.failures == 0 && eligible(entry.first, entry.second);

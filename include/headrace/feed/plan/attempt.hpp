@@ -49,6 +49,8 @@ class Attempt {
   Instant since;
   /// The worker began to make the batch then, as far as is known.
   Instant started = never;
+  /// The worker has been making it for at least this long. An outage or a stopped process adds nothing.
+  Duration ran{};
   /// The loader had been offered this many batches when it asked for this one.
   std::uint64_t offers_before = 0;
   /// This loader's earlier requests leave a thread of the worker for it.
@@ -62,6 +64,8 @@ class Attempt {
   bool admitted = false;
   /// It has run out of time, and is of no use to its step. It is kept because it still takes up a thread.
   bool overdue = false;
+  /// It is overdue, but its whole worker stood still, so another batch may be the cause.
+  bool excused = false;
   /// The size is known once the batch is offered.
   std::size_t size = 0;
 

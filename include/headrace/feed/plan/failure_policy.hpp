@@ -63,12 +63,12 @@ class FailurePolicy {
     }
     for (const auto& [position, step] : work.window.steps()) {
       if (!was_alone && step.pending() && step.moved_from == worker && work.suspects.losses(step.batch) == 0)
-        work.suspects.on_loss(step.batch, now, false);
+        work.suspects.on_loss(step.batch, now, false, work.workers.at(worker).identity);
     }
   }
 
   /// `text` completes the sentence "the batch failed ...".
-  void on_attempt_failed(Work& work, const Attempt& attempt, const std::string& text, Instant now) {
+  void on_attempt_failed(Work& work, const Attempt& attempt, const std::string& text) {
     const std::exception_ptr error = note_failure(attempt.batch, text);
     Step* const step = work.pending_step(attempt);
     if (step == nullptr) return;
@@ -77,23 +77,41 @@ class FailurePolicy {
     // that is queued may never start.
     const auto is_other_copy = [&](const auto& entry) {
       const Attempt& other = entry.second;
-      return &other != &attempt && work.pending_step(other) == step &&
-             !(other.queued() && is_late(attempt, now));
+      return &other != &attempt && work.pending_step(other) == step && !(other.queued() && is_late(attempt));
     };
     if (step->asks > 1 && std::ranges::any_of(work.attempts, is_other_copy)) return;
     ++step->failures;
     if (on_error_ != headrace::feed::OnError::retry || step->failures > retries_) give_up(*step, error);
   }
 
+  /// Says whether to ask the attempt's worker how long it has run. One that does not report is asked all the
+  /// while, since only its answers show that it is running.
+  [[nodiscard]] bool needs_probe(const Attempt& attempt, const WorkerModel& worker,
+                                 Instant now) const noexcept {
+    return batch_timeout_ != Duration{} && attempt.running() && !attempt.overdue &&
+           (!worker.reports || now - attempt.started >= batch_timeout_);
+  }
+
+  /// A worker that does not report is taken to have run between two answers, but not through a silence.
+  void on_status(Work& work, WorkerId id, Instant now) const {
+    WorkerModel& worker = work.workers.at(id);
+    const Instant previous = std::exchange(worker.status_at, now);
+    if (worker.reports || batch_timeout_ == Duration{}) return;
+    for (auto& [request, attempt] : work.attempts) {
+      if (attempt.worker != id || !attempt.running()) continue;
+      attempt.ran += std::min(now - std::max(previous, attempt.started), WorkerModel::probe_interval);
+    }
+  }
+
   void enforce_deadlines(Work& work, Instant now) {
     for (auto& [request, attempt] : work.attempts) {
-      if (attempt.overdue || !is_late(attempt, now)) continue;
+      if (attempt.overdue || !is_late(attempt)) continue;
       Step* const step = work.pending_step(attempt);
       if (step != nullptr) step->next_reason = AskReason::timed_out;
-      if (step != nullptr && !work.is_guess(attempt))
+      attempt.excused = may_be_held_up(work, attempt, now);
+      if (step != nullptr && !work.is_guess(attempt) && !attempt.excused)
         on_attempt_failed(work, attempt,
-                          "because it was not made within batch_timeout, " + format_duration(batch_timeout_),
-                          now);
+                          "because it was not made within batch_timeout, " + format_duration(batch_timeout_));
       attempt.overdue = true;
       work.suspects.on_hung(attempt.batch);
     }
@@ -103,7 +121,7 @@ class FailurePolicy {
   bool give_up_if_hung(Work& work, Step& step, const MakeTimes& times, Instant now) {
     const Duration waited = now - step.last_progress;
     if (batch_timeout_ != Duration{} || step.live.running + step.losses < 2 || !step.live.latest->running() ||
-        waited < times.hung_after())
+        waited < times.hung_after() || work.workers.at(step.live.latest->worker).silent(now))
       return false;
     for (auto& [request, attempt] : work.attempts)
       attempt.overdue |= attempt.running() && attempt.batch == step.batch;
@@ -153,7 +171,10 @@ class FailurePolicy {
     if (step != nullptr) step->lost_in_transfer |= attempt.fetching();
     const Duration waited = now - attempt.since;
     const bool stalled = attempt.fetching() && waited >= worker_timeout_ / 2;
-    if (!attempt.admitted || !stalled) return work.suspects.on_loss(attempt.batch, now, attempt.admitted);
+    // A stalled transfer counts though its worker lives on.
+    const std::uint64_t identity = stalled ? 0 : work.workers.at(attempt.worker).identity;
+    if (!attempt.admitted || !stalled)
+      return work.suspects.on_loss(attempt.batch, now, attempt.admitted, identity);
     // The path is at fault, so skipping the batch would only lose the next one too.
     work.suspects.forget(attempt.batch);
     if (step == nullptr || work.is_guess(attempt)) return;
@@ -175,8 +196,23 @@ class FailurePolicy {
     step.enter(Step::State::skipped);
   }
 
-  [[nodiscard]] bool is_late(const Attempt& attempt, Instant now) const noexcept {
-    return batch_timeout_ != Duration{} && attempt.running() && now - attempt.started >= batch_timeout_;
+  /// The loader's own clock cannot tell a slow batch from an outage, so only the worker's word counts.
+  [[nodiscard]] bool is_late(const Attempt& attempt) const noexcept {
+    return batch_timeout_ != Duration{} && attempt.running() && attempt.ran >= batch_timeout_;
+  }
+
+  /// A batch that hangs with a lock, such as Python's, stops every thread of its worker. Where several stand
+  /// still together, a try on another worker must show which is to blame.
+  [[nodiscard]] bool may_be_held_up(const Work& work, const Attempt& attempt, Instant now) const {
+    const Instant halfway = now - batch_timeout_ / 2;
+    if (attempt.admitted || work.workers.at(attempt.worker).pace.last_made() > halfway ||
+        !any_free_of_hangs(work.workers, attempt.worker))
+      return false;
+    return std::ranges::any_of(work.attempts, [&](const auto& entry) {
+      const Attempt& other = entry.second;
+      return other.worker == attempt.worker && other.batch != attempt.batch && other.running() &&
+             other.started <= halfway;
+    });
   }
 
   const headrace::feed::OnError on_error_;

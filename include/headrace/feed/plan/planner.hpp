@@ -18,6 +18,7 @@
 #include "headrace/feed/plan/diagnosis.hpp"
 #include "headrace/feed/plan/failure_policy.hpp"
 #include "headrace/feed/plan/guess_limit.hpp"
+#include "headrace/feed/plan/loss_streak.hpp"
 #include "headrace/feed/plan/placement_pass.hpp"
 #include "headrace/feed/plan/prefetch_depth.hpp"
 #include "headrace/feed/plan/round.hpp"
@@ -39,7 +40,8 @@ class Planner {
         guesses_{options.prefetch_next_epoch},
         failures_{options},
         prefetch_{options},
-        second_tries_{options} {}
+        second_tries_{options},
+        streak_{options.no_worker_timeout} {}
 
   [[nodiscard]] const Shard& shard() const noexcept { return shard_; }
   [[nodiscard]] const StepWindow& window() const noexcept { return work_.window; }
@@ -63,6 +65,7 @@ class Planner {
     work_.window.start(generation, std::move(from));
     work_.suspects.keep_epoch(work_.window.epoch());
     guess_limit_.on_plan();
+    streak_.end();
     stall_ = {stall_.bottleneck, std::nullopt, std::nullopt};
     if (guessed) deliver();
     return guessed;
@@ -88,20 +91,26 @@ class Planner {
 
   // Workers cause these events. The owner has checked each against `attempts`.
 
-  /// The worker has joined, or has sent its status again. `reports` is as in `WorkerModel`.
-  void on_worker_ready(WorkerId id, std::size_t threads, bool reports = false) {
+  /// The worker has joined, or has sent its status again. The last two are as in `WorkerModel`.
+  void on_worker_ready(WorkerId id, std::size_t threads, bool reports = false, std::uint64_t identity = 0) {
     const auto [at, is_new] = work_.workers.try_emplace(id);
     WorkerModel& worker = at->second;
-    if (is_new) worker.joined = input_.now;
+    if (is_new) {
+      worker.identity = identity;
+      worker.joined = input_.now;
+      work_.suspects.on_worker_joined(identity);
+    }
     worker.threads = threads;
     worker.reports = reports;
     worker.owes_status = false;
+    failures_.on_status(work_, id, input_.now);
   }
 
-  /// The worker's connection is closed. Unless it `died`, the loader chose to close it.
-  void on_worker_lost(WorkerId worker, bool died) {
+  /// The worker's connection is closed.
+  void on_worker_lost(WorkerId worker, Loss loss) {
     invalidate_guesses();
-    if (died) {
+    if (loss != Loss::dismissed) streak_.on_loss(work_.workers, worker, input_.now);
+    if (loss == Loss::death) {
       guess_limit_.on_worker_died();
       failures_.on_worker_died(work_, worker, times_, input_.now);
     }
@@ -115,9 +124,11 @@ class Planner {
     work_.workers.erase(worker);
   }
 
-  void on_started(RequestId request, Duration ago, Instant now) {
+  /// The worker says this again in answer to each probe.
+  void on_started(RequestId request, Duration ran, Instant now) {
     Attempt& attempt = expect(request, Attempt::State::asked)->second;
-    attempt.started = now - std::clamp<Duration>(ago, {}, now - attempt.since);
+    if (attempt.queued()) attempt.started = now - std::clamp<Duration>(ran, {}, now - attempt.since);
+    attempt.ran = ran;
   }
 
   void on_admitted(RequestId request) {
@@ -150,7 +161,7 @@ class Planner {
       WorkerModel& worker = work_.workers.at(at->second.worker);
       ++worker.failures;
       worker.failed_at = now;
-      failures_.on_attempt_failed(work_, at->second, text, now);
+      failures_.on_attempt_failed(work_, at->second, text);
     }
     retry(at, AskReason::make_failed);
   }
@@ -267,6 +278,7 @@ class Planner {
     step->enter(Step::State::landed);
     step->request = at->first;
     step->size = at->second.size;
+    streak_.end();
     work_.suspects.forget(step->batch);
     work_.workers.at(at->second.worker).has_delivered = true;
     emit(action::Keep{at->second.worker, at->first});
@@ -305,6 +317,9 @@ class Planner {
   void advance_round() {
     if (!pass_.done()) return place_next_offer();
     failures_.enforce_deadlines(work_, input_.now);
+    for (const auto& [request, attempt] : work_.attempts) {
+      if (failures_.needs_probe(attempt, work_.workers.at(attempt.worker), input_.now)) probe(attempt.worker);
+    }
     drop_needless_copies();
     deliver();
     if (pass_.blocked() && input_.starving && evict_latest()) return start_placing();
@@ -507,6 +522,8 @@ class Planner {
     const bool any_usable = std::ranges::any_of(
         work_.workers, [&](const auto& entry) { return failures_.is_usable(entry.second, input_.now); });
     stall_.without_workers_since = since(stall_.without_workers_since, !any_usable);
+    if (!input_.starving || !work_.window.active()) streak_.end();
+    stall_.workers_keep_failing = streak_.hopeless();
   }
 
   const Shard shard_;
@@ -519,6 +536,7 @@ class Planner {
   FailurePolicy failures_;
   PrefetchDepth prefetch_;
   SecondTries second_tries_;
+  LossStreak streak_;
   GuessLimit guess_limit_;
   MakeTimes times_;
   Work work_{shard_};

@@ -34,6 +34,8 @@ struct Stall {
   std::optional<Instant> without_room_since;
   /// The trainer has starved since then, with no worker that can make a batch.
   std::optional<Instant> without_workers_since;
+  /// The trainer has starved for `no_worker_timeout`, while one connection after another has failed.
+  bool workers_keep_failing = false;
 };
 
 /// The fields mean what they do in `LoaderStats`.

@@ -43,7 +43,7 @@ class Step {
   /// The last try is made alone, so that only the right batch is blamed if that worker is lost too.
   [[nodiscard]] bool next_try_is_last() const noexcept {
     const bool replaces_latest = live.latest != nullptr && live.latest->queued();
-    return losses + live.workers.size() + (replaces_latest ? 0 : 1) >= max_cost;
+    return losses + excused + live.workers.size() + (replaces_latest ? 0 : 1) >= max_cost;
   }
 
   /// Takes the live attempts in the order of their requests.
@@ -90,6 +90,8 @@ class Step {
   /// This many workers were lost with the batch, and this many threads are making it past its deadline.
   std::uint32_t losses = 0;
   std::uint32_t overdue = 0;
+  /// This many of those threads may be held up by another batch.
+  std::uint32_t excused = 0;
   bool lost_in_transfer = false;
   /// A request to this worker was taken back, and it may have begun the batch just before.
   WorkerId moved_from = 0;

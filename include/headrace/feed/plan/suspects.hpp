@@ -7,6 +7,7 @@
 #include <deque>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "headrace/core/text.hpp"
 #include "headrace/core/time.hpp"
@@ -38,7 +39,7 @@ class Suspects {
 
   [[nodiscard]] std::uint32_t losses(BatchId batch) const noexcept {
     const auto found = records_.find(batch);
-    return found != records_.end() ? found->second.losses : 0;
+    return found != records_.end() ? found->second.losses() : 0;
   }
 
   /// Says when a worker was last lost with this batch, which must have losses.
@@ -49,7 +50,7 @@ class Suspects {
   [[nodiscard]] std::string describe() const {
     std::string text;
     for (const auto& [batch, record] : records_) {
-      if (record.losses + 1 < max_cost || text.size() > 200) continue;
+      if (record.losses() + 1 < max_cost || text.size() > 200) continue;
       append_item(text, "batch " + std::to_string(batch.index) + " of epoch " + std::to_string(batch.epoch),
                   ", ");
     }
@@ -63,14 +64,24 @@ class Suspects {
     deaths_.push_back(now);
   }
 
-  /// The loss is `conclusive` if no other batch can have caused it.
-  void on_loss(BatchId batch, Instant now, bool conclusive) {
+  /// The loss is `conclusive` if no other batch can have caused it. It stands unless the worker of that
+  /// `identity` comes back, or for good if that is 0.
+  void on_loss(BatchId batch, Instant now, bool conclusive, std::uint64_t identity) {
     Record& record = records_[batch];
-    ++record.losses;
     record.last_loss = now;
+    record.lost_workers.push_back(identity);
     if (!conclusive) return;
     record.state = State::accused;
     record.other_workers = fleet_;
+  }
+
+  /// A worker that was lost and has come back did not die, so no batch killed it.
+  void on_worker_joined(std::uint64_t identity) noexcept {
+    if (identity == 0) return;
+    for (auto& [batch, record] : records_) {
+      if (record.losses() != 0 && record.lost_workers.back() == identity) record.state = State::suspected;
+      std::erase(record.lost_workers, identity);
+    }
   }
 
   void on_hung(BatchId batch) { records_.try_emplace(batch); }
@@ -89,11 +100,11 @@ class Suspects {
     if (record.state == State::blamed) return Verdict::blamed;
     if (record.state == State::accused) {
       if (now - record.last_loss < quiet_time) return Verdict::wait;
-      const bool excused = record.losses < max_losses && went_with_fleet(record);
+      const bool excused = record.losses() < max_losses && went_with_fleet(record);
       record.state = excused ? State::suspected : State::blamed;
       if (!excused) return Verdict::to_blame;
     }
-    if (record.losses + 1 < max_cost) return Verdict::ordinary;
+    if (record.losses() + 1 < max_cost) return Verdict::ordinary;
     const bool quiet = now - deaths_.back() >= quiet_time;
     return quiet || now - record.last_loss >= longest_wait ? Verdict::isolate : Verdict::wait;
   }
@@ -109,8 +120,13 @@ class Suspects {
   enum class State : std::uint8_t { suspected, accused, blamed };
 
   struct Record {
+    [[nodiscard]] std::uint32_t losses() const noexcept {
+      return static_cast<std::uint32_t>(lost_workers.size());
+    }
+
     State state = State::suspected;
-    std::uint32_t losses = 0;
+    /// These are their identities, in order.
+    std::vector<std::uint64_t> lost_workers;
     Instant last_loss;
     /// There were this many just before it was accused.
     std::size_t other_workers = 0;

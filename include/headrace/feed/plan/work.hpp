@@ -36,6 +36,7 @@ class Work {
       step.live = {.workers = std::move(step.live.workers)};
       step.losses = suspects.losses(step.batch);
       step.overdue = 0;
+      step.excused = 0;
     }
     for (auto& [request, attempt] : attempts) {
       if (attempt.unmade() && (attempt.overdue || attempt.run != window.run())) rejoin(attempt);
@@ -70,6 +71,7 @@ class Work {
       attempt.step = position;
       step.asks = std::max<std::size_t>(step.asks, 1);
       if (attempt.overdue) ++step.overdue;
+      if (attempt.excused) ++step.excused;
       return;
     }
   }

@@ -96,10 +96,11 @@ struct Evicted {
   std::uint64_t request = 0;
 };
 
-/// Says that a thread is making the batch.
+/// Says that a thread is making the batch. It comes again after each `Ping`.
 struct Started {
   std::uint64_t request = 0;
-  Duration ago{};
+  /// This leaves out any time for which the worker was stopped.
+  Duration ran{};
 };
 
 /// Says that a batch which is to be made alone has the worker to itself, and is about to start.
@@ -183,7 +184,7 @@ inline std::vector<std::byte> encode(const Evicted& evicted) {
 }
 
 inline std::vector<std::byte> encode(const Started& started) {
-  return pack({MessageKind::started, started.request, static_cast<std::uint64_t>(started.ago.count())});
+  return pack({MessageKind::started, started.request, static_cast<std::uint64_t>(started.ran.count())});
 }
 
 inline std::vector<std::byte> encode(const Admitted& admitted) {

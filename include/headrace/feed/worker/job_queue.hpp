@@ -142,13 +142,24 @@ class JobQueue {
   struct Running {
     Job job;
     Instant since;
+    /// It had run this long at `counted`, without the time for which the process was stopped.
+    Duration ran{};
+    Instant counted = since;
+    bool report_due = job.report;
   };
+
+  /// Has the trainer's running jobs reported once more.
+  void report_again(std::uint64_t trainer) {
+    const std::lock_guard lock{mutex_};
+    for (Running& running : running_)
+      running.report_due |= running.job.trainer == trainer && running.job.report;
+  }
 
   struct Update {
     Batches made;
     /// These are due to be reported.
     std::vector<Running> started;
-    /// Another may become due, and nothing wakes the node for that.
+    /// Another may become due, or must be timed, so the next update is wanted within `report_after`.
     bool more_to_report = false;
     std::size_t threads = 0;
     /// The next job is waiting for this much memory, unless it is 0.
@@ -165,9 +176,12 @@ class JobQueue {
                   jobs_.empty() ? 0 : shortage_, stopped_};
     const Instant now = std::chrono::steady_clock::now();
     for (Running& running : running_) {
-      if (running.job.report && now - running.since >= report_after) {
+      // A longer gap between updates means that the process was stopped, or had no core.
+      running.ran += std::min(now - running.counted, 3 * report_after);
+      running.counted = now;
+      if (running.report_due && running.ran >= report_after) {
         update.started.push_back(running);
-        running.job.report = false;
+        running.report_due = false;
       }
       update.more_to_report |= running.job.report;
     }

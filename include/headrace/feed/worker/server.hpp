@@ -159,7 +159,9 @@ class Server {
   }
 
   bool handle(Trainer& trainer, const Ping& /*ping*/) {
-    if (!trainer.connection.congested()) send_status(trainer);
+    if (trainer.connection.congested()) return true;
+    send_status(trainer);
+    jobs_.report_again(trainer.number);
     return true;
   }
 
@@ -226,8 +228,7 @@ class Server {
   void report_start(const JobQueue::Running& running) {
     const WorkOrder* const order = find_order(running.job);
     if (order == nullptr || order->state() != State::making) return;
-    const Duration ago = std::chrono::steady_clock::now() - running.since;
-    trainers_.at(running.job.trainer).connection.send(Started{running.job.request, ago});
+    trainers_.at(running.job.trainer).connection.send(Started{running.job.request, running.ran});
   }
 
   void isolate() {
