@@ -45,3 +45,7 @@ class AddressSpace(FeedCase):
     def test_a_trainer_needs_no_room_for_the_workers_pool(self) -> None:
         for outcome in self.outcomes(200 << 10, 1000 << 10):
             self.assertIn("([0, 1, 2, 3], 'shm')", outcome)
+
+    def test_a_trainer_with_next_to_no_room_is_told_of_the_limit(self) -> None:
+        for outcome in self.outcomes(*range(8 << 10, (9 << 10) + 1, 128), 12 << 10):
+            self.assertRegex(outcome, r"ulimit -v|\[0, 1, 2, 3\]")

@@ -53,6 +53,13 @@ class BatchPool {
     return fixed_size_ && usual != 0 ? std::min(capacity_ / usual, max_prefetch) : max_prefetch;
   }
 
+  /// Says what would make more room: a higher limit of the process's, if one has kept the pool small.
+  [[nodiscard]] std::string remedy() const {
+    const std::string limit =
+        supply_ == Supply::ample ? "" : passed_memory_limit(sizer_.sizes().usual() + Mapping::headroom_size);
+    return limit.empty() ? "drop some, or raise LoaderOptions::pool_bytes" : "it cannot grow, since " + limit;
+  }
+
   /// Gets ready for a batch of this size. Throws if it can never land, and then nothing has changed.
   void prepare(std::size_t size, std::size_t prefetch) {
     constexpr std::size_t max_batch_size = std::size_t{1} << 42;

@@ -4,8 +4,10 @@
 #include <atomic>
 #include <cstddef>
 #include <exception>
+#include <list>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <string>
 #include <utility>
 #include <vector>
@@ -54,8 +56,13 @@ class HostLookups {
     try {
       Thread thread;
       thread.start(
-          [inbox = inbox_, resolve_with = resolve_, host, &running] {
-            Answer answer = look_up(host, resolve_with);
+          [inbox = inbox_, resolve_with = resolve_, &running,
+           answer = std::list<Answer>{{host, {}, "out of memory"}}]() mutable {
+            try {
+              answer.front() = look_up(answer.front().host, resolve_with);
+            } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+              // The answer that was made beforehand says so.
+            }
             --running;
             inbox->post(std::move(answer));
           },
@@ -63,12 +70,15 @@ class HostLookups {
       thread.detach();
     } catch (const Error& error) {
       --running;
-      inbox_->post({host, {}, "cannot look up " + in_quotes(host) + ": " + error.what()});
+      inbox_->post({Answer{host, {}, "cannot look up " + in_quotes(host) + ": " + error.what()}});
+    } catch (const std::bad_alloc&) {
+      --running;
+      throw;
     }
     return true;
   }
 
-  std::vector<Answer> take_answers() {
+  std::list<Answer> take_answers() {
     const std::lock_guard lock{inbox_->mutex};
     return std::exchange(inbox_->answers, {});
   }
@@ -94,14 +104,14 @@ class HostLookups {
   };
 
   struct Inbox {
-    void post(Answer answer) {
+    void post(std::list<Answer> answer) noexcept {
       const std::lock_guard lock{mutex};
-      answers.push_back(std::move(answer));
+      answers.splice(answers.end(), answer);
       if (node != nullptr) node->wake();
     }
 
     std::mutex mutex;
-    std::vector<Answer> answers;
+    std::list<Answer> answers;
     /// This is null once the owner has gone.
     AnyNode* node = nullptr;
   };

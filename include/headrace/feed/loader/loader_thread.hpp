@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -14,6 +15,7 @@
 #include "headrace/feed/loader/puller.hpp"
 #include "headrace/feed/progress/running_clock.hpp"
 #include "headrace/feed/progress/thread.hpp"
+#include "headrace/memory/heap_failure.hpp"
 
 namespace headrace::detail::feed {
 
@@ -108,8 +110,8 @@ class LoaderThread {
       while (const std::optional<Duration> sleep = run_round()) node_.poll(*sleep);
     } catch (...) {
       const std::lock_guard lock{mutex_};
-      failure_ = std::current_exception();
-      puller_.deliver_error(failure_);
+      failure_ = current_failure();
+      puller_.deliver_error(failure_, std::move(last_result_));
       round_ended_.notify_all();
     }
   }
@@ -131,6 +133,8 @@ class LoaderThread {
   bool stopping_ = false;
   /// This is what ended the thread, if anything has.
   std::exception_ptr failure_;
+  /// This carries that failure to the trainer. It is made beforehand, since the heap may be what failed.
+  std::unique_ptr<StepResult> last_result_ = std::make_unique<StepResult>();
   RunningClock clock_;
   /// The trainer has been waiting for the dataset since then.
   Instant awaiting_since_ = never;

@@ -79,8 +79,8 @@ class Puller final : private WorkerEvents {
   }
 
   /// Gives the trainer an error that is no step's.
-  void deliver_error(const std::exception_ptr& error) {
-    auto result = std::make_unique<StepResult>();
+  void deliver_error(const std::exception_ptr& error,
+                     std::unique_ptr<StepResult> result = std::make_unique<StepResult>()) noexcept {
     result->generation = planner_.window().generation();
     result->error = error;
     results_->push(std::move(result));
@@ -416,9 +416,9 @@ class Puller final : private WorkerEvents {
     const Stall& stall = planner_.stall();
     std::exception_ptr error;
     if (stall.without_room_since && now - *stall.without_room_since >= hold_timeout_) {
-      error = std::make_exception_ptr(
-          Error{Errc::pool_exhausted, "the loader has no room for the next batch: " + describe_full_pool() +
-                                          "; drop some, or raise LoaderOptions::pool_bytes"});
+      error = std::make_exception_ptr(Error{
+          Errc::pool_exhausted,
+          "the loader has no room for the next batch: " + describe_full_pool() + "; " + pool_.remedy()});
     } else if (stall.workers_keep_failing) {
       error = std::make_exception_ptr(
           Error{Errc::no_worker, "no batch has come for " + format_duration(no_worker_timeout_) +

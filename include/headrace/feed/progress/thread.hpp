@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <cstddef>
+#include <exception>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -14,6 +15,7 @@
 #include "headrace/core/error.hpp"
 #include "headrace/core/limits.hpp"
 #include "headrace/core/size.hpp"
+#include "headrace/memory/mapping.hpp"
 
 namespace headrace::detail::feed {
 
@@ -32,10 +34,18 @@ class Thread {
   /// `body` must not throw. This throws an error that names the limit which is in the way.
   template <class Body>
   void start(Body body, std::size_t stack = default_stack) {
-    auto owned = std::make_unique<Body>(std::move(body));
+    struct Launch {
+      Body body;
+      Mapping reserve;
+    };
+    auto owned = std::make_unique<Launch>(Launch{std::move(body), Mapping::anonymous(64 * kib)});
     const auto run = [](void* argument) -> void* {
-      const std::unique_ptr<Body> taken{static_cast<Body*>(argument)};
-      (*taken)();
+      const std::unique_ptr<Launch> taken{static_cast<Launch*>(argument)};
+      // In a loaded module, a thread's first exception allocates thread-local data, and the process ends if
+      // that fails. So it is allocated now, in room that was kept for it.
+      taken->reserve = {};
+      [[maybe_unused]] const volatile int exceptions = std::uncaught_exceptions();
+      taken->body();
       return nullptr;
     };
     create(run, owned.get(), stack);

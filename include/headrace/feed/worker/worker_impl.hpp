@@ -14,6 +14,7 @@
 #include "headrace/feed/progress/thread_labels.hpp"
 #include "headrace/feed/worker/job_queue.hpp"
 #include "headrace/feed/worker/server.hpp"
+#include "headrace/memory/heap_failure.hpp"
 
 namespace headrace::detail::feed {
 
@@ -69,7 +70,7 @@ class WorkerImpl {
     try {
       server->run();
     } catch (...) {
-      jobs_.stop(std::current_exception());
+      jobs_.stop(current_failure());
     }
   }
 
