@@ -1,6 +1,8 @@
 // Batches that crash or hang their workers, or never arrive.
 #include <csignal>
 #include <deque>
+#include <headrace/feed/worker/isolation.hpp>
+#include <headrace/feed/worker/job_queue.hpp>
 
 #include "feed/actor.hpp"
 
@@ -166,6 +168,25 @@ TEST_CASE("a worker makes a batch alone only when its other work is done, and sa
   CHECK(made == 2);
   trainer.send(wire::Drop{2});
   CHECK(trainer.receive<wire::Ready>().value().request == 3);
+}
+
+TEST_CASE("a batch that is made but not yet offered holds up one that must be made alone") {
+  using Action = wire::Isolation::Action;
+  hr::AnyNode node = on_tcp().node();
+  wire::JobQueue jobs{node, mib, false};
+  wire::Isolation isolation;
+  const auto advance = [&] {
+    return isolation.advance(std::chrono::steady_clock::now(), false, jobs.latest_start());
+  };
+  jobs.add({.request = 1, .id = {}});
+  auto batch = jobs.next({});
+  isolation.add({.request = 2, .id = {}, .alone = true});
+  CHECK(advance() == Action::pause);
+  CHECK(advance() == Action::none);
+  jobs.finish(std::move(batch));
+  CHECK(advance() == Action::none);
+  CHECK(jobs.take_update().made.size() == 1);
+  CHECK(advance() == Action::admit);
 }
 
 TEST_CASE("a worker that answers but sends nothing of a batch is given up") {

@@ -130,9 +130,11 @@ class JobQueue {
     changed_.notify_all();
   }
 
-  /// Gives a time long ago if no job is running.
+  /// Gives a time long ago if no job is running. A job counts as running until `take_update` has given its
+  /// batch, so that the batch is offered before another job has the worker to itself.
   [[nodiscard]] Instant latest_start() {
     const std::lock_guard lock{mutex_};
+    if (!made_.empty()) return std::chrono::steady_clock::now();
     return running_.empty() ? Instant::min() : running_.back().since;
   }
 
