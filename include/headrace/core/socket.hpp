@@ -18,10 +18,16 @@ namespace headrace::detail {
 
 inline bool would_block(int number) noexcept { return number == EAGAIN || number == EINTR; }
 
+/// Tells whether the connection was cut, which says nothing against the other host. The last two follow an
+/// abort on this host, as by `ss -K`.
+inline bool is_reset(int number) noexcept {
+  return number == ECONNRESET || number == ECONNABORTED || number == ENOTCONN;
+}
+
 /// Tells whether this host ended the connection because the other did not answer.
 inline bool gave_up_on_host(int number) noexcept {
-  return number == ETIMEDOUT || number == ECONNABORTED || number == EHOSTUNREACH || number == EHOSTDOWN ||
-         number == ENETUNREACH || number == ENETDOWN;
+  return number == ETIMEDOUT || number == EHOSTUNREACH || number == EHOSTDOWN || number == ENETUNREACH ||
+         number == ENETDOWN;
 }
 
 template <class T>

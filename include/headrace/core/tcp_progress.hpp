@@ -27,6 +27,9 @@
 // peer's closed window for silence. So this file watches a socket's output through TCP_INFO.
 namespace headrace::detail {
 
+/// Any path carries a segment of this size.
+inline constexpr std::size_t small_tcp_segment = 536;
+
 /// Holds what the kernel knows of a connection's output at one moment.
 struct TcpSample {
   /// These bytes are written and not acknowledged, whether or not they have been sent.
@@ -122,7 +125,7 @@ class TcpStallDetector {
     std::string reason = "the other host has acknowledged nothing for " +
                          format_duration(last_time_ - since_) + ", with " +
                          std::to_string(last_.outstanding) + " bytes outstanding";
-    if (!last_.window_closed && last_.outstanding > small_packet) {
+    if (!last_.window_closed && last_.outstanding > small_tcp_segment) {
       const bool heard = last_.segments_received != segments_at_start_;
       reason += heard ? "; its own packets arrive, so the path may drop large ones"
                       : "; if it is up, the path may drop large packets";
@@ -132,8 +135,6 @@ class TcpStallDetector {
   }
 
  private:
-  /// Any path carries a segment of this size.
-  static constexpr std::size_t small_packet = 536;
   static constexpr Duration answer_time = std::chrono::milliseconds{100};
 
   [[nodiscard]] bool shows_life(const TcpSample& sample, Instant now) const noexcept {

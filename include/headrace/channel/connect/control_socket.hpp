@@ -207,8 +207,6 @@ class ControlSocket {
 
   static constexpr std::size_t read_size = 4 * kib;
   static constexpr std::size_t max_queued = 256 * kib;
-  /// Any path carries a segment of this size.
-  static constexpr std::size_t small_packet = 536;
 
   /// A load balancer may not have shown itself yet, so even an address that seems plain gets a few tries.
   [[nodiscard]] int max_rejections() const noexcept { return balanced_ ? max_dials_through_balancer : 8; }
@@ -355,8 +353,7 @@ class ControlSocket {
 
   /// The error number is zero if the peer closed the socket in order.
   void on_broken(int number) {
-    // The last two follow an abort on this host, as by `ss -K`.
-    const bool reset = number == ECONNRESET || number == ECONNABORTED || number == ENOTCONN;
+    const bool reset = is_reset(number);
     if (!reset && number != 0 && number != EPIPE) return end(timeout_failure(number));
     if (reset) attempt_.ending = Ending::reset;
     // A process that exits with a ping unread resets its socket too.
@@ -371,7 +368,7 @@ class ControlSocket {
   [[nodiscard]] Failure timeout_failure(int number) const {
     std::string reason = "its host did not answer within " + format_duration(engine_.options.host_timeout) +
                          " (" + system_code(number).message() + ")";
-    if (attempt_.unanswered_bytes > small_packet)
+    if (attempt_.unanswered_bytes > small_tcp_segment)
       reason += "; if it is up, the path may drop large packets: check the MTU of every hop";
     return {Errc::host_lost, reason};
   }

@@ -205,7 +205,11 @@ class RailConnector {
     dial(lane);
   }
 
-  [[nodiscard]] bool can_go_on() const noexcept { return replaces_last_rail_ || rails_.has_healthy_lane(); }
+  /// Tells whether the channel can go on without this lane, which has failed.
+  [[nodiscard]] bool may_fence(const Lane& lane) const noexcept {
+    return started_ && lane.failure().code != Errc::protocol_violation &&
+           (replaces_last_rail_ || rails_.has_healthy_lane());
+  }
 
   void progress_setup(Lane& lane) {
     // Once it is told that this end is up, the dialler may use the rail, and only it can take that back.
@@ -226,7 +230,7 @@ class RailConnector {
     if (!lane.failure() && socket_of(lane).lost_host()) lane.fail(socket_of(lane).failure());
     if (!lane.failure()) return true;
     // The failure is then the channel's.
-    if (!started_ || !can_go_on() || lane.failure().code == Errc::protocol_violation) return true;
+    if (!may_fence(lane)) return true;
     return fence(lane, lane.failure().reason);
   }
 
@@ -244,7 +248,7 @@ class RailConnector {
     if (!lane.failure()) lane.fail({Errc::peer_lost, why});
     lane.setup.placed_by_peer = placed;
     // Another rail may yet come into service.
-    if (!can_go_on() || lane.failure().code == Errc::protocol_violation) return true;
+    if (!may_fence(lane)) return true;
     return fence(lane, why);
   }
 

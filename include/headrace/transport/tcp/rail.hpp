@@ -131,11 +131,6 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
   /// Even a rail that waits for its turn may write this many bytes of frames.
   static constexpr std::size_t max_out_of_turn = 4 * kib;
 
-  /// Tells whether the connection was cut, at either end, which says nothing against the other host.
-  static bool is_reset(int error) noexcept {
-    return error == ECONNRESET || error == EPIPE || error == ECONNABORTED || error == ENOTCONN;
-  }
-
   void enter(State next) noexcept {
     HEADRACE_ASSERT((state_ == State::connecting && next == State::open) ||
                         (state_ == State::open && next == State::write_failed) ||
@@ -322,7 +317,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
       if (count == write_op_.vectors.bytes) return;
       set_send_blocked(true);
       update_watch();
-    } else if (is_reset(error)) {
+    } else if (error == EPIPE || is_reset(error)) {
       // What the peer sent last may still be unread. Reading finds the end of the stream after it.
       if (state_ == State::open) enter(State::write_failed);
       driver_.schedule_read(*this);
@@ -388,7 +383,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
     }
     const int error = static_cast<int>(-read_op_.result);
     if (would_block(error)) return false;
-    fail({error == 0 || is_reset(error) ? Errc::peer_lost : Errc::host_lost,
+    fail({error == 0 || error == EPIPE || is_reset(error) ? Errc::peer_lost : Errc::host_lost,
           error == 0 ? "the connection was closed" : system_code(error).message()});
     return true;
   }
