@@ -81,7 +81,7 @@ class ControlPlane {
   }
 
   [[nodiscard]] AddressKind address_kind() const noexcept {
-    if (std::ranges::any_of(sockets_, [](const auto& socket) { return socket && socket->balanced(); }))
+    if (any_socket(sockets_, [](const ControlSocket& socket) { return socket.rejoin.balanced(); }))
       return AddressKind::balanced;
     return negotiation_.translated() ? AddressKind::translated : AddressKind::direct;
   }

@@ -16,6 +16,7 @@
 
 #include "headrace/channel/connect/authentication.hpp"
 #include "headrace/channel/connect/connect_race.hpp"
+#include "headrace/channel/connect/rejoin.hpp"
 #include "headrace/channel/engine/channel_tasks.hpp"
 #include "headrace/channel/wire/control.hpp"
 #include "headrace/core/fifo.hpp"
@@ -24,9 +25,6 @@
 #include "headrace/schedule/backoff.hpp"
 
 namespace headrace::detail {
-
-/// A load balancer gives each connection to any of its processes, so finding the peer again takes many tries.
-inline constexpr int max_dials_through_balancer = 256;
 
 /// Runs the set-up socket to one address of the peer. The socket stays open and all but silent, so that the
 /// kernel's keep-alive tells whether the peer is there. All news is left for the channel's control pass.
@@ -39,6 +37,7 @@ class ControlSocket {
 
   /// `Dialler` spaces its attempts with this.
   Backoff redial;
+  Rejoin rejoin;
 
   [[nodiscard]] State state() const noexcept { return state_; }
   [[nodiscard]] const std::string& name() const noexcept { return target_.name; }
@@ -59,20 +58,8 @@ class ControlSocket {
   /// Tells whether the socket ended because its `check_alive` went unanswered.
   [[nodiscard]] bool failed_check() const noexcept { return attempt_.checking && lost_host(); }
 
-  /// Tells whether a connection that worked was reset, and has yet to be replaced.
-  [[nodiscard]] bool was_reset() const noexcept { return reset_at_ != never; }
-  [[nodiscard]] Instant reset_at() const noexcept { return reset_at_; }
-  /// Tells whether dialling since the reset has found no listener that knows the channel.
-  [[nodiscard]] bool turned_away() const noexcept { return rejections_ >= max_rejections(); }
   /// Tells whether the last dial may have reached another process than the peer, and the next may not.
-  [[nodiscard]] bool redials_at_once() const noexcept { return attempt_.rejected && !turned_away(); }
-
-  /// Tells whether connections to this address have reached other processes than the peer.
-  [[nodiscard]] bool balanced() const noexcept { return balanced_; }
-  void on_other_process_reached() noexcept { balanced_ = true; }
-
-  /// Gives true once for each sign that the peer's process has let go of this address.
-  bool take_news_of_close() noexcept { return std::exchange(news_of_close_, false); }
+  [[nodiscard]] bool redials_at_once() const noexcept { return attempt_.rejected && !rejoin.turned_away(); }
 
   /// Names the addresses that are being dialled.
   [[nodiscard]] std::string describe_dialling() const { return race_.describe(); }
@@ -82,10 +69,10 @@ class ControlSocket {
   [[nodiscard]] bool has_terms() const noexcept { return attempt_.has_terms; }
   void on_terms() noexcept {
     attempt_.has_terms = true;
-    if (state_ == State::open) reset_at_ = never;
+    rejoin.on_peer_found();
+    if (state_ == State::open) rejoin.on_replaced();
     // The connection may have ended behind the terms, before they were taken.
     if (state_ == State::ended) record_ending();
-    rejections_ = 0;
   }
 
   /// Holds the number from a `copy`, until the message that follows it.
@@ -107,7 +94,7 @@ class ControlSocket {
     dialled_at_ = engine_.timers().now();
     enter(State::connecting);
     // The name's other addresses may be other nodes, and their refusals would be taken for the peer's.
-    race_.start(std::span{target_.routes}.first(was_reset() ? 1 : target_.routes.size()));
+    race_.start(std::span{target_.routes}.first(rejoin.was_reset() ? 1 : target_.routes.size()));
   }
 
   /// Takes a socket that the listener has admitted.
@@ -166,7 +153,7 @@ class ControlSocket {
   void refuse(Failure why) {
     end(std::move(why));
     attempt_ = {};
-    count_rejections(max_rejections());
+    rejoin.on_refused();
   }
 
   void end(Failure why) {
@@ -207,9 +194,6 @@ class ControlSocket {
 
   static constexpr std::size_t read_size = 4 * kib;
   static constexpr std::size_t max_queued = 256 * kib;
-
-  /// A load balancer may not have shown itself yet, so even an address that seems plain gets a few tries.
-  [[nodiscard]] int max_rejections() const noexcept { return balanced_ ? max_dials_through_balancer : 8; }
 
   [[nodiscard]] bool is_legal(State next) const noexcept {
     switch (next) {
@@ -257,20 +241,13 @@ class ControlSocket {
   }
 
   void on_connect_failed(Failure why) {
-    if (why.code == std::errc::connection_refused) count_rejections(max_rejections());
+    if (why.code == std::errc::connection_refused) rejoin.on_refused();
     end(std::move(why));
   }
 
-  void count_rejections(int count) noexcept {
-    if (!was_reset() || turned_away()) return;
-    rejections_ += count;
-    news_of_close_ |= turned_away();
-  }
-
   void record_ending() noexcept {
-    if (attempt_.ending == Ending::other) return;
-    reset_at_ = attempt_.ending == Ending::reset ? engine_.timers().now() : never;
-    news_of_close_ |= attempt_.ending == Ending::closed;
+    if (attempt_.ending == Ending::reset) rejoin.on_reset(engine_.timers().now());
+    if (attempt_.ending == Ending::closed) rejoin.on_closed();
   }
 
   void on_events(std::uint32_t events) {
@@ -360,8 +337,8 @@ class ControlSocket {
     if (attempt_.ending == Ending::other || attempt_.ping == Ping::outstanding)
       attempt_.ending = Ending::closed;
     if (attempt_.has_terms || attempt_.accepted) record_ending();
-    attempt_.rejected = was_reset() && state_ == State::authenticating && number == 0;
-    if (attempt_.rejected) count_rejections(1);
+    attempt_.rejected = rejoin.was_reset() && state_ == State::authenticating && number == 0;
+    if (attempt_.rejected) rejoin.on_rejected();
     end({Errc::peer_lost, "it closed the connection"});
   }
 
@@ -383,11 +360,6 @@ class ControlSocket {
   Secret peer_identity_{};
   Instant dialled_at_;
   Failure failure_;
-  Instant reset_at_ = never;
-  /// This counts the dials since the reset that were turned away.
-  int rejections_ = 0;
-  bool balanced_ = false;
-  bool news_of_close_ = false;
   ConnectRace race_{engine_.poller(), Callback<Fd, std::size_t>::to<&ControlSocket::on_connected>(this),
                     Callback<Failure>::to<&ControlSocket::on_connect_failed>(this)};
   Fd socket_;
@@ -404,5 +376,10 @@ class ControlSocket {
 
 /// They are in the order of the dialler's list of addresses. The acceptor may lack some.
 using ControlSockets = std::vector<std::unique_ptr<ControlSocket>>;
+
+template <class Test>
+bool any_socket(const ControlSockets& sockets, Test test) {
+  return std::ranges::any_of(sockets, [&](const auto& socket) { return socket && test(*socket); });
+}
 
 }  // namespace headrace::detail

@@ -66,7 +66,7 @@ class Dialler {
     if (has_answered_rail()) outage_ = {};
     for (std::size_t index = 0; index < sockets_.size(); ++index) {
       ControlSocket& socket = *sockets_[index];
-      if (!rails_.striped() && !socket.was_reset()) continue;
+      if (!rails_.striped() && !socket.rejoin.was_reset()) continue;
       if (socket.state() == ControlSocket::State::connecting && is_due(socket.dialled_at() + attempt_time))
         socket.end({system_code(ETIMEDOUT), "cannot connect to " + socket.name() + ": no answer"});
       if (socket.state() == ControlSocket::State::ended && is_time_to_reopen(socket)) {
@@ -111,7 +111,7 @@ class Dialler {
   }
 
   bool is_time_to_reopen(ControlSocket& socket) {
-    const bool hopeless = socket.turned_away() && !rails_.striped();
+    const bool hopeless = socket.rejoin.turned_away() && !rails_.striped();
     return socket.redials_at_once() ||
            is_due(socket.redial.due(now_, hopeless ? longest_backoff_if_never_served : longest_backoff));
   }

@@ -19,7 +19,7 @@ class PeerMonitor {
   /// Gives the reason if the handshake has no socket left.
   [[nodiscard]] Failure review_handshake() const {
     const bool any_left =
-        any_socket([](const ControlSocket& socket) { return socket.state() != State::ended; });
+        any_socket(sockets_, [](const ControlSocket& socket) { return socket.state() != State::ended; });
     return any_left ? Failure{} : most_telling_failure(false);
   }
 
@@ -28,9 +28,10 @@ class PeerMonitor {
   Failure review(bool may_rejoin) {
     timer_.stop();
     check_others_after_close();
-    if (any_socket([](const ControlSocket& socket) { return socket.state() == State::open; })) return {};
+    if (any_socket(sockets_, [](const ControlSocket& socket) { return socket.state() == State::open; }))
+      return {};
     // The socket that the peer closed has been dialled again since, and no longer tells of it.
-    if (any_socket([](const ControlSocket& socket) { return socket.failed_check(); }))
+    if (any_socket(sockets_, [](const ControlSocket& socket) { return socket.failed_check(); }))
       return {Errc::peer_lost, "it closed the connection"};
     const Instant reset_at = latest_reset();
     if (!may_rejoin || reset_at == never || closed_at_ + exit_time >= reset_at)
@@ -41,7 +42,7 @@ class PeerMonitor {
   /// A `bye` tells the peer that its messages arrived, and makes up for last frames that are lost with a
   /// rail. So a close waits a little for a socket to come back, and longer if frames are unacknowledged.
   bool holds_up_close() {
-    if (any_socket([](const ControlSocket& socket) { return socket.ready(); })) return false;
+    if (any_socket(sockets_, [](const ControlSocket& socket) { return socket.ready(); })) return false;
     if (rails_.striped() && rails_.has_unacknowledged()) return true;
     if (close_by_ == never) {
       close_by_ = engine_.timers().now() + close_delay;
@@ -58,11 +59,6 @@ class PeerMonitor {
   static constexpr Duration close_delay = std::chrono::seconds{1};
 
   template <class Test>
-  [[nodiscard]] bool any_socket(Test test) const {
-    return std::ranges::any_of(sockets_, [&](const auto& socket) { return socket && test(*socket); });
-  }
-
-  template <class Test>
   [[nodiscard]] bool any_lane(Test test) const {
     return std::ranges::any_of(rails_.lanes(), [&](const auto& lane) { return test(*lane); });
   }
@@ -75,8 +71,8 @@ class PeerMonitor {
   [[nodiscard]] Instant latest_reset() const noexcept {
     Instant latest = never;
     for (const auto& socket : sockets_) {
-      if (socket && socket->was_reset() && (latest == never || socket->reset_at() > latest))
-        latest = socket->reset_at();
+      if (socket && socket->rejoin.was_reset() && (latest == never || socket->rejoin.reset_at() > latest))
+        latest = socket->rejoin.reset_at();
     }
     return latest;
   }
@@ -94,7 +90,9 @@ class PeerMonitor {
           any_lane([](const Lane& lane) { return lane.failure().code == Errc::host_lost; });
       rail_lost_at_ = timed_out ? Instant{} : now;
     }
-    if (!any_socket([](const ControlSocket& socket) { return socket.was_reset() && !socket.turned_away(); }))
+    if (!any_socket(sockets_, [](const ControlSocket& socket) {
+          return socket.rejoin.was_reset() && !socket.rejoin.turned_away();
+        }))
       return {Errc::peer_lost, "it closed the connection"};
     const Duration timeout = engine_.options.host_timeout;
     const Instant deadline = after(std::max(reset_at, rail_lost_at_), outage_limit(timeout));
@@ -109,8 +107,8 @@ class PeerMonitor {
   /// A peer that closes one socket has probably exited, so the others are checked at once.
   void check_others_after_close() {
     for (const auto& socket : sockets_) {
-      if (!socket || !socket->take_news_of_close()) continue;
-      if (!socket->was_reset()) closed_at_ = engine_.timers().now();
+      if (!socket || !socket->rejoin.take_news_of_close()) continue;
+      if (!socket->rejoin.was_reset()) closed_at_ = engine_.timers().now();
       for (const auto& other : sockets_) {
         if (other) other->check_alive();
       }

@@ -196,7 +196,7 @@ class RailConnector {
   }
 
   void dial_again_through_balancer(Lane& lane) {
-    socket_of(lane).on_other_process_reached();
+    socket_of(lane).rejoin.on_other_process_reached();
     const bool tries_left = lane.strays < max_dials_through_balancer;
     give_up(lane, lane.failure().reason + " before the peer saw it, time after time: a load balancer at " +
                       lane.address() + " may be giving a channel's connections to different processes");
