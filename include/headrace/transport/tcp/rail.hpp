@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
-#include <string>
 #include <utility>
 
 #include "headrace/core/assert.hpp"
@@ -19,8 +18,8 @@
 #include "headrace/transport/tcp/stream_reader.hpp"
 #include "headrace/transport/tcp/stream_writer.hpp"
 #include "headrace/transport/tcp/uring.hpp"
-#include "headrace/transport/tcp/zero_copy_policy.hpp"
 #include "headrace/transport/tcp/zero_copy_sends.hpp"
+#include "headrace/transport/tcp/zero_copy_use.hpp"
 
 namespace headrace::detail::tcp {
 
@@ -87,26 +86,19 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
       return 0;
     }
     source.size = std::min(source.size, max_chunk);
-    writer_.add(header, source, uses_zero_copy(source));
+    writer_.add(header, source, zero_copy_.suits(source));
     schedule_write();
     return source.size;
   }
 
   /// A list's pieces share a chunk, which the receiver can then take in one read.
-  std::size_t extend_chunk(const Piece& source) { return writer_.extend(source, uses_zero_copy(source)); }
+  std::size_t extend_chunk(const Piece& source) { return writer_.extend(source, zero_copy_.suits(source)); }
 
   [[nodiscard]] RailReport report() const {
     const std::uint64_t staged = reader_.staged_bytes();
     RailReport report{driver_.io_mode(), copied_bytes_ + reader_.payload_bytes() + staged, staged, {}};
-    if (offers_zero_copy())
-      report.detail += used_fixed_buffer_ ? ", SEND_ZC from registered buffers" : ", SEND_ZC";
     driver_.add_fallbacks(report.fallbacks);
-    if (const std::string why = why_copied(); !why.empty()) report.fallbacks.push_back({"tcp SEND_ZC", why});
-    if (missed_fixed_buffer_) {
-      report.fallbacks.push_back({"tcp registered buffers",
-                                  "the kernel did not register a pinned source: it takes 256 of up to 1 GiB "
-                                  "each, within `ulimit -l`"});
-    }
+    zero_copy_.add_to(report);
     return report;
   }
 
@@ -126,8 +118,6 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
   /// A stream of chunks is read in steps of this size, which are still in the cache.
   static constexpr std::size_t bulk_step = 512 * kib;
   static constexpr std::size_t max_chunks = 32;
-  /// Below this size, pinning and the notification cost more than a copy.
-  static constexpr std::size_t min_zero_copy = 32 * kib;
   /// Even a rail that waits for its turn may write this many bytes of frames.
   static constexpr std::size_t max_out_of_turn = 4 * kib;
 
@@ -184,10 +174,8 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
     keep_alive(socket_, driver_.context_.options.host_timeout);
     limit_back_off(socket_, driver_.context_.options.host_timeout);
     const TcpZeroCopy wanted = driver_.options().zero_copy;
-    if (wanted == TcpZeroCopy::always || (wanted == TcpZeroCopy::automatic && !same_host)) {
-      why_no_zero_copy_ = driver_.why_no_zero_copy();
-      zero_copy_ = why_no_zero_copy_.empty();
-    }
+    if (wanted == TcpZeroCopy::always || (wanted == TcpZeroCopy::automatic && !same_host))
+      zero_copy_.start(driver_.why_no_zero_copy());
     enter(State::open);
     update_watch();
     if (is_down()) return;
@@ -235,23 +223,6 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
 
   [[nodiscard]] bool can_write() const noexcept { return state_ == State::open && !send_blocked_; }
 
-  /// This holds during a pause for memory too, which may be over by the time that a chunk is written.
-  [[nodiscard]] bool offers_zero_copy() const noexcept {
-    return zero_copy_ && zero_copy_policy_.state() != ZeroCopyPolicy::State::device_copies;
-  }
-
-  [[nodiscard]] bool uses_zero_copy(const Piece& source) const noexcept {
-    return offers_zero_copy() && source.size >= min_zero_copy;
-  }
-
-  /// Says why large payloads are or were copied, if that is a fallback.
-  [[nodiscard]] std::string why_copied() const {
-    if (!why_no_zero_copy_.empty()) return why_no_zero_copy_;
-    if (zero_copy_policy_.device_copied())
-      return "the kernel copied the payload anyway, as it does on a virtual device";
-    return met_memlock_limit_ ? "at times the pages in flight pass the memlock limit; raise `ulimit -l`" : "";
-  }
-
   /// The last write was a header that the kernel holds back until its payload follows.
   [[nodiscard]] bool corked() const noexcept { return (write_op_.flags & MSG_MORE) != 0; }
 
@@ -282,10 +253,10 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
 
   /// Lists about `limit` bytes. Returns how many it has listed, with a payload that must follow them.
   std::size_t prepare_write(std::size_t limit) {
-    const bool zero_copy =
-        zero_copy_ && zero_copy_policy_.state() == ZeroCopyPolicy::State::active && !zero_copy_sends_.full();
-    const StreamWriter::SendMode mode = writer_.gather(
-        write_op_.vectors, zero_copy ? min_zero_copy : std::numeric_limits<std::size_t>::max(), limit);
+    const bool zero_copy = zero_copy_.active() && !zero_copy_sends_.full();
+    const StreamWriter::SendMode mode =
+        writer_.gather(write_op_.vectors,
+                       zero_copy ? ZeroCopyUse::min_size : std::numeric_limits<std::size_t>::max(), limit);
     const Piece* const source = mode.zero_copy_source;
     write_op_.prepare(source != nullptr ? SocketOp::Kind::send_zero_copy : SocketOp::Kind::send,
                       socket_.get(), mode.following != 0 ? MSG_MORE : 0);
@@ -296,9 +267,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
   void prepare_zero_copy(const Piece& source) {
     write_op_.sequence = zero_copy_sends_.next_sequence();
     write_op_.fixed_buffer = driver_.prepare_zero_copy(source);
-    used_fixed_buffer_ |= write_op_.fixed_buffer >= 0;
-    const Region* const region = source.region();
-    missed_fixed_buffer_ |= write_op_.fixed_buffer < 0 && region != nullptr && region->memory().is_pinned();
+    zero_copy_.on_prepared(source, write_op_.fixed_buffer >= 0);
   }
 
   void apply_write_result() {
@@ -308,7 +277,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
     const StreamWriter::Progress progress = writer_.advance(count);
     if (!write_op_.notification_follows) {
       copied_bytes_ += progress.payload_bytes;
-      zero_copy_policy_.on_plain_send(progress.payload_bytes);
+      zero_copy_.policy.on_plain_send(progress.payload_bytes);
     }
     for (std::size_t chunk = 0; chunk < progress.chunks; ++chunk) zero_copy_sends_.on_chunk_written();
 
@@ -325,7 +294,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
       // The kernel reports this only to the first call, which might as well have been a read.
       fail({Errc::host_lost, system_code(error).message()});
     } else if (write_op_.kind == SocketOp::Kind::send_zero_copy) {
-      on_zero_copy_refused(error);
+      zero_copy_.on_refused(error);
     } else {
       fail({system_code(error), "cannot send: " + system_code(error).message()});
     }
@@ -341,20 +310,10 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
     schedule_write();
   }
 
-  /// The same bytes go in the next write, by a copy.
-  void on_zero_copy_refused(int error) {
-    if (error == ENOMEM || error == ENOBUFS) {
-      met_memlock_limit_ = true;
-      return zero_copy_policy_.on_out_of_memory();
-    }
-    zero_copy_ = false;
-    why_no_zero_copy_ = "the kernel refused it: " + system_code(error).message();
-  }
-
   void on_notification(const ZeroCopyNotification& notification) {
     const std::size_t bytes = zero_copy_sends_.on_notification(notification.sequence);
     if (notification.copied) copied_bytes_ += bytes;
-    zero_copy_policy_.on_notification(
+    zero_copy_.policy.on_notification(
         bytes, notification.copied && driver_.options().zero_copy == TcpZeroCopy::automatic);
     release_chunks();
     if (on_drained_ && !holds_sources()) (*on_drained_)();
@@ -425,7 +384,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
   StreamWriter writer_;
   StreamReader reader_;
   ZeroCopySends zero_copy_sends_;
-  ZeroCopyPolicy zero_copy_policy_;
+  ZeroCopyUse zero_copy_;
   /// `close` sets this.
   std::optional<Callback<>> on_drained_;
   State state_ = State::connecting;
@@ -437,17 +396,11 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
   bool delivery_paused_ = false;
   /// The driver reads the socket on every poll, and epoll does not watch it for input.
   bool busy_polled_ = false;
-  /// SEND_ZC is wanted, and the kernel has it.
-  bool zero_copy_ = false;
-  bool met_memlock_limit_ = false;
-  bool used_fixed_buffer_ = false;
-  bool missed_fixed_buffer_ = false;
   /// The driver decides from these two counts whether the rail is worth busy polling.
   unsigned empty_reads_ = 0;
   unsigned useful_reads_ = 0;
   std::size_t low_water_mark_ = 0;
   std::uint64_t copied_bytes_ = 0;
-  std::string why_no_zero_copy_;
   SocketOp read_op_;
   SocketOp write_op_;
 };
