@@ -53,6 +53,10 @@ class BatchPool {
     return fixed_size_ && usual != 0 ? std::min(capacity_ / usual, max_prefetch) : max_prefetch;
   }
 
+  [[nodiscard]] std::string describe_use() const {
+    return "batches of " + format_size(used()) + " are still held, in a pool of " + format_size(capacity());
+  }
+
   /// Says what would make more room: a higher limit of the process's, if one has kept the pool small.
   [[nodiscard]] std::string remedy() const {
     const std::string limit =

@@ -62,7 +62,7 @@ class LoaderThread {
     awaiting_since_ = std::min(awaiting_since_, clock_.now());
     while (!table.vote().chosen().known()) {
       const std::exception_ptr error =
-          failure_ ? failure_ : table.error_after(clock_.now() - awaiting_since_);
+          failure_ ? failure_ : puller_.wait_errors().for_worker(clock_.now() - awaiting_since_);
       if (error) {
         awaiting_since_ = never;
         std::rethrow_exception(error);

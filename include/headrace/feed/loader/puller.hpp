@@ -15,6 +15,7 @@
 #include "headrace/feed/loader/batch_pool.hpp"
 #include "headrace/feed/loader/batch_trace.hpp"
 #include "headrace/feed/loader/result_queue.hpp"
+#include "headrace/feed/loader/wait_errors.hpp"
 #include "headrace/feed/loader/wait_trace.hpp"
 #include "headrace/feed/loader/worker_table.hpp"
 #include "headrace/feed/plan/planner.hpp"
@@ -31,13 +32,12 @@ class Puller final : private WorkerEvents {
   /// Takes `options.pool`, and throws as `BatchPool` does.
   Puller(AnyNode& node, headrace::feed::LoaderOptions& options)
       : tracer_{tracer_of(node)},
-        hold_timeout_{options.hold_timeout},
         worker_timeout_{options.worker_timeout},
-        no_worker_timeout_{options.no_worker_timeout},
         results_{std::make_shared<ResultQueue>(node)},
         pool_{node, options},
         planner_{options},
-        table_{node, options, *this, tracer_.get()} {
+        table_{node, options, *this, tracer_.get()},
+        wait_errors_{options, planner_, table_, pool_} {
     if (!tracer_) return;
     batch_trace_.emplace(*tracer_, planner_, table_);
     wait_trace_.emplace(*tracer_);
@@ -55,6 +55,7 @@ class Puller final : private WorkerEvents {
   }
 
   [[nodiscard]] WorkerTable& table() noexcept { return table_; }
+  [[nodiscard]] const WaitErrors& wait_errors() const noexcept { return wait_errors_; }
 
   // Any thread may call these three. The pointers are null unless the node is traced.
   [[nodiscard]] ResultQueue& results() const noexcept { return *results_; }
@@ -383,50 +384,11 @@ class Puller final : private WorkerEvents {
     return result;
   }
 
-  [[nodiscard]] std::string describe_full_pool() const {
-    return "batches of " + format_size(pool_.used()) + " are still held, in a pool of " +
-           format_size(pool_.capacity());
-  }
-
-  /// Gives null if no error is due yet.
-  [[nodiscard]] std::exception_ptr error_without_workers(Duration waited) const {
-    const auto no_worker = [&](const std::string& reasons) {
-      return std::make_exception_ptr(
-          Error{Errc::no_worker,
-                "no worker has been available for " + format_duration(no_worker_timeout_) + ": " + reasons});
-    };
-    if (waited < no_worker_timeout_) return table_.error_after(waited);
-    if (table_.any_usable())
-      return no_worker("their threads are all held by batches that have outlasted batch_timeout");
-    const std::string suspects = describe_suspects();
-    if (suspects.empty()) return table_.error_after(waited);
-    return no_worker(table_.reasons() + suspects);
-  }
-
-  /// Gives a clause to follow the workers' reasons, or nothing.
-  [[nodiscard]] std::string describe_suspects() const {
-    const std::string suspects = planner_.suspects().describe();
-    return suspects.empty() ? suspects : "; more than one worker was lost while it had " + suspects;
-  }
-
   /// Ends a wait that nothing else would end.
   void check_timeouts(Instant now) {
     // An error that was queued while the trainer did other work could be untrue by the time it came back.
     if (!results_->trainer_has_waited()) return;
-    const Stall& stall = planner_.stall();
-    std::exception_ptr error;
-    if (stall.without_room_since && now - *stall.without_room_since >= hold_timeout_) {
-      error = std::make_exception_ptr(Error{
-          Errc::pool_exhausted,
-          "the loader has no room for the next batch: " + describe_full_pool() + "; " + pool_.remedy()});
-    } else if (stall.workers_keep_failing) {
-      error = std::make_exception_ptr(
-          Error{Errc::no_worker, "no batch has come for " + format_duration(no_worker_timeout_) +
-                                     ", and the workers are lost again and again: " + table_.reasons() +
-                                     describe_suspects()});
-    } else if (stall.without_workers_since) {
-      error = error_without_workers(now - *stall.without_workers_since);
-    }
+    const std::exception_ptr error = wait_errors_.for_batch(now);
     if (!error) return;
     planner_.stop_plan();
     execute_actions();
@@ -445,7 +407,7 @@ class Puller final : private WorkerEvents {
     using Phase = StepProgress::Phase;
     const auto* const head = planner_.window().head();
     const StepProgress awaited = head != nullptr ? window.at(head->first) : StepProgress{Phase::finished};
-    if (awaited.phase == Phase::waiting_for_room) return {"pool full", describe_full_pool()};
+    if (awaited.phase == Phase::waiting_for_room) return {"pool full", pool_.describe_use()};
     if (awaited.phase == Phase::transferring)
       return {"transfer from " + connected_worker(awaited.worker).address(), "the batch is on its way"};
     if (!table_.any_usable()) return {"no worker", table_.reasons()};
@@ -458,13 +420,12 @@ class Puller final : private WorkerEvents {
   }
 
   const std::shared_ptr<Tracer> tracer_;
-  const Duration hold_timeout_;
   const Duration worker_timeout_;
-  const Duration no_worker_timeout_;
   const std::shared_ptr<ResultQueue> results_;
   BatchPool pool_;
   Planner planner_;
   WorkerTable table_;
+  const WaitErrors wait_errors_;
   std::map<RequestId, Inbound> inbound_;
   /// The trainer has dropped these, but a GPU stream may still be reading them.
   std::vector<std::unique_ptr<StepResult>> fenced_;

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <chrono>
-#include <exception>
 #include <map>
 #include <set>
 #include <string>
@@ -10,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "headrace/feed/loader/balancer_search.hpp"
 #include "headrace/feed/loader/name_resolver.hpp"
 #include "headrace/feed/loader/remote_worker.hpp"
 #include "headrace/trace/tracer.hpp"
@@ -47,8 +46,7 @@ class WorkerTable {
         tracer_{tracer},
         resolver_{node},
         vote_{options.dataset},
-        worker_timeout_{options.worker_timeout},
-        no_worker_timeout_{options.no_worker_timeout} {}
+        worker_timeout_{options.worker_timeout} {}
 
   [[nodiscard]] Workers& workers() noexcept { return workers_; }
   [[nodiscard]] NameResolver& resolver() noexcept { return resolver_; }
@@ -79,25 +77,22 @@ class WorkerTable {
     return text.empty() ? "the loader has none" : text;
   }
 
-  /// Gives the error for a trainer that has waited this long with no usable worker, or null if none is due.
-  [[nodiscard]] std::exception_ptr error_after(Duration waited) const {
-    const auto error = [&](Errc code, const std::string& text) {
-      return std::make_exception_ptr(Error{code, text + ": " + reasons()});
-    };
-    const bool all_wrong_key = !workers_.empty() && !any([](const RemoteWorker& worker) {
-      return worker.failure() != Failure::wrong_key;
-    });
-    if (all_wrong_key && none_pending()) return error(Errc::wrong_key, "no worker has this loader's key");
-    const bool timed_out = waited >= no_worker_timeout_;
-    const bool wrong_dataset =
-        any([](const RemoteWorker& worker) { return worker.failure() == Failure::wrong_dataset; }) &&
-        !any([](const RemoteWorker& worker) { return worker.ready(); });
-    // A worker of the wrong dataset is seldom about to be joined by a right one, unless one is still being
-    // dialled.
-    if (wrong_dataset && (timed_out || none_pending()))
-      return error(Errc::dataset_mismatch, "no worker serves the right dataset");
-    if (!timed_out) return nullptr;
-    return error(Errc::no_worker, "no worker has been available for " + format_duration(no_worker_timeout_));
+  [[nodiscard]] bool all_have_wrong_key() const noexcept {
+    return !workers_.empty() &&
+           !any([](const RemoteWorker& worker) { return worker.failure() != Failure::wrong_key; });
+  }
+
+  /// Says whether some worker serves the wrong dataset, and none is ready.
+  [[nodiscard]] bool only_wrong_datasets() const noexcept {
+    return any([](const RemoteWorker& worker) { return worker.failure() == Failure::wrong_dataset; }) &&
+           !any([](const RemoteWorker& worker) { return worker.ready(); });
+  }
+
+  /// Says whether every worker has been found, and is either ready or refused.
+  [[nodiscard]] bool none_pending() const noexcept {
+    const auto unresolved = [](const auto& entry) { return entry.second.addresses.empty(); };
+    return !resolver_.changed() && std::ranges::none_of(resolver_.names(), unresolved) &&
+           !any([](const RemoteWorker& worker) { return !worker.ready() && !worker.refused(); });
   }
 
   void progress(Instant now) {
@@ -124,28 +119,12 @@ class WorkerTable {
   struct Probe {
     /// It holds one worker, which moves to the table if it is new.
     Workers candidate;
-    AddressKind kind = AddressKind::translated;
-    int repeats = 0;
-    /// Until the address proves to be balanced, it is not dialled before this, and the pause grows.
-    Instant resume_at;
-    Duration pause = std::chrono::seconds{1};
+    BalancerSearch search;
   };
-
-  /// An address that leads to the same worker this often, and never to another, may be only a forwarded port.
-  /// It is still dialled now and then, since a balancer may have just one worker so far.
-  static constexpr int max_repeats = 4;
-  static constexpr Duration longest_probe_pause = std::chrono::seconds{30};
 
   template <class Predicate>
   [[nodiscard]] bool any(Predicate holds) const noexcept {
     return std::ranges::any_of(workers_, [&](const auto& entry) { return holds(entry.second); });
-  }
-
-  /// Says whether every worker has been found, and is either ready or refused.
-  [[nodiscard]] bool none_pending() const noexcept {
-    const auto unresolved = [](const auto& entry) { return entry.second.addresses.empty(); };
-    return !resolver_.changed() && std::ranges::none_of(resolver_.names(), unresolved) &&
-           !any([](const RemoteWorker& worker) { return !worker.ready() && !worker.refused(); });
   }
 
   void follow_resolver() {
@@ -189,13 +168,11 @@ class WorkerTable {
 
   void start_probe(RemoteWorker& worker) {
     const AddressKind kind = address_kind(worker.connection().channel());
-    if (kind == AddressKind::direct) return;
-    Probe& probe = probes_[worker.address()];
-    probe.kind = std::max(probe.kind, kind);
+    if (kind != AddressKind::direct) probes_[worker.address()].search.on_connected(kind);
   }
 
   void progress_probe(const std::string& address, Probe& probe, Instant now) {
-    if (probe.kind != AddressKind::balanced && now < probe.resume_at) return;
+    if (!probe.search.is_due(now)) return;
     RemoteWorker& worker = probe.candidate.try_emplace(address, address).first->second;
     if (!worker.connected()) dial(worker, now);
     if (!worker.connected()) return;
@@ -207,16 +184,12 @@ class WorkerTable {
     if (connection.failed() || worker.check_silence(false, worker_timeout_, now))
       return worker.disconnect(Failure::unreachable, {});
     if (!worker.has_status()) return;
-    probe.kind = std::max(probe.kind, address_kind(connection.channel()));
+    probe.search.on_connected(address_kind(connection.channel()));
     if (find_twin(worker) != nullptr || !vote_.objection(worker.dataset()).empty()) {
-      probe.repeats = std::min(probe.repeats + 1, max_repeats);
-      if (probe.repeats == max_repeats) {
-        probe.resume_at = now + probe.pause;
-        probe.pause = std::min(2 * probe.pause, longest_probe_pause);
-      }
+      probe.search.on_repeat(now);
       return worker.disconnect(Failure::duplicate, {});
     }
-    probe.kind = AddressKind::balanced;
+    probe.search.on_new_worker();
     auto found = probe.candidate.extract(address);
     found.key() += " " + std::to_string(worker.id());
     admit_or_refuse(workers_.insert(std::move(found)).position->second);
@@ -290,7 +263,6 @@ class WorkerTable {
   NameResolver resolver_;
   DatasetVote vote_;
   const Duration worker_timeout_;
-  const Duration no_worker_timeout_;
   Workers workers_;
   /// The key is the address.
   std::map<std::string, Probe> probes_;
