@@ -5,24 +5,24 @@ namespace test::plan {
 namespace {
 
 // Worker 1 has taken 10 ms over a batch and worker 2 has taken 30 ms. No step is in the window.
-Driver with_measured_workers(std::size_t prefetch) {
-  Driver driver{{.prefetch = prefetch}, 100, {1, 1}};
-  driver.planner.start_plan(2, {0, 98, {}});
-  // The second request goes out only if the first has left room in the prefetch.
-  driver.round();
-  driver.wait(10ms);
-  driver.lend(1);
-  driver.round();
-  driver.take();
-  driver.round();
-  driver.wait(driver.planner.attempts().at(2).since + 30ms - driver.input.now);
-  EXPECT(driver.planner.attempts().at(2).worker == 2);
-  driver.lend(2);
-  driver.round();
-  driver.take();
-  driver.planner.start_plan(3, {2, 0, {}});
-  return driver;
-}
+struct WithMeasuredWorkers : Driver {
+  explicit WithMeasuredWorkers(std::size_t prefetch) : Driver{{.prefetch = prefetch}, 100, {1, 1}} {
+    planner.start_plan(2, {0, 98, {}});
+    // The second request goes out only if the first has left room in the prefetch.
+    round();
+    wait(10ms);
+    lend(1);
+    round();
+    take();
+    round();
+    wait(planner.attempts().at(2).since + 30ms - input.now);
+    EXPECT(planner.attempts().at(2).worker == 2);
+    lend(2);
+    round();
+    take();
+    planner.start_plan(3, {2, 0, {}});
+  }
+};
 
 TEST_CASE("a worker of unknown pace gets one batch for each thread and one more") {
   Driver driver{{.prefetch = 20}, 100, {1, 3}};
@@ -33,14 +33,14 @@ TEST_CASE("a worker of unknown pace gets one batch for each thread and one more"
 }
 
 TEST_CASE("workers are asked in proportion to their pace") {
-  Driver driver = with_measured_workers(12);
+  WithMeasuredWorkers driver{12};
   const Numbers workers = driver.round().asked_workers();
   CHECK(std::ranges::count(workers, 1U) == 9);
   CHECK(std::ranges::count(workers, 2U) == 3);
 }
 
 TEST_CASE("a worker that has been passed over for long is tried again") {
-  Driver driver = with_measured_workers(1);
+  WithMeasuredWorkers driver{1};
   Numbers workers;
   while (workers.size() < 300) {
     const action::Ask ask = driver.round().asks.at(0);
@@ -56,7 +56,7 @@ TEST_CASE("a worker that has been passed over for long is tried again") {
 }
 
 TEST_CASE("a straggler is asked of another worker after three times that one's pace and 50 ms") {
-  Driver driver = with_measured_workers(1);
+  WithMeasuredWorkers driver{1};
   REQUIRE(driver.round().asked_workers() == Numbers{1});
   driver.wait(3 * 30ms + 50ms);
   CHECK(driver.round().asks.empty());
@@ -79,7 +79,7 @@ TEST_CASE("a straggler is asked of another worker after three times that one's p
 }
 
 TEST_CASE("no copy is asked for while the trainer has a batch ready") {
-  Driver driver = with_measured_workers(2);
+  WithMeasuredWorkers driver{2};
   const Outcome first = driver.round();
   REQUIRE(first.asked_workers() == Numbers{1, 1});
   driver.lend(first.asks[0].request);

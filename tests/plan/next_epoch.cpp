@@ -5,17 +5,17 @@ namespace test::plan {
 namespace {
 
 // Epoch 0 has two steps, and the trainer has taken both. Requests 3 and 4 are for epoch 1.
-Driver after_first_epoch(const LoaderOptions& options) {
-  Driver driver{options, 2, {8}};
-  driver.round();
-  driver.lend(1);
-  driver.lend(2);
-  const Outcome outcome = driver.round();
-  EXPECT(outcome.deliveries.size() == 2 && outcome.asks.size() == 2 &&
-         outcome.asks[0].batch == BatchId{0, 1, 0});
-  driver.input.queued = 0;
-  return driver;
-}
+struct AfterFirstEpoch : Driver {
+  explicit AfterFirstEpoch(const LoaderOptions& options) : Driver{options, 2, {8}} {
+    round();
+    lend(1);
+    lend(2);
+    const Outcome outcome = round();
+    EXPECT(outcome.deliveries.size() == 2 && outcome.asks.size() == 2 &&
+           outcome.asks[0].batch == BatchId{0, 1, 0});
+    input.queued = 0;
+  }
+};
 
 TEST_CASE("a trainer does not wait at the start of an epoch") {
   Fleet fleet{
@@ -33,7 +33,7 @@ TEST_CASE("a trainer does not wait at the start of an epoch") {
 }
 
 TEST_CASE("guessed batches are delivered only to the plan that was guessed") {
-  Driver driver = after_first_epoch({});
+  AfterFirstEpoch driver{LoaderOptions{}};
   driver.lend(3);
   CHECK(driver.round().deliveries.empty());
   CHECK(!driver.planner.window().active());
@@ -55,7 +55,7 @@ TEST_CASE("guessed batches are delivered only to the plan that was guessed") {
 }
 
 TEST_CASE("a guess that fails is not shown, and is asked for again only when it is needed") {
-  Driver driver = after_first_epoch({.on_error = GENERATE(as<OnError>{}, OnError::raise, OnError::skip)});
+  AfterFirstEpoch driver{{.on_error = GENERATE(as<OnError>{}, OnError::raise, OnError::skip)}};
   driver.fail(3);
   driver.offer(4, driver.capacity + 1);
   driver.wait(1s);
@@ -69,7 +69,7 @@ TEST_CASE("a guess that fails is not shown, and is asked for again only when it 
 }
 
 TEST_CASE("a guess that fails just after its epoch has started is asked for again") {
-  Driver driver = after_first_epoch({.on_error = GENERATE(as<OnError>{}, OnError::raise, OnError::skip)});
+  AfterFirstEpoch driver{{.on_error = GENERATE(as<OnError>{}, OnError::raise, OnError::skip)}};
   driver.planner.start_plan(2, {1, 0, {}});
   driver.fail(3);
   const Outcome outcome = driver.round();
@@ -80,7 +80,7 @@ TEST_CASE("a guess that fails just after its epoch has started is asked for agai
 }
 
 TEST_CASE("guesses are thrown away when a worker has gone") {
-  Driver driver = after_first_epoch({});
+  AfterFirstEpoch driver{LoaderOptions{}};
   driver.lend(3);
   driver.round();
   driver.planner.on_worker_lost(1, GENERATE(as<Loss>{}, Loss::death, Loss::dismissed));
@@ -137,7 +137,7 @@ TEST_CASE("without prefetch_next_epoch no batch is made before its epoch starts"
 }
 
 TEST_CASE("a guess takes no room in the caller's own pool") {
-  Driver driver = after_first_epoch({.pool = headrace::Pool{headrace::Buffer{}}});
+  AfterFirstEpoch driver{{.pool = headrace::Pool{headrace::Buffer{}}}};
   driver.offer(3);
   CHECK(driver.round().defers == Numbers{3});
   driver.planner.start_plan(2, {1, 0, {}});
@@ -145,7 +145,7 @@ TEST_CASE("a guess takes no room in the caller's own pool") {
 }
 
 TEST_CASE("a guess that finds no room is no stall") {
-  Driver driver = after_first_epoch({.order = Order::first_ready});
+  AfterFirstEpoch driver{{.order = Order::first_ready}};
   driver.capacity = 200;
   driver.input.starving = true;
   driver.offer(3);

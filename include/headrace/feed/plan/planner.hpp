@@ -4,7 +4,6 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <exception>
 #include <iterator>
 #include <optional>
@@ -13,16 +12,15 @@
 #include <utility>
 
 #include "headrace/core/assert.hpp"
+#include "headrace/feed/plan/asker.hpp"
 #include "headrace/feed/plan/assignment.hpp"
 #include "headrace/feed/plan/attempt.hpp"
 #include "headrace/feed/plan/diagnosis.hpp"
 #include "headrace/feed/plan/failure_policy.hpp"
-#include "headrace/feed/plan/guess_limit.hpp"
 #include "headrace/feed/plan/loss_streak.hpp"
 #include "headrace/feed/plan/placement_pass.hpp"
 #include "headrace/feed/plan/prefetch_depth.hpp"
 #include "headrace/feed/plan/round.hpp"
-#include "headrace/feed/plan/second_tries.hpp"
 #include "headrace/feed/plan/work.hpp"
 
 namespace headrace::detail::feed {
@@ -40,14 +38,14 @@ class Planner {
         guesses_{options.prefetch_next_epoch},
         failures_{options},
         prefetch_{options},
-        second_tries_{options},
-        streak_{options.no_worker_timeout} {}
+        streak_{options.no_worker_timeout},
+        asker_{options, work_, failures_, times_, input_} {}
 
   [[nodiscard]] const Shard& shard() const noexcept { return shard_; }
   [[nodiscard]] const StepWindow& window() const noexcept { return work_.window; }
   [[nodiscard]] const WorkerModels& workers() const noexcept { return work_.workers; }
   [[nodiscard]] PlannerCounts counts() const {
-    return {asked_again_, late_copies_, failures_.count(), failures_.latest()};
+    return {asker_.asked_again(), late_copies_, failures_.count(), failures_.latest()};
   }
   [[nodiscard]] const Stall& stall() const noexcept { return stall_; }
   [[nodiscard]] std::size_t prefetch() const noexcept { return prefetch_.depth(); }
@@ -64,7 +62,7 @@ class Planner {
     if (!guessed) stop_plan();
     work_.window.start(generation, std::move(from));
     work_.suspects.keep_epoch(work_.window.epoch());
-    guess_limit_.on_plan();
+    asker_.guess_limit().on_plan();
     streak_.end();
     stall_ = {stall_.bottleneck, std::nullopt, std::nullopt};
     if (guessed) deliver();
@@ -78,10 +76,10 @@ class Planner {
       const Attempt& attempt = at->second;
       const bool may_be_stuck =
           attempt.running() && input_.now - attempt.started > std::chrono::milliseconds{50};
-      at = attempt.fetching() || attempt.overdue || may_be_stuck ? std::next(at) : drop(at);
+      at = attempt.fetching() || attempt.overdue || may_be_stuck ? std::next(at) : work_.drop(at);
     }
     for (const auto& [number, step] : work_.window.steps()) {
-      if (step.state() == Step::State::landed) emit(action::Release{step.request});
+      if (step.state() == Step::State::landed) work_.emit(action::Release{step.request});
     }
     work_.window.stop();
   }
@@ -111,7 +109,7 @@ class Planner {
     invalidate_guesses();
     if (loss != Loss::dismissed) streak_.on_loss(work_.workers, worker, input_.now);
     if (loss == Loss::death) {
-      guess_limit_.on_worker_died();
+      asker_.guess_limit().on_worker_died();
       failures_.on_worker_died(work_, worker, times_, input_.now);
     }
     for (auto at = work_.attempts.begin(); at != work_.attempts.end();) {
@@ -143,15 +141,15 @@ class Planner {
     const Duration make_time = std::clamp<Duration>(reported_time, {}, now - attempt.since);
     measure_worker(attempt, make_time, now);
     if (Step* const step = work_.pending_step(attempt)) {
-      if (work_.is_guess(attempt)) guess_limit_.on_guess_made();
+      if (work_.is_guess(attempt)) asker_.guess_limit().on_guess_made();
       const bool speculated = std::exchange(step->speculated, false);
       if (speculated && attempt.speculative && !times_.is_slow(make_time)) mark_beaten(attempt, *step);
-      second_tries_.on_made(make_time, speculated && (!attempt.speculative || times_.is_slow(make_time)),
-                            times_);
+      asker_.second_tries().on_made(
+          make_time, speculated && (!attempt.speculative || times_.is_slow(make_time)), times_);
       times_.add(make_time);
-      prefetch_.on_made(size, offers_ - attempt.offers_before);
+      prefetch_.on_made(size, work_.offers - attempt.offers_before);
     }
-    ++offers_;
+    ++work_.offers;
   }
 
   /// `text` completes the sentence "the batch failed ...".
@@ -190,13 +188,13 @@ class Planner {
     const auto at = take_placement();
     Attempt& attempt = at->second;
     if (attempt.size == 0) {
-      emit(action::Drop{attempt.worker, at->first});
+      work_.emit(action::Drop{attempt.worker, at->first});
       return land(at);
     }
     attempt.enter(Attempt::State::fetching);
     attempt.since = input_.now;
     pass_.on_fetching(attempt.step);
-    emit(action::Fetch{attempt.worker, at->first});
+    work_.emit(action::Fetch{attempt.worker, at->first});
   }
 
   void on_borrowed() { land(take_placement()); }
@@ -206,13 +204,13 @@ class Planner {
     pass_.on_no_room();
     if (attempt.state() == Attempt::State::deferred) return;
     attempt.enter(Attempt::State::deferred);
-    emit(action::Defer{attempt.worker, request});
+    work_.emit(action::Defer{attempt.worker, request});
   }
 
   void on_place_failed(const std::exception_ptr& error) {
     const auto at = take_placement();
     if (!work_.is_guess(at->second)) work_.pending_step(at->second)->fail(error);
-    drop(at);
+    work_.drop(at);
   }
 
   /// A round places the batches on offer, delivers what is due, fills the window and asks for its steps.
@@ -227,19 +225,15 @@ class Planner {
   }
 
   std::optional<Action> next_action() {
-    HEADRACE_ASSERT(placing_ == 0 || !actions_.empty(), "each Place is answered before the next action");
-    while (actions_.empty() && in_round_) advance_round();
-    if (actions_.empty()) return std::nullopt;
-    Action next = std::move(actions_.front());
-    actions_.pop_front();
+    HEADRACE_ASSERT(placing_ == 0 || !work_.actions.empty(), "each Place is answered before the next action");
+    while (work_.actions.empty() && in_round_) advance_round();
+    if (work_.actions.empty()) return std::nullopt;
+    Action next = std::move(work_.actions.front());
+    work_.actions.pop_front();
     return next;
   }
 
  private:
-  static constexpr std::size_t max_stragglers_per_round = 64;
-
-  void emit(Action next) { actions_.push_back(std::move(next)); }
-
   Attempts::iterator expect(RequestId request, Attempt::State state) {
     const auto at = work_.attempts.find(request);
     HEADRACE_ASSERT(at != work_.attempts.end() && at->second.state() == state,
@@ -252,27 +246,17 @@ class Planner {
     return work_.attempts.find(std::exchange(placing_, 0));
   }
 
-  Attempts::iterator end(Attempts::iterator at) {
-    if (!at->second.unmade()) emit(action::Release{at->first});
-    return work_.attempts.erase(at);
-  }
-
-  Attempts::iterator drop(Attempts::iterator at) {
-    emit(action::Drop{at->second.worker, at->first});
-    return end(at);
-  }
-
   /// Ends the attempt. The next round asks again if its step still needs that.
   Attempts::iterator retry(Attempts::iterator at, AskReason reason) {
     if (Step* const step = work_.pending_step(at->second)) step->next_reason = reason;
-    return end(at);
+    return work_.end(at);
   }
 
   void land(Attempts::iterator at) {
     Step* const step = work_.pending_step(at->second);
     if (step == nullptr) {
       ++late_copies_;
-      end(at);
+      work_.end(at);
       return;
     }
     step->enter(Step::State::landed);
@@ -281,7 +265,7 @@ class Planner {
     streak_.end();
     work_.suspects.forget(step->batch);
     work_.workers.at(at->second.worker).has_delivered = true;
-    emit(action::Keep{at->second.worker, at->first});
+    work_.emit(action::Keep{at->second.worker, at->first});
     work_.attempts.erase(at);
   }
 
@@ -310,7 +294,7 @@ class Planner {
       const bool needless = attempt.queued() &&
                             (!attempt.has_thread || work_.suspects.contains(attempt.batch)) &&
                             work_.pending_step(attempt) == nullptr;
-      at = needless ? drop(at) : std::next(at);
+      at = needless ? work_.drop(at) : std::next(at);
     }
   }
 
@@ -318,7 +302,8 @@ class Planner {
     if (!pass_.done()) return place_next_offer();
     failures_.enforce_deadlines(work_, input_.now);
     for (const auto& [request, attempt] : work_.attempts) {
-      if (failures_.needs_probe(attempt, work_.workers.at(attempt.worker), input_.now)) probe(attempt.worker);
+      if (failures_.needs_probe(attempt, work_.workers.at(attempt.worker), input_.now))
+        asker_.probe(attempt.worker);
     }
     drop_needless_copies();
     deliver();
@@ -342,13 +327,13 @@ class Planner {
     const auto at = work_.attempts.find(request);
     if (work_.pending_step(at->second) == nullptr) {
       ++late_copies_;
-      drop(at);
+      work_.drop(at);
       return;
     }
     placing_ = request;
     // Another loader may need the caller's pool before this one's next epoch begins.
     if (shares_pool_ && work_.is_guess(at->second)) return on_no_room();
-    emit(action::Place{.request = request, .size = at->second.size, .reserved = pass_.unplaced()});
+    work_.emit(action::Place{.request = request, .size = at->second.size, .reserved = pass_.unplaced()});
   }
 
   /// An error ends the plan, and the trainer starts another from what it has consumed.
@@ -362,11 +347,11 @@ class Planner {
         continue;
       }
       const bool failed = step.state() == Step::State::failed;
-      emit(action::Deliver{.step = work_.window.number_of(at->first),
-                           .position = at->first,
-                           .batch = step.batch,
-                           .request = step.request,
-                           .error = step.error});
+      work_.emit(action::Deliver{.step = work_.window.number_of(at->first),
+                                 .position = at->first,
+                                 .batch = step.batch,
+                                 .request = step.request,
+                                 .error = step.error});
       ++input_.queued;
       input_.starving = false;
       at = steps.erase(at);
@@ -379,7 +364,7 @@ class Planner {
   bool evict_latest() {
     for (auto& [number, step] : std::views::reverse(work_.window.steps())) {
       if (step.state() != Step::State::landed || step.size == 0) continue;
-      emit(action::Release{step.request});
+      work_.emit(action::Release{step.request});
       step.enter(Step::State::pending);
       step.request = 0;
       step.next_reason = AskReason::evicted_by_loader;
@@ -399,104 +384,7 @@ class Planner {
     const StepWindow::Room room{.steps = prefetch() - std::min(prefetch(), input_.queued),
                                 .pending = prefetch_.base()};
     if (input_.batches != 0) work_.window.fill(input_.batches, room, input_.now, is_safe);
-    assign();
-  }
-
-  /// Asks for the steps that nobody is making. While the trainer has nothing ready, it asks for stragglers
-  /// too.
-  void assign() {
-    work_.recount(input_.now);
-    speculating_ = is_speculating();
-    std::size_t stragglers_left = input_.queued == 0 ? max_stragglers_per_round : 0;
-    for (auto& [position, step] : work_.window.steps()) {
-      if (!step.pending() || step.live.any_needs_room) continue;
-      if (work_.window.is_guess(position)) {
-        ask_guess(position, step);
-      } else if (step.live.workers.empty()) {
-        ask_afresh(position, step);
-      } else if (stragglers_left != 0 && is_straggler(step, input_.now, {}) &&
-                 !failures_.give_up_if_hung(work_, step, times_, input_.now)) {
-        --stragglers_left;
-        ask_again(position, step);
-      }
-    }
-  }
-
-  /// A guess is asked for only once.
-  void ask_guess(std::uint64_t position, Step& step) {
-    if (step.asks != 0 || work_.suspects.contains(step.batch)) return;
-    const GuessLimit::Limit limit = guess_limit_.of(work_.workers);
-    if (position - work_.window.end() >= limit.steps) return;
-    const WorkerId worker = choose_worker(work_.workers, step, input_.now, limit.spared).worker;
-    if (worker != 0) ask(worker, position, step, step.next_reason);
-  }
-
-  void ask_afresh(std::uint64_t position, Step& step) {
-    const FailurePolicy::Ruling ruling = failures_.rule_on(work_, step, input_.now);
-    if (ruling.next == FailurePolicy::Next::none) return;
-    if (ruling.next == FailurePolicy::Next::ordinary_try) {
-      const WorkerId worker = choose_worker(work_.workers, step, input_.now).worker;
-      if (worker != 0) ask(worker, position, step, step.next_reason);
-      return;
-    }
-    const WorkerId chosen = choose_for_last_try(work_.workers, step, ruling.last_loss, ruling.joined_after);
-    if (chosen != 0) return ask(chosen, position, step, AskReason::worker_lost);
-    for (const auto& [id, worker] : work_.workers) {
-      if (!worker.alive_since(ruling.last_loss)) probe(id);
-    }
-  }
-
-  void ask_again(std::uint64_t position, Step& step) {
-    using Kind = SecondTry::Kind;
-    const Attempt& latest = *step.live.latest;
-    if (latest.running() && times_.is_slow(input_.now - latest.started)) probe(latest.worker);
-    const SecondTry second = second_tries_.choose(step, work_.workers, times_, input_.now, speculating_);
-    if (second.kind == Kind::none) return;
-    const RequestId replaced = step.live.latest_request;
-    const bool speculative =
-        second.kind == Kind::speculative_copy || (second.kind == Kind::move && latest.speculative);
-    ask(second.worker, position, step, AskReason::straggler);
-    work_.attempts.at(last_request_).speculative = speculative;
-    step.speculated |= speculative;
-    speculating_ |= speculative;
-    if (second.kind != Kind::move) return;
-    const auto at = work_.attempts.find(replaced);
-    step.moved_from = at->second.worker;
-    drop(at);
-  }
-
-  /// A copy that is stuck too does not hold up the others.
-  [[nodiscard]] bool is_speculating() const noexcept {
-    return std::ranges::any_of(work_.window.steps() | std::views::values, [&](const Step& step) {
-      return step.pending() && step.speculated && input_.now - step.last_progress < times_.stuck_after();
-    });
-  }
-
-  void probe(WorkerId id) {
-    WorkerModel& worker = work_.workers.at(id);
-    if (worker.owes_status || input_.now - worker.probed_at < WorkerModel::probe_interval) return;
-    worker.owes_status = true;
-    worker.probed_at = input_.now;
-    emit(action::Probe{id});
-  }
-
-  void ask(WorkerId worker, std::uint64_t position, Step& step, AskReason reason) {
-    ++last_request_;
-    Attempt& attempt = work_.attempts[last_request_];
-    attempt.worker = worker;
-    attempt.run = work_.window.run();
-    attempt.step = position;
-    attempt.batch = step.batch;
-    attempt.since = input_.now;
-    attempt.offers_before = offers_;
-    attempt.early = work_.window.is_guess(position);
-    // A worker that has a copy already is at stake anyway.
-    attempt.alone = step.next_try_is_last() && std::ranges::count(step.live.workers, worker) == 0;
-    attempt.admitted = attempt.alone && !work_.workers.at(worker).reports;
-    if (step.asks != 0) ++asked_again_;
-    ++step.asks;
-    work_.count(last_request_, attempt, input_.now);
-    emit(action::Ask{worker, last_request_, attempt.batch, position, reason, attempt.alone});
+    asker_.assign();
   }
 
   void update_stall() {
@@ -535,27 +423,19 @@ class Planner {
 
   FailurePolicy failures_;
   PrefetchDepth prefetch_;
-  SecondTries second_tries_;
   LossStreak streak_;
-  GuessLimit guess_limit_;
   MakeTimes times_;
   Work work_{shard_};
-  RequestId last_request_ = 0;
-  /// This counts the batches that have been offered.
-  std::uint64_t offers_ = 0;
-  std::deque<Action> actions_;
 
   bool in_round_ = false;
   /// The round keeps this up to date as it delivers.
   RoundInput input_;
+  Asker asker_;
   PlacementPass pass_{ordered_};
   /// The owner has yet to answer the `Place` for this request, unless it is 0.
   RequestId placing_ = 0;
   std::size_t threads_ = 0;
-  /// Some step has a speculative copy under way.
-  bool speculating_ = false;
   Stall stall_;
-  std::uint64_t asked_again_ = 0;
   std::uint64_t late_copies_ = 0;
 };
 

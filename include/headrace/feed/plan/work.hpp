@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
+#include <deque>
 #include <utility>
 
+#include "headrace/feed/plan/actions.hpp"
 #include "headrace/feed/plan/assignment.hpp"
 #include "headrace/feed/plan/attempt.hpp"
 #include "headrace/feed/plan/step_window.hpp"
@@ -11,7 +14,8 @@
 
 namespace headrace::detail::feed {
 
-/// Holds a loader's work in progress: the steps, the workers, and the attempts that join the two.
+/// Holds a loader's work in progress: the steps, the workers, the attempts that join the two, and the
+/// actions that are due.
 class Work {
  public:
   explicit Work(const Shard& shard) noexcept : window{shard} {}
@@ -57,10 +61,28 @@ class Work {
     step->add(request, attempt);
   }
 
+  void emit(Action next) { actions.push_back(std::move(next)); }
+
+  // Both remove an attempt, and give the next.
+
+  /// The worker has forgotten the request already.
+  Attempts::iterator end(Attempts::iterator at) {
+    if (!at->second.unmade()) emit(action::Release{at->first});
+    return attempts.erase(at);
+  }
+
+  Attempts::iterator drop(Attempts::iterator at) {
+    emit(action::Drop{at->second.worker, at->first});
+    return end(at);
+  }
+
   StepWindow window;
   WorkerModels workers;
   Attempts attempts;
   Suspects suspects;
+  std::deque<Action> actions;
+  /// This counts the batches that have been offered.
+  std::uint64_t offers = 0;
 
  private:
   /// A thread that is still making a batch counts for any step that wants that batch.
