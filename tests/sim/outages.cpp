@@ -111,6 +111,22 @@ TEST_CASE("rails that pass probes and drop large packets end the channel, with a
   CHECK(contains(pair.ends[dialler].stats().reason, "MTU"));
 }
 
+TEST_CASE("a NIC that gives up on the last rail leaves the channel its time to find another") {
+  World world;
+  Pair& pair = world.connect(like_cables(2), {}, Transports::offload_and_cpu);
+  Cable& offload = *pair.cables[0];
+  Cable& cpu = *pair.cables[1];
+  world.run_for(100ms);
+  offload.mtu = 1500;
+  world.network.break_cable(cpu, world.now());
+  world.run_for(100ms);
+  Stream stream{world, pair, mib, 4};
+  REQUIRE(world.run_until([&] { return !pair.in_service(0); }, 1min));
+  cpu.heal();
+  world.run_for(25s);
+  CHECK(stream.rate_over(5s) / mbit(100) >= 0.7);
+}
+
 TEST_CASE("one path that drops large packets costs the channel only that rail") {
   World world;
   Pair& pair = world.connect(like_cables(2));
