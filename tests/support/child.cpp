@@ -37,8 +37,8 @@ void Line::send(char kind, std::string_view words) const {
 
 void Line::say(std::string_view words) const { send(spoken, words); }
 
-std::string Line::hear() const {
-  if (!readable(socket_.get(), patience())) throw std::runtime_error{"the other process stays silent"};
+std::string Line::hear(Millis limit) const {
+  if (!readable(socket_.get(), limit)) throw std::runtime_error{"the other process stays silent"};
   std::array<char, 4096> packet{};
   const ssize_t size = ::recv(socket_.get(), packet.data(), packet.size(), 0);
   if (size <= 0) throw std::runtime_error{"the other process has died"};
@@ -98,7 +98,8 @@ void Child::thaw() const {
 }
 
 void Child::join() {
-  EXPECT(line_.hear() == finished);
+  // The body may be a whole test, with many waits of its own.
+  EXPECT(line_.hear(6 * patience()) == finished);
   wait_for(std::exchange(pid_, 0), 0);
 }
 

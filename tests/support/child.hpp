@@ -19,7 +19,7 @@ class Line {
   void say(std::string_view words = "go") const;
 
   // The other end's next words. Throws what the other end threw, or when it has gone or stays silent.
-  std::string hear() const;
+  std::string hear(Millis limit = patience()) const;
 
   // The same, polling `node` meanwhile.
   template <class Node>

@@ -40,6 +40,9 @@ std::vector<int> descriptors_from(int first) {
 TEST_CASE("nothing takes the number of a standard descriptor that is closed") {
   Backend chosen = daemon_backend(GENERATE(false, true));
   const unsigned closed = GENERATE(1U, 2U, 4U, 7U);
+#ifdef HEADRACE_SANITIZED
+  if (closed == 7U) return skip("with all three closed, UBSan's own pipe takes two, and can be written to");
+#endif
   const ScratchFile trace;
   chosen.options.trace_file = trace.path();
   check_in_child([&] {
