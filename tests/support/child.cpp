@@ -99,7 +99,7 @@ void Child::thaw() const {
 
 void Child::join() {
   // The body may be a whole test, with many waits of its own.
-  EXPECT(line_.hear(6 * patience()) == finished);
+  EXPECT(line_.hear(3 * patience()) == finished);
   wait_for(std::exchange(pid_, 0), 0);
 }
 

@@ -6,17 +6,10 @@
 #include <string_view>
 #include <vector>
 
+#include "support/sanitized.hpp"
 #include "support/time.hpp"
 
 namespace test {
-
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define HEADRACE_SANITIZED
-#elif defined(__has_feature)
-#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
-#define HEADRACE_SANITIZED
-#endif
-#endif
 
 std::vector<int> open_descriptors();
 

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <stdexcept>
 
+#include "support/sanitized.hpp"
+
 namespace test {
 
 using namespace std::chrono_literals;
@@ -19,7 +21,14 @@ inline int& slowdown() {
 inline Millis scaled(Millis time) { return time * slowdown(); }
 
 // How long to wait for what must happen. Only a failing test waits this long.
-inline Millis patience() { return scaled(20s); }
+inline Millis patience() {
+#ifdef HEADRACE_SANITIZED
+  // Some waits cover tens of thousands of messages, which take ten seconds here on an idle machine.
+  return scaled(60s);
+#else
+  return scaled(20s);
+#endif
+}
 
 // How long to watch for what must not happen.
 inline Millis a_moment() { return scaled(30ms); }
