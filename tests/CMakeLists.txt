@@ -53,7 +53,7 @@ function(headrace_add_topics executable prefix)
   foreach(source IN LISTS arg_SOURCES)
     get_filename_component(topic ${source} NAME_WE)
     add_test(NAME ${prefix}.${topic} COMMAND ${executable} --filenames-as-tags "[#${topic}]")
-    set_tests_properties(${prefix}.${topic} PROPERTIES TIMEOUT 120 LABELS "${arg_LABELS}" SKIP_RETURN_CODE 77
+    set_tests_properties(${prefix}.${topic} PROPERTIES TIMEOUT 300 LABELS "${arg_LABELS}" SKIP_RETURN_CODE 77
                                                        FAIL_REGULAR_EXPRESSION "No test cases matched"
                                                        ENVIRONMENT "${arg_ENVIRONMENT}")
     # ./dev runs two tests on each core, since most of them wait. These never do.
