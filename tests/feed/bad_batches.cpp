@@ -180,13 +180,32 @@ TEST_CASE("a batch that is made but not yet offered holds up one that must be ma
   };
   jobs.add({.request = 1, .id = {}});
   auto batch = jobs.next({});
-  isolation.add({.request = 2, .id = {}, .alone = true});
+  isolation.add({.request = 2, .id = {}});
   CHECK(advance() == Action::pause);
   CHECK(advance() == Action::none);
   jobs.finish(std::move(batch));
   CHECK(advance() == Action::none);
   CHECK(jobs.take_update().made.size() == 1);
   CHECK(advance() == Action::admit);
+}
+
+TEST_CASE("a job that comes back from an earlier turn does not start in another's") {
+  hr::AnyNode node = on_tcp().node();
+  wire::JobQueue jobs{node, mib, false};
+  const wire::Job earlier{.request = 1, .id = {}};
+  const wire::Job present{.request = 2, .id = {}};
+  jobs.reserve(earlier);
+  jobs.add(earlier);
+  auto batch = jobs.next({});
+  jobs.reserve(present);
+  jobs.requeue(std::move(batch));
+  CHECK(!jobs.next({}));
+  jobs.add(present);
+  batch = jobs.next({});
+  CHECK((batch && batch->job.request == 2));
+  jobs.reserve(std::nullopt);
+  batch = jobs.next({});
+  CHECK((batch && batch->job.request == 1));
 }
 
 TEST_CASE("a worker that answers but sends nothing of a batch is given up") {

@@ -20,8 +20,6 @@ struct Job {
   std::size_t min_slot = 0;
   /// The trainer wants to hear that it has started.
   bool report = false;
-  /// No other job runs while this one does.
-  bool alone = false;
 };
 
 }  // namespace headrace::detail::feed

@@ -10,6 +10,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -77,8 +78,8 @@ class JobQueue {
   void finish(std::unique_ptr<PendingBatch> batch) {
     {
       const std::lock_guard lock{mutex_};
-      forget_running(batch->job);
       if (!batch->out_of_memory()) {
+        forget_running(batch->job);
         if (!batch->error) slot_pool_.on_made(batch->needed());
         made_.push_back(std::move(batch));
         return node_.wake();
@@ -123,10 +124,10 @@ class JobQueue {
     jobs_.erase(trainer);
   }
 
-  /// While the queue is paused, only a job that is to be made alone starts.
-  void set_paused(bool paused) {
+  /// While the queue is reserved for a job, no other starts. An empty argument ends the reservation.
+  void reserve(const std::optional<Job>& job) {
     const std::lock_guard lock{mutex_};
-    paused_ = paused;
+    reserved_for_ = job;
     changed_.notify_all();
   }
 
@@ -236,18 +237,17 @@ class JobQueue {
 
   /// Gives the queue whose first job is the next to start, if there is one.
   Queues::iterator next_turn() {
-    if (!paused_) {
+    if (!reserved_for_) {
       const auto turn = jobs_.upper_bound(last_served_);
       return turn != jobs_.end() ? turn : jobs_.begin();
     }
-    for (auto turn = jobs_.begin(); turn != jobs_.end(); ++turn) {
-      std::deque<Job>& queue = turn->second;
-      const auto job = std::ranges::find(queue, true, &Job::alone);
-      if (job == queue.end()) continue;
-      std::rotate(queue.begin(), job, job + 1);
-      return turn;
-    }
-    return jobs_.end();
+    const auto turn = jobs_.find(reserved_for_->trainer);
+    if (turn == jobs_.end()) return turn;
+    std::deque<Job>& queue = turn->second;
+    const auto job = std::ranges::find(queue, reserved_for_->request, &Job::request);
+    if (job == queue.end()) return jobs_.end();
+    std::rotate(queue.begin(), job, job + 1);
+    return turn;
   }
 
   std::unique_ptr<PendingBatch> start_job() {
@@ -274,7 +274,7 @@ class JobQueue {
   std::mutex mutex_;
   std::condition_variable changed_;
   Queues jobs_;
-  bool paused_ = false;
+  std::optional<Job> reserved_for_;
   /// These are in the order that they started.
   std::vector<Running> running_;
   std::uint64_t last_served_ = 0;

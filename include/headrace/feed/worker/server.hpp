@@ -174,10 +174,9 @@ class Server {
                   .id = ask.batch,
                   .step = ask.step,
                   .borrows = ask.borrows && shares_memory(trainer.connection.channel()),
-                  .report = ask.report,
-                  .alone = ask.alone};
+                  .report = ask.report};
     trainer.orders.try_emplace(ask.request, job, tracer_.get());
-    if (job.alone) {
+    if (ask.alone) {
       isolation_.add(job);
     } else {
       jobs_.add(job);
@@ -241,10 +240,10 @@ class Server {
                             (order->state() == State::offered && clock_.now() > order->expiry());
       switch (isolation_.advance(std::chrono::steady_clock::now(), finished, jobs_.latest_start())) {
         case Action::none: return;
-        case Action::pause: jobs_.set_paused(true); break;
+        case Action::pause: jobs_.reserve(job); break;
         case Action::admit: trainers_.at(job.trainer).connection.send(Admitted{job.request}); break;
         case Action::start: jobs_.add(job); break;
-        case Action::resume: jobs_.set_paused(false); break;
+        case Action::resume: jobs_.reserve(std::nullopt); break;
       }
     }
   }
