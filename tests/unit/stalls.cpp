@@ -92,7 +92,36 @@ TEST_CASE("a slow path is no stall, and nor is a closed window whose probes are 
                      .window_closed = window_closed,
                      .awaits_answer = !window_closed};
   });
-  CHECK(detector.state() == TcpStallDetector::State::moving);
+  using State = TcpStallDetector::State;
+  CHECK(detector.state() == (window_closed ? State::held_by_peer : State::moving));
+}
+
+// A kernel that probes a window which closed at time zero. The probes from `cut` until `healed` are lost.
+TcpSample probing(Duration now, Duration cut, Duration healed) {
+  TcpSample sample{.outstanding = mib, .window_closed = true};
+  Duration answered{};
+  Duration interval = 204ms;
+  for (Duration probe = interval; probe <= now; probe += interval) {
+    sample.awaits_answer = probe >= cut && probe < healed;
+    sample.attempts = sample.awaits_answer ? sample.attempts + 1 : 0;
+    if (!sample.awaits_answer) answered = probe;
+    interval = std::min<Duration>(2 * interval, 1s);
+  }
+  sample.since_acknowledgement = now - answered;
+  sample.quiet = sample.since_acknowledgement;
+  return sample;
+}
+
+TEST_CASE("an outage that finds the window closed is timed from the first probe that is lost") {
+  for (Duration cut{}; cut < 3s; cut += 20ms) {
+    CAPTURE(cut.count());
+    TcpStallDetector brief{2s};
+    follow(brief, [&](Duration now) { return probing(now, cut, cut + 1990ms); });
+    REQUIRE(brief.state() != TcpStallDetector::State::stalled);
+    TcpStallDetector lasting{2s};
+    REQUIRE(follow(lasting, [&](Duration now) { return probing(now, cut, 1h); }) < cut + 5s);
+    REQUIRE(lasting.state() == TcpStallDetector::State::stalled);
+  }
 }
 
 TEST_CASE("SEND_ZC goes on through reports of empty sends and of chained ones") {

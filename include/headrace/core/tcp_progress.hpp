@@ -84,8 +84,10 @@ class TcpStallDetector {
   enum class State : std::uint8_t {
     /// Nothing is outstanding.
     idle,
-    /// Output has moved within the timeout, or the peer says that it has no room.
+    /// Output has moved within the timeout.
     moving,
+    /// The peer has no room, and has answered the kernel's last probe.
+    held_by_peer,
     /// The timeout has passed, and the kernel has yet to try again.
     overdue,
     /// The kernel has tried again, and the answer may be on its way.
@@ -106,16 +108,20 @@ class TcpStallDetector {
   Instant on_sample(const TcpSample& sample, Instant now) noexcept {
     if (sample.outstanding == 0) {
       state_ = State::idle;
+    } else if (sample.window_closed && shows_life(sample, now)) {
+      state_ = State::held_by_peer;
+    } else if (state_ == State::held_by_peer) {
+      // Probes are far apart, so an outage may have begun at any time up to the one that has gone unanswered.
+      start_timeout(sample, now);
     } else if (state_ == State::idle || shows_life(sample, now)) {
-      state_ = State::moving;
-      since_ = now - std::min(sample.quiet, interval());
-      segments_at_start_ = sample.segments_received;
+      start_timeout(sample, now - std::min(sample.quiet, interval()));
     } else {
       advance(sample, now);
     }
     last_ = sample;
     last_time_ = now;
     if (state_ == State::idle || state_ == State::stalled) return never;
+    if (state_ == State::held_by_peer) return now + interval();
     if (state_ == State::moving) return std::min(now + interval(), after(since_, timeout_));
     return now + (state_ == State::overdue ? interval() / 4 : answer_time + 2 * sample.round_trip);
   }
@@ -140,6 +146,12 @@ class TcpStallDetector {
   [[nodiscard]] bool shows_life(const TcpSample& sample, Instant now) const noexcept {
     if (sample.acknowledged != last_.acknowledged) return true;
     return sample.window_closed && (!sample.awaits_answer || sample.since_acknowledgement < now - last_time_);
+  }
+
+  void start_timeout(const TcpSample& sample, Instant since) noexcept {
+    state_ = State::moving;
+    since_ = since;
+    segments_at_start_ = sample.segments_received;
   }
 
   void advance(const TcpSample& sample, Instant now) noexcept {
