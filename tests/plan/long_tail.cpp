@@ -42,6 +42,20 @@ TEST_CASE("the extra work is capped whatever the tail") {
   CHECK(ratio_of(fleet.work, needed) < 1.05);
 }
 
+TEST_CASE("with first_ready, a copy of a batch that hangs gets the last thread only after all the others") {
+  const auto [workers, threads] = GENERATE(table<std::size_t, std::size_t>({{1, 2}, {2, 1}}));
+  const std::size_t prefetch = GENERATE(0U, 2U, 4U);
+  CAPTURE(workers, threads, prefetch);
+  Fleet fleet{{.prefetch = prefetch, .order = Order::first_ready}, 3000, workers, threads};
+  fleet.outlook = [&](BatchId id, WorkerId) {
+    const bool others_are_made = fleet.tries(2999) != 0;
+    return Fleet::Outlook{id.index == 5 && !others_are_made ? Fleet::hangs : 1ms};
+  };
+  fleet.finish(20s);
+  CHECK(fleet.error.empty());
+  CHECK(fleet.tries(5) == 2);
+}
+
 TEST_CASE("without second tries each batch is made once") {
   Fleet fleet{{.second_tries = false}, 300, 8};
   fleet.outlook = one_in_fifty;

@@ -20,7 +20,12 @@ class Asker {
  public:
   Asker(const headrace::feed::LoaderOptions& options, Work& work, FailurePolicy& failures,
         const MakeTimes& times, const RoundInput& input)
-      : work_{work}, failures_{failures}, times_{times}, input_{input}, second_tries_{options} {}
+      : work_{work},
+        failures_{failures},
+        times_{times},
+        input_{input},
+        ordered_{options.order == headrace::feed::Order::repeatable},
+        second_tries_{options} {}
 
   Asker(const Asker&) = delete;
   Asker& operator=(const Asker&) = delete;
@@ -90,7 +95,7 @@ class Asker {
     const Attempt& latest = *step.live.latest;
     if (latest.running() && times_.is_slow(input_.now - latest.started)) probe(latest.worker);
     const SecondTry second = second_tries_.choose(step, work_.workers, times_, input_.now, speculating_);
-    if (second.kind == Kind::none) return;
+    if (second.kind == Kind::none || copy_may_starve_others(step)) return;
     const RequestId replaced = step.live.latest_request;
     const bool speculative =
         second.kind == Kind::speculative_copy || (second.kind == Kind::move && latest.speculative);
@@ -102,6 +107,20 @@ class Asker {
     const auto at = work_.attempts.find(replaced);
     step.moved_from = at->second.worker;
     work_.drop(at);
+  }
+
+  /// The batch may hang wherever it is made, so it gets no last thread while the trainer could use others.
+  [[nodiscard]] bool copy_may_starve_others(const Step& step) const noexcept {
+    const Attempt& latest = *step.live.latest;
+    if (ordered_ || !latest.running() || work_.workers.at(latest.worker).silent(input_.now)) return false;
+    std::size_t threads = 0;
+    for (const auto& [id, worker] : work_.workers)
+      threads += worker.threads - std::min<std::size_t>(worker.threads, worker.load.overdue);
+    if (threads > step.live.workers.size() + 1) return false;
+    return std::ranges::any_of(work_.window.steps(), [&](const auto& entry) {
+      const auto& [position, other] = entry;
+      return other.pending() && other.live.running == 0 && !work_.window.is_guess(position);
+    });
   }
 
   /// A copy that is stuck too does not hold up the others.
@@ -134,6 +153,7 @@ class Asker {
   FailurePolicy& failures_;
   const MakeTimes& times_;
   const RoundInput& input_;
+  const bool ordered_;
   SecondTries second_tries_;
   GuessLimit guess_limit_;
   RequestId last_request_ = 0;
