@@ -116,7 +116,7 @@ TEST_CASE("what a peer sent before it left arrives, however long its rail waits 
 TEST_CASE("stalled requests on many channels share one grace, and a later one has its own") {
   Backend chosen = backend();
   chosen.options.cancel_grace = scaled(200ms);
-  constexpr std::size_t count = 12;
+  constexpr std::size_t count = 24;
   Crowd crowd{chosen, count, large};
   // The receives have matched, and the sender is not polled.
   const Stopwatch watch;

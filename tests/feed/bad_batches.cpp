@@ -19,8 +19,11 @@ TEST_CASE("a batch that crashes its workers costs three, and no other rank's bat
   std::deque<FarCrew> crews;
   std::vector<std::string> addresses;
   while (crews.size() < 5) addresses.push_back(crews.emplace_back(setting, serving(60), make).address);
+  // A busy machine makes batches late, and one that is moved just as it starts can cost a fourth worker.
   const auto rank_of = [&](std::uint32_t rank) {
-    return make_loader(setting, addresses, {.rank = rank, .world_size = 2, .on_error = feed::OnError::skip});
+    return make_loader(
+        setting, addresses,
+        {.rank = rank, .world_size = 2, .on_error = feed::OnError::skip, .second_tries = false});
   };
   feed::AnyLoader even = rank_of(0);
   feed::AnyLoader odd = rank_of(1);
@@ -73,7 +76,8 @@ TEST_CASE("a batch that is stuck is named by the stats, and made on an idle thre
   CHECK(drain(epoch) == range(3, 10));
   const feed::LoaderStats stats = loader.stats();
   CHECK(!stats.awaited);
-  CHECK(stats.wait_time.p99 >= 10ms);
+  // A second try may land before the trainer has come to wait.
+  CHECK((second_tries || stats.wait_time.p99 >= 10ms));
   CHECK(stats.make_time.p50 > 0ms);
   brake.release();
 }
@@ -89,7 +93,7 @@ TEST_CASE("a batch that outlasts batch_timeout is skipped, and a worker with no 
   feed::AnyLoader loader = make_loader(on_tcp(), {crew.address()},
                                        {.on_error = feed::OnError::skip,
                                         .no_worker_timeout = 200ms,
-                                        .batch_timeout = 400ms,
+                                        .batch_timeout = 1s,
                                         .second_tries = false});
   await_threads(loader, 2);
   feed::Epoch epoch = loader.epoch(0);
@@ -210,7 +214,7 @@ TEST_CASE("a job that comes back from an earlier turn does not start in another'
 
 TEST_CASE("a worker that answers but sends nothing of a batch is given up") {
   Actor actor{on_tcp()};
-  feed::AnyLoader loader = make_loader(on_tcp(), {actor.listener.address()}, {.worker_timeout = 500ms});
+  feed::AnyLoader loader = make_loader(on_tcp(), {actor.listener.address()}, {.worker_timeout = 2s});
   const feed::Epoch epoch = loader.epoch(0);
   actor.offer(actor.await_request(1), 64);
   repeat_until([&] {

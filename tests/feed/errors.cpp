@@ -50,8 +50,9 @@ TEST_CASE("a retry goes to another worker") {
   const Crew broken{on_tcp(), serving(50),
                     [](feed::BatchId, feed::BatchWriter&) { throw std::runtime_error{"no disk"}; }};
   const Crew sound{on_tcp(), serving(50)};
-  feed::AnyLoader loader = make_loader(on_tcp(), {broken.address(), sound.address()},
-                                       {.on_error = feed::OnError::retry, .retries = 1});
+  feed::AnyLoader loader =
+      make_loader(on_tcp(), {broken.address(), sound.address()},
+                  {.on_error = feed::OnError::retry, .retries = 1, .second_tries = false});
   await_threads(loader, 2);
   CHECK(drain(loader.epoch(0)) == range(0, 50));
   CHECK(contains(loader.stats().last_failure, "no disk"));

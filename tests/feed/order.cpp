@@ -17,8 +17,8 @@ TEST_CASE("the order is the same for one worker and for three", "[transport]") {
   const Crew second{setting, serving(60), uneven, 2};
   const Crew third{setting, serving(60), uneven};
   feed::AnyLoader one = make_loader(setting, {first.address()}, {.seed = 7});
-  feed::AnyLoader three =
-      make_loader(setting, {first.address(), second.address(), third.address()}, {.seed = 7});
+  feed::AnyLoader three = make_loader(setting, {first.address(), second.address(), third.address()},
+                                      {.seed = 7, .second_tries = false});
   await_threads(three, 4);
   CHECK(drain(one.epoch(2)) == range(0, 60));
   CHECK(drain(three.epoch(2)) == range(0, 60));

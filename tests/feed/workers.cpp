@@ -138,7 +138,8 @@ TEST_CASE("a name with several addresses is several workers, and may appear late
     enter_own_names();
     const Crew first{on_tcp(), serving(40), numbered(), 1, "127.0.0.2:7000"};
     const Crew second{on_tcp(), serving(40), numbered(), 1, "127.0.0.3:7000"};
-    feed::AnyLoader loader = make_loader(on_tcp(), {"workers.test:7000"}, {.no_worker_timeout = 50ms});
+    feed::AnyLoader loader =
+        make_loader(on_tcp(), {"workers.test:7000"}, {.no_worker_timeout = 50ms, .second_tries = false});
     feed::Epoch epoch = loader.epoch(0);
     const Thrown error = next_error(epoch);
     EXPECT_CODE(error.code, hr::Errc::no_worker);

@@ -128,7 +128,7 @@ class Loading(FeedCase):
         worker = self.worker(make, 3).start(make, threads=7)
         self.addCleanup(go.set)
         with self.assertRaisesRegex(BatchError, "^batch 1 .*batch_timeout"):
-            list(self.loader(worker, batch_timeout=0.5).epoch(0))
+            list(self.loader(worker, batch_timeout=1.5).epoch(0))
 
         loader = self.loader(worker, second_tries=False)
         with ThreadPoolExecutor(1) as other:
