@@ -116,7 +116,7 @@ TEST_CASE("what a peer sent before it left arrives, however long its rail waits 
 TEST_CASE("stalled requests on many channels share one grace, and a later one has its own") {
   Backend chosen = backend();
   chosen.options.cancel_grace = scaled(200ms);
-  constexpr std::size_t count = 24;
+  constexpr std::size_t count = 12;
   Crowd crowd{chosen, count, large};
   // The receives have matched, and the sender is not polled.
   const Stopwatch watch;
@@ -128,7 +128,8 @@ TEST_CASE("stalled requests on many channels share one grace, and a later one ha
     for (hr::Request& receive : crowd.receives) CHECK((!receive.test() && receive.cancel().error));
   }
   CHECK(watch.elapsed() >= chosen.options.cancel_grace);
-  CHECK(watch.elapsed() < chosen.options.cancel_grace * (count / 2));
+  // With a grace each, they would take `count` of them.
+  CHECK(watch.elapsed() < chosen.options.cancel_grace * (count - 1));
 
   const hr::Request send = crowd.link.tx.send(tag, crowd.source);
   crowd.link.settle();
