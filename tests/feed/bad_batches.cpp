@@ -214,12 +214,26 @@ TEST_CASE("a job that comes back from an earlier turn does not start in another'
 
 TEST_CASE("a worker that answers but sends nothing of a batch is given up") {
   Actor actor{on_tcp()};
-  feed::AnyLoader loader = make_loader(on_tcp(), {actor.listener.address()}, {.worker_timeout = 2s});
+  feed::AnyLoader loader = make_loader(on_tcp(), {actor.listener.address()}, {.worker_timeout = 1500ms});
   const feed::Epoch epoch = loader.epoch(0);
   actor.offer(actor.await_request(1), 64);
   repeat_until([&] {
     actor.send(wire::Status{.identity = 1, .batches = 1, .threads = 1, .dataset = "numbers"});
     return !actor.receive<wire::Ping>();
+  });
+  CHECK(contains(loader.stats().workers.at(0).reason, "moved nothing"));
+}
+
+TEST_CASE("a worker's other messages do not pass for the payload of a batch that has stalled") {
+  Actor actor{on_tcp()};
+  feed::AnyLoader loader = make_loader(on_tcp(), {actor.listener.address()}, {.worker_timeout = 1500ms});
+  const feed::Epoch epoch = loader.epoch(0);
+  actor.offer(actor.await_request(1), 64);
+  std::size_t sent = 0;
+  sleep_until([&] {
+    // The loader ignores an answer to a request that it does not have.
+    actor.send(wire::Failed{.request = 1000, .text = std::string(++sent % 500, 'x')});
+    return actor.channel.stats().state != hr::ChannelState::open;
   });
   CHECK(contains(loader.stats().workers.at(0).reason, "moved nothing"));
 }

@@ -96,8 +96,8 @@ class Puller final : private WorkerEvents {
     reclaim_results();
     complete_receives(now);
     execute_actions();
-    end_stalled_transfers(now);
     table_.progress(now);
+    end_stalled_transfers(now);
     planner_.start_round({.now = now,
                           .batches = table_.vote().chosen().batches,
                           .queued = results_->depth(),
@@ -219,7 +219,8 @@ class Puller final : private WorkerEvents {
     }
   }
 
-  /// A worker that answers pings may still send nothing of a batch.
+  /// A worker that answers pings may still send nothing of a batch. Its messages must have been read first,
+  /// or they would count as payload.
   void end_stalled_transfers(Instant now) {
     for (auto& [address, worker] : table_.workers()) {
       if (!worker.ready()) continue;

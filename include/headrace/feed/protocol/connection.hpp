@@ -29,7 +29,8 @@ class FeedConnection {
   /// The connection is congested while earlier messages are still waiting to leave.
   [[nodiscard]] bool congested() const noexcept { return !outgoing_.empty(); }
 
-  /// Counts the bytes that have come in other messages than these. It is too slow to call for every message.
+  /// Counts the bytes that have come, less the messages that `receive_all` has read. It is too slow to call
+  /// for every message.
   [[nodiscard]] std::uint64_t payload_received() const {
     return channel_.stats().bytes_received - control_received_;
   }
