@@ -57,6 +57,9 @@ TEST_CASE("the workers are the bottleneck while a batch is made, and the network
   wait_for_verdict(feed::Bottleneck::workers);
   actor.offer(request, 64);
   wait_for_verdict(feed::Bottleneck::network);
+  // On a busy machine, part of a wait's time can pass before the trainer has begun to stall.
+  for (int waits = 0; waits < 10 && loader.stats().stall_time < 2 * a_moment(); ++waits)
+    CHECK(!epoch.wait(a_moment()));
   REQUIRE(actor.receive<wire::Fetch>());
   actor.send_bytes(pattern(64, 1), hr::Tag{request});
   CHECK(contents(take(epoch)["data"].slice()) == pattern(64, 1));
