@@ -97,7 +97,8 @@ class Puller final : private WorkerEvents {
     complete_receives(now);
     execute_actions();
     table_.progress(now);
-    end_stalled_transfers(now);
+    // A worker that is given up must be gone before the planner asks it for more.
+    if (end_stalled_transfers(now)) table_.progress(now);
     planner_.start_round({.now = now,
                           .batches = table_.vote().chosen().batches,
                           .queued = results_->depth(),
@@ -220,15 +221,18 @@ class Puller final : private WorkerEvents {
   }
 
   /// A worker that answers pings may still send nothing of a batch. Its messages must have been read first,
-  /// or they would count as payload.
-  void end_stalled_transfers(Instant now) {
+  /// or they would count as payload. Gives true if it has given a worker up.
+  bool end_stalled_transfers(Instant now) {
+    bool gave_up = false;
     for (auto& [address, worker] : table_.workers()) {
       if (!worker.ready()) continue;
       const Instant due_since = planner_.workers().at(worker.id()).load.oldest_fetch;
       if (!worker.check_stall(due_since, worker_timeout_, now)) continue;
       worker.connection().give_up("a batch's transfer moved nothing for " + format_duration(worker_timeout_) +
                                   "; check the MTU of the path");
+      gave_up = true;
     }
+    return gave_up;
   }
 
   // The worker table reports through these.
