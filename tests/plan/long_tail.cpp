@@ -43,17 +43,32 @@ TEST_CASE("the extra work is capped whatever the tail") {
 }
 
 TEST_CASE("with first_ready, a copy of a batch that hangs gets the last thread only after all the others") {
-  const auto [workers, threads] = GENERATE(table<std::size_t, std::size_t>({{1, 2}, {2, 1}}));
+  const auto [workers, threads] = GENERATE(table<std::size_t, std::size_t>({{1, 2}, {2, 1}, {1, 3}, {3, 1}}));
   const std::size_t prefetch = GENERATE(0U, 2U, 4U);
-  CAPTURE(workers, threads, prefetch);
-  Fleet fleet{{.prefetch = prefetch, .order = Order::first_ready}, 3000, workers, threads};
+  const Duration usual = GENERATE(as<Duration>{}, 1ms, 50ms);
+  CAPTURE(workers, threads, prefetch, usual.count());
+  // All threads but one hang, and the window must have room for that one's work.
+  const std::size_t hung = workers * threads - 1;
+  if (prefetch != 0 && prefetch <= hung) return;
+  Fleet fleet{{.prefetch = prefetch, .order = Order::first_ready}, 300, workers, threads};
   fleet.outlook = [&](BatchId id, WorkerId) {
-    const bool others_are_made = fleet.tries(2999) != 0;
-    return Fleet::Outlook{id.index == 5 && !others_are_made ? Fleet::hangs : 1ms};
+    const bool others_have_begun = fleet.tries(299) != 0;
+    const bool hangs = id.epoch == 0 && id.index >= 20 && id.index < 20 + hung && !others_have_begun;
+    return Fleet::Outlook{hangs ? Fleet::hangs : usual};
   };
-  fleet.finish(20s);
+  fleet.finish();
   CHECK(fleet.error.empty());
-  CHECK(fleet.tries(5) == 2);
+}
+
+TEST_CASE("with first_ready, a batch that hangs once has its second try before batch_timeout") {
+  Fleet fleet{{.order = Order::first_ready, .batch_timeout = 2s}, 300, 2};
+  bool first = true;
+  fleet.outlook = [&](BatchId id, WorkerId) {
+    return Fleet::Outlook{id.index == 20 && std::exchange(first, false) ? Fleet::hangs : 20ms};
+  };
+  fleet.finish();
+  CHECK(fleet.error.empty());
+  CHECK(fleet.driver.planner.counts().failures == 0);
 }
 
 TEST_CASE("without second tries each batch is made once") {

@@ -25,6 +25,7 @@ class Asker {
         times_{times},
         input_{input},
         ordered_{options.order == headrace::feed::Order::repeatable},
+        batch_timeout_{options.batch_timeout},
         second_tries_{options} {}
 
   Asker(const Asker&) = delete;
@@ -110,17 +111,26 @@ class Asker {
   }
 
   /// The batch may hang wherever it is made, so it gets no last thread while the trainer could use others.
+  /// But it must have its second try before its deadline.
   [[nodiscard]] bool copy_may_starve_others(const Step& step) const noexcept {
     const Attempt& latest = *step.live.latest;
     if (ordered_ || !latest.running() || work_.workers.at(latest.worker).silent(input_.now)) return false;
+    if (batch_timeout_ != Duration{} && input_.now - step.live.first_start >= batch_timeout_ / 2)
+      return false;
     std::size_t threads = 0;
-    for (const auto& [id, worker] : work_.workers)
-      threads += worker.threads - std::min<std::size_t>(worker.threads, worker.load.overdue);
-    if (threads > step.live.workers.size() + 1) return false;
-    return std::ranges::any_of(work_.window.steps(), [&](const auto& entry) {
-      const auto& [position, other] = entry;
-      return other.pending() && other.live.running == 0 && !work_.window.is_guess(position);
-    });
+    std::size_t held = step.live.workers.size();
+    for (const auto& [id, worker] : work_.workers) {
+      threads += worker.threads;
+      held += worker.load.overdue;
+    }
+    bool others_go_on = false;
+    for (const auto& [position, other] : work_.window.steps()) {
+      if (&other == &step || !other.pending() || work_.window.is_guess(position)) continue;
+      const Duration ran = other.live.running != 0 ? input_.now - other.live.first_start : Duration{};
+      if (times_.is_slow(ran)) held += other.live.running;
+      others_go_on |= ran < times_.stuck_after();
+    }
+    return others_go_on && threads <= held + 1;
   }
 
   /// A copy that is stuck too does not hold up the others.
@@ -154,6 +164,8 @@ class Asker {
   const MakeTimes& times_;
   const RoundInput& input_;
   const bool ordered_;
+  /// Zero sets no deadline.
+  const Duration batch_timeout_;
   SecondTries second_tries_;
   GuessLimit guess_limit_;
   RequestId last_request_ = 0;
