@@ -32,7 +32,6 @@ class Puller final : private WorkerEvents {
   /// Takes `options.pool`, and throws as `BatchPool` does.
   Puller(AnyNode& node, headrace::feed::LoaderOptions& options)
       : tracer_{tracer_of(node)},
-        worker_timeout_{options.worker_timeout},
         results_{std::make_shared<ResultQueue>(node)},
         pool_{node, options},
         planner_{options},
@@ -97,8 +96,6 @@ class Puller final : private WorkerEvents {
     complete_receives(now);
     execute_actions();
     table_.progress(now);
-    // A worker that is given up must be gone before the planner asks it for more.
-    if (end_stalled_transfers(now)) table_.progress(now);
     planner_.start_round({.now = now,
                           .batches = table_.vote().chosen().batches,
                           .queued = results_->depth(),
@@ -220,21 +217,6 @@ class Puller final : private WorkerEvents {
     }
   }
 
-  /// A worker that answers pings may still send nothing of a batch. Its messages must have been read first,
-  /// or they would count as payload. Gives true if it has given a worker up.
-  bool end_stalled_transfers(Instant now) {
-    bool gave_up = false;
-    for (auto& [address, worker] : table_.workers()) {
-      if (!worker.ready()) continue;
-      const Instant due_since = planner_.workers().at(worker.id()).load.oldest_fetch;
-      if (!worker.check_stall(due_since, worker_timeout_, now)) continue;
-      worker.connection().give_up("a batch's transfer moved nothing for " + format_duration(worker_timeout_) +
-                                  "; check the MTU of the path");
-      gave_up = true;
-    }
-    return gave_up;
-  }
-
   // The worker table reports through these.
 
   void on_worker_ready(const RemoteWorker& worker) override {
@@ -247,6 +229,10 @@ class Puller final : private WorkerEvents {
     const auto found = planner_.workers().find(worker);
     return found != planner_.workers().end() &&
            (found->second.load.requests != 0 || found->second.owes_status);
+  }
+
+  [[nodiscard]] Instant oldest_fetch(WorkerId worker) const override {
+    return planner_.workers().at(worker).load.oldest_fetch;
   }
 
   bool on_message(RemoteWorker& worker, const Message& message, Instant now) override {
@@ -425,7 +411,6 @@ class Puller final : private WorkerEvents {
   }
 
   const std::shared_ptr<Tracer> tracer_;
-  const Duration worker_timeout_;
   const std::shared_ptr<ResultQueue> results_;
   BatchPool pool_;
   Planner planner_;

@@ -26,6 +26,8 @@ class WorkerEvents {
   virtual bool on_message(RemoteWorker& worker, const Message& message, Instant now) = 0;
   /// Only a worker that has requests can be too silent.
   [[nodiscard]] virtual bool has_requests(WorkerId worker) const = 0;
+  /// Gives `never` if no batch is on its way from the worker.
+  [[nodiscard]] virtual Instant oldest_fetch(WorkerId worker) const = 0;
 
  protected:
   ~WorkerEvents() = default;
@@ -161,6 +163,12 @@ class WorkerTable {
     std::string reason = connection.fault();
     if (reason.empty() && worker.check_silence(events_.has_requests(worker.id()), worker_timeout_, now))
       reason = "it was silent for " + format_duration(worker_timeout_);
+    // A worker that answers pings may still send nothing of a batch. Unread messages would count as payload.
+    if (reason.empty() && worker.ready() &&
+        worker.check_stall(events_.oldest_fetch(worker.id()), worker_timeout_, now)) {
+      reason = "a batch's transfer moved nothing for " + format_duration(worker_timeout_) +
+               "; check the MTU of the path";
+    }
     if (reason.empty()) return;
     const bool wrong_key = error_of(connection.channel()) == Errc::wrong_key;
     disconnect(worker, wrong_key ? Failure::wrong_key : Failure::unreachable, reason);

@@ -66,10 +66,6 @@ class FeedConnection {
     }
   }
 
-  void give_up(std::string reason) {
-    if (!failed()) fault_ = std::move(reason);
-  }
-
   void fail(std::error_code error) {
     if (failed()) return;
     const std::string reason = channel_.stats().reason;
