@@ -1,6 +1,6 @@
 from typing import overload
 
-import _headrace_feed as native
+from headrace import _native as native
 
 from .arguments import as_count
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
-import _headrace_feed as native
+from headrace import _native as native
 
 from . import pytree
 from .arguments import (as_choice, as_count, as_flag, as_optional_path, as_seconds, as_text, as_texts,

@@ -1,4 +1,4 @@
-import _headrace_feed as native
+from headrace import _native as native
 
 
 def rank_from_environment() -> tuple[int, int]:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-import _headrace_feed as native
+from headrace import _native as native
 import numpy
 
 from .arguments import as_flag, as_text, wrong_type

@@ -1,8 +1,8 @@
 """headrace's feed for PyTorch. Only a trainer imports torch, so a worker that uses numpy starts quickly.
 
-The names in __all__ are public. The submodules and _headrace_feed are not.
+The names in __all__ are public. The submodules are not.
 """
-from _headrace_feed import has_cuda
+from headrace._native import has_cuda
 
 from .batch import Batch, BatchId, Jagged
 from .errors import BatchError, DatasetMismatchError, Error, NoRoomError, NoWorkerError, StateError

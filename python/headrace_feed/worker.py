@@ -9,7 +9,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 
-import _headrace_feed as native
+from headrace import _native as native
 
 from .arguments import as_count, as_flag, as_optional_path, as_text, require_callable
 from .batch import BatchId

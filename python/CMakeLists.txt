@@ -10,19 +10,20 @@ execute_process(COMMAND ${Python_EXECUTABLE} -c "import pybind11; print(pybind11
 find_path(HEADRACE_DLPACK_INCLUDE_DIR dlpack/dlpack.h HINTS ${Python_INCLUDE_DIRS}/..)
 
 # With the settings of the other programs, ccache compiles the library once for them and for the module.
-include(../../cmake/Programs.cmake)
-add_subdirectory(../.. headrace)
+include(../cmake/Programs.cmake)
+add_subdirectory(.. headrace)
 if(NOT TARGET headrace::tcp OR NOT TARGET headrace::dlpack OR NOT TARGET headrace::auth)
   message(FATAL_ERROR "The module needs liburing-dev, libdlpack-dev and libssl-dev")
 endif()
 
-Python_add_library(_headrace_feed MODULE WITH_SOABI native/module.cpp)
-target_include_directories(_headrace_feed SYSTEM PRIVATE ${pybind11_include})
-target_link_libraries(_headrace_feed PRIVATE headrace::feed headrace::tcp headrace::dlpack headrace::auth
+file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+Python_add_library(_native MODULE WITH_SOABI ${sources})
+target_include_directories(_native SYSTEM PRIVATE ${pybind11_include})
+target_link_libraries(_native PRIVATE headrace::feed headrace::tcp headrace::dlpack headrace::auth
                                              headrace::separate headrace_warnings)
-target_compile_definitions(_headrace_feed PRIVATE NDEBUG)
-set_target_properties(_headrace_feed PROPERTIES CXX_VISIBILITY_PRESET hidden)
+target_compile_definitions(_native PRIVATE NDEBUG)
+set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden)
 if(TARGET headrace::cuda)
-  target_link_libraries(_headrace_feed PRIVATE headrace::cuda)
-  target_compile_definitions(_headrace_feed PRIVATE HEADRACE_FEED_CUDA)
+  target_link_libraries(_native PRIVATE headrace::cuda)
+  target_compile_definitions(_native PRIVATE HEADRACE_FEED_CUDA)
 endif()

@@ -21,7 +21,7 @@ constexpr bool has_cuda = true;
 constexpr bool has_cuda = false;
 #endif
 
-PYBIND11_MODULE(_headrace_feed, module) {
+PYBIND11_MODULE(_native, module) {
   namespace py = pybind11;
   using headrace::feed::Permutation;
 

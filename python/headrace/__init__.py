@@ -1,0 +1,1 @@
+"""A faster DataLoader that survives its workers."""
