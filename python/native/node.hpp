@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -10,7 +11,15 @@
 
 namespace binding {
 
+/// The node of headrace_feed.
 using Node = headrace::Node<headrace::Shm, headrace::Tcp>;
+
+/// Where a node's peers may be.
+enum class Reach : std::uint8_t { host, network };
+
+/// Makes a node for the progress thread of a loader or a worker. It has shared memory, and for the network
+/// also TCP, and RDMA where the host has it.
+[[nodiscard]] headrace::AnyNode make_node(Reach reach, headrace::Options options);
 
 inline headrace::Key key_in(const std::optional<std::string>& file) {
   return file ? headrace::read_key(*file) : headrace::Key{};
