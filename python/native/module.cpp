@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "batch.hpp"
+#include "codec.hpp"
 #include "epoch.hpp"
 #include "errors.hpp"
 #include "headrace/feed/permutation.hpp"
@@ -32,6 +33,7 @@ PYBIND11_MODULE(_native, module) {
   binding::bind_epoch(module);
   binding::bind_writer(module);
   binding::bind_worker(module);
+  binding::bind_codec(module);
 
   module.def("rank_from_environment", [] {
     const headrace::feed::Rank found = headrace::feed::rank_from_environment();
