@@ -65,6 +65,15 @@ class Batch {
     return impl_;
   }
 
+  /// Says that this tensor will not be used again, so that its whole pages can go back to the system while
+  /// the rest of the batch lives on. Its contents are then unspecified. Any thread may call it. Throws as
+  /// `operator[]` does.
+  void discard(std::string_view name) const {
+    const ConstSlice memory = (*this)[name].slice();
+    const detail::Piece& piece = detail::Internals::of(memory);
+    result().discard({piece.data, piece.size});
+  }
+
   /// Gives the batch up, but keeps its memory from reuse until the work now in the CUDA stream has ended.
   /// Throws as `Buffer::release_after` does.
   void release_after(CUstream_st* stream) { impl_.release_after(stream); }

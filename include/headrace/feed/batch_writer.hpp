@@ -72,6 +72,13 @@ class BatchWriter {
   BatchWriter(const BatchWriter&) = delete;
   BatchWriter& operator=(const BatchWriter&) = delete;
 
+  /// Gives the bytes that came with the trainer's request, if any. They are valid until the callback returns.
+  [[nodiscard]] std::span<const std::byte> arguments() const noexcept { return arguments_; }
+
+  /// Says that the tensors added next take `size` bytes, with each rounded up to a multiple of 64. They then
+  /// lie together, so a batch that starts with this call can be lent whatever its size.
+  void reserve(std::size_t size) { sink_.reserve(size); }
+
   /// Gives send memory for the callback to fill, which is valid until it returns. It is not zeroed.
   template <detail::feed::Element T>
   std::span<T> add(std::string_view name, const detail::feed::Shape& shape) {
@@ -145,7 +152,8 @@ class BatchWriter {
  private:
   friend detail::Internals;
 
-  explicit BatchWriter(detail::feed::TensorSink& sink) noexcept : sink_{sink} {}
+  explicit BatchWriter(detail::feed::TensorSink& sink, std::span<const std::byte> arguments = {}) noexcept
+      : sink_{sink}, arguments_{arguments} {}
 
   template <class Offset, class Row>
   void add_distinct(const std::string& stem, DType type, std::size_t rows, Row row) {
@@ -174,6 +182,7 @@ class BatchWriter {
   }
 
   detail::feed::TensorSink& sink_;
+  std::span<const std::byte> arguments_;
 };
 
 }  // namespace headrace::feed

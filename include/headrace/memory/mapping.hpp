@@ -28,6 +28,14 @@ inline Bytes pages_of(Bytes bytes, std::size_t page = page_size()) noexcept {
   return {bytes.data() - head, round_up(head + bytes.size(), page)};
 }
 
+/// Returns the whole pages that lie within `bytes`.
+inline Bytes pages_within(Bytes bytes) noexcept {
+  const auto start = reinterpret_cast<std::uintptr_t>(bytes.data());
+  const std::size_t head = round_up(start, page_size()) - start;
+  if (head >= bytes.size()) return {};
+  return bytes.subspan(head, (bytes.size() - head) / page_size() * page_size());
+}
+
 /// Owns mapped pages.
 class Mapping {
  public:

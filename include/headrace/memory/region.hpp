@@ -132,6 +132,16 @@ class Region {
     return device_pin_;
   }
 
+  /// Gives the whole pages of `part` back to the system, if they are the library's and private. It spares
+  /// memory that a device may have registered, since the device would go on using the old pages.
+  void discard(Bytes part) {
+    const Bytes pages = pages_within(part);
+    if (pages.empty() || !mapping_ || file_ || memory_.is_pinned() || fork_detector_.forked()) return;
+    // A transport watches a region before it registers it.
+    const std::lock_guard lock{mutex_};
+    if (watchers_.empty()) ::madvise(pages.data(), pages.size(), MADV_DONTNEED);
+  }
+
   void watch(std::weak_ptr<RegionWatcher> watcher) {
     const std::lock_guard lock{mutex_};
     // Expired watchers are erased only now and then, since one buffer may go to thousands of peers.

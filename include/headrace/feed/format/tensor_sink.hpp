@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -16,6 +17,7 @@ class TensorSink {
   virtual Bytes add(std::string_view name, DType type, std::span<const std::int64_t> shape) = 0;
   virtual void attach(std::string_view name, DType type, std::span<const std::int64_t> shape,
                       const Piece& source, const std::shared_ptr<const void>& owner) = 0;
+  virtual void reserve(std::size_t size) = 0;
 
  protected:
   ~TensorSink() = default;

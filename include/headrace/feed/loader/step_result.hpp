@@ -37,6 +37,11 @@ struct StepResult : Block {
     }
   }
 
+  /// Gives the whole pages of this part back to the system, where that harms nothing else.
+  void discard(Bytes part) const {
+    if (lent_request == 0 && !part.empty()) region->discard(part);
+  }
+
   /// This numbers the plan that asked for the step.
   std::uint64_t generation = 0;
   std::uint64_t step = 0;

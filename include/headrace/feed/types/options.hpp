@@ -41,6 +41,9 @@ struct WorkerOptions {
   std::size_t pool_bytes = std::size_t{2} << 30;
   /// The worker's node is made with these.
   Options node{};
+  /// Lets a loader with `keep` have a batch in place. Every trainer on `Shm` can then write to the worker's
+  /// send memory, so they must all be trusted.
+  bool lend_writable = false;
 };
 
 struct LoaderOptions {
@@ -90,6 +93,9 @@ struct LoaderOptions {
   /// Lets workers make the first batches of the next epoch before the trainer starts it. Turn it off if they
   /// cannot, or if what they serve changes between epochs.
   bool prefetch_next_epoch = true;
+  /// Makes the batches the trainer's to write to and to keep, in any number. `pool_bytes` or `pool`, if set,
+  /// is the only cap.
+  bool keep = false;
 };
 
 // NOLINTEND(readability-redundant-member-init)

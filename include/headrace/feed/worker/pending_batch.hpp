@@ -68,7 +68,7 @@ class PendingBatch final : public TensorSink {
 
   Bytes add(std::string_view name, DType type, std::span<const std::int64_t> shape) override {
     const std::size_t size = check(name, type, shape);
-    const Bytes room = reserve(round_up(size, tensor_alignment));
+    const Bytes room = take(round_up(size, tensor_alignment));
     std::fill(room.begin() + static_cast<std::ptrdiff_t>(size), room.end(), std::byte{0});
     append({room.data(), room.size(), slots_.back().get()});
     add_entry(name, type, shape);
@@ -91,13 +91,25 @@ class PendingBatch final : public TensorSink {
 
     const std::size_t padding = round_up(size, tensor_alignment) - size;
     // The padding takes the end of its room, so that it joins the next tensor that is added.
-    const Bytes zeros = reserve(padding != 0 ? tensor_alignment : 0).last(padding);
+    const Bytes zeros = take(padding != 0 ? tensor_alignment : 0).last(padding);
     std::fill(zeros.begin(), zeros.end(), std::byte{0});
     append(source);
     append({zeros.data(), zeros.size(), slots_.back().get()});
     if (source.block != nullptr) attached_.emplace_back(source.block);
     if (owner.use_count() != 0) owners_.push_back(owner);
     add_entry(name, type, shape);
+  }
+
+  /// A first slot that is still empty is exchanged, since only a batch in one slot can be lent.
+  void reserve(std::size_t size) override {
+    require_capacity(size);
+    if (size <= unused_.size()) return;
+    const bool empty = needed_ == 0 && slots_.size() == 1;
+    extend(size);
+    if (!empty) return;
+    held_ -= SlotPool::size_of(slots_.front());
+    slot_pool_.release(std::move(slots_.front()), true);
+    slots_.erase(slots_.begin());
   }
 
  private:
@@ -130,24 +142,30 @@ class PendingBatch final : public TensorSink {
     slots_.push_back(std::move(slot));
   }
 
-  /// It never waits, because two threads that each held a slot could wait for each other.
-  Bytes reserve(std::size_t size) {
-    if (size > slot_pool_.capacity() - needed_) {
-      throw Error{Errc::short_buffer, "the batch needs at least " + format_size(needed_ + size) +
-                                          ", and WorkerOptions::pool_bytes is " +
-                                          format_size(slot_pool_.capacity())};
-    }
+  void require_capacity(std::size_t size) const {
+    if (size <= slot_pool_.capacity() - needed_) return;
+    throw Error{Errc::short_buffer, "the batch needs at least " + format_size(needed_ + size) +
+                                        ", and WorkerOptions::pool_bytes is " +
+                                        format_size(slot_pool_.capacity())};
+  }
+
+  /// Goes on in another slot. It never waits, because two threads that each held a slot could wait for each
+  /// other.
+  void extend(std::size_t size) {
+    BlockRef slot = slot_pool_.acquire_more(size, needed_ + size, held_);
+    if (slot) return add_slot(std::move(slot));
     needed_ += size;
-    if (size > unused_.size()) {
-      BlockRef slot = slot_pool_.acquire_more(size, needed_, held_);
-      out_of_memory_ |= !slot;
-      if (!slot)
-        throw Error{Errc::pool_exhausted, "the worker's memory is in use, so this batch will be made again"};
-      add_slot(std::move(slot));
-    }
-    const Bytes reserved = unused_.first(size);
+    out_of_memory_ = true;
+    throw Error{Errc::pool_exhausted, "the worker's memory is in use, so this batch will be made again"};
+  }
+
+  Bytes take(std::size_t size) {
+    require_capacity(size);
+    if (size > unused_.size()) extend(size);
+    needed_ += size;
+    const Bytes taken = unused_.first(size);
     unused_ = unused_.subspan(size);
-    return reserved;
+    return taken;
   }
 
   void append(const Piece& piece) {
