@@ -1,5 +1,6 @@
 # This selects the build of the library that the Python module also links.
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+headrace_share_module_objects()
 
 add_library(bench_common STATIC common/ends.cpp common/nodes.cpp common/pattern.cpp common/report.cpp
                                 common/progress.cpp common/settings.cpp common/tool.cpp common/traffic.cpp)
@@ -28,7 +29,8 @@ endif()
 add_executable(pingpong pingpong.cpp)
 add_executable(throughput throughput.cpp)
 add_executable(footprint footprint.cpp common/allocations.cpp)
-add_executable(doctor doctor.cpp)
+add_executable(doctor doctor.cpp common/checks.cpp)
+set_target_properties(doctor PROPERTIES UNITY_BUILD ON)
 target_compile_options(doctor PRIVATE -O0) # it times nothing
 foreach(tool pingpong throughput footprint doctor)
   target_link_libraries(${tool} PRIVATE bench_common)

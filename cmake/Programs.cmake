@@ -45,6 +45,23 @@ if(HEADRACE_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1 ${HEADRACE_CCACHE})
 endif()
 
+# Shows ccache relative paths for the parts of the library that the Python module links, and for any further targets.
+# The tools, a wheel, and a wheel that pip builds from a copy elsewhere then have the same objects.
+function(headrace_share_module_objects)
+  if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+    return()
+  endif()
+  get_filename_component(root ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/.. ABSOLUTE)
+  set(parts channel feed auth tcp rdma)
+  list(TRANSFORM parts REPLACE ".+" "headrace_compiled_\\0_hidden")
+  foreach(target IN LISTS parts ARGN)
+    if(TARGET ${target})
+      set_property(TARGET ${target} PROPERTY CXX_COMPILER_LAUNCHER
+                   env CCACHE_BASEDIR=${root} ${CMAKE_CXX_COMPILER_LAUNCHER})
+    endif()
+  endforeach()
+endfunction()
+
 add_library(headrace_warnings INTERFACE)
 target_compile_options(headrace_warnings INTERFACE -Wall -Wextra -Wconversion -Werror)
 

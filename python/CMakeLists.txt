@@ -1,29 +1,75 @@
+# The module headrace._native. pyproject.toml builds it from here.
 cmake_minimum_required(VERSION 3.22)
-project(headrace_pytorch LANGUAGES CXX)
+project(headrace_python LANGUAGES CXX)
+
+if(SKBUILD)
+  set(by_hand OFF)
+else()
+  set(by_hand ON)
+endif()
+option(HEADRACE_DEVELOPER "Make warnings errors, and share objects with the other builds through ccache" ${by_hand})
 
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND ${Python_EXECUTABLE} -c "import pybind11; print(pybind11.get_include())"
-                OUTPUT_VARIABLE pybind11_include OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-# A conda environment's DLPack is newer than the system's, and has versioned capsules.
-find_path(HEADRACE_DLPACK_INCLUDE_DIR dlpack/dlpack.h HINTS ${Python_INCLUDE_DIRS}/..)
-
-# With the settings of the other programs, ccache compiles the library once for them and for the module.
-include(../cmake/Programs.cmake)
-add_subdirectory(.. headrace)
-if(NOT TARGET headrace::tcp OR NOT TARGET headrace::dlpack OR NOT TARGET headrace::auth)
-  message(FATAL_ERROR "The module needs liburing-dev, libdlpack-dev and libssl-dev")
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# The library is tested and measured at this level. A value of the user's own is kept.
+if(CMAKE_CXX_FLAGS_RELEASE STREQUAL "-O3 -DNDEBUG")
+  set(CMAKE_CXX_FLAGS_RELEASE -O2)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+# An activated conda environment may have what the system lacks. As the last place to look, it hides nothing.
+list(APPEND CMAKE_SYSTEM_PREFIX_PATH $ENV{CONDA_PREFIX})
+include(Requirements.cmake)
+
+# Few hosts have liburing, so a wheel carries its own where the archive can be part of a shared object.
+find_library(HEADRACE_URING_ARCHIVE liburing.a)
+if(HEADRACE_URING_ARCHIVE)
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX "-shared;-Wl,--whole-archive,${HEADRACE_URING_ARCHIVE},--no-whole-archive,--exclude-libs,ALL"
+                    HEADRACE_URING_ARCHIVE_LINKS)
+  if(HEADRACE_URING_ARCHIVE_LINKS)
+    set(HEADRACE_URING_LIBRARY ${HEADRACE_URING_ARCHIVE})
+  endif()
+endif()
+
+if(HEADRACE_DEVELOPER)
+  include(../cmake/Programs.cmake)
+endif()
+add_subdirectory(.. library)
+get_directory_property(version DIRECTORY .. DEFINITION PROJECT_VERSION)
+
+# The files that read no header of Python's are compiled alike for every Python, so ccache has them once.
+set(bench ${PROJECT_SOURCE_DIR}/../bench)
+add_library(native_plain OBJECT native/node.cpp ${bench}/common/checks.cpp ${bench}/common/pattern.cpp)
+set_target_properties(native_plain PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_link_libraries(native_plain PUBLIC headrace::feed headrace::tcp headrace::auth headrace::separate
+                                          $<TARGET_NAME_IF_EXISTS:headrace_warnings>)
+
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} native/*.cpp)
+list(REMOVE_ITEM sources native/node.cpp native/verbs.cpp)
 Python_add_library(_native MODULE WITH_SOABI ${sources})
 target_include_directories(_native SYSTEM PRIVATE ${pybind11_include})
-target_link_libraries(_native PRIVATE headrace::feed headrace::tcp headrace::dlpack headrace::auth
-                                             headrace::separate headrace_warnings)
+target_link_libraries(_native PRIVATE native_plain headrace::dlpack)
 target_compile_definitions(_native PRIVATE NDEBUG)
-set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden)
-if(TARGET headrace::cuda)
-  target_link_libraries(_native PRIVATE headrace::cuda)
-  target_compile_definitions(_native PRIVATE HEADRACE_FEED_CUDA)
+set_source_files_properties(native/module.cpp PROPERTIES COMPILE_DEFINITIONS HEADRACE_VERSION="${version}"
+                                                         INCLUDE_DIRECTORIES ${bench})
+# verbs.cpp defines all that the module calls of the RDMA libraries, so the linker drops them.
+target_link_options(_native PRIVATE LINKER:--as-needed LINKER:--exclude-libs,ALL)
+
+if(TARGET headrace::rdma)
+  target_sources(native_plain PRIVATE native/verbs.cpp)
+  target_link_libraries(native_plain PUBLIC headrace::rdma)
 endif()
+if(TARGET headrace::cuda)
+  target_sources(native_plain PRIVATE ${bench}/common/gpu.cpp)
+  target_link_libraries(native_plain PUBLIC headrace::cuda)
+  target_compile_definitions(_native PRIVATE HEADRACE_FEED_CUDA)
+else()
+  target_sources(native_plain PRIVATE ${bench}/common/no_gpu.cpp)
+endif()
+if(HEADRACE_DEVELOPER)
+  headrace_share_module_objects(native_plain _native)
+endif()
+
+install(TARGETS _native DESTINATION headrace)
+install(DIRECTORY ../include/headrace DESTINATION headrace/include)

@@ -1,1 +1,32 @@
-"""A faster DataLoader that survives its workers."""
+"""A faster DataLoader that survives its workers.
+
+The names in __all__ are public. Only `DataLoader` needs torch, which is imported when it is first used.
+"""
+import importlib.util
+import os
+from typing import TYPE_CHECKING
+
+from . import _native
+
+__all__ = ["DataLoader", "__version__", "get_include"]
+
+__version__: str = _native.version
+
+
+def get_include() -> str:
+    """Gives the folder to pass to a compiler's -I for the C++ headers, such as <headrace/feed.hpp>."""
+    # In an editable installation the headers are beside the module, and not beside this file.
+    return os.path.join(os.path.dirname(_native.__file__), "include")
+
+
+if TYPE_CHECKING:
+    from ._loader import DataLoader
+else:
+    def __getattr__(name):
+        if name != "DataLoader":
+            raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+        if importlib.util.find_spec("torch") is None:
+            raise ModuleNotFoundError("headrace.DataLoader needs PyTorch, which is not installed: "
+                                      "run `pip install torch`", name="torch")
+        from ._loader import DataLoader
+        return DataLoader

@@ -1,6 +1,11 @@
 from typing import Any
 
 has_cuda: bool
+has_rdma: bool
+version: str
+
+
+def examine_host() -> bool: ...
 
 
 def rank_from_environment() -> tuple[int, int]: ...

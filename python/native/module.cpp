@@ -11,6 +11,7 @@
 #include "errors.hpp"
 #include "headrace/feed/permutation.hpp"
 #include "headrace/feed/rank.hpp"
+#include "host.hpp"
 #include "loader.hpp"
 #include "worker.hpp"
 #include "writer.hpp"
@@ -28,6 +29,7 @@ PYBIND11_MODULE(_native, module) {
 
   py::register_local_exception_translator(&binding::translate);
   module.attr("has_cuda") = has_cuda;
+  binding::bind_host(module);
   binding::bind_batch(module);
   binding::bind_loader(module);
   binding::bind_epoch(module);

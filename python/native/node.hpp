@@ -21,6 +21,9 @@ enum class Reach : std::uint8_t { host, network };
 /// also TCP, and RDMA where the host has it.
 [[nodiscard]] headrace::AnyNode make_node(Reach reach, headrace::Options options);
 
+/// Makes a node that has only "shm", "tcp" or "rdma". Throws to say why the host or the build lacks it.
+[[nodiscard]] headrace::AnyNode make_node_of(const std::string& transport, const headrace::Options& options);
+
 inline headrace::Key key_in(const std::optional<std::string>& file) {
   return file ? headrace::read_key(*file) : headrace::Key{};
 }

@@ -21,7 +21,7 @@ class Arguments(FeedCase):
                 try:
                     call(**right | {name: value})
                 except (TypeError, ValueError, Error) as error:
-                    self.assertNotRegex(str(error), "incompatible|_headrace_feed", f"{name}={value!r}")
+                    self.assertNotRegex(str(error), "incompatible|_native", f"{name}={value!r}")
 
     def test_constructors(self) -> None:
         self.try_each(Loader, workers=[], convert=numpy.from_dlpack)

@@ -38,7 +38,7 @@ class Training(unittest.TestCase):
         cls.addClassCleanup(directory.cleanup)
         cls.directory = Path(directory.name)
         cls.workers = {}
-        for worker in [cls.start(HERE.parent / "worker.py") for _ in range(2)]:
+        for worker in [cls.start(Path(train.__file__).with_name("worker.py")) for _ in range(2)]:
             assert worker.stdout
             cls.workers[worker.stdout.readline().strip()] = worker
         # PyTorch's TCP store listens on every interface whatever address it is given, so files stand in.
