@@ -48,8 +48,8 @@ bool shares_memory(const Channel& channel) noexcept;
 /// Lets the peer import the region, from the next message on. False if it cannot.
 bool export_region(Channel& channel, Region& region);
 
-/// Maps a region that the peer exported. It is read-only, and stays valid whatever becomes of the peer. It is
-/// empty if the peer has freed the region.
+/// Maps a region that the peer exported. It is read-only unless its `peer_access` says otherwise, and stays
+/// valid whatever becomes of the peer. It is empty if the peer has freed the region.
 BlockRef import_region(Channel& channel, std::uint64_t region);
 
 /// Null unless the node is traced. The node flushes it before each sleep, and at least every 100 ms of

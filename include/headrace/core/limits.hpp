@@ -31,6 +31,18 @@ inline std::size_t descriptor_limit() noexcept { return resource_limit(RLIMIT_NO
 /// Gives `ulimit -f` in bytes. The kernel kills a process that grows a file past it, even a memfd.
 inline std::size_t file_size_limit() noexcept { return resource_limit(RLIMIT_FSIZE); }
 
+/// Gives vm.max_map_count, or the kernel's default if that cannot be read.
+inline std::size_t mapping_limit() noexcept {
+  std::array<char, 32> line{};
+  std::size_t limit = 0;
+  if (std::FILE* const file = std::fopen("/proc/sys/vm/max_map_count", "re")) {
+    if (std::fgets(line.data(), line.size(), file) != nullptr)
+      limit = std::strtoull(line.data(), nullptr, 10);
+    static_cast<void>(std::fclose(file));
+  }
+  return limit != 0 ? limit : 65530;
+}
+
 /// Reads a size such as "VmLck:" from this process's status file. Returns zero if it cannot be read.
 inline std::size_t process_bytes(const char* field) noexcept {
   std::size_t kibibytes = 0;

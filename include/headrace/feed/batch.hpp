@@ -24,7 +24,7 @@ class Batch {
   explicit operator bool() const noexcept { return block() != nullptr; }
 
   [[nodiscard]] BatchId id() const { return result().id; }
-  /// Says whether it is a worker's memory, read in place.
+  /// Says whether it is a worker's memory, used in place.
   [[nodiscard]] bool lent() const { return result().lent_request != 0; }
 
   /// Throws `Errc::bad_tensor`, with the names that there are, if it has no such tensor.
@@ -92,7 +92,7 @@ class Batch {
   }
 
   [[nodiscard]] Tensor view(const detail::feed::TensorEntry& entry) const {
-    return detail::Internals::make<Tensor>(entry, *block(), lent());
+    return detail::Internals::make<Tensor>(entry, *block(), result().read_only());
   }
 
   Buffer impl_;

@@ -25,9 +25,9 @@ class Tensor {
   [[nodiscard]] ConstSlice slice() const noexcept { return detail::Internals::make<ConstSlice>(piece()); }
 
   /// Gives the same memory, to write to or to pass to `to_dlpack`. Throws `Errc::access_denied` if the batch
-  /// is lent.
+  /// is lent read-only.
   [[nodiscard]] Slice writable() const {
-    if (!lent_) return detail::Internals::make<Slice>(piece());
+    if (!read_only_) return detail::Internals::make<Slice>(piece());
     throw Error{Errc::access_denied,
                 "the batch is a worker's memory, lent read-only; turn LoaderOptions::borrow off"};
   }
@@ -46,8 +46,8 @@ class Tensor {
  private:
   friend detail::Internals;
 
-  Tensor(const detail::feed::TensorEntry& entry, detail::Block& batch, bool lent) noexcept
-      : entry_{&entry}, batch_{&batch}, lent_{lent} {}
+  Tensor(const detail::feed::TensorEntry& entry, detail::Block& batch, bool read_only) noexcept
+      : entry_{&entry}, batch_{&batch}, read_only_{read_only} {}
 
   [[nodiscard]] detail::Piece piece() const noexcept {
     return {batch_->bytes.data() + entry_->offset, entry_->size, batch_};
@@ -55,7 +55,7 @@ class Tensor {
 
   const detail::feed::TensorEntry* entry_;
   detail::Block* batch_;
-  bool lent_;
+  bool read_only_;
 };
 
 }  // namespace headrace::feed

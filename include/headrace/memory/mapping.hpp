@@ -1,8 +1,10 @@
 #pragma once
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -34,6 +36,14 @@ inline Bytes pages_within(Bytes bytes) noexcept {
   const std::size_t head = round_up(start, page_size()) - start;
   if (head >= bytes.size()) return {};
   return bytes.subspan(head, (bytes.size() - head) / page_size() * page_size());
+}
+
+/// Faults in the pages that `bytes` touches, for writing. Before Linux 5.14 it does nothing.
+inline void populate(Bytes bytes) noexcept {
+  // This is MADV_POPULATE_WRITE, which older C libraries lack.
+  constexpr int populate_write = 23;
+  const Bytes pages = pages_of(bytes);
+  ::madvise(pages.data(), pages.size(), populate_write);
 }
 
 /// Owns mapped pages.
@@ -109,8 +119,11 @@ class Mapping {
   Bytes pages_;
 };
 
-/// Other processes can map this memory through `file`, but only to read it. After the owner's mapping
-/// is made, the file is sealed against resizing and against any new way to write.
+/// Says what a process may do with another's memory.
+enum class PeerAccess : bool { read, write };
+
+/// Other processes can map this memory through `file`. After the owner's mapping is made, the file is sealed
+/// against resizing and, unless they are to write to it, against any new way to write.
 struct SealedMemory {
   Mapping mapping;
   Fd file;
@@ -118,34 +131,35 @@ struct SealedMemory {
   std::size_t page = 0;
 
   /// The result is empty, with `errno` set, on failure. `size` is in whole pages.
-  static SealedMemory create(std::size_t size) {
+  static SealedMemory create(std::size_t size, PeerAccess access = PeerAccess::read) {
     if (size > file_size_limit()) {
       errno = EFBIG;
       return {};
     }
-    if (size % huge_page == 0) {
-      if (SealedMemory huge = create(size, MFD_HUGETLB | (21U << MAP_HUGE_SHIFT))) return huge;
+    if (size % huge_page == 0 && access == PeerAccess::read) {
+      if (SealedMemory huge = create(size, access, MFD_HUGETLB | (21U << MAP_HUGE_SHIFT))) return huge;
     }
-    SealedMemory made = create(size, 0);
+    SealedMemory made = create(size, access, 0);
     if (made && size >= huge_page) ::madvise(made.mapping.data(), size, MADV_HUGEPAGE);
     return made;
   }
 
-  /// Returns the size of a peer's file, or zero unless it is sealed so that reading it can never raise
-  /// SIGBUS.
-  static std::size_t sealed_size(const Fd& file) noexcept {
+  /// Returns the size of a peer's file, or zero unless it allows this access and is sealed so that using it
+  /// can never raise SIGBUS.
+  static std::size_t sealed_size(const Fd& file, PeerAccess access = PeerAccess::read) noexcept {
     const int seals = ::fcntl(file.get(), F_GET_SEALS);
     struct stat status{};
-    // Without a seal on writing, its owner could punch a hole that no huge page is left to fill.
-    if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || (seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)) == 0 ||
-        ::fstat(file.get(), &status) != 0)
-      return 0;
-    return static_cast<std::size_t>(status.st_size);
+    if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || ::fstat(file.get(), &status) != 0) return 0;
+    // Without a seal on writing, its owner can punch a hole, and no huge page may be left to fill that.
+    const bool write_sealed = (seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)) != 0;
+    const bool safe = access == PeerAccess::read ? write_sealed : !write_sealed && has_ordinary_pages(file);
+    return safe ? static_cast<std::size_t>(status.st_size) : 0;
   }
 
   /// Maps a peer's file. The result is empty, with `errno` set, on failure or if it has no `sealed_size`.
-  static Mapping view(const Fd& file) noexcept {
-    return Mapping::map(sealed_size(file), PROT_READ, MAP_SHARED, file.get());
+  static Mapping view(const Fd& file, PeerAccess access = PeerAccess::read) noexcept {
+    const int protection = access == PeerAccess::read ? PROT_READ : PROT_READ | PROT_WRITE;
+    return Mapping::map(sealed_size(file, access), protection, MAP_SHARED, file.get());
   }
 
   /// Makes the error for a `view` that has just failed.
@@ -159,11 +173,17 @@ struct SealedMemory {
   explicit operator bool() const noexcept { return static_cast<bool>(mapping); }
 
  private:
-  static SealedMemory create(std::size_t size, unsigned flags) {
+  static bool has_ordinary_pages(const Fd& file) noexcept {
+    struct statfs system{};
+    return ::fstatfs(file.get(), &system) == 0 && system.f_type == TMPFS_MAGIC;
+  }
+
+  static SealedMemory create(std::size_t size, PeerAccess access, unsigned flags) {
     Fd file = Fd::open([&] { return ::memfd_create("headrace", MFD_CLOEXEC | MFD_ALLOW_SEALING | flags); });
     if (!file || ::ftruncate(file.get(), static_cast<off_t>(size)) != 0) return {};
     Mapping mapping = Mapping::map(size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get());
-    constexpr int seals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE | F_SEAL_SEAL;
+    const int seals =
+        F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL | (access == PeerAccess::read ? F_SEAL_FUTURE_WRITE : 0);
     if (!mapping || ::fcntl(file.get(), F_ADD_SEALS, seals) != 0) return {};
     return {std::move(mapping), std::move(file), (flags & MFD_HUGETLB) != 0 ? huge_page : page_size()};
   }

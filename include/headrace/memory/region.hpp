@@ -46,8 +46,9 @@ class Region {
   /// Smaller allocations are not worth a descriptor and a mapping in the peer.
   static constexpr std::size_t min_shared_size = 16 * kib;
 
-  /// With `shareable`, it is backed by a sealed memfd if one can be spared.
-  static std::unique_ptr<Region> allocate(std::size_t size, Memory memory, bool shareable) {
+  /// With `shareable`, it is backed by a sealed memfd if one can be spared, to which peers get `access`.
+  static std::unique_ptr<Region> allocate(std::size_t size, Memory memory, bool shareable,
+                                          PeerAccess access = PeerAccess::read) {
     if (const auto device = device_index_of(memory))
       return on_device(memory, require_device_runtime().allocate(*device, size));
     // A memfd of any size can be made, and would only get the process killed when touched.
@@ -64,7 +65,7 @@ class Region {
       region->unshared_reason_ = "it is a buffer under 16 KiB";
     } else {
       region->unshared_reason_ = "buffers hold a quarter of `ulimit -n` already; use a Pool";
-      region->back_with_memfd(mapped);
+      region->back_with_memfd(mapped, access);
     }
     if (!region->mapping_) region->mapping_ = Mapping::anonymous(mapped);
     region->bind_and_pin(region->mapping_.bytes().first(size));
@@ -83,8 +84,10 @@ class Region {
   }
 
   /// Wraps a peer's memory that is mapped here.
-  static std::unique_ptr<Region> view(Mapping mapping) {
+  static std::unique_ptr<Region> view(Mapping mapping, PeerAccess access = PeerAccess::read) {
     std::unique_ptr<Region> region{new Region{Memory::host}};
+    region->is_view_ = true;
+    region->peer_access_ = access;
     region->unshared_reason_ = "it is another process's memory";
     region->bytes_ = mapping.bytes();
     region->mapping_ = std::move(mapping);
@@ -115,6 +118,8 @@ class Region {
   [[nodiscard]] const Fd& file() const noexcept { return file_; }
   /// If the region is `shared`, its mapping has pages of this size.
   [[nodiscard]] std::size_t file_page_size() const noexcept { return file_page_size_; }
+  /// Says what peers may do with a region that is `shared`, or what this process may do with a view.
+  [[nodiscard]] PeerAccess peer_access() const noexcept { return peer_access_; }
   [[nodiscard]] const char* unshared_reason() const noexcept { return unshared_reason_; }
   /// The text must be a literal.
   void set_unshared_reason(const char* reason) noexcept { unshared_reason_ = reason; }
@@ -132,14 +137,20 @@ class Region {
     return device_pin_;
   }
 
-  /// Gives the whole pages of `part` back to the system, if they are the library's and private. It spares
-  /// memory that a device may have registered, since the device would go on using the old pages.
-  void discard(Bytes part) {
+  /// Gives the whole pages of `part` back to the system, if they are the library's private memory or a
+  /// writable view. It spares memory that a device may have registered, since the device would go on using
+  /// the old pages. Returns whether it gave any.
+  bool discard(Bytes part) {
     const Bytes pages = pages_within(part);
-    if (pages.empty() || !mapping_ || file_ || memory_.is_pinned() || fork_detector_.forked()) return;
+    if (pages.empty() || !mapping_ || file_ || memory_.is_pinned() || fork_detector_.forked()) return false;
     // A transport watches a region before it registers it.
     const std::lock_guard lock{mutex_};
-    if (watchers_.empty()) ::madvise(pages.data(), pages.size(), MADV_DONTNEED);
+    if (!watchers_.empty()) return false;
+    if (is_view_)
+      return peer_access_ == PeerAccess::write && ::madvise(pages.data(), pages.size(), MADV_REMOVE) == 0;
+    // Otherwise the kernel would in time fill the gaps again, to make huge pages.
+    ::madvise(mapping_.data(), mapping_.bytes().size(), MADV_NOHUGEPAGE);
+    return ::madvise(pages.data(), pages.size(), MADV_DONTNEED) == 0;
   }
 
   void watch(std::weak_ptr<RegionWatcher> watcher) {
@@ -172,9 +183,9 @@ class Region {
 
   static std::atomic<std::size_t>& memfd_count() { return process_wide<RegionCounts>().memfds; }
 
-  void back_with_memfd(std::size_t size) {
+  void back_with_memfd(std::size_t size, PeerAccess access) {
     if (memfd_count().load(std::memory_order_relaxed) >= descriptor_limit() / 4) return;
-    SealedMemory sealed = SealedMemory::create(size);
+    SealedMemory sealed = SealedMemory::create(size, access);
     unshared_reason_ = sealed            ? "it was inherited through fork"
                        : errno == EFBIG  ? "it is larger than `ulimit -f`"
                        : errno == EMFILE ? "`ulimit -n` left no descriptor for it"
@@ -184,6 +195,7 @@ class Region {
     mapping_ = std::move(sealed.mapping);
     file_ = std::move(sealed.file);
     file_page_size_ = sealed.page;
+    peer_access_ = access;
   }
 
   void bind_and_pin(Bytes bytes) {
@@ -205,6 +217,8 @@ class Region {
   Mapping mapping_;
   Fd file_;
   std::size_t file_page_size_ = 0;
+  PeerAccess peer_access_ = PeerAccess::read;
+  bool is_view_ = false;
   PageLock page_lock_;
   KeepAlive device_pin_;
   std::mutex mutex_;

@@ -12,6 +12,7 @@
 #include "headrace/channel/node.hpp"
 #include "headrace/core/assert.hpp"
 #include "headrace/core/limits.hpp"
+#include "headrace/feed/loader/growing_pool.hpp"
 #include "headrace/feed/loader/step_result.hpp"
 #include "headrace/feed/plan/pool_sizer.hpp"
 #include "headrace/feed/types/options.hpp"
@@ -20,7 +21,8 @@ namespace headrace::detail::feed {
 
 /// Owns the memory that a loader's batches land in. Borrowed batches count against the same cap, so that what
 /// a trainer may hold does not depend on the transport. Unless its size is fixed, the pool follows a
-/// `PoolSizer`, and a batch that does not fit gets a buffer apart, which goes with it.
+/// `PoolSizer`, and a batch that does not fit gets a buffer apart, which goes with it. With `keep`, and no
+/// pool of the caller's, a `GrowingPool` takes the place of both.
 class BatchPool {
  public:
   /// Throws unless memory of that kind can be had.
@@ -31,8 +33,9 @@ class BatchPool {
         fixed_size_{options.pool || options.pool_bytes != 0},
         capacity_{options.pool ? options.pool->capacity() : options.pool_bytes},
         pool_{std::move(options.pool)} {
+    if (options.keep && !pool_) growing_.emplace();
     if (pool_ || memory_ == Memory::host) return;
-    if (fixed_size_) {
+    if (fixed_size_ && !growing_) {
       pool_.emplace(allocate(capacity_));
     } else {
       static_cast<void>(allocate(1));
@@ -61,6 +64,7 @@ class BatchPool {
   [[nodiscard]] std::string remedy() const {
     const std::string limit =
         supply_ == Supply::ample ? "" : passed_memory_limit(sizer_.sizes().usual() + Mapping::headroom_size);
+    if (limit.empty() && growing_ && !fixed_size_) return "the system has no more such memory, so drop some";
     return limit.empty() ? "drop some, or raise LoaderOptions::pool_bytes" : "it cannot grow, since " + limit;
   }
 
@@ -72,8 +76,13 @@ class BatchPool {
                                           " is larger than the loader's pool of " + format_size(capacity_) +
                                           "; raise LoaderOptions::pool_bytes, or give a larger pool"};
     }
-    if (fixed_size_) return;
+    if (fixed_size_ || growing_) return;
     if (const std::optional<std::size_t> wanted = sizer_.review(capacity_, size, prefetch)) resize(*wanted);
+  }
+
+  /// Lets time pass, after which memory that lies unused is freed.
+  void advance(Duration elapsed) noexcept {
+    if (growing_) growing_->advance(elapsed);
   }
 
   /// Gives the result the start of `view`, or else memory of the loader's. Gives false unless there is room
@@ -81,6 +90,7 @@ class BatchPool {
   bool place(StepResult& result, std::size_t size, std::size_t reserved, BlockRef& view) {
     const std::size_t usual = sizer_.sizes().empty() ? size : sizer_.sizes().usual();
     const bool within_cap = size + reserved * usual <= capacity() - used_;
+    if (growing_) return (within_cap || !fixed_size_) && place_kept(result, size, reserved, view);
     // When memory is short, all that is left goes to the batch that the trainer needs first.
     const bool may_pass_cap = !fixed_size_ && batches_ + reserved < sizer_.max_batches() &&
                               (supply_ == Supply::ample || reserved == 0);
@@ -89,23 +99,17 @@ class BatchPool {
     const bool missed = !memory || size > capacity() - used_;
     if (!memory && may_pass_cap) memory = allocate_apart(size);
     if (!memory) return false;
-    const Block& block = *memory.get();
-    result.memory = std::move(memory);
-    result.bytes = block.bytes.first(size);
-    result.region = block.region;
-    result.device = block.device;
-    used_ += size;
-    ++batches_;
-    sizer_.on_placed(size, missed);
+    assign(result, std::move(memory), size, missed);
     return true;
   }
 
   /// Takes any result, placed or not.
-  void release(const StepResult& result) noexcept {
+  void release(StepResult& result) noexcept {
     if (!result.memory) return;
     HEADRACE_ASSERT(batches_ != 0 && result.bytes.size() <= used_, "only memory that was placed is released");
     used_ -= result.bytes.size();
     --batches_;
+    if (result.frees_pages) result.frees_pages = !growing_->retain(result.bytes.size());
     const bool was_apart = apart_.erase(result.memory.get()) != 0;
     if (was_apart) apart_bytes_ -= result.bytes.size();
     if (supply_ == Supply::exhausted) supply_ = Supply::limited;
@@ -120,6 +124,52 @@ class BatchPool {
     /// It has refused a buffer apart, and no batch has been released since.
     exhausted,
   };
+
+  void assign(StepResult& result, BlockRef memory, std::size_t size, bool missed) {
+    const Block& block = *memory.get();
+    result.memory = std::move(memory);
+    result.bytes = block.bytes.first(size);
+    result.region = block.region;
+    result.device = block.device;
+    used_ += size;
+    ++batches_;
+    sizer_.on_placed(size, missed);
+  }
+
+  bool place_kept(StepResult& result, std::size_t size, std::size_t reserved, BlockRef& view) {
+    if (view) {
+      assign(result, std::move(view), size, false);
+      result.counted.emplace();
+      return true;
+    }
+    if (supply_ != Supply::ample && reserved != 0) return false;
+    BlockRef memory = growing_->lease(size);
+    if (!memory && grow(size)) memory = growing_->lease(size);
+    if (!memory) return false;
+    assign(result, std::move(memory), size, false);
+    result.frees_pages = true;
+    return true;
+  }
+
+  /// Adds a buffer for a batch of this size. Gives false if that must wait for another batch to be released.
+  bool grow(std::size_t size) {
+    if (supply_ == Supply::exhausted) return false;
+    const std::size_t least = std::max<std::size_t>(size, 1);
+    std::size_t bytes = growing_->next_buffer(size);
+    std::optional<Buffer> buffer = try_allocate(bytes);
+    supply_ = buffer ? Supply::ample : Supply::limited;
+    if (!buffer) growing_->free_empty();
+    while (!buffer && bytes != least) {
+      bytes = std::max(bytes / 2, least);
+      buffer = try_allocate(bytes);
+    }
+    if (!buffer && batches_ != 0) {
+      supply_ = Supply::exhausted;
+      return false;
+    }
+    growing_->add(buffer ? std::move(*buffer) : allocate(least));
+    return true;
+  }
 
   /// Host memory is private, so that a forked child keeps its batches at no cost. The other kinds are as the
   /// node gives them, since a fork copies all private memory that a device has registered.
@@ -202,6 +252,7 @@ class BatchPool {
   /// The pool has this size, or will have it when it is opened.
   std::size_t capacity_;
   std::optional<Pool> pool_;
+  std::optional<GrowingPool> growing_;
   PoolSizer sizer_;
   Supply supply_ = Supply::ample;
   /// These two count all that is placed: in this pool or an earlier one, apart, or borrowed.

@@ -14,6 +14,7 @@
 
 #include "headrace/feed/loader/batch_pool.hpp"
 #include "headrace/feed/loader/batch_trace.hpp"
+#include "headrace/feed/loader/kept_batches.hpp"
 #include "headrace/feed/loader/result_queue.hpp"
 #include "headrace/feed/loader/wait_errors.hpp"
 #include "headrace/feed/loader/wait_trace.hpp"
@@ -37,6 +38,7 @@ class Puller final : private WorkerEvents {
         planner_{options},
         table_{node, options, *this, tracer_.get()},
         wait_errors_{options, planner_, table_, pool_} {
+    if (options.keep) kept_.emplace();
     if (!tracer_) return;
     batch_trace_.emplace(*tracer_, planner_, table_);
     wait_trace_.emplace(*tracer_);
@@ -93,6 +95,7 @@ class Puller final : private WorkerEvents {
     // This is read first, so that whatever the trainer dropped before it began to wait is reclaimed below.
     const bool starving = results_->starving();
     reclaim_results();
+    pool_.advance(elapsed);
     complete_receives(now);
     execute_actions();
     table_.progress(now);
@@ -172,19 +175,25 @@ class Puller final : private WorkerEvents {
   }
 
   void reclaim_results() {
+    // This is read first, so that a batch which was dropped in time does not count as kept.
+    const std::size_t queued = results_->depth();
     results_->reclaim([&](std::unique_ptr<StepResult> result) { fenced_.push_back(std::move(result)); });
     for (std::unique_ptr<StepResult>& result : fenced_) {
       if (!result->fence || result->fence->passed()) release(std::move(result));
     }
     std::erase(fenced_, nullptr);
+    if (!kept_) return;
+    // The worker frees the slot and its descriptor, and the trainer's mapping lives on.
+    kept_->review(queued, [&](KeptBatches::Loan loan) { send(loan.worker, Drop{loan.request, true}); });
   }
 
   /// Frees a result's memory, here or at its worker.
   void release(std::unique_ptr<StepResult> result) {
     pool_.release(*result);
-    if (result->lent_request == 0) return;
-    // A forked child may still read the batch. A worker that cannot be told so never gets the loan back.
-    const bool keep = result->forks && result->forks->saw_fork();
+    const bool given_up = kept_ && !kept_->on_released(*result);
+    if (result->lent_request == 0 || given_up) return;
+    // A worker that cannot be told to leave its slot alone never gets the loan back.
+    const bool keep = !result->slot_reusable();
     if (!keep || result->keepable) send(result->worker, Drop{result->lent_request, keep});
   }
 
@@ -309,7 +318,8 @@ class Puller final : private WorkerEvents {
     send(ask.worker, Ask{.request = ask.request,
                          .batch = ask.batch,
                          .step = ask.step,
-                         .borrows = pool_.borrows(),
+                         .borrows = pool_.borrows() && (reports || !kept_),
+                         .writes = pool_.borrows() && reports && kept_,
                          .report = reports,
                          .alone = reports && ask.alone});
   }
@@ -318,6 +328,8 @@ class Puller final : private WorkerEvents {
 
   void execute(const action::Place& place) {
     Inbound& inbound = inbound_.at(place.request);
+    if (inbound.view && kept_ && !kept_->should_borrow(*inbound.view.get()->region, place.size))
+      inbound.view = {};
     const bool borrowed = static_cast<bool>(inbound.view);
     bool placed = false;
     try {
@@ -361,6 +373,7 @@ class Puller final : private WorkerEvents {
     result->step = deliver.step;
     result->error = deliver.error;
     result->skipped = deliver.request == 0 && !deliver.error;
+    if (kept_) kept_->on_delivered(*result);
     if (tracer_) {
       result->track = batch_trace_->on_delivered(deliver);
       // The trainer may wait for its next step before this round has published that step's cause.
@@ -413,6 +426,8 @@ class Puller final : private WorkerEvents {
   const std::shared_ptr<Tracer> tracer_;
   const std::shared_ptr<ResultQueue> results_;
   BatchPool pool_;
+  /// This exists exactly when the loader has `keep`.
+  std::optional<KeptBatches> kept_;
   Planner planner_;
   WorkerTable table_;
   const WaitErrors wait_errors_;

@@ -36,6 +36,9 @@ struct Ask {
   std::uint64_t step = 0;
   /// The trainer would read the batch in the worker's memory.
   bool borrows = false;
+  /// It would write there too. This is only for a worker whose status has `reports`, and older ones ignore
+  /// it.
+  bool writes = false;
   // These two are only for a worker whose status has `reports`.
   /// The worker sends `Started` if the batch takes a while.
   bool report = false;
@@ -156,7 +159,8 @@ inline std::vector<std::byte> encode(const Drop& drop) {
 inline std::vector<std::byte> encode(const Defer& defer) { return pack({MessageKind::defer, defer.request}); }
 
 inline std::vector<std::byte> encode(const Ask& ask) {
-  const auto flags = static_cast<std::byte>((ask.report ? 1U : 0U) | (ask.alone ? 2U : 0U));
+  const auto flags =
+      static_cast<std::byte>((ask.report ? 1U : 0U) | (ask.alone ? 2U : 0U) | (ask.writes ? 8U : 0U));
   return pack({MessageKind::ask, ask.request, ask.batch.seed, ask.batch.epoch, ask.batch.index,
                2 * ask.step + (ask.borrows ? 1U : 0U)},
               ConstBytes{&flags, flags != std::byte{} ? 1U : 0U});
@@ -205,6 +209,7 @@ inline std::optional<Message> decode(ConstBytes bytes) {
                  .batch = {a, b, c},
                  .step = d / 2,
                  .borrows = d % 2 != 0,
+                 .writes = (flags & 8U) != 0,
                  .report = (flags & 1U) != 0,
                  .alone = (flags & 2U) != 0};
     }

@@ -41,8 +41,8 @@ struct WorkerOptions {
   std::size_t pool_bytes = std::size_t{2} << 30;
   /// The worker's node is made with these.
   Options node{};
-  /// Lets a loader with `keep` have a batch in place. Every trainer on `Shm` can then write to the worker's
-  /// send memory, so they must all be trusted.
+  /// Lets a loader with `keep` have a batch in place. Such trainers can then write to each other's
+  /// batches, so they must all be trusted.
   bool lend_writable = false;
 };
 
@@ -62,7 +62,7 @@ struct LoaderOptions {
   std::size_t pool_bytes = 0;
   /// The caller's own pool takes the place of `memory` and `pool_bytes`.
   std::optional<Pool> pool{};
-  /// Lets a host batch be read in place, and read-only, in the memory of a worker on `Shm`.
+  /// Lets a host batch be read in place, in the memory of a worker on `Shm`. It is read-only without `keep`.
   bool borrow = true;
   Order order = Order::repeatable;
   /// When the ranks do not divide the batches, this repeats the first few. Otherwise the last few are left

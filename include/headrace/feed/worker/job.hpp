@@ -16,6 +16,8 @@ struct Job {
   std::uint64_t step = 0;
   /// The trainer shares memory with this worker, and would read the batch in place.
   bool borrows = false;
+  /// It would write there too, and the worker allows that.
+  bool writes = false;
   /// An earlier try showed that the batch needs a slot of this size.
   std::size_t min_slot = 0;
   /// The trainer wants to hear that it has started.

@@ -171,6 +171,7 @@ class JobQueue {
   };
 
   Update take_update() {
+    slot_pool_.free_idle(std::chrono::steady_clock::now());
     const std::lock_guard lock{mutex_};
     // The thread may have given slots back since it was last here.
     if (shortage_ != 0) changed_.notify_all();

@@ -16,6 +16,7 @@
 #include "headrace/core/uncached.hpp"
 #include "headrace/feed/format/header.hpp"
 #include "headrace/feed/format/tensor_sink.hpp"
+#include "headrace/feed/plan/keep_policy.hpp"
 #include "headrace/feed/worker/job.hpp"
 #include "headrace/feed/worker/slot_pool.hpp"
 #include "headrace/memory/buffer.hpp"
@@ -26,9 +27,6 @@ namespace headrace::detail::feed {
 /// thread that makes it, and then to the progress thread. Its slots go back when it is destroyed.
 class PendingBatch final : public TensorSink {
  public:
-  /// A smaller batch is not worth a mapping in the trainer.
-  static constexpr std::size_t min_lent_size = 64 * kib;
-
   PendingBatch(SlotPool& slot_pool, const Job& requested, BlockRef slot)
       : job{requested}, slot_pool_{slot_pool} {
     add_slot(std::move(slot));
@@ -63,7 +61,8 @@ class PendingBatch final : public TensorSink {
   /// Gives the slot at whose start all of the payload lies, if the trainer would borrow it.
   [[nodiscard]] Block* lendable_slot() const noexcept {
     const bool whole = slots_.size() == 1 && pieces_.size() == 1 && pieces_[0].block == slots_[0].get();
-    return job.borrows && whole && size_ >= min_lent_size ? slots_[0].get() : nullptr;
+    // A trainer that writes chooses for itself whether a small batch is worth borrowing.
+    return job.borrows && whole && (job.writes || size_ >= min_mapped_batch) ? slots_[0].get() : nullptr;
   }
 
   Bytes add(std::string_view name, DType type, std::span<const std::int64_t> shape) override {
@@ -152,7 +151,7 @@ class PendingBatch final : public TensorSink {
   /// Goes on in another slot. It never waits, because two threads that each held a slot could wait for each
   /// other.
   void extend(std::size_t size) {
-    BlockRef slot = slot_pool_.acquire_more(size, needed_ + size, held_);
+    BlockRef slot = slot_pool_.acquire_more(job, size, needed_ + size, held_);
     if (slot) return add_slot(std::move(slot));
     needed_ += size;
     out_of_memory_ = true;
@@ -165,6 +164,7 @@ class PendingBatch final : public TensorSink {
     needed_ += size;
     const Bytes taken = unused_.first(size);
     unused_ = unused_.subspan(size);
+    SlotPool::prepare(slots_.back(), taken);
     return taken;
   }
 

@@ -33,7 +33,8 @@ class Server {
         listener_{std::move(listener)},
         jobs_{jobs},
         dataset_{options.dataset},
-        batches_{options.batches} {}
+        batches_{options.batches},
+        lend_writable_{options.lend_writable} {}
 
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
@@ -169,11 +170,14 @@ class Server {
     if (trainer.orders.contains(ask.request) || ask.request == control_tag.value ||
         ask.batch.index >= batches_ || trainer.orders.size() >= max_orders)
       return false;
+    const bool borrows =
+        ask.borrows && (lend_writable_ || !ask.writes) && shares_memory(trainer.connection.channel());
     const Job job{.trainer = trainer.number,
                   .request = ask.request,
                   .id = ask.batch,
                   .step = ask.step,
-                  .borrows = ask.borrows && shares_memory(trainer.connection.channel()),
+                  .borrows = borrows,
+                  .writes = borrows && ask.writes,
                   .report = ask.report};
     trainer.orders.try_emplace(ask.request, job, tracer_.get());
     if (ask.alone) {
@@ -324,6 +328,7 @@ class Server {
   Isolation isolation_;
   const std::string dataset_;
   const std::uint64_t batches_;
+  const bool lend_writable_;
   const std::uint64_t identity_ = make_secret()[0];
   std::size_t threads_ = 0;
   /// The next job is waiting for this much memory, unless it is 0.

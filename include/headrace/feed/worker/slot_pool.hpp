@@ -2,15 +2,19 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 #include "headrace/core/assert.hpp"
 #include "headrace/core/limits.hpp"
 #include "headrace/core/size.hpp"
+#include "headrace/core/time.hpp"
 #include "headrace/feed/plan/recent_sizes.hpp"
 #include "headrace/feed/worker/job.hpp"
 #include "headrace/memory/block.hpp"
@@ -19,8 +23,8 @@ namespace headrace::detail::feed {
 
 /// Holds a worker's memory, within a cap. Each batch gets a slot, which is an allocation of its own and is
 /// reused. They are not cut from one buffer, because memory that a trainer may still be reading can only be
-/// given up, never reused. Slots have the size of the usual batch, and those that lie unused are freed. Any
-/// thread may use it.
+/// given up, never reused. Slots have the size of the usual batch, and those that lie unused are freed. A
+/// slot that trainers can write to serves only the jobs of those that asked for that. Any thread may use it.
 class SlotPool {
  public:
   SlotPool(std::size_t capacity, bool shareable) noexcept
@@ -49,18 +53,19 @@ class SlotPool {
     const std::lock_guard lock{mutex_};
     const std::size_t least = std::max(usual_slot(), job.min_slot);
     const std::size_t preferred = !sizes_.empty() ? least + least / 4 : job.borrows ? guess(threads) : least;
-    BlockRef slot = acquire(least, std::max(least, preferred));
+    BlockRef slot = acquire(access_for(job), least, std::max(least, preferred));
     // The batch may be smaller than expected. If it is not, it fails with the cause, and the worker goes on.
-    if (!slot && in_use_ == 0) slot = allocate(smallest_slot());
+    if (!slot && in_use_ == 0) slot = allocate(access_for(job), smallest_slot());
     return {std::move(slot), least};
   }
 
   /// Gives a batch that has `held` bytes of slots another of at least `min_size`, or none if there is no room
   /// for now. Throws when the system has no memory, and no other batch has any to give back.
-  BlockRef acquire_more(std::size_t min_size, std::size_t preferred_size, std::size_t held) {
+  BlockRef acquire_more(const Job& job, std::size_t min_size, std::size_t preferred_size, std::size_t held) {
     const std::lock_guard lock{mutex_};
-    BlockRef slot = acquire(min_size, preferred_size);
-    if (!slot && in_use_ == held && min_size <= capacity_ - in_use_) slot = allocate(min_size);
+    BlockRef slot = acquire(access_for(job), min_size, preferred_size);
+    if (!slot && in_use_ == held && min_size <= capacity_ - in_use_)
+      slot = allocate(access_for(job), min_size);
     return slot;
   }
 
@@ -69,22 +74,76 @@ class SlotPool {
     const std::lock_guard lock{mutex_};
     HEADRACE_ASSERT(size_of(slot) <= in_use_, "only a slot that is in use is released");
     in_use_ -= size_of(slot);
-    if (!reusable || is_oversized(slot, usual_slot() + usual_slot() / 4)) return;
+    if (!reusable) return;
+    const std::size_t preferred_size = usual_slot() + usual_slot() / 4;
+    if (is_oversized(slot, preferred_size) && !trim(slot, preferred_size)) return;
     free_bytes_ += size_of(slot);
     free_.push_back({std::move(slot), acquisitions_});
+  }
+
+  /// Frees the writable slots that have lain unused for a while. Their workers often wait between epochs, in
+  /// processes that serve one trainer.
+  void free_idle(Instant now) {
+    // The pages are freed after the lock is released.
+    std::vector<BlockRef> idle;
+    const std::lock_guard lock{mutex_};
+    for (FreeSlot& each : free_) {
+      each.seen_free = std::min(each.seen_free, now);
+      if (slot_of(each.slot).access == PeerAccess::read || now - each.seen_free < max_idle) continue;
+      free_bytes_ -= size_of(each.slot);
+      idle.push_back(std::move(each.slot));
+    }
+    if (!idle.empty()) std::erase_if(free_, [](const FreeSlot& each) { return !each.slot; });
+  }
+
+  /// The slot's holder is about to fill this part of it. Pages that are new cost less in one call than in a
+  /// fault each.
+  static void prepare(const BlockRef& slot, Bytes part) noexcept {
+    Slot& state = slot_of(slot);
+    const auto end = static_cast<std::size_t>(part.data() + part.size() - state.bytes.data());
+    if (end <= state.touched) return;
+    const Bytes fresh = state.bytes.subspan(state.touched, end - state.touched);
+    state.touched = end;
+    if (state.access == PeerAccess::write && fresh.size() >= 16 * kib) populate(fresh);
   }
 
   static std::size_t size_of(const BlockRef& slot) noexcept { return slot.get()->bytes.size(); }
 
  private:
+  static constexpr Duration max_idle = std::chrono::seconds{1};
+
+  struct Slot : Block {
+    std::unique_ptr<Region> owned;
+    /// It was made for the jobs of trainers that want this.
+    PeerAccess access = PeerAccess::read;
+    /// No batch has reached further than this.
+    std::size_t touched = 0;
+  };
+
   struct FreeSlot {
     BlockRef slot;
     /// There had been this many acquisitions when it was released.
     std::uint64_t since = 0;
+    Instant seen_free = never;
   };
+
+  static Slot& slot_of(const BlockRef& slot) noexcept { return static_cast<Slot&>(*slot.get()); }
+  static PeerAccess access_for(const Job& job) noexcept {
+    return job.writes ? PeerAccess::write : PeerAccess::read;
+  }
 
   static bool is_oversized(const BlockRef& slot, std::size_t preferred_size) noexcept {
     return size_of(slot) / 4 > preferred_size;
+  }
+
+  /// Cuts a slot that was a `guess` down to size, so that its pages are not faulted in for one batch alone.
+  /// The rest goes on taking addresses, so this gives false where those are limited.
+  static bool trim(const BlockRef& slot, std::size_t size) noexcept {
+    Slot& state = slot_of(slot);
+    if (state.access == PeerAccess::read || state.touched > size || resource_limit(RLIMIT_AS) != no_limit)
+      return false;
+    state.bytes = state.bytes.first(round_up(size, 4 * kib));
+    return true;
   }
 
   [[nodiscard]] std::size_t smallest_slot() const noexcept { return std::min(4 * kib, capacity_); }
@@ -97,12 +156,15 @@ class SlotPool {
   }
 
   /// Gives none if the cap or the system has no room.
-  BlockRef acquire(std::size_t min_size, std::size_t preferred_size) {
-    BlockRef slot = reuse(min_size, preferred_size);
-    if (!slot && min_size <= capacity_ - in_use_) slot = try_allocate(std::max(min_size, preferred_size));
+  BlockRef acquire(PeerAccess access, std::size_t min_size, std::size_t preferred_size) {
+    // A smaller slot would have no memfd, and so could not be lent.
+    if (access == PeerAccess::write) preferred_size = std::max(preferred_size, Region::min_shared_size);
+    BlockRef slot = reuse(access, min_size, preferred_size);
+    if (!slot && min_size <= capacity_ - in_use_)
+      slot = try_allocate(access, std::max(min_size, preferred_size));
     if (!slot && min_size <= capacity_ - in_use_) {
       while (!free_.empty()) free_oldest();
-      slot = try_allocate(min_size);
+      slot = try_allocate(access, min_size);
       if (!slot) usable_ = in_use_;
     }
     if (!slot) return slot;
@@ -112,10 +174,11 @@ class SlotPool {
     return slot;
   }
 
-  BlockRef reuse(std::size_t min_size, std::size_t preferred_size) {
+  BlockRef reuse(PeerAccess access, std::size_t min_size, std::size_t preferred_size) {
     // The latest is the likeliest to be in cache, and to be mapped by its trainer.
     const auto fits = std::find_if(free_.rbegin(), free_.rend(), [&](const FreeSlot& each) {
-      return size_of(each.slot) >= min_size && !is_oversized(each.slot, preferred_size);
+      return slot_of(each.slot).access == access && size_of(each.slot) >= min_size &&
+             !is_oversized(each.slot, preferred_size);
     });
     if (fits == free_.rend()) return {};
     BlockRef slot = std::move(fits->slot);
@@ -130,18 +193,23 @@ class SlotPool {
     free_.pop_front();
   }
 
-  BlockRef allocate(std::size_t wanted) {
+  BlockRef allocate(PeerAccess access, std::size_t wanted) {
     const std::size_t size = std::min(round_up(wanted, 4 * kib), capacity_ - in_use_);
     while (size > capacity_ - in_use_ - free_bytes_) free_oldest();
-    BlockRef slot = whole_block(Region::allocate(size, Memory::host, shareable_));
+    auto slot = std::make_unique<Slot>();
+    slot->owned = Region::allocate(size, Memory::host, shareable_, access);
+    slot->access = access;
+    slot->region = slot->owned.get();
+    slot->bytes = slot->region->bytes();
+    slot->dispose = [](Block& self) noexcept { delete &static_cast<Slot&>(self); };
     in_use_ += size;
-    return slot;
+    return BlockRef{slot.release()};
   }
 
-  BlockRef try_allocate(std::size_t wanted) {
+  BlockRef try_allocate(PeerAccess access, std::size_t wanted) {
     try {
       const Mapping headroom = Mapping::headroom();
-      BlockRef slot = allocate(wanted);
+      BlockRef slot = allocate(access, wanted);
       if (in_use_ > usable_) usable_ = capacity_;
       return slot;
     } catch (const Error&) {

@@ -19,19 +19,20 @@ namespace headrace::detail::shm {
 class PeerRegion {
  public:
   /// `size` is what `SealedMemory::sealed_size` gave for the file.
-  PeerRegion(Fd file, std::size_t size) : size_{size} {
+  PeerRegion(Fd file, std::size_t size, PeerAccess access) : size_{size} {
     // The kernel gives out the lowest number, so a high one means that descriptors are short too.
     const bool descriptors_short = static_cast<std::size_t>(file.get()) >= descriptor_limit() / 2;
-    Mapping view = descriptors_short || can_spare_addresses(size) ? SealedMemory::view(file) : Mapping{};
+    Mapping view =
+        descriptors_short || can_spare_addresses(size) ? SealedMemory::view(file, access) : Mapping{};
     if (view) {
-      block_ = whole_block(Region::view(std::move(view)));
+      block_ = whole_block(Region::view(std::move(view), access));
     } else {
       file_ = std::move(file);
     }
   }
 
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
-  /// Returns the read-only mapping, or null if there is none.
+  /// Returns the mapping, or null if there is none.
   [[nodiscard]] Block* block() const noexcept { return block_.get(); }
 
   /// Fills `target` from a region that is not mapped. Returns false, with `errno` set, on failure.

@@ -432,7 +432,8 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
     }
     if (input.status != RecvStatus::received) return false;
     if (input.message.kind != SocketMessage::Kind::region) return true;
-    if (Failure failure = imported_.add(input.message.words[0], std::move(input.file)))
+    const PeerAccess access = input.message.words[1] == 1 ? PeerAccess::write : PeerAccess::read;
+    if (Failure failure = imported_.add(input.message.words[0], std::move(input.file), access))
       fail(std::move(failure));
     return !is_down();
   }

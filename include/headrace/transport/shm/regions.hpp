@@ -31,7 +31,8 @@ class ExportedRegions {
     if (!region->shared()) return refuse(region->unshared_reason());
     if (regions_.find(*region) != nullptr) return true;
     if (!region->file().intact()) return refuse("the program closed a buffer's descriptor");
-    const SocketMessage message{SocketMessage::Kind::region, {region->id()}};
+    const std::uint64_t writable = region->peer_access() == PeerAccess::write ? 1 : 0;
+    const SocketMessage message{SocketMessage::Kind::region, {region->id(), writable}};
     if (count_ >= max_exported_regions || !send_with_fd(socket, message, region->file().get()))
       return refuse("too many buffers were passed to the peer; use a Pool");
     regions_.insert(*region, std::make_unique<Entry>());
@@ -71,13 +72,13 @@ class ImportedRegions {
     return found != regions_.end() ? &found->second : nullptr;
   }
 
-  Failure add(std::uint64_t region_id, Fd file) {
+  Failure add(std::uint64_t region_id, Fd file, PeerAccess access) {
     // The limit has a margin, since the socket can run ahead of the records that unmap older regions.
     if (regions_.size() >= 2 * max_exported_regions) return protocol_error("too many buffers");
     if (!file) return Failure{system_failure("cannot take a buffer's memfd", EMFILE)};
-    const std::size_t size = SealedMemory::sealed_size(file);
+    const std::size_t size = SealedMemory::sealed_size(file, access);
     if (size == 0) return protocol_error("a buffer that is not a sealed memfd");
-    PeerRegion region{std::move(file), size};
+    PeerRegion region{std::move(file), size, access};
     any_unmapped_ |= region.block() == nullptr;
     regions_.insert_or_assign(region_id, std::move(region));
     return {};

@@ -12,7 +12,7 @@ struct SocketMessage {
   enum class Kind : std::uint64_t { hello = 1, region, doorbell };
 
   Kind kind = Kind::doorbell;
-  /// A `hello` has the rail's secret here, and a `region` has its id in the first word.
+  /// A `hello` has the rail's secret here. A `region` has its id, and then 1 if the peer may write to it.
   Secret words{};
 };
 
