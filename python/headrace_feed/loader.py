@@ -13,7 +13,7 @@ from . import pytree
 from .arguments import (as_choice, as_count, as_flag, as_optional_path, as_seconds, as_text, as_texts,
                         require_callable)
 from .batch import Batch, BatchId
-from .stats import AwaitedBatch, LoaderStats, Percentiles, WorkerStats
+from .stats import LoaderStats, from_native
 
 # How long Ctrl-C may go unnoticed.
 POLL_S = 0.05
@@ -120,14 +120,7 @@ class Loader:
 
     def stats(self) -> LoaderStats:
         """A snapshot."""
-        fields = self._native.stats()
-        fields["workers"] = [WorkerStats(**worker) for worker in fields["workers"]]
-        if fields["awaited"]:
-            id, worker, age = fields["awaited"]
-            fields["awaited"] = AwaitedBatch(BatchId(*id), worker, age)
-        for name in ("wait_seconds", "make_seconds"):
-            fields[name] = Percentiles(*fields[name])
-        return LoaderStats(**fields)
+        return from_native(self._native.stats())
 
     def prometheus(self) -> str:
         """The stats in Prometheus's text format."""

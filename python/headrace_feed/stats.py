@@ -1,6 +1,6 @@
 """A loader's figures. <headrace/feed/types/stats.hpp> describes each."""
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from .batch import BatchId
 
@@ -32,6 +32,8 @@ class WorkerStats:
     make_seconds: float
     transfer_seconds: float
     losses: int
+    busy_seconds: float = 0
+    hung: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,3 +56,13 @@ class LoaderStats:
     awaited: AwaitedBatch | None = None
     wait_seconds: Percentiles = Percentiles()
     make_seconds: Percentiles = Percentiles()
+
+
+def from_native(fields: dict[str, Any]) -> LoaderStats:
+    fields["workers"] = [WorkerStats(**worker) for worker in fields["workers"]]
+    if fields["awaited"]:
+        id, worker, age = fields["awaited"]
+        fields["awaited"] = AwaitedBatch(BatchId(*id), worker, age)
+    for name in ("wait_seconds", "make_seconds"):
+        fields[name] = Percentiles(*fields[name])
+    return LoaderStats(**fields)

@@ -13,6 +13,7 @@
 #include "headrace/feed/rank.hpp"
 #include "host.hpp"
 #include "loader.hpp"
+#include "requests.hpp"
 #include "worker.hpp"
 #include "writer.hpp"
 
@@ -35,6 +36,7 @@ PYBIND11_MODULE(_native, module) {
   binding::bind_epoch(module);
   binding::bind_writer(module);
   binding::bind_worker(module);
+  binding::bind_requests(module);
   binding::bind_codec(module);
 
   module.def("rank_from_environment", [] {

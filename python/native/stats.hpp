@@ -32,6 +32,8 @@ inline py::dict to_python(const headrace::feed::WorkerStats& stats) {
   fields["make_seconds"] = seconds(stats.make_time);
   fields["transfer_seconds"] = seconds(stats.transfer_time);
   fields["losses"] = stats.losses;
+  fields["busy_seconds"] = seconds(stats.busy_time);
+  fields["hung"] = stats.hung;
   return fields;
 }
 

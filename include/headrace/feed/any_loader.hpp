@@ -6,6 +6,7 @@
 #include <iterator>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -67,6 +68,16 @@ class Epoch {
   /// Gives true when `next` will not block, and false on timeout.
   [[nodiscard]] bool wait(Timeout timeout);
 
+  /// Adds a batch to an epoch from `open_epoch`, and gives the index in its id, which counts from 0. The
+  /// worker reads a copy of the bytes from `BatchWriter::arguments`. With a `place`, only the worker at that
+  /// place is asked, and that place's batches are asked for and given in order. Throws `Errc::out_of_range`
+  /// above 64 MiB.
+  std::uint64_t request(std::span<const std::byte> arguments,
+                        std::optional<std::uint32_t> place = std::nullopt);
+
+  /// Says how many more requests an epoch from `open_epoch` should have now, to keep the prefetch supplied.
+  [[nodiscard]] std::size_t requests_wanted() const;
+
   /// Gives an input iterator, which is valid until the epoch is moved or destroyed. It blocks and throws as
   /// `next` does.
   [[nodiscard]] Iterator begin() noexcept {
@@ -108,6 +119,10 @@ class AnyLoader {
   /// Starts this epoch from its first batch, whatever has been consumed of it.
   [[nodiscard]] Epoch restart_epoch(std::uint64_t number) &;
 
+  /// Starts an epoch whose batches are those that the trainer adds with `Epoch::request`. It is at its end
+  /// whenever all of those are consumed. The options for ranks do not apply, and `state` throws meanwhile.
+  [[nodiscard]] Epoch open_epoch(std::uint64_t number) &;
+
   /// Gives the epoch that was last started or restored, and 0 at first.
   [[nodiscard]] std::uint64_t current_epoch() const;
 
@@ -133,6 +148,9 @@ class AnyLoader {
 
   /// Takes a name as the constructor does, and returns at once. Throws for a malformed one.
   void add_worker(std::string_view address);
+
+  /// Does the same for a worker that also takes the requests for that place.
+  void add_worker(std::string_view address, std::uint32_t place);
 
   /// Takes the name that it was added by, and gives false if there is none. Its batches are asked of the
   /// others.

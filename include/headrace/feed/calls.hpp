@@ -56,9 +56,7 @@ inline headrace::feed::WorkerOptions checked(headrace::feed::WorkerOptions optio
 namespace headrace::feed {
 
 HEADRACE_CALL Epoch::Epoch(detail::feed::Consumer& consumer, std::uint64_t number)
-    : consumer_{consumer.handle()}, number_{number} {
-  consumer.start_epoch(number);
-}
+    : consumer_{consumer.handle()}, number_{number} {}
 
 HEADRACE_CALL std::optional<Batch> Epoch::next() {
   detail::BlockRef result = consumer().take();
@@ -69,6 +67,13 @@ HEADRACE_CALL std::optional<Batch> Epoch::next() {
 HEADRACE_CALL bool Epoch::wait(Timeout timeout) {
   return consumer().await(detail::feed::deadline_after(timeout));
 }
+
+HEADRACE_CALL std::uint64_t Epoch::request(std::span<const std::byte> arguments,
+                                           std::optional<std::uint32_t> place) {
+  return consumer().request(arguments, place);
+}
+
+HEADRACE_CALL std::size_t Epoch::requests_wanted() const { return consumer().requests_wanted(); }
 
 HEADRACE_CALL bool Epoch::is_over() const { return consumer().is_over(); }
 
@@ -88,6 +93,12 @@ HEADRACE_CALL AnyLoader::Impl AnyLoader::start(AnyNode node, const std::vector<s
 }
 
 HEADRACE_CALL Epoch AnyLoader::epoch(std::uint64_t number) & {
+  impl_->start_epoch(number);
+  return detail::Internals::make<Epoch>(*impl_, number);
+}
+
+HEADRACE_CALL Epoch AnyLoader::open_epoch(std::uint64_t number) & {
+  impl_->open_epoch(number);
   return detail::Internals::make<Epoch>(*impl_, number);
 }
 
@@ -111,7 +122,11 @@ HEADRACE_CALL void AnyLoader::restore_all(const std::vector<std::string>& states
 }
 
 HEADRACE_CALL void AnyLoader::add_worker(std::string_view address) {
-  impl_->thread().add_worker(detail::feed::worker_name(address));
+  impl_->thread().add_worker(detail::feed::worker_name(address), std::nullopt);
+}
+
+HEADRACE_CALL void AnyLoader::add_worker(std::string_view address, std::uint32_t place) {
+  impl_->thread().add_worker(detail::feed::worker_name(address), place);
 }
 
 HEADRACE_CALL bool AnyLoader::remove_worker(std::string_view address) {
@@ -132,7 +147,8 @@ HEADRACE_CALL ListenerStats AnyWorker::listener_stats() const { return impl_->li
 
 HEADRACE_CALL bool AnyWorker::run_callback(MakeFunction make, void* context, Timeout timeout) {
   const auto fill = [&](detail::feed::PendingBatch& batch) {
-    auto writer = detail::Internals::make<BatchWriter>(batch);
+    const detail::ConstBytes arguments = batch.job.arguments ? *batch.job.arguments : detail::ConstBytes{};
+    auto writer = detail::Internals::make<BatchWriter>(batch, arguments);
     make(context, batch.job.id, writer);
   };
   return impl_->run(fill, detail::feed::deadline_after(timeout));

@@ -45,8 +45,39 @@ class Consumer {
 
   /// Goes on where it is in an epoch that has not been seen to end, and starts any other afresh.
   void start_epoch(std::uint64_t epoch) {
-    if (epoch != cursor_.epoch || state_ == State::ended) rewind(epoch);
+    if (epoch != cursor_.epoch || state_ == State::ended || open_) rewind(epoch);
     ensure_plan();
+  }
+
+  /// Starts an epoch whose steps are those that the trainer requests.
+  void open_epoch(std::uint64_t epoch) {
+    rewind(epoch);
+    open_.emplace();
+    ensure_plan();
+  }
+
+  /// Gives the request's step.
+  std::uint64_t request(ConstBytes arguments, std::optional<WorkerPlace> place) {
+    if (!open_) throw Error{Errc::invalid_handle, "only an epoch from open_epoch takes requests"};
+    if (arguments.size() > max_arguments) {
+      throw Error{Errc::out_of_range, "a request's arguments take " + format_size(arguments.size()) +
+                                          ", and the limit is " + format_size(max_arguments)};
+    }
+    ensure_plan();
+    const auto request =
+        std::make_shared<const BatchRequest>(BatchRequest{{arguments.begin(), arguments.end()}, place});
+    // Behind a full prefetch, a request must wait anyway until the trainer takes a batch, which wakes the
+    // thread.
+    const bool urgent = open_->unconsumed.size() <= thread_.prefetch();
+    open_->unconsumed.emplace_hint(open_->unconsumed.end(), open_->requested, request);
+    thread_.add_request(open_->requested, request, urgent);
+    return open_->requested++;
+  }
+
+  /// Twice the prefetch lets that deepen while the trainer waits.
+  [[nodiscard]] std::size_t requests_wanted() const noexcept {
+    const std::size_t enough = 2 * std::max<std::size_t>(thread_.prefetch(), 4);
+    return open_ ? enough - std::min(enough, open_->unconsumed.size()) : 0;
   }
 
   /// Forgets what has been consumed. The next `start_epoch` with this number gives all of it.
@@ -61,7 +92,7 @@ class Consumer {
       // The plan may turn out to have no steps, and the thread says nothing of that.
       const Instant now = std::chrono::steady_clock::now();
       const Instant until =
-          dataset_.known() ? deadline : std::min(deadline, now + std::chrono::milliseconds{20});
+          dataset_.known() || open_ ? deadline : std::min(deadline, now + std::chrono::milliseconds{20});
       const StepResult* const result = results.await(until, [&] {
         if (wait) wait->on_sleep(next_batch());
       });
@@ -85,6 +116,7 @@ class Consumer {
   bool is_over() {
     await(never);
     if (!at_end()) return false;
+    if (open_) return true;
     static_cast<void>(checked_steps());
     enter(State::ended);
     return true;
@@ -107,6 +139,8 @@ class Consumer {
   }
 
   [[nodiscard]] std::string save() {
+    if (open_)
+      throw Error{Errc::bad_state, "an open epoch has no state, since only the trainer knows its requests"};
     // Version 1 can hold the end of an epoch, however that was shared out.
     const bool drops_remainder = at_end() && cursor_.remainder != Remainder{} && !shard_.uneven;
     const Cursor cursor = drops_remainder ? end_of_epoch(cursor_.epoch, shard_, dataset_.batches) : cursor_;
@@ -144,6 +178,12 @@ class Consumer {
     ended,
   };
 
+  struct OpenEpoch {
+    std::uint64_t requested = 0;
+    /// A new plan starts from these.
+    BatchRequests unconsumed;
+  };
+
   struct EndWait {
     void operator()(WaitTrace* trace) const noexcept { trace->end_wait(); }
   };
@@ -166,6 +206,7 @@ class Consumer {
 
   /// Names the earliest batch that is not consumed. Padding cannot wrap its index until the dataset is known.
   [[nodiscard]] headrace::feed::BatchId next_batch() const noexcept {
+    if (open_) return {shard_.seed, cursor_.epoch, cursor_.next};
     const std::uint64_t batches =
         dataset_.known() ? dataset_.batches : std::numeric_limits<std::uint64_t>::max();
     return {shard_.seed, cursor_.epoch, shard_.index(cursor_.next, batches, cursor_.remainder)};
@@ -174,6 +215,7 @@ class Consumer {
   void consume(std::uint64_t step) {
     HEADRACE_ASSERT(step >= cursor_.next && !cursor_.ahead.contains(step), "each step is consumed once");
     cursor_.consume(step);
+    if (open_) open_->unconsumed.erase(step);
     cursor_.rank_specific |= !ranks_in_step_;
   }
 
@@ -182,6 +224,7 @@ class Consumer {
   }
 
   [[nodiscard]] bool at_end() {
+    if (open_) return open_->unconsumed.empty();
     learn_dataset();
     return dataset_.known() && cursor_.next >= shard_.steps(dataset_.batches, cursor_.remainder);
   }
@@ -200,6 +243,7 @@ class Consumer {
 
   void seek(Cursor cursor) noexcept {
     cursor_ = std::move(cursor);
+    open_.reset();
     enter(State::unplanned);
     thread_.results().stop_waiting();
   }
@@ -207,7 +251,11 @@ class Consumer {
   void ensure_plan() {
     if (state_ != State::unplanned) return;
     ++generation_;
-    thread_.start_plan(generation_, cursor_);
+    if (open_) {
+      thread_.start_open_plan(generation_, cursor_.epoch, open_->unconsumed);
+    } else {
+      thread_.start_plan(generation_, cursor_);
+    }
     enter(State::planned);
     // Old results count against the prefetch.
     ResultQueue& results = thread_.results();
@@ -219,6 +267,8 @@ class Consumer {
   const bool ranks_in_step_;
   Dataset dataset_;
   Cursor cursor_;
+  /// This is set while the epoch is one that the trainer fills with requests.
+  std::optional<OpenEpoch> open_;
   std::uint64_t generation_ = 0;
   State state_ = State::unplanned;
   std::atomic<std::uint64_t> batches_{0};

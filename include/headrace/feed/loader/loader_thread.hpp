@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -25,7 +26,7 @@ class LoaderThread {
  public:
   LoaderThread(AnyNode node, const std::vector<std::string>& workers, headrace::feed::LoaderOptions options)
       : node_{std::move(node)}, puller_{node_, options} {
-    for (const std::string& worker : workers) puller_.table().resolver().add(worker_name(worker));
+    for (const std::string& worker : workers) puller_.table().add(worker_name(worker), std::nullopt);
     thread_.start([this] { run(); });
   }
 
@@ -45,9 +46,28 @@ class LoaderThread {
   void start_plan(std::uint64_t generation, Cursor from) {
     command([&] {
       if (failure_) std::rethrow_exception(failure_);
+      new_requests_.take();
       puller_.start_plan(generation, std::move(from));
     });
   }
+
+  void start_open_plan(std::uint64_t generation, std::uint64_t epoch, BatchRequests requests) {
+    command([&] {
+      if (failure_) std::rethrow_exception(failure_);
+      new_requests_.take();
+      puller_.start_open_plan(generation, epoch, std::move(requests));
+    });
+  }
+
+  /// It does not wait for the thread's round, since the trainer calls it for every batch. A request that is
+  /// not `urgent` waits for whatever wakes the thread next.
+  void add_request(std::uint64_t step, SharedRequest request, bool urgent) {
+    new_requests_.add(step, std::move(request));
+    if (urgent) node_.wake();
+  }
+
+  /// This is the prefetch as of the latest round.
+  [[nodiscard]] std::size_t prefetch() const noexcept { return prefetch_; }
 
   [[nodiscard]] Dataset dataset() {
     const std::lock_guard lock{mutex_};
@@ -80,8 +100,8 @@ class LoaderThread {
     command([&] { puller_.table().vote().require(dataset); });
   }
 
-  void add_worker(const std::string& name) {
-    command([&] { puller_.table().resolver().add(name); });
+  void add_worker(const std::string& name, std::optional<WorkerPlace> place) {
+    command([&] { puller_.table().add(name, place); });
   }
 
   /// Gives false if no worker was added by that name.
@@ -97,6 +117,24 @@ class LoaderThread {
   }
 
  private:
+  /// Passes requests from the trainer to the thread.
+  class RequestQueue {
+   public:
+    void add(std::uint64_t step, SharedRequest request) {
+      const std::lock_guard lock{mutex_};
+      requests_.emplace_hint(requests_.end(), step, std::move(request));
+    }
+
+    BatchRequests take() {
+      const std::lock_guard lock{mutex_};
+      return std::exchange(requests_, {});
+    }
+
+   private:
+    std::mutex mutex_;
+    BatchRequests requests_;
+  };
+
   template <class Change>
   void command(Change change) {
     const std::lock_guard lock{mutex_};
@@ -121,7 +159,9 @@ class LoaderThread {
     const std::lock_guard lock{mutex_};
     if (stopping_) return std::nullopt;
     const Duration elapsed = clock_.advance();
+    for (auto& [step, request] : new_requests_.take()) puller_.add_request(step, std::move(request));
     const Duration sleep = puller_.progress(clock_.now(), elapsed);
+    prefetch_ = puller_.prefetch();
     round_ended_.notify_all();
     return sleep;
   }
@@ -130,6 +170,8 @@ class LoaderThread {
   Puller puller_;
   std::mutex mutex_;
   std::condition_variable round_ended_;
+  RequestQueue new_requests_;
+  std::atomic<std::size_t> prefetch_{0};
   bool stopping_ = false;
   /// This is what ended the thread, if anything has.
   std::exception_ptr failure_;

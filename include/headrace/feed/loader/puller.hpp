@@ -66,16 +66,27 @@ class Puller final : private WorkerEvents {
   /// Batches that were guessed are in the queue when this returns. The next `progress` carries out all else
   /// that follows, since that needs the node.
   void start_plan(std::uint64_t generation, Cursor from) {
+    table_.require_arguments(false);
     if (planner_.start_plan(generation, std::move(from))) return execute_actions();
-    if (!tracer_) return;
-    batch_trace_->abandon_all();
-    wait_trace_->publish({});
+    trace_new_plan();
   }
+
+  void start_open_plan(std::uint64_t generation, std::uint64_t epoch, BatchRequests requests) {
+    table_.require_arguments(true);
+    planner_.start_open_plan(generation, epoch, std::move(requests));
+    trace_new_plan();
+  }
+
+  void add_request(std::uint64_t step, SharedRequest request) {
+    planner_.on_request(step, std::move(request));
+  }
+
+  [[nodiscard]] std::size_t prefetch() const noexcept { return planner_.prefetch(); }
 
   /// Gives false if no worker was added by that name. The worker goes in the next round, but a plan may start
   /// before that.
   bool remove_worker(const std::string& name) {
-    const bool known = table_.resolver().remove(name);
+    const bool known = table_.remove(name);
     if (known) planner_.invalidate_guesses();
     return known;
   }
@@ -143,6 +154,9 @@ class Puller final : private WorkerEvents {
       const Pace& pace = planner_.workers().at(worker.id()).pace;
       entry.make_time = pace.make_time();
       entry.transfer_time = pace.transfer_time();
+      const Occupation occupation = planner_.occupation(worker.id());
+      entry.busy_time = occupation.busy_time;
+      entry.hung = occupation.hung;
     }
     return stats;
   }
@@ -229,7 +243,8 @@ class Puller final : private WorkerEvents {
   // The worker table reports through these.
 
   void on_worker_ready(const RemoteWorker& worker) override {
-    planner_.on_worker_ready(worker.id(), worker.stats().threads, worker.reports(), worker.identity());
+    planner_.on_worker_ready(worker.id(), worker.stats().threads, worker.reports(), worker.identity(),
+                             table_.place_of(worker));
   }
 
   void on_worker_lost(WorkerId worker, Loss loss) override { planner_.on_worker_lost(worker, loss); }
@@ -315,13 +330,15 @@ class Puller final : private WorkerEvents {
   void execute(const action::Ask& ask) {
     if (tracer_) batch_trace_->on_ask(ask);
     const bool reports = connected_worker(ask.worker).reports();
-    send(ask.worker, Ask{.request = ask.request,
-                         .batch = ask.batch,
-                         .step = ask.step,
-                         .borrows = pool_.borrows() && (reports || !kept_),
-                         .writes = pool_.borrows() && reports && kept_,
-                         .report = reports,
-                         .alone = reports && ask.alone});
+    send(ask.worker,
+         Ask{.request = ask.request,
+             .batch = ask.batch,
+             .step = ask.step,
+             .borrows = pool_.borrows() && (reports || !kept_),
+             .writes = pool_.borrows() && reports && kept_,
+             .report = reports,
+             .alone = reports && ask.alone,
+             .arguments = ask.wanted ? std::optional{ConstBytes{ask.wanted->arguments}} : std::nullopt});
   }
 
   void execute(const action::Probe& probe) { send(probe.worker, Ping{}); }
@@ -397,6 +414,12 @@ class Puller final : private WorkerEvents {
     planner_.stop_plan();
     execute_actions();
     deliver_error(error);
+  }
+
+  void trace_new_plan() {
+    if (!tracer_) return;
+    batch_trace_->abandon_all();
+    wait_trace_->publish({});
   }
 
   void trace_round() {

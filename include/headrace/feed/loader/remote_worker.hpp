@@ -62,10 +62,11 @@ class RemoteWorker {
     return last_loss_.empty() ? "it is connected" : last_loss_;
   }
 
-  // These three give what its latest `Status` said.
+  // These four give what its latest `Status` said.
   [[nodiscard]] const ServedDataset& dataset() const noexcept { return dataset_; }
   [[nodiscard]] std::uint64_t identity() const noexcept { return identity_; }
   [[nodiscard]] bool reports() const noexcept { return reports_; }
+  [[nodiscard]] bool takes_arguments() const noexcept { return takes_arguments_; }
 
   [[nodiscard]] FeedConnection& connection() noexcept {
     HEADRACE_ASSERT(connected(), "a worker that is disconnected has no connection");
@@ -98,6 +99,7 @@ class RemoteWorker {
     dataset_ = {std::string{status.dataset}, {fingerprint(status.dataset), status.batches}};
     identity_ = status.identity;
     reports_ = status.reports;
+    takes_arguments_ = status.takes_arguments;
     stats_.threads = static_cast<std::uint32_t>(std::min<std::uint64_t>(status.threads, 65536));
     if (state_ != State::connecting) return true;
     failure_ = Failure::none;
@@ -183,6 +185,7 @@ class RemoteWorker {
   ServedDataset dataset_;
   std::uint64_t identity_ = 0;
   bool reports_ = false;
+  bool takes_arguments_ = false;
   /// This is when it was last heard, or last had nothing to answer.
   Instant quiet_since_;
   Instant last_ping_;

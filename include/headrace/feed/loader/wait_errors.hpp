@@ -37,6 +37,10 @@ class WaitErrors {
     if (!stall.without_workers_since) return nullptr;
     const Duration waited = now - *stall.without_workers_since;
     if (waited < no_worker_timeout_) return for_worker(waited);
+    const auto* const head = planner_.window().head();
+    if (const auto place = head != nullptr ? head->second.place() : std::nullopt)
+      return no_worker("the next batch is bound to place " + std::to_string(*place) + "; " +
+                       table_.reasons());
     if (table_.any_usable())
       return no_worker("their threads are all held by batches that have outlasted batch_timeout");
     const std::string suspects = describe_suspects();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <system_error>
@@ -11,6 +12,7 @@
 #include "headrace/feed/loader/balancer_search.hpp"
 #include "headrace/feed/loader/name_resolver.hpp"
 #include "headrace/feed/loader/remote_worker.hpp"
+#include "headrace/feed/plan/batch_request.hpp"
 #include "headrace/trace/tracer.hpp"
 
 namespace headrace::detail::feed {
@@ -53,6 +55,29 @@ class WorkerTable {
   [[nodiscard]] Workers& workers() noexcept { return workers_; }
   [[nodiscard]] NameResolver& resolver() noexcept { return resolver_; }
   [[nodiscard]] DatasetVote& vote() noexcept { return vote_; }
+
+  /// The workers of that name hold the place, or none.
+  void add(const std::string& name, std::optional<WorkerPlace> place) {
+    resolver_.add(name);
+    places_.erase(name);
+    if (place) places_.emplace(name, *place);
+  }
+
+  /// Gives false if no worker was added by that name.
+  bool remove(const std::string& name) {
+    places_.erase(name);
+    return resolver_.remove(name);
+  }
+
+  [[nodiscard]] std::optional<WorkerPlace> place_of(const RemoteWorker& worker) const {
+    for (const auto& [name, place] : places_) {
+      if (std::ranges::count(resolver_.names().at(name).addresses, worker.address()) != 0) return place;
+    }
+    return std::nullopt;
+  }
+
+  /// While this is on, workers that take no arguments are refused, from the next `progress` on.
+  void require_arguments(bool required) noexcept { requires_arguments_ = required; }
 
   /// Gives null once that connection has been closed.
   [[nodiscard]] RemoteWorker* find(WorkerId id) noexcept {
@@ -224,7 +249,11 @@ class WorkerTable {
 
   /// A worker that is ready is checked again, since a new status may name another dataset.
   void admit_or_refuse(RemoteWorker& worker) {
-    const std::string objection = vote_.objection(worker.dataset());
+    const std::string objection = requires_arguments_ && !worker.takes_arguments()
+                                      ? "it speaks version 1 of the feed's protocol, whose requests carry no "
+                                        "arguments, and an open epoch "
+                                        "needs version 1.1; upgrade headrace there"
+                                      : vote_.objection(worker.dataset());
     if (!objection.empty()) return disconnect(worker, Failure::wrong_dataset, objection);
     if (worker.ready()) return;
     if (const RemoteWorker* const twin = find_twin(worker))
@@ -274,6 +303,9 @@ class WorkerTable {
   Workers workers_;
   /// The key is the address.
   std::map<std::string, Probe> probes_;
+  /// The key is the name that a worker was added by.
+  std::map<std::string, WorkerPlace> places_;
+  bool requires_arguments_ = false;
   WorkerId last_id_ = 0;
 };
 

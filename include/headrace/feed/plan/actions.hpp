@@ -5,6 +5,7 @@
 #include <exception>
 #include <variant>
 
+#include "headrace/feed/plan/batch_request.hpp"
 #include "headrace/feed/types/batch_id.hpp"
 
 namespace headrace::detail::feed {
@@ -51,6 +52,8 @@ struct Ask {
   AskReason reason = AskReason::first;
   /// The worker is to make nothing else meanwhile.
   bool alone = false;
+  /// Only a step of an open epoch has this.
+  SharedRequest wanted{};  // NOLINT(readability-redundant-member-init)
 };
 
 /// Ask the worker for its status, to learn whether it is alive.

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <ranges>
+#include <set>
 
 #include "headrace/feed/plan/assignment.hpp"
 #include "headrace/feed/plan/failure_policy.hpp"
@@ -42,9 +44,14 @@ class Asker {
     work_.recount(input_.now);
     speculating_ = is_speculating();
     std::size_t stragglers_left = input_.queued == 0 ? max_stragglers_per_round : 0;
+    std::set<WorkerPlace> held_up;
     for (auto& [position, step] : work_.window.steps()) {
       if (!step.pending() || step.live.any_needs_room) continue;
-      if (work_.window.is_guess(position)) {
+      if (const std::optional<WorkerPlace> place = step.place()) {
+        // No other worker could take it over, and no step may pass an earlier one of its place.
+        if (step.live.workers.empty() && !held_up.contains(*place)) ask_afresh(position, step);
+        if (step.live.workers.empty()) held_up.insert(*place);
+      } else if (work_.window.is_guess(position)) {
         ask_guess(position, step);
       } else if (step.live.workers.empty()) {
         ask_afresh(position, step);
@@ -147,6 +154,7 @@ class Asker {
     attempt.run = work_.window.run();
     attempt.step = position;
     attempt.batch = step.batch;
+    attempt.wanted = step.wanted;
     attempt.since = input_.now;
     attempt.offers_before = work_.offers;
     attempt.early = work_.window.is_guess(position);
@@ -156,7 +164,8 @@ class Asker {
     if (step.asks != 0) ++asked_again_;
     ++step.asks;
     work_.count(last_request_, attempt, input_.now);
-    work_.emit(action::Ask{worker, last_request_, attempt.batch, position, reason, attempt.alone});
+    work_.emit(
+        action::Ask{worker, last_request_, attempt.batch, position, reason, attempt.alone, step.wanted});
   }
 
   Work& work_;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "headrace/feed/plan/pace.hpp"
@@ -24,6 +25,7 @@ struct WorkerModel {
   bool reports = false;
   /// A worker that is dialled again has the same identity, unless it has been restarted. 0 is unknown.
   std::uint64_t identity = 0;
+  std::optional<WorkerPlace> place;
   Instant joined;
   bool has_delivered = false;
   Pace pace;
@@ -45,9 +47,13 @@ struct WorkerModel {
   /// Some thread is not held by a batch that has run out of time.
   [[nodiscard]] bool has_threads() const noexcept { return threads > load.overdue; }
 
+  [[nodiscard]] bool serves(const Step& step) const noexcept {
+    return !step.place() || step.place() == place;
+  }
+
   /// A worker that cannot keep other work away by itself must be idle.
   [[nodiscard]] bool can_take(const Step& step) const noexcept {
-    if (!has_threads() || load.has_suspect) return false;
+    if (!has_threads() || load.has_suspect || !serves(step)) return false;
     return !step.next_try_is_last() || reports || (load.unmade == load.overdue && load.oldest_fetch == never);
   }
 
@@ -93,7 +99,8 @@ inline Assignment choose_worker(const WorkerModels& workers, const Step& step, I
   };
   const bool avoid_failed =
       !step.live.workers.empty() || std::ranges::any_of(workers, [&](const auto& entry) {
-        return entry.second.has_threads() && !listed(step.failed_on, entry.first);
+        return entry.second.has_threads() && entry.second.serves(step) &&
+               !listed(step.failed_on, entry.first);
       });
   const bool avoid_hung = step.excused != 0 && any_free_of_hangs(workers);
   const auto eligible = [&](WorkerId id, const WorkerModel& worker) {

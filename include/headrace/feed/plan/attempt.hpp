@@ -7,6 +7,7 @@
 #include "headrace/core/assert.hpp"
 #include "headrace/core/time.hpp"
 #include "headrace/feed/plan/actions.hpp"
+#include "headrace/feed/plan/batch_request.hpp"
 
 namespace headrace::detail::feed {
 
@@ -45,6 +46,8 @@ class Attempt {
   std::uint64_t run = 0;
   std::uint64_t step = 0;
   headrace::feed::BatchId batch;
+  /// This is its step's. An id alone does not say which batch is meant in an open epoch.
+  SharedRequest wanted;
   /// This is when the batch was asked for, or while it is fetched, when that began.
   Instant since;
   /// The worker began to make the batch then, as far as is known.

@@ -8,6 +8,7 @@
 #include <iterator>
 #include <optional>
 #include <ranges>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -18,6 +19,7 @@
 #include "headrace/feed/plan/diagnosis.hpp"
 #include "headrace/feed/plan/failure_policy.hpp"
 #include "headrace/feed/plan/loss_streak.hpp"
+#include "headrace/feed/plan/occupation.hpp"
 #include "headrace/feed/plan/placement_pass.hpp"
 #include "headrace/feed/plan/prefetch_depth.hpp"
 #include "headrace/feed/plan/round.hpp"
@@ -53,6 +55,10 @@ class Planner {
   [[nodiscard]] const Suspects& suspects() const noexcept { return work_.suspects; }
   [[nodiscard]] const Attempts& attempts() const noexcept { return work_.attempts; }
 
+  [[nodiscard]] Occupation occupation(WorkerId worker) const noexcept {
+    return occupation_of(worker, work_, times_, input_.now);
+  }
+
   // The trainer causes these events.
 
   /// Replaces the plan with the steps of an epoch that `from` has not consumed. If those were guessed, it
@@ -67,6 +73,17 @@ class Planner {
     stall_ = {stall_.bottleneck, std::nullopt, std::nullopt};
     if (guessed) deliver();
     return guessed;
+  }
+
+  /// Replaces the plan with an open epoch, whose steps are these and those of later calls to `on_request`.
+  void start_open_plan(std::uint64_t generation, std::uint64_t epoch, BatchRequests requests) {
+    stop_plan();
+    start_plan(generation, Cursor{epoch, 0, {}});
+    work_.window.open(std::move(requests));
+  }
+
+  void on_request(std::uint64_t step, SharedRequest request) {
+    work_.window.add_request(step, std::move(request));
   }
 
   /// Payload that is on its way cannot be called back, so it is thrown away when it lands. Nor can a thread
@@ -89,8 +106,9 @@ class Planner {
 
   // Workers cause these events. The owner has checked each against `attempts`.
 
-  /// The worker has joined, or has sent its status again. The last two are as in `WorkerModel`.
-  void on_worker_ready(WorkerId id, std::size_t threads, bool reports = false, std::uint64_t identity = 0) {
+  /// The worker has joined, or has sent its status again. The last three are as in `WorkerModel`.
+  void on_worker_ready(WorkerId id, std::size_t threads, bool reports = false, std::uint64_t identity = 0,
+                       std::optional<WorkerPlace> place = std::nullopt) {
     const auto [at, is_new] = work_.workers.try_emplace(id);
     WorkerModel& worker = at->second;
     if (is_new) {
@@ -100,6 +118,7 @@ class Planner {
     }
     worker.threads = threads;
     worker.reports = reports;
+    worker.place = place;
     worker.owes_status = false;
     failures_.on_status(work_, id, input_.now);
   }
@@ -339,10 +358,14 @@ class Planner {
   /// An error ends the plan, and the trainer starts another from what it has consumed.
   void deliver() {
     StepWindow::Steps& steps = work_.window.steps();
+    // A place's batches keep their order, whatever that of the others.
+    std::set<WorkerPlace> held_up;
     for (auto at = steps.begin(); at != steps.end() && !work_.window.is_guess(at->first);) {
       const Step& step = at->second;
       if (step.pending() && ordered_) return;
-      if (step.pending()) {
+      const std::optional<WorkerPlace> place = step.place();
+      if (step.pending() || (place && held_up.contains(*place))) {
+        if (place) held_up.insert(*place);
         ++at;
         continue;
       }
@@ -383,7 +406,7 @@ class Planner {
     };
     const StepWindow::Room room{.steps = prefetch() - std::min(prefetch(), input_.queued),
                                 .pending = prefetch_.base()};
-    if (input_.batches != 0) work_.window.fill(input_.batches, room, input_.now, is_safe);
+    work_.window.fill(input_.batches, room, input_.now, is_safe);
     asker_.assign();
   }
 
@@ -407,8 +430,10 @@ class Planner {
     };
     stall_.without_room_since =
         since(stall_.without_room_since, pass_.blocked() && !any_fetching && !input_.memory_returning);
-    const bool any_usable = std::ranges::any_of(
-        work_.workers, [&](const auto& entry) { return failures_.is_usable(entry.second, input_.now); });
+    const bool any_usable = std::ranges::any_of(work_.workers, [&](const auto& entry) {
+      return failures_.is_usable(entry.second, input_.now) &&
+             (head == nullptr || entry.second.serves(head->second));
+    });
     stall_.without_workers_since = since(stall_.without_workers_since, !any_usable);
     if (!input_.starving || !work_.window.active()) streak_.end();
     stall_.workers_keep_failing = streak_.hopeless();

@@ -4,12 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "headrace/core/assert.hpp"
 #include "headrace/core/time.hpp"
 #include "headrace/feed/plan/attempt.hpp"
+#include "headrace/feed/plan/batch_request.hpp"
 
 namespace headrace::detail::feed {
 
@@ -36,6 +38,10 @@ class Step {
 
   [[nodiscard]] State state() const noexcept { return state_; }
   [[nodiscard]] bool pending() const noexcept { return state_ == State::pending; }
+
+  [[nodiscard]] std::optional<WorkerPlace> place() const noexcept {
+    return wanted ? wanted->place : std::nullopt;
+  }
 
   /// The batch has taken this many workers, or may yet.
   [[nodiscard]] std::size_t cost() const noexcept { return losses + overdue + live.workers.size(); }
@@ -71,6 +77,8 @@ class Step {
   }
 
   headrace::feed::BatchId batch;
+  /// Only a step of an open epoch has this.
+  SharedRequest wanted;
   Instant wanted_since;
 
   /// A step that has landed has a request and a size, and one that has failed has an error.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <limits>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "headrace/core/assert.hpp"
@@ -43,14 +44,17 @@ class StepWindow {
 
   /// Gives null if the step is of an earlier run, or has its outcome.
   [[nodiscard]] Step* find_pending(std::uint64_t run, std::uint64_t position) noexcept {
+    return is_pending(run, position) ? &steps_.find(position)->second : nullptr;
+  }
+
+  [[nodiscard]] bool is_pending(std::uint64_t run, std::uint64_t position) const noexcept {
     const auto found = steps_.find(position);
-    if (run != run_ || found == steps_.end() || !found->second.pending()) return nullptr;
-    return &found->second;
+    return run == run_ && found != steps_.end() && found->second.pending();
   }
 
   /// Says whether a plan from there begins with the steps that have been guessed.
   [[nodiscard]] bool has_guessed(const Cursor& from) const noexcept {
-    return state_ != State::stopped && !guesses_stale_ && head() == nullptr && next_ >= end_ &&
+    return state_ != State::stopped && !requests_ && !guesses_stale_ && head() == nullptr && next_ >= end_ &&
            from.epoch == guessed_epoch() && from.next == 0 && from.ahead.empty() &&
            from.remainder == Remainder{};
   }
@@ -70,6 +74,19 @@ class StepWindow {
     generation_ = generation;
     start_ = std::move(from);
     end_ = unknown;
+    requests_.reset();
+    state_ = State::active;
+  }
+
+  /// Makes the plan that has just started an open epoch. Its steps are those that are requested, and none
+  /// is guessed.
+  void open(BatchRequests requests) noexcept { requests_ = std::move(requests); }
+
+  /// A plan that has stopped ignores this, since the next one brings all the requests again.
+  void add_request(std::uint64_t step, SharedRequest request) {
+    HEADRACE_ASSERT(requests_.has_value(), "only an open epoch takes requests");
+    if (state_ == State::stopped || !requests_) return;
+    requests_->emplace_hint(requests_->end(), step, std::move(request));
     state_ = State::active;
   }
 
@@ -86,17 +103,18 @@ class StepWindow {
     std::size_t pending = 0;
   };
 
-  /// Adds steps while there is room. The dataset has `batches`. It guesses only as far as `is_safe` allows,
-  /// which is given the batch of the present epoch that has the same index.
+  /// Adds steps while there is room. The dataset has `batches`, or 0 if that is unknown. It guesses only as
+  /// far as `is_safe` allows, which is given the batch of the present epoch that has the same index.
   template <class IsSafe>
   void fill(std::uint64_t batches, Room room, Instant now, IsSafe is_safe) {
     if (state_ == State::stopped) return;
+    if (requests_) return fill_from(*requests_, room, now);
+    if (batches == 0) return;
     end_ = origin_ + shard_.steps(batches, start_.remainder);
     // The trainer may have no further epoch, so little is staked on the first guess.
     const std::uint64_t last =
         end_ + std::min<std::uint64_t>(shard_.steps(batches), guessed_right_ ? room.steps : room.pending);
-    auto pending = static_cast<std::size_t>(
-        std::ranges::count_if(steps_, [](const auto& entry) { return entry.second.pending(); }));
+    std::size_t pending = count_pending();
     for (; next_ < last && steps_.size() < room.steps && pending < room.pending; ++next_) {
       if (!steps_.empty() && next_ - steps_.begin()->first >= Cursor::max_ahead) break;
       if (!is_guess(next_) && start_.ahead.contains(number_of(next_))) continue;
@@ -114,6 +132,23 @@ class StepWindow {
   enum class State : std::uint8_t { stopped, active, delivered };
 
   static constexpr std::uint64_t unknown = std::numeric_limits<std::uint64_t>::max();
+
+  [[nodiscard]] std::size_t count_pending() const noexcept {
+    return static_cast<std::size_t>(
+        std::ranges::count_if(steps_, [](const auto& entry) { return entry.second.pending(); }));
+  }
+
+  void fill_from(BatchRequests& requests, Room room, Instant now) {
+    for (std::size_t pending = count_pending();
+         !requests.empty() && steps_.size() < room.steps && pending < room.pending; ++pending) {
+      const auto request = requests.extract(requests.begin());
+      Step& step = steps_[request.key()];
+      step.batch = {shard_.seed, epoch(), request.key()};
+      step.wanted = std::move(request.mapped());
+      step.wanted_since = now;
+    }
+    if (requests.empty() && steps_.empty()) state_ = State::delivered;
+  }
 
   [[nodiscard]] std::uint64_t guessed_epoch() const noexcept { return start_.epoch + 1; }
 
@@ -137,6 +172,8 @@ class StepWindow {
   bool guessed_right_ = false;
   bool guesses_stale_ = false;
   Steps steps_;
+  /// An open epoch has this, which holds the requests that have yet to become steps.
+  std::optional<BatchRequests> requests_;
 };
 
 }  // namespace headrace::detail::feed

@@ -88,7 +88,7 @@ class Work {
   /// A thread that is still making a batch counts for any step that wants that batch.
   void rejoin(Attempt& attempt) {
     for (auto& [position, step] : window.steps()) {
-      if (step.batch != attempt.batch) continue;
+      if (step.batch != attempt.batch || step.wanted != attempt.wanted) continue;
       attempt.run = window.run();
       attempt.step = position;
       step.asks = std::max<std::size_t>(step.asks, 1);

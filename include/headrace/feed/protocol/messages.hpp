@@ -23,6 +23,9 @@ inline constexpr std::uint64_t protocol_id = 0x0001'6465'6566'7268;
 /// No more than this of a worker's error is passed on.
 inline constexpr std::size_t max_error_text = 8192;
 
+/// An `Ask` carries no more than this.
+inline constexpr std::size_t max_arguments = std::size_t{64} << 20;
+
 // The loader sends these.
 
 /// Asks for a `Status`.
@@ -44,6 +47,9 @@ struct Ask {
   bool report = false;
   /// The worker makes nothing else meanwhile, and sends `Admitted` first.
   bool alone = false;
+  /// Only a batch of an open epoch has these, and only for a worker whose status has `takes_arguments`. They
+  /// refer to the sender's own data, or to the bytes that were decoded.
+  std::optional<ConstBytes> arguments{};
 };
 
 /// Asks for the payload of a batch that is ready.
@@ -74,6 +80,7 @@ struct Status {
   std::string_view dataset{};
   /// The worker honours an `Ask`'s `report` and `alone`.
   bool reports = false;
+  bool takes_arguments = false;
 };
 
 /// Offers a batch that has been made.
@@ -159,16 +166,18 @@ inline std::vector<std::byte> encode(const Drop& drop) {
 inline std::vector<std::byte> encode(const Defer& defer) { return pack({MessageKind::defer, defer.request}); }
 
 inline std::vector<std::byte> encode(const Ask& ask) {
-  const auto flags =
-      static_cast<std::byte>((ask.report ? 1U : 0U) | (ask.alone ? 2U : 0U) | (ask.writes ? 8U : 0U));
-  return pack({MessageKind::ask, ask.request, ask.batch.seed, ask.batch.epoch, ask.batch.index,
-               2 * ask.step + (ask.borrows ? 1U : 0U)},
-              ConstBytes{&flags, flags != std::byte{} ? 1U : 0U});
+  const auto flags = static_cast<std::byte>((ask.report ? 1U : 0U) | (ask.alone ? 2U : 0U) |
+                                            (ask.arguments ? 4U : 0U) | (ask.writes ? 8U : 0U));
+  std::vector<std::byte> bytes = pack({MessageKind::ask, ask.request, ask.batch.seed, ask.batch.epoch,
+                                       ask.batch.index, 2 * ask.step + (ask.borrows ? 1U : 0U)},
+                                      ConstBytes{&flags, flags != std::byte{} ? 1U : 0U});
+  if (ask.arguments) bytes.insert(bytes.end(), ask.arguments->begin(), ask.arguments->end());
+  return bytes;
 }
 
 inline std::vector<std::byte> encode(const Status& status) {
   return pack({MessageKind::status, protocol_id, status.identity, status.batches, status.threads,
-               status.reports ? 1U : 0U},
+               (status.reports ? 1U : 0U) | (status.takes_arguments ? 2U : 0U)},
               text_bytes(status.dataset));
 }
 
@@ -211,15 +220,20 @@ inline std::optional<Message> decode(ConstBytes bytes) {
                  .borrows = d % 2 != 0,
                  .writes = (flags & 8U) != 0,
                  .report = (flags & 1U) != 0,
-                 .alone = (flags & 2U) != 0};
+                 .alone = (flags & 2U) != 0,
+                 .arguments = (flags & 4U) != 0 ? std::optional{tail.subspan(1)} : std::nullopt};
     }
     case MessageKind::fetch: return Fetch{request};
     case MessageKind::drop: return Drop{request, a % 2 != 0};
     case MessageKind::defer: return Defer{request};
     case MessageKind::status:
       if (request != protocol_id) return std::nullopt;
-      return Status{
-          .identity = a, .batches = b, .threads = c, .dataset = as_text(tail), .reports = d % 2 != 0};
+      return Status{.identity = a,
+                    .batches = b,
+                    .threads = c,
+                    .dataset = as_text(tail),
+                    .reports = (d & 1U) != 0,
+                    .takes_arguments = (d & 2U) != 0};
     case MessageKind::ready:
       return Ready{.request = request,
                    .size = a,

@@ -68,6 +68,10 @@ struct WorkerStats {
   std::chrono::nanoseconds transfer_time{};
   /// It has died, frozen or been cut off this often.
   std::uint64_t losses = 0;
+  /// The oldest of this loader's batches that it is making has run this long. One under 10 ms may not count.
+  std::chrono::nanoseconds busy_time{};
+  /// One of its threads has long been stuck on a batch that the loader no longer needs from it.
+  bool hung = false;
 };
 
 /// Holds a snapshot of a loader.

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <vector>
 
 #include "headrace/feed/types/batch_id.hpp"
 
@@ -22,6 +24,8 @@ struct Job {
   std::size_t min_slot = 0;
   /// The trainer wants to hear that it has started.
   bool report = false;
+  /// Only a batch of an open epoch has these. Copies of the job share them.
+  std::shared_ptr<const std::vector<std::byte>> arguments{};  // NOLINT(readability-redundant-member-init)
 };
 
 }  // namespace headrace::detail::feed

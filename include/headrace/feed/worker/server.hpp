@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -69,12 +70,14 @@ class Server {
 
   /// A loader asks for no more than its prefetch, but may borrow many more.
   static constexpr std::size_t max_orders = 65536;
+  /// This bounds the arguments of one trainer's jobs together.
+  static constexpr std::size_t max_argument_bytes = 16 * max_arguments;
   /// A trainer may keep memory that others wait for this long.
   static constexpr Duration hold_limit = std::chrono::seconds{1};
 
   struct Trainer {
     Trainer(std::uint64_t given_number, Channel channel, Instant now)
-        : number{given_number}, last_heard{now}, connection{std::move(channel), 0} {}
+        : number{given_number}, last_heard{now}, connection{std::move(channel), 1 + max_arguments} {}
 
     /// Gives null if there is no such order.
     WorkOrder* find(std::uint64_t request) noexcept {
@@ -87,7 +90,29 @@ class Server {
       orders.erase(request);
     }
 
+    /// Gives a copy, or null if the trainer's jobs hold too many already.
+    std::shared_ptr<const std::vector<std::byte>> keep_arguments(ConstBytes arguments) {
+      struct Kept {
+        Kept(ConstBytes given, std::shared_ptr<std::atomic<std::size_t>> counter)
+            : bytes{given.begin(), given.end()}, total{std::move(counter)} {
+          *total += bytes.size();
+        }
+        Kept(const Kept&) = delete;
+        Kept& operator=(const Kept&) = delete;
+        ~Kept() { *total -= bytes.size(); }
+
+        const std::vector<std::byte> bytes;
+        const std::shared_ptr<std::atomic<std::size_t>> total;
+      };
+      if (*argument_bytes + arguments.size() > max_argument_bytes) return nullptr;
+      const auto kept = std::make_shared<const Kept>(arguments, argument_bytes);
+      return {kept, &kept->bytes};
+    }
+
     const std::uint64_t number;
+    /// A job may end on the thread that made it, and after its trainer has gone.
+    const std::shared_ptr<std::atomic<std::size_t>> argument_bytes =
+        std::make_shared<std::atomic<std::size_t>>(0);
     /// The key is the request.
     std::map<std::uint64_t, WorkOrder> orders;
     /// These orders are sending. They are few among many.
@@ -133,7 +158,8 @@ class Server {
                                    .batches = batches_,
                                    .threads = threads_,
                                    .dataset = dataset_,
-                                   .reports = true});
+                                   .reports = true,
+                                   .takes_arguments = true});
   }
 
   void progress(Trainer& trainer) {
@@ -168,8 +194,11 @@ class Server {
 
   bool handle(Trainer& trainer, const Ask& ask) {
     if (trainer.orders.contains(ask.request) || ask.request == control_tag.value ||
-        ask.batch.index >= batches_ || trainer.orders.size() >= max_orders)
+        (!ask.arguments && ask.batch.index >= batches_) || trainer.orders.size() >= max_orders)
       return false;
+    std::shared_ptr<const std::vector<std::byte>> arguments;
+    if (ask.arguments) arguments = trainer.keep_arguments(*ask.arguments);
+    if (ask.arguments && !arguments) return false;
     const bool borrows =
         ask.borrows && (lend_writable_ || !ask.writes) && shares_memory(trainer.connection.channel());
     const Job job{.trainer = trainer.number,
@@ -178,7 +207,8 @@ class Server {
                   .step = ask.step,
                   .borrows = borrows,
                   .writes = borrows && ask.writes,
-                  .report = ask.report};
+                  .report = ask.report,
+                  .arguments = std::move(arguments)};
     trainer.orders.try_emplace(ask.request, job, tracer_.get());
     if (ask.alone) {
       isolation_.add(job);

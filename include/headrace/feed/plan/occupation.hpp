@@ -1,0 +1,33 @@
+#pragma once
+
+#include <algorithm>
+
+#include "headrace/core/time.hpp"
+#include "headrace/feed/plan/make_times.hpp"
+#include "headrace/feed/plan/work.hpp"
+
+namespace headrace::detail::feed {
+
+/// Tells whoever owns a worker's process whether to replace it. The fields are as in `WorkerStats`.
+struct Occupation {
+  Duration busy_time{};
+  bool hung = false;
+};
+
+/// A batch that is bound to a place may wait for its source, and no other worker shows how long it should
+/// take. So it never counts as hung.
+inline Occupation occupation_of(WorkerId worker, const Work& work, const MakeTimes& times,
+                                Instant now) noexcept {
+  Occupation occupation;
+  for (const auto& [request, attempt] : work.attempts) {
+    if (attempt.worker != worker || !attempt.running()) continue;
+    const Duration ran = now - attempt.started;
+    const bool bound = attempt.wanted && attempt.wanted->place;
+    const bool needed = work.window.is_pending(attempt.run, attempt.step);
+    occupation.busy_time = std::max(occupation.busy_time, ran);
+    occupation.hung |= !bound && !needed && ran > 10 * times.stuck_after();
+  }
+  return occupation;
+}
+
+}  // namespace headrace::detail::feed

@@ -1,0 +1,112 @@
+"""An epoch's draws in the trainer, from a sampler or a stream, and how to come back to them."""
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from . import _seeding
+from ._source import Snapshot, Source
+
+
+class Draws:
+    """Numbers a source's batches, and records which of them the trainer has consumed.
+
+    To resume, it restores the source's latest snapshot, if it has one, and draws again from there. The
+    generators are then as they were when the epoch began, so that a shuffle comes out the same.
+    """
+
+    def __init__(self, source: Source, generators: list[torch.Generator], snapshot_every: int,
+                 saved: dict[str, Any] | None = None) -> None:
+        self._source = source
+        self._generators = generators
+        self._snapshot_every = snapshot_every
+        #: The batches before `next` are consumed, and so are those in `ahead`.
+        self._next: int = saved["next"] if saved else 0
+        self._ahead: set[int] = set(saved["ahead"]) if saved else set()
+        #: This is the number of a consumed batch or of the next one, and the source's snapshot before it.
+        self._checkpoint: tuple[int, Snapshot | None] = saved["checkpoint"] if saved else (0, None)
+        #: These are the generators' states when the source was opened, and at its first draw.
+        self._at_open: dict[str, Any] | None = saved["at_open"] if saved else None
+        self._at_first_draw: dict[str, Any] | None = saved["at_first_draw"] if saved else None
+        self._snapshots: dict[int, Snapshot] = {}
+        self._replay_due = self._at_open is not None or self._at_first_draw is not None
+        #: This many have been drawn.
+        self.position = 0
+
+    def open(self) -> None:
+        """Calls iter() on the source now, and not at the first draw. A resumed source waits regardless."""
+        if self._replay_due:
+            return
+        self._at_open = self._capture()
+        self._checkpoint = (0, self._source.snapshot())
+        self._source.open()
+
+    def draw(self) -> tuple[int, Any]:
+        """Gives the next batch that is not consumed, with its number. Raises StopIteration at the end."""
+        if self._replay_due:
+            # A first batch that had been prefetched has taken its random numbers from the trainer already.
+            draws_again = self._next == 0 and self._at_first_draw is not None
+            with _seeding.preserved():
+                self._replay()
+                if draws_again:
+                    return self._draw_unconsumed()
+        if self._at_first_draw is None:
+            self._at_first_draw = self._capture()
+            if self._at_open is None:
+                self._checkpoint = (0, self._source.snapshot())
+        return self._draw_unconsumed()
+
+    def consume(self, number: int) -> None:
+        self._ahead.add(number)
+        while self._next in self._ahead:
+            self._ahead.remove(self._next)
+            self._next += 1
+            if self._next in self._snapshots:
+                self._checkpoint = (self._next, self._snapshots.pop(self._next))
+
+    def run_out(self) -> None:
+        """Leaves a source that has state as the end of the saved epoch left it, ready for the next."""
+        if self._checkpoint[1] is not None:
+            with _seeding.preserved(), contextlib.suppress(StopIteration):
+                self.draw()
+
+    def state(self) -> dict[str, Any]:
+        return {"next": self._next, "ahead": sorted(self._ahead), "checkpoint": self._checkpoint,
+                "at_open": self._at_open, "at_first_draw": self._at_first_draw}
+
+    def _draw_unconsumed(self) -> tuple[int, Any]:
+        while True:
+            number = self.position
+            batch = self._source.draw()
+            self.position += 1
+            if self.position % self._snapshot_every == 0 and (snapshot := self._source.snapshot()):
+                self._snapshots[self.position] = snapshot
+            if number >= self._next and number not in self._ahead:
+                return number, batch
+
+    def _replay(self) -> None:
+        self._replay_due = False
+        self.position, snapshot = self._checkpoint
+        self._restore(self._at_open or self._at_first_draw)
+        self._source.open(snapshot)
+        if self._at_open is not None:
+            self._restore(self._at_first_draw)
+        while self.position < self._next:
+            try:
+                self._source.draw()
+            except StopIteration:
+                raise ValueError(f"the state was saved after {self._next} batches of its epoch, and this "
+                                 f"epoch has only {self.position}") from None
+            self.position += 1
+
+    def _capture(self) -> dict[str, Any]:
+        return {"global": _seeding.capture(), "own": list(map(_seeding.generator_state, self._generators))}
+
+    def _restore(self, captured: dict[str, Any] | None) -> None:
+        if captured is None:
+            return
+        _seeding.restore(captured["global"])
+        for generator, state in zip(self._generators, captured["own"]):
+            _seeding.restore_generator(generator, state)

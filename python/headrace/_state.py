@@ -1,0 +1,91 @@
+"""The dictionary that state_dict gives."""
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch.utils import data
+
+from . import _samplers, _seeding
+from ._seeding import EpochSeeds
+
+if TYPE_CHECKING:
+    from ._loader import DataLoader
+
+FORMAT = "headrace-dataloader/1"
+
+Phase = Literal["unstarted", "running", "finished"]
+
+
+@dataclasses.dataclass
+class Progress:
+    """Says where an epoch stands. An iterator keeps it up to date, and its loader reads it."""
+
+    phase: Phase = "unstarted"
+    seeds: EpochSeeds = EpochSeeds(0, 0, None)
+    #: The workers outlast the epoch, so the next one draws no seed.
+    persistent: bool = False
+    yielded: int = 0
+    #: This gives the state of the epoch's Draws or StreamRequests.
+    position: Callable[[], dict[str, Any]] = dict
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """Holds a state that has been checked against its loader."""
+
+    phase: Phase
+    seeds: EpochSeeds
+    persistent: bool
+    yielded: int
+    position: dict[str, Any]
+    generators: list[str]
+
+    def restore_generators(self, loader: DataLoader[Any]) -> None:
+        for generator, state in zip(_samplers.generators_of(loader), self.generators):
+            _seeding.restore_generator(generator, state)
+
+
+def capture(loader: DataLoader[Any], progress: Progress) -> Saved:
+    return Saved(progress.phase, progress.seeds, progress.persistent, progress.yielded, progress.position(),
+                 list(map(_seeding.generator_state, _samplers.generators_of(loader))))
+
+
+def to_dict(loader: DataLoader[Any], saved: Saved) -> dict[str, Any]:
+    return {**vars(saved), "format": FORMAT, "layout": _layout_of(loader), "seeds": tuple(saved.seeds)}
+
+
+def load(loader: DataLoader[Any], state: Mapping[str, Any]) -> Saved:
+    """Ignores keys that it does not know, such as those that Accelerate adds."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"the state must be a dictionary from state_dict, not a {type(state).__name__}")
+    if "format" not in state:
+        raise ValueError("the state is not from a headrace.DataLoader's state_dict: it has no 'format'")
+    if state["format"] != FORMAT:
+        raise ValueError(f"the state has the format {state['format']!r}, and this release reads {FORMAT!r}")
+    try:
+        saved = Saved(state["phase"], EpochSeeds(*state["seeds"]), bool(state["persistent"]),
+                      int(state["yielded"]), dict(state["position"]), list(state["generators"]))
+        differences = [f"{name} was {state['layout'][name]!r} and is now {value!r}"
+                       for name, value in _layout_of(loader).items() if state["layout"][name] != value]
+        if saved.phase not in ("unstarted", "running", "finished"):
+            raise KeyError(saved.phase)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"the state is damaged: {error!r}") from None
+    if not differences or saved.phase == "unstarted":
+        return saved
+    if saved.phase == "running":
+        raise ValueError("the state was saved in mid-epoch by another loader: " + "; ".join(differences))
+    # Between epochs anything may change, and the next one then starts afresh.
+    return dataclasses.replace(saved, phase="unstarted")
+
+
+def _layout_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    """Lists what gives a position in an epoch its meaning."""
+    streams = isinstance(loader.dataset, data.IterableDataset)
+    sized = not streams and hasattr(loader.dataset, "__len__")
+    return {"the dataset's kind": "iterable" if streams else "map-style",
+            "the dataset's length": len(loader.dataset) if sized else None,  # type: ignore[arg-type]
+            "batch_size": loader.batch_size,
+            "the number of workers": loader._worker_count() if streams else None}

@@ -1,0 +1,90 @@
+"""A worker's side of an iterable dataset."""
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+from . import _codec, _protocol, _seeding
+from ._protocol import Checkpoint, StreamReport, StreamRequest
+from ._recipe import Recipe, shuffle_pipe
+from ._source import Source
+
+# A trainer's witness is never further behind than its prefetch.
+_DIGESTS_KEPT = 8192
+
+
+class StreamReader:
+    """Reads one place's stream. Asked for any batch but its next, it restores or replays the stream to there.
+
+    It is made just after the worker's set-up, whose generators the first epoch starts from.
+    """
+
+    def __init__(self, recipe: Recipe, where: str) -> None:
+        self._recipe = recipe
+        self._where = where
+        self._first_random = _seeding.capture()
+        self._source = Source(())
+        #: This is the age of the seeds of the epoch that it is in.
+        self._age: int | None = None
+        self._position = 0
+        self._digests: collections.OrderedDict[int, int] = collections.OrderedDict()
+
+    def read(self, request: StreamRequest) -> tuple[int, Any, tuple[Any, ...]]:
+        self._seek(request)
+        if request.closes:
+            return _protocol.END, _seeding.capture(), tuple(StreamReport(0, None, True, False))
+        kind, value, digest = self._advance()
+        checkpoint = None
+        if self._position % request.snapshot_every == 0 and (snapshot := self._source.snapshot()):
+            checkpoint = (self._position, {"source": snapshot, "random": _seeding.capture()})
+        position, expected = request.witness or (-1, 0)
+        diverged = self._digests.get(position, expected) != expected
+        return kind, value, tuple(StreamReport(digest, checkpoint, self._source.drained, diverged))
+
+    def _seek(self, request: StreamRequest) -> None:
+        age = request.seeds[1]
+        earliest = request.checkpoint[0] if request.checkpoint else 0
+        if age != self._age or not earliest <= self._position <= request.position:
+            if request.checkpoint is None:
+                self._go_to_origin(request)
+            self._open(request, request.checkpoint)
+            self._age = age
+        self._replay(request.position)
+
+    def _go_to_origin(self, request: StreamRequest) -> None:
+        origin = request.origin
+        saw_last_epoch = self._age == request.seeds[1] - 1
+        if origin and origin["checkpoint"] and not saw_last_epoch:
+            self._open(request, origin["checkpoint"])
+            self._replay(origin["position"])
+        _seeding.restore(origin["random"] if origin else self._first_random)
+
+    def _open(self, request: StreamRequest, checkpoint: Checkpoint | None) -> None:
+        self._age = None
+        self._digests.clear()
+        self._position, state = checkpoint or (0, {})
+        shuffle_pipe(self._recipe.dataset, request.seeds[2])
+        self._source = Source(self._recipe.dataset, request.batch_size, request.drop_last)
+        self._source.open(state.get("source"))
+        if checkpoint:
+            _seeding.restore(state["random"])
+
+    def _replay(self, position: int) -> None:
+        """The collation runs too, since it may draw random numbers."""
+        while self._position < position:
+            self._advance()
+
+    def _advance(self) -> tuple[int, Any, int]:
+        try:
+            kind, value = _protocol.BATCH, self._recipe.collate_fn(self._source.draw())
+        except StopIteration:
+            self._source.drained = True
+            kind, value = _protocol.END, None
+        except Exception as error:
+            kind, value = _protocol.ERROR, _protocol.describe_error(error, self._where)
+        digest = _codec.digest(value) if kind == _protocol.BATCH else kind
+        self._digests[self._position] = digest
+        if len(self._digests) > _DIGESTS_KEPT:
+            self._digests.popitem(last=False)
+        self._position += 1
+        return kind, value, digest

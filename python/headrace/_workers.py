@@ -1,0 +1,188 @@
+"""One iterator's workers: the feed's loader that reaches them, and the processes of the local ones."""
+from __future__ import annotations
+
+import collections
+import logging
+import os
+import secrets
+import time
+from multiprocessing import util
+from typing import TYPE_CHECKING, Any
+
+import torch
+from headrace_feed import BatchError, DatasetMismatchError, NoWorkerError
+from headrace_feed.stats import LoaderStats, from_native
+
+from . import _native, _protocol
+from ._processes import Launch, WorkerProcess
+from ._recipe import Recipe
+from ._seeding import EpochSeeds
+
+if TYPE_CHECKING:
+    from ._loader import DataLoader
+
+_log = logging.getLogger("headrace")
+
+# Signal handlers run, and workers are checked, this often.
+_POLL_S = 0.05
+# A worker that is asked to stop has this long to finish its batch, as in torch.
+_STOP_GRACE_S = 5
+# A worker that listens has this long to answer.
+_CONNECT_S = 15
+# A place whose workers die this often in a row before they listen is given up.
+_MAX_FAILED_STARTS = 3
+
+
+class Workers:
+    """Replaces local workers that die, freeze or hang, while the feed asks again for their batches.
+
+    It starts and checks processes only on the thread that reads the iterator. They end when it is closed or
+    collected, or when the trainer exits.
+    """
+
+    def __init__(self, loader: DataLoader[Any], seeds: EpochSeeds, ranks: tuple[int, int], prefetch: int,
+                 pinned: bool) -> None:
+        remote = loader._remote_addresses()
+        self._launch = _launch_for(loader, seeds, ranks)
+        self._context = loader.multiprocessing_context or torch.multiprocessing
+        self._batch_timeout = loader.batch_timeout
+        self._parts = _Parts()
+        #: It gives the last stats once the workers have gone, and does not keep them alive.
+        self.read_stats = self._parts.read_stats
+        self.close = util.Finalize(self, self._parts.close, exitpriority=0)
+        self._failed_starts: collections.Counter[int] = collections.Counter()
+        self._exits: collections.deque[str] = collections.deque(maxlen=3)
+        #: The feed must see a worker's loss for itself, to blame the batch, before its address is removed.
+        self._dead_addresses: set[str] = set()
+        self._refusals: set[tuple[str, str]] = set()
+        self._next_check = time.monotonic() + _POLL_S
+        try:
+            # They are forked first, so that they inherit neither the feed's thread nor its descriptors.
+            for place in range(loader.num_workers):
+                self._parts.processes.append(WorkerProcess(self._context, self._launch, place))
+            self.feed = self._parts.feed = _native.RequestLoader(
+                dataset=self._launch.dataset_name, secret=self._launch.secret, key_file=self._launch.key_file,
+                local=not remote, prefetch=prefetch, in_order=loader.in_order, pinned=pinned,
+                pool_bytes=loader.pool_bytes or 0)
+            for process in self._parts.processes:
+                process.announce(self.feed.add_worker)
+            streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+            for place, address in enumerate(remote, loader.num_workers):
+                self.feed.add_worker(address, place if streams else None)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def trusted(self) -> bool:
+        return self._launch.trusted
+
+    def poll(self, seconds: float) -> tuple[int, _native.Incoming] | None:
+        """Gives a request's index and its batch, or None after at most that long."""
+        if time.monotonic() >= self._next_check:
+            self._check()
+        if not self.feed.wait(min(seconds, _POLL_S)):
+            return None
+        try:
+            return self.feed.take()
+        except BatchError as error:
+            self._check()
+            raise RuntimeError("; ".join([f"DataLoader gave up: {error}", *self._exits])) from None
+        except (NoWorkerError, DatasetMismatchError):
+            # As in torch, a local worker may take any time to start.
+            if all(process.address is not None for process in self._parts.processes):
+                raise
+            time.sleep(_POLL_S)
+            return None
+
+    def _check(self) -> None:
+        now = time.monotonic()
+        self._next_check = now + _POLL_S
+        known = {worker["address"]: worker for worker in self.feed.stats()["workers"]}
+        for process in list(self._parts.processes):
+            if fault := process.describe_exit() or self._find_fault(process, known.get(process.address), now):
+                self._replace(process, fault)
+        self._dead_addresses -= {process.address for process in self._parts.processes}
+        for address in [each for each in self._dead_addresses if known.get(each, {}).get("state") != "ready"]:
+            self._dead_addresses.remove(address)
+            self.feed.remove_worker(address)
+        refusals = {(address, each["reason"]) for address, each in known.items()
+                    if each["state"] == "refused"}
+        for address, reason in refusals - self._refusals:
+            _log.warning("The DataLoader worker at %s is refused: %s", address, reason)
+        self._refusals |= refusals
+
+    def _find_fault(self, process: WorkerProcess, stats: dict[str, Any] | None, now: float) -> str | None:
+        if stats is None:
+            return None
+        if stats["state"] != "ready" and (stats["losses"] or now - process.listening_since > _CONNECT_S):
+            return f"stopped answering ({stats['reason']})"
+        if stats["hung"] or (self._batch_timeout and stats["busy_seconds"] > self._batch_timeout):
+            return f"hung on a batch for {stats['busy_seconds']:.1f} s"
+        return None
+
+    def _replace(self, process: WorkerProcess, fault: str) -> None:
+        process.end()
+        # A worker that is dying closes its connection a moment before it can be waited for.
+        if fault.startswith("stopped") and "Killed" not in (cause := process.describe_exit() or "Killed"):
+            fault = cause
+        text = f"DataLoader worker {process.place} (pid {process.pid}) {fault}"
+        self._exits.append(text)
+        if process.address is None:
+            self._failed_starts[process.place] += 1
+        else:
+            self._failed_starts[process.place] = 0
+            self._dead_addresses.add(process.address)
+        if self._failed_starts[process.place] >= _MAX_FAILED_STARTS:
+            raise RuntimeError(f"{text}; it has ended before its first batch {_MAX_FAILED_STARTS} times in "
+                               "a row")
+        _log.warning("%s, and is being replaced", text)
+        replacement = WorkerProcess(self._context, self._launch, process.place)
+        self._parts.processes[process.place] = replacement
+        replacement.announce(self.feed.add_worker)
+
+
+class _Parts:
+    """Holds what must be ended, apart from its owner, so that the owner can be collected."""
+
+    def __init__(self) -> None:
+        self.processes: list[WorkerProcess] = []
+        self.feed: _native.RequestLoader | None = None
+        self._last_stats: LoaderStats | None = None
+
+    def read_stats(self) -> LoaderStats:
+        if self._last_stats is not None:
+            return self._last_stats
+        assert self.feed is not None
+        return from_native(self.feed.stats())
+
+    def close(self) -> None:
+        processes, self.processes = self.processes, []
+        for process in processes:
+            process.ask_to_stop()
+        deadline = time.monotonic() + (0 if util.is_exiting() else _STOP_GRACE_S)
+        try:
+            if self.feed is not None:
+                self._last_stats = self.read_stats()
+                self.feed.close()
+            while processes:
+                processes.pop().end(deadline)
+        finally:
+            for process in processes:
+                process.end()
+
+
+def _launch_for(loader: DataLoader[Any], seeds: EpochSeeds, ranks: tuple[int, int]) -> Launch:
+    recipe = Recipe(loader.dataset, loader.collate_fn, loader.worker_init_fn)
+    remote = loader._remote_addresses()
+    if not remote:
+        # The secret keeps the host's other users away, so its workers can be trusted.
+        secret = secrets.token_hex(32)
+        return Launch(recipe, loader.num_workers, seeds, ranks, _protocol.VERSION, secret, None, True)
+    from ._identity import dataset_identity
+
+    name = dataset_identity(loader.dataset, loader.collate_fn, loader.dataset_name)
+    key_file = None if loader.key_file is None else os.fsencode(loader.key_file)
+    streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+    places = loader.num_workers + (len(remote) if streams else 0)
+    return Launch(recipe, places, seeds, ranks, name, None, key_file, loader.trust_workers)
