@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -18,6 +17,7 @@
 #include "headrace/feed/progress/running_clock.hpp"
 #include "headrace/feed/protocol/connection.hpp"
 #include "headrace/feed/types/options.hpp"
+#include "headrace/feed/worker/argument_store.hpp"
 #include "headrace/feed/worker/isolation.hpp"
 #include "headrace/feed/worker/job_queue.hpp"
 #include "headrace/feed/worker/work_order.hpp"
@@ -70,8 +70,6 @@ class Server {
 
   /// A loader asks for no more than its prefetch, but may borrow many more.
   static constexpr std::size_t max_orders = 65536;
-  /// This bounds the arguments of one trainer's jobs together.
-  static constexpr std::size_t max_argument_bytes = 16 * max_arguments;
   /// A trainer may keep memory that others wait for this long.
   static constexpr Duration hold_limit = std::chrono::seconds{1};
 
@@ -90,29 +88,8 @@ class Server {
       orders.erase(request);
     }
 
-    /// Gives a copy, or null if the trainer's jobs hold too many already.
-    std::shared_ptr<const std::vector<std::byte>> keep_arguments(ConstBytes arguments) {
-      struct Kept {
-        Kept(ConstBytes given, std::shared_ptr<std::atomic<std::size_t>> counter)
-            : bytes{given.begin(), given.end()}, total{std::move(counter)} {
-          *total += bytes.size();
-        }
-        Kept(const Kept&) = delete;
-        Kept& operator=(const Kept&) = delete;
-        ~Kept() { *total -= bytes.size(); }
-
-        const std::vector<std::byte> bytes;
-        const std::shared_ptr<std::atomic<std::size_t>> total;
-      };
-      if (*argument_bytes + arguments.size() > max_argument_bytes) return nullptr;
-      const auto kept = std::make_shared<const Kept>(arguments, argument_bytes);
-      return {kept, &kept->bytes};
-    }
-
     const std::uint64_t number;
-    /// A job may end on the thread that made it, and after its trainer has gone.
-    const std::shared_ptr<std::atomic<std::size_t>> argument_bytes =
-        std::make_shared<std::atomic<std::size_t>>(0);
+    ArgumentStore arguments;
     /// The key is the request.
     std::map<std::uint64_t, WorkOrder> orders;
     /// These orders are sending. They are few among many.
@@ -196,8 +173,7 @@ class Server {
     if (trainer.orders.contains(ask.request) || ask.request == control_tag.value ||
         (!ask.arguments && ask.batch.index >= batches_) || trainer.orders.size() >= max_orders)
       return false;
-    std::shared_ptr<const std::vector<std::byte>> arguments;
-    if (ask.arguments) arguments = trainer.keep_arguments(*ask.arguments);
+    ArgumentStore::Copy arguments = ask.arguments ? trainer.arguments.keep(*ask.arguments) : nullptr;
     if (ask.arguments && !arguments) return false;
     const bool borrows =
         ask.borrows && (lend_writable_ || !ask.writes) && shares_memory(trainer.connection.channel());
