@@ -17,12 +17,13 @@ if(CMAKE_CXX_FLAGS_RELEASE STREQUAL "-O3 -DNDEBUG")
   set(CMAKE_CXX_FLAGS_RELEASE -O2)
 endif()
 
-# An activated conda environment may have what the system lacks. As the last place to look, it hides nothing.
-list(APPEND CMAKE_SYSTEM_PREFIX_PATH $ENV{CONDA_PREFIX})
+# An activated conda environment comes before the system, as its libraries do when its Python runs.
+list(APPEND CMAKE_PREFIX_PATH $ENV{CONDA_PREFIX})
 include(Requirements.cmake)
 
 # Few hosts have liburing, so a wheel carries its own where the archive can be part of a shared object.
-find_library(HEADRACE_URING_ARCHIVE liburing.a)
+find_library(HEADRACE_URING_ARCHIVE liburing.a PATHS ${HEADRACE_TCP_INCLUDE_DIR}/.. NO_DEFAULT_PATH
+             PATH_SUFFIXES lib/${CMAKE_LIBRARY_ARCHITECTURE} lib64 lib)
 if(HEADRACE_URING_ARCHIVE)
   include(CheckLinkerFlag)
   check_linker_flag(CXX "-shared;-Wl,--whole-archive,${HEADRACE_URING_ARCHIVE},--no-whole-archive,--exclude-libs,ALL"
