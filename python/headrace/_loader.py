@@ -21,7 +21,7 @@ class _DefaultPrefetch(int):
     """Marks torch's default as such, in a way that survives when a framework rebuilds the loader."""
 
 
-class DataLoader(data.DataLoader[T_co]):
+class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
     """Torch's DataLoader, with the same arguments, on workers that are replaced when they die.
 
     Each batch of a map-style dataset is made with torch, NumPy and `random` seeded from the loader's seed and
@@ -36,6 +36,8 @@ class DataLoader(data.DataLoader[T_co]):
     batch_timeout: A local worker that spends more seconds than this on a batch is replaced.
     snapshot_every_n_steps: A sampler's or a stream's own state is taken this often, and replayed in between.
     """
+
+    _iterator: Any
 
     def __init__(self, dataset: data.Dataset[T_co], batch_size: int | None = 1, shuffle: bool | None = None,
                  sampler: data.Sampler[Any] | Iterable[Any] | None = None,
@@ -69,14 +71,14 @@ class DataLoader(data.DataLoader[T_co]):
                          persistent_workers=persistent_workers and not only_remote,
                          pin_memory_device=pin_memory_device, in_order=in_order)
         if only_remote:
-            vars(self).update(prefetch_factor=prefetch_factor, persistent_workers=persistent_workers)
+            self.__dict__.update(prefetch_factor=prefetch_factor, persistent_workers=persistent_workers)
         self._saved: _state.Saved | None = None
         self._progress = _state.Progress()
         self._read_stats: Callable[[], LoaderStats] | None = None
 
     def __iter__(self) -> Any:
         saved, self._saved = self._saved, None
-        iterator: Any = self._iterator
+        iterator = self._iterator
         if self._worker_count() == 0:
             iterator = InProcessIterator(self, saved)
         elif iterator is None or saved is not None:

@@ -77,8 +77,10 @@ class WorkerProcess:
 
         threading.Thread(target=wait, name="headrace worker start", daemon=True).start()
 
-    def describe_exit(self) -> str | None:
-        """Gives None while it runs."""
+    def describe_exit(self, wait: float = 0) -> str | None:
+        """Gives None if it still runs after that many seconds."""
+        if wait:
+            self._process.join(wait)
         code = self._process.exitcode
         if code is None:
             return None

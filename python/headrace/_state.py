@@ -86,6 +86,6 @@ def _layout_of(loader: DataLoader[Any]) -> dict[str, Any]:
     streams = isinstance(loader.dataset, data.IterableDataset)
     sized = not streams and hasattr(loader.dataset, "__len__")
     return {"the dataset's kind": "iterable" if streams else "map-style",
-            "the dataset's length": len(loader.dataset) if sized else None,  # type: ignore[arg-type]
+            "the dataset's length": len(loader.dataset) if sized else None,
             "batch_size": loader.batch_size,
             "the number of workers": loader._worker_count() if streams else None}

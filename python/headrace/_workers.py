@@ -122,10 +122,9 @@ class Workers:
         return None
 
     def _replace(self, process: WorkerProcess, fault: str) -> None:
-        process.end()
         # A worker that is dying closes its connection a moment before it can be waited for.
-        if fault.startswith("stopped") and "Killed" not in (cause := process.describe_exit() or "Killed"):
-            fault = cause
+        fault = process.describe_exit(wait=_POLL_S) or fault
+        process.end()
         text = f"DataLoader worker {process.place} (pid {process.pid}) {fault}"
         self._exits.append(text)
         if process.address is None:
