@@ -13,6 +13,8 @@ inline constinit Runtime runtime;
 HEADRACE_ON_LOAD void install_runtime() noexcept {
   DeviceRuntime* none = nullptr;
   process_wide<InstalledRuntime>().runtime.compare_exchange_strong(none, &runtime);
+  PinningRuntime* no_pinning = nullptr;
+  process_wide<InstalledPinning>().runtime.compare_exchange_strong(no_pinning, &runtime);
 }
 
 }  // namespace headrace::detail::cuda

@@ -76,6 +76,12 @@ inline feed::WorkerOptions serving(std::uint64_t batches, std::size_t pool_bytes
   return {.dataset = "numbers", .batches = batches, .pool_bytes = pool_bytes};
 }
 
+inline feed::WorkerOptions lending_writable(std::uint64_t batches) {
+  feed::WorkerOptions options = serving(batches, std::size_t{1} << 50);
+  options.lend_writable = true;
+  return options;
+}
+
 inline void sleep_until(const std::function<bool()>& done) {
   repeat_until([&] {
     if (done()) return true;

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include <fstream>
+#include <headrace/feed/loader/growing_pool.hpp>
 #include <headrace/feed/worker/slot_pool.hpp>
 #include <headrace/memory/region_cache.hpp>
 #include <mutex>
@@ -16,12 +17,6 @@ namespace test {
 namespace {
 
 using Hoard = std::vector<feed::Batch>;
-
-feed::WorkerOptions lending_writable(std::uint64_t batches) {
-  feed::WorkerOptions options = serving(batches, std::size_t{1} << 50);
-  options.lend_writable = true;
-  return options;
-}
 
 Hoard hoard_of(feed::Epoch& epoch, std::size_t count) {
   Hoard hoard;
@@ -256,25 +251,47 @@ TEST_CASE("a batch that reserves its size is lent though it outgrows its slot") 
     EXPECT(intact(*batch) && batch->lent() == (reserves || batch->id().index != 10));
 }
 
-TEST_CASE("a worker's first writable slot is reused, and freed once it has lain idle for a second") {
+TEST_CASE("a worker's first writable slots are reused, and all but one are freed after an idle second") {
   wire::SlotPool slots{1024 * mib, true};
-  const wire::Job job{.borrows = true, .writes = true};
   const std::size_t before = open_descriptors().size();
   const auto cycle = [&] {
-    hr::detail::BlockRef slot = slots.acquire_first(job, 1).slot;
-    const std::uint64_t id = slot.get()->region->id();
+    std::array<hr::detail::BlockRef, 3> taken;
+    for (hr::detail::BlockRef& slot : taken)
+      slot = slots.acquire_first({.borrows = true, .writes = true}, 3).slot;
     slots.on_made(lendable);
-    slots.release(std::move(slot), true);
-    return id;
+    std::set<std::uint64_t> ids;
+    for (hr::detail::BlockRef& slot : taken) {
+      ids.insert(slot.get()->region->id());
+      slots.release(std::move(slot), true);
+    }
+    return ids;
   };
-  const std::uint64_t first = cycle();
+  const std::set<std::uint64_t> first = cycle();
   CHECK(cycle() == first);
   const hr::detail::Instant start{};
   slots.free_idle(start);
   slots.free_idle(start + 900ms);
-  CHECK(open_descriptors().size() == before + 1);
+  CHECK(open_descriptors().size() == before + 3);
   slots.free_idle(start + 1s);
-  CHECK(open_descriptors().size() == before);
+  CHECK(open_descriptors().size() == before + 1);
+}
+
+TEST_CASE("a loader frees all but one of the buffers that have been empty for a second") {
+  wire::GrowingPool pool;
+  hr::AnyNode node = on_tcp().node();
+  for (int count = 0; count < 4; ++count) pool.add(node.allocate(mib));
+  const auto lease_all = [&] {
+    std::vector<hr::detail::BlockRef> leases;
+    while (hr::detail::BlockRef lease = pool.lease(mib)) leases.push_back(std::move(lease));
+    return leases.size();
+  };
+  const hr::detail::BlockRef kept = pool.lease(mib);
+  pool.advance(900ms);
+  CHECK(lease_all() == 3);
+  pool.advance(900ms);
+  CHECK(lease_all() == 3);
+  pool.advance(1s);
+  CHECK(lease_all() == 1);
 }
 
 #ifndef HEADRACE_SANITIZED

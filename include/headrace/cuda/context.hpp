@@ -19,7 +19,11 @@ class Context {
   CUresult try_run(Calls calls) const noexcept {
     if (fork_detector_.forked()) return CUDA_ERROR_NOT_INITIALIZED;
     if (const CUresult pushed = driver_->context_push(handle_); pushed != CUDA_SUCCESS) return pushed;
+    // In the default mode, a query or a registration here would spoil a graph that another thread captures.
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver_->exchange_capture_mode(&mode);
     const CUresult result = calls(*driver_);
+    driver_->exchange_capture_mode(&mode);
     CUcontext popped = nullptr;
     driver_->context_pop(&popped);
     return result;

@@ -84,6 +84,9 @@ class Driver {
   PFN_cuFlushGPUDirectRDMAWrites_v11030 flush_writes;
   /// This is null on drivers before 11.7.
   PFN_cuMemGetHandleForAddressRange_v11070 export_range;
+  /// This is null on drivers before 12.5, whose headers also lack its type.
+  CUresult (*context_record)(CUcontext, CUevent);
+  PFN_cuThreadExchangeStreamCaptureMode_v10010 exchange_capture_mode;
 
  private:
   static constexpr const char* file = "libcuda.so.1";
@@ -125,6 +128,8 @@ class Driver {
     require(ipc_open, "cuIpcOpenMemHandle", 11000);
     require(ipc_close, "cuIpcCloseMemHandle", 4010);
     require(flush_writes, "cuFlushGPUDirectRDMAWrites", 11030);
+    require(exchange_capture_mode, "cuThreadExchangeStreamCaptureMode", 10010);
+    fetch(context_record, "cuCtxRecordEvent", 12050);
     fetch(export_range, "cuMemGetHandleForAddressRange", 11070);
   }
 

@@ -19,7 +19,7 @@
 namespace headrace::detail::cuda {
 
 /// Starts the driver on demand, and keeps the process's devices and pinned ranges. Any thread may use it.
-class Runtime final : public DeviceRuntime {
+class Runtime final : public DeviceRuntime, public PinningRuntime {
  public:
   DeviceMemory allocate(int device, std::size_t size) override { return primary(device)->allocate(size); }
 
@@ -90,6 +90,35 @@ class Runtime final : public DeviceRuntime {
       fence = std::make_unique<Event>(context);
     }
     static_cast<Event&>(*fence).record(stream);
+  }
+
+  KeepAlive pin_now(Bytes bytes) override {
+    KeepAlive held = pin(bytes);
+    require_registered(held);
+    return held;
+  }
+
+  bool can_record_all() override {
+    State& state = current();
+    const std::lock_guard lock{state.mutex};
+    return context_in_use(state) && state.driver->context_record != nullptr;
+  }
+
+  /// Pinned memory is registered for every context, so this covers each primary one and the caller's own.
+  std::unique_ptr<Fence> record_all() override {
+    if (!can_record_all()) return nullptr;
+    State& state = current();
+    const Driver& cu = *state.driver;
+    auto fence = std::make_unique<ContextsFence>();
+    CUcontext own = nullptr;
+    if (cu.context_current(&own) == CUDA_SUCCESS && own != nullptr) fence->add({cu, own});
+    int devices = 0;
+    cu.check(cu.device_count(&devices), "cannot count the CUDA devices");
+    const std::lock_guard lock{state.mutex};
+    for (int device = 0; device < devices; ++device) {
+      if (has_primary_context(cu, device)) fence->add(primary(state, device)->context());
+    }
+    return fence;
   }
 
  private:
@@ -217,14 +246,17 @@ class Runtime final : public DeviceRuntime {
       return std::nullopt;
     if (context != nullptr) return Context{cu, context};
     for (int device = 0; device < devices; ++device) {
-      CUdevice handle = 0;
-      unsigned flags = 0;
-      int active = 0;
-      if (cu.device_get(&handle, device) == CUDA_SUCCESS &&
-          cu.primary_state(handle, &flags, &active) == CUDA_SUCCESS && active != 0)
-        return primary(state, device)->context();
+      if (has_primary_context(cu, device)) return primary(state, device)->context();
     }
     return std::nullopt;
+  }
+
+  static bool has_primary_context(const Driver& cu, int device) noexcept {
+    CUdevice handle = 0;
+    unsigned flags = 0;
+    int active = 0;
+    return cu.device_get(&handle, device) == CUDA_SUCCESS &&
+           cu.primary_state(handle, &flags, &active) == CUDA_SUCCESS && active != 0;
   }
 
   /// Registers the ranges that waited for a context. Memory that the driver refuses stays as it was: locked,

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <forward_list>
 #include <vector>
 
 #include "headrace/core/fifo.hpp"
@@ -102,6 +104,13 @@ class Event final : public Fence {
     pending_ = true;
   }
 
+  /// Records the work of all the context's streams. The driver must have `context_record`.
+  void record_context() {
+    context_.run("cannot record a CUDA context's work",
+                 [&](const Driver& cu) { return cu.context_record(context_.handle(), handle_); });
+    pending_ = true;
+  }
+
   /// After an error, the context runs nothing more.
   bool passed() noexcept override {
     const auto query = [&](const Driver& cu) { return cu.event_query(handle_); };
@@ -113,6 +122,20 @@ class Event final : public Fence {
   Context context_;
   CUevent handle_;
   bool pending_ = false;
+};
+
+/// This fence passes when several contexts have each ended the work that they had.
+class ContextsFence final : public Fence {
+ public:
+  void add(const Context& context) {
+    const auto is_its = [&](const Event& event) { return event.context() == context.handle(); };
+    if (std::ranges::none_of(events_, is_its)) events_.emplace_front(context).record_context();
+  }
+
+  bool passed() noexcept override { return std::ranges::all_of(events_, &Event::passed); }
+
+ private:
+  std::forward_list<Event> events_;
 };
 
 }  // namespace headrace::detail::cuda

@@ -110,6 +110,34 @@ struct InstalledRuntime {
   std::atomic<DeviceRuntime*> runtime{nullptr};
 };
 
+/// Lets memory pass for a framework's pinned memory, which any stream may read without the library's knowing.
+/// It is apart from `DeviceRuntime` so that modules of earlier releases can go on sharing that. Any thread
+/// may use it, and it never starts the driver or makes a context.
+class PinningRuntime {
+ public:
+  /// Does as `DeviceRuntime::pin`, but throws unless the memory is registered at once.
+  virtual KeepAlive pin_now(Bytes bytes) = 0;
+  /// Says whether the process has a context, and a driver that can `record_all`.
+  virtual bool can_record_all() = 0;
+  /// Gives a fence behind the present work of all streams, or none unless it `can_record_all`. It throws if a
+  /// stream is being captured, and the driver then spoils that capture.
+  virtual std::unique_ptr<Fence> record_all() = 0;
+
+ protected:
+  ~PinningRuntime() = default;
+};
+
+struct InstalledPinning {
+  static constexpr const char* process_key = "InstalledPinning 1";
+
+  std::atomic<PinningRuntime*> runtime{nullptr};
+};
+
+/// Returns null if no module has CUDA support.
+inline PinningRuntime* find_pinning_runtime() {
+  return process_wide<InstalledPinning>().runtime.load(std::memory_order_acquire);
+}
+
 /// Returns null if no module has CUDA support.
 inline DeviceRuntime* find_device_runtime() {
   return process_wide<InstalledRuntime>().runtime.load(std::memory_order_acquire);

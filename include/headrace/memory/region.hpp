@@ -2,6 +2,7 @@
 
 #include <sys/sysinfo.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -137,6 +138,27 @@ class Region {
     return device_pin_;
   }
 
+  /// Makes host memory pinned by registering it with the GPU driver, which `ulimit -l` does not limit. Only
+  /// the first `size` bytes are sure to be, since registering a page makes it resident. No other thread and
+  /// no GPU may be using the region. Returns false if the process has no context or the driver refuses.
+  bool pin_in_place(std::size_t size) {
+    if (size <= pinned_in_place_) return true;
+    PinningRuntime* const runtime = find_pinning_runtime();
+    if (runtime == nullptr) return false;
+    // The driver refuses a range that overlaps another.
+    device_pin_.reset();
+    pinned_in_place_ = 0;
+    const Bytes range = bytes_.first(std::min(round_up(size + size / 8, page_size()), bytes_.size()));
+    try {
+      device_pin_ = runtime->pin_now(range);
+    } catch (const Error&) {
+      return false;
+    }
+    pinned_in_place_ = range.size();
+    memory_ = Memory::pinned;
+    return true;
+  }
+
   /// Gives the whole pages of `part` back to the system, if they are the library's private memory or a
   /// writable view. It spares memory that a device may have registered, since the device would go on using
   /// the old pages. Returns whether it gave any.
@@ -221,6 +243,7 @@ class Region {
   bool is_view_ = false;
   PageLock page_lock_;
   KeepAlive device_pin_;
+  std::size_t pinned_in_place_ = 0;
   std::mutex mutex_;
   std::vector<std::weak_ptr<RegionWatcher>> watchers_;
 };

@@ -6,56 +6,62 @@
 
 #include <type_traits>
 
+#if CUDA_VERSION < 12050
+using PFN_cuCtxRecordEvent_v12050 = CUresult (*)(CUcontext, CUevent);
+#endif
+
 // The name here, the base name, the symbol's suffix, the prototype's version, and the version of the next
 // prototype, if there is one.
-#define STAND_IN_CALLS(CALL)                                        \
-  CALL(get_proc_address, cuGetProcAddress, "_v2", 12000, 0)         \
-  CALL(old_get_proc_address, cuGetProcAddress, "", 11030, 12000)    \
-  CALL(init, cuInit, "", 2000, 0)                                   \
-  CALL(driver_get_version, cuDriverGetVersion, "", 2020, 0)         \
-  CALL(get_error_name, cuGetErrorName, "", 6000, 0)                 \
-  CALL(get_error_string, cuGetErrorString, "", 6000, 0)             \
-  CALL(device_get_count, cuDeviceGetCount, "", 2000, 0)             \
-  CALL(device_get, cuDeviceGet, "", 2000, 0)                        \
-  CALL(device_get_name, cuDeviceGetName, "", 2000, 0)               \
-  CALL(device_get_attribute, cuDeviceGetAttribute, "", 2000, 0)     \
-  CALL(primary_retain, cuDevicePrimaryCtxRetain, "", 7000, 0)       \
-  CALL(primary_release, cuDevicePrimaryCtxRelease, "_v2", 11000, 0) \
-  CALL(primary_get_state, cuDevicePrimaryCtxGetState, "", 7000, 0)  \
-  CALL(ctx_get_current, cuCtxGetCurrent, "", 4000, 0)               \
-  CALL(ctx_set_current, cuCtxSetCurrent, "", 4000, 0)               \
-  CALL(ctx_get_device, cuCtxGetDevice, "", 2000, 13000)             \
-  CALL(ctx_push, cuCtxPushCurrent, "_v2", 4000, 0)                  \
-  CALL(ctx_pop, cuCtxPopCurrent, "_v2", 4000, 0)                    \
-  CALL(ctx_synchronize, cuCtxSynchronize, "", 2000, 13000)          \
-  CALL(mem_alloc, cuMemAlloc, "_v2", 3020, 0)                       \
-  CALL(mem_free, cuMemFree, "_v2", 3020, 0)                         \
-  CALL(mem_get_address_range, cuMemGetAddressRange, "_v2", 3020, 0) \
-  CALL(host_register, cuMemHostRegister, "_v2", 6050, 0)            \
-  CALL(host_unregister, cuMemHostUnregister, "", 4000, 0)           \
-  CALL(pointer_get_attributes, cuPointerGetAttributes, "", 7000, 0) \
-  CALL(pointer_set_attribute, cuPointerSetAttribute, "", 6000, 0)   \
-  CALL(memset_async, cuMemsetD8Async, "", 3020, 0)                  \
-  CALL(memcpy_async, cuMemcpyAsync, "", 4000, 0)                    \
-  CALL(memcpy_to_device, cuMemcpyHtoD, "_v2", 3020, 0)              \
-  CALL(memcpy_to_host, cuMemcpyDtoH, "_v2", 3020, 0)                \
-  CALL(stream_create, cuStreamCreate, "", 2000, 0)                  \
-  CALL(stream_destroy, cuStreamDestroy, "_v2", 4000, 0)             \
-  CALL(stream_synchronize, cuStreamSynchronize, "", 2000, 0)        \
-  CALL(stream_get_ctx, cuStreamGetCtx, "", 9020, 12050)             \
-  CALL(event_create, cuEventCreate, "", 2000, 0)                    \
-  CALL(event_destroy, cuEventDestroy, "_v2", 4000, 0)               \
-  CALL(event_record, cuEventRecord, "", 2000, 0)                    \
-  CALL(event_query, cuEventQuery, "", 2000, 0)                      \
-  CALL(event_synchronize, cuEventSynchronize, "", 2000, 0)          \
-  CALL(get_dma_buf, cuMemGetHandleForAddressRange, "", 11070, 0)    \
-  CALL(flush_rdma_writes, cuFlushGPUDirectRDMAWrites, "", 11030, 0) \
-  CALL(ipc_get_handle, cuIpcGetMemHandle, "", 4010, 0)              \
-  CALL(ipc_open_handle, cuIpcOpenMemHandle, "_v2", 11000, 0)        \
-  CALL(ipc_close_handle, cuIpcCloseMemHandle, "", 4010, 0)          \
-  CALL(module_load_data, cuModuleLoadData, "", 2000, 0)             \
-  CALL(module_unload, cuModuleUnload, "", 2000, 0)                  \
-  CALL(module_get_function, cuModuleGetFunction, "", 2000, 0)       \
+#define STAND_IN_CALLS(CALL)                                                   \
+  CALL(get_proc_address, cuGetProcAddress, "_v2", 12000, 0)                    \
+  CALL(old_get_proc_address, cuGetProcAddress, "", 11030, 12000)               \
+  CALL(init, cuInit, "", 2000, 0)                                              \
+  CALL(driver_get_version, cuDriverGetVersion, "", 2020, 0)                    \
+  CALL(get_error_name, cuGetErrorName, "", 6000, 0)                            \
+  CALL(get_error_string, cuGetErrorString, "", 6000, 0)                        \
+  CALL(device_get_count, cuDeviceGetCount, "", 2000, 0)                        \
+  CALL(device_get, cuDeviceGet, "", 2000, 0)                                   \
+  CALL(device_get_name, cuDeviceGetName, "", 2000, 0)                          \
+  CALL(device_get_attribute, cuDeviceGetAttribute, "", 2000, 0)                \
+  CALL(primary_retain, cuDevicePrimaryCtxRetain, "", 7000, 0)                  \
+  CALL(primary_release, cuDevicePrimaryCtxRelease, "_v2", 11000, 0)            \
+  CALL(primary_get_state, cuDevicePrimaryCtxGetState, "", 7000, 0)             \
+  CALL(ctx_get_current, cuCtxGetCurrent, "", 4000, 0)                          \
+  CALL(ctx_set_current, cuCtxSetCurrent, "", 4000, 0)                          \
+  CALL(ctx_get_device, cuCtxGetDevice, "", 2000, 13000)                        \
+  CALL(ctx_push, cuCtxPushCurrent, "_v2", 4000, 0)                             \
+  CALL(ctx_pop, cuCtxPopCurrent, "_v2", 4000, 0)                               \
+  CALL(ctx_synchronize, cuCtxSynchronize, "", 2000, 13000)                     \
+  CALL(ctx_record_event, cuCtxRecordEvent, "", 12050, 0)                       \
+  CALL(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, "", 10010, 0) \
+  CALL(mem_alloc, cuMemAlloc, "_v2", 3020, 0)                                  \
+  CALL(mem_free, cuMemFree, "_v2", 3020, 0)                                    \
+  CALL(mem_get_address_range, cuMemGetAddressRange, "_v2", 3020, 0)            \
+  CALL(host_register, cuMemHostRegister, "_v2", 6050, 0)                       \
+  CALL(host_unregister, cuMemHostUnregister, "", 4000, 0)                      \
+  CALL(pointer_get_attributes, cuPointerGetAttributes, "", 7000, 0)            \
+  CALL(pointer_set_attribute, cuPointerSetAttribute, "", 6000, 0)              \
+  CALL(memset_async, cuMemsetD8Async, "", 3020, 0)                             \
+  CALL(memcpy_async, cuMemcpyAsync, "", 4000, 0)                               \
+  CALL(memcpy_to_device, cuMemcpyHtoD, "_v2", 3020, 0)                         \
+  CALL(memcpy_to_host, cuMemcpyDtoH, "_v2", 3020, 0)                           \
+  CALL(stream_create, cuStreamCreate, "", 2000, 0)                             \
+  CALL(stream_destroy, cuStreamDestroy, "_v2", 4000, 0)                        \
+  CALL(stream_synchronize, cuStreamSynchronize, "", 2000, 0)                   \
+  CALL(stream_get_ctx, cuStreamGetCtx, "", 9020, 12050)                        \
+  CALL(event_create, cuEventCreate, "", 2000, 0)                               \
+  CALL(event_destroy, cuEventDestroy, "_v2", 4000, 0)                          \
+  CALL(event_record, cuEventRecord, "", 2000, 0)                               \
+  CALL(event_query, cuEventQuery, "", 2000, 0)                                 \
+  CALL(event_synchronize, cuEventSynchronize, "", 2000, 0)                     \
+  CALL(get_dma_buf, cuMemGetHandleForAddressRange, "", 11070, 0)               \
+  CALL(flush_rdma_writes, cuFlushGPUDirectRDMAWrites, "", 11030, 0)            \
+  CALL(ipc_get_handle, cuIpcGetMemHandle, "", 4010, 0)                         \
+  CALL(ipc_open_handle, cuIpcOpenMemHandle, "_v2", 11000, 0)                   \
+  CALL(ipc_close_handle, cuIpcCloseMemHandle, "", 4010, 0)                     \
+  CALL(module_load_data, cuModuleLoadData, "", 2000, 0)                        \
+  CALL(module_unload, cuModuleUnload, "", 2000, 0)                             \
+  CALL(module_get_function, cuModuleGetFunction, "", 2000, 0)                  \
   CALL(launch_kernel, cuLaunchKernel, "", 4000, 0)
 
 namespace stand_in {

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
@@ -59,6 +60,9 @@ struct Control {
 
   // While set, no query finds a copy done. A call that blocks still does.
   bool copies_held = false;
+
+  // While set, some stream is being captured in the global mode. It may change while the driver is in use.
+  std::atomic<bool> capturing{false};
 
   // Once set, every call that needs a context gives it, and no work runs.
   CUresult sticky_error = CUDA_SUCCESS;

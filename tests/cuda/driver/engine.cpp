@@ -123,10 +123,16 @@ Stream* find_stream(CUstream handle) {
   return nullptr;
 }
 
-void finish_context(CUcontext context) {
+std::vector<Stream*> streams_of(CUcontext context) {
+  std::vector<Stream*> found;
   for (Stream& stream : the<Streams>()) {
-    if (stream.context == context) stream.finish();
+    if (stream.context == context) found.push_back(&stream);
   }
+  return found;
+}
+
+void finish_context(CUcontext context) {
+  for (Stream* const stream : streams_of(context)) stream->finish();
 }
 
 void release_from_engine(std::span<const std::byte> memory) {

@@ -74,6 +74,7 @@ CUresult on_stream(CUstream handle, Body body) {
   return stream != nullptr ? body(*stream) : misuse(CUDA_ERROR_INVALID_HANDLE, "no such stream");
 }
 
+std::vector<Stream*> streams_of(CUcontext context);
 void finish_context(CUcontext context);
 
 // For memory that is about to go. Work that still uses it is a misuse, and is finished.

@@ -34,6 +34,9 @@ bool forked();
 bool initialised();
 CUcontext current_context();
 
+// For the calls that a capture forbids, unless their thread is in the relaxed mode.
+void check_capture();
+
 template <class Body>
 CUresult when_initialised(Body body) {
   // Before the lock, which a thread that the child lacks may hold.

@@ -1,5 +1,6 @@
 // Events: places in a stream that can be asked about.
 #include <utility>
+#include <vector>
 
 #include "cuda/driver/engine.hpp"
 
@@ -8,6 +9,9 @@ struct CUevent_st {
   stand_in::Stream* stream = nullptr;  // null until it is recorded, and so it reads as complete
   std::uint64_t mark = 0;
   bool asked = false;
+  // An event of a whole context has a mark for each of its streams.
+  std::vector<std::pair<stand_in::Stream*, std::uint64_t>>
+      context_marks{};  // NOLINT(readability-redundant-member-init)
 };
 
 namespace stand_in {
@@ -41,9 +45,26 @@ CUresult event_record(CUevent event, CUstream handle) {
   });
 }
 
+CUresult ctx_record_event(CUcontext context, CUevent event) {
+  return when_healthy([&] {
+    if (control().capturing)
+      return misuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "a context recorded during a capture");
+    if (event == nullptr || event->context != context)
+      return misuse(CUDA_ERROR_INVALID_HANDLE, "an event recorded for another context");
+    *event = {.context = context};
+    for (Stream* const stream : streams_of(context))
+      event->context_marks.emplace_back(stream, stream->mark());
+    return CUDA_SUCCESS;
+  });
+}
+
 // However slow the caller is, its first question comes too early.
 CUresult event_query(CUevent event) {
   return when_healthy([&] {
+    check_capture();
+    for (const auto& [stream, mark] : event->context_marks) {
+      if (!stream->advance_to(mark)) return CUDA_ERROR_NOT_READY;
+    }
     if (event->stream == nullptr) return CUDA_SUCCESS;
     const bool done = std::exchange(event->asked, true) ? event->stream->advance_to(event->mark)
                                                         : event->stream->has_passed(event->mark);
@@ -53,6 +74,7 @@ CUresult event_query(CUevent event) {
 
 CUresult event_synchronize(CUevent event) {
   return when_healthy([&] {
+    for (const auto& [stream, mark] : event->context_marks) stream->finish_to(mark);
     if (event->stream != nullptr) event->stream->finish_to(event->mark);
     return CUDA_SUCCESS;
   });

@@ -121,6 +121,7 @@ CUresult mem_free(CUdeviceptr address) {
 CUresult host_register(void* start, std::size_t size, unsigned flags) {
   return in_context([&] {
     const auto address = reinterpret_cast<CUdeviceptr>(start);
+    check_capture();
     if (!abilities().host_registration) return CUDA_ERROR_NOT_SUPPORTED;
     if (size == 0 || start == nullptr || allocation_around(address) != nullptr) {
       return misuse(CUDA_ERROR_INVALID_VALUE, "a registration of what is not host memory");

@@ -29,7 +29,8 @@ class BatchPool {
   BatchPool(AnyNode& node, headrace::feed::LoaderOptions& options)
       : node_{node},
         memory_{options.memory},
-        borrows_{options.borrow && !options.pool && options.memory == Memory::host},
+        pins_in_place_{options.keep && options.memory == Memory::pinned},
+        borrows_{options.borrow && !options.pool && (options.memory == Memory::host || pins_in_place_)},
         fixed_size_{options.pool || options.pool_bytes != 0},
         capacity_{options.pool ? options.pool->capacity() : options.pool_bytes},
         pool_{std::move(options.pool)} {
@@ -78,6 +79,11 @@ class BatchPool {
     }
     if (fixed_size_ || growing_) return;
     if (const std::optional<std::size_t> wanted = sizer_.review(capacity_, size, prefetch)) resize(*wanted);
+  }
+
+  /// Makes a worker's slot the kind of memory that batches are to land in. Gives false if it cannot be.
+  [[nodiscard]] bool adapt(Region& slot, std::size_t size) const {
+    return !pins_in_place_ || slot.pin_in_place(size);
   }
 
   /// Lets time pass, after which memory that lies unused is freed.
@@ -174,12 +180,16 @@ class BatchPool {
   /// Host memory is private, so that a forked child keeps its batches at no cost. The other kinds are as the
   /// node gives them, since a fork copies all private memory that a device has registered.
   Buffer allocate(std::size_t size) {
-    if (memory_ != Memory::host) return node_.allocate(size, memory_);
+    if (memory_ != Memory::host && !pins_in_place_) return node_.allocate(size, memory_);
     // Reserved huge pages are avoided, since the kernel takes a child's away when it has none left to copy
     // to.
     const bool fits_huge_pages = size != 0 && round_up(size, page_size()) % huge_page == 0;
     std::unique_ptr<Region> region =
-        Region::allocate(size + (fits_huge_pages ? page_size() : 0), memory_, false);
+        Region::allocate(size + (fits_huge_pages ? page_size() : 0), Memory::host, false);
+    if (pins_in_place_ && !region->pin_in_place(region->bytes().size())) {
+      region.reset();
+      return node_.allocate(size, memory_);
+    }
     region->set_unshared_reason("it is in a loader's own pool; give the loader a Pool");
     return Internals::make<Buffer>(whole_block(std::move(region)));
   }
@@ -247,6 +257,7 @@ class BatchPool {
 
   AnyNode& node_;
   const Memory memory_;
+  const bool pins_in_place_;
   const bool borrows_;
   const bool fixed_size_;
   /// The pool has this size, or will have it when it is opened.

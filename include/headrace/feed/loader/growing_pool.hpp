@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <optional>
@@ -22,6 +23,7 @@ class GrowingPool {
       std::optional<Buffer> leased = part.pool.try_acquire(size);
       if (!leased) continue;
       part.idle = {};
+      latest_size_ = size;
       policy_.on_leased(size);
       return std::move(Internals::of(*leased));
     }
@@ -41,7 +43,8 @@ class GrowingPool {
   /// A lease is about to end. Gives true if its pages are worth keeping for the next.
   [[nodiscard]] bool retain(std::size_t size) noexcept { return policy_.retain(size); }
 
-  /// Frees the buffers that have had no lease for a while.
+  /// Frees the buffers that have had no lease for a while. One small one is spared, or a slow trainer would
+  /// get a new one every step.
   void advance(Duration elapsed) noexcept {
     since_review_ += elapsed;
     if (since_review_ < max_idle / 4) return;
@@ -49,6 +52,9 @@ class GrowingPool {
       if (is_empty(part)) part.idle += since_review_;
     }
     since_review_ = {};
+    const auto spare = std::ranges::find_if(parts_, is_empty);
+    if (spare != parts_.end() && spare->pool.capacity() <= 2 * GrowthPolicy::next_buffer(latest_size_, 0))
+      spare->idle = {};
     free_empty(max_idle);
   }
 
@@ -73,6 +79,7 @@ class GrowingPool {
 
   std::vector<Part> parts_;
   std::size_t total_ = 0;
+  std::size_t latest_size_ = 0;
   GrowthPolicy policy_;
   Duration since_review_{};
 };

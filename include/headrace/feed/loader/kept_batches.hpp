@@ -30,16 +30,20 @@ class KeptBatches {
     result.delivery = delivered_;
     ++delivered_;
     if (!result.memory) return;
+    result.needs_fence = result.region->memory().is_pinned();
     policy_.on_delivered(*result.delivery);
     if (result.lent_request != 0)
       open_.try_emplace(*result.delivery, Loan{result.worker, result.lent_request});
   }
 
+  /// The trainer no longer keeps this result, though a GPU may still be reading it.
+  void on_dropped(const StepResult& result) noexcept {
+    if (result.delivery) policy_.on_released(*result.delivery);
+  }
+
   /// Takes any result. Gives false if it was delivered and has no loan left to return.
   bool on_released(const StepResult& result) noexcept {
-    if (!result.delivery) return true;
-    policy_.on_released(*result.delivery);
-    return open_.erase(*result.delivery) != 0;
+    return !result.delivery || open_.erase(*result.delivery) != 0;
   }
 
   /// Passes to `give_up` each loan that the trainer is now seen to keep. It has yet to take `queued` results.

@@ -191,7 +191,10 @@ class Puller final : private WorkerEvents {
   void reclaim_results() {
     // This is read first, so that a batch which was dropped in time does not count as kept.
     const std::size_t queued = results_->depth();
-    results_->reclaim([&](std::unique_ptr<StepResult> result) { fenced_.push_back(std::move(result)); });
+    results_->reclaim([&](std::unique_ptr<StepResult> result) {
+      if (kept_) kept_->on_dropped(*result);
+      fenced_.push_back(std::move(result));
+    });
     for (std::unique_ptr<StepResult>& result : fenced_) {
       if (!result->fence || result->fence->passed()) release(std::move(result));
     }
@@ -345,8 +348,7 @@ class Puller final : private WorkerEvents {
 
   void execute(const action::Place& place) {
     Inbound& inbound = inbound_.at(place.request);
-    if (inbound.view && kept_ && !kept_->should_borrow(*inbound.view.get()->region, place.size))
-      inbound.view = {};
+    if (inbound.view && !may_borrow(*inbound.view.get()->region, place.size)) inbound.view = {};
     const bool borrowed = static_cast<bool>(inbound.view);
     bool placed = false;
     try {
@@ -359,6 +361,10 @@ class Puller final : private WorkerEvents {
     if (!borrowed) return planner_.on_placed();
     inbound.result->lent_request = place.request;
     planner_.on_borrowed();
+  }
+
+  bool may_borrow(Region& slot, std::size_t size) {
+    return !kept_ || (kept_->should_borrow(slot, size) && pool_.adapt(slot, size));
   }
 
   void execute(const action::Defer& defer) { send(defer.worker, Defer{defer.request}); }

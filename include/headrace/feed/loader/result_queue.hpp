@@ -84,6 +84,7 @@ class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
   /// blocks.
   template <class BeforeSleep>
   const StepResult* await(Instant deadline, BeforeSleep before_sleep) {
+    fence_dropped();
     if (front() == nullptr) sleep(deadline, before_sleep);
     const StepResult* const result = front();
     if (result != nullptr) stop_waiting();
@@ -149,6 +150,7 @@ class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
       pollfd event{event_.get(), POLLIN, 0};
       eventfd_t count = 0;
       if (::poll(&event, 1, static_cast<int>(left.count())) > 0) ::eventfd_read(event_.get(), &count);
+      fence_dropped();
     }
     waiting_since_ = never;
     total_stall_ += (now - start).count();
@@ -159,16 +161,50 @@ class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
     if (result.queue->fork_detector_.forked()) return;
     // The queue is taken out first, because once pushed, the result belongs to the progress thread again.
     const std::shared_ptr<ResultQueue> queue = std::move(result.queue);
-    queue->returned_.push(&result);
+    if (result.needs_fence && !result.fence) {
+      queue->dropped_.push(&result);
+      queue->wake_trainer();
+    } else {
+      queue->returned_.push(&result);
+    }
     if (!queue->wake_progress_thread()) queue->destroy_returned();
   }
 
+  /// Gives false if the driver refused.
+  static bool try_fence(StepResult& result) noexcept {
+    try {
+      if (PinningRuntime* const runtime = find_pinning_runtime()) result.fence = runtime->record_all();
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
+  }
+
+  /// Recording all streams' work spoils any graph that is being captured. A batch may be dropped during a
+  /// capture, so its fence is recorded only when the trainer asks for another.
+  void fence_dropped() noexcept {
+    for (StepResult* result = nullptr; dropped_.pop(result);) {
+      if (!try_fence(*result)) {
+        dropped_.push(result);
+        return;
+      }
+      returned_.push(result);
+      wake_progress_thread();
+    }
+  }
+
   void destroy_returned() noexcept {
+    dropped_.consume_all([](StepResult* result) {
+      try_fence(*result);
+      delete result;
+    });
     returned_.consume_all([](StepResult* result) { delete result; });
   }
 
   boost::lockfree::spsc_queue<StepResult*> ready_{2 * max_prefetch};
   boost::lockfree::queue<StepResult*> returned_{64};
+  /// These need a fence before they are returned.
+  boost::lockfree::queue<StepResult*> dropped_{0};
   std::atomic<std::uint64_t> pushed_{0};
   std::atomic<std::uint64_t> popped_{0};
   std::atomic<bool> starving_{false};

@@ -96,6 +96,8 @@ struct StepResult : Block {
   std::atomic<bool> discarded{false};
   /// Its pages go back to the system with it, since the rest of their buffer may be kept for long.
   bool frees_pages = false;
+  /// Any CUDA stream may be reading it when the trainer drops it, unless `release_after` has named one.
+  bool needs_fence = false;
   /// A loader with `keep` numbers the results that it delivers.
   std::optional<std::uint64_t> delivery;
   /// Once the trainer has it, a borrowed batch has the first, and one in a shared pool has the second.

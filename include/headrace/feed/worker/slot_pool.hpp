@@ -82,14 +82,16 @@ class SlotPool {
   }
 
   /// Frees the writable slots that have lain unused for a while. Their workers often wait between epochs, in
-  /// processes that serve one trainer.
+  /// processes that serve one trainer. The latest is spared, or a slow trainer would get a new one every
+  /// step.
   void free_idle(Instant now) {
     // The pages are freed after the lock is released.
     std::vector<BlockRef> idle;
     const std::lock_guard lock{mutex_};
     for (FreeSlot& each : free_) {
       each.seen_free = std::min(each.seen_free, now);
-      if (slot_of(each.slot).access == PeerAccess::read || now - each.seen_free < max_idle) continue;
+      const bool spared = slot_of(each.slot).access == PeerAccess::read || &each == &free_.back();
+      if (spared || now - each.seen_free < max_idle) continue;
       free_bytes_ -= size_of(each.slot);
       idle.push_back(std::move(each.slot));
     }
