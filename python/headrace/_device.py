@@ -5,12 +5,15 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch.utils.data._utils import pin_memory as torch_pinning
+
+from . import _native
 
 
 class Placement:
@@ -21,7 +24,7 @@ class Placement:
         self._device = None if device is None else torch.device(device)
         self._uploader = _Uploader(self._device) if self._device and self._device.type == "cuda" else None
         #: Whether the native loader is to pin the batches where they lie.
-        self.pins_in_place = False
+        self.pins_in_place = self._pins and _pins_for_cuda(self._pin_device) and _can_pin_in_place()
 
     def place(self, value: Any) -> Any:
         if self._pins:
@@ -53,6 +56,17 @@ def _choose_pinning(pin_memory: bool, pin_memory_device: str) -> tuple[bool, str
         warnings.warn("'pin_memory' argument is set as true but no accelerator is found; nothing is pinned")
         return False, None
     return True, None
+
+
+def _pins_for_cuda(pin_device: str | None) -> bool:
+    return bool(torch.cuda.is_available()) and (pin_device is None or pin_device.startswith("cuda"))
+
+
+@functools.cache
+def _can_pin_in_place() -> bool:
+    # This makes a CUDA context if there is none, as pinning the first batch would.
+    torch.empty(1, device="cpu").pin_memory()
+    return _native.can_pin_in_place()
 
 
 class _Uploader:

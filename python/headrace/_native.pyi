@@ -8,6 +8,9 @@ version: str
 def examine_host() -> bool: ...
 
 
+def can_pin_in_place() -> bool: ...
+
+
 def rank_from_environment() -> tuple[int, int]: ...
 
 

@@ -13,6 +13,7 @@
 #include "headrace/feed/rank.hpp"
 #include "host.hpp"
 #include "loader.hpp"
+#include "pinning.hpp"
 #include "requests.hpp"
 #include "worker.hpp"
 #include "writer.hpp"
@@ -31,6 +32,7 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(&binding::translate);
   module.attr("has_cuda") = has_cuda;
   binding::bind_host(module);
+  binding::bind_pinning(module);
   binding::bind_batch(module);
   binding::bind_loader(module);
   binding::bind_epoch(module);
