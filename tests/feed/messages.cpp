@@ -57,6 +57,7 @@ TEST_CASE(
   check_bytes(wire::Status{.identity = 11, .batches = 12, .threads = 13, .reports = true},
               spelled({6, hrfeed_version_1, 11, 12, 13, 1}));
   check_bytes(wire::Ask{.request = 9, .report = true}, spelled({2, 9}, "\1"));
+  check_bytes(wire::Ask{.request = 9, .borrows = true, .writes = true}, spelled({2, 9, 0, 0, 0, 1}, "\10"));
   check_bytes(wire::Ask{.request = 9, .alone = true}, spelled({2, 9}, "\2"));
   check_bytes(wire::Started{wide_request, 12us}, spelled({10, wide_request, 12'000}));
   check_bytes(wire::Admitted{wide_request}, spelled({11, wide_request}));

@@ -269,16 +269,20 @@ TEST_CASE(
 #endif
 
 TEST_CASE("a peer's memfd is mapped only if it can lose no page") {
-  const auto is_mapped = [](int seals) {
+  using hr::detail::PeerAccess;
+  const auto is_mapped = [](int seals, PeerAccess access = PeerAccess::read) {
     const auto file =
         hr::detail::Fd::open([] { return ::memfd_create("peer", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
     checked(::ftruncate(file.get(), 4096), "ftruncate");
     checked(::fcntl(file.get(), F_ADD_SEALS, seals), "fcntl");
-    return static_cast<bool>(hr::detail::SealedMemory::view(file));
+    return static_cast<bool>(hr::detail::SealedMemory::view(file, access));
   };
   CHECK_FALSE(is_mapped(F_SEAL_SHRINK));
   CHECK_FALSE(is_mapped(F_SEAL_FUTURE_WRITE));
   CHECK(is_mapped(F_SEAL_SHRINK | F_SEAL_FUTURE_WRITE));
+  CHECK_FALSE(is_mapped(0, PeerAccess::write));
+  CHECK_FALSE(is_mapped(F_SEAL_SHRINK | F_SEAL_FUTURE_WRITE, PeerAccess::write));
+  CHECK(is_mapped(F_SEAL_SHRINK, PeerAccess::write));
 }
 
 }  // namespace

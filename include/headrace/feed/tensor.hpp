@@ -29,7 +29,8 @@ class Tensor {
   [[nodiscard]] Slice writable() const {
     if (!read_only_) return detail::Internals::make<Slice>(piece());
     throw Error{Errc::access_denied,
-                "the batch is a worker's memory, lent read-only; turn LoaderOptions::borrow off"};
+                "the batch is a worker's memory, lent read-only; set LoaderOptions::keep, or turn "
+                "LoaderOptions::borrow off"};
   }
 
   /// Gives its elements. Throws `Errc::bad_tensor` for another type, and `Errc::wrong_memory` on a GPU.

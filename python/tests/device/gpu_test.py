@@ -21,7 +21,8 @@ class Numbered(torch.utils.data.Dataset):
 
 
 def make_loader(**options):
-    return headrace.DataLoader(Numbered(), batch_size=2, num_workers=2, multiprocessing_context="fork", **options)
+    return headrace.DataLoader(Numbered(), batch_size=2, num_workers=2, multiprocessing_context="fork",
+                               **options)
 
 
 @unittest.skipUnless(torch.cuda.is_available(), "torch finds no CUDA device")
@@ -32,11 +33,10 @@ class GpuTest(unittest.TestCase):
         for index, rows in enumerate(torch.cat(images).cpu()):
             self.assertTrue(bool((rows == index).all()), f"sample {index} is wrong")
 
-    def test_batches_are_pinned_in_the_workers_memory(self):
+    def test_batches_are_pinned_where_they_lie(self):
         if not _device.Placement(True, None, "").pins_in_place:
             self.skipTest("pinning in place needs a module built with CUDA, and a driver for CUDA 12.5")
-        loader = make_loader(pin_memory=True, persistent_workers=True)
-        for batch in loader:
+        for batch in make_loader(pin_memory=True):
             self.assertTrue(batch["image"].is_pinned() and batch["label"].is_pinned())
             # PyTorch's own pinned copy would be resizable.
             self.assertFalse(batch["image"].untyped_storage().resizable())

@@ -1,8 +1,9 @@
-"""`pin_memory` and `device` on a host with no GPU. All that concerns CUDA here runs on mocks of torch.cuda."""
+"""`pin_memory` and `device` with no GPU. All that concerns CUDA here runs on mocks of torch."""
 
 import collections
 import contextlib
 import dataclasses
+import itertools
 import types
 import unittest
 import warnings
@@ -111,12 +112,13 @@ class MockedPinningTest(unittest.TestCase):
         self.assertEqual((pinned.first.item(), pinned.second.pinned), (1, True))
 
     def test_it_pins_in_place_only_for_cuda_and_where_the_driver_can(self):
-        for pin, cuda, able in (True, True, True), (False, True, True), (True, False, True), (True, True, False):
+        for pin, cuda, able in itertools.product((False, True), repeat=3):
             _device._can_pin_in_place.cache_clear()
             self.have_accelerator(True, cuda)
             with mock.patch.object(_native, "can_pin_in_place", return_value=able):
                 self.assertEqual(_device.Placement(pin, None, "").pins_in_place, pin and cuda and able)
 
+    @unittest.skipIf(torch.cuda.is_available(), "another test may have made a CUDA context")
     def test_the_module_cannot_pin_in_place_without_a_context(self):
         self.assertFalse(_native.can_pin_in_place())
 
@@ -158,7 +160,8 @@ class MockedUploadTest(unittest.TestCase):
         call = mock.call
         self.assertEqual(self.calls.mock_calls, [
             call.enter(self.side), call.to(torch.device("cuda:0"), non_blocking=True), call.leave(),
-            call.to().record_stream(self.current), call.side.record_event(), call.current.wait_event(self.copied)])
+            call.to().record_stream(self.current), call.side.record_event(),
+            call.current.wait_event(self.copied)])
 
     def test_the_host_tensor_lives_until_its_copy_has_ended(self):
         for end in "next batch", "close":

@@ -60,7 +60,7 @@ struct Fetch {
 /// Tells the worker to forget the request, or returns the memory that was lent for it.
 struct Drop {
   std::uint64_t request = 0;
-  /// Another process may still read the lent memory, so the worker must free it and never reuse it.
+  /// The lent memory may still be in use, so the worker must free it and never reuse it.
   bool keep = false;
 };
 
