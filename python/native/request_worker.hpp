@@ -22,6 +22,7 @@ class RequestWorker {
   explicit RequestWorker(feed::AnyWorker worker) : worker_{std::move(worker)} {}
 
   [[nodiscard]] std::string address() const { return worker_.address(); }
+  void drain(double limit) noexcept { worker_.drain(std::chrono::duration<double>{limit}); }
   void stop() noexcept { worker_.stop(); }
 
   /// Calls `make(arguments, out)` for each request. An `Exception` from that fails the batch. Anything else

@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "node.hpp"
 #include "request_loader.hpp"
@@ -45,9 +47,13 @@ std::unique_ptr<RequestLoader> make_request_loader(std::string dataset,
 std::unique_ptr<RequestWorker> make_request_worker(const std::string& address, std::string dataset,
                                                    const std::optional<std::string>& secret,
                                                    const std::optional<std::string>& key_file,
-                                                   bool trust_network, bool local) {
-  const feed::WorkerOptions options{
-      .dataset = std::move(dataset), .batches = 1, .pool_bytes = uncapped, .lend_writable = local};
+                                                   bool trust_network, bool local,
+                                                   std::vector<std::uint16_t> sibling_ports) {
+  const feed::WorkerOptions options{.dataset = std::move(dataset),
+                                    .batches = 1,
+                                    .pool_bytes = uncapped,
+                                    .lend_writable = local,
+                                    .sibling_ports = std::move(sibling_ports)};
   const headrace::Options node{.key = secret ? headrace::make_key(*secret) : key_in(key_file),
                                .trust_network = trust_network};
   return std::make_unique<RequestWorker>(feed::AnyWorker{make_node(reach_of(local), node), address, options});
@@ -72,9 +78,10 @@ void bind_requests(py::module_& module) {
 
   py::class_<RequestWorker>(module, "RequestWorker")
       .def(py::init(&make_request_worker), arg("address"), py::kw_only(), arg("dataset"), arg("secret"),
-           arg("key_file"), arg("trust_network"), arg("local"))
+           arg("key_file"), arg("trust_network"), arg("local"), arg("sibling_ports") = py::tuple{})
       .def("address", &RequestWorker::address)
       .def("run", &RequestWorker::run)
+      .def("drain", &RequestWorker::drain)
       .def("stop", &RequestWorker::stop);
 }
 

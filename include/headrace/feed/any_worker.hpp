@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <concepts>
 #include <string>
 #include <string_view>
@@ -19,7 +20,7 @@ class WorkerImpl;
 namespace headrace::feed {
 
 /// This is a worker on any node, and the base of every `Worker<Node>`. It owns a progress thread, so batches
-/// move while its callback computes. Any threads may make its calls at once. All but `stop` throw
+/// move while its callback computes. Any threads may make its calls at once. All but `drain` and `stop` throw
 /// `Errc::invalid_handle` once it is moved from, and `Errc::forked` in a forked child.
 class AnyWorker {
  public:
@@ -46,6 +47,10 @@ class AnyWorker {
     };
     return run_callback(invoke, &call, timeout);
   }
+
+  /// Stops listening and takes no new work, but makes and delivers what it has been asked for. Then it does
+  /// as `stop` does, at the latest after `limit`. It returns at once, and only its first call counts.
+  void drain(Timeout limit = std::chrono::seconds{20}) noexcept;
 
   /// Drops the trainers, who turn to other workers, and ends each `run` after its present batch. The
   /// destructor does this too, and waits for those calls to return.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -48,6 +49,8 @@ inline headrace::feed::WorkerOptions checked(headrace::feed::WorkerOptions optio
   require(options.batches > 0, "batches must be at least 1");
   require(options.dataset.size() <= max_dataset_name, "dataset must be at most 1024 bytes long");
   require(options.pool_bytes >= 4096, "pool_bytes must be at least 4 KiB");
+  require(options.sibling_ports.size() <= max_siblings, "sibling_ports must list at most 256 ports");
+  require(std::ranges::count(options.sibling_ports, 0) == 0, "sibling_ports must not list port 0");
   return options;
 }
 
@@ -152,6 +155,10 @@ HEADRACE_CALL bool AnyWorker::run_callback(MakeFunction make, void* context, Tim
     make(context, batch.job.id, writer);
   };
   return impl_->run(fill, detail::feed::deadline_after(timeout));
+}
+
+HEADRACE_CALL void AnyWorker::drain(Timeout limit) noexcept {
+  if (detail::feed::WorkerImpl* const impl = impl_.get()) impl->drain(limit.duration());
 }
 
 HEADRACE_CALL void AnyWorker::stop() noexcept {

@@ -13,6 +13,7 @@
 #include "headrace/feed/plan/actions.hpp"
 #include "headrace/feed/plan/dataset_vote.hpp"
 #include "headrace/feed/protocol/connection.hpp"
+#include "headrace/feed/protocol/siblings.hpp"
 #include "headrace/feed/types/options.hpp"
 #include "headrace/feed/types/stats.hpp"
 #include "headrace/schedule/backoff.hpp"
@@ -58,7 +59,7 @@ class RemoteWorker {
   /// Says why it is of no use, or else why it was last lost.
   [[nodiscard]] std::string complaint() const {
     if (!ready()) return stats_.reason;
-    if (stats_.threads == 0) return "none of its threads is in run";
+    if (stats_.threads == 0) return "none of its threads is in run, or it is draining";
     return last_loss_.empty() ? "it is connected" : last_loss_;
   }
 
@@ -67,6 +68,9 @@ class RemoteWorker {
   [[nodiscard]] std::uint64_t identity() const noexcept { return identity_; }
   [[nodiscard]] bool reports() const noexcept { return reports_; }
   [[nodiscard]] bool takes_arguments() const noexcept { return takes_arguments_; }
+
+  /// They outlast a connection, since a worker's siblings go on while it restarts.
+  [[nodiscard]] const PortOffsets& siblings() const noexcept { return siblings_; }
 
   [[nodiscard]] FeedConnection& connection() noexcept {
     HEADRACE_ASSERT(connected(), "a worker that is disconnected has no connection");
@@ -100,10 +104,18 @@ class RemoteWorker {
     identity_ = status.identity;
     reports_ = status.reports;
     takes_arguments_ = status.takes_arguments;
+    has_siblings_ = status.has_siblings;
     stats_.threads = static_cast<std::uint32_t>(std::min<std::uint64_t>(status.threads, 65536));
     if (state_ != State::connecting) return true;
     failure_ = Failure::none;
     enter(State::identified);
+    return true;
+  }
+
+  /// Gives false unless they were asked for.
+  bool on_siblings(const Siblings& siblings) {
+    if (!ready() || !std::exchange(owes_siblings_, false)) return false;
+    siblings_ = siblings.offsets;
     return true;
   }
 
@@ -142,6 +154,9 @@ class RemoteWorker {
     for (const RailStats& rail : connection().channel().stats().rails)
       append_item(stats_.transport, rail.transport, "+");
     enter(State::ready);
+    owes_siblings_ = has_siblings_;
+    if (has_siblings_) return connection().send(ListSiblings{});
+    siblings_.clear();
   }
 
   void disconnect(Failure failure, std::string reason) {
@@ -186,6 +201,9 @@ class RemoteWorker {
   std::uint64_t identity_ = 0;
   bool reports_ = false;
   bool takes_arguments_ = false;
+  bool has_siblings_ = false;
+  bool owes_siblings_ = false;
+  PortOffsets siblings_;
   /// This is when it was last heard, or last had nothing to answer.
   Instant quiet_since_;
   Instant last_ping_;

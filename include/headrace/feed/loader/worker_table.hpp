@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 #include <system_error>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -24,7 +25,7 @@ class WorkerEvents {
   virtual void on_worker_ready(const RemoteWorker& worker) = 0;
   /// The connection is closed by now.
   virtual void on_worker_lost(WorkerId worker, Loss loss) = 0;
-  /// Takes any message but a status. Gives false if it is invalid.
+  /// Takes any message but a status or a list of siblings. Gives false if it is invalid.
   virtual bool on_message(RemoteWorker& worker, const Message& message, Instant now) = 0;
   /// Only a worker that has requests can be too silent.
   [[nodiscard]] virtual bool has_requests(WorkerId worker) const = 0;
@@ -123,7 +124,8 @@ class WorkerTable {
   }
 
   void progress(Instant now) {
-    if (resolver_.progress(now, !any_usable())) follow_resolver();
+    const bool names_changed = resolver_.progress(now, !any_usable());
+    if (std::exchange(siblings_changed_, false) || names_changed) follow_addresses();
     for (auto& [address, worker] : workers_) {
       if (!worker.connected()) dial(worker, now);
       if (worker.connected()) receive(worker, now);
@@ -154,10 +156,24 @@ class WorkerTable {
     return std::ranges::any_of(workers_, [&](const auto& entry) { return holds(entry.second); });
   }
 
-  void follow_resolver() {
+  /// Gives the addresses of the names, and of those workers' siblings. A place is for one worker, and a
+  /// sibling's own siblings are not followed, so that no worker can make the list grow without end.
+  [[nodiscard]] std::set<std::string> list_addresses() const {
     std::set<std::string> listed;
-    for (const auto& [name, resolution] : resolver_.names())
-      listed.insert(resolution.addresses.begin(), resolution.addresses.end());
+    for (const auto& [name, resolution] : resolver_.names()) {
+      for (const std::string& address : resolution.addresses) {
+        listed.insert(address);
+        const auto known = workers_.find(address);
+        if (known == workers_.end() || places_.contains(name)) continue;
+        for (const std::uint16_t offset : known->second.siblings())
+          listed.insert(sibling_address(address, offset));
+      }
+    }
+    return listed;
+  }
+
+  void follow_addresses() {
+    const std::set<std::string> listed = list_addresses();
     for (auto at = workers_.begin(); at != workers_.end();) {
       if (listed.contains(at->second.address())) {
         ++at;
@@ -179,6 +195,11 @@ class WorkerTable {
     FeedConnection& connection = worker.connection();
     connection.receive_all([&](const Message& message) {
       worker.on_heard(now);
+      if (const auto* const siblings = std::get_if<Siblings>(&message)) {
+        siblings_changed_ = true;
+        node_.wake();
+        return worker.on_siblings(*siblings);
+      }
       const auto* const status = std::get_if<Status>(&message);
       if (status == nullptr) return worker.ready() && events_.on_message(worker, message, now);
       if (!worker.on_status(*status)) return false;
@@ -260,6 +281,7 @@ class WorkerTable {
       return disconnect(worker, Failure::duplicate, "it is the worker at " + twin->address());
     if (!vote_.chosen().known()) return;
     vote_.on_admitted(worker.dataset());
+    siblings_changed_ |= !worker.siblings().empty();
     worker.admit();
     start_probe(worker);
     events_.on_worker_ready(worker);
@@ -306,6 +328,8 @@ class WorkerTable {
   /// The key is the name that a worker was added by.
   std::map<std::string, WorkerPlace> places_;
   bool requires_arguments_ = false;
+  /// The next round must list the addresses again.
+  bool siblings_changed_ = false;
   WorkerId last_id_ = 0;
 };
 

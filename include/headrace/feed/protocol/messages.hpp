@@ -25,6 +25,8 @@ inline constexpr std::size_t max_error_text = 8192;
 
 /// An `Ask` carries no more than this.
 inline constexpr std::size_t max_arguments = std::size_t{64} << 20;
+/// `Siblings` lists no more than this.
+inline constexpr std::size_t max_siblings = 256;
 
 // The loader sends these.
 
@@ -69,6 +71,9 @@ struct Defer {
   std::uint64_t request = 0;
 };
 
+/// Asks for `Siblings`. It is only for a worker whose status has `has_siblings`.
+struct ListSiblings {};
+
 // The worker sends these. Their views refer to the sender's own data, or to the bytes that were decoded.
 
 /// Describes the worker. It comes first, and again whenever it changes.
@@ -81,6 +86,7 @@ struct Status {
   /// The worker honours an `Ask`'s `report` and `alone`.
   bool reports = false;
   bool takes_arguments = false;
+  bool has_siblings = false;
 };
 
 /// Offers a batch that has been made.
@@ -118,8 +124,13 @@ struct Admitted {
   std::uint64_t request = 0;
 };
 
-using Message =
-    std::variant<Ping, Ask, Fetch, Drop, Defer, Status, Ready, Failed, Evicted, Started, Admitted>;
+/// Names the other workers on this one's host, as siblings.hpp describes.
+struct Siblings {
+  std::vector<std::uint16_t> offsets;
+};
+
+using Message = std::variant<Ping, Ask, Fetch, Drop, Defer, ListSiblings, Status, Ready, Failed, Evicted,
+                             Started, Admitted, Siblings>;
 
 enum class MessageKind : std::uint64_t {
   ping = 1,
@@ -132,7 +143,9 @@ enum class MessageKind : std::uint64_t {
   failed,
   evicted,
   started,
-  admitted
+  admitted,
+  list_siblings,
+  siblings
 };
 
 /// Every message starts with this, and some have a tail after it.
@@ -176,9 +189,10 @@ inline std::vector<std::byte> encode(const Ask& ask) {
 }
 
 inline std::vector<std::byte> encode(const Status& status) {
-  return pack({MessageKind::status, protocol_id, status.identity, status.batches, status.threads,
-               (status.reports ? 1U : 0U) | (status.takes_arguments ? 2U : 0U)},
-              text_bytes(status.dataset));
+  return pack(
+      {MessageKind::status, protocol_id, status.identity, status.batches, status.threads,
+       (status.reports ? 1U : 0U) | (status.takes_arguments ? 2U : 0U) | (status.has_siblings ? 4U : 0U)},
+      text_bytes(status.dataset));
 }
 
 inline std::vector<std::byte> encode(const Ready& ready) {
@@ -202,6 +216,23 @@ inline std::vector<std::byte> encode(const Started& started) {
 
 inline std::vector<std::byte> encode(const Admitted& admitted) {
   return pack({MessageKind::admitted, admitted.request});
+}
+
+inline std::vector<std::byte> encode(const ListSiblings& /*list*/) {
+  return pack({MessageKind::list_siblings});
+}
+
+inline std::vector<std::byte> encode(const Siblings& siblings) {
+  return pack({MessageKind::siblings, 0, siblings.offsets.size()},
+              std::as_bytes(std::span{siblings.offsets}));
+}
+
+inline std::optional<Message> decode_siblings(std::uint64_t count, ConstBytes tail) {
+  if (count > max_siblings || tail.size() < count * sizeof(std::uint16_t)) return std::nullopt;
+  Siblings siblings;
+  for (std::size_t at = 0; at < count; ++at)
+    siblings.offsets.push_back(load<std::uint16_t>(tail.data() + at * sizeof(std::uint16_t)));
+  return siblings;
 }
 
 /// Gives nothing unless the bytes are a message of this version. It ignores the words and the tail that a
@@ -233,7 +264,8 @@ inline std::optional<Message> decode(ConstBytes bytes) {
                     .threads = c,
                     .dataset = as_text(tail),
                     .reports = (d & 1U) != 0,
-                    .takes_arguments = (d & 2U) != 0};
+                    .takes_arguments = (d & 2U) != 0,
+                    .has_siblings = (d & 4U) != 0};
     case MessageKind::ready:
       return Ready{.request = request,
                    .size = a,
@@ -246,6 +278,8 @@ inline std::optional<Message> decode(ConstBytes bytes) {
     case MessageKind::evicted: return Evicted{request};
     case MessageKind::started: return Started{request, Duration{static_cast<Duration::rep>(a)}};
     case MessageKind::admitted: return Admitted{request};
+    case MessageKind::list_siblings: return ListSiblings{};
+    case MessageKind::siblings: return decode_siblings(a, tail);
   }
   return std::nullopt;
 }

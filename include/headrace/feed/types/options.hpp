@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "headrace/core/options.hpp"
 #include "headrace/memory/pool.hpp"
@@ -44,6 +45,9 @@ struct WorkerOptions {
   /// Lets a loader with `keep` have a batch in place. Such trainers can then write to each other's
   /// batches, so they must all be trusted.
   bool lend_writable = false;
+  /// Other workers of this dataset listen on these ports of this host. A loader that is given this worker's
+  /// address uses them too. The list may hold this worker's own port.
+  std::vector<std::uint16_t> sibling_ports{};
 };
 
 struct LoaderOptions {

@@ -16,8 +16,10 @@
 #include "headrace/core/random.hpp"
 #include "headrace/feed/progress/running_clock.hpp"
 #include "headrace/feed/protocol/connection.hpp"
+#include "headrace/feed/protocol/siblings.hpp"
 #include "headrace/feed/types/options.hpp"
 #include "headrace/feed/worker/argument_store.hpp"
+#include "headrace/feed/worker/drain.hpp"
 #include "headrace/feed/worker/isolation.hpp"
 #include "headrace/feed/worker/job_queue.hpp"
 #include "headrace/feed/worker/work_order.hpp"
@@ -28,11 +30,17 @@ namespace headrace::detail::feed {
 /// batches that are made.
 class Server {
  public:
-  Server(AnyNode& node, Listener listener, JobQueue& jobs, const headrace::feed::WorkerOptions& options)
+  static constexpr Duration no_drain = Duration::min();
+
+  /// Another thread starts the drain by changing `drain_limit` from `no_drain`.
+  Server(AnyNode& node, Listener listener, JobQueue& jobs, const std::atomic<Duration>& drain_limit,
+         const headrace::feed::WorkerOptions& options)
       : node_{node},
         tracer_{tracer_of(node)},
         listener_{std::move(listener)},
         jobs_{jobs},
+        drain_limit_{drain_limit},
+        siblings_{sibling_offsets(listener_.address(), options.sibling_ports)},
         dataset_{options.dataset},
         batches_{options.batches},
         lend_writable_{options.lend_writable} {}
@@ -46,20 +54,19 @@ class Server {
     if (tracer_) tracer_->name_thread("worker progress " + listener_.address());
     for (Duration sleep{};; node_.poll(sleep)) {
       clock_.advance();
-      accept_trainers();
+      if (!drain_ && drain_limit_.load() != no_drain) start_drain();
+      if (!drain_) accept_trainers();
       for (auto& [number, trainer] : trainers_) progress(trainer);
       remove_trainers([](const Trainer& trainer) { return trainer.connection.failed(); });
       if (shortage_ != 0) reclaim_memory();
       JobQueue::Update update = jobs_.take_update();
       if (update.stopped) return;
       set_shortage(update.shortage);
-      if (threads_ != update.threads) {
-        threads_ = update.threads;
-        for (auto& [number, trainer] : trainers_) send_status(trainer);
-      }
+      announce_threads(drain_ ? 0 : update.threads);
       for (std::unique_ptr<PendingBatch>& batch : update.made) offer(std::move(batch));
       for (const JobQueue::Running& running : update.started) report_start(running);
       isolate();
+      if (drain_ && is_drained()) return jobs_.stop();
       const bool watching = update.more_to_report || !isolation_.empty();
       sleep = watching ? JobQueue::report_after : RunningClock::longest_sleep;
     }
@@ -81,6 +88,11 @@ class Server {
     WorkOrder* find(std::uint64_t request) noexcept {
       const auto found = orders.find(request);
       return found != orders.end() ? &found->second : nullptr;
+    }
+
+    [[nodiscard]] bool is_owed_a_batch() const noexcept {
+      return std::ranges::any_of(orders,
+                                 [](const auto& entry) { return entry.second.state() != State::lent; });
     }
 
     void end(std::uint64_t request, std::string_view outcome) {
@@ -130,13 +142,33 @@ class Server {
     }
   }
 
+  /// The port is given up at once, so that a successor can listen there.
+  void start_drain() {
+    drain_.emplace(clock_.now(), drain_limit_.load());
+    listener_ = {};
+    if (tracer_) tracer_->instant("draining", {{"trainers", trainers_.size()}});
+  }
+
+  bool is_drained() noexcept {
+    for (const auto& [number, trainer] : trainers_)
+      drain_->on_trainer(trainer.is_owed_a_batch(), trainer.last_heard, clock_.now());
+    return drain_->is_over(!trainers_.empty(), clock_.now());
+  }
+
+  void announce_threads(std::size_t threads) {
+    if (threads_ == threads) return;
+    threads_ = threads;
+    for (auto& [number, trainer] : trainers_) send_status(trainer);
+  }
+
   void send_status(Trainer& trainer) {
     trainer.connection.send(Status{.identity = identity_,
                                    .batches = batches_,
                                    .threads = threads_,
                                    .dataset = dataset_,
                                    .reports = true,
-                                   .takes_arguments = true});
+                                   .takes_arguments = true,
+                                   .has_siblings = !siblings_.offsets.empty()});
   }
 
   void progress(Trainer& trainer) {
@@ -166,6 +198,11 @@ class Server {
     if (trainer.connection.congested()) return true;
     send_status(trainer);
     jobs_.report_again(trainer.number);
+    return true;
+  }
+
+  bool handle(Trainer& trainer, const ListSiblings& /*list*/) {
+    trainer.connection.send(siblings_);
     return true;
   }
 
@@ -331,6 +368,10 @@ class Server {
   /// This many callers had been accepted or refused when the listener's stats were last published.
   std::uint64_t callers_ = 0;
   JobQueue& jobs_;
+  const std::atomic<Duration>& drain_limit_;
+  /// There is none until the worker drains. From then on `listener_` is empty.
+  std::optional<Drain> drain_;
+  const Siblings siblings_;
   Isolation isolation_;
   const std::string dataset_;
   const std::uint64_t batches_;

@@ -2,6 +2,8 @@
 
 #include <cxxabi.h>
 
+#include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <exception>
 #include <memory>
@@ -28,7 +30,7 @@ class WorkerImpl {
         jobs_{node_, options.pool_bytes, maps_buffers(node_)} {
     Listener listener = node_.listen(addresses);
     address_ = listener.address();
-    auto server = std::make_unique<Server>(node_, std::move(listener), jobs_, options);
+    auto server = std::make_unique<Server>(node_, std::move(listener), jobs_, drain_limit_, options);
     thread_.start([this, owned = std::move(server)]() mutable { serve(std::move(owned)); });
   }
 
@@ -44,6 +46,11 @@ class WorkerImpl {
   [[nodiscard]] const std::string& address() const noexcept { return address_; }
   [[nodiscard]] ListenerStats listener_stats() { return jobs_.listener_stats(); }
   void stop() noexcept { jobs_.stop(); }
+
+  void drain(Duration limit) noexcept {
+    Duration unset = Server::no_drain;
+    if (drain_limit_.compare_exchange_strong(unset, std::max(limit, Duration{}))) node_.wake();
+  }
 
   /// Calls `make(PendingBatch&)` for each job until the deadline. Gives false if the worker was stopped.
   template <class Make>
@@ -100,6 +107,7 @@ class WorkerImpl {
   const std::shared_ptr<Tracer> tracer_;
   ThreadLabels maker_labels_;
   JobQueue jobs_;
+  std::atomic<Duration> drain_limit_{Server::no_drain};
   std::string address_;
   Thread thread_;
 };
