@@ -58,11 +58,7 @@ struct Actor {
         .request = request, .size = static_cast<std::uint64_t>(size), .region = region, .header = header});
   }
 
-  hr::AnyNode node;
-  hr::Listener listener;
-  hr::Channel channel;
-
- private:
+  // Gives nothing once the other end has hung up.
   std::optional<wire::Message> receive_any() {
     const hr::Result result = channel.recv(wire::control_tag, buffer_).wait(patience());
     EXPECT(result.error != hr::Errc::timed_out && result.error != hr::Errc::cancelled);
@@ -72,6 +68,11 @@ struct Actor {
     return message;
   }
 
+  hr::AnyNode node;
+  hr::Listener listener;
+  hr::Channel channel;
+
+ private:
   Bytes buffer_ = Bytes(16 * kib);
 };
 

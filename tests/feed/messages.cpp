@@ -61,6 +61,15 @@ TEST_CASE(
   check_bytes(wire::Ask{.request = 9, .alone = true}, spelled({2, 9}, "\2"));
   check_bytes(wire::Started{wide_request, 12us}, spelled({10, wide_request, 12'000}));
   check_bytes(wire::Admitted{wide_request}, spelled({11, wide_request}));
+  check_bytes(wire::Status{.has_siblings = true}, spelled({6, hrfeed_version_1, 0, 0, 0, 4}));
+  check_bytes(wire::ListSiblings{}, spelled({12}));
+  check_bytes(wire::Siblings{{0x0201, 0x0403}}, spelled({13, 0, 2}, "\1\2\3\4"));
+}
+
+TEST_CASE("a list of siblings is refused if it is cut short, or longer than 256") {
+  CHECK(!wire::decode(spelled({13, 0, 2}, "\1\2\3")));
+  CHECK(wire::decode(spelled({13, 0, 256}, std::string(514, 'x'))));
+  CHECK(!wire::decode(spelled({13, 0, 257}, std::string(514, 'x'))));
 }
 
 TEST_CASE("an error's text is cut at 8 KiB by its sender and by its receiver") {
@@ -74,7 +83,7 @@ TEST_CASE("a message that is short, of no kind or of another version is refused,
   Bytes cut = spelled({1});
   cut.pop_back();
   for (const Bytes& bytes :
-       {Bytes{}, cut, spelled({0}), spelled({12}), spelled({6, hrfeed_version_1 + (1ULL << 48), 1, 1})})
+       {Bytes{}, cut, spelled({0}), spelled({14}), spelled({6, hrfeed_version_1 + (1ULL << 48), 1, 1})})
     CHECK(!wire::decode(bytes));
   CHECK(wire::decode(spelled({6, hrfeed_version_1, 1, 1, 1, 99})));
   CHECK(wire::decode(spelled({3, 1, 2, 3, 4, 5}, "more")));
