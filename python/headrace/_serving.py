@@ -41,17 +41,25 @@ class Maker:
         try:
             if self._set_up_error is not None:
                 raise self._set_up_error
-            request = _codec.loads(arguments, self._trusted)
+            request = self.read_request(arguments)
             if request[0] == _protocol.STREAM:
                 stream_request = StreamRequest(*request[1:])
                 reply = self.reader_for(stream_request).read(stream_request)
                 report = (reply[2][0], None, *reply[2][2:])
             else:
                 kind, seed, index = request
-                reply = (_protocol.BATCH, self._recipe.fetch(seed, index, kind == _protocol.SAMPLES), ())
+                batched = kind == _protocol.SAMPLES
+                reply = (_protocol.BATCH, self.recipe_for(batched).fetch(seed, index, batched), ())
             _codec.encode(reply, out)
         except Exception as error:
             _codec.encode((_protocol.ERROR, _protocol.describe_error(error, self._where), report), out)
+
+    def read_request(self, arguments: bytes) -> Any:
+        return _codec.loads(arguments, self._trusted)
+
+    def recipe_for(self, batched: bool) -> Recipe:
+        """A trainer's own worker has the collation that suits its requests."""
+        return self._recipe
 
     def reader_for(self, request: StreamRequest) -> StreamReader:
         """A trainer's own worker has one place."""

@@ -10,12 +10,14 @@ from multiprocessing import util
 from typing import TYPE_CHECKING, Any
 
 import torch
-from headrace_feed import BatchError, DatasetMismatchError, NoWorkerError
+from headrace_feed import BatchError, Error, NoWorkerError
 from headrace_feed.stats import LoaderStats, from_native
 
 from . import _native, _protocol
+from ._identity import explain_refusals, loader_identity
 from ._processes import Launch, WorkerProcess
 from ._recipe import Recipe
+from ._remote_watch import RemoteWatch, raise_any_refusal, says_all_are_refused
 from ._seeding import EpochSeeds
 
 if TYPE_CHECKING:
@@ -46,7 +48,7 @@ class Workers:
         self._launch = _launch_for(loader, seeds, ranks)
         self._context = loader.multiprocessing_context or torch.multiprocessing
         self._batch_timeout = loader.batch_timeout
-        self._parts = _Parts()
+        self._parts = _Parts(RemoteWatch() if remote else None)
         #: It gives the last stats once the workers have gone, and does not keep them alive.
         self.read_stats = self._parts.read_stats
         self.close = util.Finalize(self, self._parts.close, exitpriority=0)
@@ -54,7 +56,7 @@ class Workers:
         self._exits: collections.deque[str] = collections.deque(maxlen=3)
         #: The feed must see a worker's loss for itself, to blame the batch, before its address is removed.
         self._dead_addresses: set[str] = set()
-        self._refusals: set[tuple[str, str]] = set()
+        self._streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
         self._next_check = time.monotonic() + _POLL_S
         try:
             # They are forked first, so that they inherit neither the feed's thread nor its descriptors.
@@ -66,9 +68,8 @@ class Workers:
                 pool_bytes=loader.pool_bytes or 0)
             for process in self._parts.processes:
                 process.announce(self.feed.add_worker)
-            streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
             for place, address in enumerate(remote, loader.num_workers):
-                self.feed.add_worker(address, place if streams else None)
+                self.feed.add_worker(address, place if self._streams else None)
         except BaseException:
             self.close()
             raise
@@ -88,17 +89,25 @@ class Workers:
         except BatchError as error:
             self._check()
             raise RuntimeError("; ".join([f"DataLoader gave up: {error}", *self._exits])) from None
-        except (NoWorkerError, DatasetMismatchError):
-            # As in torch, a local worker may take any time to start.
-            if all(process.address is not None for process in self._parts.processes):
-                raise
+        except Error as error:
+            if not self._awaits_local_worker(error):
+                raise type(error)(explain_refusals(str(error))) from None
             time.sleep(_POLL_S)
             return None
+
+    def _awaits_local_worker(self, error: Error) -> bool:
+        """As in torch, a local worker may take any time to start. It is never refused."""
+        if isinstance(error, NoWorkerError):
+            return any(process.address is None for process in self._parts.processes)
+        return bool(self._parts.processes) and says_all_are_refused(error)
 
     def _check(self) -> None:
         now = time.monotonic()
         self._next_check = now + _POLL_S
         known = {worker["address"]: worker for worker in self.feed.stats()["workers"]}
+        if self._streams:
+            raise_any_refusal(known.values())
+        self._parts.report_remote_faults(list(known.values()))
         for process in list(self._parts.processes):
             if fault := process.describe_exit() or self._find_fault(process, known.get(process.address), now):
                 self._replace(process, fault)
@@ -106,11 +115,6 @@ class Workers:
         for address in [each for each in self._dead_addresses if known.get(each, {}).get("state") != "ready"]:
             self._dead_addresses.remove(address)
             self.feed.remove_worker(address)
-        refusals = {(address, each["reason"]) for address, each in known.items()
-                    if each["state"] == "refused"}
-        for address, reason in refusals - self._refusals:
-            _log.warning("The DataLoader worker at %s is refused: %s", address, reason)
-        self._refusals |= refusals
 
     def _find_fault(self, process: WorkerProcess, stats: dict[str, Any] | None, now: float) -> str | None:
         if stats is None:
@@ -144,7 +148,8 @@ class Workers:
 class _Parts:
     """Holds what must be ended, apart from its owner, so that the owner can be collected."""
 
-    def __init__(self) -> None:
+    def __init__(self, remote_watch: RemoteWatch | None) -> None:
+        self._remote_watch = remote_watch
         self.processes: list[WorkerProcess] = []
         self.feed: _native.RequestLoader | None = None
         self._last_stats: LoaderStats | None = None
@@ -155,7 +160,14 @@ class _Parts:
         assert self.feed is not None
         return from_native(self.feed.stats())
 
+    def report_remote_faults(self, workers: list[dict[str, Any]]) -> None:
+        if self._remote_watch is not None:
+            self._remote_watch.report(workers, (process.address for process in self.processes))
+
     def close(self) -> None:
+        # An epoch may be over before its first check.
+        if self._remote_watch is not None and self.feed is not None:
+            self.report_remote_faults(self.feed.stats()["workers"])
         processes, self.processes = self.processes, []
         for process in processes:
             process.ask_to_stop()
@@ -178,10 +190,10 @@ def _launch_for(loader: DataLoader[Any], seeds: EpochSeeds, ranks: tuple[int, in
         # The secret keeps the host's other users away, so its workers can be trusted.
         secret = secrets.token_hex(32)
         return Launch(recipe, loader.num_workers, seeds, ranks, _protocol.VERSION, secret, None, True)
-    from ._identity import dataset_identity
-
-    name = dataset_identity(loader.dataset, loader.collate_fn, loader.dataset_name)
+    name = loader_identity(loader, loader.dataset_name)
     key_file = None if loader.key_file is None else os.fsencode(loader.key_file)
     streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+    if streams and len(set(remote)) < len(remote):
+        raise ValueError("workers names an address twice, and each entry reads its own shard of a stream")
     places = loader.num_workers + (len(remote) if streams else 0)
     return Launch(recipe, places, seeds, ranks, name, None, key_file, loader.trust_workers)
