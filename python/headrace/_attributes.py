@@ -23,6 +23,7 @@ _MAX_PARTS = 2000
 _MAX_DEPTH = 6
 _MAX_ITEMS = 32
 
+_EMPTY_CELL = types.CellType()
 _CONTAINERS = (list, tuple, set, frozenset, dict)
 _ONE_SHOT = (Iterator, io.IOBase, socket.socket, queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue,
              multiprocessing.queues.SimpleQueue, multiprocessing.connection.Connection)
@@ -57,7 +58,7 @@ def _children(value: Any) -> Iterable[Any]:
     if isinstance(value, types.FunctionType):
         return value.__closure__ or ()
     if isinstance(value, types.CellType):
-        return () if value == types.CellType() else (value.cell_contents,)
+        return () if value == _EMPTY_CELL else (value.cell_contents,)
     if isinstance(value, types.MethodType):
         return value.__self__, value.__func__
     if isinstance(value, functools.partial):
@@ -86,5 +87,6 @@ def _state_of(value: Any) -> Any:
         return id(value), value.shape, value.flat[:_MAX_ITEMS].tobytes()
     if type(value) is torch.Tensor and value.layout == torch.strided and value.is_cpu and not value.is_nested:
         small = value.numel() <= _MAX_ITEMS and not value.is_quantized
-        return id(value), repr(value.tolist()) if small else None, 0 if value.is_inference() else value._version
+        writes = 0 if value.is_inference() else value._version
+        return id(value), writes, repr(value.tolist()) if small else None
     return id(value)

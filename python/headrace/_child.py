@@ -31,7 +31,9 @@ class Child:
         code = self.process.exitcode
         if code is None:
             return None
-        return f"exited with exit code {code}" if code >= 0 else f"was killed by signal: {signal.strsignal(-code)}"
+        if code >= 0:
+            return f"exited with exit code {code}"
+        return f"was killed by signal: {signal.strsignal(-code)}"
 
     def kill(self) -> None:
         self.process.kill()

@@ -1,4 +1,4 @@
-"""A dataset's identity, which a trainer and its remote workers must agree on, and what to say when they do not.
+"""A dataset's identity, which a trainer and its remote workers must share, and the words of a refusal.
 
 It is the dataset's name in the feed: _protocol.VERSION, and then fields of the form key=value.
 """
@@ -91,7 +91,8 @@ def _explain(theirs: str, ours: str) -> str:
         return (f'it is a plain worker of the feed, for the dataset "{theirs}", and this DataLoader speaks '
                 f"{_protocol.VERSION}; start it with `headrace worker`")
     if version != _protocol.VERSION:
-        return f"it speaks {version}, and this DataLoader {_protocol.VERSION}; install one headrace on both hosts"
+        return (f"it speaks {version}, and this DataLoader {_protocol.VERSION}; install the same headrace on "
+                "both hosts")
     there, here = _split(theirs), _split(ours)
 
     def both(key: str) -> str:
@@ -100,13 +101,13 @@ def _explain(theirs: str, ours: str) -> str:
     if there.get("name") != here.get("name"):
         return f"its dataset has another name ({both('name')}): {_NAME_THEM}"
     if there.get("length") != here["length"]:
-        return f"its dataset differs in length ({both('length')}): have its factory build the trainer's dataset"
+        return f"its dataset differs in length ({both('length')}): have its factory build the same one"
     if there.get("class") != here.get("class"):
         difference = f"its dataset differs in class ({both('class')})"
     elif there.get("samples") != here.get("samples"):
-        difference = (f"its dataset differs in its samples ({both('samples')}), as from other files, transforms, "
-                      "worker_init_fn or set_epoch")
+        difference = (f"its dataset differs in its samples ({both('samples')}), as from other files, "
+                      "transforms, worker_init_fn or set_epoch")
     else:
-        difference = (f"its dataset differs in collate_fn ({both('collation')}), so its factory must return a "
-                      "DataLoader with the trainer's")
+        difference = (f"its dataset differs in collate_fn ({both('collation')}), so its factory must return "
+                      "a DataLoader with the trainer's")
     return f"{difference}. To use it all the same, {_NAME_THEM}"

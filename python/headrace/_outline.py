@@ -19,8 +19,8 @@ _WEIGHT_SHIFTS = 4096
 _PROJECTIONS = 3
 # Floats are compared in relation to their size, but smaller ones as if they were this large.
 _SMALL = 1e-3
-# The sums of the projections are rounded to this. Rounding errors are some ten thousand times smaller, so they
-# seldom carry a sum across a step.
+# The sums of the projections are rounded to this. Rounding errors are some ten thousand times smaller, so
+# they seldom carry a sum across a step.
 _STEP = 1 / 256
 
 #: These are the keys and positions that lead to a part of a sample.

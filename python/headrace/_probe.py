@@ -1,7 +1,7 @@
 """Fetches a few samples of a dataset, to compare it with one on another host.
 
-That happens in two short-lived processes which are set up as workers. So the caller's dataset opens no handles,
-its generators stay as they are, and the parts of a sample that depend on the process show themselves.
+That happens in two short-lived processes which are set up as workers. So the caller's dataset opens no
+handles, its generators stay as they are, and the parts of a sample that depend on the process show.
 """
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ _RAISES = "raises:"
 
 class ProbeError(RuntimeError):
     def __init__(self, fault: str) -> None:
-        super().__init__(f"the process that reads a few samples, to compare the trainer's dataset with the remote "
-                         f"workers', {fault}. To compare none, give the DataLoader a dataset_name, and "
-                         "`headrace worker` the same --dataset-name")
+        super().__init__("the process that reads a few samples, to compare the trainer's dataset with the "
+                         f"remote workers', {fault}. To compare none, give the DataLoader a dataset_name, "
+                         "and `headrace worker` the same --dataset-name")
 
 
 class _Pass(NamedTuple):

@@ -48,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
                              "(default: %(default)s)")
     parser.add_argument("--processes", metavar="N", type=_parse_processes, default=1,
                         help="how many batches are made at once (default: %(default)s)")
-    parser.add_argument("--key-file", metavar="FILE", help="admit only trainers that have this key as key_file")
+    parser.add_argument("--key-file", metavar="FILE",
+                        help="admit only trainers that have this key as key_file")
     parser.add_argument("--trust-network", action="store_true",
                         help="listen beyond loopback with no key, for anyone who reaches the ports")
     parser.add_argument("--trust-trainers", action="store_true",
@@ -74,7 +75,8 @@ def run(args: argparse.Namespace) -> int:
             factory = _find_factory(args.factory)
             from ._remote_service import serve
 
-            return serve(factory, ports, args)
+            status = serve(factory, ports, args)
+        return status
     except CommandError as error:
         if error.__cause__ is not None:
             traceback.print_exception(error.__cause__)
@@ -122,19 +124,19 @@ def _check_access(args: argparse.Namespace) -> None:
     except headrace_feed.Error as error:
         if "trust_network" not in str(error):
             raise CommandError(str(error)) from None
-        raise CommandError(f"{args.listen.address(args.listen.port)} is beyond loopback, so anyone who reaches "
-                           "it could read the dataset. Give --key-file FILE, or --trust-network if all hosts "
-                           "of the network are trusted") from None
+        raise CommandError(f"{args.listen.address(args.listen.port)} is beyond loopback, so anyone who "
+                           "reaches it could read the dataset. Give --key-file FILE, or --trust-network if "
+                           "all hosts of the network are trusted") from None
 
 
 def _reserve_ports(listen: Listen, count: int, reservations: contextlib.ExitStack) -> list[int]:
     """Gives each process's port.
 
-    A socket that is bound but does not listen lets a process listen there, and keeps the kernel from giving the
-    port to another program while that process is restarted.
+    A socket that is bound but does not listen lets a process listen there, and keeps the kernel from giving
+    the port to another program while that process is restarted.
     """
     if listen.port + count > 65536:
-        raise CommandError(f"{count} processes need the ports from {listen.port} on, and the last port is 65535")
+        raise CommandError(f"{count} processes need ports from {listen.port} on; the last port is 65535")
     ports = []
     for number in range(count):
         port = listen.port + number if listen.port else 0
@@ -155,7 +157,7 @@ def _reserve_port(host: str, port: int, reservations: contextlib.ExitStack) -> i
         except OSError as error:
             failure = str(error.strerror)
             if error.errno == errno.EADDRINUSE:
-                failure += "; each process needs a port, so free that one, or start from another or from port 0"
+                failure += "; each process needs a port, so free that one, or start from another or from 0"
                 break
     raise CommandError(f"cannot listen on {Listen([host], port).address(port)}: {failure}")
 
@@ -169,7 +171,8 @@ def _find_factory(name: str) -> Callable[[], Any]:
         found: Any = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
-            raise CommandError(f"there is no module {module_name!r} in {os.getcwd()} or on Python's path") from None
+            places = f"in {os.getcwd()} or on Python's path"
+            raise CommandError(f"there is no module {module_name!r} {places}") from None
         if isinstance(error, SystemExit) and not error.code:
             raise
         raise CommandError(f"importing {module_name!r} raised {error!r}") from error
@@ -178,4 +181,5 @@ def _find_factory(name: str) -> Callable[[], Any]:
             raise CommandError(f"the module {module_name!r} has no {path!r}")
         found = getattr(found, attribute)
     holds_samples = hasattr(type(found), "__getitem__") or hasattr(type(found), "__iter__")
-    return found if callable(found) and not holds_samples else lambda: found
+    factory: Callable[[], Any] = found if callable(found) and not holds_samples else lambda: found
+    return factory

@@ -18,8 +18,8 @@ from ._seeding import EpochSeeds
 from ._serving import Maker
 from ._stream_reader import StreamReader
 
-# Nothing says when a trainer has left a stream for good, and any request can rebuild its stream. So the latest
-# few are kept, and more only while they are in use.
+# Nothing says when a trainer has left a stream for good, and any request can rebuild its stream. So the
+# latest few are kept, and more only while they are in use.
 _STREAMS_ALWAYS_KEPT = 4
 _MAX_STREAMS = 64
 _IDLE_S = 120
@@ -28,7 +28,7 @@ _IDLE_S = 120
 class RemoteMaker(Maker):
     def __init__(self, recipe: Recipe, load: Callable[[], Recipe], on_batch: Callable[[], None], where: str,
                  trusted: bool) -> None:
-        """`load` makes the recipe anew. `on_batch` is called for each batch of a stream, even a replayed one."""
+        """`load` makes the recipe anew. `on_batch` is called for a stream's batches, even replayed ones."""
         super().__init__(recipe, where, trusted)
         self._original = recipe
         self._load = load
@@ -47,7 +47,7 @@ class RemoteMaker(Maker):
         try:
             return super().read_request(arguments)
         except pickle.UnpicklingError as error:
-            advice = str(error).replace("Pass trust_workers=True", "Start `headrace worker` with --trust-trainers")
+            advice = str(error).replace("Pass trust_workers=True", "Give `headrace worker` --trust-trainers")
             raise pickle.UnpicklingError(advice) from None
 
     def recipe_for(self, batched: bool) -> Recipe:
@@ -87,8 +87,8 @@ class RemoteMaker(Maker):
             # A dataset that holds a lock or an open file cannot be copied.
             recipe = self._load()
             if recipe.dataset is self._original.dataset:
-                raise TypeError("each place of a stream needs its own dataset, and this one cannot be copied; "
-                                "give `headrace worker` a factory that makes a new one on each call") from error
+                raise TypeError("each place of a stream needs its own dataset, and this one cannot be "
+                                "copied; have the factory make a new one on each call") from error
             return recipe
 
     def _forget_streams(self) -> None:

@@ -58,7 +58,8 @@ def serve(factory: Callable[[], Any], ports: list[int], args: argparse.Namespace
         identity = dataset_identity(recipe, batched, args.dataset_name)
         # The collector would write to every page that the processes share.
         gc.freeze()
-        return Supervisor(functools.partial(serve_one, identity), len(ports), args.batch_timeout).run(announce)
+        supervisor = Supervisor(functools.partial(serve_one, identity), len(ports), args.batch_timeout)
+        return supervisor.run(announce)
     except (ProbeError, StartError) as error:
         raise CommandError(str(error)) from None
 
@@ -74,8 +75,8 @@ def _load(factory: Callable[[], Any], name: str) -> tuple[Recipe, bool]:
     # Torch takes anything that can be indexed, but these two are more likely a mistake.
     indexed = hasattr(type(made), "__getitem__") and not isinstance(made, (str, tuple))
     if not indexed and not isinstance(made, data.IterableDataset):
-        raise CommandError(f"{name} gave an object of type {type(made).__name__}, and must give a Dataset, an "
-                           "IterableDataset or a DataLoader")
+        raise CommandError(f"{name} gave an object of type {type(made).__name__}, and must give a Dataset, "
+                           "an IterableDataset or a DataLoader")
     return Recipe(made, data.default_collate, None), True
 
 

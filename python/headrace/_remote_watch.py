@@ -67,7 +67,8 @@ def _is_refused(worker: WorkerStats) -> bool:
 
 def _describe(worker: WorkerStats) -> str:
     fault = "refused" if worker["state"] == "refused" else "unreachable"
-    return f"DataLoader worker at {worker['address']} is {fault}: {explain_refusals(worker['reason'])}"
+    reason = worker["reason"].removeprefix(f"{worker['address']}: ").replace("Options::key", "key_file")
+    return f"DataLoader worker at {worker['address']} is {fault}: {explain_refusals(reason)}"
 
 
 def _is_spare_address(address: str, workers: Sequence[WorkerStats]) -> bool:

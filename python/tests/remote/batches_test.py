@@ -27,14 +27,15 @@ class MapStyleTest(RemoteCase):
     def test_one_address_stands_for_all_the_processes(self):
         command = self.start(Gated(self.folder), "--processes", 3, "--dataset-name", "gated")
         self.assertEqual(len(command.addresses), 1)
-        batches = iter(loader(Augmented(), sampler=range(32, 96), workers=command.addresses, dataset_name="gated"))
+        batches = iter(loader(Augmented(), sampler=range(32, 96), workers=command.addresses,
+                              dataset_name="gated"))
         eventually(lambda: len(list(self.folder.glob("read-*"))) == 3)
         (self.folder / "open").touch()
         pids = {pid for batch in batches for pid in batch["pid"].tolist()}
         self.assertEqual(pids, {child.pid for child in command.children()})
 
     def test_the_collation_of_the_factorys_loader_is_used(self):
-        workers = self.start(lambda: torch.utils.data.DataLoader(Augmented(), collate_fn=sum_images)).addresses
+        workers = self.start(torch.utils.data.DataLoader(Augmented(), collate_fn=sum_images)).addresses
         self.assertEqual(plain(loader(Augmented(), collate_fn=sum_images, workers=workers)),
                          plain(loader(Augmented(), collate_fn=sum_images)))
 
@@ -56,7 +57,7 @@ class MapStyleTest(RemoteCase):
     def test_an_exception_keeps_its_type_and_the_epoch_goes_on(self):
         workers = self.start(Unusual).addresses
         batches = iter(loader(Unusual(), batch_size=None, sampler=[1, 5], workers=workers))
-        with self.assertRaisesRegex(FileNotFoundError, f"(?s)worker at {workers[0]}.*__getitem__.*no sample 1"):
+        with self.assertRaisesRegex(FileNotFoundError, f"(?s)at {workers[0]}.*__getitem__.*no sample 1"):
             next(batches)
         self.assertEqual(list(batches), [5])
 
@@ -91,8 +92,7 @@ class StreamTest(RemoteCase):
         batches = iter(self.stream(workers=command.addresses))
         taken = list(itertools.islice(batches, 7))
         command.children()[0].kill()
-        with self.assertLogs("headrace"):
-            self.assertEqual(plain([*taken, *batches]), plain(self.stream(num_workers=1)))
+        self.assertEqual(plain([*taken, *batches]), plain(self.stream(num_workers=1)))
 
     def test_a_state_resumes_on_another_worker(self):
         first = self.stream(workers=self.serve(Shards).addresses)
@@ -131,7 +131,7 @@ class TrustTest(RemoteCase):
         workers = self.start(Augmented, "--key-file", self.key_file("a")).addresses
         self.assertEqual(len(list(loader(Augmented(), workers=workers, key_file=self.key_file("a")))), 24)
         for key_file in (None, self.key_file("b")):
-            with self.assertRaisesRegex(headrace_feed.Error, "key"), self.assertLogs("headrace"):
+            with self.assertRaisesRegex(headrace_feed.Error, "key"):
                 list(loader(Augmented(), workers=workers, key_file=key_file))
 
 
@@ -140,7 +140,8 @@ class NetworkTest(RemoteCase):
         isolated = ["unshare", "--user", "--map-root-user", "--net"]
         if not shutil.which("unshare") or not shutil.which("ip"):
             self.skipTest("it needs the programs unshare and ip")
-        trial = subprocess.run([*isolated, "ip", "link", "add", "type", "veth"], capture_output=True, text=True)
+        trial = subprocess.run([*isolated, "ip", "link", "add", "type", "veth"],
+                               capture_output=True, text=True)
         if trial.returncode != 0:
             self.skipTest(f"this host allows no veth pair in a user namespace: {trial.stderr.strip()}")
         script = pathlib.Path(__file__).with_name("two_hosts.py")

@@ -14,10 +14,11 @@ from support import LIMIT_S, RemoteCase, eventually, is_gone, loader, plain
 
 
 class EndTest(RemoteCase):
-    def start_held_epoch(self, *flags):
-        """Gives a command whose two processes are each in the middle of a batch, and the epoch that they serve."""
-        command = self.start(Gated(self.folder), "--processes", 2, "--dataset-name", "gated", *flags)
-        self.loader = loader(Augmented(), sampler=range(32, 96), workers=command.addresses, dataset_name="gated")
+    def start_held_epoch(self):
+        """Gives a command whose two processes are each in the middle of a batch, and their epoch."""
+        command = self.start(Gated(self.folder), "--processes", 2, "--dataset-name", "gated")
+        self.loader = loader(Augmented(), sampler=range(32, 96), workers=command.addresses,
+                             dataset_name="gated")
         batches = iter(self.loader)
         eventually(lambda: len(self.reads()) == 2)
         return command, batches

@@ -1,6 +1,7 @@
 """Runs `headrace worker` in a fork of the test, which saves importing torch again."""
 import faulthandler
 import json
+import logging
 import multiprocessing
 import os
 import pathlib
@@ -22,6 +23,8 @@ LIMIT_S = 90
 # A forked process cannot use its parent's pool of threads.
 torch.set_num_threads(1)
 multiprocessing.set_start_method("fork", force=True)
+# Most of these tests lose a worker on purpose.
+logging.getLogger("headrace").addHandler(logging.NullHandler())
 
 
 def eventually(holds):
@@ -41,7 +44,8 @@ def is_gone(process):
 
 def loader(dataset, **options):
     """Loaders from here draw the same seeds."""
-    return headrace.DataLoader(dataset, generator=torch.Generator().manual_seed(7), **{"batch_size": 4, **options})
+    options.setdefault("batch_size", 4)
+    return headrace.DataLoader(dataset, generator=torch.Generator().manual_seed(7), **options)
 
 
 def plain(batches):
