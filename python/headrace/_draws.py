@@ -31,7 +31,7 @@ class Draws:
         self._at_open: dict[str, Any] | None = saved["at_open"] if saved else None
         self._at_first_draw: dict[str, Any] | None = saved["at_first_draw"] if saved else None
         self._snapshots: dict[int, Snapshot] = {}
-        self._replay_due = self._at_open is not None or self._at_first_draw is not None
+        self._replay_due = bool(saved)
         #: This many have been drawn.
         self.position = 0
 
@@ -46,16 +46,15 @@ class Draws:
     def draw(self) -> tuple[int, Any]:
         """Gives the next batch that is not consumed, with its number. Raises StopIteration at the end."""
         if self._replay_due:
-            # A first batch that had been prefetched has taken its random numbers from the trainer already.
-            draws_again = self._next == 0 and self._at_first_draw is not None
+            # The first draw may shuffle. It takes the trainer's random numbers only if it was about to.
+            draws_again = self._next == 0 and _seeding.capture() != self._first_draw()["global"]
             with _seeding.preserved():
                 self._replay()
                 if draws_again:
                     return self._draw_unconsumed()
         if self._at_first_draw is None:
+            self._checkpoint = self._latest_checkpoint()
             self._at_first_draw = self._capture()
-            if self._at_open is None:
-                self._checkpoint = (0, self._source.snapshot())
         return self._draw_unconsumed()
 
     def consume(self, number: int) -> None:
@@ -73,8 +72,15 @@ class Draws:
                 self.draw()
 
     def state(self) -> dict[str, Any]:
-        return {"next": self._next, "ahead": sorted(self._ahead), "checkpoint": self._checkpoint,
-                "at_open": self._at_open, "at_first_draw": self._at_first_draw}
+        return {"next": self._next, "ahead": sorted(self._ahead), "checkpoint": self._latest_checkpoint(),
+                "at_open": self._at_open, "at_first_draw": self._first_draw()}
+
+    def _first_draw(self) -> dict[str, Any]:
+        return self._at_first_draw or self._capture()
+
+    def _latest_checkpoint(self) -> tuple[int, Snapshot | None]:
+        untouched = self._at_open is None and self._at_first_draw is None
+        return (0, self._source.snapshot()) if untouched else self._checkpoint
 
     def _draw_unconsumed(self) -> tuple[int, Any]:
         while True:

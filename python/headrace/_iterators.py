@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class _Iterator:
     """It makes the same draws from the trainer's generators as torch's, and a resumed epoch makes none."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], saved: Saved | None) -> None:
         self._dataset = loader.dataset
         self._index_sampler = loader._index_sampler
         self._streams = isinstance(loader.dataset, data.IterableDataset)
@@ -40,6 +40,9 @@ class _Iterator:
         shares_seed = distributed and isinstance(loader.dataset, data.IterDataPipe)
         self._seed_group = dist.new_group(backend="gloo") if shares_seed else None
         self.progress = Progress()
+        if self._streams and saved and saved.replays():
+            warnings.warn(f"{type(loader.dataset).__name__} has saved no position through state_dict and "
+                          "load_state_dict, so it is read again from the start of the epoch", stacklevel=4)
 
     def __del__(self) -> None:
         if hasattr(self, "_placement"):
@@ -85,7 +88,7 @@ class _Iterator:
 
 class InProcessIterator(_Iterator):
     def __init__(self, loader: DataLoader[Any], saved: Saved | None) -> None:
-        super().__init__(loader)
+        super().__init__(loader, saved)
         if loader.timeout != 0:
             raise AssertionError("timeout needs workers: set num_workers, or leave timeout at 0")
         self._recipe = Recipe(loader.dataset, loader.collate_fn, None)
@@ -136,7 +139,7 @@ class InProcessIterator(_Iterator):
 
 class WorkerIterator(_Iterator):
     def __init__(self, loader: DataLoader[Any], saved: Saved | None) -> None:
-        super().__init__(loader)
+        super().__init__(loader, saved)
         if not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0")
         self._prefetch_factor = int(loader.prefetch_factor)
@@ -189,11 +192,12 @@ class WorkerIterator(_Iterator):
             return saved.seeds, saved.position
         if saved and saved.phase == "finished" and saved.persistent and self._persistent:
             return self._seeds_after(loader, saved.seeds), saved.position if self._streams else None
-        # Torch draws the shared seed twice, and opens the sampler twice.
-        self._draw_shared_seed(loader)
+        # Torch opens the sampler twice, and draws a second shared seed that no worker uses.
+        shared_seed = self._draw_shared_seed(loader)
         iter(self._index_sampler)
         base_seed = _draw_base_seed(loader)
-        return EpochSeeds(base_seed, 0, self._draw_shared_seed(loader)), None
+        self._draw_shared_seed(loader)
+        return EpochSeeds(base_seed, 0, shared_seed), None
 
     def _free_reads(self, loader: DataLoader[Any]) -> float:
         if self._streams or not loader._chooses_prefetch():

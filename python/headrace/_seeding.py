@@ -58,8 +58,8 @@ def capture() -> RandomState:
     version, words, gauss = random.getstate()
     name, keys, *rest = numpy.random.get_state()
     return {"torch": generator_state(torch.default_generator),
-            "random": (version, _as_text(array.array("I", words)), gauss),
-            "numpy": (name, _as_text(keys), *rest)}
+            "random": [version, _as_text(array.array("I", words)), gauss],
+            "numpy": [name, _as_text(keys), *rest]}
 
 
 def restore(state: RandomState) -> None:

@@ -42,6 +42,15 @@ class Saved:
     position: dict[str, Any]
     generators: list[str]
 
+    def replays(self) -> bool:
+        """Says whether a stream has given batches in this epoch, and has no state to go on from."""
+        if self.phase != "running":
+            return False
+        if "places" in self.position:
+            return any(place["consumed"] and not place["drained"] and not place["checkpoint"]
+                       for place in self.position["places"])
+        return bool(self.position["next"]) and not self.position["checkpoint"][1]
+
     def restore_generators(self, loader: DataLoader[Any]) -> None:
         for generator, state in zip(_samplers.generators_of(loader), self.generators):
             _seeding.restore_generator(generator, state)

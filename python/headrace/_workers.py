@@ -121,9 +121,9 @@ class Workers:
             return None
         if stats["state"] != "ready" and (stats["losses"] or now - process.listening_since > _CONNECT_S):
             return f"stopped answering ({stats['reason']})"
-        if stats["hung"] or (self._batch_timeout and stats["busy_seconds"] > self._batch_timeout):
-            return f"hung on a batch for {stats['busy_seconds']:.1f} s"
-        return None
+        if self._batch_timeout and stats["busy_seconds"] > self._batch_timeout:
+            return f"outlasted batch_timeout, {self._batch_timeout} s"
+        return f"hung on a batch for {stats['busy_seconds']:.0f} s" if stats["hung"] else None
 
     def _replace(self, process: WorkerProcess, fault: str) -> None:
         # A worker that is dying closes its connection a moment before it can be waited for.

@@ -71,6 +71,8 @@ class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
       node_ = nullptr;
     }
     destroy_returned();
+    // A batch that is kept must not hold a descriptor.
+    event_ = {};
   }
 
   // The trainer calls these.
