@@ -119,7 +119,7 @@ TEST_CASE("a worker that dies just after a batch was moved from it counts agains
   driver.wait(1s);
   REQUIRE(driver.round().drops == Numbers{2});
   driver.planner.on_worker_lost(1, Loss::death);
-  CHECK(driver.planner.suspects().losses({0, 0, 1}) == 1);
+  CHECK(driver.planner.suspects().losses({{0, 0, 1}}) == 1);
 }
 
 TEST_CASE("a last try that was never admitted does not count against its batch") {

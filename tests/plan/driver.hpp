@@ -122,7 +122,7 @@ class Driver {
     outcome_.asks.push_back(ask);
   }
 
-  void execute(const action::Place& place) {
+  void execute(const action::PlaceBatch& place) {
     Held& batch = held.at(place.request);
     EXPECT(!batch.placed);
     if (place.size > capacity)

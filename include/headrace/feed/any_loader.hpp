@@ -96,6 +96,8 @@ class Epoch {
 
   std::weak_ptr<detail::feed::Consumer> consumer_;
   std::uint64_t number_;
+  /// This tells an open epoch from others of its number. It is 0 for an ordinary one.
+  std::uint64_t opening_;
   detail::ForkDetector fork_detector_;
   std::optional<Batch> current_;
 };
@@ -121,6 +123,7 @@ class AnyLoader {
 
   /// Starts an epoch whose batches are those that the trainer adds with `Epoch::request`. It is at its end
   /// whenever all of those are consumed. The options for ranks do not apply, and `state` throws meanwhile.
+  /// Each call starts another epoch, even with the same number.
   [[nodiscard]] Epoch open_epoch(std::uint64_t number) &;
 
   /// Gives the epoch that was last started or restored, and 0 at first.
@@ -149,7 +152,8 @@ class AnyLoader {
   /// Takes a name as the constructor does, and returns at once. Throws for a malformed one.
   void add_worker(std::string_view address);
 
-  /// Does the same for a worker that also takes the requests for that place.
+  /// Does the same for a worker that also takes the requests for that place. A name that has been added
+  /// already moves there.
   void add_worker(std::string_view address, std::uint32_t place);
 
   /// Takes the name that it was added by, and gives false if there is none. Its batches are asked of the

@@ -59,7 +59,7 @@ inline headrace::feed::WorkerOptions checked(headrace::feed::WorkerOptions optio
 namespace headrace::feed {
 
 HEADRACE_CALL Epoch::Epoch(detail::feed::Consumer& consumer, std::uint64_t number)
-    : consumer_{consumer.handle()}, number_{number} {}
+    : consumer_{consumer.handle()}, number_{number}, opening_{consumer.opening()} {}
 
 HEADRACE_CALL std::optional<Batch> Epoch::next() {
   detail::BlockRef result = consumer().take();
@@ -84,7 +84,10 @@ HEADRACE_CALL detail::feed::Consumer& Epoch::consumer() const {
   if (fork_detector_.forked()) throw Error{Errc::forked};
   detail::feed::Consumer* const consumer = consumer_.lock().get();
   if (consumer == nullptr) throw Error{Errc::invalid_handle, "the epoch's loader has been destroyed"};
-  if (consumer->epoch() == number_) return *consumer;
+  if (consumer->epoch() == number_ && consumer->opening() == opening_) return *consumer;
+  if (consumer->epoch() == number_)
+    throw Error{Errc::invalid_handle,
+                "the loader has started another epoch numbered " + std::to_string(number_)};
   throw Error{Errc::invalid_handle, "the loader has moved from epoch " + std::to_string(number_) +
                                         " to epoch " + std::to_string(consumer->epoch())};
 }

@@ -97,6 +97,10 @@ namespace headrace::feed {
              [&](Worker at) { return seconds(at.make_time); });
   per_worker("worker_transfer_seconds", "Time to move a batch.",
              [&](Worker at) { return seconds(at.transfer_time); });
+  per_worker("worker_busy_seconds", "Time that its oldest running batch has taken.",
+             [&](Worker at) { return seconds(at.busy_time); });
+  per_worker("worker_hung", "1 if a thread is stuck on a batch that is no longer needed.",
+             [](Worker at) { return at.hung ? 1 : 0; });
   return text;
 }
 

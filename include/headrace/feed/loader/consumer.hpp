@@ -15,6 +15,7 @@
 
 #include "headrace/core/assert.hpp"
 #include "headrace/feed/loader/loader_thread.hpp"
+#include "headrace/feed/plan/open_epoch.hpp"
 #include "headrace/feed/plan/resume.hpp"
 
 namespace headrace::detail::feed {
@@ -32,6 +33,7 @@ class Consumer {
   [[nodiscard]] LoaderThread& thread() noexcept { return thread_; }
   [[nodiscard]] std::weak_ptr<Consumer> handle() const noexcept { return self_; }
   [[nodiscard]] std::uint64_t epoch() const noexcept { return cursor_.epoch; }
+  [[nodiscard]] Opening opening() const noexcept { return open_ ? open_->opening() : 0; }
 
   [[nodiscard]] std::optional<std::uint64_t> steps(Instant deadline) {
     if (!dataset_.known()) {
@@ -52,7 +54,8 @@ class Consumer {
   /// Starts an epoch whose steps are those that the trainer requests.
   void open_epoch(std::uint64_t epoch) {
     rewind(epoch);
-    open_.emplace();
+    ++last_opening_;
+    open_.emplace(last_opening_);
     ensure_plan();
   }
 
@@ -64,20 +67,16 @@ class Consumer {
                                           ", and the limit is " + format_size(max_arguments)};
     }
     ensure_plan();
-    const auto request =
-        std::make_shared<const BatchRequest>(BatchRequest{{arguments.begin(), arguments.end()}, place});
     // Behind a full prefetch, a request must wait anyway until the trainer takes a batch, which wakes the
     // thread.
-    const bool urgent = open_->unconsumed.size() <= thread_.prefetch();
-    open_->unconsumed.emplace_hint(open_->unconsumed.end(), open_->requested, request);
-    thread_.add_request(open_->requested, request, urgent);
-    return open_->requested++;
+    const bool urgent = open_->unconsumed().size() <= thread_.prefetch();
+    const auto& [step, request] = open_->add({arguments.begin(), arguments.end()}, place);
+    thread_.add_request(step, request, urgent);
+    return step;
   }
 
-  /// Twice the prefetch lets that deepen while the trainer waits.
   [[nodiscard]] std::size_t requests_wanted() const noexcept {
-    const std::size_t enough = 2 * std::max<std::size_t>(thread_.prefetch(), 4);
-    return open_ ? enough - std::min(enough, open_->unconsumed.size()) : 0;
+    return open_ ? open_->shortfall(thread_.prefetch()) : 0;
   }
 
   /// Forgets what has been consumed. The next `start_epoch` with this number gives all of it.
@@ -178,12 +177,6 @@ class Consumer {
     ended,
   };
 
-  struct OpenEpoch {
-    std::uint64_t requested = 0;
-    /// A new plan starts from these.
-    BatchRequests unconsumed;
-  };
-
   struct EndWait {
     void operator()(WaitTrace* trace) const noexcept { trace->end_wait(); }
   };
@@ -206,16 +199,16 @@ class Consumer {
 
   /// Names the earliest batch that is not consumed. Padding cannot wrap its index until the dataset is known.
   [[nodiscard]] headrace::feed::BatchId next_batch() const noexcept {
-    if (open_) return {shard_.seed, cursor_.epoch, cursor_.next};
+    if (open_) return {shard_.seed, cursor_.epoch, open_->next()};
     const std::uint64_t batches =
         dataset_.known() ? dataset_.batches : std::numeric_limits<std::uint64_t>::max();
     return {shard_.seed, cursor_.epoch, shard_.index(cursor_.next, batches, cursor_.remainder)};
   }
 
   void consume(std::uint64_t step) {
+    if (open_) return open_->consume(step);
     HEADRACE_ASSERT(step >= cursor_.next && !cursor_.ahead.contains(step), "each step is consumed once");
     cursor_.consume(step);
-    if (open_) open_->unconsumed.erase(step);
     cursor_.rank_specific |= !ranks_in_step_;
   }
 
@@ -224,7 +217,7 @@ class Consumer {
   }
 
   [[nodiscard]] bool at_end() {
-    if (open_) return open_->unconsumed.empty();
+    if (open_) return open_->unconsumed().empty();
     learn_dataset();
     return dataset_.known() && cursor_.next >= shard_.steps(dataset_.batches, cursor_.remainder);
   }
@@ -252,7 +245,7 @@ class Consumer {
     if (state_ != State::unplanned) return;
     ++generation_;
     if (open_) {
-      thread_.start_open_plan(generation_, cursor_.epoch, open_->unconsumed);
+      thread_.start_open_plan(generation_, cursor_.epoch, *open_);
     } else {
       thread_.start_plan(generation_, cursor_);
     }
@@ -267,8 +260,10 @@ class Consumer {
   const bool ranks_in_step_;
   Dataset dataset_;
   Cursor cursor_;
-  /// This is set while the epoch is one that the trainer fills with requests.
+  /// This is set while the epoch is one that the trainer fills with requests. The cursor then gives only its
+  /// number.
   std::optional<OpenEpoch> open_;
+  Opening last_opening_ = 0;
   std::uint64_t generation_ = 0;
   State state_ = State::unplanned;
   std::atomic<std::uint64_t> batches_{0};

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "headrace/feed/loader/puller.hpp"
+#include "headrace/feed/loader/request_queue.hpp"
 #include "headrace/feed/progress/running_clock.hpp"
 #include "headrace/feed/progress/thread.hpp"
 #include "headrace/memory/heap_failure.hpp"
@@ -26,7 +27,7 @@ class LoaderThread {
  public:
   LoaderThread(AnyNode node, const std::vector<std::string>& workers, headrace::feed::LoaderOptions options)
       : node_{std::move(node)}, puller_{node_, options} {
-    for (const std::string& worker : workers) puller_.table().add(worker_name(worker), std::nullopt);
+    for (const std::string& worker : workers) puller_.add_worker(worker_name(worker), std::nullopt);
     thread_.start([this] { run(); });
   }
 
@@ -46,16 +47,16 @@ class LoaderThread {
   void start_plan(std::uint64_t generation, Cursor from) {
     command([&] {
       if (failure_) std::rethrow_exception(failure_);
-      new_requests_.take();
+      new_requests_.clear();
       puller_.start_plan(generation, std::move(from));
     });
   }
 
-  void start_open_plan(std::uint64_t generation, std::uint64_t epoch, BatchRequests requests) {
+  void start_open_plan(std::uint64_t generation, std::uint64_t epoch, const OpenEpoch& open) {
     command([&] {
       if (failure_) std::rethrow_exception(failure_);
-      new_requests_.take();
-      puller_.start_open_plan(generation, epoch, std::move(requests));
+      new_requests_.clear();
+      puller_.start_open_plan(generation, epoch, open);
     });
   }
 
@@ -101,7 +102,7 @@ class LoaderThread {
   }
 
   void add_worker(const std::string& name, std::optional<WorkerPlace> place) {
-    command([&] { puller_.table().add(name, place); });
+    command([&] { puller_.add_worker(name, place); });
   }
 
   /// Gives false if no worker was added by that name.
@@ -117,24 +118,6 @@ class LoaderThread {
   }
 
  private:
-  /// Passes requests from the trainer to the thread.
-  class RequestQueue {
-   public:
-    void add(std::uint64_t step, SharedRequest request) {
-      const std::lock_guard lock{mutex_};
-      requests_.emplace_hint(requests_.end(), step, std::move(request));
-    }
-
-    BatchRequests take() {
-      const std::lock_guard lock{mutex_};
-      return std::exchange(requests_, {});
-    }
-
-   private:
-    std::mutex mutex_;
-    BatchRequests requests_;
-  };
-
   template <class Change>
   void command(Change change) {
     const std::lock_guard lock{mutex_};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -71,9 +72,9 @@ class Puller final : private WorkerEvents {
     trace_new_plan();
   }
 
-  void start_open_plan(std::uint64_t generation, std::uint64_t epoch, BatchRequests requests) {
+  void start_open_plan(std::uint64_t generation, std::uint64_t epoch, const OpenEpoch& open) {
     table_.require_arguments(true);
-    planner_.start_open_plan(generation, epoch, std::move(requests));
+    planner_.start_open_plan(generation, epoch, open);
     trace_new_plan();
   }
 
@@ -82,6 +83,14 @@ class Puller final : private WorkerEvents {
   }
 
   [[nodiscard]] std::size_t prefetch() const noexcept { return planner_.prefetch(); }
+
+  /// A worker that is ready already under that name moves to the place.
+  void add_worker(const std::string& name, std::optional<WorkerPlace> place) {
+    table_.add(name, place);
+    for (const auto& [address, worker] : table_.workers()) {
+      if (worker.ready()) planner_.on_place_changed(worker.id(), table_.place_of(worker));
+    }
+  }
 
   /// Gives false if no worker was added by that name. The worker goes in the next round, but a plan may start
   /// before that.
@@ -115,7 +124,8 @@ class Puller final : private WorkerEvents {
                           .queued = results_->depth(),
                           .starving = starving,
                           .pool_batches = pool_.capacity_in_batches(),
-                          .memory_returning = !fenced_.empty()});
+                          .memory_returning = !fenced_.empty(),
+                          .unsent_bytes = most_unsent_bytes()});
     execute_actions();
     check_timeouts(now);
     now_ = now;
@@ -177,6 +187,15 @@ class Puller final : private WorkerEvents {
                    planner_.stall().bottleneck);
     const double factor = StallMeter::decay(elapsed);
     for (auto& [address, worker] : table_.workers()) worker.decay_recent_batches(factor);
+  }
+
+  /// A worker with no requests is never given up for its silence, so it must not hold the others up.
+  std::size_t most_unsent_bytes() {
+    std::size_t most = 0;
+    for (auto& [address, worker] : table_.workers()) {
+      if (has_requests(worker.id())) most = std::max(most, worker.connection().unsent_bytes());
+    }
+    return most;
   }
 
   std::optional<headrace::feed::AwaitedBatch> find_awaited() {
@@ -346,7 +365,7 @@ class Puller final : private WorkerEvents {
 
   void execute(const action::Probe& probe) { send(probe.worker, Ping{}); }
 
-  void execute(const action::Place& place) {
+  void execute(const action::PlaceBatch& place) {
     Inbound& inbound = inbound_.at(place.request);
     if (inbound.view && !may_borrow(*inbound.view.get()->region, place.size)) inbound.view = {};
     const bool borrowed = static_cast<bool>(inbound.view);
@@ -443,6 +462,7 @@ class Puller final : private WorkerEvents {
     if (awaited.phase == Phase::waiting_for_room) return {"pool full", pool_.describe_use()};
     if (awaited.phase == Phase::transferring)
       return {"transfer from " + connected_worker(awaited.worker).address(), "the batch is on its way"};
+    if (planner_.stall().vacant_place) return {"no worker", wait_errors_.describe_place()};
     if (!table_.any_usable()) return {"no worker", table_.reasons()};
     if (awaited.phase == Phase::making)
       return {"make on " + connected_worker(awaited.worker).address(),

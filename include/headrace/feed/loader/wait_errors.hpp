@@ -37,10 +37,8 @@ class WaitErrors {
     if (!stall.without_workers_since) return nullptr;
     const Duration waited = now - *stall.without_workers_since;
     if (waited < no_worker_timeout_) return for_worker(waited);
-    const auto* const head = planner_.window().head();
-    if (const auto place = head != nullptr ? head->second.place() : std::nullopt)
-      return no_worker("the next batch is bound to place " + std::to_string(*place) + "; " +
-                       table_.reasons());
+    if (planner_.window().head_place() && !table_.only_wrong_datasets())
+      return no_worker(describe_place() + describe_suspects());
     if (table_.any_usable())
       return no_worker("their threads are all held by batches that have outlasted batch_timeout");
     const std::string suspects = describe_suspects();
@@ -57,6 +55,15 @@ class WaitErrors {
     if (table_.only_wrong_datasets() && (timed_out || table_.none_pending()))
       return error(Errc::dataset_mismatch, "no worker serves the right dataset: " + table_.reasons());
     return timed_out ? no_worker(table_.reasons()) : nullptr;
+  }
+
+  /// Says why the next batch has no usable worker. It must be bound to a place.
+  [[nodiscard]] std::string describe_place() const {
+    const std::string bound =
+        "the next batch is bound to place " + std::to_string(planner_.window().head_place().value_or(0));
+    return planner_.stall().vacant_place
+               ? bound + ", which no ready worker holds; " + table_.reasons()
+               : bound + ", whose threads are all held by batches that have outlasted batch_timeout";
   }
 
  private:

@@ -271,9 +271,8 @@ class WorkerTable {
   /// A worker that is ready is checked again, since a new status may name another dataset.
   void admit_or_refuse(RemoteWorker& worker) {
     const std::string objection = requires_arguments_ && !worker.takes_arguments()
-                                      ? "it speaks version 1 of the feed's protocol, whose requests carry no "
-                                        "arguments, and an open epoch "
-                                        "needs version 1.1; upgrade headrace there"
+                                      ? "it speaks version 1.0 of the feed's protocol, and an open epoch "
+                                        "needs 1.1; upgrade headrace there"
                                       : vote_.objection(worker.dataset());
     if (!objection.empty()) return disconnect(worker, Failure::wrong_dataset, objection);
     if (worker.ready()) return;

@@ -62,7 +62,7 @@ struct Probe {
 };
 
 /// Find room for a batch that is on offer, and tell the planner the outcome before the next action.
-struct Place {
+struct PlaceBatch {
   RequestId request = 0;
   std::size_t size = 0;
   /// This many of the largest batches must still fit afterwards, because the trainer needs them first.
@@ -75,7 +75,7 @@ struct Defer {
   RequestId request = 0;
 };
 
-/// Receive the batch into its place.
+/// Receive the batch into its room.
 struct Fetch {
   WorkerId worker = 0;
   RequestId request = 0;
@@ -110,7 +110,7 @@ struct Deliver {
 
 }  // namespace action
 
-using Action = std::variant<action::Ask, action::Probe, action::Place, action::Defer, action::Fetch,
+using Action = std::variant<action::Ask, action::Probe, action::PlaceBatch, action::Defer, action::Fetch,
                             action::Drop, action::Keep, action::Release, action::Deliver>;
 
 }  // namespace headrace::detail::feed

@@ -76,7 +76,7 @@ class Asker {
 
   /// A guess is asked for only once.
   void ask_guess(std::uint64_t position, Step& step) {
-    if (step.asks != 0 || work_.suspects.contains(step.batch)) return;
+    if (step.asks != 0 || work_.suspects.contains(step.key())) return;
     const GuessLimit::Limit limit = guess_limit_.of(work_.workers);
     if (position - work_.window.end() >= limit.steps) return;
     const WorkerId worker = choose_worker(work_.workers, step, input_.now, limit.spared).worker;
@@ -133,6 +133,8 @@ class Asker {
     bool others_go_on = false;
     for (const auto& [position, other] : work_.window.steps()) {
       if (&other == &step || !other.pending() || work_.window.is_guess(position)) continue;
+      // A step that is bound to a place may be queued behind this one, and cannot move to the spare thread.
+      if (other.place() && other.live.running == 0) continue;
       const Duration ran = other.live.running != 0 ? input_.now - other.live.first_start : Duration{};
       if (times_.is_slow(ran)) held += other.live.running;
       others_go_on |= ran < times_.stuck_after();

@@ -47,13 +47,14 @@ struct WorkerModel {
   /// Some thread is not held by a batch that has run out of time.
   [[nodiscard]] bool has_threads() const noexcept { return threads > load.overdue; }
 
-  [[nodiscard]] bool serves(const Step& step) const noexcept {
-    return !step.place() || step.place() == place;
+  /// Says whether it may make a batch that is bound to that place, or to none.
+  [[nodiscard]] bool serves(std::optional<WorkerPlace> wanted) const noexcept {
+    return !wanted || wanted == place;
   }
 
   /// A worker that cannot keep other work away by itself must be idle.
   [[nodiscard]] bool can_take(const Step& step) const noexcept {
-    if (!has_threads() || load.has_suspect || !serves(step)) return false;
+    if (!has_threads() || load.has_suspect || !serves(step.place())) return false;
     return !step.next_try_is_last() || reports || (load.unmade == load.overdue && load.oldest_fetch == never);
   }
 
@@ -78,10 +79,24 @@ struct WorkerModel {
 
 using WorkerModels = std::map<WorkerId, WorkerModel>;
 
-/// Says whether some worker, other than `except`, has threads and none of them is past a deadline.
-inline bool any_free_of_hangs(const WorkerModels& workers, WorkerId except = 0) noexcept {
+/// Says whether `holds` is true of some worker that serves the place.
+template <class Predicate>
+bool any_serving(const WorkerModels& workers, std::optional<WorkerPlace> place, Predicate holds) noexcept {
+  return std::ranges::any_of(
+      workers, [&](const auto& entry) { return entry.second.serves(place) && holds(entry.second); });
+}
+
+inline bool is_vacant(const WorkerModels& workers, std::optional<WorkerPlace> place) noexcept {
+  return !any_serving(workers, place, [](const WorkerModel& worker) { return worker.threads != 0; });
+}
+
+/// Says whether some worker for the place, other than `except`, has threads and none of them is past a
+/// deadline.
+inline bool any_free_of_hangs(const WorkerModels& workers, std::optional<WorkerPlace> place,
+                              WorkerId except = 0) noexcept {
   return std::ranges::any_of(workers, [&](const auto& entry) {
-    return entry.first != except && entry.second.threads != 0 && entry.second.load.overdue == 0;
+    const WorkerModel& worker = entry.second;
+    return entry.first != except && worker.serves(place) && worker.threads != 0 && worker.load.overdue == 0;
   });
 }
 
@@ -99,10 +114,10 @@ inline Assignment choose_worker(const WorkerModels& workers, const Step& step, I
   };
   const bool avoid_failed =
       !step.live.workers.empty() || std::ranges::any_of(workers, [&](const auto& entry) {
-        return entry.second.has_threads() && entry.second.serves(step) &&
+        return entry.second.has_threads() && entry.second.serves(step.place()) &&
                !listed(step.failed_on, entry.first);
       });
-  const bool avoid_hung = step.excused != 0 && any_free_of_hangs(workers);
+  const bool avoid_hung = step.excused != 0 && any_free_of_hangs(workers, step.place());
   const auto eligible = [&](WorkerId id, const WorkerModel& worker) {
     return id != spared && worker.can_take(step) && !listed(step.live.workers, id) &&
            !(avoid_failed && listed(step.failed_on, id)) && !(avoid_hung && worker.load.overdue != 0);

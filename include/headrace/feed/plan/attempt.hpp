@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 
 #include "headrace/core/assert.hpp"
 #include "headrace/core/time.hpp"
@@ -34,6 +35,11 @@ class Attempt {
     return state_ == State::offered || state_ == State::deferred;
   }
 
+  [[nodiscard]] BatchKey key() const noexcept { return {batch, wanted ? wanted->opening : 0}; }
+  [[nodiscard]] std::optional<WorkerPlace> place() const noexcept {
+    return wanted ? wanted->place : std::nullopt;
+  }
+
   void enter(State next) noexcept {
     HEADRACE_ASSERT(next > state_, "an attempt only moves forward");
     HEADRACE_ASSERT((next == State::offered) == (state_ == State::asked),
@@ -46,7 +52,7 @@ class Attempt {
   std::uint64_t run = 0;
   std::uint64_t step = 0;
   headrace::feed::BatchId batch;
-  /// This is its step's. An id alone does not say which batch is meant in an open epoch.
+  /// Only an attempt in an open epoch has this.
   SharedRequest wanted;
   /// This is when the batch was asked for, or while it is fetched, when that began.
   Instant since;

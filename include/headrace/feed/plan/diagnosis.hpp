@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
+#include <optional>
 
 #include "headrace/feed/plan/assignment.hpp"
 #include "headrace/feed/plan/make_times.hpp"
@@ -47,9 +48,15 @@ inline headrace::feed::Bottleneck bottleneck_in_making(const StepWindow& window,
   const bool stuck = head != nullptr && head->second.live.running != 0 &&
                      now - head->second.live.first_start > times.stuck_after();
   if (stuck) return Bottleneck::batch;
-  if (threads != 0 && prefetch <= threads) return Bottleneck::prefetch;
+  const std::optional<WorkerPlace> place = window.head_place();
+  if (is_vacant(workers, place)) return Bottleneck::workers;
+  if (prefetch <= threads) return Bottleneck::prefetch;
   if (!many_threads_idle(workers)) return Bottleneck::workers;
-  return window.steps().size() >= prefetch ? Bottleneck::prefetch : Bottleneck::batch;
+  // Idle threads elsewhere cannot help a place that has batches queued.
+  const auto keeps_up = [](const WorkerModel& worker) { return worker.load.unmade <= worker.threads; };
+  if (place && !any_serving(workers, place, keeps_up)) return Bottleneck::workers;
+  // An open epoch is prefetched only as far as the trainer's requests go.
+  return window.is_open() || window.steps().size() >= prefetch ? Bottleneck::prefetch : Bottleneck::batch;
 }
 
 }  // namespace headrace::detail::feed

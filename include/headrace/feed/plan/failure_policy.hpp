@@ -54,16 +54,16 @@ class FailurePolicy {
       return entry.second.worker == worker && entry.second.admitted && entry.second.unmade();
     });
     const std::size_t reach = queue_reach(work.workers.at(worker), times);
-    std::size_t place = 0;
+    std::size_t position = 0;
     for (const auto& [request, attempt] : work.attempts) {
       if (attempt.worker != worker) continue;
-      if (attempt.unmade()) ++place;
-      const bool never_began = attempt.queued() && !attempt.admitted && place > reach;
+      if (attempt.unmade()) ++position;
+      const bool never_began = attempt.queued() && !attempt.admitted && position > reach;
       if (!never_began && (!was_alone || attempt.admitted)) count_loss(work, attempt, now);
     }
     for (const auto& [position, step] : work.window.steps()) {
-      if (!was_alone && step.pending() && step.moved_from == worker && work.suspects.losses(step.batch) == 0)
-        work.suspects.on_loss(step.batch, now, false, work.workers.at(worker).identity);
+      if (!was_alone && step.pending() && step.moved_from == worker && work.suspects.losses(step.key()) == 0)
+        work.suspects.on_loss(step.key(), now, false, work.workers.at(worker).identity);
     }
   }
 
@@ -113,7 +113,7 @@ class FailurePolicy {
         on_attempt_failed(work, attempt,
                           "because it was not made within batch_timeout, " + format_duration(batch_timeout_));
       attempt.overdue = true;
-      work.suspects.on_hung(attempt.batch);
+      work.suspects.on_hung(attempt.key());
     }
   }
 
@@ -124,8 +124,8 @@ class FailurePolicy {
         waited < times.hung_after() || work.workers.at(step.live.latest->worker).silent(now))
       return false;
     for (auto& [request, attempt] : work.attempts)
-      attempt.overdue |= attempt.running() && attempt.batch == step.batch;
-    work.suspects.on_hung(step.batch);
+      attempt.overdue |= attempt.running() && attempt.key() == step.key();
+    work.suspects.on_hung(step.key());
     give_up(step, note_failure(step.batch, "because it hung on each of " + std::to_string(step.cost()) +
                                                " tries, for at least " + format_duration(waited)));
     return true;
@@ -134,18 +134,16 @@ class FailurePolicy {
   /// Says what comes next for a step that nobody is making, and may give it up.
   Ruling rule_on(Work& work, Step& step, Instant now) {
     using Verdict = Suspects::Verdict;
-    const auto any_worker = [&](auto holds) {
-      return std::ranges::any_of(work.workers, [&](const auto& entry) { return holds(entry.second); });
-    };
+    const auto any_worker = [&](auto holds) { return any_serving(work.workers, step.place(), holds); };
     const auto has_threads = [](const WorkerModel& worker) { return worker.has_threads(); };
     if (step.overdue != 0 && (step.cost() >= max_cost || !any_worker(has_threads))) {
       give_up(step, note_failure(step.batch, "because it has hung past its deadline on every try"));
       return {};
     }
-    const Verdict verdict = work.suspects.judge(step.batch, now);
+    const Verdict verdict = work.suspects.judge(step.key(), now);
     if (verdict == Verdict::wait) return {};
     if (verdict == Verdict::ordinary) return {Next::ordinary_try};
-    const Instant last_loss = work.suspects.last_loss(step.batch);
+    const Instant last_loss = work.suspects.last_loss(step.key());
     if (verdict == Verdict::isolate) return {Next::last_try, last_loss, Instant::min()};
     const auto is_new = [&](const WorkerModel& worker) { return worker.joined >= last_loss; };
     if (verdict == Verdict::blamed && any_worker(is_new)) return {Next::last_try, last_loss, last_loss};
@@ -174,9 +172,9 @@ class FailurePolicy {
     // A stalled transfer counts though its worker lives on.
     const std::uint64_t identity = stalled ? 0 : work.workers.at(attempt.worker).identity;
     if (!attempt.admitted || !stalled)
-      return work.suspects.on_loss(attempt.batch, now, attempt.admitted, identity);
+      return work.suspects.on_loss(attempt.key(), now, attempt.admitted, identity);
     // The path is at fault, so skipping the batch would only lose the next one too.
-    work.suspects.forget(attempt.batch);
+    work.suspects.forget(attempt.key());
     if (step == nullptr || work.is_guess(attempt)) return;
     step->fail(
         note_failure(attempt.batch,
@@ -206,11 +204,11 @@ class FailurePolicy {
   [[nodiscard]] bool may_be_held_up(const Work& work, const Attempt& attempt, Instant now) const {
     const Instant halfway = now - batch_timeout_ / 2;
     if (attempt.admitted || work.workers.at(attempt.worker).pace.last_made() > halfway ||
-        !any_free_of_hangs(work.workers, attempt.worker))
+        !any_free_of_hangs(work.workers, attempt.place(), attempt.worker))
       return false;
     return std::ranges::any_of(work.attempts, [&](const auto& entry) {
       const Attempt& other = entry.second;
-      return other.worker == attempt.worker && other.batch != attempt.batch && other.running() &&
+      return other.worker == attempt.worker && other.key() != attempt.key() && other.running() &&
              other.started <= halfway;
     });
   }

@@ -22,10 +22,9 @@ inline Occupation occupation_of(WorkerId worker, const Work& work, const MakeTim
   for (const auto& [request, attempt] : work.attempts) {
     if (attempt.worker != worker || !attempt.running()) continue;
     const Duration ran = now - attempt.started;
-    const bool bound = attempt.wanted && attempt.wanted->place;
-    const bool needed = work.window.is_pending(attempt.run, attempt.step);
+    const bool needed = !attempt.overdue && work.window.is_pending(attempt.run, attempt.step);
     occupation.busy_time = std::max(occupation.busy_time, ran);
-    occupation.hung |= !bound && !needed && ran > 10 * times.stuck_after();
+    occupation.hung |= !attempt.place() && !needed && ran > 10 * times.stuck_after();
   }
   return occupation;
 }

@@ -16,7 +16,7 @@ namespace headrace::detail::feed {
 /// steps that the trainer needs sooner, because a later batch must leave room for those.
 class PlacementPass {
  public:
-  /// Unless the steps are `ordered`, the trainer needs none before another.
+  /// Unless the steps are `ordered`, the trainer needs none before another, but for those of one place.
   explicit PlacementPass(bool ordered) noexcept : ordered_{ordered} {}
 
   /// Starts a pass over the attempts.
@@ -47,12 +47,11 @@ class PlacementPass {
     const auto [number, request] = offers_.back();
     offers_.pop_back();
     is_guess_ = number >= first_guess_;
-    if (!ordered_ && !is_guess_) return request;
-    for (auto at = steps.lower_bound(counted_to_); at != steps.end() && at->first < number; ++at) {
-      if (!at->second.pending()) continue;
-      ++pending_;
-      if (!std::ranges::binary_search(fetching_, at->first)) ++unplaced_;
+    if (!ordered_ && !is_guess_) {
+      count_same_place(steps, number);
+      return request;
     }
+    for (auto at = steps.lower_bound(counted_to_); at != steps.end() && at->first < number; ++at) count(*at);
     counted_to_ = number;
     return request;
   }
@@ -61,6 +60,23 @@ class PlacementPass {
   void on_no_room() noexcept { blocked_ |= pending_ == 0 && !is_guess_; }
 
  private:
+  void count(const StepWindow::Steps::value_type& earlier) noexcept {
+    if (!earlier.second.pending()) return;
+    ++pending_;
+    if (!std::ranges::binary_search(fetching_, earlier.first)) ++unplaced_;
+  }
+
+  /// The next offer may be of another place, so this counts afresh. No guess follows a step that has a place.
+  void count_same_place(const StepWindow::Steps& steps, std::uint64_t number) noexcept {
+    pending_ = 0;
+    unplaced_ = 0;
+    const auto offered = steps.find(number);
+    if (offered == steps.end() || !offered->second.place()) return;
+    for (auto at = steps.begin(); at != offered; ++at) {
+      if (at->second.place() == offered->second.place()) count(*at);
+    }
+  }
+
   const bool ordered_;
   /// Each offer is a step and a request. The next one is at the back.
   std::vector<std::pair<std::uint64_t, RequestId>> offers_;

@@ -18,11 +18,12 @@
 #include "headrace/feed/plan/attempt.hpp"
 #include "headrace/feed/plan/diagnosis.hpp"
 #include "headrace/feed/plan/failure_policy.hpp"
-#include "headrace/feed/plan/loss_streak.hpp"
 #include "headrace/feed/plan/occupation.hpp"
+#include "headrace/feed/plan/open_epoch.hpp"
 #include "headrace/feed/plan/placement_pass.hpp"
 #include "headrace/feed/plan/prefetch_depth.hpp"
 #include "headrace/feed/plan/round.hpp"
+#include "headrace/feed/plan/stall_watch.hpp"
 #include "headrace/feed/plan/work.hpp"
 
 namespace headrace::detail::feed {
@@ -40,8 +41,8 @@ class Planner {
         guesses_{options.prefetch_next_epoch},
         failures_{options},
         prefetch_{options},
-        streak_{options.no_worker_timeout},
-        asker_{options, work_, failures_, times_, input_} {}
+        asker_{options, work_, failures_, times_, input_},
+        watch_{options, work_, failures_, times_, input_} {}
 
   [[nodiscard]] const Shard& shard() const noexcept { return shard_; }
   [[nodiscard]] const StepWindow& window() const noexcept { return work_.window; }
@@ -49,7 +50,7 @@ class Planner {
   [[nodiscard]] PlannerCounts counts() const {
     return {asker_.asked_again(), late_copies_, failures_.count(), failures_.latest()};
   }
-  [[nodiscard]] const Stall& stall() const noexcept { return stall_; }
+  [[nodiscard]] const Stall& stall() const noexcept { return watch_.stall(); }
   [[nodiscard]] std::size_t prefetch() const noexcept { return prefetch_.depth(); }
   [[nodiscard]] const MakeTimes& make_times() const noexcept { return times_; }
   [[nodiscard]] const Suspects& suspects() const noexcept { return work_.suspects; }
@@ -66,19 +67,17 @@ class Planner {
   bool start_plan(std::uint64_t generation, Cursor from) {
     const bool guessed = work_.window.has_guessed(from);
     if (!guessed) stop_plan();
-    work_.window.start(generation, std::move(from));
-    work_.suspects.keep_epoch(work_.window.epoch());
-    asker_.guess_limit().on_plan();
-    streak_.end();
-    stall_ = {stall_.bottleneck, std::nullopt, std::nullopt};
+    begin_plan(generation, std::move(from), 0);
     if (guessed) deliver();
     return guessed;
   }
 
-  /// Replaces the plan with an open epoch, whose steps are these and those of later calls to `on_request`.
-  void start_open_plan(std::uint64_t generation, std::uint64_t epoch, BatchRequests requests) {
+  /// Replaces the plan with an open epoch, whose steps are the requests that are not consumed, and those of
+  /// later calls to `on_request`.
+  void start_open_plan(std::uint64_t generation, std::uint64_t epoch, const OpenEpoch& open) {
+    BatchRequests requests = open.unconsumed();
     stop_plan();
-    start_plan(generation, Cursor{epoch, 0, {}});
+    begin_plan(generation, Cursor{epoch, 0, {}}, open.opening());
     work_.window.open(std::move(requests));
   }
 
@@ -91,9 +90,7 @@ class Planner {
   void stop_plan() {
     for (auto at = work_.attempts.begin(); at != work_.attempts.end();) {
       const Attempt& attempt = at->second;
-      const bool may_be_stuck =
-          attempt.running() && input_.now - attempt.started > std::chrono::milliseconds{50};
-      at = attempt.fetching() || attempt.overdue || may_be_stuck ? std::next(at) : work_.drop(at);
+      at = attempt.fetching() || may_be_stuck(attempt) ? std::next(at) : work_.drop(at);
     }
     for (const auto& [number, step] : work_.window.steps()) {
       if (step.state() == Step::State::landed) work_.emit(action::Release{step.request});
@@ -123,10 +120,12 @@ class Planner {
     failures_.on_status(work_, id, input_.now);
   }
 
+  void on_place_changed(WorkerId id, std::optional<WorkerPlace> place) { work_.workers.at(id).place = place; }
+
   /// The worker's connection is closed.
   void on_worker_lost(WorkerId worker, Loss loss) {
     invalidate_guesses();
-    if (loss != Loss::dismissed) streak_.on_loss(work_.workers, worker, input_.now);
+    if (loss != Loss::dismissed) watch_.on_worker_lost(worker);
     if (loss == Loss::death) {
       asker_.guess_limit().on_worker_died();
       failures_.on_worker_died(work_, worker, times_, input_.now);
@@ -201,7 +200,7 @@ class Planner {
     retry(at, AskReason::transfer_failed);
   }
 
-  // One of these four events answers each `Place`.
+  // One of these four events answers each `PlaceBatch`.
 
   void on_placed() {
     const auto at = take_placement();
@@ -244,7 +243,8 @@ class Planner {
   }
 
   std::optional<Action> next_action() {
-    HEADRACE_ASSERT(placing_ == 0 || !work_.actions.empty(), "each Place is answered before the next action");
+    HEADRACE_ASSERT(placing_ == 0 || !work_.actions.empty(),
+                    "each PlaceBatch is answered before the next action");
     while (work_.actions.empty() && in_round_) advance_round();
     if (work_.actions.empty()) return std::nullopt;
     Action next = std::move(work_.actions.front());
@@ -253,6 +253,26 @@ class Planner {
   }
 
  private:
+  /// The window takes no further steps while a connection has this much to send. The arguments of steps that
+  /// were thrown away may be among it, so the window's own bound is not enough.
+  static constexpr std::size_t max_unsent_bytes = 32 * mib;
+
+  void begin_plan(std::uint64_t generation, Cursor from, Opening opening) noexcept {
+    work_.window.start(generation, std::move(from));
+    work_.suspects.keep_epoch(work_.window.epoch(), opening);
+    asker_.guess_limit().on_plan();
+    watch_.on_plan();
+  }
+
+  /// A request that has only just begun counts too. Were it forgotten and then hung, nothing would show why
+  /// its worker starts no other, and a place has no second worker to turn to.
+  [[nodiscard]] bool may_be_stuck(const Attempt& attempt) const noexcept {
+    if (attempt.overdue) return true;
+    if (attempt.wanted)
+      return attempt.running() || (attempt.queued() && attempt.has_thread && !attempt.alone);
+    return attempt.running() && input_.now - attempt.started > std::chrono::milliseconds{50};
+  }
+
   Attempts::iterator expect(RequestId request, Attempt::State state) {
     const auto at = work_.attempts.find(request);
     HEADRACE_ASSERT(at != work_.attempts.end() && at->second.state() == state,
@@ -261,7 +281,7 @@ class Planner {
   }
 
   Attempts::iterator take_placement() {
-    HEADRACE_ASSERT(placing_ != 0, "only a Place is answered");
+    HEADRACE_ASSERT(placing_ != 0, "only a PlaceBatch is answered");
     return work_.attempts.find(std::exchange(placing_, 0));
   }
 
@@ -281,8 +301,8 @@ class Planner {
     step->enter(Step::State::landed);
     step->request = at->first;
     step->size = at->second.size;
-    streak_.end();
-    work_.suspects.forget(step->batch);
+    watch_.on_landed();
+    work_.suspects.forget(step->key());
     work_.workers.at(at->second.worker).has_delivered = true;
     work_.emit(action::Keep{at->second.worker, at->first});
     work_.attempts.erase(at);
@@ -311,7 +331,7 @@ class Planner {
     for (auto at = work_.attempts.begin(); at != work_.attempts.end();) {
       const Attempt& attempt = at->second;
       const bool needless = attempt.queued() &&
-                            (!attempt.has_thread || work_.suspects.contains(attempt.batch)) &&
+                            (!attempt.has_thread || work_.suspects.contains(attempt.key())) &&
                             work_.pending_step(attempt) == nullptr;
       at = needless ? work_.drop(at) : std::next(at);
     }
@@ -335,7 +355,7 @@ class Planner {
     }
     // A step may have been given up just now.
     deliver();
-    update_stall();
+    watch_.on_round_ended(pass_.blocked(), prefetch());
     in_round_ = false;
   }
 
@@ -352,7 +372,7 @@ class Planner {
     placing_ = request;
     // Another loader may need the caller's pool before this one's next epoch begins.
     if (shares_pool_ && work_.is_guess(at->second)) return on_no_room();
-    work_.emit(action::Place{.request = request, .size = at->second.size, .reserved = pass_.unplaced()});
+    work_.emit(action::PlaceBatch{.request = request, .size = at->second.size, .reserved = pass_.unplaced()});
   }
 
   /// An error ends the plan, and the trainer starts another from what it has consumed.
@@ -399,44 +419,15 @@ class Planner {
   void fill_and_assign() {
     // Data is often not shuffled, so a batch that may be bad is not asked for again on a guess.
     const auto is_safe = [&](headrace::feed::BatchId batch) {
-      return guesses_ && !work_.suspects.contains(batch) &&
+      return guesses_ && !work_.suspects.contains({batch}) &&
              std::ranges::none_of(work_.window.steps(), [&](const auto& entry) {
                return entry.second.pending() && entry.second.batch == batch;
              });
     };
     const StepWindow::Room room{.steps = prefetch() - std::min(prefetch(), input_.queued),
                                 .pending = prefetch_.base()};
-    work_.window.fill(input_.batches, room, input_.now, is_safe);
+    if (input_.unsent_bytes < max_unsent_bytes) work_.window.fill(input_.batches, room, input_.now, is_safe);
     asker_.assign();
-  }
-
-  void update_stall() {
-    using headrace::feed::Bottleneck;
-    const auto* const head = work_.window.head();
-    bool any_fetching = false;
-    bool awaited_fetching = false;
-    for (const auto& [request, attempt] : work_.attempts) {
-      if (!attempt.fetching()) continue;
-      any_fetching = true;
-      awaited_fetching |= !ordered_ || (head != nullptr && attempt.step == head->first);
-    }
-    stall_.bottleneck =
-        awaited_fetching  ? Bottleneck::network
-        : pass_.blocked() ? Bottleneck::trainer
-                          : bottleneck_in_making(work_.window, work_.workers, times_, prefetch(), input_.now);
-    const auto since = [&](std::optional<Instant> start, bool holds) -> std::optional<Instant> {
-      if (!holds || !input_.starving || !work_.window.active()) return std::nullopt;
-      return start.value_or(input_.now);
-    };
-    stall_.without_room_since =
-        since(stall_.without_room_since, pass_.blocked() && !any_fetching && !input_.memory_returning);
-    const bool any_usable = std::ranges::any_of(work_.workers, [&](const auto& entry) {
-      return failures_.is_usable(entry.second, input_.now) &&
-             (head == nullptr || entry.second.serves(head->second));
-    });
-    stall_.without_workers_since = since(stall_.without_workers_since, !any_usable);
-    if (!input_.starving || !work_.window.active()) streak_.end();
-    stall_.workers_keep_failing = streak_.hopeless();
   }
 
   const Shard shard_;
@@ -448,7 +439,6 @@ class Planner {
 
   FailurePolicy failures_;
   PrefetchDepth prefetch_;
-  LossStreak streak_;
   MakeTimes times_;
   Work work_{shard_};
 
@@ -456,11 +446,11 @@ class Planner {
   /// The round keeps this up to date as it delivers.
   RoundInput input_;
   Asker asker_;
+  StallWatch watch_;
   PlacementPass pass_{ordered_};
-  /// The owner has yet to answer the `Place` for this request, unless it is 0.
+  /// The owner has yet to answer the `PlaceBatch` for this request, unless it is 0.
   RequestId placing_ = 0;
   std::size_t threads_ = 0;
-  Stall stall_;
   std::uint64_t late_copies_ = 0;
 };
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "headrace/core/time.hpp"
+#include "headrace/feed/plan/batch_request.hpp"
 #include "headrace/feed/types/options.hpp"
 #include "headrace/feed/types/stats.hpp"
 
@@ -25,6 +26,8 @@ struct RoundInput {
   std::size_t pool_batches = max_prefetch;
   /// The trainer has dropped batches whose memory a GPU stream is still reading.
   bool memory_returning = false;
+  /// No worker that has requests is still to be sent more than this.
+  std::size_t unsent_bytes = 0;
 };
 
 /// Says what holds the trainer back as a round ends.
@@ -36,6 +39,8 @@ struct Stall {
   std::optional<Instant> without_workers_since;
   /// The trainer has starved for `no_worker_timeout`, while one connection after another has failed.
   bool workers_keep_failing = false;
+  /// The earliest step is bound to this place, and no worker with a thread holds it.
+  std::optional<WorkerPlace> vacant_place{};  // NOLINT(readability-redundant-member-init)
 };
 
 /// The fields mean what they do in `LoaderStats`.

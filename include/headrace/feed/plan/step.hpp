@@ -39,6 +39,7 @@ class Step {
   [[nodiscard]] State state() const noexcept { return state_; }
   [[nodiscard]] bool pending() const noexcept { return state_ == State::pending; }
 
+  [[nodiscard]] BatchKey key() const noexcept { return {batch, wanted ? wanted->opening : 0}; }
   [[nodiscard]] std::optional<WorkerPlace> place() const noexcept {
     return wanted ? wanted->place : std::nullopt;
   }

@@ -27,6 +27,7 @@ class StepWindow {
   [[nodiscard]] const Steps& steps() const noexcept { return steps_; }
   /// The window is active while its plan has steps left to deliver.
   [[nodiscard]] bool active() const noexcept { return state_ == State::active; }
+  [[nodiscard]] bool is_open() const noexcept { return requests_.has_value(); }
   /// This numbers the plan, for the trainer.
   [[nodiscard]] std::uint64_t generation() const noexcept { return generation_; }
   /// This changes whenever the steps are thrown away, after which their positions mean other batches.
@@ -42,6 +43,11 @@ class StepWindow {
     return steps_.empty() || is_guess(steps_.begin()->first) ? nullptr : &*steps_.begin();
   }
 
+  [[nodiscard]] std::optional<WorkerPlace> head_place() const noexcept {
+    const auto* const first = head();
+    return first != nullptr ? first->second.place() : std::nullopt;
+  }
+
   /// Gives null if the step is of an earlier run, or has its outcome.
   [[nodiscard]] Step* find_pending(std::uint64_t run, std::uint64_t position) noexcept {
     return is_pending(run, position) ? &steps_.find(position)->second : nullptr;
@@ -54,7 +60,7 @@ class StepWindow {
 
   /// Says whether a plan from there begins with the steps that have been guessed.
   [[nodiscard]] bool has_guessed(const Cursor& from) const noexcept {
-    return state_ != State::stopped && !requests_ && !guesses_stale_ && head() == nullptr && next_ >= end_ &&
+    return state_ != State::stopped && !is_open() && !guesses_stale_ && head() == nullptr && next_ >= end_ &&
            from.epoch == guessed_epoch() && from.next == 0 && from.ahead.empty() &&
            from.remainder == Remainder{};
   }
@@ -84,7 +90,7 @@ class StepWindow {
 
   /// A plan that has stopped ignores this, since the next one brings all the requests again.
   void add_request(std::uint64_t step, SharedRequest request) {
-    HEADRACE_ASSERT(requests_.has_value(), "only an open epoch takes requests");
+    HEADRACE_ASSERT(is_open(), "only an open epoch takes requests");
     if (state_ == State::stopped || !requests_) return;
     requests_->emplace_hint(requests_->end(), step, std::move(request));
     state_ = State::active;
@@ -131,6 +137,9 @@ class StepWindow {
  private:
   enum class State : std::uint8_t { stopped, active, delivered };
 
+  /// No step is added once their arguments take this much, which keeps a loader within the limits of its
+  /// connections and its workers, whatever its prefetch.
+  static constexpr std::size_t max_argument_bytes = 128 * mib;
   static constexpr std::uint64_t unknown = std::numeric_limits<std::uint64_t>::max();
 
   [[nodiscard]] std::size_t count_pending() const noexcept {
@@ -139,13 +148,18 @@ class StepWindow {
   }
 
   void fill_from(BatchRequests& requests, Room room, Instant now) {
-    for (std::size_t pending = count_pending();
-         !requests.empty() && steps_.size() < room.steps && pending < room.pending; ++pending) {
+    std::size_t pending = count_pending();
+    std::size_t bytes = 0;
+    for (const auto& [position, step] : steps_) bytes += step.wanted->arguments.size();
+    while (!requests.empty() && steps_.size() < room.steps && pending < room.pending &&
+           bytes < max_argument_bytes) {
       const auto request = requests.extract(requests.begin());
       Step& step = steps_[request.key()];
       step.batch = {shard_.seed, epoch(), request.key()};
       step.wanted = std::move(request.mapped());
       step.wanted_since = now;
+      ++pending;
+      bytes += step.wanted->arguments.size();
     }
     if (requests.empty() && steps_.empty()) state_ = State::delivered;
   }

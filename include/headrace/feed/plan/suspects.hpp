@@ -11,8 +11,8 @@
 
 #include "headrace/core/text.hpp"
 #include "headrace/core/time.hpp"
+#include "headrace/feed/plan/batch_request.hpp"
 #include "headrace/feed/plan/step.hpp"
-#include "headrace/feed/types/batch_id.hpp"
 
 namespace headrace::detail::feed {
 
@@ -22,8 +22,6 @@ namespace headrace::detail::feed {
 /// lives on.
 class Suspects {
  public:
-  using BatchId = headrace::feed::BatchId;
-
   enum class Verdict : std::uint8_t {
     /// It is asked for like any other.
     ordinary,
@@ -37,21 +35,22 @@ class Suspects {
     blamed,
   };
 
-  [[nodiscard]] std::uint32_t losses(BatchId batch) const noexcept {
+  [[nodiscard]] std::uint32_t losses(BatchKey batch) const noexcept {
     const auto found = records_.find(batch);
     return found != records_.end() ? found->second.losses() : 0;
   }
 
   /// Says when a worker was last lost with this batch, which must have losses.
-  [[nodiscard]] Instant last_loss(BatchId batch) const { return records_.at(batch).last_loss; }
-  [[nodiscard]] bool contains(BatchId batch) const noexcept { return records_.contains(batch); }
+  [[nodiscard]] Instant last_loss(BatchKey batch) const { return records_.at(batch).last_loss; }
+  [[nodiscard]] bool contains(BatchKey batch) const noexcept { return records_.contains(batch); }
 
   /// Lists the first few batches that have been on two lost workers.
   [[nodiscard]] std::string describe() const {
     std::string text;
     for (const auto& [batch, record] : records_) {
       if (record.losses() + 1 < max_cost || text.size() > 200) continue;
-      append_item(text, "batch " + std::to_string(batch.index) + " of epoch " + std::to_string(batch.epoch),
+      append_item(text,
+                  "batch " + std::to_string(batch.id.index) + " of epoch " + std::to_string(batch.id.epoch),
                   ", ");
     }
     return text;
@@ -66,7 +65,7 @@ class Suspects {
 
   /// The loss is `conclusive` if no other batch can have caused it. It stands unless the worker of that
   /// `identity` comes back, or for good if that is 0.
-  void on_loss(BatchId batch, Instant now, bool conclusive, std::uint64_t identity) {
+  void on_loss(BatchKey batch, Instant now, bool conclusive, std::uint64_t identity) {
     Record& record = records_[batch];
     record.last_loss = now;
     record.lost_workers.push_back(identity);
@@ -84,16 +83,18 @@ class Suspects {
     }
   }
 
-  void on_hung(BatchId batch) { records_.try_emplace(batch); }
-  void forget(BatchId batch) noexcept { records_.erase(batch); }
+  void on_hung(BatchKey batch) { records_.try_emplace(batch); }
+  void forget(BatchKey batch) noexcept { records_.erase(batch); }
 
   /// Forgets all but this epoch and the next.
-  void keep_epoch(std::uint64_t epoch) noexcept {
-    std::erase_if(records_, [&](const auto& entry) { return entry.first.epoch - epoch > 1; });
+  void keep_epoch(std::uint64_t epoch, Opening opening) noexcept {
+    std::erase_if(records_, [&](const auto& entry) {
+      return entry.first.opening != opening || entry.first.id.epoch - epoch > 1;
+    });
   }
 
   /// Says what is to become of a batch that nobody is making.
-  Verdict judge(BatchId batch, Instant now) noexcept {
+  Verdict judge(BatchKey batch, Instant now) noexcept {
     const auto found = records_.find(batch);
     if (found == records_.end()) return Verdict::ordinary;
     Record& record = found->second;
@@ -142,7 +143,7 @@ class Suspects {
     return deaths > 1 && 2 * (deaths - 1) >= record.other_workers;
   }
 
-  std::map<BatchId, Record> records_;
+  std::map<BatchKey, Record> records_;
   /// These are the recent times at which a worker died, in order.
   std::deque<Instant> deaths_;
   /// This counts the other workers that were alive shortly before the latest death.

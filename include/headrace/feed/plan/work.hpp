@@ -38,7 +38,7 @@ class Work {
       // The list keeps its memory, since this runs in every round.
       step.live.workers.clear();
       step.live = {.workers = std::move(step.live.workers)};
-      step.losses = suspects.losses(step.batch);
+      step.losses = suspects.losses(step.key());
       step.overdue = 0;
       step.excused = 0;
     }
@@ -88,7 +88,7 @@ class Work {
   /// A thread that is still making a batch counts for any step that wants that batch.
   void rejoin(Attempt& attempt) {
     for (auto& [position, step] : window.steps()) {
-      if (step.batch != attempt.batch || step.wanted != attempt.wanted) continue;
+      if (step.key() != attempt.key()) continue;
       attempt.run = window.run();
       attempt.step = position;
       step.asks = std::max<std::size_t>(step.asks, 1);

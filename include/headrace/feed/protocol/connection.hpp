@@ -28,6 +28,7 @@ class FeedConnection {
   [[nodiscard]] const std::string& fault() const noexcept { return fault_; }
   /// The connection is congested while earlier messages are still waiting to leave.
   [[nodiscard]] bool congested() const noexcept { return !outgoing_.empty(); }
+  [[nodiscard]] std::size_t unsent_bytes() const noexcept { return unsent_bytes_; }
 
   /// Counts the bytes that have come, less the messages that `receive_all` has read. It is too slow to call
   /// for every message.

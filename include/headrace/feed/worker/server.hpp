@@ -296,6 +296,8 @@ class Server {
   }
 
   void offer(std::unique_ptr<PendingBatch> batch) {
+    // The trainer may keep a lent batch for long, and its arguments would count against the store meanwhile.
+    batch->job.arguments = nullptr;
     const std::uint64_t request = batch->job.request;
     const auto found = trainers_.find(batch->job.trainer);
     if (found == trainers_.end()) return;
