@@ -72,6 +72,18 @@ TEST_CASE("a list of siblings is refused if it is cut short, or longer than 256"
   CHECK(!wire::decode(spelled({13, 0, 257}, std::string(514, 'x'))));
 }
 
+TEST_CASE("version 1.1 is offered by a bit of the status, and a request's arguments follow its flags") {
+  using namespace std::string_view_literals;
+  check_bytes(wire::Status{.identity = 11, .batches = 12, .threads = 13, .takes_arguments = true},
+              spelled({6, hrfeed_version_1, 11, 12, 13, 2}));
+  check_bytes(wire::Ask{.request = 9, .arguments = wire::text_bytes("a\0z"sv)}, spelled({2, 9}, "\4a\0z"sv));
+  check_bytes(wire::Ask{.request = 9, .report = true, .arguments = wire::text_bytes("")},
+              spelled({2, 9}, "\5"));
+  // Without the flag, the rest of the tail is left for a later version.
+  const Bytes unflagged = spelled({2, 9}, "\1more");
+  CHECK(!std::get<wire::Ask>(wire::decode(unflagged).value()).arguments);
+}
+
 TEST_CASE("an error's text is cut at 8 KiB by its sender and by its receiver") {
   const std::string text(9000, 'x');
   CHECK(wire::encode(wire::Failed{.request = 1, .text = text}) == spelled({8, 1}, text.substr(0, 8192)));

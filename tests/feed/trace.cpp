@@ -48,6 +48,19 @@ std::future<feed::Batch> take_in_thread(feed::Epoch& epoch) {
   return std::async(std::launch::async, [&epoch] { return take(epoch); });
 }
 
+TEST_CASE("a wait for a place that has no worker names the place, though another worker is ready") {
+  const ScratchFile file;
+  const Crew crew{on_tcp(), serving(1)};
+  feed::AnyLoader loader = make_loader(traced(on_tcp(), file), {crew.address()});
+  await_threads(loader, 1);
+  feed::Epoch epoch = loader.open_epoch(2);
+  epoch.request({}, 7);
+  std::future<feed::Batch> batch = take_in_thread(epoch);
+  CHECK(await_stall(file, "no worker", "place 7").arg("epoch") == "2");
+  loader.add_worker(crew.address(), 7);
+  CHECK(intact(batch.get()));
+}
+
 TEST_CASE("each batch has its phases at the loader and at the worker, and every span ends") {
   FOR_EACH_SETTING;
   const ScratchFile file;

@@ -104,7 +104,7 @@ void play_feed(Input& input) {
 }
 
 // A loader's progress thread, turned by hand.
-void fuzz_loader(Input& input) {
+void fuzz_loader(Input& input, bool open) {
   Understudy peer{false};
   Understudy::PuppetStage stage;
   hr::feed::LoaderOptions options{
@@ -126,8 +126,15 @@ void fuzz_loader(Input& input) {
     require(stats.memory_used <= stats.memory_cap, "batches stay within the pool");
     require(in::printable_lines(stats.last_failure) == stats.last_failure, "a worker's error stays text");
   };
-  puller.table().resolver().add(peer.address());
-  puller.start_plan(1, {});
+  puller.add_worker(peer.address(), 0);
+  if (open) {
+    feed::OpenEpoch epoch{1};
+    for (std::size_t step = 0; step < 10; ++step)
+      epoch.add(Block(step), step % 2 == 0 ? std::optional<feed::WorkerPlace>{0} : std::nullopt);
+    puller.start_open_plan(1, 0, epoch);
+  } else {
+    puller.start_plan(1, {});
+  }
   turn();
   feed::RemoteWorker& worker = puller.table().workers().begin()->second;
   peer.answer(stage, *in::Internals::of(worker.connection().channel()).get());
@@ -152,8 +159,10 @@ void fuzz_worker(Input& input) {
     if (count % 2 != 0) return play_feed(input);
     std::unique_ptr<feed::PendingBatch> batch = jobs.next({});
     if (!batch) return;
-    const auto index = static_cast<std::int64_t>(batch->job.id.index);
-    require(index >= 0 && index < 200, "only a batch of the dataset is made");
+    const auto& arguments = batch->job.arguments;
+    require(arguments || batch->job.id.index < 200, "only a batch of the dataset is made without arguments");
+    if (arguments) touch(*arguments);
+    const auto index = static_cast<std::int64_t>(batch->job.id.index % 200);
     if (index == 7) batch->error = "it is unlucky";
     batch->add("x", feed::DType::int64, std::array{index});
     jobs.finish(std::move(batch));
@@ -162,17 +171,18 @@ void fuzz_worker(Input& input) {
   PuppetDriver::on_poll = nullptr;
 }
 
-enum class FeedPart : std::uint8_t { raw_header, described_header, loader, worker };
+enum class FeedPart : std::uint8_t { raw_header, described_header, loader, worker, open_loader };
 
 void fuzz_header(Input input) {
-  switch (input.choice(FeedPart::worker)) {
+  switch (input.choice(FeedPart::open_loader)) {
     case FeedPart::raw_header: {
       const std::uint64_t payload = input.number();
       return read_header({block_of(input.rest()), payload}, input);
     }
     case FeedPart::described_header: return read_header(describe_batch(input), input);
-    case FeedPart::loader: return fuzz_loader(input);
+    case FeedPart::loader: return fuzz_loader(input, false);
     case FeedPart::worker: return fuzz_worker(input);
+    case FeedPart::open_loader: return fuzz_loader(input, true);
   }
 }
 
@@ -188,6 +198,10 @@ std::vector<std::string> header_seeds() {
   return {script(FeedPart::raw_header, 64, uint8, 1, 1, 0) + wire_text(std::int64_t{64}) + "x",
           script(FeedPart::described_header) + jagged + rows,
           offered + script(Cue::bytes, 1, 192, 0, Cue::turn, 0),
+          script(FeedPart::open_loader, 1, 1, Cue::message, 0, status, 1, 10, 2, 3, 3, 's', 'e', 't',
+                 Cue::ready, 1) +
+              jagged + script(5, 0, Cue::bytes, 1, 192, 0, Cue::turn, 0),
+          script(FeedPart::worker, Cue::message, 1, ask, 0, 0, 201, 0, 3, 5, 'a', 'b', Cue::turn, 0),
           offered + script(Cue::message, 1, evicted, 0, 0, 0, 0, 0),
           greeted + script(Cue::message, 1, failed, 0, 0, 0, 0, 3, 27, '[', 'J'),
           asked + script(Cue::message, 1, fetch, 0, 0, 0, 0, 0, Cue::turn, 0, Cue::grant, 2, Cue::release, 0,

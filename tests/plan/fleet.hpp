@@ -33,6 +33,7 @@ class Fleet {
     bool frozen = false;
     std::deque<Job> queue{};
     std::vector<Job> running{};
+    std::optional<WorkerPlace> place{};
   };
 
   // Unless they are `modern`, the workers are those of the first release.
@@ -43,9 +44,9 @@ class Fleet {
     while (workers.size() < count) add_worker(threads);
   }
 
-  void add_worker(std::size_t threads = 1) {
-    workers[++last_worker_].threads = threads;
-    driver.planner.on_worker_ready(last_worker_, threads, modern_);
+  void add_worker(std::size_t threads = 1, std::optional<WorkerPlace> place = std::nullopt) {
+    workers[++last_worker_] = {.threads = threads, .place = place};
+    driver.planner.on_worker_ready(last_worker_, threads, modern_, 0, place);
   }
 
   void kill(WorkerId id) {
@@ -71,8 +72,29 @@ class Fleet {
   void plan(std::uint64_t epoch) {
     if (epoch != cursor.epoch) cursor = {epoch, 0, {}};
     error.clear();
-    driver.planner.start_plan(driver.planner.window().generation() + 1, cursor);
+    const std::uint64_t generation = driver.planner.window().generation() + 1;
+    if (open_) {
+      driver.planner.start_open_plan(generation, epoch, *open_);
+    } else {
+      driver.planner.start_plan(generation, cursor);
+    }
     carry_out(driver.execute_all());
+  }
+
+  // Starts an open epoch with a request for each of these places. From then on `plan` goes on in that epoch.
+  void open(std::uint64_t epoch, const std::vector<std::optional<WorkerPlace>>& places) {
+    open_.emplace(open_ ? open_->opening() + 1 : 1);
+    cursor = {epoch, 0, {}};
+    driver.input.batches = 0;
+    plan(epoch);
+    for (const std::optional<WorkerPlace> place : places) request(place);
+  }
+
+  // `finish` waits for this batch too.
+  void request(std::optional<WorkerPlace> place = std::nullopt) {
+    const auto& [step, wanted] = open_.value().add({}, place);
+    driver.planner.on_request(step, wanted);
+    ++driver.input.batches;
   }
 
   [[nodiscard]] std::size_t tries(std::uint64_t index) const {
@@ -87,6 +109,7 @@ class Fleet {
   Duration tick_time = 1ms;
 
   Cursor cursor;
+  Numbers consumed;
   Numbers skipped;
   std::string error;
   // These record the tries that began, the time that they take in the trainer's epoch, and the trainer's
@@ -112,7 +135,7 @@ class Fleet {
   bool advance(WorkerId id, Worker& worker) {
     const Instant now = driver.input.now;
     const bool probed = probed_.erase(id) != 0;
-    if (probed) driver.planner.on_worker_ready(id, worker.threads, modern_);
+    if (probed) driver.planner.on_worker_ready(id, worker.threads, modern_, 0, worker.place);
     const bool locked = std::ranges::any_of(worker.running, [](const Job& job) { return job.outlook.locks; });
     for (auto job = worker.running.begin(); job != worker.running.end();) {
       const RequestId request = job->ask.request;
@@ -160,6 +183,8 @@ class Fleet {
       }
       EXPECT(step.step >= cursor.next && !cursor.ahead.contains(step.step));
       cursor.consume(step.step);
+      if (open_) open_->consume(step.step);
+      consumed.push_back(step.step);
       if (step.request == 0) skipped.push_back(step.step);
       if (step.request != 0) driver.free(step.request);
       busy_until_ = driver.input.now + step_time;
@@ -178,6 +203,7 @@ class Fleet {
 
   const bool modern_;
   WorkerId last_worker_ = 0;
+  std::optional<OpenEpoch> open_;
   std::set<WorkerId> probed_;
   std::deque<action::Deliver> queue_;
   Instant busy_until_;

@@ -2,13 +2,14 @@
 #include <headrace/feed/plan/keep_policy.hpp>
 #include <vector>
 
+#include "support/bytes.hpp"
 #include "support/catch.hpp"
 
 namespace test {
 namespace {
 
-using hr::detail::feed::GrowthPolicy;
-using hr::detail::feed::KeepPolicy;
+using headrace::detail::feed::GrowthPolicy;
+using headrace::detail::feed::KeepPolicy;
 
 // A trainer with no prefetch, in a process that may have 1000 mappings.
 struct KeepingTrainer {

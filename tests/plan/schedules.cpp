@@ -1,6 +1,6 @@
 // Random epochs in virtual time, with workers that are slow, hang, throw, evict and die, batches that
 // crash or hang any worker, and a trainer that holds batches, restarts and runs on into the next epoch.
-// HEADRACE_SEED=n replays one.
+// Some epochs may be open, with requests that are bound to places. HEADRACE_SEED=n replays one.
 #include <cstdlib>
 #include <deque>
 #include <random>
@@ -10,26 +10,30 @@
 namespace test::plan {
 namespace {
 
+enum class Epochs : std::uint8_t { ordinary, mostly_open };
+
 class RandomEpoch {
  public:
-  explicit RandomEpoch(std::uint64_t seed)
-      : random_{seed}, options_{draw_options()}, driver_{options_, 20 + below(60), {}} {
+  RandomEpoch(std::uint64_t seed, Epochs epochs)
+      : epochs_{epochs}, random_{seed}, options_{draw_options()}, driver_{options_, 20 + below(60), {}} {
     driver_.capacity = max_size * (1 + below(8));
     if (chance(200)) crashing_ = below(20);
     if (options_.batch_timeout != 0s && chance(500)) hanging_ = below(20);
     for (std::uint64_t count = 1 + below(5); count != 0; --count) add_worker();
+    if (epochs_ == Epochs::ordinary) return;
+    places_ = static_cast<WorkerPlace>(below(4));
+    start_epoch(0);
   }
 
   // Throws if an invariant is broken, or the epoch does not end.
   void run() {
-    const std::uint64_t steps = driver_.planner.shard().steps(driver_.input.batches);
     for (bool goes_on = true; goes_on;) {
-      while (cursor_.next < steps) tick();
-      EXPECT(cursor_.ahead.empty() && std::exchange(outcomes_, 0) == steps);
+      while (cursor_.next < steps()) tick();
+      EXPECT(cursor_.ahead.empty() && std::exchange(outcomes_, 0) == steps());
       goes_on = chance(200);
       if (!goes_on) break;
-      cursor_ = {cursor_.epoch + 1 + below(4) / 3, 0, {}};
-      restart();
+      const bool same_number = epochs_ == Epochs::mostly_open && chance(500);
+      start_epoch(same_number ? cursor_.epoch : cursor_.epoch + 1 + below(4) / 3);
     }
 
     // Nothing may be left behind, here or at a worker.
@@ -55,6 +59,7 @@ class RandomEpoch {
     std::uint64_t hangs = 0;
     bool lends = false;
     bool reports = false;
+    std::optional<WorkerPlace> place;
   };
 
   // What a worker holds for one request.
@@ -78,6 +83,38 @@ class RandomEpoch {
     return driver_.input.now + most * static_cast<Duration::rep>(1 + below(100)) / 100;
   }
 
+  [[nodiscard]] std::uint64_t steps() const { return driver_.planner.shard().steps(driver_.input.batches); }
+
+  void start_epoch(std::uint64_t epoch) {
+    cursor_ = {epoch, 0, {}};
+    outcomes_ = 0;
+    requests_.clear();
+    open_.reset();
+    if (epochs_ == Epochs::mostly_open && chance(800)) open_.emplace(++last_opening_);
+    restart();
+  }
+
+  // The trainer may fall behind with its requests, so that the epoch is at its end for a while.
+  void add_requests() {
+    for (std::uint64_t count = chance(200) ? below(8) : 0; count != 0 && requests_.size() < steps();
+         --count) {
+      const bool bound = places_ != 0 && chance(800);
+      const auto& [step, request] = open_.value().add(
+          {}, bound ? std::optional{static_cast<WorkerPlace>(below(places_))} : std::nullopt);
+      requests_.push_back(request);
+      driver_.planner.on_request(step, request);
+    }
+  }
+
+  // A place stays vacant for a while after its worker has gone.
+  void fill_places() {
+    for (WorkerPlace place = 0; place < places_; ++place) {
+      const bool held =
+          std::ranges::any_of(workers_, [&](const auto& entry) { return entry.second.place == place; });
+      if (!held && chance(100)) add_worker(place);
+    }
+  }
+
   LoaderOptions draw_options() {
     LoaderOptions options;
     options.seed = below(100);
@@ -94,7 +131,7 @@ class RandomEpoch {
   }
 
   // There is always a worker that hangs or dies only of a bad batch, so the epoch can always end.
-  void add_worker() {
+  void add_worker(std::optional<WorkerPlace> place = std::nullopt) {
     Worker& worker = workers_[++last_worker_];
     worker.threads = 1 + below(3);
     worker.make_time = chance(200) ? 400ms : 30ms;
@@ -103,7 +140,8 @@ class RandomEpoch {
     worker.reports = chance(700);
     worker.hangs = last_worker_ != sound_ && chance(300) ? 100 : 0;
     worker.lends = chance(300);
-    driver_.planner.on_worker_ready(last_worker_, worker.threads, worker.reports);
+    worker.place = place;
+    driver_.planner.on_worker_ready(last_worker_, worker.threads, worker.reports, 0, place);
   }
 
   void lose_worker(WorkerId id, bool died) {
@@ -125,6 +163,7 @@ class RandomEpoch {
       lose_worker(id, died);
     }
     if (workers_.size() < 5 && chance(10)) add_worker();
+    fill_places();
     run_workers();
     run_trainer();
     carry_out(driver_.round());
@@ -153,7 +192,7 @@ class RandomEpoch {
 
   void answer_probe(WorkerId id) {
     const Worker& worker = workers_.at(id);
-    driver_.planner.on_worker_ready(id, worker.threads, worker.reports);
+    driver_.planner.on_worker_ready(id, worker.threads, worker.reports, 0, worker.place);
     for (const auto& [request, job] : orders_) {
       if (worker.reports && job.ask.worker == id && job.state == Job::State::making &&
           driver_.planner.attempts().contains(request))
@@ -165,6 +204,20 @@ class RandomEpoch {
     EXPECT(workers_.contains(ask.worker) && ask.batch.epoch - cursor_.epoch <= 1);
     orders_[ask.request].ask = ask;
     batch_of_[ask.request] = ask.batch;
+    wanted_of_[ask.request] = ask.wanted;
+    EXPECT(ask.wanted == (open_ ? requests_.at(ask.batch.index) : nullptr));
+    if (ask.wanted && ask.wanted->place) check_order_of_place(ask);
+  }
+
+  // Each earlier step of the place has its outcome, or was asked for first.
+  void check_order_of_place(const action::Ask& ask) const {
+    EXPECT(workers_.at(ask.worker).place == ask.wanted->place);
+    for (const auto& [position, step] : driver_.planner.window().steps()) {
+      if (position >= ask.step || !step.pending() || step.place() != ask.wanted->place) continue;
+      EXPECT(std::ranges::any_of(driver_.planner.attempts(), [&, wanted = step.wanted](const auto& entry) {
+        return entry.first < ask.request && entry.second.wanted == wanted;
+      }));
+    }
   }
 
   void return_if_lent(RequestId request) {
@@ -243,6 +296,9 @@ class RandomEpoch {
       return true;
     });
     if (driver_.planner.window().active() && chance(3)) restart();
+    if (open_ && driver_.planner.window().active() && cursor_.next < 10 && chance(2))
+      start_epoch(cursor_.epoch);
+    if (open_) add_requests();
     if (driver_.input.now < busy_until_) return;
     driver_.input.starving = queue_.empty();
     if (queue_.empty()) return;
@@ -250,7 +306,8 @@ class RandomEpoch {
     queue_.pop_front();
     driver_.take();
     if (generation != generation_) return free(step.request);
-    const std::uint64_t index = (step.step * options_.world_size + options_.rank) % driver_.input.batches;
+    const std::uint64_t index =
+        open_ ? step.step : (step.step * options_.world_size + options_.rank) % driver_.input.batches;
     EXPECT((step.batch == BatchId{options_.seed, cursor_.epoch, index}));
     if (step.request == 0)
       EXPECT(may_fail_.contains(step.batch) && !step.error == (options_.on_error == OnError::skip));
@@ -265,10 +322,19 @@ class RandomEpoch {
     EXPECT(!cursor_.ahead.contains(step.step));
     cursor_.consume(step.step);
     ++outcomes_;
+    if (open_) consume_request(step.step);
     if (step.request == 0) return;
+    EXPECT(wanted_of_.at(step.request) == (open_ ? requests_.at(step.step) : nullptr));
     EXPECT(batch_of_.at(step.request) == step.batch);
     in_use_[step.request] = in_up_to(chance(100) ? 300ms : 10ms);
     busy_until_ = in_up_to(chance(100) ? 100ms : 5ms);
+  }
+
+  void consume_request(std::uint64_t step) {
+    const std::optional<WorkerPlace> place = requests_.at(step)->place;
+    for (const auto& [earlier, request] : open_.value().unconsumed())
+      EXPECT(!place || earlier >= step || request->place != place);
+    open_.value().consume(step);
   }
 
   void free(RequestId request) {
@@ -278,10 +344,16 @@ class RandomEpoch {
   }
 
   void restart() {
-    driver_.planner.start_plan(++generation_, cursor_);
+    ++generation_;
+    if (open_) {
+      driver_.planner.start_open_plan(generation_, cursor_.epoch, *open_);
+    } else {
+      driver_.planner.start_plan(generation_, cursor_);
+    }
     carry_out(driver_.execute_all());
   }
 
+  Epochs epochs_;
   std::mt19937_64 random_;
   LoaderOptions options_;
   Driver driver_;
@@ -292,8 +364,10 @@ class RandomEpoch {
   std::map<RequestId, Job> orders_;
   std::set<RequestId> lent_;
   std::map<RequestId, BatchId> batch_of_;
+  std::map<RequestId, SharedRequest> wanted_of_;
   std::set<BatchId> may_fail_;
   WorkerId sound_ = 0;
+  WorkerPlace places_ = 0;
   // These are the indices of the bad batches, if there are any.
   std::optional<std::uint64_t> crashing_;
   std::optional<std::uint64_t> hanging_;
@@ -301,19 +375,23 @@ class RandomEpoch {
   std::uint64_t generation_ = 1;
   std::deque<Queued> queue_;
   Cursor cursor_;
+  std::optional<OpenEpoch> open_;
+  Opening last_opening_ = 0;
+  // These are all of the open epoch's, by step.
+  std::vector<SharedRequest> requests_;
   std::uint64_t outcomes_ = 0;
   std::map<RequestId, Instant> in_use_;
   Instant busy_until_;
 };
 
-TEST_CASE("each step has exactly one outcome, and nothing leaks, whatever the workers and the trainer do") {
+void run_schedules(Epochs epochs, std::uint64_t default_count) {
   const char* const only = std::getenv("HEADRACE_SEED");
   const std::uint64_t first = only != nullptr ? std::stoull(only) : 0;
   const char* const wanted = std::getenv("HEADRACE_SCHEDULES");
-  const std::uint64_t count = wanted != nullptr ? std::stoull(wanted) : 2000;
+  const std::uint64_t count = wanted != nullptr ? std::stoull(wanted) : default_count;
   PlannerCounts total;
   for (std::uint64_t seed = first; seed < first + (only != nullptr ? 1 : count); ++seed) {
-    RandomEpoch epoch{seed};
+    RandomEpoch epoch{seed, epochs};
     try {
       epoch.run();
     } catch (const std::exception& error) {
@@ -325,6 +403,15 @@ TEST_CASE("each step has exactly one outcome, and nothing leaks, whatever the wo
   }
   // The schedules must reach the paths that they are for.
   if (only == nullptr) CHECK(std::min({total.asked_again, total.late_copies, total.failures}) > count / 2);
+}
+
+TEST_CASE("each step has exactly one outcome, and nothing leaks, whatever the workers and the trainer do") {
+  run_schedules(Epochs::ordinary, 2000);
+}
+
+TEST_CASE(
+    "each request gets its own batch once, from its place and in that place's order, whatever happens") {
+  run_schedules(Epochs::mostly_open, 500);
 }
 
 }  // namespace
