@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 from headrace_feed import LoaderStats
-from headrace_feed.arguments import (as_count, as_flag, as_optional_path, as_seconds, as_text, as_texts,
-                                     wrong_type)
 from torch.utils import data
 
 from . import _state
+from ._arguments import as_count, as_flag, as_optional_path, as_seconds, as_text, as_texts, wrong_type
 from ._iterators import InProcessIterator, WorkerIterator
 
 T_co = TypeVar("T_co", covariant=True)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 from headrace import _native as native
+from headrace._arguments import (as_choice, as_count, as_flag, as_optional_path, as_seconds, as_text,
+                                 as_texts, require_callable)
 
 from . import pytree
-from .arguments import (as_choice, as_count, as_flag, as_optional_path, as_seconds, as_text, as_texts,
-                        require_callable)
 from .batch import Batch, BatchId
 from .stats import LoaderStats, from_native
 

@@ -1,8 +1,8 @@
 from typing import overload
 
 from headrace import _native as native
+from headrace._arguments import as_count
 
-from .arguments import as_count
 
 
 class Permutation:

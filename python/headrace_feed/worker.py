@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable
 
 from headrace import _native as native
+from headrace._arguments import as_count, as_flag, as_optional_path, as_text, require_callable
 
-from .arguments import as_count, as_flag, as_optional_path, as_text, require_callable
 from .batch import BatchId
 from .loader import POLL_S
 from .writer import BatchWriter

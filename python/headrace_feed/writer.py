@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from headrace import _native as native
+from headrace._arguments import as_flag, as_text, wrong_type
 import numpy
 
-from .arguments import as_flag, as_text, wrong_type
 
 
 class BatchWriter:
