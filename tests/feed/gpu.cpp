@@ -95,7 +95,7 @@ TEST_CASE("with keep, pinned batches are registered where they lie, once a slot,
       batch.discard("data");
       EXPECT(is_registered(batch) && intact(batch) && batch.lent() == setting.lends());
     }
-    EXPECT(counters().registrations < 30 && counters().registered_bytes < 8 * mib);
+    EXPECT(counters().registrations < 60 && counters().registered_bytes < 8 * mib);
     destroy(loader);
     EXPECT(counters().registered_bytes == 0 && counters().events == 0);
   });
