@@ -76,9 +76,7 @@ class Command(PackageCase):
 
     @unittest.skipUnless(_native.has_rdma, "the RDMA headers were missing at the build")
     def test_a_host_without_verbs_has_tcp_and_a_reason(self):
-        # The loader stops at the first file of that name, so an empty one hides the host's library.
-        (self.directory / "libibverbs.so.1").touch()
-        out = self.bare_python("-m", "headrace", "doctor", LD_LIBRARY_PATH=str(self.directory))
+        out = self.bare_python("-m", "headrace", "doctor", **self.hide_verbs())
         self.assertRegex(out, r"(?m)^tcp +yes ")
         self.assertRegex(out, r"(?m)^rdma +no +.*libibverbs.so.1.*install librdmacm1")
 

@@ -1,13 +1,17 @@
-"""The module on Soft-RoCE in the emulated guest, which loads the RDMA libraries at run time."""
+"""The module loads the RDMA libraries at run time: on Soft-RoCE in the emulated guest, and without them."""
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from support import CHECKOUT, SITE, PackageCase
 
 from headrace import _native
 
 GUEST = CHECKOUT / "tests/guest/run"
+TWO_HOSTS = Path(__file__).with_name("two_hosts.py")
+# tests/guest/wire gives it to one of the guest's devices.
+GUEST_ADDRESS = "192.0.2.2:0"
 
 
 class SoftRoce(PackageCase):
@@ -22,5 +26,10 @@ class SoftRoce(PackageCase):
             self.skipTest(reason)
         return self.run_command(GUEST, "env", f"PYTHONPATH={SITE}", sys.executable, "-BS", *arguments)
 
-    def test_the_doctor_sends_a_message_over_rdma(self):
-        self.assertRegex(self.in_guest("-m", "headrace", "doctor"), r"(?m)^rdma +yes +rxe0")
+    def test_batches_from_another_host_come_by_rdma(self):
+        self.assertRegex(self.in_guest(TWO_HOSTS, GUEST_ADDRESS), r"transport: rdma")
+
+
+class NoVerbs(PackageCase):
+    def test_batches_from_another_host_come_by_tcp(self):
+        self.assertEqual(self.bare_python(TWO_HOSTS, "127.0.0.1:0", **self.hide_verbs()), "transport: tcp\n")

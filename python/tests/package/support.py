@@ -29,3 +29,8 @@ class PackageCase(unittest.TestCase):
     def bare_python(self, *arguments, **options):
         """Runs a Python that has only the standard library and the package."""
         return self.run_command(sys.executable, "-BS", *arguments, PYTHONPATH=str(SITE), **options)
+
+    def hide_verbs(self):
+        """Gives an environment in which an empty file comes before the host's libibverbs."""
+        (self.directory / "libibverbs.so.1").touch()
+        return {"LD_LIBRARY_PATH": str(self.directory)}
