@@ -4,7 +4,6 @@ from headrace import _native as native
 from headrace._arguments import as_count
 
 
-
 class Permutation:
     """A shuffle of range(size) with no table, the same as the C++ library's."""
 

@@ -10,7 +10,6 @@ from headrace._arguments import as_flag, as_text, wrong_type
 import numpy
 
 
-
 class BatchWriter:
     """Builds one batch, inside the callback and on its thread. It takes numpy arrays and CPU tensors."""
 
