@@ -73,7 +73,7 @@ TEST_CASE("a trainer that keeps a batch now and then never takes over half of th
 }
 
 TEST_CASE("a million batches of any size take about a hundred buffers, with little to spare") {
-  const std::size_t size = GENERATE(kib, 3 * mib);
+  const std::size_t size = GENERATE(as<std::size_t>{}, kib, 3 * mib);
   std::size_t total = 0;
   std::size_t buffers = 0;
   for (std::size_t batches = 0; batches < 1'000'000; ++buffers) {

@@ -165,7 +165,9 @@ class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
     const std::shared_ptr<ResultQueue> queue = std::move(result.queue);
     if (result.needs_fence && !result.fence) {
       queue->dropped_.push(&result);
-      queue->wake_trainer();
+      // The descriptor goes once the queue is closed.
+      const std::lock_guard lock{queue->wake_mutex_};
+      if (queue->node_ != nullptr) queue->wake_trainer();
     } else {
       queue->returned_.push(&result);
     }
@@ -219,7 +221,7 @@ class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
   Duration counted_stall_{};
   Fd event_ = Fd::open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
   ForkDetector fork_detector_;
-  /// This keeps the node in being while it is woken.
+  /// This keeps the node and the descriptor in being while they are used to wake a thread.
   std::mutex wake_mutex_;
   AnyNode* node_;
 };
