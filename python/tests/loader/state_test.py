@@ -1,0 +1,414 @@
+"""`state_dict` and `load_state_dict`. A run that was never interrupted is the reference."""
+import copy
+import itertools
+import json
+import warnings
+
+import torch
+from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
+
+from headrace import DataLoader
+from support import Augmented, Cursor, Fault, LoaderCase, Numbers, StatefulStream, Stream, StreamWithStatefulIterator
+from support import counters, die, draws, epochs, outcomes, plain, saved, seed_all, take, worker_pids
+
+
+class StatefulSampler:
+    """Gives 22 numbers in each epoch, and goes on counting in the next."""
+
+    def __init__(self):
+        self.given = 0
+
+    def __iter__(self):
+        for _ in range(22 - self.given % 22):
+            self.given += 1
+            yield self.given
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.given = state["given"]
+
+
+class SamplerWithStatefulIterator:
+    def __init__(self):
+        self.read = []
+
+    def __iter__(self):
+        return Cursor(range(22), lambda index: self.read.append(index) or index)
+
+
+def counting(reads):
+    def visit(sample):
+        reads[sample] += 1
+
+    return visit
+
+
+class StateCase(LoaderCase):
+    def setUp(self):
+        super().setUp()
+        warnings.filterwarnings("ignore", ".*replay")
+
+    def assert_resumes(self, make, steps, make_again=None, later_epochs=1):
+        """Saves after `steps` of the second epoch. The state alone must give the rest of that epoch.
+
+        Later epochs draw from torch's global generator, which a trainer saves and restores by itself.
+        """
+        seed_all(1)
+        loader = make()
+        take(loader)
+        iterator = iter(loader)
+        take(iterator, steps)
+        state = saved(loader.state_dict())
+        generator = torch.get_rng_state()
+        expected = [take(iterator), *epochs(loader, later_epochs)]
+
+        seed_all(2)
+        resumed = (make_again or make)()
+        resumed.load_state_dict(state)
+        if later_epochs:
+            torch.set_rng_state(generator)
+        self.assertEqual(epochs(resumed, 1 + later_epochs), expected)
+
+
+class MapStyle(StateCase):
+    def test_at_each_point_of_an_epoch(self):
+        for count, steps in itertools.product((0, 2), (1, 5, 6)):
+            with self.subTest(num_workers=count, steps=steps):
+                self.assert_resumes(lambda: DataLoader(Augmented(), 4, True, num_workers=count), steps)
+
+    def test_the_rest_of_the_epoch_needs_no_seed(self):
+        for count, steps in itertools.product((0, 2), (0, 3)):
+            with self.subTest(num_workers=count, steps=steps):
+                self.assert_resumes(lambda: DataLoader(Augmented(), 4, True, num_workers=count), steps, later_epochs=0)
+
+    def test_with_another_number_of_workers(self):
+        for before, after in ((2, 0), (0, 3), (3, 1)):
+            with self.subTest(before=before, after=after):
+                self.assert_resumes(lambda: DataLoader(Augmented(), 4, True, num_workers=before), 2,
+                                    lambda: DataLoader(Augmented(), 4, True, num_workers=after))
+
+    def test_with_persistent_workers(self):
+        self.assert_resumes(lambda: DataLoader(Augmented(), 4, True, num_workers=2, persistent_workers=True), 2,
+                            later_epochs=2)
+
+    def test_with_a_generator(self):
+        def make(seed):
+            return DataLoader(Augmented(), 4, True, generator=torch.Generator().manual_seed(seed), **options)
+
+        for options in ({}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}):
+            with self.subTest(**options):
+                self.assert_resumes(lambda: make(3), 2, lambda: make(4))
+
+    def test_without_batching(self):
+        self.assert_resumes(lambda: DataLoader(Augmented(), None, True, num_workers=1), 7)
+
+    def test_consumed_samples_are_not_read_again(self):
+        for count in (0, 2):
+            loader = DataLoader(Numbers(40), 4, True, num_workers=count)
+            consumed = torch.cat(list(itertools.islice(loader, 6))).tolist()
+            reads = counters(40)
+            resumed = DataLoader(Numbers(40, counting(reads)), 4, True, num_workers=count)
+            resumed.load_state_dict(loader.state_dict())
+            take(resumed)
+            self.assertEqual([sample for sample in range(40) if not reads[sample]], sorted(consumed))
+
+    def test_a_resumed_epoch_can_be_saved_again(self):
+        def make():
+            return DataLoader(Augmented(), 4, True, num_workers=2)
+
+        seed_all(1)
+        expected = take(make())
+        seed_all(1)
+        seen, state = [], {}
+        for steps in (1, 0, 3, 2):
+            loader = make()
+            loader.load_state_dict(state)
+            seen += take(loader, steps)
+            state = saved(loader.state_dict())
+        self.assertEqual(seen, expected)
+
+    def test_out_of_order_it_gives_exactly_what_is_left(self):
+        released = counters(1)
+
+        def make():
+            dataset = Numbers(30, lambda sample: sample or self.eventually(lambda: released[0]))
+            return DataLoader(dataset, None, num_workers=2, in_order=False)
+
+        loader = make()
+        iterator = iter(loader)
+        seen = [next(iterator), next(iterator)]
+        resumed = make()
+        resumed.load_state_dict(saved(loader.state_dict()))
+        released[0] = 1
+        self.assertEqual(sorted(seen + list(resumed)), list(range(30)))
+
+    def test_a_batch_that_raised_counts_as_consumed(self):
+        def make():
+            return DataLoader(Numbers(8, lambda sample: 1 / (sample - 1)), None, num_workers=1)
+
+        loader = make()
+        self.assertIn(ZeroDivisionError, outcomes(loader, 3))
+        resumed = make()
+        resumed.load_state_dict(loader.state_dict())
+        self.assertEqual(list(resumed), [3, 4, 5, 6, 7])
+
+
+class Samplers(StateCase):
+    def test_one_with_state(self):
+        for count in (0, 2):
+            with self.subTest(num_workers=count):
+                self.assert_resumes(lambda: DataLoader(Augmented(), 4, sampler=StatefulSampler(), num_workers=count), 2)
+
+    def test_one_whose_iterator_has_state_is_not_read_again(self):
+        sampler = SamplerWithStatefulIterator()
+        self.assert_resumes(lambda: DataLoader(Augmented(), 4, sampler=SamplerWithStatefulIterator(), num_workers=2), 2,
+                            lambda: DataLoader(Augmented(), 4, sampler=sampler, num_workers=2), later_epochs=0)
+        self.assertEqual(sampler.read, list(range(8, 22)))
+
+    def test_a_batch_sampler_with_state(self):
+        class Batches(StatefulSampler):
+            def __iter__(self):
+                return ([index, index] for index in super().__iter__())
+
+        self.assert_resumes(lambda: DataLoader(Augmented(), batch_sampler=Batches(), num_workers=2), 5)
+
+    def test_those_without_state(self):
+        for make in (lambda: WeightedRandomSampler(range(1, 23), 30), lambda: [5, 3, 8, 1, 9, 2, 7, 7, 4, 0],
+                     lambda: RandomSampler(range(22), generator=torch.Generator().manual_seed(3))):
+            with self.subTest(type(make()).__name__):
+                self.assert_resumes(lambda: DataLoader(Augmented(), 2, sampler=make(), num_workers=2), 3)
+
+    def test_set_epoch_may_come_after_iter(self):
+        """Lightning resumes in this order."""
+        def make():
+            return DataLoader(Augmented(), 2, sampler=DistributedSampler(range(22), 2, 0), num_workers=2)
+
+        loader = make()
+        loader.sampler.set_epoch(3)
+        iterator = iter(loader)
+        take(iterator, 2)
+        resumed = make()
+        resumed.load_state_dict(loader.state_dict())
+        again = iter(resumed)
+        resumed.sampler.set_epoch(3)
+        self.assertEqual(take(again), take(iterator))
+
+
+class Streams(StateCase):
+    def test_each_kind_at_each_point_of_an_epoch(self):
+        """After 7 steps, the second worker's stream has ended."""
+        for kind, steps in itertools.product((Stream, StatefulStream, StreamWithStatefulIterator), (1, 7, 9)):
+            with self.subTest(kind.__name__, steps=steps):
+                self.assert_resumes(lambda: DataLoader(kind(13, 4), 2, num_workers=2), steps)
+
+    def test_without_workers(self):
+        """The stream then draws from the trainer's generators, so only the samples' numbers are compared."""
+        for kind in (Stream, StatefulStream, StreamWithStatefulIterator):
+            with self.subTest(kind.__name__):
+                self.assert_resumes(lambda: DataLoader(kind(13), 2, collate_fn=lambda rows: [row[0] for row in rows]), 3)
+
+    def test_persistent_workers_give_whole_epochs_afterwards(self):
+        for kind in (Stream, StatefulStream, StreamWithStatefulIterator):
+            with self.subTest(kind.__name__):
+                self.assert_resumes(lambda: DataLoader(kind(13, 4), 2, num_workers=2, persistent_workers=True), 3,
+                                    later_epochs=2)
+
+    def test_with_few_snapshots(self):
+        for steps in (2, 8):
+            with self.subTest(steps=steps):
+                self.assert_resumes(lambda: DataLoader(StatefulStream(13, 9), 2, num_workers=2,
+                                                       snapshot_every_n_steps=3), steps)
+
+    def test_consumed_samples_are_not_read_again(self):
+        for kind, count in itertools.product((StatefulStream, StreamWithStatefulIterator), (0, 2)):
+            loader = DataLoader(kind(20, 20), 2, num_workers=count)
+            consumed = {number for batch in itertools.islice(loader, 5) for number in batch[0].tolist()}
+            reads = counters(120)
+            resumed = DataLoader(kind(20, 20, visit=counting(reads)), 2, num_workers=count)
+            resumed.load_state_dict(loader.state_dict())
+            self.assertEqual(len(take(resumed)), 15 if count else 5)
+            self.assertEqual([number for number in consumed if reads[number]], [])
+
+    def test_one_without_state_is_replayed_with_a_warning(self):
+        loader = DataLoader(Stream(9), 2, num_workers=1)
+        take(loader, 2)
+        resumed = DataLoader(Stream(9), 2, num_workers=1)
+        with self.assertWarnsRegex(UserWarning, "state_dict"):
+            resumed.load_state_dict(loader.state_dict())
+            take(resumed)
+
+    def test_a_worker_killed_after_resuming(self):
+        fault = Fault(die, 4, 104)
+        self.assert_resumes(lambda: DataLoader(StatefulStream(13, 9), 2, num_workers=2), 3,
+                            lambda: DataLoader(StatefulStream(13, 9, visit=fault), 2, num_workers=2))
+        self.assertNotIn(0, fault.counts)
+
+    def test_a_state_saved_before_every_worker_has_given_a_batch_again(self):
+        def make():
+            return DataLoader(StatefulStream(9, 9, 9), 2, num_workers=3)
+
+        seed_all(1)
+        expected = take(make())
+        seed_all(1)
+        seen, state = [], {}
+        for steps in (4, 1, None):
+            loader = make()
+            loader.load_state_dict(state)
+            seen += take(loader, steps)
+            state = saved(loader.state_dict())
+        self.assertEqual(seen, expected)
+
+    def test_a_state_that_the_dataset_goes_on_changing_is_copied(self):
+        class Listing(StatefulStream):
+            def __init__(self):
+                super().__init__(12)
+                self.given = []
+
+            def __iter__(self):
+                while len(self.given) < 12:
+                    self.given.append(len(self.given))
+                    yield self.given[-1]
+
+            def state_dict(self):
+                return {"given": self.given}
+
+            def load_state_dict(self, state):
+                self.given = state["given"]
+
+        for count in (0, 1):
+            loader = DataLoader(Listing(), None, num_workers=count)
+            iterator = iter(loader)
+            take(iterator, 3)
+            state = loader.state_dict()
+            take(iterator)
+            for _ in range(2):
+                resumed = DataLoader(Listing(), None, num_workers=count)
+                resumed.load_state_dict(state)
+                self.assertEqual(list(resumed), list(range(3, 12)))
+
+    def test_another_number_of_workers_is_refused(self):
+        loader = DataLoader(StatefulStream(9, 9, 9), num_workers=2)
+        take(loader, 3)
+        for count in (0, 3):
+            resumed = DataLoader(StatefulStream(9, 9, 9), num_workers=count)
+            with self.subTest(num_workers=count), self.assertRaisesRegex(ValueError, "workers"):
+                resumed.load_state_dict(loader.state_dict())
+                take(resumed)
+
+
+class Protocol(StateCase):
+    def make(self, **options):
+        return DataLoader(Augmented(), 4, True, **options)
+
+    def state_after(self, steps):
+        loader = self.make()
+        take(loader, steps)
+        return loader.state_dict()
+
+    def test_a_state_before_the_first_epoch_starts_and_draws_nothing(self):
+        seed_all(1)
+        expected = take(self.make())
+        seed_all(1)
+        loader = self.make(num_workers=2)
+        state = saved(loader.state_dict())
+        self.assertEqual(worker_pids(), [])
+        self.assertEqual(take(loader), expected)
+        seed_all(1)
+        loader.load_state_dict(state)
+        self.assertEqual(take(loader), expected)
+
+    def test_saving_changes_nothing(self):
+        def run(save):
+            seed_all(1)
+            loader = self.make(num_workers=2)
+            return [(save(loader), plain(batch), draws())[1:] for _ in range(2) for batch in loader]
+
+        self.assertEqual(run(DataLoader.state_dict), run(len))
+
+    def test_a_state_after_stop_iteration_resumes_to_the_next_epoch(self):
+        for make in (self.make, lambda: self.make(num_workers=2, persistent_workers=True),
+                     lambda: DataLoader(StatefulStream(5, 3), 2, num_workers=2),
+                     lambda: DataLoader(Augmented(), 4, True, generator=torch.Generator().manual_seed(3))):
+            loader = make()
+            take(loader)
+            state, generator = saved(loader.state_dict()), torch.get_rng_state()
+            expected = epochs(loader)
+            resumed = make()
+            resumed.load_state_dict(state)
+            torch.set_rng_state(generator)
+            self.assertEqual(epochs(resumed), expected)
+
+    def test_a_state_takes_effect_at_the_next_iter_and_only_once(self):
+        for options in ({}, {"num_workers": 2, "persistent_workers": True}):
+            loader = self.make(**options)
+            iterator = iter(loader)
+            take(iterator, 2)
+            state = loader.state_dict()
+            expected = take(iterator)
+            take(loader, 1)
+            loader.load_state_dict(state)
+            self.assertEqual(take(loader), expected)
+            self.assertEqual(len(take(loader)), 6)
+
+    def test_an_empty_state_is_ignored(self):
+        loader = self.make()
+        loader.load_state_dict({})
+        self.assertEqual(len(take(loader)), 6)
+
+    def test_a_loaded_state_is_given_back_and_left_unchanged(self):
+        state = self.state_after(2)
+        original = copy.deepcopy(state)
+        loader = self.make()
+        loader.load_state_dict(state)
+        self.assertEqual(plain(loader.state_dict()), plain(original))
+        take(loader)
+        self.assertEqual(plain(state), plain(original))
+
+    def test_each_state_is_a_fresh_dictionary_that_accelerate_may_add_to(self):
+        loader = self.make()
+        take(loader, 2)
+        state = loader.state_dict()
+        state["_iterator_finished"] = False
+        self.assertNotIn("_iterator_finished", loader.state_dict())
+        loader.load_state_dict(state)
+        self.assertEqual(len(take(loader)), 4)
+
+    def test_a_state_survives_json(self):
+        for make in (self.make, lambda: DataLoader(StatefulStream(9, 9), 2, num_workers=2)):
+            loader = make()
+            iterator = iter(loader)
+            take(iterator, 3)
+            resumed = make()
+            resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+            self.assertEqual(take(resumed), take(iterator))
+
+    def assert_refused(self, state, words, loader=None):
+        loader = loader or self.make()
+        with self.assertRaisesRegex((TypeError, ValueError), words):
+            loader.load_state_dict(state)
+            take(loader)
+
+    def test_a_later_version_is_refused(self):
+        self.assert_refused({**self.state_after(2), "version": 99}, "version 99")
+
+    def test_what_is_no_state_of_this_loader_is_refused(self):
+        for state in ("text", [1], {"_num_yielded": 3, "_iterator_finished": False}):
+            with self.subTest(state=state):
+                self.assert_refused(state, "state")
+
+    def test_a_damaged_state_is_refused(self):
+        state = self.state_after(2)
+        for key in state:
+            with self.subTest(missing=key):
+                self.assert_refused({name: value for name, value in state.items() if name != key}, "state")
+
+    def test_the_state_of_another_kind_of_dataset_is_refused(self):
+        self.assert_refused(self.state_after(2), "state", DataLoader(StatefulStream(9), 4))
+
+    def test_the_state_of_another_batch_size_or_length_is_refused(self):
+        """Counting the same number of batches would repeat or leave out samples."""
+        for loader in (DataLoader(Augmented(), 2, True), DataLoader(Augmented(50), 4, True)):
+            with self.subTest(batches=len(loader)):
+                self.assert_refused(self.state_after(2), "state", loader)
