@@ -9,7 +9,6 @@ import torch
 import torch.distributed
 
 import digits
-from flags import in_any_case
 from headrace_feed import BatchId, Loader, rank_from_environment
 
 Tensors = Mapping[str, torch.Tensor]
@@ -28,7 +27,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--checkpoint-every", type=int, default=10, metavar="STEPS")
     parser.add_argument("--weights", type=Path, help="where to save the final weights")
     parser.add_argument("--init-method", default="env://", help="how the ranks find each other")
-    arguments = parser.parse_args(in_any_case(argv))
+    arguments = parser.parse_args(argv)
     if arguments.checkpoint and arguments.in_memory:
         parser.error("--checkpoint needs --workers")
     if arguments.checkpoint_every < 1:

@@ -6,7 +6,6 @@ import threading
 import time
 
 import digits
-from flags import in_any_case
 from headrace_feed import BatchId, BatchWriter, Worker
 
 
@@ -26,7 +25,7 @@ def main() -> None:
     parser.add_argument("address", nargs="?", default="127.0.0.1:0")
     parser.add_argument("--trust-network", action="store_true", help="listen beyond loopback with no key")
     parser.add_argument("--key-file", help="admit only trainers with the key in this file")
-    arguments = parser.parse_args(in_any_case())
+    arguments = parser.parse_args()
     data = digits.Digits()
 
     def make(id: BatchId, writer: BatchWriter) -> None:
