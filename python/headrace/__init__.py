@@ -7,8 +7,9 @@ import os
 from typing import TYPE_CHECKING
 
 from . import _native
+from ._accelerate import patch_accelerate
 
-__all__ = ["DataLoader", "__version__", "get_include"]
+__all__ = ["DataLoader", "__version__", "get_include", "patch_accelerate"]
 
 __version__: str = _native.version
 

@@ -1,0 +1,61 @@
+"""Makes Accelerate build headrace's loader wherever it would build torch's or torchdata's."""
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+# Accelerate copies a fixed list of attributes from one loader to the next. This one is added to that list, and
+# holds all of headrace's own arguments. They cannot be listed singly, since its wrapper has a `device` of its own.
+_OWN_ARGUMENTS = "_headrace_arguments"
+
+
+@functools.cache
+def patch_accelerate() -> None:
+    """From now on, every loader that Accelerate prepares in this process is a headrace.DataLoader.
+
+    That covers `Accelerator.prepare`, `skip_first_batches` and the `Trainer` of transformers. Without this call
+    they build torch's loader, even from a headrace.DataLoader. Call it in every rank; a second call does nothing.
+    """
+    module: Any = importlib.import_module("accelerate.data_loader")
+    from ._loader import DataLoader
+
+    def build_loader(*arguments: Any, **keywords: Any) -> DataLoader[Any]:
+        own_arguments = keywords.pop(_OWN_ARGUMENTS, {})
+        return DataLoader(*arguments, **keywords, **own_arguments)
+
+    setattr(DataLoader, _OWN_ARGUMENTS, property(_own_arguments))
+    module._PYTORCH_DATALOADER_KWARGS[_OWN_ARGUMENTS] = {}
+    module.DataLoader = build_loader
+    _bypass_torchdata(module.DataLoaderAdapter)
+    _keep_state_before_dispatch(module.DataLoaderDispatcher)
+
+
+def _own_arguments(loader: Any) -> dict[str, Any]:
+    names = ("workers", "device", "key_file", "trust_workers", "dataset_name", "pool_bytes", "batch_timeout",
+             "snapshot_every_n_steps")
+    return {name: getattr(loader, name) for name in names}
+
+
+def _bypass_torchdata(adapter: Any) -> None:
+    """With use_stateful_dataloader, the adapter would build torchdata's loader. `save_state` reads the flag."""
+    initialise = adapter.__init__
+
+    def __init__(self: Any, dataset: Any, use_stateful_dataloader: bool = False, **keywords: Any) -> None:
+        initialise(self, dataset, **keywords)
+        self.use_stateful_dataloader = use_stateful_dataloader
+
+    adapter.__init__ = __init__
+
+
+def _keep_state_before_dispatch(dispatcher: Any) -> None:
+    """The dispatcher reads ahead one batch for each rank, and can take only torchdata's state back over them."""
+    fetch = dispatcher._fetch_batches
+
+    def _fetch_batches(self: Any, iterator: Any) -> Any:
+        state = self.base_dataloader.state_dict()
+        fetched = fetch(self, iterator)
+        self.dl_state_dict = state
+        return fetched
+
+    dispatcher._fetch_batches = _fetch_batches
