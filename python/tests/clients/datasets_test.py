@@ -117,6 +117,15 @@ class HuggingFace(DatasetCase):
     def test_a_stream_survives_its_workers(self):
         self.assert_survives_its_workers(self.stream())
 
+    def test_later_epochs_are_whole_after_a_persistent_worker_was_killed(self):
+        loader = self.loader(self.stream(), persistent_workers=True, prefetch_factor=1)
+        iterator = iter(loader)
+        first = self.take(iterator, 3)
+        os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+        first += self.take(iterator)
+        self.assertEqual(len(first), 12)
+        self.assertEqual([self.take(loader), self.take(loader)], [first, first])
+
     def test_a_shuffled_stream_survives_its_workers(self):
         """Its state leaves out the samples in its shuffle buffer, so restoring it would lose them."""
         self.assert_survives_its_workers(self.stream().shuffle(seed=3, buffer_size=5))
@@ -177,5 +186,5 @@ class WebDataset(DatasetCase):
         self.take(iterator, 6)
         for worker in multiprocessing.active_children():
             os.kill(worker.pid, signal.SIGKILL)
-        with self.assertRaisesRegex(RuntimeError, "state_dict"):
+        with self.assertRaisesRegex(RuntimeWarning, "differs"):
             self.take(iterator)

@@ -84,6 +84,8 @@ class ClientCase(unittest.TestCase):
         caught.__enter__()
         self.addCleanup(caught.__exit__)
         warnings.simplefilter("ignore")
+        # This is how the loader says that a stream came out differently.
+        warnings.filterwarnings("error", ".*differs", RuntimeWarning)
         directory = tempfile.TemporaryDirectory()
         self.addCleanup(directory.cleanup)
         self.directory = Path(directory.name)

@@ -140,7 +140,7 @@ class Streams(LoaderCase):
                 take(DataLoader(kind(90, visit=visit), 2, num_workers=1, prefetch_factor=2))
                 self.assertEqual((reads[:60], reads[80]), ([1] * 60, 2))
 
-    def test_a_stream_that_replays_otherwise_is_an_error(self):
+    def test_a_stream_that_replays_otherwise_is_warned_of(self):
         fault = Fault(die, 30)
 
         class Unrepeatable(IterableDataset):
@@ -150,10 +150,10 @@ class Streams(LoaderCase):
                     yield os.getpid()
 
         seen = []
-        with self.assertRaisesRegex(RuntimeError, "state_dict"):
+        with self.assertRaisesRegex(RuntimeWarning, "differs"):
             for pid in DataLoader(Unrepeatable(), None, num_workers=1, prefetch_factor=2):
                 seen.append(pid)
-        self.assertEqual(set(seen), {fault.pids[0]})
+        self.assertEqual(set(seen), {fault.pids[0]}, "the warning must come before any sample of the replay")
 
 
 class BadSamples(LoaderCase):

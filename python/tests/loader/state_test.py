@@ -391,7 +391,7 @@ class Protocol(StateCase):
             take(loader)
 
     def test_a_later_version_is_refused(self):
-        self.assert_refused({**self.state_after(2), "version": 99}, "version 99")
+        self.assert_refused({**self.state_after(2), "format": "headrace-dataloader/99"}, "/99.*headrace-dataloader/1")
 
     def test_what_is_no_state_of_this_loader_is_refused(self):
         for state in ("text", [1], {"_num_yielded": 3, "_iterator_finished": False}):

@@ -16,11 +16,11 @@ def slowly(sample):
 
 
 class Stats(LoaderCase):
-    def test_before_the_first_epoch_and_without_workers(self):
-        self.assertEqual(DataLoader(Numbers(), num_workers=2).stats().batches, 0)
+    def test_there_are_none_before_the_first_epoch_or_without_workers(self):
+        self.assertIsNone(DataLoader(Numbers(), num_workers=2).stats())
         loader = DataLoader(Numbers(), 4)
         take(loader)
-        self.assertEqual((loader.stats().batches, loader.stats().workers), (6, []))
+        self.assertIsNone(loader.stats())
 
     def test_they_can_be_read_after_the_epoch(self):
         loader = DataLoader(Numbers(), 4, num_workers=2)
@@ -47,7 +47,7 @@ class Stats(LoaderCase):
         released = counters(1)
         loader = DataLoader(Numbers(6, lambda sample: sample != 3 or self.eventually(lambda: released[0])),
                             num_workers=1)
-        trainer = threading.Thread(target=take, args=(loader,))
+        trainer = threading.Thread(target=take, args=(iter(loader),))
         trainer.start()
         try:
             self.eventually(lambda: (awaited := loader.stats().awaited) and awaited.id.index == 3 and awaited.worker)
@@ -55,9 +55,11 @@ class Stats(LoaderCase):
             released[0] = 1
             trainer.join()
 
-    def test_a_lost_worker_is_counted(self):
+    def test_a_lost_worker_is_counted_and_logged(self):
         loader = DataLoader(Numbers(22, Fault(die, 9)), num_workers=1, persistent_workers=True)
-        take(loader)
+        with self.assertLogs("headrace") as logs:
+            take(loader)
+        self.assertRegex(logs.output[0], "worker 0 .* is being replaced")
         self.assertGreater(loader.stats().asked_again, 0)
 
 

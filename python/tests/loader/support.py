@@ -3,6 +3,7 @@ import faulthandler
 import gc
 import io
 import itertools
+import logging
 import multiprocessing
 import os
 import random
@@ -25,6 +26,7 @@ LIMIT_S = 60
 # A forked worker need not import torch again, and shares the tests' counters. Other methods are asked for by name.
 multiprocessing.set_start_method("fork", force=True)
 torch.set_num_threads(1)
+logging.getLogger("headrace").addHandler(logging.NullHandler())
 # Each test ends with a collection, which would otherwise walk all of torch.
 gc.freeze()
 
@@ -230,6 +232,8 @@ class LoaderCase(unittest.TestCase):
         self.addCleanup(caught.__exit__)
         warnings.filterwarnings("ignore", "This DataLoader will create")
         warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
+        # This is how the loader says that a stream came out differently.
+        warnings.filterwarnings("error", ".*differs", RuntimeWarning)
         seed_all(0)
 
     def assert_no_worker_is_left(self):
