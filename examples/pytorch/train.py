@@ -1,4 +1,4 @@
-"""Trains a classifier on handwritten digits. Without --checkpoint or --workers, torch's loader runs it too."""
+"""Trains a classifier on handwritten digits. Only --checkpoint and --workers need headrace's loader."""
 import argparse
 from collections.abc import Sequence
 from pathlib import Path

@@ -5,8 +5,8 @@ import functools
 import importlib
 from typing import Any
 
-# Accelerate copies a fixed list of attributes from one loader to the next. This one is added to that list, and
-# holds all of headrace's own arguments. They cannot be listed singly, since its wrapper has a `device` of its own.
+# Accelerate copies a fixed list of attributes from one loader to the next. This one is added to that list,
+# and holds all of headrace's own arguments. Listed singly, `device` would clash with its wrapper's.
 _OWN_ARGUMENTS = "_headrace_arguments"
 
 
@@ -14,8 +14,9 @@ _OWN_ARGUMENTS = "_headrace_arguments"
 def patch_accelerate() -> None:
     """From now on, every loader that Accelerate prepares in this process is a headrace.DataLoader.
 
-    That covers `Accelerator.prepare`, `skip_first_batches` and the `Trainer` of transformers. Without this call
-    they build torch's loader, even from a headrace.DataLoader. Call it in every rank; a second call does nothing.
+    That covers `Accelerator.prepare`, `skip_first_batches` and the `Trainer` of transformers. Without this
+    call they build torch's loader, even from a headrace.DataLoader. Call it in every rank. A second call does
+    nothing.
     """
     module: Any = importlib.import_module("accelerate.data_loader")
     from ._loader import DataLoader
@@ -38,7 +39,7 @@ def _own_arguments(loader: Any) -> dict[str, Any]:
 
 
 def _bypass_torchdata(adapter: Any) -> None:
-    """With use_stateful_dataloader, the adapter would build torchdata's loader. `save_state` reads the flag."""
+    """With use_stateful_dataloader the adapter builds torchdata's loader, but `save_state` needs the flag."""
     initialise = adapter.__init__
 
     def __init__(self: Any, dataset: Any, use_stateful_dataloader: bool = False, **keywords: Any) -> None:
@@ -49,7 +50,7 @@ def _bypass_torchdata(adapter: Any) -> None:
 
 
 def _keep_state_before_dispatch(dispatcher: Any) -> None:
-    """The dispatcher reads ahead one batch for each rank, and can take only torchdata's state back over them."""
+    """The dispatcher reads one batch ahead for each rank, and corrects only torchdata's state for that."""
     fetch = dispatcher._fetch_batches
 
     def _fetch_batches(self: Any, iterator: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Accelerate and the Trainer of transformers. Each run is in a process of its own, since the patch is for good."""
+"""Accelerate and the Trainer of transformers. The patch is for good, so each run has its own process."""
 import inspect
 import itertools
 
@@ -30,7 +30,7 @@ class AccelerateCase(ClientCase):
         return self.in_processes(run, ranks)
 
     def assert_like_unpatched(self, main, ranks=1):
-        """`main` gives batches. They have the same samples with the patch, and only then come from headrace."""
+        """`main` gives batches. With the patch they have the same samples, but come from headrace."""
         results = self.patched(main, ranks)
         for expected, actual in zip(self.in_processes(main, ranks), results):
             self.assert_on_headrace(expected, False)
@@ -47,7 +47,8 @@ class Prepare(AccelerateCase):
             runner = accelerator()
             loader = runner.prepare(DataLoader(dataset, 2, shuffle, num_workers=2))
             for each in (loader, loader, skip_first_batches(loader, 2)):
-                seen += [{**as_lists(batch), "last": runner.gradient_state.end_of_dataloader} for batch in each]
+                seen += [{**as_lists(batch), "last": runner.gradient_state.end_of_dataloader}
+                         for batch in each]
         return seen
 
     def test_order_skipping_and_the_end_of_epoch_signal(self):
@@ -75,8 +76,10 @@ class Prepare(AccelerateCase):
 
     def test_every_argument_of_headrace_is_kept(self):
         own = {"workers": ["127.0.0.1:1"], "device": "cpu", "key_file": "key", "trust_workers": True,
-               "dataset_name": "samples", "pool_bytes": 1 << 30, "batch_timeout": 77, "snapshot_every_n_steps": 3}
-        ours, stock = (inspect.signature(each).parameters for each in (DataLoader, torch.utils.data.DataLoader))
+               "dataset_name": "samples", "pool_bytes": 1 << 30, "batch_timeout": 77,
+               "snapshot_every_n_steps": 3}
+        ours, stock = (inspect.signature(each).parameters
+                       for each in (DataLoader, torch.utils.data.DataLoader))
         self.assertEqual(own.keys(), ours.keys() - stock.keys())
 
         def main(rank):
@@ -85,7 +88,8 @@ class Prepare(AccelerateCase):
             wrappers = [accelerator(**options).prepare(loader)
                         for options in ({}, {"use_stateful_dataloader": True}, {"dispatch_batches": True})]
             rebuilt = [each.base_dataloader for each in (*wrappers, skip_first_batches(wrappers[0], 1))]
-            return [{name: getattr(each, name) for name in own} for each in (*rebuilt, skip_first_batches(loader, 1))]
+            return [{name: getattr(each, name) for name in own}
+                    for each in (*rebuilt, skip_first_batches(loader, 1))]
 
         self.assertEqual(self.patched(main), [[own] * 5])
 
@@ -155,8 +159,10 @@ class TransformersTrainer(AccelerateCase):
         seen = []
         for checkpoint in (None, str(self.directory / "checkpoint-8")):
             model = Recorder()
-            arguments = TrainingArguments(str(self.directory), per_device_train_batch_size=4, num_train_epochs=3,
-                                          dataloader_num_workers=2, save_steps=8, eval_strategy="epoch", use_cpu=True,
+            arguments = TrainingArguments(str(self.directory), per_device_train_batch_size=4,
+                                          num_train_epochs=3,
+                                          dataloader_num_workers=2, save_steps=8, eval_strategy="epoch",
+                                          use_cpu=True,
                                           report_to=[], disable_tqdm=True)
             trainer = Trainer(model, arguments, train_dataset=Samples(), eval_dataset=Samples(8))
             trainer.remove_callback(PrinterCallback)

@@ -43,7 +43,8 @@ def marking_list(samples):
 class DatasetCase(ClientCase):
     def loader(self, dataset, loader_class=DataLoader, **options):
         torch.manual_seed(1)
-        return loader_class(dataset, **{"batch_size": 4, "num_workers": 2, "collate_fn": marking_collate, **options})
+        return loader_class(dataset,
+                            **{"batch_size": 4, "num_workers": 2, "collate_fn": marking_collate, **options})
 
     def take(self, batches, count=None, on_headrace=True):
         taken = list(itertools.islice(batches, count))
@@ -77,7 +78,8 @@ class DatasetCase(ClientCase):
 
 
 class HuggingFace(DatasetCase):
-    rows = [{"text": f"row {number}", "tokens": [number, number + 1], "label": number % 3} for number in range(48)]
+    rows = [{"text": f"row {number}", "tokens": [number, number + 1], "label": number % 3}
+            for number in range(48)]
 
     def stream(self):
         files = [self.directory / f"{shard}.jsonl" for shard in range(4)]
@@ -100,7 +102,8 @@ class HuggingFace(DatasetCase):
 
     def test_set_epoch_reaches_persistent_workers(self):
         def run(loader_class):
-            loader = self.loader(self.stream().shuffle(seed=3, buffer_size=5), loader_class, persistent_workers=True)
+            loader = self.loader(self.stream().shuffle(seed=3, buffer_size=5), loader_class,
+                                 persistent_workers=True)
             return [loader.dataset.set_epoch(epoch) or self.take(loader, None, loader_class is DataLoader)
                     for epoch in range(2)]
 
@@ -144,19 +147,23 @@ class Torchvision(DatasetCase):
         self.assert_like_stock(self.folder(), collate_fn=marking_list)
 
     def test_random_transforms_do_not_depend_on_the_workers(self):
-        dataset = self.folder(v2.ToImage(), v2.RandomResizedCrop(8), v2.RandomHorizontalFlip(), v2.ColorJitter(0.4))
+        dataset = self.folder(v2.ToImage(), v2.RandomResizedCrop(8), v2.RandomHorizontalFlip(),
+                              v2.ColorJitter(0.4))
         mix = v2.MixUp(num_classes=3)
 
         def collate(samples):
             return mix(*torch.utils.data.default_collate(samples)), on_headrace()
 
-        expected = self.take(self.loader(dataset, shuffle=True, num_workers=0, collate_fn=collate), on_headrace=False)
+        expected = self.take(self.loader(dataset, shuffle=True, num_workers=0, collate_fn=collate),
+                             on_headrace=False)
         self.assertEqual(self.take(self.loader(dataset, shuffle=True, collate_fn=collate)), expected)
         self.assert_survives_its_workers(dataset, shuffle=True, collate_fn=collate)
 
     def test_tv_tensors_keep_their_class_and_their_attributes(self):
-        samples = [{"image": tv_tensors.Image(picture(number)), "mask": tv_tensors.Mask(torch.eye(4) * number),
-                    "boxes": tv_tensors.BoundingBoxes([[0, 0, 5, number]], format="XYWH", canvas_size=(24, 32))}
+        samples = [{"image": tv_tensors.Image(picture(number)),
+                    "mask": tv_tensors.Mask(torch.eye(4) * number),
+                    "boxes": tv_tensors.BoundingBoxes([[0, 0, 5, number]], format="XYWH",
+                                                      canvas_size=(24, 32))}
                    for number in range(8)]
         self.assert_like_stock(samples, collate_fn=marking_list)
         self.assert_like_stock(samples)
@@ -182,7 +189,8 @@ class WebDataset(DatasetCase):
         self.assert_resumes(dataset)
 
     def test_a_shuffle_that_is_seeded_by_the_clock_cannot_be_replayed(self):
-        iterator = iter(self.loader(self.shards().shuffle(20, initial=20).decode("torchrgb"), prefetch_factor=1))
+        iterator = iter(self.loader(self.shards().shuffle(20, initial=20).decode("torchrgb"),
+                                    prefetch_factor=1))
         self.take(iterator, 6)
         for worker in multiprocessing.active_children():
             os.kill(worker.pid, signal.SIGKILL)

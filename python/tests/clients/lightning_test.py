@@ -40,7 +40,8 @@ class LightningCase(ClientCase):
     def trainer(self, ranks=1, **options):
         if ranks > 1:
             options["strategy"] = DDPStrategy(cluster_environment=TorchElasticEnvironment())
-        return lightning.Trainer(**{"max_epochs": 3, "enable_checkpointing": "callbacks" in options, **options},
+        return lightning.Trainer(**{"max_epochs": 3, "enable_checkpointing": "callbacks" in options,
+                                    **options},
                                  accelerator="cpu", devices=ranks, logger=False, enable_progress_bar=False,
                                  enable_model_summary=False, default_root_dir=self.directory)
 
@@ -56,7 +57,8 @@ class OneRank(LightningCase):
         def run(loader_class, persistent):
             lightning.seed_everything(1)
             model, trainer = Recorder(), self.trainer(max_epochs=2)
-            training, other = (loader_class(Samples(), 4, shuffle, num_workers=2, persistent_workers=persistent)
+            training, other = (loader_class(Samples(), 4, shuffle, num_workers=2,
+                                            persistent_workers=persistent)
                                for shuffle in (True, False))
             trainer.fit(model, training, other)
             trainer.validate(model, other, verbose=False)
@@ -64,7 +66,8 @@ class OneRank(LightningCase):
 
         for persistent in (False, True):
             with self.subTest(persistent_workers=persistent):
-                expected, actual = (run(each, persistent) for each in (torch.utils.data.DataLoader, DataLoader))
+                expected, actual = (run(each, persistent)
+                                    for each in (torch.utils.data.DataLoader, DataLoader))
                 self.assertEqual(column(actual, "index"), column(expected, "index"))
                 self.assert_on_headrace(actual)
                 self.assert_on_headrace(expected, False)
@@ -85,11 +88,13 @@ class Resuming(LightningCase):
     """An epoch has six steps. Lightning saves no global generator, so the loader has one of its own."""
 
     def shuffled(self, **options):
-        return lambda: DataLoader(Samples(), 4, True, num_workers=2, generator=torch.Generator().manual_seed(5),
+        return lambda: DataLoader(Samples(), 4, True, num_workers=2,
+                                  generator=torch.Generator().manual_seed(5),
                                   **options)
 
     def assert_resumes(self, make_loader, step, **when):
-        saving = ModelCheckpoint(self.directory, "{step}", save_top_k=-1, enable_version_counter=False, **when)
+        saving = ModelCheckpoint(self.directory, "{step}", save_top_k=-1, enable_version_counter=False,
+                                 **when)
         expected = self.fit(make_loader, callbacks=[saving])
         self.assert_on_headrace(expected)
         self.assertEqual(self.fit(make_loader, self.directory / f"step={step}.ckpt"), expected[step:])

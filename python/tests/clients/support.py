@@ -14,8 +14,10 @@ import torch
 LIMIT_S = 120
 
 _home = tempfile.TemporaryDirectory()
-os.environ.update(HF_HOME=_home.name, HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1",
-                  HF_DATASETS_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false", GLOO_SOCKET_IFNAME="lo",
+os.environ.update(HF_HOME=_home.name, HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1",
+                  HF_HUB_DISABLE_TELEMETRY="1",
+                  HF_DATASETS_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false",
+                  GLOO_SOCKET_IFNAME="lo",
                   CUDA_VISIBLE_DEVICES="")
 # These libraries take many seconds to import, which a forked worker or rank is spared.
 multiprocessing.set_start_method("fork", force=True)
@@ -23,9 +25,10 @@ torch.set_num_threads(1)
 
 
 def on_headrace():
-    """Says whether this is one of headrace's workers: a worker in which headrace's code is the caller."""
-    callers = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None) if "__name__" in frame.f_globals)
-    return torch.utils.data.get_worker_info() is not None and any(name.startswith("headrace.") for name in callers)
+    """Says whether this is a worker, and headrace's code is among the callers."""
+    if torch.utils.data.get_worker_info() is None:
+        return False
+    return any(frame.f_globals.get("__package__") == "headrace" for frame, _ in traceback.walk_stack(None))
 
 
 def marking_collate(samples):
@@ -95,15 +98,17 @@ class ClientCase(unittest.TestCase):
         self.assertEqual(set(column(batches, "on_headrace")), {expected})
 
     def in_processes(self, main, count=1):
-        """Gives `main(rank)` from each of `count` forked processes. Several form a gloo group, as under torchrun."""
+        """Gives `main(rank)` from each of `count` forked processes. Several form a gloo group."""
         place = Path(tempfile.mkdtemp(dir=self.directory))
 
         def run(rank):
             if count > 1:
-                # Torch's TCP store listens on every interface, so a file stands in and the port is never used.
-                os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), OMP_NUM_THREADS="1",
+                # Torch's TCP store listens on every interface, so a file stands in. The port is unused.
+                os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count),
+                                  OMP_NUM_THREADS="1",
                                   LOCAL_WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
-                torch.distributed.init_process_group("gloo", f"file://{place}/store", rank=rank, world_size=count)
+                torch.distributed.init_process_group("gloo", f"file://{place}/store", rank=rank,
+                                                     world_size=count)
             torch.save(main(rank), place / str(rank))
 
         processes = [multiprocessing.Process(target=run, args=(rank,)) for rank in range(count)]

@@ -89,7 +89,8 @@ class Protocol(ClientCase):
 
     def test_torchdatas_distributed_sampler(self):
         self.assert_like_torchdata(lambda loader, count: loader(
-            Samples(48), 4, sampler=StatefulDistributedSampler(range(48), 2, 1), num_workers=count), steps=[3, None])
+            Samples(48), 4, sampler=StatefulDistributedSampler(range(48), 2, 1), num_workers=count),
+                                   steps=[3, None])
 
     def test_torchdatas_random_sampler(self):
         self.assert_like_torchdata(lambda loader, count: loader(

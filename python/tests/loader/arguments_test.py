@@ -27,7 +27,8 @@ def refusal(call):
 class Arguments(LoaderCase):
     def test_every_argument_of_torch_has_its_place_and_default(self):
         self.assertTrue(issubclass(DataLoader, StockLoader))
-        ours, stock = (list(inspect.signature(each).parameters.values()) for each in (DataLoader, StockLoader))
+        ours, stock = (list(inspect.signature(each).parameters.values())
+                       for each in (DataLoader, StockLoader))
         self.assertEqual([(each.name, each.kind, each.default) for each in ours[:len(stock)]],
                          [(each.name, each.kind, each.default) for each in stock])
 
@@ -55,7 +56,8 @@ class Arguments(LoaderCase):
             (Stream(4), {"batch_sampler": batches}),
         ]:
             with self.subTest(**options):
-                self.assertIsNotNone(self.assert_like_stock(lambda loader: refusal(lambda: loader(dataset, **options))))
+                refused = self.assert_like_stock(lambda loader: refusal(lambda: loader(dataset, **options)))
+                self.assertIsNotNone(refused)
 
     def test_arguments_that_torch_refuses_only_when_iterated_are_refused(self):
         for options in ({"timeout": 1}, {"prefetch_factor": 0, "num_workers": 1}):
@@ -76,7 +78,8 @@ class Arguments(LoaderCase):
                      "in_order", "collate_fn", "generator", "worker_init_fn", "multiprocessing_context")
             return [getattr(loader, name) for name in names], type(loader.sampler), type(loader.batch_sampler)
 
-        for dataset, options in [(Numbers(), {"shuffle": True}), (Numbers(), {"batch_size": None}), (Stream(3), {})]:
+        for dataset, options in [(Numbers(), {"shuffle": True}), (Numbers(), {"batch_size": None}),
+                                 (Stream(3), {})]:
             self.assert_loads_like_stock(dataset, describe, **options)
 
     def test_attributes_that_torch_fixes_cannot_be_assigned(self):
@@ -128,6 +131,8 @@ class Length(LoaderCase):
             len(DataLoader(Stream(3)))
 
     def test_a_stream_that_outruns_it_is_warned_of(self):
+        stream = SizedStream(5, 5)
+
         def is_warned_of(loader):
             len(loader)
             with warnings.catch_warnings(record=True) as caught:
@@ -135,5 +140,6 @@ class Length(LoaderCase):
                 take(loader)
             return any("IterableDataset" in str(warning.message) for warning in caught)
 
-        self.assertTrue(self.assert_like_stock(lambda loader: is_warned_of(loader(SizedStream(5, 5), num_workers=2))))
-        self.assertFalse(self.assert_like_stock(lambda loader: is_warned_of(loader(SizedStream(5), num_workers=1))))
+        for count in (1, 2):
+            warned = self.assert_like_stock(lambda loader: is_warned_of(loader(stream, num_workers=count)))
+            self.assertEqual(warned, count == 2)

@@ -60,7 +60,8 @@ class MapStyle(LoaderCase):
 
     def test_the_datasets_of_torch_and_plain_sequences(self):
         tensors = TensorDataset(torch.arange(24.).view(8, 3), torch.arange(8))
-        for dataset in (ConcatDataset([tensors, Subset(tensors, [5, 1])]), StackDataset(a=tensors, b=range(8)),
+        for dataset in (ConcatDataset([tensors, Subset(tensors, [5, 1])]),
+                        StackDataset(a=tensors, b=range(8)),
                         list("abcde"), numpy.eye(5)):
             self.assert_loads_like_stock(dataset, take, batch_size=3, shuffle=True)
 
@@ -93,7 +94,8 @@ class Collation(LoaderCase):
 
     def test_sparse_tensors(self):
         samples = [torch.eye(3).to_sparse() * number for number in range(4)]
-        self.assert_loads_like_stock(samples, lambda loader: [(each.layout, each.to_dense().tolist()) for each in loader],
+        self.assert_loads_like_stock(samples, lambda loader: [(each.layout, each.to_dense().tolist())
+                                                              for each in loader],
                                      batch_size=None)
 
     def test_batches_that_grow_and_shrink(self):
@@ -116,7 +118,8 @@ class Streams(LoaderCase):
 
     def test_persistent_workers_are_not_seeded_again(self):
         for kind in (Stream, StatefulStream):
-            self.assert_loads_like_stock(kind(7, 12), lambda loader: epochs(loader, 3), num_workers=[2], batch_size=3,
+            self.assert_loads_like_stock(kind(7, 12), lambda loader: epochs(loader, 3), num_workers=[2],
+                                         batch_size=3,
                                          persistent_workers=True)
 
     def test_an_epoch_after_a_break_starts_afresh(self):
@@ -124,7 +127,8 @@ class Streams(LoaderCase):
             return take(loader, 3), take(loader)
 
         self.assert_loads_like_stock(Stream(20, 20), use, batch_size=2)
-        self.assert_loads_like_stock(Endless(), lambda loader: [take(loader, 5), take(loader, 5)], num_workers=[2],
+        self.assert_loads_like_stock(Endless(), lambda loader: [take(loader, 5), take(loader, 5)],
+                                     num_workers=[2],
                                      batch_size=2, persistent_workers=True)
 
     def test_a_generator_seeds_the_workers(self):

@@ -33,7 +33,8 @@ class FailsToStart(IterableDataset):
 
 class Exceptions(LoaderCase):
     def test_the_type_the_words_and_the_workers_traceback_are_kept(self):
-        for error in (BadSample("torn"), KeyError("torn"), FileNotFoundError(2, "torn", "a.jpg"), MemoryError("torn")):
+        for error in (BadSample("torn"), KeyError("torn"), FileNotFoundError(2, "torn", "a.jpg"),
+                      MemoryError("torn")):
             for dataset in (Numbers(4, raising(error, 2)), Stream(4, visit=raising(error, 2))):
                 with self.subTest(error=error, dataset=type(dataset).__name__):
                     with self.assertRaises(type(error)) as caught:
@@ -76,7 +77,8 @@ class Exceptions(LoaderCase):
         self.assert_loads_like_stock(Numbers(22, raising(StopIteration(), 9)), outcomes, batch_size=4)
 
     def test_from_collate_fn(self):
-        self.assert_loads_like_stock(Numbers(6), outcomes, batch_size=None, collate_fn=raising(BadSample(), 2))
+        self.assert_loads_like_stock(Numbers(6), outcomes, batch_size=None,
+                                     collate_fn=raising(BadSample(), 2))
 
     def test_samples_that_do_not_stack(self):
         samples = [torch.zeros(2), torch.zeros(3), torch.zeros(2), torch.zeros(2), None, None]
@@ -116,7 +118,8 @@ class Timeout(LoaderCase):
 
     def test_the_batch_can_be_waited_for_again(self):
         released = counters(1)
-        iterator = iter(DataLoader(Numbers(4, lambda _: self.eventually(lambda: released[0])), None, num_workers=1,
+        iterator = iter(DataLoader(Numbers(4, lambda _: self.eventually(lambda: released[0])), None,
+                                   num_workers=1,
                                    timeout=0.1))
         with self.assertRaisesRegex(RuntimeError, "timed out"):
             next(iterator)

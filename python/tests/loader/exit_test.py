@@ -27,7 +27,7 @@ sys.exit(7)
 
 class Trainers(LoaderCase):
     def start_trainer(self, main):
-        """Runs `main(pipe)` as a terminal would, in a process group of its own. It first sends its workers' pids."""
+        """Runs `main(pipe)` in a process group of its own, as a shell does. It must send its workers' pids."""
         ours, theirs = multiprocessing.Pipe()
 
         def run():
@@ -105,7 +105,8 @@ class Trainers(LoaderCase):
 
     def test_the_interpreter_exits_quietly_with_loaders_at_work(self):
         path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
-        result = subprocess.run([sys.executable, "-c", EXITING], env={**os.environ, "PYTHONPATH": path}, text=True,
+        result = subprocess.run([sys.executable, "-c", EXITING], env={**os.environ, "PYTHONPATH": path},
+                                text=True,
                                 capture_output=True, timeout=2 * LIMIT_S)
         workers = [int(pid) for pid in result.stdout.split()]
         self.addCleanup(self.kill_survivors, workers)

@@ -1,4 +1,4 @@
-"""Workers that die, freeze or hang. Torch's loader raises or waits for ever, so a run with no fault is the reference."""
+"""Workers that die, freeze or hang. A run with no fault is the reference."""
 import os
 import signal
 
@@ -6,9 +6,9 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from headrace import DataLoader
-from support import Augmented, Fault, LoaderCase, Numbers, StatefulStream, StockLoader, Stream
-from support import StreamWithStatefulIterator, counters, die, epochs, freeze, hang, is_running, plain, seed_all, take
-from support import worker_pids
+from support import (Augmented, Fault, LoaderCase, Numbers, StatefulStream, StockLoader, Stream,
+                     StreamWithStatefulIterator, counters, die, epochs, freeze, hang, is_running, plain,
+                     seed_all, take, worker_pids)
 
 STREAMS = (Stream, StatefulStream, StreamWithStatefulIterator)
 
@@ -25,7 +25,8 @@ class MapStyle(LoaderCase):
         self.assertNotIn(0, fault.counts)
 
     def test_killed_workers_change_no_batch(self):
-        for options in ({"num_workers": 1}, {"num_workers": 3}, {"num_workers": 2, "persistent_workers": True}):
+        for options in ({"num_workers": 1}, {"num_workers": 3},
+                        {"num_workers": 2, "persistent_workers": True}):
             with self.subTest(**options):
                 self.assert_unchanged(Fault(die, 0, 17), **options)
 
@@ -80,13 +81,15 @@ class MapStyle(LoaderCase):
     def test_batches_that_a_killed_worker_made_stay_valid(self):
         rows = torch.arange(60, dtype=torch.int32)[:, None].expand(60, 50_000)
         fault = Fault(die, 30)
-        kept = list(DataLoader(Numbers(60, fault), 2, num_workers=1, collate_fn=lambda indices: rows[indices]))
+        kept = list(DataLoader(Numbers(60, fault), 2, num_workers=1,
+                               collate_fn=lambda indices: rows[indices]))
         self.assertEqual(list(fault.counts), [1])
         self.assertTrue(torch.equal(torch.cat(kept), rows))
 
     def test_out_of_order_each_batch_still_comes_once(self):
         fault = Fault(die, 7, 30)
-        self.assertEqual(sorted(DataLoader(Numbers(50, fault), None, num_workers=2, in_order=False)), list(range(50)))
+        self.assertEqual(sorted(DataLoader(Numbers(50, fault), None, num_workers=2, in_order=False)),
+                         list(range(50)))
         self.assertNotIn(0, fault.counts)
 
 
@@ -124,7 +127,8 @@ class Streams(LoaderCase):
                         die()
 
             with self.subTest(kind.__name__):
-                self.assertEqual(run(kind(14, 9, visit=visit), **options), run(kind(14, 9), StockLoader, **options))
+                self.assertEqual(run(kind(14, 9, visit=visit), **options),
+                                 run(kind(14, 9), StockLoader, **options))
                 self.assertGreater(visits[0], 3)
 
     def test_a_stream_with_state_is_not_read_again_from_its_start(self):

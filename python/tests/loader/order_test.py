@@ -87,7 +87,8 @@ class Shuffling(LoaderCase):
 
 class Samplers(LoaderCase):
     def test_those_of_torch(self):
-        for sampler in (RandomSampler(range(22), replacement=True, num_samples=50), SubsetRandomSampler([3, 9, 4, 1]),
+        for sampler in (RandomSampler(range(22), replacement=True, num_samples=50),
+                        SubsetRandomSampler([3, 9, 4, 1]),
                         WeightedRandomSampler(range(1, 23), 30)):
             self.assert_loads_like_stock(Numbers(), lambda loader: train(loader, [2, None]), batch_size=4,
                                          sampler=sampler)
@@ -105,7 +106,8 @@ class Samplers(LoaderCase):
     def test_those_that_draw_from_the_global_generators(self):
         for mode, sampler in itertools.product(MODES, (Lazy(), Eager())):
             with self.subTest(sampler=type(sampler).__name__, **mode):
-                self.assert_like_stock(lambda loader: train(loader(Numbers(40), 4, sampler=sampler, **mode), [3, None]))
+                self.assert_like_stock(lambda loader: train(loader(Numbers(40), 4, sampler=sampler, **mode),
+                                                            [3, None]))
 
     def test_one_is_read_as_far_ahead_as_torch_reads_it(self):
         def scenario(loader_class):
@@ -118,10 +120,12 @@ class Samplers(LoaderCase):
                 self.assert_like_stock(scenario)
 
     def test_a_generator_object_serves_one_epoch(self):
-        self.assert_like_stock(lambda loader: epochs(loader(Numbers(), 2, sampler=(n for n in range(7)), num_workers=2)))
+        self.assert_like_stock(lambda loader: epochs(loader(Numbers(), 2, sampler=(n for n in range(7)),
+                                                            num_workers=2)))
 
     def test_indices_of_any_type(self):
-        indices = ["key", ("shard", 3), torch.tensor(4), torch.tensor([1, 2]), numpy.int32(5), numpy.arange(2),
+        indices = ["key", ("shard", 3), torch.tensor(4), torch.tensor([1, 2]), numpy.int32(5),
+                   numpy.arange(2),
                    -1, 2**70, True, 0.5, None, slice(1, 3), {"row": 1}, [1, 2]]
         for batch_size in (None, 3):
             self.assert_loads_like_stock(Echo(), take, batch_size=batch_size, sampler=indices)
@@ -139,7 +143,8 @@ class Samplers(LoaderCase):
                                      sampler=BatchSampler(RandomSampler(range(10)), 4, False))
 
     def test_a_batch_of_very_many_indices(self):
-        self.assert_loads_like_stock(range(2**40), take, [1], batch_sampler=[list(range(2**33, 2**33 + 300_000))],
+        self.assert_loads_like_stock(range(2**40), take, [1],
+                                     batch_sampler=[list(range(2**33, 2**33 + 300_000))],
                                      collate_fn=sum)
 
     def test_a_list_that_the_sampler_refills(self):
@@ -183,14 +188,16 @@ class Iterators(LoaderCase):
         self.assert_loads_like_stock(Stream(2, 3), use)
 
     def test_one_outlives_its_loader(self):
-        self.assert_like_stock(lambda loader: take(iter(loader(Numbers(), 4, num_workers=2, persistent_workers=True))))
+        self.assert_like_stock(lambda loader: take(iter(loader(Numbers(), 4, num_workers=2,
+                                                               persistent_workers=True))))
 
 
 class OutOfOrder(LoaderCase):
     def overtaken(self, make_dataset):
         """The samples in the order given, where sample 0 is held back until another has been given."""
         released = counters(1)
-        dataset = make_dataset(lambda sample: sample or self.eventually(lambda: released[0], limit_s=LIMIT_S / 3))
+        dataset = make_dataset(lambda sample: sample or self.eventually(lambda: released[0],
+                                                                        limit_s=LIMIT_S / 3))
         seen = []
         for sample in DataLoader(dataset, None, num_workers=2, in_order=False):
             seen.append(sample)

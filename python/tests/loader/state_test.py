@@ -8,8 +8,9 @@ import torch
 from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
 from headrace import DataLoader
-from support import Augmented, Cursor, Fault, LoaderCase, Numbers, StatefulStream, Stream, StreamWithStatefulIterator
-from support import counters, die, draws, epochs, outcomes, plain, saved, seed_all, take, worker_pids
+from support import (Augmented, Cursor, Fault, LoaderCase, Numbers, StatefulStream, Stream,
+                     StreamWithStatefulIterator, counters, die, draws, epochs, outcomes,
+                     plain, saved, seed_all, take, worker_pids)
 
 
 class StatefulSampler:
@@ -81,7 +82,8 @@ class MapStyle(StateCase):
     def test_the_rest_of_the_epoch_needs_no_seed(self):
         for count, steps in itertools.product((0, 2), (0, 3)):
             with self.subTest(num_workers=count, steps=steps):
-                self.assert_resumes(lambda: DataLoader(Augmented(), 4, True, num_workers=count), steps, later_epochs=0)
+                self.assert_resumes(lambda: DataLoader(Augmented(), 4, True, num_workers=count), steps,
+                                    later_epochs=0)
 
     def test_with_another_number_of_workers(self):
         for before, after in ((2, 0), (0, 3), (3, 1)):
@@ -90,7 +92,8 @@ class MapStyle(StateCase):
                                     lambda: DataLoader(Augmented(), 4, True, num_workers=after))
 
     def test_with_persistent_workers(self):
-        self.assert_resumes(lambda: DataLoader(Augmented(), 4, True, num_workers=2, persistent_workers=True), 2,
+        self.assert_resumes(lambda: DataLoader(Augmented(), 4, True, num_workers=2, persistent_workers=True),
+                            2,
                             later_epochs=2)
 
     def test_with_a_generator(self):
@@ -159,12 +162,15 @@ class Samplers(StateCase):
     def test_one_with_state(self):
         for count in (0, 2):
             with self.subTest(num_workers=count):
-                self.assert_resumes(lambda: DataLoader(Augmented(), 4, sampler=StatefulSampler(), num_workers=count), 2)
+                self.assert_resumes(lambda: DataLoader(Augmented(), 4, sampler=StatefulSampler(),
+                                                       num_workers=count), 2)
 
     def test_one_whose_iterator_has_state_is_not_read_again(self):
         sampler = SamplerWithStatefulIterator()
-        self.assert_resumes(lambda: DataLoader(Augmented(), 4, sampler=SamplerWithStatefulIterator(), num_workers=2), 2,
-                            lambda: DataLoader(Augmented(), 4, sampler=sampler, num_workers=2), later_epochs=0)
+        self.assert_resumes(lambda: DataLoader(Augmented(), 4, sampler=SamplerWithStatefulIterator(),
+                                               num_workers=2), 2,
+                            lambda: DataLoader(Augmented(), 4, sampler=sampler, num_workers=2),
+                            later_epochs=0)
         self.assertEqual(sampler.read, list(range(8, 22)))
 
     def test_a_batch_sampler_with_state(self):
@@ -207,12 +213,14 @@ class Streams(StateCase):
         """The stream then draws from the trainer's generators, so only the samples' numbers are compared."""
         for kind in (Stream, StatefulStream, StreamWithStatefulIterator):
             with self.subTest(kind.__name__):
-                self.assert_resumes(lambda: DataLoader(kind(13), 2, collate_fn=lambda rows: [row[0] for row in rows]), 3)
+                self.assert_resumes(lambda: DataLoader(kind(13), 2,
+                                                       collate_fn=lambda rows: [row[0] for row in rows]), 3)
 
     def test_persistent_workers_give_whole_epochs_afterwards(self):
         for kind in (Stream, StatefulStream, StreamWithStatefulIterator):
             with self.subTest(kind.__name__):
-                self.assert_resumes(lambda: DataLoader(kind(13, 4), 2, num_workers=2, persistent_workers=True), 3,
+                self.assert_resumes(lambda: DataLoader(kind(13, 4), 2, num_workers=2,
+                                                       persistent_workers=True), 3,
                                     later_epochs=2)
 
     def test_with_few_snapshots(self):
@@ -391,7 +399,8 @@ class Protocol(StateCase):
             take(loader)
 
     def test_a_later_version_is_refused(self):
-        self.assert_refused({**self.state_after(2), "format": "headrace-dataloader/99"}, "/99.*headrace-dataloader/1")
+        self.assert_refused({**self.state_after(2), "format": "headrace-dataloader/99"},
+                            "/99.*headrace-dataloader/1")
 
     def test_what_is_no_state_of_this_loader_is_refused(self):
         for state in ("text", [1], {"_num_yielded": 3, "_iterator_finished": False}):

@@ -50,7 +50,8 @@ class Stats(LoaderCase):
         trainer = threading.Thread(target=take, args=(iter(loader),))
         trainer.start()
         try:
-            self.eventually(lambda: (awaited := loader.stats().awaited) and awaited.id.index == 3 and awaited.worker)
+            self.eventually(lambda: (awaited := loader.stats().awaited) and awaited.id.index == 3
+                            and awaited.worker)
         finally:
             released[0] = 1
             trainer.join()

@@ -23,7 +23,7 @@ from headrace import DataLoader
 
 LIMIT_S = 60
 
-# A forked worker need not import torch again, and shares the tests' counters. Other methods are asked for by name.
+# A forked worker need not import torch again, and shares the tests' counters.
 multiprocessing.set_start_method("fork", force=True)
 torch.set_num_threads(1)
 logging.getLogger("headrace").addHandler(logging.NullHandler())
@@ -84,7 +84,7 @@ def saved(state):
 
 
 def counters(count):
-    """Integers that forked workers share with the test. They have no lock, which a killed worker could keep."""
+    """Integers that are shared with forked workers. They have no lock, which a killed worker could keep."""
     return multiprocessing.RawArray("q", count)
 
 
@@ -252,14 +252,15 @@ class LoaderCase(unittest.TestCase):
             time.sleep(0.005)
 
     def assert_like_stock(self, scenario):
-        """`scenario(loader_class)` gives the same for both loaders, and leaves the global generators the same."""
+        """`scenario(loader_class)` gives the same for both loaders, and draws the same in the trainer."""
         results = []
         for loader_class in (StockLoader, DataLoader):
             seed_all(1)
             results.append((scenario(loader_class), draws()))
         (expected, expected_draws), (actual, actual_draws) = results
         self.assertEqual(actual, expected)
-        self.assertEqual(actual_draws, expected_draws, "the trainer's generators are not as torch leaves them")
+        self.assertEqual(actual_draws, expected_draws,
+                         "the trainer's generators are not as torch leaves them")
         return actual
 
     def assert_loads_like_stock(self, dataset, use=epochs, num_workers=(0, 2), **options):

@@ -24,7 +24,8 @@ class Digits(torch.utils.data.Dataset):
         return TRAINING
 
     def __getitem__(self, index):
-        image = self.images[index] * random.uniform(0.8, 1.2) + numpy.random.normal(0, 0.05) + torch.randn(64) / 16
+        noise = numpy.random.normal(0, 0.05) + torch.randn(64) / 16
+        image = self.images[index] * random.uniform(0.8, 1.2) + noise
         return image, self.labels[index], os.getpid()
 
 

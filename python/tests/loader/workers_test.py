@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from headrace import DataLoader
-from support import Augmented, LoaderCase, Numbers, StockLoader, Stream, counters, draws, epochs, seed_all, take
-from support import is_running, worker_pids
+from support import (Augmented, LoaderCase, Numbers, StockLoader, Stream, counters, draws, epochs, is_running,
+                     seed_all, take, worker_pids)
 
 
 class Introspecting(IterableDataset):
@@ -43,7 +43,8 @@ def tag_as_ready(worker):
 
 class Starting(LoaderCase):
     def test_what_a_worker_sees(self):
-        self.assert_loads_like_stock(Introspecting(), num_workers=[3], batch_size=None, worker_init_fn=tag_with_draws)
+        self.assert_loads_like_stock(Introspecting(), num_workers=[3], batch_size=None,
+                                     worker_init_fn=tag_with_draws)
 
     def test_worker_init_fn_may_seed_a_stream(self):
         self.assert_loads_like_stock(Stream(3, 3), worker_init_fn=seed_all)
@@ -58,11 +59,13 @@ class Starting(LoaderCase):
             def count(worker):
                 calls[worker] += 1
 
-            epochs(DataLoader(Stream(2, 2), num_workers=2, worker_init_fn=count, persistent_workers=persistent), 3)
+            epochs(DataLoader(Stream(2, 2), num_workers=2, worker_init_fn=count,
+                              persistent_workers=persistent), 3)
             self.assertEqual(list(calls), expected)
 
     def test_the_trainer_is_no_worker(self):
-        self.assertEqual(list(DataLoader(range(2), None, collate_fn=lambda _: get_worker_info())), [None, None])
+        self.assertEqual(list(DataLoader(range(2), None, collate_fn=lambda _: get_worker_info())),
+                         [None, None])
         take(DataLoader(Numbers(), num_workers=1))
         self.assertIsNone(get_worker_info())
 
@@ -115,7 +118,8 @@ class StartMethods(LoaderCase):
         seed_all(1)
         expected = epochs(StockLoader(Stream(5), 2, num_workers=1, persistent_workers=True))
         seed_all(1)
-        loader = DataLoader(Stream(5), 2, num_workers=1, persistent_workers=True, multiprocessing_context="spawn")
+        loader = DataLoader(Stream(5), 2, num_workers=1, persistent_workers=True,
+                            multiprocessing_context="spawn")
         self.assertEqual(epochs(loader), expected)
 
     def test_forkserver(self):
@@ -124,7 +128,8 @@ class StartMethods(LoaderCase):
         seed_all(1)
         expected = epochs(DataLoader(Augmented(), 4, True))
         seed_all(1)
-        self.assertEqual(epochs(DataLoader(Augmented(), 4, True, num_workers=2, multiprocessing_context=context)),
+        self.assertEqual(epochs(DataLoader(Augmented(), 4, True, num_workers=2,
+                                           multiprocessing_context=context)),
                          expected)
 
     def test_a_dataset_that_cannot_be_pickled_is_refused(self):
