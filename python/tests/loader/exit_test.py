@@ -27,7 +27,7 @@ sys.exit(7)
 
 class Trainers(LoaderCase):
     def start_trainer(self, main):
-        """Runs `main(pipe)` in a process group of its own, as a shell does. It must send its workers' pids."""
+        """Runs `main(pipe)` in a process group of its own, as a shell does. It sends its workers' pids."""
         ours, theirs = multiprocessing.Pipe()
 
         def run():
