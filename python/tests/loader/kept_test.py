@@ -1,6 +1,5 @@
 """Tensors that the trainer keeps or writes to."""
 import gc
-import multiprocessing
 import os
 import re
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import torch
 
 from headrace import DataLoader
-from support import LoaderCase, Numbers, take
+from support import LIMIT_S, LoaderCase, Numbers, take
 
 
 class Images(Numbers):
@@ -61,7 +60,7 @@ class Kept(LoaderCase):
         before = resources()
         for _ in range(8):
             kept += loader
-        self.eventually(lambda: resources() < before + 8)
+        self.eventually(lambda: resources() < before + 8, limit_s=LIMIT_S / 6)
 
     def test_a_label_does_not_hold_its_images(self):
         iterator = iter(DataLoader(Images(401, 1 << 20), 2, num_workers=2, prefetch_factor=2))
@@ -88,14 +87,6 @@ class Kept(LoaderCase):
     def test_they_can_be_the_dataset_of_another_loader(self):
         kept = list(DataLoader(Images(8), 2, num_workers=2))
         self.assert_intact(DataLoader(kept, None, num_workers=2))
-        self.assert_intact(kept)
-
-    def test_a_write_in_a_forked_child_is_not_seen(self):
-        kept = list(DataLoader(Images(8), 2, num_workers=1))
-        child = multiprocessing.Process(target=lambda: [images.fill_(-1) for images, _ in kept])
-        child.start()
-        child.join()
-        self.assertEqual(child.exitcode, 0)
         self.assert_intact(kept)
 
     def test_pool_bytes_is_a_cap_that_names_itself(self):

@@ -393,7 +393,7 @@ class Protocol(StateCase):
             self.assertEqual(take(resumed), take(iterator))
 
     def assert_refused(self, state, words, loader=None):
-        loader = loader or self.make()
+        loader = self.make() if loader is None else loader
         with self.assertRaisesRegex((TypeError, ValueError), words):
             loader.load_state_dict(state)
             take(loader)

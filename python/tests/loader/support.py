@@ -9,6 +9,7 @@ import os
 import random
 import signal
 import time
+import traceback
 import unittest
 import warnings
 from collections.abc import Mapping
@@ -68,9 +69,11 @@ def outcomes(batches, limit=100):
     for _ in range(limit):
         try:
             seen.append(plain(next(iterator)))
-        except StopIteration:
-            break
         except Exception as error:
+            # Its frames would hold torch's iterator in a cycle, which takes 5 s for each worker to collect.
+            traceback.clear_frames(error.__traceback__)
+            if isinstance(error, StopIteration):
+                break
             seen.append(type(error))
     return seen
 

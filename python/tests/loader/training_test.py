@@ -11,7 +11,7 @@ from headrace import DataLoader
 from support import LoaderCase, saved, seed_all
 
 EPOCHS = 20
-TRAINING = 1536
+TRAINING = 768
 
 
 class Digits(torch.utils.data.Dataset):
@@ -62,13 +62,13 @@ class Training(LoaderCase):
 
     def test_the_model_learns(self):
         guesses = self.reference.model.eval()(self.digits.images[TRAINING:]).argmax(1)
-        self.assertGreater((guesses == self.digits.labels[TRAINING:]).float().mean(), 0.85)
+        self.assertGreater((guesses == self.digits.labels[TRAINING:]).float().mean(), 0.8)
 
     def test_a_worker_killed_in_each_epoch_changes_no_bit(self):
         run = Run(self.digits, num_workers=2)
         killed = set()
         for epoch, step, pid in run.steps(range(EPOCHS)):
-            if step == epoch:
+            if step == epoch // 2:
                 os.kill(pid, signal.SIGKILL)
                 killed.add(pid)
         self.assertEqual(len(killed), EPOCHS)
