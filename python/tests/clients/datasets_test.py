@@ -148,7 +148,7 @@ class Torchvision(DatasetCase):
 
     def test_random_transforms_do_not_depend_on_the_workers(self):
         dataset = self.folder(v2.ToImage(), v2.RandomResizedCrop(8), v2.RandomHorizontalFlip(),
-                              v2.ColorJitter(0.4))
+                              v2.ColorJitter(0.4), v2.ToDtype(torch.float32))
         mix = v2.MixUp(num_classes=3)
 
         def collate(samples):

@@ -36,7 +36,14 @@ class Recorder(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
+class SizedStream(StreamOfSamples):
+    def __len__(self):
+        return len(self.samples)
+
+
 class LightningCase(ClientCase):
+    validation = None
+
     def trainer(self, ranks=1, **options):
         if ranks > 1:
             options["strategy"] = DDPStrategy(cluster_environment=TorchElasticEnvironment())
@@ -48,7 +55,7 @@ class LightningCase(ClientCase):
     def fit(self, make_loader, ckpt_path=None, **options):
         lightning.seed_everything(1, workers=True)
         model = Recorder()
-        self.trainer(**options).fit(model, make_loader(), ckpt_path=ckpt_path)
+        self.trainer(**options).fit(model, make_loader(), self.validation, ckpt_path=ckpt_path)
         return model.trained
 
 
@@ -75,7 +82,7 @@ class OneRank(LightningCase):
     def test_a_loader_that_is_rebuilt_keeps_its_arguments(self):
         class WithHook(Recorder):
             def predict_dataloader(self):
-                return DataLoader(Samples(), 4, num_workers=1, batch_timeout=77)
+                return DataLoader(Samples(), batch_size=4, num_workers=1, batch_timeout=77)
 
         for loader in (None, DataLoader(Samples(), 4, num_workers=1, batch_timeout=77)):
             trainer = self.trainer()
@@ -92,37 +99,44 @@ class Resuming(LightningCase):
                                   generator=torch.Generator().manual_seed(5),
                                   **options)
 
-    def assert_resumes(self, make_loader, step, **when):
+    def stream(self):
+        return DataLoader(SizedStream(), 4, num_workers=2, generator=torch.Generator().manual_seed(5))
+
+    def whole_and_resumed(self, make_loader, step, **when):
+        """The steps after `step` of a whole run, and those of a run that resumes there."""
         saving = ModelCheckpoint(self.directory, "{step}", save_top_k=-1, enable_version_counter=False,
                                  **when)
-        expected = self.fit(make_loader, callbacks=[saving])
-        self.assert_on_headrace(expected)
-        self.assertEqual(self.fit(make_loader, self.directory / f"step={step}.ckpt"), expected[step:])
+        whole = self.fit(make_loader, callbacks=[saving])
+        return whole[step:], self.fit(make_loader, self.directory / f"step={step}.ckpt")
+
+    def assert_resumes(self, step, **when):
+        for name, make_loader in (("shuffled", self.shuffled()), ("stream", self.stream),
+                                  ("persistent", self.shuffled(persistent_workers=True))):
+            with self.subTest(name):
+                expected, actual = self.whole_and_resumed(make_loader, step, **when)
+                self.assertEqual(column(actual, "epoch"), column(expected, "epoch"))
+                self.assertEqual(actual, expected)
+                self.assert_on_headrace(actual)
 
     def test_in_the_middle_of_an_epoch(self):
-        for persistent in (False, True):
-            with self.subTest(persistent_workers=persistent):
-                self.assert_resumes(self.shuffled(persistent_workers=persistent), 8, every_n_train_steps=4)
-
-    def test_at_the_end_of_an_epoch(self):
-        """Lightning has taken the last batch, and has not waited for StopIteration."""
-        for persistent in (False, True):
-            with self.subTest(persistent_workers=persistent):
-                self.assert_resumes(self.shuffled(persistent_workers=persistent), 6)
+        self.assert_resumes(8, every_n_train_steps=4)
 
     def test_at_the_last_step_of_an_epoch(self):
-        self.assert_resumes(self.shuffled(), 6, every_n_train_steps=6)
+        """Lightning has not waited for StopIteration, and reads the next epoch from the resumed iterator."""
+        self.assert_resumes(6, every_n_train_steps=6)
 
-    def test_from_a_checkpoint_saved_after_fit(self):
-        expected = self.fit(self.shuffled())
-        trainer = self.trainer(max_epochs=1)
-        trainer.fit(Recorder(), self.shuffled()())
-        trainer.save_checkpoint(self.directory / "last.ckpt")
-        self.assertEqual(self.fit(self.shuffled(), self.directory / "last.ckpt"), expected[6:])
+    def test_after_the_validation_that_ends_an_epoch(self):
+        """Lightning leaves the resumed iterator unread, and makes another."""
+        self.validation = torch.utils.data.DataLoader(Samples(1))
+        self.assert_resumes(6, save_on_train_epoch_end=False)
 
-    def test_a_stream_at_the_end_of_an_epoch(self):
-        self.assert_resumes(lambda: DataLoader(StreamOfSamples(), 4, num_workers=2,
-                                               generator=torch.Generator().manual_seed(5)), 6)
+    def test_at_the_end_of_an_epoch(self):
+        """Lightning loads no loader's state from such a checkpoint, so it goes on as with torch's loader."""
+        expected, actual = (self.whole_and_resumed(lambda: each(Samples(), 4, True, num_workers=1), 6)[1]
+                            for each in (torch.utils.data.DataLoader, DataLoader))
+        self.assertEqual(column(actual, "epoch"), [1] * 6 + [2] * 6)
+        self.assertEqual(column(actual, "index"), column(expected, "index"))
+        self.assert_on_headrace(actual)
 
 
 class TwoRanks(LightningCase):

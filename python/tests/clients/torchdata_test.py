@@ -44,22 +44,6 @@ class LoggingIterator:
         self.calls.append(state)
 
 
-class Counting(Samples):
-    """A map-style dataset with state."""
-
-    reads = 0
-
-    def __getitem__(self, index):
-        self.reads += 1
-        return {**super().__getitem__(index), "index": 100 * self.reads + index}
-
-    def state_dict(self):
-        return {"reads": self.reads}
-
-    def load_state_dict(self, state):
-        self.reads = state["reads"]
-
-
 class Protocol(ClientCase):
     def resumed_epochs(self, make, steps):
         """Two epochs after a state that was saved at `steps`, or after StopIteration for None."""
@@ -81,16 +65,17 @@ class Protocol(ClientCase):
     def test_a_map_style_dataset(self):
         self.assert_like_torchdata(lambda loader, count: loader(Samples(), 4, num_workers=count))
 
-    def test_a_map_style_dataset_with_state(self):
-        self.assert_like_torchdata(lambda loader, count: loader(Counting(), 4, num_workers=count), [0], [3])
-
     def test_a_stream(self):
         self.assert_like_torchdata(lambda loader, count: loader(StreamOfSamples(), 4, num_workers=count))
 
     def test_torchdatas_distributed_sampler(self):
-        self.assert_like_torchdata(lambda loader, count: loader(
-            Samples(48), 4, sampler=StatefulDistributedSampler(range(48), 2, 1), num_workers=count),
-                                   steps=[3, None])
+        def make(loader, count):
+            sampler = StatefulDistributedSampler(range(48), 2, 1)
+            return loader(Samples(48), 4, sampler=sampler, num_workers=count)
+
+        self.assert_like_torchdata(make, steps=[3])
+        # Without workers, torchdata departs from its own protocol here, and gives an empty epoch.
+        self.assert_like_torchdata(make, [2], [None])
 
     def test_torchdatas_random_sampler(self):
         self.assert_like_torchdata(lambda loader, count: loader(

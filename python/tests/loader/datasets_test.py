@@ -45,6 +45,17 @@ class Endless(IterableDataset):
         return itertools.count()
 
 
+class Rewinding(IterableDataset):
+    """It is its own iterator, so each call of `iter` starts it again."""
+
+    def __iter__(self):
+        self.numbers = iter(range(7))
+        return self
+
+    def __next__(self):
+        return next(self.numbers)
+
+
 class MapStyle(LoaderCase):
     def test_batch_sizes(self):
         for options in ({}, {"batch_size": 4}, {"batch_size": 4, "drop_last": True}, {"batch_size": None},
@@ -137,6 +148,10 @@ class Streams(LoaderCase):
 
     def test_an_empty_stream(self):
         self.assert_loads_like_stock(Stream(0, 0))
+
+    def test_one_that_is_its_own_iterator(self):
+        for batch_size in (None, 2):
+            self.assert_loads_like_stock(Rewinding(), lambda loader: take(loader, 20), batch_size=batch_size)
 
     def test_a_chain(self):
         self.assert_loads_like_stock(ChainDataset([Stream(3, 4), Stream(2, 0)]), take, batch_size=2)

@@ -50,6 +50,17 @@ class Refilling:
             yield batch
 
 
+class Rewinding:
+    """A batch sampler that is its own iterator, as Lightning's for prediction is."""
+
+    def __iter__(self):
+        self.batches = iter([[0, 1], [2, 3], [4]])
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
 class Shuffling(LoaderCase):
     def test_from_the_global_generator(self):
         for mode in MODES:
@@ -134,6 +145,9 @@ class Samplers(LoaderCase):
         for batches in ([[3], [1, 4, 1], (5, 9)], [torch.tensor([2, 6]), numpy.array([5, 3]), range(3)],
                         BatchSampler(RandomSampler(range(22)), 5, True)):
             self.assert_loads_like_stock(Echo(), batch_sampler=batches)
+
+    def test_a_batch_sampler_that_is_its_own_iterator(self):
+        self.assert_loads_like_stock(Numbers(), lambda loader: take(loader, 9), batch_sampler=Rewinding())
 
     def test_an_empty_batch(self):
         self.assert_loads_like_stock(Numbers(), take, batch_sampler=[[1], [], [2]], collate_fn=list)
