@@ -9,8 +9,10 @@ from torch.utils.data import Dataset
 
 TRAINING = 1536
 
+Sample = tuple[torch.Tensor, torch.Tensor]
 
-class Digits(Dataset[tuple[torch.Tensor, torch.Tensor]]):  # type: ignore[misc, unused-ignore]
+
+class Digits(Dataset[Sample]):  # type: ignore[misc]
     """The first 1,536 images, with noise added. The rest are held out."""
 
     def __init__(self) -> None:
@@ -21,8 +23,8 @@ class Digits(Dataset[tuple[torch.Tensor, torch.Tensor]]):  # type: ignore[misc, 
     def __len__(self) -> int:
         return TRAINING
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def __getitem__(self, index: int) -> Sample:
         return self.images[index] + torch.randn(64) / 16, self.labels[index]
 
-    def held_out(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def held_out(self) -> Sample:
         return self.images[TRAINING:], self.labels[TRAINING:]

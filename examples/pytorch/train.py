@@ -1,4 +1,4 @@
-"""Trains a classifier on handwritten digits. Only --checkpoint and --workers need headrace's loader."""
+"""Trains a classifier on handwritten digits. It can resume in mid-epoch, and use remote workers."""
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from headrace import DataLoader  # was: from torch.utils.data import DataLoader
 
-from digits import Digits
+from digits import Digits, Sample
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -30,8 +30,9 @@ def main(argv: Sequence[str] | None = None) -> torch.nn.Module:
     arguments = parse(argv)
     torch.manual_seed(0)
     digits = Digits()
-    remote = {"workers": arguments.workers, "key_file": arguments.key_file} if arguments.workers else {}
-    loader = DataLoader(digits, batch_size=32, shuffle=True, num_workers=arguments.num_workers, **remote)
+    loader: DataLoader[Sample] = DataLoader(digits, batch_size=32, shuffle=True,
+                                            num_workers=arguments.num_workers,
+                                            workers=arguments.workers, key_file=arguments.key_file)
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Dropout(0.2),
                                 torch.nn.Linear(64, 10))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)

@@ -21,9 +21,9 @@ def patch_accelerate() -> None:
     module: Any = importlib.import_module("accelerate.data_loader")
     from ._loader import DataLoader
 
-    def build_loader(*arguments: Any, **keywords: Any) -> DataLoader[Any]:
+    def build_loader(dataset: Any, **keywords: Any) -> DataLoader[Any]:
         own_arguments = keywords.pop(_OWN_ARGUMENTS, {})
-        return DataLoader(*arguments, **keywords, **own_arguments)
+        return DataLoader(dataset, **keywords, **own_arguments)
 
     setattr(DataLoader, _OWN_ARGUMENTS, property(_own_arguments))
     module._PYTORCH_DATALOADER_KWARGS[_OWN_ARGUMENTS] = {}
