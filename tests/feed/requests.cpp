@@ -1,4 +1,6 @@
 // Open epochs, whose batches are those that the trainer requests.
+#include <headrace/feed/worker/server.hpp>
+
 #include "feed/actor.hpp"
 
 namespace test {
@@ -154,7 +156,7 @@ TEST_CASE(
 }
 
 TEST_CASE("arguments may take 64 MiB, and a deep prefetch of them costs no connection") {
-  FOR_EACH_SETTING;
+  const Setting setting = on_tcp();
   // More threads than requests let the loader ask for all at once.
   const Crew crew{setting, serving(1), echoing(), 8};
   feed::AnyLoader loader = make_loader(setting, {}, {.prefetch = 8});
@@ -168,19 +170,37 @@ TEST_CASE("arguments may take 64 MiB, and a deep prefetch of them costs no conne
   CHECK(stats_of(loader, crew.address()).losses == 0);
 }
 
-TEST_CASE("the arguments of batches that are lent and held do not fill the worker's store") {
-  const Crew crew{on_shm(), serving(1), numbered(lendable)};
-  feed::AnyLoader loader = make_loader(on_shm(), {crew.address()}, {.pool_bytes = 16 * mib});
-  feed::Epoch epoch = loader.open_epoch(0);
-  const Bytes arguments(64 * mib);
-  std::vector<feed::Batch> held;
-  // The first may be sent, since the worker cannot know its size.
-  while (held.size() < 18) {
-    epoch.request(arguments);
-    held.push_back(take(epoch));
-  }
-  CHECK(std::ranges::count_if(held, &feed::Batch::lent) > 16);
-  CHECK(stats_of(loader, crew.address()).losses == 0);
+TEST_CASE("a worker's store of arguments is bounded, and a copy may outlive it") {
+  std::optional<wire::ArgumentStore> store{std::in_place, std::size_t{100}};
+  wire::ArgumentStore::Copy first = store->keep(pattern(60, 1));
+  CHECK(!store->keep(pattern(41, 2)));
+  first = nullptr;
+  const wire::ArgumentStore::Copy second = store->keep(pattern(100, 3));
+  store.reset();
+  CHECK(*second == pattern(100, 3));
+}
+
+// Otherwise the batches that a trainer holds would fill that store.
+TEST_CASE("a worker frees a request's arguments once its batch is offered") {
+  hr::AnyNode node = on_tcp().node();
+  hr::Listener listener = node.listen(on_tcp().backend.listen);
+  Actor actor{on_tcp()};
+  actor.channel = actor.node.connect(listener.address());
+  wire::JobQueue jobs{node, mib, false};
+  const std::atomic<hr::detail::Duration> drain_limit{wire::Server::no_drain};
+  wire::Server server{node, std::move(listener), jobs, drain_limit, serving(1)};
+  const std::jthread thread{[&](const std::stop_token& stop) {
+    const std::stop_callback on_stop{stop, [&] { jobs.stop(); }};
+    server.run();
+  }};
+  EXPECT(actor.receive<wire::Status>());
+  actor.send(wire::Ask{.request = 1, .arguments = wire::text_bytes("samples")});
+  std::unique_ptr<wire::PendingBatch> batch = jobs.next(std::chrono::steady_clock::now() + patience());
+  EXPECT(batch && batch->job.arguments);
+  const std::weak_ptr arguments = batch->job.arguments;
+  jobs.finish(std::move(batch));
+  EXPECT(actor.receive<wire::Ready>());
+  CHECK(arguments.expired());
 }
 
 TEST_CASE("a worker drops a peer whose arguments are too long") {

@@ -152,7 +152,8 @@ void fuzz_worker(Input& input) {
   hr::Listener listener = stage.node.listen("127.0.0.1:0");
   peer.dial(stage, listener);
   feed::JobQueue jobs{stage.node, 16 * in::kib, false};
-  feed::Server server{stage.node, std::move(listener), jobs, {.dataset = "set", .batches = 200}};
+  const std::atomic<in::Duration> drain_limit{feed::Server::no_drain};
+  feed::Server server{stage.node, std::move(listener), jobs, drain_limit, {.dataset = "set", .batches = 200}};
   int count = 0;
   PuppetDriver::on_poll = [&] {
     if (input.empty() || ++count > 128) return jobs.stop();

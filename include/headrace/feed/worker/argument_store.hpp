@@ -16,12 +16,12 @@ class ArgumentStore {
  public:
   using Copy = std::shared_ptr<const std::vector<std::byte>>;
 
-  /// A loader asks for far less at once, but a job that it has dropped may still be running.
-  static constexpr std::size_t capacity = 16 * max_arguments;
+  /// A loader asks for far less than the default at once, but a job that it has dropped may still be running.
+  explicit ArgumentStore(std::size_t capacity = 16 * max_arguments) : capacity_{capacity} {}
 
   /// Gives null if there is no room.
   [[nodiscard]] Copy keep(ConstBytes arguments) {
-    if (*used_ + arguments.size() > capacity) return nullptr;
+    if (*used_ + arguments.size() > capacity_) return nullptr;
     const auto entry = std::make_shared<const Entry>(arguments, used_);
     return {entry, &entry->bytes};
   }
@@ -42,6 +42,7 @@ class ArgumentStore {
     const Counter used;
   };
 
+  const std::size_t capacity_;
   const Counter used_ = std::make_shared<std::atomic<std::size_t>>(0);
 };
 
