@@ -96,8 +96,7 @@ class Decoder:
 def digest(value: Any) -> int:
     """Gives 64 bits that are the same for equal values, in any process.
 
-    It digests 2 KiB of each tensor at most, and skips objects that it does not know. So unequal values may
-    agree.
+    It samples 512 bytes of each tensor, and skips objects that it does not know. So unequal values may agree.
     """
     return _native.digest(value, _contents)
 

@@ -32,9 +32,20 @@ def _numpy_scalar(dtype: Any, data: Any) -> Any:
     return _NUMPY_SCALAR(dtype, data)
 
 
-def _checked_sparse(*arguments: Any) -> torch.Tensor:
-    """Torch's kernels do not check the indices of a sparse tensor."""
-    return reducers.rebuild_sparse(*arguments, check=True)
+def _checked_sparse(layout: Any, members: Any, *rest: Any) -> torch.Tensor:
+    """Torch's kernels trust the indices of a sparse tensor, so they are checked, and then out of reach."""
+    *indices, values = members
+    return reducers.rebuild_sparse(layout, [*map(torch.Tensor.clone, indices), values], *rest, check=True)
+
+
+def _check_attributes(state: Any) -> None:
+    """Refuses special attributes. NumPy would take `__array_interface__` as the address of some memory."""
+    for attributes in state if type(state) is tuple else (state,):
+        if attributes is not None and type(attributes) is not dict:
+            raise _refusal(f"attributes in a {_full_name(type(attributes))}")
+        for name in attributes or ():
+            if type(name) is not str or name.startswith("__"):
+                raise _refusal(f"the attribute {name!r}")
 
 
 class _TensorClass:
@@ -44,9 +55,11 @@ class _TensorClass:
         self.kind = kind
 
 
-def _tensor(plain: Any, dtype: Any, names: Any, kind: Any, *rest: Any) -> Any:
+def _tensor(plain: Any, dtype: Any, names: Any, kind: Any, requires_grad: Any, state: Any) -> Any:
     real_kind = kind.kind if type(kind) is _TensorClass else kind
-    return reducers.rebuild_tensor(plain, dtype, names, real_kind, *rest)
+    if real_kind.__setstate__ is torch.Tensor.__setstate__:
+        _check_attributes(state)
+    return reducers.rebuild_tensor(plain, dtype, names, real_kind, requires_grad, state)
 
 
 _ALLOWED: dict[str, Any] = {
@@ -61,6 +74,8 @@ _ALLOWED: dict[str, Any] = {
     **{f"{module}.{kind.__name__}": kind for module in ("pathlib", "pathlib._local")
        for kind in (pathlib.PosixPath, pathlib.PurePosixPath)},
     **{f"numpy.{module}.multiarray.scalar": _numpy_scalar for module in ("core", "_core")},
+    # From Python 3.13, its constructor could set attributes.
+    "types.SimpleNamespace": lambda: types.SimpleNamespace(),
     "builtins.Ellipsis": Ellipsis,
     _full_name(reducers.rebuild_tensor): _tensor,
     _full_name(reducers.rebuild_sparse): _checked_sparse,
@@ -118,10 +133,12 @@ class _StateCheckingUnpickler(pickle._Unpickler):
         return _find_class(module, name)
 
     def _build(self) -> None:
-        target = self.stack[-2]
+        target, state = self.stack[-2:]
         kind = type(target)
         if kind not in _ATTRIBUTE_HOLDERS and not any(kind is each for each in _allowed_by_user().values()):
             raise _refusal(f"the state of {_full_name(target if isinstance(target, type) else kind)}")
+        if not hasattr(kind, "__setstate__"):
+            _check_attributes(state)
         pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
 
     dispatch: dict[int, Callable[[Any], None]] = {  # type: ignore[misc]

@@ -37,8 +37,8 @@ class Digest {
 
   static constexpr std::size_t max_depth = 32;
   /// Of anything larger, it reads this many runs of bytes, evenly spread.
-  static constexpr std::int64_t runs = 16;
-  static constexpr std::int64_t run_size = 128;
+  static constexpr std::int64_t runs = 8;
+  static constexpr std::int64_t run_size = 64;
 
   static std::uint64_t mix(std::uint64_t state, std::uint64_t word) noexcept {
     const std::uint64_t product = (state * 0x9e37'79b9'7f4a'7c15U + word) * 0xbf58'476d'1ce4'e5b9U;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <ranges>
 #include <span>
 #include <vector>
 
@@ -43,18 +44,18 @@ inline std::int64_t span_of(std::span<const Axis> axes) noexcept {
 
 inline bool is_row_major(std::span<const Axis> axes) noexcept {
   std::int64_t expected = 1;
-  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
-    if (axis->extent != 1 && axis->stride != expected) return false;
-    expected *= axis->extent;
+  for (auto& axis : axes | std::views::reverse) {
+    if (axis.extent != 1 && axis.stride != expected) return false;
+    expected *= axis.extent;
   }
   return true;
 }
 
 inline Axes row_major(Axes axes) {
   std::int64_t stride = 1;
-  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
-    axis->stride = stride;
-    stride *= std::max<std::int64_t>(axis->extent, 1);
+  for (auto& axis : axes | std::views::reverse) {
+    axis.stride = stride;
+    stride *= std::max<std::int64_t>(axis.extent, 1);
   }
   return axes;
 }
@@ -73,9 +74,9 @@ struct Elements {
   /// Finds an element by its number in row-major order.
   [[nodiscard]] const std::byte* at(std::int64_t number) const {
     std::int64_t offset = 0;
-    for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
-      offset += number % axis->extent * axis->stride;
-      number /= axis->extent;
+    for (auto& axis : axes | std::views::reverse) {
+      offset += number % axis.extent * axis.stride;
+      number /= axis.extent;
     }
     return data + offset * static_cast<std::int64_t>(size_of(type));
   }

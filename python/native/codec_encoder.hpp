@@ -71,7 +71,8 @@ class Encoder {
  private:
   /// A smaller part is copied by the trainer, so that keeping it keeps nothing else.
   static constexpr std::size_t min_apart_size = 64 * headrace::detail::kib;
-  /// A batch of this size does not fit in a core's own cache.
+  /// A batch of this size does not fit in a core's own cache. Uncached stores write it a fifth sooner, and
+  /// the trainer reads it no later.
   static constexpr std::size_t min_uncached_batch = 2 * headrace::detail::mib;
 
   static PyObject* identify(PyObject* self, PyObject* value) {

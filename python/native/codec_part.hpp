@@ -78,7 +78,7 @@ inline Part array_part(Elements view, py::handle owner) {
 inline std::optional<Part> part_for(py::handle value) {
   const Torch& torch = Torch::get();
   if (is_stack(value)) return value.cast<const Stack&>();
-  if (torch.is_tensor(value) && !torch.has_attributes(value)) {
+  if (torch.is_tensor(value) && !Torch::has_attributes(value)) {
     if (std::optional<Elements> view = torch.tensor_elements(value))
       return tensor_part(std::move(*view), value);
   } else if (torch.is_array(value)) {

@@ -45,8 +45,10 @@ class Torch {
   [[nodiscard]] bool is_array(py::handle value) const noexcept { return has_type(value, array_); }
   [[nodiscard]] bool is_mapped_array(py::handle value) const noexcept { return has_type(value, memmap_); }
 
-  [[nodiscard]] bool has_attributes(py::handle tensor) const {
-    return PyDict_Size(checked(PyObject_GenericGetDict(tensor.ptr(), nullptr)).ptr()) != 0;
+  /// Reading `__dict__` would make a dictionary for each tensor.
+  [[nodiscard]] static bool has_attributes(py::handle tensor) noexcept {
+    PyObject* const* const attributes = _PyObject_GetDictPtr(tensor.ptr());
+    return attributes != nullptr && *attributes != nullptr && PyDict_Size(*attributes) != 0;
   }
 
   /// Gives nothing unless the tensor is just its elements, in host memory, and of a type that a part can

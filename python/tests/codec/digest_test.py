@@ -1,5 +1,4 @@
 import collections
-import os
 import subprocess
 import sys
 import unittest
@@ -19,8 +18,8 @@ def digests():
 
 class DigestTest(unittest.TestCase):
     def test_another_process_agrees(self):
-        other = subprocess.run([sys.executable, __file__], env={**os.environ, "PYTHONHASHSEED": "random"},
-                               stdout=subprocess.PIPE, text=True, check=True)
+        other = subprocess.run([sys.executable, "-c", "import digest_test; print(digest_test.digests())"],
+                               env=values.child_environment(), stdout=subprocess.PIPE, text=True, check=True)
         self.assertEqual(other.stdout.strip(), repr(digests()))
 
     def test_a_round_trip_changes_nothing(self):
@@ -60,7 +59,3 @@ class DigestTest(unittest.TestCase):
         for value in (first, second):
             value += [value, value]
         self.assertNotEqual(digest(first), digest(second))
-
-
-if __name__ == "__main__":
-    print(digests())

@@ -122,6 +122,21 @@ class UntrustedTest(values.Comparing):
             with self.assertRaisesRegex(pickle.UnpicklingError, "the state of numpy"):
                 loads(dumps(call), False)
 
+    def test_special_attributes_are_refused(self):
+        for holder in (torch.ones(1), types.SimpleNamespace(), collections.OrderedDict()):
+            holder.__array_interface__ = {}
+            with self.assertRaisesRegex(pickle.UnpicklingError, "__array_interface__"):
+                loads(dumps(holder), False)
+        with self.assertRaises(TypeError):
+            loads(dumps(Reduces(types.SimpleNamespace, ({"__array_interface__": {}},))), False)
+
+    def test_sparse_indices_cannot_change_once_checked(self):
+        indices = torch.tensor([[1]])
+        arguments = (torch.sparse_coo, [indices, torch.ones(1)], (4,), False, False)
+        sparse, sent = loads(dumps([Reduces(reducers.rebuild_sparse, arguments), indices]), False)
+        sent[0, 0] = 9
+        self.assertEqual(sparse._indices().item(), 1)
+
     def test_sparse_indices_are_checked(self):
         stray = torch.sparse_coo_tensor([[9]], [1.0], (4,), check_invariants=False)
         with self.assertRaisesRegex(RuntimeError, "inconsistent with indices"):

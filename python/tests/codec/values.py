@@ -3,6 +3,7 @@ import collections
 import dataclasses
 import datetime
 import decimal
+import os
 import pathlib
 import types
 import typing
@@ -36,6 +37,13 @@ def quietly(make):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return make()
+
+
+def child_environment():
+    """Lets a new interpreter import these tests. Its hashes of strings differ from this one's."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    path = os.pathsep.join(filter(None, [here, os.getenv("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, "PYTHONHASHSEED": "random"}
 
 
 def with_attribute(tensor):
