@@ -155,20 +155,30 @@ class Recorder(torch.nn.Module):
 
 
 class TransformersTrainer(AccelerateCase):
+    def arguments(self, **options):
+        return TrainingArguments(str(self.directory), per_device_train_batch_size=4, dataloader_num_workers=2,
+                                 use_cpu=True, report_to=[], disable_tqdm=True, **options)
+
     def train_evaluate_and_resume(self, rank):
         seen = []
         for checkpoint in (None, str(self.directory / "checkpoint-8")):
             model = Recorder()
-            arguments = TrainingArguments(str(self.directory), per_device_train_batch_size=4,
-                                          num_train_epochs=3,
-                                          dataloader_num_workers=2, save_steps=8, eval_strategy="epoch",
-                                          use_cpu=True,
-                                          report_to=[], disable_tqdm=True)
+            arguments = self.arguments(num_train_epochs=3, save_steps=8, eval_strategy="epoch")
             trainer = Trainer(model, arguments, train_dataset=Samples(), eval_dataset=Samples(8))
             trainer.remove_callback(PrinterCallback)
             trainer.train(checkpoint)
             seen += model.seen
         return seen
+
+    def test_it_trains_on_a_stream(self):
+        def main(rank):
+            model = Recorder()
+            trainer = Trainer(model, self.arguments(max_steps=9), train_dataset=StreamOfSamples())
+            trainer.remove_callback(PrinterCallback)
+            trainer.train()
+            return model.seen
+
+        self.assert_like_unpatched(main)
 
     def test_it_trains_evaluates_and_resumes(self):
         [seen] = self.assert_like_unpatched(self.train_evaluate_and_resume)

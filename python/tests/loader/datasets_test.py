@@ -142,6 +142,11 @@ class Streams(LoaderCase):
                                      num_workers=[2],
                                      batch_size=2, persistent_workers=True)
 
+    def test_persistent_workers_go_on_from_what_they_had_prefetched_at_a_break(self):
+        for kind in (Stream, StatefulStream):
+            self.assert_loads_like_stock(kind(30, 30), lambda loader: [take(loader, 3), *epochs(loader)], [2],
+                                         batch_size=2, persistent_workers=True)
+
     def test_a_generator_seeds_the_workers(self):
         self.assert_like_stock(lambda loader: epochs(loader(Stream(4, 4), 2, num_workers=2,
                                                             generator=torch.Generator().manual_seed(5))))

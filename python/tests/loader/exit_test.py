@@ -89,6 +89,19 @@ class Trainers(LoaderCase):
         _, _, pipe = self.start_trainer(main)
         self.assertEqual(self.receive(pipe), list(range(9)))
 
+    def test_a_trainer_that_handles_ctrl_c_can_go_on(self):
+        def main(pipe):
+            iterator = iter(DataLoader(Numbers(50), None, num_workers=2))
+            seen = [next(iterator)]
+            with contextlib.suppress(KeyboardInterrupt):
+                pipe.send(worker_pids())
+                hang()
+            pipe.send(seen + list(iterator))
+
+        trainer, _, pipe = self.start_trainer(main)
+        os.killpg(trainer.pid, signal.SIGINT)
+        self.assertEqual(self.receive(pipe), list(range(50)))
+
     def test_a_killed_trainer_leaves_no_worker_even_a_hung_one(self):
         fault = Fault(hang, 1)
 

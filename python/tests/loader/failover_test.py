@@ -1,6 +1,7 @@
 """Workers that die, freeze or hang. A run with no fault is the reference."""
 import os
 import signal
+import sys
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -31,7 +32,8 @@ class MapStyle(LoaderCase):
                 self.assert_unchanged(Fault(die, 0, 17), **options)
 
     def test_a_worker_that_exits_changes_no_batch(self):
-        self.assert_unchanged(Fault(lambda: os._exit(0), 17), num_workers=1)
+        for leave in (lambda: os._exit(0), sys.exit):
+            self.assert_unchanged(Fault(leave, 17), num_workers=1)
 
     def test_a_frozen_worker_is_replaced(self):
         fault = Fault(freeze, 17)
@@ -143,6 +145,20 @@ class Streams(LoaderCase):
             with self.subTest(kind.__name__):
                 take(DataLoader(kind(90, visit=visit), 2, num_workers=1, prefetch_factor=2))
                 self.assertEqual((reads[:60], reads[80]), ([1] * 60, 2))
+
+    def test_a_state_that_leaves_out_the_shuffle(self):
+        class Shuffled(StatefulStream):
+            def numbers(self):
+                ordered = super().numbers()
+                return [ordered[index] for index in torch.randperm(len(ordered))]
+
+        self.assert_unchanged(Shuffled, Fault(die, 3, 7, 11, 104))
+
+    def test_out_of_order_each_sample_still_comes_once(self):
+        fault = Fault(die, 9, 104)
+        loader = DataLoader(StatefulStream(14, 9, visit=fault), None, num_workers=2, in_order=False)
+        self.assertEqual(sorted(sample[0] for sample in loader), [*range(14), *range(100, 109)])
+        self.assertNotIn(0, fault.counts)
 
     def test_a_stream_that_replays_otherwise_is_warned_of(self):
         fault = Fault(die, 30)

@@ -173,6 +173,10 @@ class Samplers(StateCase):
                             later_epochs=0)
         self.assertEqual(sampler.read, list(range(8, 22)))
 
+    def test_one_with_few_snapshots(self):
+        self.assert_resumes(lambda: DataLoader(Augmented(), 2, sampler=StatefulSampler(), num_workers=1,
+                                               snapshot_every_n_steps=4), 7)
+
     def test_a_batch_sampler_with_state(self):
         class Batches(StatefulSampler):
             def __iter__(self):
@@ -246,6 +250,13 @@ class Streams(StateCase):
         with self.assertWarnsRegex(UserWarning, "state_dict"):
             resumed.load_state_dict(loader.state_dict())
             take(resumed)
+
+    def test_out_of_order_it_gives_exactly_what_is_left(self):
+        loader, resumed = (DataLoader(StatefulStream(13, 9), None, num_workers=2, in_order=False)
+                           for _ in range(2))
+        seen = list(itertools.islice(loader, 7))
+        resumed.load_state_dict(saved(loader.state_dict()))
+        self.assertEqual(sorted(sample[0] for sample in [*seen, *resumed]), [*range(13), *range(100, 109)])
 
     def test_a_worker_killed_after_resuming(self):
         fault = Fault(die, 4, 104)
