@@ -1,6 +1,6 @@
 """A faster DataLoader that survives its workers.
 
-The names in __all__ are public. Only `DataLoader` needs torch, which is imported when it is first used.
+The names in __all__ are public. torch is imported only when a name that needs it is used.
 """
 import importlib.util
 import os

@@ -15,8 +15,6 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import headrace_feed
-
 from . import _native
 
 # A worker of the feed lists no more siblings than this.
@@ -117,6 +115,8 @@ def _log_to_stderr() -> None:
 
 def _check_access(args: argparse.Namespace) -> None:
     """Has the library judge the hosts and the key, by listening for a moment on a free port."""
+    import headrace_feed  # It needs numpy, and `headrace doctor` must run without that.
+
     key_file = None if args.key_file is None else os.fsencode(args.key_file)
     try:
         _native.RequestWorker(args.listen.address(0), dataset="", secret=None, key_file=key_file,
