@@ -1,33 +1,42 @@
 """A process that cannot outlive the one that starts it."""
 from __future__ import annotations
 
+import fcntl
+import os
 import signal
+import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ._processes import _die_with_trainer, _trainer_ends
-
 _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+
+#: A forked child closes these ends of pipes, or its copies would hide that the parent has closed them.
+parent_ends: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+def _close_parent_ends() -> None:
+    for end in list(parent_ends):
+        end.close()
+
+
+os.register_at_fork(after_in_child=_close_parent_ends)
 
 
 class Child:
-    """Runs `target(*arguments)`. Ctrl-C does nothing to it, since its parent decides when it ends."""
+    """Runs `target(*arguments)` in a new process."""
 
     def __init__(self, context: Any, target: Callable[..., None], *arguments: Any) -> None:
         lifeline_end, self._lifeline = context.Pipe(duplex=False)
-        _trainer_ends.add(self._lifeline)
-        self.process = context.Process(target=_main, args=(lifeline_end, target, arguments), daemon=True)
-        # A forked child must not run its parent's handlers before it has set its own.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS if _forks(context) else ())
-        try:
+        parent_ends.add(self._lifeline)
+        with lifeline_end:
+            self.process = context.Process(target=_main, args=(lifeline_end, target, arguments), daemon=True)
             self.process.start()
-        finally:
-            lifeline_end.close()
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def describe_exit(self) -> str | None:
-        """Gives None while it runs."""
+    def describe_exit(self, wait: float = 0) -> str | None:
+        """Gives None if it still runs after that many seconds."""
+        if wait:
+            self.process.join(wait)
         code = self.process.exitcode
         if code is None:
             return None
@@ -42,12 +51,29 @@ class Child:
         self.process.join(1)
 
 
-def _forks(context: Any) -> bool:
-    return bool(context.get_start_method() == "fork")
+class UninterruptibleChild(Child):
+    """Ctrl-C does nothing to it, since its parent decides when it ends."""
+
+    def __init__(self, context: Any, target: Callable[..., None], *arguments: Any) -> None:
+        # A forked child must not run its parent's handlers before it has set its own.
+        forks = context.get_start_method() == "fork"
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS if forks else ())
+        try:
+            super().__init__(context, _run_uninterruptibly, target, arguments)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _main(lifeline: Connection, target: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-    _die_with_trainer(lifeline)
+    # The kernel sends SIGKILL when the pipe's other end closes, even to a process that hangs or is stopped.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if not lifeline.poll():
+        target(*arguments)
+
+
+def _run_uninterruptibly(target: Callable[..., None], arguments: tuple[Any, ...]) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING_SIGNALS)

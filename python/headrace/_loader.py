@@ -1,17 +1,22 @@
 """headrace.DataLoader."""
 from __future__ import annotations
 
+import itertools
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from headrace_feed import LoaderStats
 from torch.utils import data
 
 from . import _state
 from ._arguments import as_count, as_flag, as_optional_path, as_seconds, as_text, as_texts, wrong_type
-from ._iterators import InProcessIterator, WorkerIterator
+from ._in_process_iterator import InProcessIterator
+from ._worker_iterator import WorkerIterator
+
+if TYPE_CHECKING:
+    from headrace_feed import LoaderStats
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -76,6 +81,10 @@ class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
         self._read_stats: Callable[[], LoaderStats] | None = None
 
     def __iter__(self) -> Any:
+        if self._saved is not None and self._saved.phase == "spent":
+            # Lightning may drop this iterator unread, and the epoch's random draws are then the next one's.
+            self._saved = self._saved._replace(phase="finished")
+            return itertools.chain.from_iterable([self])
         saved, self._saved = self._saved, None
         iterator = self._iterator
         if self._worker_count() == 0:
@@ -104,8 +113,12 @@ class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
 
         Raises ValueError for a state that is damaged, or is of another kind of loader.
         """
-        if state_dict != {}:
-            self._saved = _state.load(self, state_dict)
+        if state_dict == {}:
+            return
+        saved = _state.load(self, state_dict)
+        # Lightning never reads an epoch to its StopIteration, and takes its empty rest for the next epoch.
+        by_lightning = sys._getframe(1).f_globals.get("__name__", "").endswith(".utilities.combined_loader")
+        self._saved = _state.end_if_all_consumed(self, saved) if by_lightning else saved
 
     def stats(self) -> LoaderStats | None:
         """Says what the latest iterator's workers have done, and why the trainer waits.

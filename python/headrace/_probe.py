@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torch.utils import data
 
 from . import _outline, _seeding, _serving
-from ._child import Child
+from ._child import UninterruptibleChild
 from ._outline import Leaf, Outline, outline_of
 from ._recipe import Recipe
 
@@ -52,14 +52,14 @@ def probe(recipe: Recipe, batched: bool, context: Any) -> tuple[str, str]:
             results, results_end = context.Pipe(duplex=False)
             cleanup.enter_context(results)
             with results_end:
-                child = Child(context, _main, recipe, batched, backwards, results_end)
+                child = UninterruptibleChild(context, _main, recipe, batched, backwards, results_end)
             cleanup.callback(child.kill)
             started.append((child, results))
         passes = [each for child, results in started for each in _receive(child, results)]
     return _summary([each.samples for each in passes]), _summary([each.batch for each in passes])
 
 
-def _receive(child: Child, results: Connection) -> list[_Pass]:
+def _receive(child: UninterruptibleChild, results: Connection) -> list[_Pass]:
     if not results.poll(_TIMEOUT_S):
         raise ProbeError(f"has not finished in {_TIMEOUT_S} s")
     try:

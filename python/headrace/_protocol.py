@@ -41,12 +41,17 @@ class StreamRequest(NamedTuple):
     position: int = 0
     #: It asks for no batch, but for the generators' states with which the place's epoch ends there.
     closes: bool = False
+    #: This is the latest from before the witness, so that a worker can check what it has restored.
     checkpoint: Checkpoint | None = None
+    #: The epoch was resumed from this, if from any.
+    base: Checkpoint | None = None
     #: A persistent worker's epoch goes on from its last one. This has that one's final "random" states, its
     #: last "checkpoint", and the "position" at which it was closed.
     origin: dict[str, Any] | None = None
     #: This is the position and the digest of the last batch that the trainer has had.
     witness: tuple[int, int] | None = None
+    #: This is the same for the first batch that it had in this epoch, or since it resumed.
+    first_witness: tuple[int, int] | None = None
 
 
 class StreamReport(NamedTuple):
@@ -70,7 +75,8 @@ def describe_error(error: BaseException, where: str) -> tuple[list[tuple[str, st
 
 def raise_error(classes: list[tuple[str, str]], text: str, where: str) -> NoReturn:
     """Raises it as torch would. A class that this process has not imported gives way to its nearest base."""
-    found = (_find(module, name) for module, name in classes)
+    # A remote worker imports the trainer's script under its own name.
+    found = (_find(module, name) or _find("__main__", name) for module, name in classes)
     kinds = (each for each in found if isinstance(each, type) and issubclass(each, Exception))
     wrapper = ExceptionWrapper((next(kinds, RuntimeError), None, None), where)
     wrapper.exc_msg = text

@@ -24,6 +24,7 @@ class Source:
         self._drop_last = drop_last
         self._iterator: Iterator[Any] | None = None
         self._stateful: dict[str, Any] = {"iterable": iterable} if is_stateful(iterable) else {}
+        self._has_loaded = False
         #: The iterator has been seen to end.
         self.drained = False
 
@@ -43,6 +44,7 @@ class Source:
             raise StopIteration
         iterator = self.open() if self._iterator is None else self._iterator
         items = list(itertools.islice(iterator, self._batch_size or 1))
+        self._forget_loaded_state()
         self.drained = len(items) < (self._batch_size or 1)
         if self.drained and (self._drop_last or not items):
             raise StopIteration
@@ -65,3 +67,10 @@ class Source:
             raise ValueError(f"the state was saved from an {name} with state_dict and load_state_dict, and "
                              f"this {type(self._iterable).__name__} has none")
         self._stateful[name].load_state_dict(saved[name])
+        self._has_loaded = True
+
+    def _forget_loaded_state(self) -> None:
+        """Hugging Face's streams apply a state when they are first read, and again in every later epoch."""
+        if self._has_loaded and hasattr(self._iterable, "_starting_state_dict"):
+            self._stateful["iterable"].load_state_dict({})
+        self._has_loaded = False

@@ -3,7 +3,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from torch.utils import data
 
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 FORMAT = "headrace-dataloader/1"
 
-Phase = Literal["unstarted", "running", "finished"]
+#: A "spent" epoch has given all its batches, and counts as finished from the next iterator's first batch.
+Phase = Literal["unstarted", "running", "spent", "finished"]
 
 
 @dataclasses.dataclass
@@ -31,8 +32,7 @@ class Progress:
     position: Callable[[], dict[str, Any]] = dict
 
 
-@dataclasses.dataclass(frozen=True)
-class Saved:
+class Saved(NamedTuple):
     """Holds a state that has been checked against its loader."""
 
     phase: Phase
@@ -62,7 +62,7 @@ def capture(loader: DataLoader[Any], progress: Progress) -> Saved:
 
 
 def to_dict(loader: DataLoader[Any], saved: Saved) -> dict[str, Any]:
-    return {**vars(saved), "format": FORMAT, "layout": _layout_of(loader), "seeds": tuple(saved.seeds)}
+    return {**saved._asdict(), "format": FORMAT, "layout": _layout_of(loader), "seeds": tuple(saved.seeds)}
 
 
 def load(loader: DataLoader[Any], state: Mapping[str, Any]) -> Saved:
@@ -78,7 +78,7 @@ def load(loader: DataLoader[Any], state: Mapping[str, Any]) -> Saved:
                       int(state["yielded"]), dict(state["position"]), list(state["generators"]))
         differences = [f"{name} was {state['layout'][name]!r} and is now {value!r}"
                        for name, value in _layout_of(loader).items() if state["layout"][name] != value]
-        if saved.phase not in ("unstarted", "running", "finished"):
+        if saved.phase not in get_args(Phase):
             raise KeyError(saved.phase)
     except (KeyError, TypeError) as error:
         raise ValueError(f"the state is damaged: {error!r}") from None
@@ -87,7 +87,17 @@ def load(loader: DataLoader[Any], state: Mapping[str, Any]) -> Saved:
     if saved.phase == "running":
         raise ValueError("the state was saved in mid-epoch by another loader: " + "; ".join(differences))
     # Between epochs anything may change, and the next one then starts afresh.
-    return dataclasses.replace(saved, phase="unstarted")
+    return saved._replace(phase="unstarted")
+
+
+def end_if_all_consumed(loader: DataLoader[Any], saved: Saved) -> Saved:
+    try:
+        if saved.phase != "running" or saved.yielded < len(loader):
+            return saved
+    except (TypeError, NotImplementedError):
+        return saved
+    # Persistent streams were not asked how their epoch ends, so theirs cannot go on from it.
+    return saved._replace(phase="spent", persistent=saved.persistent and "places" not in saved.position)
 
 
 def _layout_of(loader: DataLoader[Any]) -> dict[str, Any]:

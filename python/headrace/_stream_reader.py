@@ -27,6 +27,8 @@ class StreamReader:
         #: This is the age of the seeds of the epoch that it is in.
         self._age: int | None = None
         self._position = 0
+        #: This is false for a stream that has a state but whose batches vary, so that digests say nothing.
+        self._repeatable = True
         self._digests: collections.OrderedDict[int, int] = collections.OrderedDict()
 
     def read(self, request: StreamRequest) -> tuple[int, Any, tuple[Any, ...]]:
@@ -37,19 +39,42 @@ class StreamReader:
         checkpoint = None
         if self._position % request.snapshot_every == 0 and (snapshot := self._source.snapshot()):
             checkpoint = (self._position, {"source": snapshot, "random": _seeding.capture()})
-        position, expected = request.witness or (-1, 0)
-        diverged = self._digests.get(position, expected) != expected
+        diverged = self._repeatable and not self._agrees_with(request.witness)
         return kind, value, tuple(StreamReport(digest, checkpoint, self._source.drained, diverged))
 
     def _seek(self, request: StreamRequest) -> None:
-        age = request.seeds[1]
         earliest = request.checkpoint[0] if request.checkpoint else 0
-        if age != self._age or not earliest <= self._position <= request.position:
-            if request.checkpoint is None:
-                self._go_to_origin(request)
-            self._open(request, request.checkpoint)
-            self._age = age
+        if request.seeds[1] != self._age or not earliest <= self._position <= request.position:
+            self._restore(request)
         self._replay(request.position)
+
+    def _restore(self, request: StreamRequest) -> None:
+        """A state may leave something out, as Hugging Face's does its shuffle buffer. Only a replay of the
+        whole epoch brings that back, and only for a stream that gives the same batches each time.
+        """
+        self._repeatable = True
+        self._go_to(request, request.checkpoint)
+        has_alternative = request.checkpoint and (not request.base or request.base[0] < request.checkpoint[0])
+        if not has_alternative or self._remakes(request.witness):
+            return
+        self._go_to(request, request.base)
+        if not self._remakes(request.first_witness):
+            self._repeatable = False
+            self._go_to(request, request.checkpoint)
+
+    def _remakes(self, witness: tuple[int, int] | None) -> bool:
+        if witness is not None:
+            self._replay(witness[0] + 1)
+        return self._agrees_with(witness)
+
+    def _agrees_with(self, witness: tuple[int, int] | None) -> bool:
+        return witness is None or self._digests.get(witness[0], witness[1]) == witness[1]
+
+    def _go_to(self, request: StreamRequest, checkpoint: Checkpoint | None) -> None:
+        if checkpoint is None:
+            self._go_to_origin(request)
+        self._open(request, checkpoint)
+        self._age = request.seeds[1]
 
     def _go_to_origin(self, request: StreamRequest) -> None:
         origin = request.origin

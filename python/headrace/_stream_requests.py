@@ -11,7 +11,7 @@ from ._protocol import Checkpoint, StreamReport, StreamRequest
 
 @dataclasses.dataclass
 class _Place:
-    """Records what the trainer has had from one place. StreamRequest describes the last three."""
+    """Records what the trainer has had from one place. The checkpoint is its latest."""
 
     consumed: int = 0
     drained: bool = False
@@ -32,6 +32,10 @@ class StreamRequests:
         #: The next batch comes from this place.
         self._turn: int = saved["turn"] if saved else 0
         self._requested = [place.consumed for place in self._places]
+        #: These have the fields of each place's next request that say how to find its position.
+        self._hints: list[dict[str, Any]] = [
+            {"checkpoint": place.checkpoint, "base": place.checkpoint, "witness": place.witness,
+             "origin": None if place.checkpoint else place.origin} for place in self._places]
         self._started = False
         self._diverged: set[int] = set()
         #: This maps the feed's index of each request that has no reply yet to its place.
@@ -53,6 +57,8 @@ class StreamRequests:
         digest, checkpoint, drained, diverged = StreamReport(*report)
         if not place.drained:
             place.witness = (place.consumed, digest)
+            self._hints[number].update(checkpoint=place.checkpoint, witness=place.witness)
+            self._hints[number].setdefault("first_witness", place.witness)
             place.consumed += 1
             place.checkpoint = checkpoint or place.checkpoint
             place.drained = drained
@@ -88,8 +94,6 @@ class StreamRequests:
             self._requested[number] += 1
 
     def _request(self, feed: _native.RequestLoader, number: int, closes: bool) -> int:
-        place = self._places[number]
-        request = self._template._replace(
-            place=number, position=self._requested[number], closes=closes, checkpoint=place.checkpoint,
-            origin=None if place.checkpoint else place.origin, witness=place.witness)
+        request = self._template._replace(place=number, position=self._requested[number], closes=closes,
+                                          **self._hints[number])
         return feed.request(_codec.dumps((_protocol.STREAM, *request)), number)

@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from ._child import Child
+from ._child import UninterruptibleChild
 
 _log = logging.getLogger("headrace")
 
@@ -68,7 +68,7 @@ class _Life:
 
     def __init__(self, serve: Serve, number: int) -> None:
         self.pulse = Pulse()
-        self.child = Child(multiprocessing.get_context("fork"), serve, number, self.pulse)
+        self.child = UninterruptibleChild(multiprocessing.get_context("fork"), serve, number, self.pulse)
         self.age = 0.0
         self._stopped_for = 0.0
         self._silent_for = 0.0

@@ -88,7 +88,8 @@ class Workers:
             return self.feed.take()
         except BatchError as error:
             self._check()
-            raise RuntimeError("; ".join([f"DataLoader gave up: {error}", *self._exits])) from None
+            causes = "; ".join([str(error), *self._exits])
+            raise RuntimeError(f"DataLoader workers exited unexpectedly or hung: {causes}") from None
         except Error as error:
             if not self._awaits_local_worker(error):
                 raise type(error)(explain_refusals(str(error))) from None
@@ -129,7 +130,7 @@ class Workers:
         # A worker that is dying closes its connection a moment before it can be waited for.
         fault = process.describe_exit(wait=_POLL_S) or fault
         process.end()
-        text = f"DataLoader worker {process.place} (pid {process.pid}) {fault}"
+        text = f"DataLoader worker {process.place} (pid {process.process.pid}) {fault}"
         self._exits.append(text)
         if process.address is None:
             self._failed_starts[process.place] += 1
@@ -137,8 +138,8 @@ class Workers:
             self._failed_starts[process.place] = 0
             self._dead_addresses.add(process.address)
         if self._failed_starts[process.place] >= _MAX_FAILED_STARTS:
-            raise RuntimeError(f"{text}; it has ended before its first batch {_MAX_FAILED_STARTS} times in "
-                               "a row")
+            raise RuntimeError(f"{text}; it has exited unexpectedly before its first batch "
+                               f"{_MAX_FAILED_STARTS} times in a row")
         _log.warning("%s, and is being replaced", text)
         replacement = WorkerProcess(self._context, self._launch, process.place)
         self._parts.processes[process.place] = replacement

@@ -1,23 +1,15 @@
-"""A DataLoader's two iterators: one makes batches in the trainer, and the other has workers make them."""
+"""The iterator of a DataLoader that has workers."""
 from __future__ import annotations
 
 import math
-import secrets
+import os
 import time
-import warnings
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-import torch
-import torch.distributed as dist
-from torch.utils import data
-
-from . import _codec, _protocol, _samplers, _seeding
-from ._device import Placement
-from ._draws import Draws
+from . import _codec, _protocol, _samplers
 from ._index_requests import IndexRequests
-from ._recipe import Recipe, shuffle_pipe
+from ._iterator import BaseIterator, draw_base_seed
 from ._seeding import EpochSeeds
-from ._source import Source
 from ._state import Progress, Saved
 from ._stream_requests import StreamRequests
 from ._workers import Workers
@@ -26,118 +18,7 @@ if TYPE_CHECKING:
     from ._loader import DataLoader
 
 
-class _Iterator:
-    """It makes the same draws from the trainer's generators as torch's, and a resumed epoch makes none."""
-
-    def __init__(self, loader: DataLoader[Any], saved: Saved | None) -> None:
-        self._dataset = loader.dataset
-        self._index_sampler = loader._index_sampler
-        self._streams = isinstance(loader.dataset, data.IterableDataset)
-        self._ranks: tuple[int, int] = data.dataloader._get_distributed_settings()
-        self._placement = Placement(loader.pin_memory, loader.device, loader.pin_memory_device)
-        self._reported_length: int | None = loader._IterableDataset_len_called
-        distributed = dist.is_available() and dist.is_initialized()
-        shares_seed = distributed and isinstance(loader.dataset, data.IterDataPipe)
-        self._seed_group = dist.new_group(backend="gloo") if shares_seed else None
-        self.progress = Progress()
-        if self._streams and saved and saved.replays():
-            warnings.warn(f"{type(loader.dataset).__name__} has saved no position through state_dict and "
-                          "load_state_dict, so it is read again from the start of the epoch", stacklevel=4)
-
-    def __del__(self) -> None:
-        if hasattr(self, "_placement"):
-            self._placement.close()
-
-    def __iter__(self) -> _Iterator:
-        return self
-
-    def __len__(self) -> int:
-        return len(self._index_sampler)
-
-    def __getstate__(self) -> NoReturn:
-        raise NotImplementedError("a DataLoader's iterator cannot be pickled; save the loader's state_dict()")
-
-    def __next__(self) -> Any:
-        if self.progress.phase == "finished":
-            raise StopIteration
-        if torch.autograd._profiler_enabled():
-            with torch.profiler.record_function("enumerate(DataLoader)#headrace.__next__"):
-                batch = self._placement.place(self._next_batch())
-        else:
-            batch = self._placement.place(self._next_batch())
-        self.progress.yielded += 1
-        if self._reported_length is not None and self.progress.yielded > self._reported_length:
-            warnings.warn(f"Length of IterableDataset {self._dataset} was reported to be "
-                          f"{self._reported_length}, but it has given {self.progress.yielded} batches. "
-                          "Does every worker read all of it?", stacklevel=2)
-        return batch
-
-    def _next_batch(self) -> Any:
-        raise NotImplementedError
-
-    def _draw_shared_seed(self, loader: DataLoader[Any]) -> int | None:
-        if not isinstance(loader.dataset, data.IterDataPipe):
-            return None
-        return int(data.dataloader._share_dist_seed(loader.generator, self._seed_group))
-
-    def _new_draws(self, loader: DataLoader[Any], saved: dict[str, Any] | None = None) -> Draws:
-        source = (Source(loader.dataset, loader.batch_size, loader.drop_last) if self._streams
-                  else _samplers.source_of(self._index_sampler))
-        return Draws(source, _samplers.generators_of(loader), loader.snapshot_every_n_steps, saved)
-
-
-class InProcessIterator(_Iterator):
-    def __init__(self, loader: DataLoader[Any], saved: Saved | None) -> None:
-        super().__init__(loader, saved)
-        if loader.timeout != 0:
-            raise AssertionError("timeout needs workers: set num_workers, or leave timeout at 0")
-        self._recipe = Recipe(loader.dataset, loader.collate_fn, None)
-        self._batched = loader._auto_collation
-        if isinstance(loader.dataset, (data.IterDataPipe, data.MapDataPipe)):
-            data.graph_settings.apply_sharding(loader.dataset, *self._ranks)
-        if saved and saved.phase == "finished":
-            self._new_draws(loader, saved.position).run_out()
-        if saved:
-            saved.restore_generators(loader)
-        if saved and saved.phase == "running":
-            shuffle_pipe(loader.dataset, saved.seeds.shared)
-            self._draws = self._new_draws(loader, saved.position)
-            self.progress = Progress("running", saved.seeds, False, saved.yielded, self._draws.state)
-            return
-        shared_seed = self._draw_shared_seed(loader)
-        shuffle_pipe(loader.dataset, shared_seed)
-        self._draws = self._new_draws(loader)
-        if not self._streams and not _samplers.opens_at_first_draw(self._index_sampler):
-            self._draws.open()
-        seeds = EpochSeeds(_draw_base_seed(loader), 0, shared_seed)
-        if self._streams:
-            self._draws.open()
-        self.progress = Progress("running", seeds, False, 0, self._draws.state)
-
-    def _next_batch(self) -> Any:
-        try:
-            number, drawn = self._draws.draw()
-        except StopIteration:
-            self.progress.phase = "finished"
-            raise
-        try:
-            batch = self._make(number, drawn)
-        except Exception:
-            # As in torch, the next call goes on after a batch that failed.
-            self._draws.consume(number)
-            raise
-        self._draws.consume(number)
-        return batch
-
-    def _make(self, number: int, drawn: Any) -> Any:
-        if self._streams:
-            return self._recipe.collate_fn(drawn)
-        with _seeding.preserved():
-            seed = _seeding.batch_seed(self.progress.seeds, self._ranks[1], number)
-            return self._recipe.fetch(seed, drawn, self._batched)
-
-
-class WorkerIterator(_Iterator):
+class WorkerIterator(BaseIterator):
     def __init__(self, loader: DataLoader[Any], saved: Saved | None) -> None:
         super().__init__(loader, saved)
         if not loader.prefetch_factor:
@@ -145,7 +26,7 @@ class WorkerIterator(_Iterator):
         self._prefetch_factor = int(loader.prefetch_factor)
         self._timeout = loader.timeout
         self._persistent = loader.persistent_workers
-        self._owner = secrets.randbits(63)
+        self._owner = int.from_bytes(os.urandom(7), "little")
         self._epochs = 0
         self._requests: IndexRequests | StreamRequests
         if saved and saved.phase == "finished" and not self._streams:
@@ -195,7 +76,7 @@ class WorkerIterator(_Iterator):
         # Torch opens the sampler twice, and draws a second shared seed that no worker uses.
         shared_seed = self._draw_shared_seed(loader)
         iter(self._index_sampler)
-        base_seed = _draw_base_seed(loader)
+        base_seed = draw_base_seed(loader)
         self._draw_shared_seed(loader)
         return EpochSeeds(base_seed, 0, shared_seed), None
 
@@ -274,7 +155,3 @@ class WorkerIterator(_Iterator):
                 if kind == _protocol.END:
                     random_states[place] = value
         self.progress.position = self._requests.next_epoch(random_states).copy
-
-
-def _draw_base_seed(loader: DataLoader[Any]) -> int:
-    return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator).item())
