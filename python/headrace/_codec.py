@@ -3,6 +3,7 @@
 `pickle` carries the structure. Dense tensors and arrays go beside it, as native/codec_format.hpp describes.
 """
 import dataclasses
+import functools
 import io
 import pickle
 from collections import UserDict, UserList
@@ -14,7 +15,6 @@ from torch.utils.data._utils import collate as torch_collate
 
 from . import _native
 from ._codec_reducers import Pickler, plain_tensor
-from ._codec_untrusted import untrusted_unpickler
 
 # `_native.collate` stands in for these entries of `default_collate_fn_map`.
 _STOCK_COLLATION: dict[Any, Any] = {
@@ -113,8 +113,16 @@ class _TrustingUnpickler(pickle.Unpickler):
     """Python 3.13.0 lets `persistent_load` be set only on an instance of a subclass."""
 
 
+@functools.cache
+def _untrusted() -> Any:
+    """Only remote workers need this import, which is slow."""
+    from ._codec_untrusted import untrusted_unpickler
+
+    return untrusted_unpickler
+
+
 def _unpickle(pickled: bytes, parts: list[Any], trusted: bool) -> Any:
-    unpickler: Any = _TrustingUnpickler(io.BytesIO(pickled)) if trusted else untrusted_unpickler(pickled)
+    unpickler: Any = _TrustingUnpickler(io.BytesIO(pickled)) if trusted else _untrusted()(pickled)
     unpickler.persistent_load = parts.__getitem__
     return unpickler.load()
 

@@ -40,6 +40,13 @@ class RemoteWatch:
                 _log.warning("%s", _describe(worker))
         self._logged = {worker["address"]: worker["state"] for worker in faulty}
 
+    @staticmethod
+    def raise_any_refusal(workers: Iterable[WorkerStats]) -> None:
+        """This is for a stream, since no other worker can read the shard of one that is refused."""
+        for worker in filter(_is_refused, workers):
+            of_dataset = explain_refusals(worker["reason"]) != worker["reason"]
+            raise (DatasetMismatchError if of_dataset else Error)(_describe(worker))
+
     def _is_faulty(self, worker: WorkerStats, workers: Sequence[WorkerStats]) -> bool:
         if worker["address"] in self._local or worker["state"] == "ready":
             return False
@@ -50,14 +57,7 @@ class RemoteWatch:
         return not _is_spare_address(worker["address"], workers)
 
 
-def raise_any_refusal(workers: Iterable[WorkerStats]) -> None:
-    """This is for a stream, since no other worker can read the shard of one that is refused."""
-    for worker in filter(_is_refused, workers):
-        of_dataset = explain_refusals(worker["reason"]) != worker["reason"]
-        raise (DatasetMismatchError if of_dataset else Error)(_describe(worker))
-
-
-def says_all_are_refused(error: Error) -> bool:
+def says_all_are_refused(error: RuntimeError) -> bool:
     return any(words in str(error) for words in _ALL_REFUSED)
 
 

@@ -43,7 +43,8 @@ class Source:
         if self.drained:
             raise StopIteration
         iterator = self.open() if self._iterator is None else self._iterator
-        items = list(itertools.islice(iterator, self._batch_size or 1))
+        # islice would call iter() again, which rewinds an iterable that is its own iterator.
+        items = list(map(next, itertools.repeat(iterator, self._batch_size or 1)))
         self._forget_loaded_state()
         self.drained = len(items) < (self._batch_size or 1)
         if self.drained and (self._drop_last or not items):

@@ -4,24 +4,24 @@ from __future__ import annotations
 import collections
 import logging
 import os
-import secrets
 import time
 from multiprocessing import util
 from typing import TYPE_CHECKING, Any
 
 import torch
-from headrace_feed import BatchError, Error, NoWorkerError
-from headrace_feed.stats import LoaderStats, from_native
 
 from . import _native, _protocol
-from ._identity import explain_refusals, loader_identity
 from ._processes import Launch, WorkerProcess
 from ._recipe import Recipe
-from ._remote_watch import RemoteWatch, raise_any_refusal, says_all_are_refused
 from ._seeding import EpochSeeds
 
+# What only stats, errors and remote workers need is imported when it is used, since it would add a third to
+# the time to the first batch.
 if TYPE_CHECKING:
+    from headrace_feed import LoaderStats
+
     from ._loader import DataLoader
+    from ._remote_watch import RemoteWatch
 
 _log = logging.getLogger("headrace")
 
@@ -48,7 +48,12 @@ class Workers:
         self._launch = _launch_for(loader, seeds, ranks)
         self._context = loader.multiprocessing_context or torch.multiprocessing
         self._batch_timeout = loader.batch_timeout
-        self._parts = _Parts(RemoteWatch() if remote else None)
+        self._streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+        self._parts = _Parts()
+        if remote:
+            from ._remote_watch import RemoteWatch
+
+            self._parts.remote_watch = RemoteWatch()
         #: It gives the last stats once the workers have gone, and does not keep them alive.
         self.read_stats = self._parts.read_stats
         self.close = util.Finalize(self, self._parts.close, exitpriority=0)
@@ -56,7 +61,6 @@ class Workers:
         self._exits: collections.deque[str] = collections.deque(maxlen=3)
         #: The feed must see a worker's loss for itself, to blame the batch, before its address is removed.
         self._dead_addresses: set[str] = set()
-        self._streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
         self._next_check = time.monotonic() + _POLL_S
         try:
             # They are forked first, so that they inherit neither the feed's thread nor its descriptors.
@@ -86,28 +90,36 @@ class Workers:
             return None
         try:
             return self.feed.take()
-        except BatchError as error:
+        except RuntimeError as error:
+            self._raise_unless_starting(error)
+        time.sleep(_POLL_S)
+        return None
+
+    def _raise_unless_starting(self, error: RuntimeError) -> None:
+        """As in torch, a local worker may take any time to start. It is never refused."""
+        from headrace_feed import BatchError, NoWorkerError
+
+        from ._identity import explain_refusals
+        from ._remote_watch import says_all_are_refused
+
+        if isinstance(error, BatchError):
             self._check()
             causes = "; ".join([str(error), *self._exits])
             raise RuntimeError(f"DataLoader workers exited unexpectedly or hung: {causes}") from None
-        except Error as error:
-            if not self._awaits_local_worker(error):
-                raise type(error)(explain_refusals(str(error))) from None
-            time.sleep(_POLL_S)
-            return None
-
-    def _awaits_local_worker(self, error: Error) -> bool:
-        """As in torch, a local worker may take any time to start. It is never refused."""
+        processes = self._parts.processes
         if isinstance(error, NoWorkerError):
-            return any(process.address is None for process in self._parts.processes)
-        return bool(self._parts.processes) and says_all_are_refused(error)
+            starting = any(process.address is None for process in processes)
+        else:
+            starting = bool(processes) and says_all_are_refused(error)
+        if not starting:
+            raise type(error)(explain_refusals(str(error))) from None
 
     def _check(self) -> None:
         now = time.monotonic()
         self._next_check = now + _POLL_S
         known = {worker["address"]: worker for worker in self.feed.stats()["workers"]}
-        if self._streams:
-            raise_any_refusal(known.values())
+        if self._streams and self._parts.remote_watch is not None:
+            self._parts.remote_watch.raise_any_refusal(known.values())
         self._parts.report_remote_faults(list(known.values()))
         for process in list(self._parts.processes):
             if fault := process.describe_exit() or self._find_fault(process, known.get(process.address), now):
@@ -149,33 +161,33 @@ class Workers:
 class _Parts:
     """Holds what must be ended, apart from its owner, so that the owner can be collected."""
 
-    def __init__(self, remote_watch: RemoteWatch | None) -> None:
-        self._remote_watch = remote_watch
+    def __init__(self) -> None:
+        self.remote_watch: RemoteWatch | None = None
         self.processes: list[WorkerProcess] = []
         self.feed: _native.RequestLoader | None = None
-        self._last_stats: LoaderStats | None = None
+        self._last_stats: dict[str, Any] = {}
 
     def read_stats(self) -> LoaderStats:
-        if self._last_stats is not None:
-            return self._last_stats
+        from headrace_feed.stats import from_native
+
         assert self.feed is not None
-        return from_native(self.feed.stats())
+        return from_native(self._last_stats or self.feed.stats())
 
     def report_remote_faults(self, workers: list[dict[str, Any]]) -> None:
-        if self._remote_watch is not None:
-            self._remote_watch.report(workers, (process.address for process in self.processes))
+        if self.remote_watch is not None:
+            self.remote_watch.report(workers, (process.address for process in self.processes))
 
     def close(self) -> None:
-        # An epoch may be over before its first check.
-        if self._remote_watch is not None and self.feed is not None:
-            self.report_remote_faults(self.feed.stats()["workers"])
+        if self.feed is not None:
+            self._last_stats = self.feed.stats()
+            # An epoch may be over before its first check.
+            self.report_remote_faults(self._last_stats["workers"])
         processes, self.processes = self.processes, []
         for process in processes:
             process.ask_to_stop()
         deadline = time.monotonic() + (0 if util.is_exiting() else _STOP_GRACE_S)
         try:
             if self.feed is not None:
-                self._last_stats = self.read_stats()
                 self.feed.close()
             while processes:
                 processes.pop().end(deadline)
@@ -189,8 +201,10 @@ def _launch_for(loader: DataLoader[Any], seeds: EpochSeeds, ranks: tuple[int, in
     remote = loader._remote_addresses()
     if not remote:
         # The secret keeps the host's other users away, so its workers can be trusted.
-        secret = secrets.token_hex(32)
+        secret = os.urandom(32).hex()
         return Launch(recipe, loader.num_workers, seeds, ranks, _protocol.VERSION, secret, None, True)
+    from ._identity import loader_identity
+
     name = loader_identity(loader, loader.dataset_name)
     key_file = None if loader.key_file is None else os.fsencode(loader.key_file)
     streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)

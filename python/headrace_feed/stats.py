@@ -34,6 +34,7 @@ class WorkerStats:
     losses: int
     busy_seconds: float = 0
     hung: bool = False
+    bytes_lent: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class LoaderStats:
 
 
 def from_native(fields: dict[str, Any]) -> LoaderStats:
+    fields = dict(fields)
     fields["workers"] = [WorkerStats(**worker) for worker in fields["workers"]]
     if fields["awaited"]:
         id, worker, age = fields["awaited"]

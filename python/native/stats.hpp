@@ -33,6 +33,7 @@ inline py::dict to_python(const headrace::feed::WorkerStats& stats) {
   fields["transfer_seconds"] = seconds(stats.transfer_time);
   fields["losses"] = stats.losses;
   fields["busy_seconds"] = seconds(stats.busy_time);
+  fields["bytes_lent"] = stats.bytes_lent;
   fields["hung"] = stats.hung;
   return fields;
 }
