@@ -5,10 +5,13 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import headrace_feed
 import torch
+from headrace import _remote_maker
 from samples import Augmented, Gated, Harmless, LockedShards, Shards, Unusual, choose_shard, sum_images
 from support import LIMIT_S, RemoteCase, eventually, loader, plain
 
@@ -86,6 +89,20 @@ class StreamTest(RemoteCase):
                 remote = [iter(self.stream(kind, num_workers=count, workers=workers)) for count in (0, 1)]
                 local = [iter(self.stream(kind, num_workers=count)) for count in (1, 2)]
                 self.assertEqual(plain(zip(*remote)), plain(zip(*local)))
+
+    def test_a_stream_that_was_dropped_for_another_is_replayed(self):
+        def set_up(worker_id):
+            tempfile.mkdtemp(dir=self.folder, prefix="set-up")
+            choose_shard(worker_id)
+
+        with mock.patch.multiple(_remote_maker, _STREAMS_ALWAYS_KEPT=1, _MAX_STREAMS=2):
+            served = torch.utils.data.DataLoader(Shards(), worker_init_fn=set_up)
+            workers = self.start(served, "--dataset-name", "shards").addresses
+        iterators = [iter(self.stream(batch_size=12, workers=workers, dataset_name="shards"))
+                     for _ in range(3)]
+        expected = plain(self.stream(batch_size=12, num_workers=1))
+        self.assertEqual(plain(zip(*iterators)), [3 * [batch] for batch in expected])
+        self.assertGreater(len(list(self.folder.glob("set-up*"))), 3)
 
     def test_a_killed_process_changes_no_batch(self):
         command = self.serve(Shards)

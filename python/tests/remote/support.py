@@ -109,6 +109,7 @@ class RemoteCase(unittest.TestCase):
         self.addCleanup(signal.alarm, 0)
         warnings.filterwarnings("ignore", "This process .* is multi-threaded")
         warnings.filterwarnings("ignore", "This DataLoader will create")
+        warnings.filterwarnings("ignore", "Shards has saved no position")
         folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self.addCleanup(folder.cleanup)
         self.folder = pathlib.Path(folder.name)
