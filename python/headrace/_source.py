@@ -59,7 +59,13 @@ class Source:
         """
         if not self._stateful or self.drained:
             return None
-        return {name: copy.deepcopy(part.state_dict()) for name, part in self._stateful.items()}
+        try:
+            return {name: copy.deepcopy(part.state_dict()) for name, part in self._stateful.items()}
+        except AttributeError:
+            # Many set their position only in __iter__.
+            if self._iterator is None:
+                return None
+            raise
 
     def _load(self, name: str, saved: Snapshot) -> None:
         if name not in saved:

@@ -7,7 +7,7 @@ from typing import Any
 from . import _codec, _protocol, _seeding
 from ._protocol import Checkpoint, StreamReport, StreamRequest
 from ._recipe import Recipe, shuffle_pipe
-from ._source import Source
+from ._source import Snapshot, Source
 
 # A trainer's witness is never further behind than its prefetch.
 _DIGESTS_KEPT = 8192
@@ -27,8 +27,8 @@ class StreamReader:
         #: This is the age of the seeds of the epoch that it is in.
         self._age: int | None = None
         self._position = 0
-        #: This is false for a stream that has a state but whose batches vary, so that digests say nothing.
-        self._repeatable = True
+        #: This undoes a restored state, for a replay from the start.
+        self._unread_state: Snapshot | None = None
         self._digests: collections.OrderedDict[int, int] = collections.OrderedDict()
 
     def read(self, request: StreamRequest) -> tuple[int, Any, tuple[Any, ...]]:
@@ -39,7 +39,7 @@ class StreamReader:
         checkpoint = None
         if self._position % request.snapshot_every == 0 and (snapshot := self._source.snapshot()):
             checkpoint = (self._position, {"source": snapshot, "random": _seeding.capture()})
-        diverged = self._repeatable and not self._agrees_with(request.witness)
+        diverged = not self._agrees_with(request.witness)
         return kind, value, tuple(StreamReport(digest, checkpoint, self._source.drained, diverged))
 
     def _seek(self, request: StreamRequest) -> None:
@@ -52,14 +52,14 @@ class StreamReader:
         """A state may leave something out, as Hugging Face's does its shuffle buffer. Only a replay of the
         whole epoch brings that back, and only for a stream that gives the same batches each time.
         """
-        self._repeatable = True
-        self._go_to(request, request.checkpoint)
         has_alternative = request.checkpoint and (not request.base or request.base[0] < request.checkpoint[0])
+        if has_alternative and self._age is None:
+            self._unread_state = Source(self._recipe.dataset).snapshot()
+        self._go_to(request, request.checkpoint)
         if not has_alternative or self._remakes(request.witness):
             return
-        self._go_to(request, request.base)
+        self._go_to(request, request.base, self._unread_state)
         if not self._remakes(request.first_witness):
-            self._repeatable = False
             self._go_to(request, request.checkpoint)
 
     def _remakes(self, witness: tuple[int, int] | None) -> bool:
@@ -70,28 +70,34 @@ class StreamReader:
     def _agrees_with(self, witness: tuple[int, int] | None) -> bool:
         return witness is None or self._digests.get(witness[0], witness[1]) == witness[1]
 
-    def _go_to(self, request: StreamRequest, checkpoint: Checkpoint | None) -> None:
+    def _go_to(self, request: StreamRequest, checkpoint: Checkpoint | None,
+               unread_state: Snapshot | None = None) -> None:
         if checkpoint is None:
-            self._go_to_origin(request)
+            random_state = self._go_to_origin(request)
+            replayed = request.origin and request.origin["checkpoint"]
+            checkpoint = (0, {"source": None if replayed else unread_state, "random": random_state})
         self._open(request, checkpoint)
         self._age = request.seeds[1]
 
-    def _go_to_origin(self, request: StreamRequest) -> None:
+    def _go_to_origin(self, request: StreamRequest) -> _seeding.RandomState:
+        """Leaves the dataset as the last epoch did, and gives the generators' states of that time."""
         origin = request.origin
         saw_last_epoch = self._age == request.seeds[1] - 1
         if origin and origin["checkpoint"] and not saw_last_epoch:
             self._open(request, origin["checkpoint"])
             self._replay(origin["position"])
-        _seeding.restore(origin["random"] if origin else self._first_random)
+        return dict(origin["random"]) if origin else self._first_random
 
-    def _open(self, request: StreamRequest, checkpoint: Checkpoint | None) -> None:
+    def _open(self, request: StreamRequest, checkpoint: Checkpoint) -> None:
         self._age = None
         self._digests.clear()
-        self._position, state = checkpoint or (0, {})
+        self._position, state = checkpoint
         shuffle_pipe(self._recipe.dataset, request.seeds[2])
         self._source = Source(self._recipe.dataset, request.batch_size, request.drop_last)
-        self._source.open(state.get("source"))
-        if checkpoint:
+        # What iter() draws comes after the start of an epoch, and before any later checkpoint.
+        _seeding.restore(state["random"])
+        self._source.open(state["source"])
+        if self._position != 0:
             _seeding.restore(state["random"])
 
     def _replay(self, position: int) -> None:

@@ -66,9 +66,10 @@ class StreamRequests:
         self._ask(feed, number)
         if diverged and number not in self._diverged:
             self._diverged.add(number)
-            warnings.warn(f"The stream of DataLoader worker {number} was replayed, and differs from what it "
-                          "gave before, so samples may be repeated or missed. Seed its shuffling, or give "
-                          "the dataset state_dict and load_state_dict.", RuntimeWarning, stacklevel=2)
+            warnings.warn(f"The stream of DataLoader worker {number} was read again, and differs from what "
+                          "it gave before, so samples may be repeated or missed. Seed its randomness from "
+                          "torch, NumPy or random, or keep that in the dataset's state_dict.",
+                          RuntimeWarning, stacklevel=2)
 
     def is_drained(self, index: int) -> bool:
         """Says whether a reply is from a place that had ended before."""

@@ -43,7 +43,7 @@ inline std::span<PyObject* const> items_of(const py::tuple& items) noexcept {
 class Collation {
  public:
   /// `fallback` collates what this cannot. The program has its own functions for the tuple of `custom_types`.
-  Collation(py::object fallback, py::object custom_types) noexcept
+  Collation(py::object fallback, py::object custom_types)
       : fallback_{std::move(fallback)}, custom_types_{std::move(custom_types)} {}
 
   [[nodiscard]] py::object operator()(py::handle samples) const {

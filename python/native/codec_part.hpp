@@ -43,7 +43,9 @@ inline Part packed_part(const Elements& view, py::handle owner) {
   std::vector<std::size_t> order(view.axes.size());
   std::iota(order.begin(), order.end(), std::size_t{0});
   std::erase_if(order, [&](std::size_t axis) { return view.axes[axis].stride == 0; });
-  std::ranges::stable_sort(order, std::greater{}, [&](std::size_t axis) { return view.axes[axis].stride; });
+  std::ranges::sort(order, [&](std::size_t left, std::size_t right) {
+    return std::pair{view.axes[right].stride, left} < std::pair{view.axes[left].stride, right};
+  });
   Elements source{view.data, view.type, {}};
   for (const std::size_t axis : order) source.axes.push_back(view.axes[axis]);
   const Axes packed = row_major(source.axes);

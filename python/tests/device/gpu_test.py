@@ -36,7 +36,8 @@ class GpuTest(unittest.TestCase):
     def test_batches_are_pinned_where_they_lie(self):
         if not _device.Placement(True, None, "").pins_in_place:
             self.skipTest("pinning in place needs a module built with CUDA, and a driver for CUDA 12.5")
-        for batch in make_loader(pin_memory=True):
+        loader = make_loader(pin_memory=True)
+        for batch in loader:
             self.assertTrue(batch["image"].is_pinned() and batch["label"].is_pinned())
             # PyTorch's own pinned copy would be resizable.
             self.assertFalse(batch["image"].untyped_storage().resizable())
