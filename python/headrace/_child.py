@@ -44,6 +44,14 @@ class Child:
             return f"exited with exit code {code}"
         return f"was killed by signal: {signal.strsignal(-code)}"
 
+    def is_stopped(self) -> bool:
+        """It does not ask waitid, since a fork server's child is not this process's."""
+        try:
+            with open(f"/proc/{self.process.pid}/stat", "rb") as stat:
+                return stat.read().rpartition(b")")[2].startswith(b" T")
+        except OSError:
+            return False
+
     def kill(self) -> None:
         self.process.kill()
         self._lifeline.close()

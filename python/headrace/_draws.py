@@ -2,11 +2,12 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from typing import Any
 
 import torch
 
-from . import _seeding
+from . import _codec, _seeding
 from ._source import Snapshot, Source
 
 
@@ -17,7 +18,7 @@ class Draws:
     generators are then as they were when the epoch began, so that a shuffle comes out the same.
     """
 
-    def __init__(self, source: Source, generators: list[torch.Generator], snapshot_every: int,
+    def __init__(self, source: Source, generators: list[torch.Generator], snapshot_every: int, rank: int,
                  saved: dict[str, Any] | None = None) -> None:
         self._source = source
         self._generators = generators
@@ -30,6 +31,9 @@ class Draws:
         #: These are the generators' states when the source was opened, and at its first draw.
         self._at_open: dict[str, Any] | None = saved["at_open"] if saved else None
         self._at_first_draw: dict[str, Any] | None = saved["at_first_draw"] if saved else None
+        self._rank = rank
+        #: A replay is checked by this. Lightning and Accelerate give one rank's state to all the others.
+        self._first_digest: int | None = saved["first_digest"] if saved and saved["rank"] == rank else None
         self._snapshots: dict[int, Snapshot] = {}
         self._replay_due = bool(saved)
         #: This many have been drawn.
@@ -60,8 +64,9 @@ class Draws:
     def consume(self, number: int) -> None:
         self._ahead.add(number)
         while self._next in self._ahead:
-            self._ahead.remove(self._next)
+            # In this order, a signal handler that takes the state never finds the batch unconsumed.
             self._next += 1
+            self._ahead.remove(self._next - 1)
             if self._next in self._snapshots:
                 self._checkpoint = (self._next, self._snapshots.pop(self._next))
 
@@ -73,7 +78,8 @@ class Draws:
 
     def state(self) -> dict[str, Any]:
         return {"next": self._next, "ahead": sorted(self._ahead), "checkpoint": self._latest_checkpoint(),
-                "at_open": self._at_open, "at_first_draw": self._first_draw()}
+                "at_open": self._at_open, "at_first_draw": self._first_draw(),
+                "first_digest": self._first_digest, "rank": self._rank}
 
     def _first_draw(self) -> dict[str, Any]:
         return self._at_first_draw or self._capture()
@@ -85,8 +91,7 @@ class Draws:
     def _draw_unconsumed(self) -> tuple[int, Any]:
         while True:
             number = self.position
-            batch = self._source.draw()
-            self.position += 1
+            batch = self._draw_next()
             if self.position % self._snapshot_every == 0 and (snapshot := self._source.snapshot()):
                 self._snapshots[self.position] = snapshot
             if number >= self._next and number not in self._ahead:
@@ -101,11 +106,24 @@ class Draws:
             self._restore(self._at_first_draw)
         while self.position < self._next:
             try:
-                self._source.draw()
+                self._draw_next()
             except StopIteration:
                 raise ValueError(f"the state was saved after {self._next} batches of its epoch, and this "
                                  f"epoch has only {self.position}") from None
-            self.position += 1
+
+    def _draw_next(self) -> Any:
+        batch = self._source.draw()
+        self.position += 1
+        if self.position == 1:
+            self._check_first(_codec.digest(batch))
+        return batch
+
+    def _check_first(self, digest: int) -> None:
+        before, self._first_digest = self._first_digest, digest
+        if before not in (None, digest) and (self._next or self._ahead):
+            warnings.warn("The DataLoader's sampler or stream was read again to resume, and differs from "
+                          "what it gave before, so samples may be repeated or missed. Call set_epoch as "
+                          "before, or give it state_dict and load_state_dict.", RuntimeWarning, stacklevel=2)
 
     def _capture(self) -> dict[str, Any]:
         return {"global": _seeding.capture(), "own": list(map(_seeding.generator_state, self._generators))}

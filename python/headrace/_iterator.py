@@ -75,7 +75,8 @@ class BaseIterator:
     def _new_draws(self, loader: DataLoader[Any], saved: dict[str, Any] | None = None) -> Draws:
         source = (Source(loader.dataset, loader.batch_size, loader.drop_last) if self._streams
                   else _samplers.source_of(self._index_sampler))
-        return Draws(source, _samplers.generators_of(loader), loader.snapshot_every_n_steps, saved)
+        generators = _samplers.generators_of(loader)
+        return Draws(source, generators, loader.snapshot_every_n_steps, self._ranks[1], saved)
 
 
 def draw_base_seed(loader: DataLoader[Any]) -> int:

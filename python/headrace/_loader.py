@@ -84,12 +84,12 @@ class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
         if self._saved is not None and self._saved.phase == "spent":
             # Lightning may drop this iterator unread, and the epoch's random draws are then the next one's.
             self._saved = self._saved._replace(phase="finished")
-            return itertools.chain.from_iterable([self])
-        saved, self._saved = self._saved, None
+            return itertools.chain.from_iterable(map(DataLoader.__iter__, [self]))
+        saved = self._saved
         iterator = self._iterator
         if self._worker_count() == 0:
             iterator = InProcessIterator(self, saved)
-        elif iterator is None or saved is not None:
+        elif iterator is None or saved is not None or iterator.trainer_pid != os.getpid():
             self._iterator = iterator = None
             self.check_worker_number_rationality()
             iterator = WorkerIterator(self, saved)
@@ -98,6 +98,7 @@ class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
         else:
             iterator.reset(self)
         self._progress = iterator.progress
+        self._saved = None
         return iterator
 
     def __getstate__(self) -> dict[str, Any]:

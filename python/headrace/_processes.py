@@ -41,6 +41,7 @@ class WorkerProcess(Child):
         #: It is None until the worker listens.
         self.address: str | None = None
         self.listening_since = 0.0
+        self.checks_stopped = 0
         self._report, report_end = context.Pipe(duplex=False)
         stop_end, self._stop = context.Pipe(duplex=False)
         parent_ends.update((self._report, self._stop))

@@ -55,7 +55,8 @@ class StreamRequest(NamedTuple):
 
 
 class StreamReport(NamedTuple):
-    digest: int
+    #: It is None if the trainer could not read the batch.
+    digest: int | None
     #: It is for the position after this batch.
     checkpoint: Checkpoint | None
     #: No batch follows this one.
@@ -65,7 +66,9 @@ class StreamReport(NamedTuple):
 
 
 #: This stands in for the report of a batch that the trainer could not read.
-UNKNOWN_REPORT = tuple(StreamReport(0, None, False, False))
+UNKNOWN_REPORT = tuple(StreamReport(None, None, False, False))
+#: A map-style batch has no report. Nor has the error of a stream that has failed outside its own batches.
+NO_REPORT = ()
 
 
 def describe_error(error: BaseException, where: str) -> tuple[list[tuple[str, str]], str, str]:

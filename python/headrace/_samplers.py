@@ -51,6 +51,12 @@ def has_epoch(index_sampler: Any) -> bool:
     return any(hasattr(layer, "set_epoch") for layer in _layers(index_sampler))
 
 
+def replicas_of(index_sampler: Any) -> int | None:
+    """Gives the number of ranks among which a DistributedSampler, or the like, shares an epoch."""
+    found = (getattr(layer, "num_replicas", None) for layer in _layers(index_sampler))
+    return next((each for each in found if isinstance(each, int)), None)
+
+
 def _layers(sampler: Any) -> Iterator[Any]:
     """Gives a sampler and those that it wraps."""
     seen = set()

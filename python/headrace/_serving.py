@@ -25,7 +25,7 @@ class Maker:
         self._recipe = recipe.for_sending()
         self._where = where
         self._trusted = trusted
-        self._set_up_error: Exception | None = None
+        self._set_up_error: tuple[Any, ...] | None = None
         self._reader: StreamReader | None = None
 
     def set_up(self, worker_id: int, workers: int, seeds: EpochSeeds, ranks: tuple[int, int]) -> None:
@@ -33,23 +33,24 @@ class Maker:
         try:
             self._recipe.set_up(worker_id, workers, seeds, ranks)
         except Exception as error:
-            self._set_up_error = error
+            self._set_up_error = _protocol.describe_error(error, self._where)
 
     def __call__(self, arguments: bytes, out: _native.Outgoing) -> None:
-        # A stream that fails outside its own batches has ended, since its position is unknown.
-        report: tuple[Any, ...] = tuple(StreamReport(0, None, True, False))
+        report: tuple[Any, ...] = _protocol.NO_REPORT
+        if self._set_up_error is not None:
+            _codec.encode((_protocol.ERROR, self._set_up_error, report), out)
+            return
         try:
-            if self._set_up_error is not None:
-                raise self._set_up_error
             request = self.read_request(arguments)
             if request[0] == _protocol.STREAM:
                 stream_request = StreamRequest(*request[1:])
                 reply = self.reader_for(stream_request).read(stream_request)
-                report = (reply[2][0], None, *reply[2][2:])
+                # If the reply cannot be pickled, its checkpoint may be why.
+                report = tuple(StreamReport(*reply[2])._replace(checkpoint=None))
             else:
                 kind, seed, index = request
                 batched = kind == _protocol.SAMPLES
-                reply = (_protocol.BATCH, self.recipe_for(batched).fetch(seed, index, batched), ())
+                reply = (_protocol.BATCH, self.recipe_for(batched).fetch(seed, index, batched), report)
             _codec.encode(reply, out)
         except Exception as error:
             _codec.encode((_protocol.ERROR, _protocol.describe_error(error, self._where), report), out)

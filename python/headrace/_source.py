@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,7 +12,18 @@ Snapshot = dict[str, Any]
 
 
 def is_stateful(value: object) -> bool:
-    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+    save: Any = getattr(value, "state_dict", None)
+    if not callable(save) or not callable(getattr(value, "load_state_dict", None)):
+        return False
+    try:
+        inspect.signature(save).bind()
+    except TypeError:
+        # It needs arguments, so it follows a protocol of its own, as MosaicML's StreamingDataset does.
+        return False
+    except ValueError:
+        # A native method may have no signature.
+        pass
+    return True
 
 
 class Source:
@@ -61,7 +73,9 @@ class Source:
             return None
         try:
             return {name: copy.deepcopy(part.state_dict()) for name, part in self._stateful.items()}
-        except AttributeError:
+        except NotImplementedError:
+            return None
+        except Exception:
             # Many set their position only in __iter__.
             if self._iterator is None:
                 return None

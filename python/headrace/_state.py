@@ -107,4 +107,5 @@ def _layout_of(loader: DataLoader[Any]) -> dict[str, Any]:
     return {"the dataset's kind": "iterable" if streams else "map-style",
             "the dataset's length": len(loader.dataset) if sized else None,
             "batch_size": loader.batch_size,
+            "the sampler's num_replicas": _samplers.replicas_of(loader._index_sampler),
             "the number of workers": loader._worker_count() if streams else None}

@@ -27,7 +27,7 @@ class StreamReader:
         #: This is the age of the seeds of the epoch that it is in.
         self._age: int | None = None
         self._position = 0
-        #: This undoes a restored state, for a replay from the start.
+        #: This is the dataset's state before it was first read. It rewinds one that holds its own position.
         self._unread_state: Snapshot | None = None
         self._digests: collections.OrderedDict[int, int] = collections.OrderedDict()
 
@@ -53,9 +53,10 @@ class StreamReader:
         whole epoch brings that back, and only for a stream that gives the same batches each time.
         """
         has_alternative = request.checkpoint and (not request.base or request.base[0] < request.checkpoint[0])
-        if has_alternative and self._age is None:
+        if self._age is None and self._unread_state is None:
             self._unread_state = Source(self._recipe.dataset).snapshot()
-        self._go_to(request, request.checkpoint)
+        goes_back = self._age == request.seeds[1]
+        self._go_to(request, request.checkpoint, self._unread_state if goes_back else None)
         if not has_alternative or self._remakes(request.witness):
             return
         self._go_to(request, request.base, self._unread_state)

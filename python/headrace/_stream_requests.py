@@ -38,6 +38,8 @@ class StreamRequests:
              "origin": None if place.checkpoint else place.origin} for place in self._places]
         self._started = False
         self._diverged: set[int] = set()
+        #: These could not be set up or restored. That ends them in this epoch, but is not part of the state.
+        self._failed: set[int] = set()
         #: This maps the feed's index of each request that has no reply yet to its place.
         self.outstanding: dict[int, int] = {}
 
@@ -53,12 +55,16 @@ class StreamRequests:
     def accept(self, feed: _native.RequestLoader, index: int, report: tuple[Any, ...]) -> None:
         """Counts a reply as consumed, and sends the request that takes its place."""
         number = self.outstanding.pop(index)
+        if report == _protocol.NO_REPORT:
+            self._failed.add(number)
+            return
         place = self._places[number]
         digest, checkpoint, drained, diverged = StreamReport(*report)
-        if not place.drained:
-            place.witness = (place.consumed, digest)
-            self._hints[number].update(checkpoint=place.checkpoint, witness=place.witness)
-            self._hints[number].setdefault("first_witness", place.witness)
+        if self._is_open(number):
+            if digest is not None:
+                place.witness = (place.consumed, digest)
+                self._hints[number].update(checkpoint=place.checkpoint, witness=place.witness)
+                self._hints[number].setdefault("first_witness", place.witness)
             place.consumed += 1
             place.checkpoint = checkpoint or place.checkpoint
             place.drained = drained
@@ -71,9 +77,9 @@ class StreamRequests:
                           "torch, NumPy or random, or keep that in the dataset's state_dict.",
                           RuntimeWarning, stacklevel=2)
 
-    def is_drained(self, index: int) -> bool:
+    def has_ended(self, index: int) -> bool:
         """Says whether a reply is from a place that had ended before."""
-        return self._places[self.outstanding[index]].drained
+        return not self._is_open(self.outstanding[index])
 
     def send_closes(self, feed: _native.RequestLoader) -> dict[int, int]:
         """Asks how each place's epoch ends. Gives the place for each of these requests."""
@@ -89,8 +95,11 @@ class StreamRequests:
     def state(self) -> dict[str, Any]:
         return {"places": [dict(vars(place)) for place in self._places], "turn": self._turn}
 
+    def _is_open(self, number: int) -> bool:
+        return not self._places[number].drained and number not in self._failed
+
     def _ask(self, feed: _native.RequestLoader, number: int) -> None:
-        if not self._places[number].drained:
+        if self._is_open(number):
             self.outstanding[self._request(feed, number, closes=False)] = number
             self._requested[number] += 1
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 import logging
 import mmap
 import multiprocessing
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -77,7 +76,7 @@ class _Life:
         if ending := self.child.describe_exit():
             return ending
         self.age += elapsed
-        self._stopped_for = self._stopped_for + elapsed if self._is_stopped() else 0
+        self._stopped_for = self._stopped_for + elapsed if self.child.is_stopped() else 0
         self._silent_for = 0 if self.pulse.take_beat() else self._silent_for + elapsed
         if self._stopped_for > _FROZEN_S:
             return f"was frozen for {_FROZEN_S} s"
@@ -85,11 +84,6 @@ class _Life:
         if self.pulse.has_listened() and self._silent_for > batch_timeout:
             return f"was stuck on a batch for {batch_timeout:g} s (--batch-timeout)"
         return None
-
-    def _is_stopped(self) -> bool:
-        flags = os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT
-        status = os.waitid(os.P_PID, self.child.process.pid, flags)
-        return status is not None and status.si_code == os.CLD_STOPPED
 
 
 class _Slot:

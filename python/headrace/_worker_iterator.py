@@ -27,6 +27,8 @@ class WorkerIterator(BaseIterator):
         self._timeout = loader.timeout
         self._persistent = loader.persistent_workers
         self._owner = int.from_bytes(os.urandom(7), "little")
+        #: A process that inherits this iterator through fork cannot use its workers.
+        self.trainer_pid = os.getpid()
         self._epochs = 0
         self._requests: IndexRequests | StreamRequests
         if saved and saved.phase == "finished" and not self._streams:
@@ -101,12 +103,16 @@ class WorkerIterator(BaseIterator):
                                            self._free_reads(loader))
         self.progress = Progress("running", seeds, self._persistent, 0, self._requests.state)
         self._workers.feed.open_epoch(self._epochs)
+        self._workers.reply_is_unsettled = False
         self._epochs += 1
         if not waits:
             self._requests.send(self._workers.feed)
 
     def _next_batch(self) -> Any:
         requests, feed = self._requests, self._workers.feed
+        if self._workers.reply_is_unsettled:
+            raise RuntimeError("this DataLoader iterator was interrupted as it took a batch. To go on from "
+                               "there, call loader.load_state_dict(loader.state_dict()) and iterate again")
         if not requests.outstanding:
             requests.send(feed)
         while requests.outstanding:
@@ -114,16 +120,25 @@ class WorkerIterator(BaseIterator):
             try:
                 kind, value, report = self._decoder.decode(incoming)
             except Exception:
-                requests.accept(feed, index, _protocol.UNKNOWN_REPORT)
+                self._accept(index, _protocol.UNKNOWN_REPORT)
                 raise
-            is_late = isinstance(requests, StreamRequests) and requests.is_drained(index)
-            requests.accept(feed, index, report)
+            is_late = isinstance(requests, StreamRequests) and requests.has_ended(index)
+            self._accept(index, report)
             if kind == _protocol.BATCH and not is_late:
                 return value
             if kind == _protocol.ERROR and not is_late:
                 _protocol.raise_error(*value)
         self._finish()
         raise StopIteration
+
+    def _accept(self, index: int, report: tuple[Any, ...]) -> None:
+        try:
+            self._requests.accept(self._workers.feed, index, report)
+        except Exception:
+            # As in torch, the next call goes on after a sampler's error.
+            self._workers.reply_is_unsettled = False
+            raise
+        self._workers.reply_is_unsettled = False
 
     def _take(self) -> tuple[int, Any]:
         deadline = time.monotonic() + (self._timeout or math.inf)
@@ -150,6 +165,7 @@ class WorkerIterator(BaseIterator):
         while closes:
             index, incoming = self._take()
             self._requests.outstanding.pop(index, None)
+            self._workers.reply_is_unsettled = False
             if (place := closes.pop(index, None)) is not None:
                 kind, value, _ = self._decoder.decode(incoming)
                 if kind == _protocol.END:

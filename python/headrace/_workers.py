@@ -31,6 +31,9 @@ _POLL_S = 0.05
 _STOP_GRACE_S = 5
 # A worker that listens has this long to answer.
 _CONNECT_S = 15
+# A starting worker is frozen once this many checks in a row find it stopped. Checks are counted, not seconds,
+# since the trainer may have been stopped with it.
+_FROZEN_CHECKS = 100
 # A place whose workers die this often in a row before they listen is given up.
 _MAX_FAILED_STARTS = 3
 
@@ -62,6 +65,9 @@ class Workers:
         #: The feed must see a worker's loss for itself, to blame the batch, before its address is removed.
         self._dead_addresses: set[str] = set()
         self._next_check = time.monotonic() + _POLL_S
+        #: `poll` sets this as it takes a reply, and its caller clears it once that reply is accounted for. It
+        #: stays set if Ctrl-C falls in between, when the feed will not give that reply again.
+        self.reply_is_unsettled = False
         try:
             # They are forked first, so that they inherit neither the feed's thread nor its descriptors.
             for place in range(loader.num_workers):
@@ -88,9 +94,11 @@ class Workers:
             self._check()
         if not self.feed.wait(min(seconds, _POLL_S)):
             return None
+        self.reply_is_unsettled = True
         try:
             return self.feed.take()
         except RuntimeError as error:
+            self.reply_is_unsettled = False
             self._raise_unless_starting(error)
         time.sleep(_POLL_S)
         return None
@@ -131,7 +139,9 @@ class Workers:
 
     def _find_fault(self, process: WorkerProcess, stats: dict[str, Any] | None, now: float) -> str | None:
         if stats is None:
-            return None
+            # The feed cannot watch a worker that does not listen yet.
+            process.checks_stopped = process.checks_stopped + 1 if process.is_stopped() else 0
+            return "was frozen as it started" if process.checks_stopped > _FROZEN_CHECKS else None
         if stats["state"] != "ready" and (stats["losses"] or now - process.listening_since > _CONNECT_S):
             return f"stopped answering ({stats['reason']})"
         if self._batch_timeout and stats["busy_seconds"] > self._batch_timeout:

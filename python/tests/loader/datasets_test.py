@@ -151,6 +151,18 @@ class Streams(LoaderCase):
         self.assert_like_stock(lambda loader: epochs(loader(Stream(4, 4), 2, num_workers=2,
                                                             generator=torch.Generator().manual_seed(5))))
 
+    def test_a_state_dict_of_another_protocol_is_left_alone(self):
+        class NeedsArguments(StatefulStream):
+            def state_dict(self, samples_given):
+                return {}
+
+        class Abstract(StatefulStream):
+            def state_dict(self):
+                raise NotImplementedError
+
+        for kind in (NeedsArguments, Abstract):
+            self.assert_loads_like_stock(kind(5, 3), batch_size=2)
+
     def test_an_empty_stream(self):
         self.assert_loads_like_stock(Stream(0, 0))
 

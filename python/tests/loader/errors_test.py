@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from headrace import DataLoader
-from support import LoaderCase, Numbers, Stream, counters, outcomes, take
+from support import LoaderCase, Numbers, StatefulStream, Stream, counters, outcomes, take
 
 
 class BadSample(Exception):
@@ -24,6 +24,27 @@ def raising(error, *samples):
             raise error
 
     return read_the_sample
+
+
+def throw(kind):
+    raise kind
+
+
+class RaisesWhenUnpickled:
+    def __init__(self, kind):
+        self.kind = kind
+
+    def __reduce__(self):
+        return throw, (self.kind,)
+
+
+def spoiling(sample, kind):
+    """Gives a collate_fn that makes the trainer raise as it decodes that sample. The others are numbers."""
+    def collate(given):
+        number = given[0] if isinstance(given, tuple) else given
+        return (number, RaisesWhenUnpickled(kind)) if number == sample else number
+
+    return collate
 
 
 class FailsToStart(IterableDataset):
@@ -94,6 +115,49 @@ class Exceptions(LoaderCase):
         with self.assertRaisesRegex(BadSample, "no device"):
             take(DataLoader(Numbers(), sampler=range(10**9), num_workers=2,
                             worker_init_fn=raising(BadSample("no device"), 1)), 20_000)
+
+    def test_the_traceback_from_worker_init_fn_does_not_grow(self):
+        iterator = iter(DataLoader(Numbers(), num_workers=1, worker_init_fn=raising(BadSample(), 0)))
+        texts = set()
+        for _ in range(3):
+            with self.assertRaises(BadSample) as caught:
+                next(iterator)
+            texts.add(str(caught.exception))
+        self.assertEqual(len(texts), 1)
+
+    def test_a_stream_that_failed_to_start_is_not_saved_as_ended(self):
+        loader = DataLoader(Stream(2, 2), None, num_workers=2, worker_init_fn=raising(BadSample(), 1))
+        self.assertEqual(outcomes(loader).count(BadSample), 1)
+        self.assertEqual(outcomes(loader, 2)[1], BadSample)
+        resumed = DataLoader(Stream(2, 2), None, num_workers=2)
+        resumed.load_state_dict(loader.state_dict())
+        with self.assertWarnsRegex(UserWarning, "read again"):
+            self.assertEqual(sorted(sample[0] for sample in resumed), [1, 100, 101])
+
+    def test_a_batch_that_cannot_be_decoded_takes_only_its_own_place(self):
+        for dataset in (Numbers(6), Stream(6)):
+            loader = DataLoader(dataset, None, num_workers=1, collate_fn=spoiling(1, BadSample))
+            self.assertEqual(outcomes(loader), [*take([0]), BadSample, *take(range(2, 6))])
+
+    def test_ctrl_c_while_a_batch_is_decoded_never_skips_it_silently(self):
+        for dataset in (Numbers(6), StatefulStream(6)):
+            loader = DataLoader(dataset, None, num_workers=1, persistent_workers=True,
+                                collate_fn=spoiling(1, KeyboardInterrupt))
+            iterator = iter(loader)
+            self.assertRaises(KeyboardInterrupt, list, iterator)
+            with self.assertRaisesRegex(RuntimeError, "load_state_dict"):
+                next(iterator)
+            loader.collate_fn = spoiling(None, None)
+            loader.load_state_dict(loader.state_dict())
+            self.assertEqual(list(loader), [1, 2, 3, 4, 5])
+
+    def test_persistent_workers_serve_the_epoch_after_such_a_ctrl_c(self):
+        sampler = [0, 1, 2]
+        loader = DataLoader(Numbers(), None, sampler=sampler, num_workers=1, persistent_workers=True,
+                            collate_fn=spoiling(1, KeyboardInterrupt))
+        self.assertRaises(KeyboardInterrupt, list, loader)
+        sampler.remove(1)
+        self.assertEqual(list(loader), [0, 2])
 
     def test_from_iter_of_a_stream(self):
         for count in (0, 2):

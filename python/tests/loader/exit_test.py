@@ -126,6 +126,16 @@ class Trainers(LoaderCase):
         self.assertEqual((result.returncode, result.stderr, len(workers)), (7, "", 2))
         self.assert_all_end(workers)
 
+    def test_a_forked_child_starts_persistent_workers_of_its_own(self):
+        loader = DataLoader(Numbers(3), None, num_workers=1, persistent_workers=True)
+        list(loader)
+        ours, theirs = multiprocessing.Pipe()
+        child = multiprocessing.Process(target=lambda: theirs.send(list(loader)))
+        child.start()
+        child.join(LIMIT_S)
+        self.assertEqual(child.exitcode, 0)
+        self.assertEqual([ours.recv(), list(loader)], [[0, 1, 2]] * 2)
+
     def test_a_forked_child_that_drops_the_iterator_leaves_the_workers_alone(self):
         iterators = [iter(DataLoader(Numbers(50), None, num_workers=2))]
         seen = [next(iterators[0])]

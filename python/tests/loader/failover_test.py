@@ -2,6 +2,7 @@
 import os
 import signal
 import sys
+from unittest import mock
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -197,6 +198,26 @@ class BadSamples(LoaderCase):
         with self.assertRaisesRegex(RuntimeError, "worker"):
             take(DataLoader(Numbers(), num_workers=2, worker_init_fn=crash))
         self.assertLess(starts[0], 20)
+
+    def test_a_stream_that_is_asked_again_after_the_error_skips_nothing(self):
+        """The error drops all that was prefetched, so the other worker has to go back to its start."""
+        prefetched = counters(1)
+        fault = Fault(lambda: self.eventually(lambda: prefetched[0]) or die(), 0, times=3)
+
+        def visit(sample):
+            prefetched[0] |= sample == 101
+            fault(sample)
+
+        iterator = iter(DataLoader(StatefulStream(3, 3, visit=visit), None, num_workers=2))
+        with self.assertRaisesRegex(RuntimeError, "exited unexpectedly"):
+            next(iterator)
+        self.assertEqual([sample[0] for sample in iterator], [0, 100, 1, 101, 2, 102])
+
+    @mock.patch("headrace._workers._FROZEN_CHECKS", 3)
+    def test_a_worker_that_freezes_as_it_starts_is_replaced(self):
+        fault = Fault(freeze, 0)
+        self.assertEqual(list(DataLoader(Numbers(3), None, num_workers=1, worker_init_fn=fault)), [0, 1, 2])
+        self.assertFalse(is_running(fault.pids[0]))
 
     def test_batch_timeout_replaces_a_hung_worker(self):
         for make in (lambda fault: Augmented(22, fault), lambda fault: StatefulStream(22, visit=fault)):

@@ -2,7 +2,9 @@
 import copy
 import itertools
 import json
+import random
 import warnings
+from unittest import mock
 
 import torch
 from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
@@ -190,6 +192,35 @@ class Samplers(StateCase):
             with self.subTest(type(make()).__name__):
                 self.assert_resumes(lambda: DataLoader(Augmented(), 2, sampler=make(), num_workers=2), 3)
 
+    def test_one_that_comes_out_otherwise_is_warned_of(self):
+        class ShufflingInPlace(list):
+            def __iter__(self):
+                random.shuffle(self)
+                return super().__iter__()
+
+        for count in (0, 2):
+            loader, resumed = (DataLoader(Numbers(), 4, sampler=sampler, num_workers=count)
+                               for sampler in (ShufflingInPlace(range(22)), ShufflingInPlace(range(22))))
+            take(loader)
+            take(loader, 2)
+            resumed.load_state_dict(saved(loader.state_dict()))
+            with self.subTest(num_workers=count), self.assertWarnsRegex(RuntimeWarning, "differs"):
+                take(resumed)
+
+    def test_another_number_of_replicas_is_refused(self):
+        def make(replicas, rank):
+            return DataLoader(Numbers(), 2, sampler=DistributedSampler(range(22), replicas, rank))
+
+        loader = make(2, 0)
+        take(loader, 2)
+        # Lightning gives every rank the first one's state.
+        other_rank = make(2, 1)
+        other_rank.load_state_dict(loader.state_dict())
+        with mock.patch("torch.utils.data.dataloader._get_distributed_settings", return_value=(2, 1)):
+            self.assertEqual(take(other_rank), take(make(2, 1))[2:])
+        with self.assertRaisesRegex(ValueError, "num_replicas was 2 and is now 3"):
+            make(3, 0).load_state_dict(loader.state_dict())
+
     def test_set_epoch_may_come_after_iter(self):
         """Lightning resumes in this order."""
         def make():
@@ -370,6 +401,25 @@ class Protocol(StateCase):
             loader.load_state_dict(state)
             self.assertEqual(take(loader), expected)
             self.assertEqual(len(take(loader)), 6)
+
+    def test_a_state_outlasts_an_iter_that_fails(self):
+        state = self.state_after(2)
+        loader = self.make(timeout=1)
+        loader.load_state_dict(state)
+        self.assertRaisesRegex(AssertionError, "timeout", iter, loader)
+        self.assertEqual(loader.state_dict(), state)
+        loader.timeout = 0
+        self.assertEqual(len(take(loader)), 4)
+
+    def test_a_subclass_wraps_the_epoch_after_a_spent_one_once(self):
+        class Doubling(DataLoader):
+            def __iter__(self):
+                return (2 * batch for batch in super().__iter__())
+
+        loader = Doubling(Numbers(3), None)
+        take(loader, 3)
+        loader.load_state_dict({**loader.state_dict(), "phase": "spent"})
+        self.assertEqual(list(loader), [0, 2, 4])
 
     def test_an_empty_state_is_ignored(self):
         loader = self.make()
