@@ -84,6 +84,7 @@ class Bench:
                 if time.monotonic() > deadline:
                     trainer.kill()
                     break
+            trainer.communicate()
         if trainer.returncode != 0:
             raise RunFailed(f"{' '.join(command)}: it ended with status {trainer.returncode}")
         return {"memory_mib": peak}

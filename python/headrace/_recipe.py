@@ -18,7 +18,9 @@ class Recipe(NamedTuple):
     def set_up(self, worker_id: int, workers: int, seeds: _seeding.EpochSeeds,
                ranks: tuple[int, int]) -> None:
         """Does what a new worker of torch's does. `ranks` is the trainer's world size and rank."""
-        _seeding.seed_worker(seeds.base, worker_id)
+        # Seeding all of torch's devices takes milliseconds, and a map-style batch brings its own seed.
+        if self.worker_init_fn is not None or isinstance(self.dataset, data.IterableDataset):
+            _seeding.seed_worker(seeds.base, worker_id)
         shuffle_pipe(self.dataset, seeds.shared)
         data._utils.worker._worker_info = data._utils.worker.WorkerInfo(
             id=worker_id, num_workers=workers, seed=seeds.base + worker_id, dataset=self.dataset)

@@ -62,7 +62,7 @@ class Digest {
     if (PyAnySet_CheckExact(raw)) return of_unordered(set, as_tuple(value));
     if (is_stack(value)) {
       const auto& stack = value.cast<const Stack&>();
-      return of_dense(stack.layout.axes, stack.sources);
+      return of_dense(stack.layout.axes, {stack.sources.data(), stack.sources.size()});
     }
     std::optional<Elements> view;
     if (Torch::get().is_tensor(value)) view = Torch::get().tensor_elements(value);

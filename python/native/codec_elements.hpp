@@ -2,12 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <boost/container/small_vector.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <ranges>
 #include <span>
-#include <vector>
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/uncached.hpp"
@@ -25,7 +25,11 @@ struct Axis {
   std::int64_t stride;
 };
 
-using Axes = std::vector<Axis>;
+/// A batch may have hundreds of small tensors, for which allocations would cost as much as the copy.
+struct Axes : boost::container::small_vector<Axis, 4> {
+  using small_vector::small_vector;
+  operator std::span<const Axis>() const noexcept { return {data(), size()}; }
+};
 
 inline std::int64_t count_of(std::span<const Axis> axes) noexcept {
   if (std::ranges::any_of(axes, [](Axis axis) { return axis.extent == 0; })) return 0;

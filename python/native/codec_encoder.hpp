@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <exception>
+#include <memory_resource>
 #include <new>
 #include <optional>
 #include <span>
@@ -130,7 +132,7 @@ class Encoder {
     for (std::size_t number = 0; number < parts_.size(); ++number) {
       const auto& [kind, type, axes] = parts_[number].layout;
       put(bytes_of(PartRecord{kind, type, places[number], static_cast<std::uint8_t>(axes.size())}));
-      put(std::as_bytes(std::span{axes}));
+      put(std::as_bytes(std::span{axes.data(), axes.size()}));
       if (places[number] == Place::in_head) to = parts_[number].copy_to(to, Stores::cached);
     }
   }
@@ -141,8 +143,9 @@ class Encoder {
     py::object value;
   };
 
-  std::vector<Part> parts_;
-  std::unordered_map<PyObject*, Seen> numbers_;
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::deque<Part> parts_{&arena_};
+  std::pmr::unordered_map<PyObject*, Seen> numbers_{&arena_};
 };
 
 }  // namespace binding::codec

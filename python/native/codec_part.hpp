@@ -19,7 +19,7 @@ namespace binding::codec {
 /// A dense tensor or array that is yet to be written. Its bytes are its sources, one after another.
 struct Part {
   Layout layout;
-  std::vector<Elements> sources;
+  boost::container::small_vector<Elements, 1> sources;
   /// This keeps the sources alive.
   py::object owner;
 

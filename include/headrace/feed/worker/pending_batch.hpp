@@ -99,13 +99,17 @@ class PendingBatch final : public TensorSink {
     add_entry(name, type, shape);
   }
 
-  /// A first slot that is still empty is exchanged, since only a batch in one slot can be lent.
+  /// A first slot that is still empty may be exchanged, to save pages, or since only a batch in one slot can
+  /// be lent.
   void reserve(std::size_t size) override {
     require_capacity(size);
-    if (size <= unused_.size()) return;
     const bool empty = needed_ == 0 && slots_.size() == 1;
-    extend(size);
-    if (!empty) return;
+    if (BlockRef resident = empty ? slot_pool_.acquire_resident(slots_.front(), size) : BlockRef{}) {
+      add_slot(std::move(resident));
+    } else if (size > unused_.size()) {
+      extend(size);
+    }
+    if (!empty || slots_.size() == 1) return;
     held_ -= SlotPool::size_of(slots_.front());
     slot_pool_.release(std::move(slots_.front()), true);
     slots_.erase(slots_.begin());

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -51,6 +52,7 @@ class SlotPool {
   /// has not a page left.
   FirstSlot acquire_first(const Job& job, std::size_t threads) {
     const std::lock_guard lock{mutex_};
+    threads_ = threads;
     const std::size_t least = std::max(usual_slot(), job.min_slot);
     const std::size_t preferred = !sizes_.empty() ? least + least / 4 : job.borrows ? guess(threads) : least;
     BlockRef slot = acquire(access_for(job), least, std::max(least, preferred));
@@ -69,16 +71,43 @@ class SlotPool {
     return slot;
   }
 
+  /// Gives a slot that has pages already, for a large batch whose own `slot` has none, or else gives none.
+  ///
+  /// Where each thread has two slots in use, the trainer is usually about to return one, and has only been
+  /// waiting for a core. So this waits a moment, unless that has been in vain since a slot was last reused.
+  BlockRef acquire_resident(const BlockRef& slot, std::size_t size) {
+    if (slot_of(slot).access != PeerAccess::write || size < min_awaited_size) return {};
+    std::unique_lock lock{mutex_};
+    const auto find = [&] {
+      return std::find_if(free_.rbegin(), free_.rend(), [&](const FreeSlot& each) {
+        const Slot& state = slot_of(each.slot);
+        return state.access == PeerAccess::write && state.touched != 0 && state.bytes.size() >= size;
+      });
+    };
+    const bool is_new = slot_of(slot).touched == 0;
+    if (is_new && demand_ == Demand::steady && slots_in_use_ > 2 * threads_)
+      released_.wait_for(lock, longest_wait, [&] { return find() != free_.rend(); });
+    const auto found = is_new ? find() : free_.rend();
+    const bool grows = is_new && found == free_.rend();
+    if (!grows) demand_ = Demand::steady;
+    if (grows && slots_in_use_ > 2 * threads_) demand_ = Demand::growing;
+    return found != free_.rend() ? take(found) : BlockRef{};
+  }
+
   /// Unless the slot is `reusable`, its memory is left to whoever still maps it.
   void release(BlockRef slot, bool reusable) {
     const std::lock_guard lock{mutex_};
     HEADRACE_ASSERT(size_of(slot) <= in_use_, "only a slot that is in use is released");
     in_use_ -= size_of(slot);
+    --slots_in_use_;
     if (!reusable) return;
     const std::size_t preferred_size = usual_slot() + usual_slot() / 4;
     if (is_oversized(slot, preferred_size) && !trim(slot, preferred_size)) return;
     free_bytes_ += size_of(slot);
-    free_.push_back({std::move(slot), acquisitions_});
+    // The last is the first to be reused, and should be one that has pages.
+    const bool is_new = slot_of(slot).access == PeerAccess::write && slot_of(slot).touched == 0;
+    free_.insert(is_new ? free_.begin() : free_.end(), {std::move(slot), acquisitions_});
+    released_.notify_one();
   }
 
   /// Frees the writable slots that have lain unused for a while. Their workers often wait between epochs, in
@@ -113,6 +142,13 @@ class SlotPool {
 
  private:
   static constexpr Duration max_idle = std::chrono::seconds{1};
+
+  /// A smaller batch's memory is not worth a wait.
+  static constexpr std::size_t min_awaited_size = mib;
+  static constexpr Duration longest_wait = std::chrono::milliseconds{50};
+
+  /// Demand is growing while the trainer keeps its batches, or lets its prefetch fill.
+  enum class Demand : std::uint8_t { steady, growing };
 
   struct Slot : Block {
     std::unique_ptr<Region> owned;
@@ -182,11 +218,15 @@ class SlotPool {
       return slot_of(each.slot).access == access && size_of(each.slot) >= min_size &&
              !is_oversized(each.slot, preferred_size);
     });
-    if (fits == free_.rend()) return {};
-    BlockRef slot = std::move(fits->slot);
-    free_.erase(std::next(fits).base());
+    return fits != free_.rend() ? take(fits) : BlockRef{};
+  }
+
+  BlockRef take(const std::deque<FreeSlot>::reverse_iterator& free) {
+    BlockRef slot = std::move(free->slot);
+    free_.erase(std::next(free).base());
     free_bytes_ -= size_of(slot);
     in_use_ += size_of(slot);
+    ++slots_in_use_;
     return slot;
   }
 
@@ -205,6 +245,7 @@ class SlotPool {
     slot->bytes = slot->region->bytes();
     slot->dispose = [](Block& self) noexcept { delete &static_cast<Slot&>(self); };
     in_use_ += size;
+    ++slots_in_use_;
     return BlockRef{slot.release()};
   }
 
@@ -224,7 +265,11 @@ class SlotPool {
   std::atomic<std::size_t> usable_;
   std::mutex mutex_;
   RecentSizes sizes_;
+  std::condition_variable released_;
   std::size_t in_use_ = 0;
+  std::size_t slots_in_use_ = 0;
+  std::size_t threads_ = 1;
+  Demand demand_ = Demand::steady;
   /// The oldest comes first.
   std::deque<FreeSlot> free_;
   std::size_t free_bytes_ = 0;
