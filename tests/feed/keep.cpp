@@ -277,6 +277,27 @@ TEST_CASE("a worker's first writable slots are reused, and all but one are freed
   CHECK(open_descriptors().size() == before + 1);
 }
 
+TEST_CASE("a large batch takes a slot that has come back, in place of new pages") {
+  wire::SlotPool slots{1024 * mib, true};
+  slots.on_made(2 * mib);
+  const auto acquire = [&] { return slots.acquire_first({.borrows = true, .writes = true}, 1).slot; };
+  hr::detail::BlockRef lent = acquire();
+  wire::SlotPool::prepare(lent, lent.get()->bytes.first(2 * mib));
+  const std::uint64_t id = lent.get()->region->id();
+  hr::detail::BlockRef fresh = acquire();
+  CHECK(!slots.acquire_resident(fresh, 2 * mib));
+
+  slots.release(std::move(lent), true);
+  CHECK(!slots.acquire_resident(fresh, 3 * mib));
+  hr::detail::BlockRef resident = slots.acquire_resident(fresh, 2 * mib);
+  REQUIRE(resident);
+  CHECK(resident.get()->region->id() == id);
+
+  slots.release(std::move(resident), true);
+  slots.release(std::move(fresh), true);
+  CHECK(acquire().get()->region->id() == id);
+}
+
 TEST_CASE("a loader frees all but one of the buffers that have been empty for a second") {
   wire::GrowingPool pool;
   hr::AnyNode node = on_tcp().node();

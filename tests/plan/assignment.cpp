@@ -52,7 +52,7 @@ TEST_CASE("a worker that has been passed over for long is tried again") {
     driver.planner.start_plan(4 + workers.size(), {});
   }
   CHECK(std::ranges::count(workers, 2U) == 1);
-  CHECK(std::ranges::find(workers, 2U) - workers.begin() == 201);
+  CHECK(std::ranges::find(workers, 2U) - workers.begin() == 151);
 }
 
 TEST_CASE("a straggler is asked of another worker after three times that one's pace and 50 ms") {
@@ -88,6 +88,19 @@ TEST_CASE("no copy is asked for while the trainer has a batch ready") {
   CHECK(driver.round().asks.empty());
   driver.take();
   CHECK(driver.round().asks.at(0).reason == AskReason::straggler);
+}
+
+TEST_CASE("a worker is judged neither by a slow first batch, nor for long by one hiccup") {
+  headrace::detail::feed::Pace pace;
+  const Instant start{1h};
+  pace.on_made(start + 1s, start, 1s);
+  pace.on_made(start + 1001ms, start, 1ms);
+  CHECK(pace.make_time() == 1ms);
+
+  pace.on_made(start + 1006ms, start, 5ms);
+  CHECK(pace.make_time() == 2ms);
+  CHECK(!pace.stale(start + 1106ms));
+  CHECK(pace.stale(start + 1107ms));
 }
 
 TEST_CASE("a worker whose code throws gets one batch now and then, and ever less often") {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 
 #include "headrace/core/time.hpp"
 #include "headrace/feed/plan/attempt.hpp"
@@ -38,22 +39,26 @@ struct Load {
 /// trainers or the network.
 class Pace {
  public:
-  [[nodiscard]] bool measured() const noexcept { return measured_; }
+  [[nodiscard]] bool measured() const noexcept { return batches_ != 0; }
   [[nodiscard]] Instant last_made() const noexcept { return last_made_; }
   [[nodiscard]] Duration make_time() const noexcept { return make_time_; }
   [[nodiscard]] Duration transfer_time() const noexcept { return transfer_time_; }
 
   /// The estimate goes stale, because a worker that is passed over may have become faster.
   [[nodiscard]] bool stale(Instant now) const noexcept {
-    return now - last_made_ > std::max<Duration>(std::chrono::seconds{2}, 10 * (make_time_ + transfer_time_));
+    const Duration batch = make_time_ + transfer_time_;
+    // One hiccup must not idle a worker of quick batches for seconds.
+    return now - last_made_ > std::max(10 * batch, std::min<Duration>(std::chrono::seconds{2}, 50 * batch));
   }
 
   void on_made(Instant now, Instant asked, Duration make_time) noexcept {
-    const bool restart = !measured() || stale(asked);
+    // A first batch often pays for opening files and filling caches.
+    const bool was_cold = batches_ == 1 && make_time < make_time_;
+    const bool restart = !measured() || was_cold || stale(asked);
     update_mean(make_time_, std::clamp<Duration>(make_time, {}, now - asked), restart);
     update_mean(make_interval_, now - std::max(asked, last_made_), restart);
     last_made_ = now;
-    measured_ = true;
+    ++batches_;
   }
 
   /// The batch was slow for reasons of its own, so it says nothing of the worker.
@@ -81,7 +86,7 @@ class Pace {
     mean = restart ? sample : mean + (sample - mean) / 4;
   }
 
-  bool measured_ = false;
+  std::uint64_t batches_ = 0;
   Duration make_time_{};
   /// This is the time between batches while the worker has work.
   Duration make_interval_{};
