@@ -252,6 +252,21 @@ TEST_CASE("a worker counts as hung once another has made its batch, and still do
   CHECK(fleet.driver.planner.occupation(2).busy_time == 0s);
 }
 
+TEST_CASE("a new worker's first batch may take minutes before the worker counts as hung") {
+  Fleet fleet{{}, 0, 1};
+  fleet.outlook = [](BatchId, WorkerId worker) { return Fleet::Outlook{worker == 2 ? Fleet::hangs : 20ms}; };
+  fleet.open(0, Places(20));
+  fleet.finish();
+  fleet.add_worker(1);
+  fleet.open(1, Places(20));
+  fleet.finish();
+  fleet.run_for(1min);
+  CHECK(fleet.driver.planner.occupation(2).busy_time > 1min);
+  CHECK(!fleet.driver.planner.occupation(2).hung);
+  fleet.run_for(4min);
+  CHECK(fleet.driver.planner.occupation(2).hung);
+}
+
 TEST_CASE("a hang is seen though its epoch was left as it began, and is never held against a place") {
   const std::optional<WorkerPlace> place =
       GENERATE(std::optional<WorkerPlace>{}, std::optional<WorkerPlace>{0});

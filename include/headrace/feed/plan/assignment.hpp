@@ -27,6 +27,8 @@ struct WorkerModel {
   std::uint64_t identity = 0;
   std::optional<WorkerPlace> place;
   Instant joined;
+  /// It has offered a batch, which may have been a late copy.
+  bool has_made = false;
   bool has_delivered = false;
   Pace pace;
   Load load;

@@ -56,7 +56,7 @@ class Planner {
   [[nodiscard]] const Suspects& suspects() const noexcept { return work_.suspects; }
   [[nodiscard]] const Attempts& attempts() const noexcept { return work_.attempts; }
 
-  [[nodiscard]] Occupation occupation(WorkerId worker) const noexcept {
+  [[nodiscard]] Occupation occupation(WorkerId worker) const {
     return occupation_of(worker, work_, times_, input_.now);
   }
 
@@ -310,6 +310,7 @@ class Planner {
 
   void measure_worker(const Attempt& attempt, Duration make_time, Instant now) {
     WorkerModel& worker = work_.workers.at(attempt.worker);
+    worker.has_made = true;
     worker.failures = 0;
     const bool slow = times_.is_slow(make_time);
     worker.slow_in_a_row = slow ? std::min(worker.slow_in_a_row + 1, WorkerModel::lag_limit) : 0;
