@@ -53,7 +53,8 @@ std::unique_ptr<RequestWorker> make_request_worker(const std::string& address, s
                                     .batches = 1,
                                     .pool_bytes = uncapped,
                                     .lend_writable = local,
-                                    .sibling_ports = std::move(sibling_ports)};
+                                    .sibling_ports = std::move(sibling_ports),
+                                    .takes_arguments = true};
   const headrace::Options node{.key = secret ? headrace::make_key(*secret) : key_in(key_file),
                                .trust_network = trust_network};
   return std::make_unique<RequestWorker>(feed::AnyWorker{make_node(reach_of(local), node), address, options});

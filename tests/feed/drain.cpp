@@ -71,7 +71,7 @@ TEST_CASE("a drain makes no batch of a place twice") {
     brake.hold();
     write_numbered(id, out);
   };
-  Crew leaving{on_tcp(), serving(1), counted};
+  Crew leaving{on_tcp(), taking_arguments(), counted};
   feed::AnyLoader loader = make_loader(on_tcp(), {});
   loader.add_worker(leaving.address(), 0);
   feed::Epoch epoch = loader.open_epoch(0);
@@ -80,7 +80,7 @@ TEST_CASE("a drain makes no batch of a place twice") {
   leaving.worker.drain(hr::forever);
   await_threads(loader, 0);
   // The port is free by now, though its first holder is still at work.
-  const Crew successor{on_tcp(), serving(1), counted, 1, leaving.address()};
+  const Crew successor{on_tcp(), taking_arguments(), counted, 1, leaving.address()};
   brake.release();
   CHECK(drain(epoch, 6) == range(0, 6));
   CHECK(made == 6);

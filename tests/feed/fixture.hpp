@@ -76,6 +76,11 @@ inline feed::WorkerOptions serving(std::uint64_t batches, std::size_t pool_bytes
   return {.dataset = "numbers", .batches = batches, .pool_bytes = pool_bytes};
 }
 
+inline feed::WorkerOptions taking_arguments(feed::WorkerOptions options = serving(1)) {
+  options.takes_arguments = true;
+  return options;
+}
+
 inline feed::WorkerOptions lending_writable(std::uint64_t batches) {
   feed::WorkerOptions options = serving(batches, std::size_t{1} << 50);
   options.lend_writable = true;

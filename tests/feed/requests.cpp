@@ -22,8 +22,8 @@ int maker_of(const feed::Batch& batch) { return batch["maker"].as<std::uint8_t>(
 
 TEST_CASE("each request's batch is made from its arguments, whatever the ranks and the worker's batches") {
   FOR_EACH_SETTING;
-  const Crew first{setting, serving(1), echoing(), 2};
-  const Crew second{setting, serving(1), echoing()};
+  const Crew first{setting, taking_arguments(), echoing(), 2};
+  const Crew second{setting, taking_arguments(), echoing()};
   feed::AnyLoader loader =
       make_loader(setting, {first.address(), second.address()}, {.seed = 5, .rank = 2, .world_size = 3});
   feed::Epoch epoch = loader.open_epoch(9);
@@ -47,7 +47,7 @@ TEST_CASE("each request's batch is made from its arguments, whatever the ranks a
 
 TEST_CASE("open and ordinary epochs of one number follow each other, and each ends the handle before it") {
   FOR_EACH_SETTING;
-  const Crew crew{setting, serving(3), echoing()};
+  const Crew crew{setting, taking_arguments(serving(3)), echoing()};
   feed::AnyLoader loader = make_loader(setting, {crew.address()}, {.prefetch = 3});
   feed::Epoch ordinary = loader.epoch(0);
   CHECK(error_of([&] { ordinary.request({}); }).code == hr::Errc::invalid_handle);
@@ -81,7 +81,7 @@ TEST_CASE("open and ordinary epochs of one number follow each other, and each en
 TEST_CASE("a request that fails is tried again, and those made before and after its error are kept") {
   FOR_EACH_SETTING;
   std::atomic<bool> mended{false};
-  const Crew crew{setting, serving(1), [&](feed::BatchId id, feed::BatchWriter& out) {
+  const Crew crew{setting, taking_arguments(), [&](feed::BatchId id, feed::BatchWriter& out) {
                     if (id.index == 1 && !mended) throw std::runtime_error{"no such file"};
                     echoing()(id, out);
                   }};
@@ -101,11 +101,11 @@ TEST_CASE("a request that fails is tried again, and those made before and after 
 
 TEST_CASE("a killed worker's requests go to any other, but those of its place only to its successor") {
   FOR_EACH_SETTING;
-  FarCrew doomed{setting, serving(1), [](feed::BatchId, feed::BatchWriter&) {
+  FarCrew doomed{setting, taking_arguments(), [](feed::BatchId, feed::BatchWriter&) {
                    for (;;) ::pause();
                  }};
-  const Crew other{setting, serving(1), echoing(1)};
-  const Crew successor{setting, serving(1), echoing(2)};
+  const Crew other{setting, taking_arguments(), echoing(1)};
+  const Crew successor{setting, taking_arguments(), echoing(2)};
   feed::AnyLoader loader = make_loader(setting, {});
   loader.add_worker(doomed.address, 0);
   feed::Epoch epoch = loader.open_epoch(0);
@@ -127,7 +127,7 @@ TEST_CASE("a killed worker's requests go to any other, but those of its place on
 }
 
 TEST_CASE("a place with no worker is an error that names it, and a worker that is ready can move there") {
-  const Crew crew{on_tcp(), serving(1), echoing()};
+  const Crew crew{on_tcp(), taking_arguments(), echoing()};
   feed::AnyLoader loader = make_loader(on_tcp(), {crew.address()}, {.no_worker_timeout = 100ms});
   await_threads(loader, 1);
   feed::Epoch epoch = loader.open_epoch(0);
@@ -155,10 +155,27 @@ TEST_CASE(
   CHECK(stats_of(loader, actor.listener.address()).state == feed::WorkerState::refused);
 }
 
+TEST_CASE("a worker that takes no arguments never gets an index past its batches") {
+  std::atomic<int> made{0};
+  const Crew crew{on_tcp(), serving(1), [&](feed::BatchId, feed::BatchWriter&) { ++made; }};
+  feed::AnyLoader loader = make_loader(on_tcp(), {});
+  feed::Epoch epoch = loader.open_epoch(0);
+  loader.add_worker(crew.address());
+  epoch.request(pattern(8, 1));
+  CHECK(contains(next_error(epoch).text, "WorkerOptions::takes_arguments"));
+
+  Actor actor{on_tcp()};
+  actor.channel = actor.node.connect(crew.address());
+  CHECK(!actor.receive<wire::Status>().value().takes_arguments);
+  actor.send(wire::Ask{.request = 1, .batch = {0, 0, 1}, .arguments = wire::text_bytes("samples")});
+  CHECK(actor.is_dropped());
+  CHECK(made == 0);
+}
+
 TEST_CASE("arguments may take 64 MiB, and a deep prefetch of them costs no connection") {
   const Setting setting = on_tcp();
   // More threads than requests let the loader ask for all at once.
-  const Crew crew{setting, serving(1), echoing(), 8};
+  const Crew crew{setting, taking_arguments(), echoing(), 8};
   feed::AnyLoader loader = make_loader(setting, {}, {.prefetch = 8});
   feed::Epoch epoch = loader.open_epoch(0);
   const Bytes too_many = pattern(64 * mib + 1, 1);
@@ -188,7 +205,7 @@ TEST_CASE("a worker frees a request's arguments once its batch is offered") {
   actor.channel = actor.node.connect(listener.address());
   wire::JobQueue jobs{node, mib, false};
   const std::atomic<hr::detail::Duration> drain_limit{wire::Server::no_drain};
-  wire::Server server{node, std::move(listener), jobs, drain_limit, serving(1)};
+  wire::Server server{node, std::move(listener), jobs, drain_limit, taking_arguments()};
   const std::jthread thread{[&](const std::stop_token& stop) {
     const std::stop_callback on_stop{stop, [&] { jobs.stop(); }};
     server.run();
@@ -204,7 +221,7 @@ TEST_CASE("a worker frees a request's arguments once its batch is offered") {
 }
 
 TEST_CASE("a worker drops a peer whose arguments are too long") {
-  const Crew crew{on_tcp(), serving(1), echoing()};
+  const Crew crew{on_tcp(), taking_arguments(), echoing()};
   Actor actor{on_tcp()};
   actor.channel = actor.node.connect(crew.address());
   CHECK(actor.receive<wire::Status>().value().takes_arguments);

@@ -70,8 +70,8 @@ TEST_CASE("siblings that are closed, silent or of another dataset cost no batch"
 }
 
 TEST_CASE("a worker that is added with a place stands for itself alone") {
-  const Crew sibling{on_tcp(), serving(30)};
-  const Crew first{on_tcp(), with_siblings({sibling.address()})};
+  const Crew sibling{on_tcp(), taking_arguments(serving(30))};
+  const Crew first{on_tcp(), taking_arguments(with_siblings({sibling.address()}))};
   feed::AnyLoader loader = make_loader(on_tcp(), {}, {.prefetch = 1});
   loader.add_worker(first.address(), 0);
   feed::Epoch epoch = loader.open_epoch(0);

@@ -50,7 +50,7 @@ std::future<feed::Batch> take_in_thread(feed::Epoch& epoch) {
 
 TEST_CASE("a wait for a place that has no worker names the place, though another worker is ready") {
   const ScratchFile file;
-  const Crew crew{on_tcp(), serving(1)};
+  const Crew crew{on_tcp(), taking_arguments()};
   feed::AnyLoader loader = make_loader(traced(on_tcp(), file), {crew.address()});
   await_threads(loader, 1);
   feed::Epoch epoch = loader.open_epoch(2);

@@ -48,6 +48,9 @@ struct WorkerOptions {
   /// Other workers of this dataset listen on these ports of this host. A loader that is given this worker's
   /// address uses them too. The list may hold this worker's own port.
   std::vector<std::uint16_t> sibling_ports{};
+  /// Lets it serve open epochs. The callback must then check `BatchWriter::arguments`, and the index in a
+  /// batch's id may pass `batches`.
+  bool takes_arguments = false;
 };
 
 struct LoaderOptions {

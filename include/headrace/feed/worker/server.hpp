@@ -43,7 +43,8 @@ class Server {
         siblings_{sibling_offsets(listener_.address(), options.sibling_ports)},
         dataset_{options.dataset},
         batches_{options.batches},
-        lend_writable_{options.lend_writable} {}
+        lend_writable_{options.lend_writable},
+        takes_arguments_{options.takes_arguments} {}
 
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
@@ -81,8 +82,8 @@ class Server {
   static constexpr Duration hold_limit = std::chrono::seconds{1};
 
   struct Trainer {
-    Trainer(std::uint64_t given_number, Channel channel, Instant now)
-        : number{given_number}, last_heard{now}, connection{std::move(channel), 1 + max_arguments} {}
+    Trainer(std::uint64_t given_number, Channel channel, std::size_t max_tail, Instant now)
+        : number{given_number}, last_heard{now}, connection{std::move(channel), max_tail} {}
 
     /// Gives null if there is no such order.
     WorkOrder* find(std::uint64_t request) noexcept {
@@ -114,7 +115,9 @@ class Server {
   void accept_trainers() {
     while (std::optional<Channel> channel = accept_pending(listener_)) {
       const std::uint64_t number = ++last_trainer_;
-      send_status(trainers_.try_emplace(number, number, std::move(*channel), clock_.now()).first->second);
+      const std::size_t max_tail = 1 + (takes_arguments_ ? max_arguments : 0);
+      send_status(
+          trainers_.try_emplace(number, number, std::move(*channel), max_tail, clock_.now()).first->second);
       if (tracer_) tracer_->instant("trainer joined", {{"trainer", number}});
     }
     const ListenerStats& stats = stats_of(listener_);
@@ -167,7 +170,7 @@ class Server {
                                    .threads = threads_,
                                    .dataset = dataset_,
                                    .reports = true,
-                                   .takes_arguments = true,
+                                   .takes_arguments = takes_arguments_,
                                    .has_siblings = !siblings_.offsets.empty()});
   }
 
@@ -207,8 +210,10 @@ class Server {
   }
 
   bool handle(Trainer& trainer, const Ask& ask) {
-    if (trainer.orders.contains(ask.request) || ask.request == control_tag.value ||
-        (!ask.arguments && ask.batch.index >= batches_) || trainer.orders.size() >= max_orders)
+    // A callback that does not expect arguments relies on the index being in range.
+    const bool can_make = ask.arguments ? takes_arguments_ : ask.batch.index < batches_;
+    if (!can_make || trainer.orders.contains(ask.request) || ask.request == control_tag.value ||
+        trainer.orders.size() >= max_orders)
       return false;
     ArgumentStore::Copy arguments = ask.arguments ? trainer.arguments.keep(*ask.arguments) : nullptr;
     if (ask.arguments && !arguments) return false;
@@ -378,6 +383,7 @@ class Server {
   const std::string dataset_;
   const std::uint64_t batches_;
   const bool lend_writable_;
+  const bool takes_arguments_;
   const std::uint64_t identity_ = make_secret()[0];
   std::size_t threads_ = 0;
   /// The next job is waiting for this much memory, unless it is 0.
