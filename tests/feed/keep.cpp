@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include <fstream>
+#include <headrace/channel/extension.hpp>
 #include <headrace/feed/loader/growing_pool.hpp>
 #include <headrace/feed/worker/slot_pool.hpp>
 #include <headrace/memory/region_cache.hpp>

@@ -72,6 +72,38 @@ TEST_CASE("another thread reads stats and changes workers while the trainer runs
   scaler.get();
 }
 
+TEST_CASE("requested batches are written, kept, discarded and dropped on other threads, through a drain") {
+  FOR_EACH_SETTING;
+  const feed::WorkerOptions options = taking_arguments(lending_writable(1));
+  const Make make = [](feed::BatchId id, feed::BatchWriter& out) {
+    EXPECT(matches(out.arguments(), id.index));
+    out.reserve(lendable);
+    write_numbered(id, out, lendable);
+  };
+  const Crew steady{setting, options, make, 2};
+  Crew leaving{setting, options, make};
+  feed::AnyLoader loader = make_loader(setting, {steady.address(), leaving.address()}, {.keep = true});
+  feed::Epoch epoch = loader.open_epoch(0);
+  Brake brake;
+  std::vector<std::future<void>> others;
+  std::uint64_t requested = 0;
+  for (std::uint64_t index = 0; index < 120; ++index) {
+    for (; epoch.requests_wanted() != 0; ++requested) epoch.request(pattern(32, requested));
+    if (index == 40) others.push_back(in_thread([&] { leaving.worker.drain(); }));
+    others.push_back(std::async(std::launch::async, [&, index, taken = take(epoch)]() mutable {
+      const feed::Batch batch = std::move(taken);
+      // These are kept for so long that their loans are given up.
+      if (index % 10 == 0) brake.hold();
+      EXPECT(batch.id().index == index && intact(batch));
+      if (index % 3 == 0) batch.discard("data");
+      fill(batch["label"].writable().bytes(), 1);
+    }));
+  }
+  brake.release();
+  destroy(loader);
+  for (std::future<void>& other : others) other.get();
+}
+
 TEST_CASE("destroying a worker waits for the batches that are being made") {
   std::optional<feed::AnyWorker> worker{std::in_place, on_tcp().node(), "127.0.0.1:0", serving(10)};
   const std::string address = worker->address();
