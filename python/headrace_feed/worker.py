@@ -43,7 +43,7 @@ class Worker:
         self._native = native.Worker(
             as_text("address", address), as_text("dataset", dataset), as_count("batches", batches),
             as_count("pool_bytes", pool_bytes), as_flag("trust_network", trust_network),
-            as_optional_path("key_file", key_file))
+            as_optional_path("key_file", key_file), False)
         self._threads: list[threading.Thread] = []
         _workers.add(self)
 

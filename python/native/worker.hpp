@@ -70,15 +70,15 @@ class Worker {
 inline void bind_worker(py::module_& module) {
   py::class_<Worker>(module, "Worker")
       .def(py::init([](const std::string& addresses, std::string dataset, std::uint64_t batches,
-                       std::size_t pool_bytes, bool trust_network,
-                       const std::optional<std::string>& key_file) {
+                       std::size_t pool_bytes, bool trust_network, const std::optional<std::string>& key_file,
+                       bool takes_arguments) {
         const WithoutGil released;
         return std::make_unique<Worker>(
-            addresses,
-            feed::WorkerOptions{.dataset = std::move(dataset),
-                                .batches = batches,
-                                .pool_bytes = pool_bytes,
-                                .node = {.key = key_in(key_file), .trust_network = trust_network}});
+            addresses, feed::WorkerOptions{.dataset = std::move(dataset),
+                                           .batches = batches,
+                                           .pool_bytes = pool_bytes,
+                                           .node = {.key = key_in(key_file), .trust_network = trust_network},
+                                           .takes_arguments = takes_arguments});
       }))
       .def("address", &Worker::address)
       .def("last_refusal", &Worker::last_refusal)

@@ -9,6 +9,7 @@ import sys
 import threading
 import unittest
 import warnings
+from unittest import mock
 
 import numpy as np
 import torch
@@ -199,7 +200,10 @@ class FaultyWorkerTest(unittest.TestCase):
             for number, data in enumerate(cases[batch.index][1]):
                 writer.add(str(number), np.frombuffer(data, np.uint8))
 
-        worker = headrace_feed.Worker(batches=1, dataset="codec")
+        # Only headrace_feed writes raw tensors, and its own workers refuse requests.
+        native = _native.Worker(b"127.0.0.1:0", b"codec", 1, LARGE, False, None, True)
+        with mock.patch.object(_native, "Worker", return_value=native):
+            worker = headrace_feed.Worker(batches=1)
         thread = threading.Thread(target=worker.run, args=(make,))
         thread.start()
         self.addCleanup(thread.join)
