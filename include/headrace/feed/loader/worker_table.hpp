@@ -270,11 +270,12 @@ class WorkerTable {
 
   /// A worker that is ready is checked again, since a new status may name another dataset.
   void admit_or_refuse(RemoteWorker& worker) {
-    const std::string objection =
-        requires_arguments_ && !worker.takes_arguments()
-            ? "it speaks version 1.0 of the feed's protocol, and an open epoch "
-              "needs 1.1; upgrade headrace there, and set WorkerOptions::takes_arguments"
-            : vote_.objection(worker.dataset());
+    std::string objection = vote_.objection(worker.dataset());
+    if (objection.empty() && requires_arguments_ && !worker.takes_arguments()) {
+      objection =
+          "it speaks version 1.0 of the feed's protocol, and an open epoch needs 1.1; upgrade headrace "
+          "there, and set WorkerOptions::takes_arguments";
+    }
     if (!objection.empty()) return disconnect(worker, Failure::wrong_dataset, objection);
     if (worker.ready()) return;
     if (const RemoteWorker* const twin = find_twin(worker))
