@@ -10,6 +10,9 @@ import torch
 from . import _codec, _seeding
 from ._source import Snapshot, Source
 
+# This stands for the digest of the first batch of an epoch that has none.
+_EMPTY = -1
+
 
 class Draws:
     """Numbers a source's batches, and records which of them the trainer has consumed.
@@ -100,10 +103,9 @@ class Draws:
     def _replay(self) -> None:
         self._replay_due = False
         self.position, snapshot = self._checkpoint
-        self._restore(self._at_open or self._at_first_draw)
-        self._source.open(snapshot)
-        if self._at_open is not None:
-            self._restore(self._at_first_draw)
+        if self.position == 0 and snapshot is not None and self._is_from_last_epoch(snapshot):
+            snapshot = None
+        self._reopen(snapshot)
         while self.position < self._next:
             try:
                 self._draw_next()
@@ -111,8 +113,35 @@ class Draws:
                 raise ValueError(f"the state was saved after {self._next} batches of its epoch, and this "
                                  f"epoch has only {self.position}") from None
 
+    def _reopen(self, snapshot: Snapshot | None) -> None:
+        self._restore(self._at_open or self._at_first_draw)
+        self._source.open(snapshot)
+        if self._at_open is not None:
+            self._restore(self._at_first_draw)
+
+    def _is_from_last_epoch(self, snapshot: Snapshot) -> bool:
+        """Many sources, such as Hugging Face's streams, rewind only when they are next read. A snapshot from
+        before an epoch's first draw then says where the last epoch ended, and must not be restored.
+        """
+        restored = self._first_digest_from(snapshot)
+        if self._first_digest is None:
+            return restored == _EMPTY
+        return restored != self._first_digest and self._first_digest_from(None) == self._first_digest
+
+    def _first_digest_from(self, snapshot: Snapshot | None) -> int:
+        self._reopen(snapshot)
+        try:
+            return _codec.digest(self._source.draw())
+        except StopIteration:
+            return _EMPTY
+
     def _draw_next(self) -> Any:
-        batch = self._source.draw()
+        try:
+            batch = self._source.draw()
+        except StopIteration:
+            if self.position == 0:
+                self._first_digest = _EMPTY
+            raise
         self.position += 1
         if self.position == 1:
             self._check_first(_codec.digest(batch))

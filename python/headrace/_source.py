@@ -43,6 +43,7 @@ class Source:
     def open(self, snapshot: Snapshot | None = None) -> Iterator[Any]:
         """The first draw does this, if nothing has before."""
         saved = copy.deepcopy(snapshot or {})
+        self.drained = False
         self._load("iterable", saved)
         self._iterator = iter(self._iterable)
         if self._iterator is not self._iterable and is_stateful(self._iterator):

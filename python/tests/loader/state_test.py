@@ -7,7 +7,7 @@ import warnings
 from unittest import mock
 
 import torch
-from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
+from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler, WeightedRandomSampler
 
 from headrace import DataLoader
 from support import (Augmented, Cursor, Fault, LoaderCase, Numbers, StatefulStream, Stream,
@@ -39,6 +39,24 @@ class SamplerWithStatefulIterator:
 
     def __iter__(self):
         return Cursor(range(22), lambda index: self.read.append(index) or index)
+
+
+class RewindsWhenRead(IterableDataset):
+    """Between epochs, its state is where the last one ended. It serves as a sampler too."""
+
+    position = loaded = 0
+
+    def __iter__(self):
+        self.position, self.loaded = self.loaded, 0
+        while self.position < 22:
+            self.position += 1
+            yield self.position - 1
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = self.loaded = state["position"]
 
 
 def counting(reads):
@@ -192,6 +210,12 @@ class Samplers(StateCase):
             with self.subTest(type(make()).__name__):
                 self.assert_resumes(lambda: DataLoader(Augmented(), 2, sampler=make(), num_workers=2), 3)
 
+    def test_one_that_rewinds_only_when_it_is_read(self):
+        for count, steps in itertools.product((0, 1), (0, 1)):
+            with self.subTest(num_workers=count, steps=steps):
+                self.assert_resumes(lambda: DataLoader(Numbers(), 4, sampler=RewindsWhenRead(),
+                                                       num_workers=count, snapshot_every_n_steps=3), steps)
+
     def test_one_that_comes_out_otherwise_is_warned_of(self):
         class ShufflingInPlace(list):
             def __iter__(self):
@@ -250,6 +274,14 @@ class Streams(StateCase):
             with self.subTest(kind.__name__):
                 self.assert_resumes(lambda: DataLoader(kind(13), 2,
                                                        collate_fn=lambda rows: [row[0] for row in rows]), 3)
+
+    def test_one_that_rewinds_only_when_it_is_read(self):
+        loader, resumed = (DataLoader(RewindsWhenRead(), None, snapshot_every_n_steps=3) for _ in range(2))
+        for last_epoch, steps in ((None, 0), (None, 1), (5, 1)):
+            take(loader, last_epoch)
+            take(iter(loader), steps)
+            resumed.load_state_dict(saved(loader.state_dict()))
+            self.assertEqual(list(resumed), list(range(steps, 22)))
 
     def test_persistent_workers_give_whole_epochs_afterwards(self):
         for kind in (Stream, StatefulStream, StreamWithStatefulIterator):
