@@ -33,4 +33,10 @@ void train(std::span<const std::byte> batch);
 void handle_ended_requests();
 void decode(std::uint64_t sample, std::span<std::uint8_t> images, std::size_t row);
 void step(const hr::feed::Tensor& images);
+
+struct Sampler {
+  [[nodiscard]] bool done() const;
+  std::vector<std::uint64_t> draw();
+};
+extern Sampler sampler;
 void launch_kernel(CUstream_st* on, const void* data, std::size_t size);

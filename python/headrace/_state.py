@@ -2,6 +2,8 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
@@ -17,6 +19,9 @@ FORMAT = "headrace-dataloader/1"
 
 #: A "spent" epoch has given all its batches, and counts as finished from the next iterator's first batch.
 Phase = Literal["unstarted", "running", "spent", "finished"]
+
+_DRAWS_FIELDS = ("next", "ahead", "checkpoint", "at_open", "at_first_draw", "first_digest", "rank")
+_PLACE_FIELDS = ("consumed", "drained", "checkpoint", "origin", "witness")
 
 
 @dataclasses.dataclass
@@ -41,6 +46,8 @@ class Saved(NamedTuple):
     yielded: int
     position: dict[str, Any]
     generators: list[str]
+    #: The process that saved it had this rank in torch.distributed.
+    rank: int
 
     def replays(self) -> bool:
         """Says whether a stream has given batches in this epoch, and has no state to go on from."""
@@ -58,7 +65,7 @@ class Saved(NamedTuple):
 
 def capture(loader: DataLoader[Any], progress: Progress) -> Saved:
     return Saved(progress.phase, progress.seeds, progress.persistent, progress.yielded, progress.position(),
-                 list(map(_seeding.generator_state, _samplers.generators_of(loader))))
+                 list(map(_seeding.generator_state, _samplers.generators_of(loader))), _own_rank())
 
 
 def to_dict(loader: DataLoader[Any], saved: Saved) -> dict[str, Any]:
@@ -75,13 +82,21 @@ def load(loader: DataLoader[Any], state: Mapping[str, Any]) -> Saved:
         raise ValueError(f"the state has the format {state['format']!r}, and this release reads {FORMAT!r}")
     try:
         saved = Saved(state["phase"], EpochSeeds(*state["seeds"]), bool(state["persistent"]),
-                      int(state["yielded"]), dict(state["position"]), list(state["generators"]))
+                      int(state["yielded"]), dict(state["position"]), list(state["generators"]),
+                      int(state["rank"]))
         differences = [f"{name} was {state['layout'][name]!r} and is now {value!r}"
                        for name, value in _layout_of(loader).items() if state["layout"][name] != value]
         if saved.phase not in get_args(Phase):
             raise KeyError(saved.phase)
+        if saved.phase != "unstarted":
+            _check_position(saved.position)
     except (KeyError, TypeError) as error:
         raise ValueError(f"the state is damaged: {error!r}") from None
+    streams = isinstance(loader.dataset, data.IterableDataset)
+    if streams and saved.phase == "running" and saved.rank != _own_rank():
+        warnings.warn(f"Rank {_own_rank()} resumes its stream from the state of rank {saved.rank}, so "
+                      "samples may be repeated or missed. Give each rank its own state.", RuntimeWarning,
+                      stacklevel=3)
     if not differences or saved.phase == "unstarted":
         return saved
     if saved.phase == "running":
@@ -98,6 +113,19 @@ def end_if_all_consumed(loader: DataLoader[Any], saved: Saved) -> Saved:
         return saved
     # Persistent streams were not asked how their epoch ends, so theirs cannot go on from it.
     return saved._replace(phase="spent", persistent=saved.persistent and "places" not in saved.position)
+
+
+def _own_rank() -> int:
+    return int(data.dataloader._get_distributed_settings()[1])
+
+
+def _check_position(position: dict[str, Any]) -> None:
+    """Raises KeyError for a field that is missing, now and not at the next iter()."""
+    if "places" not in position:
+        operator.itemgetter(*_DRAWS_FIELDS)(position)
+        return
+    for place in operator.itemgetter("places", "turn")(position)[0]:
+        operator.itemgetter(*_PLACE_FIELDS)(place)
 
 
 def _layout_of(loader: DataLoader[Any]) -> dict[str, Any]:

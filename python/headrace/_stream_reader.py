@@ -26,6 +26,8 @@ class StreamReader:
         self._source = Source(())
         #: This is the age of the seeds of the epoch that it is in.
         self._age: int | None = None
+        #: It has called iter() on the dataset this often.
+        self._passes = 0
         self._position = 0
         #: This is the dataset's state before it was first read. It rewinds one that holds its own position.
         self._unread_state: Snapshot | None = None
@@ -34,13 +36,15 @@ class StreamReader:
     def read(self, request: StreamRequest) -> tuple[int, Any, tuple[Any, ...]]:
         self._seek(request)
         if request.closes:
-            return _protocol.END, _seeding.capture(), tuple(StreamReport(0, None, True, False))
+            return _protocol.END, _seeding.capture(), tuple(StreamReport(0, self._checkpoint(), True, False))
         kind, value, digest = self._advance()
-        checkpoint = None
-        if self._position % request.snapshot_every == 0 and (snapshot := self._source.snapshot()):
-            checkpoint = (self._position, {"source": snapshot, "random": _seeding.capture()})
+        checkpoint = self._checkpoint() if self._position % request.snapshot_every == 0 else None
         diverged = not self._agrees_with(request.witness)
         return kind, value, tuple(StreamReport(digest, checkpoint, self._source.drained, diverged))
+
+    def _checkpoint(self) -> Checkpoint | None:
+        snapshot = self._source.snapshot()
+        return (self._position, {"source": snapshot, "random": _seeding.capture()}) if snapshot else None
 
     def _seek(self, request: StreamRequest) -> None:
         earliest = request.checkpoint[0] if request.checkpoint else 0
@@ -87,10 +91,16 @@ class StreamReader:
         if origin and origin["checkpoint"] and not saw_last_epoch:
             self._open(request, origin["checkpoint"])
             self._replay(origin["position"])
+        elif not saw_last_epoch:
+            # A stream with no state may count its passes, to shuffle each differently, as webdataset's does.
+            for _ in range(self._passes, request.seeds[1]):
+                self._open(request, (0, {"source": None, "random": self._first_random}))
+                self._advance()
         return dict(origin["random"]) if origin else self._first_random
 
     def _open(self, request: StreamRequest, checkpoint: Checkpoint) -> None:
         self._age = None
+        self._passes += 1
         self._digests.clear()
         self._position, state = checkpoint
         shuffle_pipe(self._recipe.dataset, request.seeds[2])

@@ -85,12 +85,13 @@ class StreamRequests:
         """Asks how each place's epoch ends. Gives the place for each of these requests."""
         return {self._request(feed, number, closes=True): number for number in range(len(self._places))}
 
-    def next_epoch(self, random_states: dict[int, Any]) -> dict[str, Any]:
+    def next_epoch(self, ends: dict[int, tuple[Any, StreamReport]]) -> dict[str, Any]:
         """Gives the state from which persistent workers go on, given the replies to `send_closes`."""
-        origins = ({"random": random_states[number], "checkpoint": place.checkpoint, "position": position}
-                   if number in random_states else None
-                   for number, (place, position) in enumerate(zip(self._places, self._requested)))
-        return {"places": [vars(_Place(origin=origin)) for origin in origins], "turn": 0}
+        places = [_Place() for _ in self._places]
+        for number, (random_state, report) in ends.items():
+            places[number].origin = {"random": random_state, "position": self._requested[number],
+                                     "checkpoint": report.checkpoint or self._places[number].checkpoint}
+        return {"places": list(map(vars, places)), "turn": 0}
 
     def state(self) -> dict[str, Any]:
         return {"places": [dict(vars(place)) for place in self._places], "turn": self._turn}

@@ -161,13 +161,13 @@ class WorkerIterator(BaseIterator):
         """Lets the workers make what was requested, as torch does, and learns how their epoch ends."""
         assert isinstance(self._requests, StreamRequests)
         closes = self._requests.send_closes(self._workers.feed)
-        random_states = {}
+        ends = {}
         while closes:
             index, incoming = self._take()
             self._requests.outstanding.pop(index, None)
             self._workers.reply_is_unsettled = False
             if (place := closes.pop(index, None)) is not None:
-                kind, value, _ = self._decoder.decode(incoming)
+                kind, value, report = self._decoder.decode(incoming)
                 if kind == _protocol.END:
-                    random_states[place] = value
-        self.progress.position = self._requests.next_epoch(random_states).copy
+                    ends[place] = (value, _protocol.StreamReport(*report))
+        self.progress.position = self._requests.next_epoch(ends).copy

@@ -39,6 +39,8 @@ std::unique_ptr<RequestLoader> make_request_loader(std::string dataset,
                               .dataset = std::move(dataset),
                               .worker_timeout = longest_silence,
                               .keep = true};
+  // Local workers may take any time to start, and their owner notices if they cannot.
+  if (local) options.no_worker_timeout = std::chrono::years{1};
   const headrace::Options node{.key = secret ? headrace::make_key(*secret) : key_in(key_file)};
   return std::make_unique<RequestLoader>(
       feed::AnyLoader{make_node(reach_of(local), node), {}, std::move(options)});

@@ -117,6 +117,20 @@ class Streams(LoaderCase):
                 self.assert_unchanged(kind, fault)
                 self.assertFalse(is_running(fault.pids[0]))
 
+    def test_a_persistent_stream_that_counts_its_passes(self):
+        class Counting(Stream):
+            passes = 0
+
+            def numbers(self):
+                self.passes += 1
+                return [number + 1000 * self.passes for number in super().numbers()]
+
+        options = {"count": 4, "num_workers": 2, "persistent_workers": True}
+        fault = Fault(die, 3000, 4105)
+        self.assertEqual(run(Counting(14, 9, visit=fault), **options),
+                         run(Counting(14, 9), StockLoader, **options))
+        self.assertNotIn(0, fault.counts)
+
     def test_a_persistent_worker_killed_in_a_later_epoch(self):
         """Its generators have run on from the earlier epochs."""
         options = {"count": 3, "num_workers": 2, "persistent_workers": True}

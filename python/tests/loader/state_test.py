@@ -370,6 +370,12 @@ class Streams(StateCase):
                 resumed.load_state_dict(state)
                 self.assertEqual(list(resumed), list(range(3, 12)))
 
+    def test_the_state_of_another_rank_warns(self):
+        loader = DataLoader(StatefulStream(9))
+        take(loader, 3)
+        with self.assertWarnsRegex(RuntimeWarning, "state of rank 3"):
+            loader.load_state_dict({**loader.state_dict(), "rank": 3})
+
     def test_another_number_of_workers_is_refused(self):
         loader = DataLoader(StatefulStream(9, 9, 9), num_workers=2)
         take(loader, 3)
@@ -505,6 +511,7 @@ class Protocol(StateCase):
         for key in state:
             with self.subTest(missing=key):
                 self.assert_refused({name: value for name, value in state.items() if name != key}, "state")
+        self.assert_refused({**state, "position": {"next": 2}}, "damaged")
 
     def test_the_state_of_another_kind_of_dataset_is_refused(self):
         self.assert_refused(self.state_after(2), "state", DataLoader(StatefulStream(9), 4))
