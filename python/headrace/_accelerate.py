@@ -25,17 +25,11 @@ def patch_accelerate() -> None:
         own_arguments = keywords.pop(_OWN_ARGUMENTS, {})
         return DataLoader(dataset, **keywords, **own_arguments)
 
-    setattr(DataLoader, _OWN_ARGUMENTS, property(_own_arguments))
+    setattr(DataLoader, _OWN_ARGUMENTS, property(lambda loader: loader._options._asdict()))
     module._PYTORCH_DATALOADER_KWARGS[_OWN_ARGUMENTS] = {}
     module.DataLoader = build_loader
     _bypass_torchdata(module.DataLoaderAdapter)
     _keep_state_before_dispatch(module.DataLoaderDispatcher)
-
-
-def _own_arguments(loader: Any) -> dict[str, Any]:
-    names = ("workers", "device", "key_file", "trust_workers", "dataset_name", "pool_bytes", "batch_timeout",
-             "snapshot_every_n_steps")
-    return {name: getattr(loader, name) for name in names}
 
 
 def _bypass_torchdata(adapter: Any) -> None:

@@ -44,5 +44,9 @@ class IndexRequests:
         self.send(feed)
         self._draws.consume(number)
 
+    def has_ended(self, index: int) -> bool:
+        """Only a stream can end before its requests do."""
+        return False
+
     def state(self) -> dict[str, Any]:
         return self._draws.state()

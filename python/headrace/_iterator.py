@@ -26,7 +26,7 @@ class BaseIterator:
         self._index_sampler = loader._index_sampler
         self._streams = isinstance(loader.dataset, data.IterableDataset)
         self._ranks: tuple[int, int] = data.dataloader._get_distributed_settings()
-        self._placement = Placement(loader.pin_memory, loader.device, loader.pin_memory_device)
+        self._placement = Placement(loader.pin_memory, loader._options.device, loader.pin_memory_device)
         self._reported_length: int | None = loader._IterableDataset_len_called
         distributed = dist.is_available() and dist.is_initialized()
         shares_seed = distributed and isinstance(loader.dataset, data.IterDataPipe)
@@ -76,7 +76,7 @@ class BaseIterator:
         source = (Source(loader.dataset, loader.batch_size, loader.drop_last) if self._streams
                   else _samplers.source_of(self._index_sampler))
         generators = _samplers.generators_of(loader)
-        return Draws(source, generators, loader.snapshot_every_n_steps, self._ranks[1], saved)
+        return Draws(source, generators, loader._options.snapshot_every_n_steps, self._ranks[1], saved)
 
 
 def draw_base_seed(loader: DataLoader[Any]) -> int:

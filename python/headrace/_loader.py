@@ -11,8 +11,8 @@ import torch
 from torch.utils import data
 
 from . import _state
-from ._arguments import as_count, as_flag, as_optional_path, as_seconds, as_text, as_texts, wrong_type
 from ._in_process_iterator import InProcessIterator
+from ._options import Options
 from ._worker_iterator import WorkerIterator
 
 if TYPE_CHECKING:
@@ -55,16 +55,14 @@ class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
                  key_file: str | os.PathLike[str] | None = None, trust_workers: bool = False,
                  dataset_name: str | None = None, pool_bytes: int | None = None,
                  batch_timeout: float | None = None, snapshot_every_n_steps: int = 1) -> None:
-        # Lightning rebuilds a loader from the attributes named as its arguments, so they stay as given.
-        self.workers = workers
-        self.device = device
-        self.key_file = key_file
-        self.trust_workers = trust_workers
-        self.dataset_name = dataset_name
-        self.pool_bytes = pool_bytes
-        self.batch_timeout = batch_timeout
-        self.snapshot_every_n_steps = snapshot_every_n_steps
-        self._check_arguments()
+        self._options = Options(workers, device, key_file, trust_workers, dataset_name, pool_bytes,
+                                batch_timeout, snapshot_every_n_steps)
+        self._options.check()
+        # Lightning rebuilds a loader from the attributes named as its arguments. A subclass that was written
+        # for torch may have its own use for such a name, so they are neither replaced nor read.
+        for name, value in self._options._asdict().items():
+            if not hasattr(type(self), name):
+                self.__dict__.setdefault(name, value)
         if prefetch_factor is None and (num_workers > 0 or workers):
             prefetch_factor = _DefaultPrefetch(2)
         # Torch refuses two of its options without local workers.
@@ -128,28 +126,8 @@ class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
         """
         return self._read_stats() if self._read_stats else None
 
-    def _remote_addresses(self) -> list[str]:
-        return [address.decode() for address in as_texts("workers", self.workers or ())]
-
     def _worker_count(self) -> int:
-        return int(self.num_workers) + len(self.workers or ())
+        return int(self.num_workers) + len(self._options.workers or ())
 
     def _chooses_prefetch(self) -> bool:
         return isinstance(self.prefetch_factor, _DefaultPrefetch)
-
-    def _check_arguments(self) -> None:
-        if self.workers is not None and not hasattr(self.workers, "__len__"):
-            raise wrong_type("workers", 'a list of "host:port" (num_workers counts local ones)', self.workers)
-        self._remote_addresses()
-        as_flag("trust_workers", self.trust_workers)
-        as_optional_path("key_file", self.key_file)
-        if self.device is not None and not isinstance(self.device, int):
-            torch.device(self.device)
-        if self.dataset_name is not None:
-            as_text("dataset_name", self.dataset_name)
-        if self.pool_bytes is not None:
-            as_count("pool_bytes", self.pool_bytes)
-        if self.batch_timeout is not None:
-            as_seconds("batch_timeout", self.batch_timeout)
-        if as_count("snapshot_every_n_steps", self.snapshot_every_n_steps) == 0:
-            raise ValueError("snapshot_every_n_steps must be at least 1")

@@ -172,7 +172,8 @@ def _find_factory(name: str) -> Callable[[], Any]:
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             places = f"in {os.getcwd()} or on Python's path"
-            raise CommandError(f"there is no module {module_name!r} {places}") from None
+            advice = "; name it without .py" if module_name.endswith(".py") else ""
+            raise CommandError(f"there is no module {module_name!r} {places}{advice}") from None
         if isinstance(error, SystemExit) and not error.code:
             raise
         raise CommandError(f"importing {module_name!r} raised {error!r}") from error

@@ -12,7 +12,7 @@ from ._iterator import BaseIterator, draw_base_seed
 from ._seeding import EpochSeeds
 from ._state import Progress, Saved
 from ._stream_requests import StreamRequests
-from ._workers import Workers
+from ._workers import LostBatch, Workers
 
 if TYPE_CHECKING:
     from ._loader import DataLoader
@@ -85,14 +85,14 @@ class WorkerIterator(BaseIterator):
     def _free_reads(self, loader: DataLoader[Any]) -> float:
         if self._streams or not loader._chooses_prefetch():
             return 0
-        return math.inf if loader.workers else _samplers.free_reads(self._index_sampler)
+        return math.inf if loader._options.workers else _samplers.free_reads(self._index_sampler)
 
     def _begin(self, loader: DataLoader[Any], seeds: EpochSeeds, position: dict[str, Any] | None,
                waits: bool) -> None:
         if self._streams:
             template = _protocol.StreamRequest(
                 self._owner, loader._worker_count(), (seeds.base, seeds.age, seeds.shared), self._ranks,
-                loader.batch_size, loader.drop_last, loader.snapshot_every_n_steps)
+                loader.batch_size, loader.drop_last, loader._options.snapshot_every_n_steps)
             self._requests = StreamRequests(template, self._prefetch_factor, position)
         else:
             draws = self._new_draws(loader, position)
@@ -116,13 +116,21 @@ class WorkerIterator(BaseIterator):
         if not requests.outstanding:
             requests.send(feed)
         while requests.outstanding:
-            index, incoming = self._take()
+            try:
+                index, incoming = self._take()
+            except LostBatch as lost:
+                text, index = lost.args
+                is_late = requests.has_ended(index)
+                self._accept(index, _protocol.NO_REPORT)
+                if is_late:
+                    continue
+                raise RuntimeError(text) from None
             try:
                 kind, value, report = self._decoder.decode(incoming)
             except Exception:
                 self._accept(index, _protocol.UNKNOWN_REPORT)
                 raise
-            is_late = isinstance(requests, StreamRequests) and requests.has_ended(index)
+            is_late = requests.has_ended(index)
             self._accept(index, report)
             if kind == _protocol.BATCH and not is_late:
                 return value
@@ -163,7 +171,11 @@ class WorkerIterator(BaseIterator):
         closes = self._requests.send_closes(self._workers.feed)
         ends = {}
         while closes:
-            index, incoming = self._take()
+            try:
+                index, incoming = self._take()
+            except LostBatch as lost:
+                closes.pop(lost.args[1], None)
+                continue
             self._requests.outstanding.pop(index, None)
             self._workers.reply_is_unsettled = False
             if (place := closes.pop(index, None)) is not None:

@@ -38,6 +38,10 @@ _FROZEN_CHECKS = 100
 _MAX_FAILED_STARTS = 3
 
 
+class LostBatch(Exception):
+    """The feed has given a request up, since it ends its workers. It has a text, and the request's index."""
+
+
 class Workers:
     """Replaces local workers that die, freeze or hang, while the feed asks again for their batches.
 
@@ -47,10 +51,10 @@ class Workers:
 
     def __init__(self, loader: DataLoader[Any], seeds: EpochSeeds, ranks: tuple[int, int], prefetch: int,
                  pinned: bool) -> None:
-        remote = loader._remote_addresses()
+        remote = loader._options.remote_addresses()
         self._launch = _launch_for(loader, seeds, ranks)
         self._context = loader.multiprocessing_context or torch.multiprocessing
-        self._batch_timeout = loader.batch_timeout
+        self._batch_timeout = loader._options.batch_timeout
         self._streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
         self._parts = _Parts()
         if remote:
@@ -75,7 +79,7 @@ class Workers:
             self.feed = self._parts.feed = _native.RequestLoader(
                 dataset=self._launch.dataset_name, secret=self._launch.secret, key_file=self._launch.key_file,
                 local=not remote, prefetch=prefetch, in_order=loader.in_order, pinned=pinned,
-                pool_bytes=loader.pool_bytes or 0)
+                pool_bytes=loader._options.pool_bytes or 0)
             for process in self._parts.processes:
                 process.announce(self.feed.add_worker)
             for place, address in enumerate(remote, loader.num_workers):
@@ -113,7 +117,7 @@ class Workers:
         if isinstance(error, BatchError):
             self._check()
             causes = "; ".join([str(error), *self._exits])
-            raise RuntimeError(f"DataLoader workers exited unexpectedly or hung: {causes}") from None
+            raise LostBatch(f"DataLoader workers exited unexpectedly or hung: {causes}", error.id.index)
         processes = self._parts.processes
         if isinstance(error, NoWorkerError):
             starting = any(process.address is None for process in processes)
@@ -208,17 +212,17 @@ class _Parts:
 
 def _launch_for(loader: DataLoader[Any], seeds: EpochSeeds, ranks: tuple[int, int]) -> Launch:
     recipe = Recipe(loader.dataset, loader.collate_fn, loader.worker_init_fn)
-    remote = loader._remote_addresses()
+    remote = loader._options.remote_addresses()
     if not remote:
         # The secret keeps the host's other users away, so its workers can be trusted.
         secret = os.urandom(32).hex()
         return Launch(recipe, loader.num_workers, seeds, ranks, _protocol.VERSION, secret, None, True)
     from ._identity import loader_identity
 
-    name = loader_identity(loader, loader.dataset_name)
-    key_file = None if loader.key_file is None else os.fsencode(loader.key_file)
+    name = loader_identity(loader, loader._options.dataset_name)
+    key_file = None if loader._options.key_file is None else os.fsencode(loader._options.key_file)
     streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
     if streams and len(set(remote)) < len(remote):
         raise ValueError("workers names an address twice, and each entry reads its own shard of a stream")
     places = loader.num_workers + (len(remote) if streams else 0)
-    return Launch(recipe, places, seeds, ranks, name, None, key_file, loader.trust_workers)
+    return Launch(recipe, places, seeds, ranks, name, None, key_file, loader._options.trust_workers)

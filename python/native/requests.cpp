@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/core/limits.hpp"
 #include "node.hpp"
 #include "request_loader.hpp"
 #include "request_worker.hpp"
@@ -19,7 +20,11 @@
 namespace binding {
 namespace {
 
-Reach reach_of(bool local) { return local ? Reach::host : Reach::network; }
+/// A low `ulimit -f` leaves no room for the files of shared memory, so TCP must be there to fall back on.
+Reach reach_of(bool local) {
+  return local && headrace::detail::file_size_limit() >= 4 * headrace::detail::mib ? Reach::host
+                                                                                   : Reach::network;
+}
 
 /// A worker that is given up is also killed, so it gets longer than the feed's default.
 constexpr std::chrono::seconds longest_silence{5};

@@ -78,7 +78,7 @@ TEST_CASE("open and ordinary epochs of one number follow each other, and each en
   CHECK(echo_of(batch).empty());
 }
 
-TEST_CASE("a request that fails is tried again, and those made before and after its error are kept") {
+TEST_CASE("a request that fails is consumed, and those made before and after its error are kept") {
   FOR_EACH_SETTING;
   std::atomic<bool> mended{false};
   const Crew crew{setting, taking_arguments(), [&](feed::BatchId id, feed::BatchWriter& out) {
@@ -95,7 +95,8 @@ TEST_CASE("a request that fails is tried again, and those made before and after 
   CHECK(next_error(epoch).code == hr::Errc::batch_failed);
   mended = true;
   epoch.request(pattern(8, 4), 0);
-  for (std::uint64_t index = 1; index < 5; ++index) CHECK(echo_of(take(epoch)) == pattern(8, index));
+  epoch.request(pattern(8, 1), 0);
+  for (const std::uint64_t index : {2U, 3U, 4U, 1U}) CHECK(echo_of(take(epoch)) == pattern(8, index));
   CHECK(!next_of(epoch));
 }
 

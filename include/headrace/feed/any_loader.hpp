@@ -121,9 +121,10 @@ class AnyLoader {
   /// Starts this epoch from its first batch, whatever has been consumed of it.
   [[nodiscard]] Epoch restart_epoch(std::uint64_t number) &;
 
-  /// Starts an epoch whose batches are those that the trainer adds with `Epoch::request`. It is at its end
-  /// whenever all of those are consumed. The options for ranks do not apply, and `state` throws meanwhile.
-  /// Each call starts another epoch, even with the same number. Its workers need `takes_arguments`.
+  /// Starts an epoch whose batches are those that the trainer adds with `Epoch::request`. A `BatchError`
+  /// consumes its request. It is at its end whenever all of those are consumed. The options for ranks do not
+  /// apply, and `state` throws meanwhile. Each call starts another epoch, even with the same number. Its
+  /// workers need `takes_arguments`.
   [[nodiscard]] Epoch open_epoch(std::uint64_t number) &;
 
   /// Gives the epoch that was last started or restored, and 0 at first.

@@ -118,6 +118,17 @@ class Arguments(LoaderCase):
 
         self.assertEqual(list(Doubling(Numbers(3), None, num_workers=1)), [0, 2, 4])
 
+    def test_a_subclass_keeps_attributes_that_have_the_names_of_further_arguments(self):
+        class Ported(DataLoader):
+            def __init__(self, dataset):
+                self.device = "meta"
+                super().__init__(dataset)
+                self.workers = 2
+
+        loader = Ported(Numbers(2))
+        self.assertEqual([batch.item() for batch in loader], [0, 1])
+        self.assertEqual((loader.device, loader.workers), ("meta", 2))
+
 
 class Length(LoaderCase):
     def test_of_the_loader_and_its_iterator(self):

@@ -2,6 +2,7 @@
 import contextlib
 import multiprocessing
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -69,6 +70,18 @@ class Trainers(LoaderCase):
         os.killpg(trainer.pid, signal.SIGINT)
         trainer.join(LIMIT_S)
         self.assertEqual(trainer.exitcode, 130)
+        self.assert_all_end(workers)
+
+    def test_a_trainer_with_no_room_for_shared_memory_loads_and_exits(self):
+        def main(pipe):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (256 << 10, 256 << 10))
+            iterator = iter(DataLoader(Numbers(9), None, num_workers=2))
+            pipe.send(worker_pids())
+            sys.exit(list(iterator) != list(range(9)))
+
+        trainer, workers, _ = self.start_trainer(main)
+        trainer.join(LIMIT_S)
+        self.assertEqual(trainer.exitcode, 0)
         self.assert_all_end(workers)
 
     def test_a_wait_that_was_interrupted_loses_no_batch(self):

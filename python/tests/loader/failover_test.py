@@ -213,7 +213,7 @@ class BadSamples(LoaderCase):
             take(DataLoader(Numbers(), num_workers=2, worker_init_fn=crash))
         self.assertLess(starts[0], 20)
 
-    def test_a_stream_that_is_asked_again_after_the_error_skips_nothing(self):
+    def test_after_the_error_the_other_stream_is_whole_and_the_state_keeps_the_lost_one(self):
         """The error drops all that was prefetched, so the other worker has to go back to its start."""
         prefetched = counters(1)
         fault = Fault(lambda: self.eventually(lambda: prefetched[0]) or die(), 0, times=3)
@@ -222,10 +222,20 @@ class BadSamples(LoaderCase):
             prefetched[0] |= sample == 101
             fault(sample)
 
-        iterator = iter(DataLoader(StatefulStream(3, 3, visit=visit), None, num_workers=2))
+        loader = DataLoader(StatefulStream(3, 3, visit=visit), None, num_workers=2)
+        iterator = iter(loader)
         with self.assertRaisesRegex(RuntimeError, "exited unexpectedly"):
             next(iterator)
-        self.assertEqual([sample[0] for sample in iterator], [0, 100, 1, 101, 2, 102])
+        state = loader.state_dict()
+        self.assertEqual([sample[0] for sample in iterator], [100, 101, 102])
+        loader.load_state_dict(state)
+        self.assertEqual([sample[0] for sample in loader], [0, 100, 1, 101, 2, 102])
+
+    def test_the_next_call_passes_a_batch_that_kills_its_workers(self):
+        iterator = iter(DataLoader(Numbers(4, Fault(die, 0, times=1000)), None, num_workers=1))
+        with self.assertRaisesRegex(RuntimeError, "exited unexpectedly"):
+            next(iterator)
+        self.assertEqual(list(iterator), [1, 2, 3])
 
     @mock.patch("headrace._workers._FROZEN_CHECKS", 3)
     def test_a_worker_that_freezes_as_it_starts_is_replaced(self):

@@ -128,7 +128,7 @@ class Consumer {
     BlockRef taken = pop(result.error ? "failed" : "consumed");
     if (result.error) {
       enter(State::unplanned);
-      std::rethrow_exception(result.error);
+      throw_error_of(result);
     }
     consume(result.step);
     thread_.results().count_wait();
@@ -210,6 +210,16 @@ class Consumer {
     HEADRACE_ASSERT(step >= cursor_.next && !cursor_.ahead.contains(step), "each step is consumed once");
     cursor_.consume(step);
     cursor_.rank_specific |= !ranks_in_step_;
+  }
+
+  /// A request whose batch has failed is consumed, so that the trainer can go on. It may request it anew.
+  [[noreturn]] void throw_error_of(const StepResult& result) {
+    try {
+      std::rethrow_exception(result.error);
+    } catch (const headrace::feed::BatchError&) {
+      if (open_) consume(result.step);
+      throw;
+    }
   }
 
   void learn_dataset() {
