@@ -51,8 +51,8 @@ class WorkerProcess(Child):
     def announce(self, on_listening: Callable[[str, int], None]) -> None:
         """Calls back from another thread, so that prefetching starts while the trainer does other things."""
         def wait() -> None:
-            # The worker may die first, or its loader be closed.
-            with self._report, contextlib.suppress(EOFError, RuntimeError):
+            # The worker may die first.
+            with self._report, contextlib.suppress(EOFError):
                 address = self._report.recv_bytes().decode()
                 self.listening_since = time.monotonic()
                 self.address = address

@@ -28,7 +28,10 @@ class RequestLoader {
  public:
   explicit RequestLoader(feed::AnyLoader loader) : parts_{std::make_shared<Parts>(std::move(loader))} {}
 
+  /// Once closed, it does nothing. A daemon thread calls it, and one that raised an error as Python exited
+  /// would crash.
   void add_worker(const std::string& address, std::optional<std::uint32_t> place) const {
+    if (!parts_) return;
     if (place) return parts()->loader.add_worker(address, *place);
     parts()->loader.add_worker(address);
   }
