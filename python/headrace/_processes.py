@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import threading
 import time
 from collections.abc import Callable
@@ -84,6 +85,8 @@ def _main(launch: Launch, place: int, report: Connection, stop: Connection) -> N
                                        key_file=launch.key_file, trust_network=False, local=True)
         with report, contextlib.suppress(BrokenPipeError):
             report.send_bytes(worker.address().encode())
+        # The first batch needs this, and it is slow, so it runs while the trainer connects.
+        importlib.import_module("numpy.random")
         threading.Thread(target=_stop_when_asked, args=(stop, worker.stop), daemon=True).start()
         while worker.run(maker, _POLL_S):
             pass

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import random
 import struct
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -56,7 +57,8 @@ def restore_generator(generator: torch.Generator, state: str) -> None:
 
 def capture() -> RandomState:
     version, words, gauss = random.getstate()
-    name, keys, *rest = numpy.random.get_state()
+    # NumPy's takes 12 ms to import, and has no seed worth keeping until then.
+    name, keys, *rest = numpy.random.get_state() if "numpy.random" in sys.modules else (None, b"")
     return {"torch": generator_state(torch.default_generator),
             "random": [version, _as_text(array.array("I", words)), gauss],
             "numpy": [name, _as_text(keys), *rest]}
@@ -66,9 +68,9 @@ def restore(state: RandomState) -> None:
     restore_generator(torch.default_generator, state["torch"])
     version, words, gauss = state["random"]
     random.setstate((version, tuple(array.array("I", base64.b64decode(words))), gauss))
-    name, keys, position, has_gauss, cached = state["numpy"]
-    words = numpy.frombuffer(base64.b64decode(keys), numpy.uint32)
-    numpy.random.set_state((name, words, position, has_gauss, cached))
+    name, keys, *rest = state["numpy"]
+    if name is not None:
+        numpy.random.set_state((name, numpy.frombuffer(base64.b64decode(keys), numpy.uint32), *rest))
 
 
 @contextlib.contextmanager

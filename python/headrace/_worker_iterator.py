@@ -103,18 +103,18 @@ class WorkerIterator(BaseIterator):
                                            self._free_reads(loader))
         self.progress = Progress("running", seeds, self._persistent, 0, self._requests.state)
         self._workers.feed.open_epoch(self._epochs)
-        self._workers.reply_is_unsettled = False
+        self._workers.is_unsettled = False
         self._epochs += 1
         if not waits:
             self._requests.send(self._workers.feed)
 
     def _next_batch(self) -> Any:
-        requests, feed = self._requests, self._workers.feed
-        if self._workers.reply_is_unsettled:
+        requests = self._requests
+        if self._workers.is_unsettled:
             raise RuntimeError("this DataLoader iterator was interrupted as it took a batch. To go on from "
                                "there, call loader.load_state_dict(loader.state_dict()) and iterate again")
         if not requests.outstanding:
-            requests.send(feed)
+            self._send()
         while requests.outstanding:
             try:
                 index, incoming = self._take()
@@ -139,14 +139,24 @@ class WorkerIterator(BaseIterator):
         self._finish()
         raise StopIteration
 
+    def _send(self) -> None:
+        """Ctrl-C between a draw and its request would leave a batch out, so it must not go unnoticed."""
+        self._workers.is_unsettled = True
+        try:
+            self._requests.send(self._workers.feed)
+        except Exception:
+            self._workers.is_unsettled = False
+            raise
+        self._workers.is_unsettled = False
+
     def _accept(self, index: int, report: tuple[Any, ...]) -> None:
         try:
             self._requests.accept(self._workers.feed, index, report)
         except Exception:
             # As in torch, the next call goes on after a sampler's error.
-            self._workers.reply_is_unsettled = False
+            self._workers.is_unsettled = False
             raise
-        self._workers.reply_is_unsettled = False
+        self._workers.is_unsettled = False
 
     def _take(self) -> tuple[int, Any]:
         deadline = time.monotonic() + (self._timeout or math.inf)
@@ -154,7 +164,7 @@ class WorkerIterator(BaseIterator):
             if time.monotonic() >= deadline:
                 raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
             # The prefetch may have deepened meanwhile.
-            self._requests.send(self._workers.feed)
+            self._send()
         return taken
 
     def _finish(self) -> None:
@@ -177,7 +187,7 @@ class WorkerIterator(BaseIterator):
                 closes.pop(lost.args[1], None)
                 continue
             self._requests.outstanding.pop(index, None)
-            self._workers.reply_is_unsettled = False
+            self._workers.is_unsettled = False
             if (place := closes.pop(index, None)) is not None:
                 kind, value, report = self._decoder.decode(incoming)
                 if kind == _protocol.END:

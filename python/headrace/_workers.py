@@ -71,7 +71,7 @@ class Workers:
         self._next_check = time.monotonic() + _POLL_S
         #: `poll` sets this as it takes a reply, and its caller clears it once that reply is accounted for. It
         #: stays set if Ctrl-C falls in between, when the feed will not give that reply again.
-        self.reply_is_unsettled = False
+        self.is_unsettled = False
         try:
             # They are forked first, so that they inherit neither the feed's thread nor its descriptors.
             for place in range(loader.num_workers):
@@ -98,11 +98,11 @@ class Workers:
             self._check()
         if not self.feed.wait(min(seconds, _POLL_S)):
             return None
-        self.reply_is_unsettled = True
+        self.is_unsettled = True
         try:
             return self.feed.take()
         except RuntimeError as error:
-            self.reply_is_unsettled = False
+            self.is_unsettled = False
             self._raise_unless_starting(error)
         time.sleep(_POLL_S)
         return None

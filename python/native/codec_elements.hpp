@@ -103,7 +103,7 @@ struct Elements {
     if (is_row_major(inner)) {
       const auto size = static_cast<std::size_t>(count_of(inner) * width);
       if (stores == Stores::uncached && size >= headrace::detail::min_uncached_size) {
-        headrace::detail::copy_uncached(to, from, size);
+        headrace::detail::copy_uncached_interleaved(to, from, size);
       } else {
         headrace::detail::copy_bytes(to, from, size);
       }

@@ -20,6 +20,8 @@ headrace::AnyNode make_node(Reach reach, headrace::Options options) {
   if (reach == Reach::network) return NetworkNode{options};
   // Shared memory is never reset, and a channel that cannot reconnect has less to do for each message.
   options.reconnect = false;
+  // The trainer and its workers want the same cores.
+  options.max_spin = {};
   return headrace::Node<headrace::Shm>{options};
 }
 

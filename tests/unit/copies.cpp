@@ -37,15 +37,16 @@ bool bypasses_cache(shm::Copier<ScriptedClock>& copier, int cached_ns, int uncac
 }  // namespace
 
 TEST_CASE("an uncached copy fills just its range, at any alignment") {
-  std::vector<std::byte> from(400);
+  const auto copy = GENERATE(false, true) ? &copy_uncached_interleaved : &copy_uncached;
+  std::vector<std::byte> from(700);
   for (std::size_t at = 0; at < from.size(); ++at) from[at] = static_cast<std::byte>(at % 251 + 1);
   std::size_t wrong = 0;
   for (std::size_t offset = 0; offset <= cache_line; ++offset) {
-    for (std::size_t size = 0; size < 300; ++size) {
+    for (std::size_t size = 0; size < 600; ++size) {
       std::vector<std::byte> to(from.size());
       std::vector<std::byte> expected = to;
       std::copy_n(&from[size % 17], size, &expected[offset]);
-      copy_uncached(&to[offset], &from[size % 17], size);
+      copy(&to[offset], &from[size % 17], size);
       wrong += to != expected;
     }
   }

@@ -131,8 +131,11 @@ class Puller final : private WorkerEvents {
     now_ = now;
     if (tracer_) trace_round();
     if (!fenced_.empty()) return std::chrono::milliseconds{1};
-    return planner_.attempts().empty() && planner_.window().head() == nullptr ? RunningClock::longest_sleep
-                                                                              : std::chrono::milliseconds{10};
+    if (planner_.attempts().empty() && planner_.window().head() == nullptr)
+      return RunningClock::longest_sleep;
+    // Only lateness needs a timer, and a batch is late only after several times the usual.
+    return std::clamp<Duration>(planner_.make_times().usual() / 2, std::chrono::milliseconds{10},
+                                std::chrono::milliseconds{50});
   }
 
   /// The counts of what was consumed are left for the trainer's side to fill in.

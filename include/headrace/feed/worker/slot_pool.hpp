@@ -73,7 +73,7 @@ class SlotPool {
 
   /// Gives a slot that has pages already, for a large batch whose own `slot` has none, or else gives none.
   ///
-  /// Where each thread has two slots in use, the trainer is usually about to return one, and has only been
+  /// Where each thread has its share of slots, the trainer is usually about to return one, and has only been
   /// waiting for a core. So this waits a moment, unless that has been in vain since a slot was last reused.
   BlockRef acquire_resident(const BlockRef& slot, std::size_t size) {
     if (slot_of(slot).access != PeerAccess::write || size < min_awaited_size) return {};
@@ -85,12 +85,12 @@ class SlotPool {
       });
     };
     const bool is_new = slot_of(slot).touched == 0;
-    if (is_new && demand_ == Demand::steady && slots_in_use_ > 2 * threads_)
+    if (is_new && demand_ == Demand::steady && slots_in_use_ > slots_per_thread * threads_)
       released_.wait_for(lock, longest_wait, [&] { return find() != free_.rend(); });
     const auto found = is_new ? find() : free_.rend();
     const bool grows = is_new && found == free_.rend();
     if (!grows) demand_ = Demand::steady;
-    if (grows && slots_in_use_ > 2 * threads_) demand_ = Demand::growing;
+    if (grows && slots_in_use_ > slots_per_thread * threads_) demand_ = Demand::growing;
     return found != free_.rend() ? take(found) : BlockRef{};
   }
 
@@ -145,6 +145,8 @@ class SlotPool {
 
   /// A smaller batch's memory is not worth a wait.
   static constexpr std::size_t min_awaited_size = mib;
+  /// With fewer, the workers idle while the trainer reads.
+  static constexpr std::size_t slots_per_thread = 3;
   static constexpr Duration longest_wait = std::chrono::milliseconds{50};
 
   /// Demand is growing while the trainer keeps its batches, or lets its prefetch fill.
