@@ -112,9 +112,10 @@ class Exceptions(LoaderCase):
 
     def test_from_the_worker_init_fn_of_one_worker(self):
         """Torch gives every worker a batch, so it never hides that one failed to start."""
+        iterator = iter(DataLoader(Numbers(), sampler=range(10**9), num_workers=2,
+                                   worker_init_fn=raising(BadSample("no device"), 1)))
         with self.assertRaisesRegex(BadSample, "no device"):
-            take(DataLoader(Numbers(), sampler=range(10**9), num_workers=2,
-                            worker_init_fn=raising(BadSample("no device"), 1)), 20_000)
+            self.eventually(lambda: not take(iterator, 100))
 
     def test_the_traceback_from_worker_init_fn_does_not_grow(self):
         iterator = iter(DataLoader(Numbers(), num_workers=1, worker_init_fn=raising(BadSample(), 0)))

@@ -89,7 +89,8 @@ class Trainers(LoaderCase):
 
         def main(pipe):
             dataset = Numbers(9, lambda sample: sample != 1 or self.eventually(lambda: released[0]))
-            iterator = iter(DataLoader(dataset, None, num_workers=2))
+            # With a fixed prefetch the trainer sends no request as it waits, so only the wait is interrupted.
+            iterator = iter(DataLoader(dataset, None, num_workers=2, prefetch_factor=2))
             seen = [next(iterator)]
             pipe.send(worker_pids())
             signal.signal(signal.SIGALRM, signal.default_int_handler)

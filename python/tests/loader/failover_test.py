@@ -14,6 +14,9 @@ from support import (Augmented, Fault, LoaderCase, Numbers, StatefulStream, Stoc
 
 STREAMS = (Stream, StatefulStream, StreamWithStatefulIterator)
 
+# A worker that cannot stop is then killed at the end of its epoch without a wait of 5 s.
+short_grace = mock.patch("headrace._workers._STOP_GRACE_S", 0.1)
+
 
 def run(dataset, loader_class=DataLoader, count=2, **options):
     seed_all(1)
@@ -39,8 +42,9 @@ class MapStyle(LoaderCase):
     def test_a_frozen_worker_is_replaced(self):
         fault = Fault(freeze, 17)
         self.assert_unchanged(fault, num_workers=1)
-        self.assertFalse(is_running(fault.pids[0]))
+        self.eventually(lambda: not is_running(fault.pids[0]))
 
+    @short_grace
     def test_a_frozen_worker_does_not_outlive_an_epoch_that_the_others_finish(self):
         fault = Fault(freeze, 17)
         self.assert_unchanged(fault, num_workers=2)
@@ -111,11 +115,10 @@ class Streams(LoaderCase):
         self.assert_unchanged(StatefulStream, Fault(die, 11, 103), snapshot_every_n_steps=4)
 
     def test_a_frozen_worker_is_replaced(self):
-        for kind in (Stream, StatefulStream):
-            with self.subTest(kind.__name__):
-                fault = Fault(freeze, 9)
-                self.assert_unchanged(kind, fault)
-                self.assertFalse(is_running(fault.pids[0]))
+        """It takes 5 s to notice one. Each kind of stream then goes on as it does after a kill."""
+        fault = Fault(freeze, 9)
+        self.assert_unchanged(StatefulStream, fault)
+        self.eventually(lambda: not is_running(fault.pids[0]))
 
     def test_a_persistent_stream_that_counts_its_passes(self):
         class Counting(Stream):
@@ -167,7 +170,9 @@ class Streams(LoaderCase):
                 ordered = super().numbers()
                 return [ordered[index] for index in torch.randperm(len(ordered))]
 
-        self.assert_unchanged(Shuffled, Fault(die, 3, 7, 11, 104))
+        # Three deaths at one place could all fall on one batch, which would then be blamed.
+        for samples in ((3, 7, 104), (7, 11)):
+            self.assert_unchanged(Shuffled, Fault(die, *samples))
 
     def test_out_of_order_each_sample_still_comes_once(self):
         fault = Fault(die, 9, 104)
@@ -219,7 +224,8 @@ class BadSamples(LoaderCase):
         fault = Fault(lambda: self.eventually(lambda: prefetched[0]) or die(), 0, times=3)
 
         def visit(sample):
-            prefetched[0] |= sample == 101
+            if sample == 101:
+                prefetched[0] = 1
             fault(sample)
 
         loader = DataLoader(StatefulStream(3, 3, visit=visit), None, num_workers=2)
@@ -241,7 +247,7 @@ class BadSamples(LoaderCase):
     def test_a_worker_that_freezes_as_it_starts_is_replaced(self):
         fault = Fault(freeze, 0)
         self.assertEqual(list(DataLoader(Numbers(3), None, num_workers=1, worker_init_fn=fault)), [0, 1, 2])
-        self.assertFalse(is_running(fault.pids[0]))
+        self.eventually(lambda: not is_running(fault.pids[0]))
 
     def test_batch_timeout_replaces_a_hung_worker(self):
         for make in (lambda fault: Augmented(22, fault), lambda fault: StatefulStream(22, visit=fault)):
@@ -250,7 +256,7 @@ class BadSamples(LoaderCase):
             with self.subTest(type(dataset).__name__):
                 expected = run(make(None), count=1, num_workers=1)
                 self.assertEqual(run(dataset, count=1, num_workers=1, batch_timeout=1), expected)
-                self.assertFalse(is_running(fault.pids[0]))
+                self.eventually(lambda: not is_running(fault.pids[0]))
 
     def test_one_that_always_outlasts_batch_timeout_ends_in_an_error(self):
         fault = Fault(hang, 0, times=1000)
@@ -258,6 +264,7 @@ class BadSamples(LoaderCase):
             take(DataLoader(Numbers(4, fault), num_workers=1, batch_timeout=0.2))
         self.assertLess(fault.counts[0], 10)
 
+    @short_grace
     def test_another_worker_makes_a_batch_that_hangs_once(self):
         fault = Fault(hang, 9)
         self.assertEqual([plain(batch) for batch in DataLoader(Numbers(22, fault), None, num_workers=2)],

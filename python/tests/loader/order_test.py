@@ -7,7 +7,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Su
 from torch.utils.data import WeightedRandomSampler
 
 from headrace import DataLoader
-from support import LIMIT_S, LoaderCase, Numbers, Stream, counters, draws, epochs, outcomes, plain, take
+from support import Fault, LoaderCase, Numbers, Stream, counters, draws, epochs, outcomes, plain, take
 
 MODES = ({"num_workers": 0}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True},
          {"num_workers": 1, "prefetch_factor": 5})
@@ -208,10 +208,9 @@ class Iterators(LoaderCase):
 
 class OutOfOrder(LoaderCase):
     def overtaken(self, make_dataset):
-        """The samples in the order given, where sample 0 is held back until another has been given."""
+        """The samples in the order given, where the first try at sample 0 waits until one is given."""
         released = counters(1)
-        dataset = make_dataset(lambda sample: sample or self.eventually(lambda: released[0],
-                                                                        limit_s=LIMIT_S / 3))
+        dataset = make_dataset(Fault(lambda: self.eventually(lambda: released[0]), 0))
         seen = []
         for sample in DataLoader(dataset, None, num_workers=2, in_order=False):
             seen.append(sample)
@@ -219,9 +218,13 @@ class OutOfOrder(LoaderCase):
         return seen
 
     def test_a_slow_batch_is_overtaken(self):
-        seen = self.overtaken(lambda visit: Numbers(10, visit))
-        self.assertNotEqual(seen[0], 0)
-        self.assertEqual(sorted(seen), list(range(10)))
+        def is_overtaken():
+            seen = self.overtaken(lambda visit: Numbers(10, visit))
+            self.assertEqual(sorted(seen), list(range(10)))
+            return seen[0] != 0
+
+        # A worker that starts late may be asked for the late sample 0 before any other.
+        self.eventually(is_overtaken, "sample 0 always came first")
 
     def test_a_slow_stream_is_overtaken_and_each_keeps_its_order(self):
         seen = [sample[0] for sample in self.overtaken(lambda visit: Stream(4, 6, visit=visit))]

@@ -154,9 +154,10 @@ class MapStyle(StateCase):
 
     def test_out_of_order_it_gives_exactly_what_is_left(self):
         released = counters(1)
+        # A second try at sample 0 must not hold the other worker too.
+        dataset = Numbers(30, Fault(lambda: self.eventually(lambda: released[0]), 0))
 
         def make():
-            dataset = Numbers(30, lambda sample: sample or self.eventually(lambda: released[0]))
             return DataLoader(dataset, None, num_workers=2, in_order=False)
 
         loader = make()

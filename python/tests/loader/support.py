@@ -111,7 +111,9 @@ def freeze():
 
 
 def hang():
-    time.sleep(10 * LIMIT_S)
+    # A signal that comes just before a sleep begins is handled only when that ends.
+    for _ in range(100 * LIMIT_S):
+        time.sleep(0.1)
 
 
 class Fault:

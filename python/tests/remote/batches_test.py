@@ -33,9 +33,11 @@ class MapStyleTest(RemoteCase):
         batches = iter(loader(Augmented(), sampler=range(32, 96), workers=command.addresses,
                               dataset_name="gated"))
         eventually(lambda: len(list(self.folder.glob("read-*"))) == 3)
+        # Any of them may yet lose its batch to a second try, so the batches need not name them all.
+        readers = {int(path.name.split("-")[2]) for path in self.folder.glob("read-*")}
+        self.assertEqual(readers, {child.pid for child in command.children()})
         (self.folder / "open").touch()
-        pids = {pid for batch in batches for pid in batch["pid"].tolist()}
-        self.assertEqual(pids, {child.pid for child in command.children()})
+        self.assertEqual(plain(batches), plain(loader(Augmented(), sampler=range(32, 96))))
 
     def test_the_collation_of_the_factorys_loader_is_used(self):
         workers = self.start(torch.utils.data.DataLoader(Augmented(), collate_fn=sum_images)).addresses

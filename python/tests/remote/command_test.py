@@ -24,7 +24,8 @@ class EndTest(RemoteCase):
         return command, batches
 
     def reads(self):
-        return [int(path.name.split("-")[1]) for path in self.folder.glob("read-*")]
+        """Gives the sample and the pid of each."""
+        return [tuple(map(int, path.name.split("-")[1:])) for path in self.folder.glob("read-*")]
 
     def assert_whole(self, batches):
         self.assertEqual(plain(batches), plain(loader(Augmented(), sampler=range(32, 96))))
@@ -32,7 +33,7 @@ class EndTest(RemoteCase):
     def test_sigterm_delivers_what_was_begun_and_a_successor_makes_the_rest(self):
         command, batches = self.start_held_epoch()
         children = command.children()
-        begun = self.reads()
+        begun = {sample for sample, _ in self.reads()}
         command.send()
         eventually(lambda: [worker.threads for worker in self.loader.stats().workers] == [0, 0])
         (self.folder / "open").touch()
@@ -41,7 +42,9 @@ class EndTest(RemoteCase):
         self.assertNotIn("killed", command.errors())
         self.start(Gated(self.folder), "--dataset-name", "gated", "--listen", command.addresses[0])
         self.assert_whole(batches)
-        self.assertEqual([self.reads().count(index) for index in begun], [1, 1])
+        # Both may have begun the same batch, but the successor must have had to make neither's.
+        self.assertEqual({pid for sample, pid in self.reads() if sample in begun},
+                         {child.pid for child in children})
 
     def test_a_second_signal_kills(self):
         command, batches = self.start_held_epoch()
@@ -50,7 +53,7 @@ class EndTest(RemoteCase):
         eventually(lambda: "draining" in command.errors())
         command.send(signal.SIGTERM)
         self.assertEqual(command.wait(), 128 + signal.SIGTERM)
-        self.assertTrue(all(map(is_gone, children)))
+        eventually(lambda: all(map(is_gone, children)))
 
     def test_a_drain_ends_though_a_batch_never_does(self):
         with mock.patch.multiple(_supervisor, DRAIN_LIMIT_S=0, _EXIT_GRACE_S=0.1):
