@@ -17,6 +17,7 @@
 namespace binding::codec {
 
 /// A dense tensor or array that is yet to be written. Its bytes are its sources, one after another.
+// NOLINTNEXTLINE(bugprone-exception-escape): moving a small_vector only seems able to allocate.
 struct Part {
   Layout layout;
   boost::container::small_vector<Elements, 1> sources;
@@ -31,7 +32,7 @@ struct Part {
 
 /// Stands in a collated batch for a tensor that encoding will stack. It is row-major, and its sources are of
 /// one size.
-struct Stack : Part {};
+struct Stack : Part {};  // NOLINT(bugprone-exception-escape)
 
 inline bool is_stack(py::handle value) {
   static const py::handle type = py::type::handle_of<Stack>();
