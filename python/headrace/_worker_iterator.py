@@ -4,6 +4,7 @@ from __future__ import annotations
 import math
 import os
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from . import _codec, _protocol, _samplers
@@ -140,18 +141,16 @@ class WorkerIterator(BaseIterator):
         raise StopIteration
 
     def _send(self) -> None:
+        self._update_requests(self._requests.send)
+
+    def _accept(self, index: int, report: tuple[Any, ...]) -> None:
+        self._update_requests(self._requests.accept, index, report)
+
+    def _update_requests(self, update: Callable[..., None], *arguments: Any) -> None:
         """Ctrl-C between a draw and its request would leave a batch out, so it must not go unnoticed."""
         self._workers.is_unsettled = True
         try:
-            self._requests.send(self._workers.feed)
-        except Exception:
-            self._workers.is_unsettled = False
-            raise
-        self._workers.is_unsettled = False
-
-    def _accept(self, index: int, report: tuple[Any, ...]) -> None:
-        try:
-            self._requests.accept(self._workers.feed, index, report)
+            update(self._workers.feed, *arguments)
         except Exception:
             # As in torch, the next call goes on after a sampler's error.
             self._workers.is_unsettled = False

@@ -3,7 +3,6 @@
 #include <pybind11/pybind11.h>
 
 #include <chrono>
-#include <exception>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -11,6 +10,7 @@
 #include "codec.hpp"
 #include "gil.hpp"
 #include "headrace/feed/any_worker.hpp"
+#include "serve.hpp"
 
 namespace binding {
 
@@ -28,24 +28,14 @@ class RequestWorker {
   /// Calls `make(arguments, out)` for each request. An `Exception` from that fails the batch. Anything else
   /// stops the worker, and is raised from here.
   bool run(const py::object& make, double timeout) {
-    std::exception_ptr fatal;
-    WithoutGil released;
-    const auto callback = [&](feed::BatchId /*id*/, feed::BatchWriter& writer) {
-      released.with_gil([&] {
-        try {
-          call(make, writer);
-        } catch (const py::error_already_set& error) {
-          if (error.matches(PyExc_Exception)) throw std::runtime_error{error.what()};
-          // This comes before the batch is finished, so that its trainer asks another worker.
-          worker_.stop();
-          fatal = std::current_exception();
-          throw std::runtime_error{"the worker was interrupted"};
-        }
-      });
-    };
-    const bool running = worker_.run(callback, std::chrono::duration<double>{timeout});
-    if (fatal) std::rethrow_exception(fatal);
-    return running;
+    return serve(worker_, timeout, [&](feed::BatchId /*id*/, feed::BatchWriter& writer) {
+      try {
+        call(make, writer);
+      } catch (const py::error_already_set& error) {
+        if (error.matches(PyExc_Exception)) throw std::runtime_error{error.what()};
+        throw;
+      }
+    });
   }
 
  private:

@@ -3,10 +3,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <exception>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -17,6 +15,7 @@
 #include "gil.hpp"
 #include "headrace/feed/worker.hpp"
 #include "node.hpp"
+#include "serve.hpp"
 #include "writer.hpp"
 
 namespace binding {
@@ -33,23 +32,8 @@ class Worker {
   /// `make(id, writer)` gives None, or the bytes of a message that fails the batch. What it raises stops the
   /// worker, and is raised from here.
   bool run(const py::function& make, double timeout) {
-    std::exception_ptr fatal;
-    WithoutGil released;
-    const auto callback = [&](feed::BatchId id, feed::BatchWriter& writer) {
-      released.with_gil([&] {
-        try {
-          call(make, id, writer);
-        } catch (const py::error_already_set&) {
-          // Before the batch is finished, so that its trainer asks another worker and sees no failure.
-          worker_.stop();
-          fatal = std::current_exception();
-          throw std::runtime_error{"the worker was interrupted"};
-        }
-      });
-    };
-    const bool running = worker_.run(callback, std::chrono::duration<double>{timeout});
-    if (fatal) std::rethrow_exception(fatal);
-    return running;
+    return serve(worker_, timeout,
+                 [&](feed::BatchId id, feed::BatchWriter& writer) { call(make, id, writer); });
   }
 
  private:
