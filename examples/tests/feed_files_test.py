@@ -28,7 +28,9 @@ class FeedFiles(DirectoryTest):
         done = self.feeds(sizes)
         self.assertEqual(done.stderr, "")
         self.assertEqual(done.stdout.count(", then lost"), 2)
-        self.assertEqual(len(re.findall("the bottleneck is the (trainer|workers|network)", done.stdout)), 2)
+        # Timing decides the verdict here, so any will do. The tests of the feed's stats bring about each one.
+        verdicts = re.findall(r"the bottleneck is the (?:trainer|workers|network|prefetch|batch) \(", done.stdout)
+        self.assertEqual(len(verdicts), 2, done.stdout)
 
         # Each epoch has its own order, which is the same on either transport.
         first, second, *again = re.findall("began with (.*)", done.stdout)
