@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import _codec, _protocol, _samplers
 from ._index_requests import IndexRequests
@@ -32,6 +32,9 @@ class WorkerIterator(BaseIterator):
         self.trainer_pid = os.getpid()
         self._epochs = 0
         self._requests: IndexRequests | StreamRequests
+        #: They are unsettled from taking a reply, or drawing an index, until `_requests` accounts for it.
+        #: Ctrl-C in between leaves them so, since neither can be had again.
+        self._accounts: Literal["settled", "unsettled"] = "settled"
         if saved and saved.phase == "finished" and not self._streams:
             self._new_draws(loader, saved.position).run_out()
         if saved:
@@ -104,14 +107,14 @@ class WorkerIterator(BaseIterator):
                                            self._free_reads(loader))
         self.progress = Progress("running", seeds, self._persistent, 0, self._requests.state)
         self._workers.feed.open_epoch(self._epochs)
-        self._workers.is_unsettled = False
+        self._accounts = "settled"
         self._epochs += 1
         if not waits:
             self._requests.send(self._workers.feed)
 
     def _next_batch(self) -> Any:
         requests = self._requests
-        if self._workers.is_unsettled:
+        if self._accounts == "unsettled":
             raise RuntimeError("this DataLoader iterator was interrupted as it took a batch. To go on from "
                                "there, call loader.load_state_dict(loader.state_dict()) and iterate again")
         if not requests.outstanding:
@@ -147,24 +150,30 @@ class WorkerIterator(BaseIterator):
         self._update_requests(self._requests.accept, index, report)
 
     def _update_requests(self, update: Callable[..., None], *arguments: Any) -> None:
-        """Ctrl-C between a draw and its request would leave a batch out, so it must not go unnoticed."""
-        self._workers.is_unsettled = True
+        self._accounts = "unsettled"
         try:
             update(self._workers.feed, *arguments)
         except Exception:
             # As in torch, the next call goes on after a sampler's error.
-            self._workers.is_unsettled = False
+            self._accounts = "settled"
             raise
-        self._workers.is_unsettled = False
+        self._accounts = "settled"
 
     def _take(self) -> tuple[int, Any]:
+        """Gives a request's index and its batch, for which the caller must account."""
         deadline = time.monotonic() + (self._timeout or math.inf)
-        while (taken := self._workers.poll(max(0, deadline - time.monotonic()))) is None:
+        while True:
+            if self._workers.wait(max(0, deadline - time.monotonic())):
+                self._accounts = "unsettled"
+                try:
+                    return self._workers.feed.take()
+                except RuntimeError as error:
+                    self._accounts = "settled"
+                    self._workers.raise_or_pause(error)
             if time.monotonic() >= deadline:
                 raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
             # The prefetch may have deepened meanwhile.
             self._send()
-        return taken
 
     def _finish(self) -> None:
         if self._persistent and self._streams:
@@ -186,7 +195,7 @@ class WorkerIterator(BaseIterator):
                 closes.pop(lost.args[1], None)
                 continue
             self._requests.outstanding.pop(index, None)
-            self._workers.is_unsettled = False
+            self._accounts = "settled"
             if (place := closes.pop(index, None)) is not None:
                 kind, value, report = self._decoder.decode(incoming)
                 if kind == _protocol.END:

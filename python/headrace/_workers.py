@@ -69,9 +69,6 @@ class Workers:
         #: The feed must see a worker's loss for itself, to blame the batch, before its address is removed.
         self._dead_addresses: set[str] = set()
         self._next_check = time.monotonic() + _POLL_S
-        #: `poll` sets this as it takes a reply, and its caller clears it once that reply is accounted for. It
-        #: stays set if Ctrl-C falls in between, when the feed will not give that reply again.
-        self.is_unsettled = False
         try:
             # They are forked first, so that they inherit neither the feed's thread nor its descriptors.
             for place in range(loader.num_workers):
@@ -92,23 +89,17 @@ class Workers:
     def trusted(self) -> bool:
         return self._launch.trusted
 
-    def poll(self, seconds: float) -> tuple[int, _native.Incoming] | None:
-        """Gives a request's index and its batch, or None after at most that long."""
+    def wait(self, seconds: float) -> bool:
+        """Says, after at most that long, whether the feed has a reply or an error to take."""
         if time.monotonic() >= self._next_check:
             self._check()
-        if not self.feed.wait(min(seconds, _POLL_S)):
-            return None
-        self.is_unsettled = True
-        try:
-            return self.feed.take()
-        except RuntimeError as error:
-            self.is_unsettled = False
-            self._raise_unless_starting(error)
-        time.sleep(_POLL_S)
-        return None
+        return self.feed.wait(min(seconds, _POLL_S))
 
-    def _raise_unless_starting(self, error: RuntimeError) -> None:
-        """As in torch, a local worker may take any time to start. It is never refused."""
+    def raise_or_pause(self, error: RuntimeError) -> None:
+        """Raises the feed's error in the user's terms, unless it only means that a local worker is starting.
+
+        As in torch, that may take any time. A local worker is never refused.
+        """
         from headrace_feed import BatchError, NoWorkerError
 
         from ._identity import explain_refusals
@@ -125,6 +116,7 @@ class Workers:
             starting = bool(processes) and says_all_are_refused(error)
         if not starting:
             raise type(error)(explain_refusals(str(error))) from None
+        time.sleep(_POLL_S)
 
     def _check(self) -> None:
         now = time.monotonic()
