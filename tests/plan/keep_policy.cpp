@@ -1,5 +1,7 @@
-// Which batches count as kept, when a trainer that keeps them borrows, and how its own memory grows.
+// Which batches count as kept, when a trainer that keeps them borrows, how its own memory grows, and when
+// its workers wait for a slot.
 #include <headrace/feed/plan/keep_policy.hpp>
+#include <headrace/feed/plan/slot_demand.hpp>
 #include <vector>
 
 #include "support/bytes.hpp"
@@ -10,6 +12,7 @@ namespace {
 
 using headrace::detail::feed::GrowthPolicy;
 using headrace::detail::feed::KeepPolicy;
+using headrace::detail::feed::SlotDemand;
 
 // A trainer with no prefetch, in a process that may have 1000 mappings.
 struct KeepingTrainer {
@@ -94,6 +97,18 @@ TEST_CASE("freed pages stay for batches that come and go, but not when many go a
   std::size_t retained = 1;
   for (int count = 0; count < 1000; ++count) retained += policy.retain(mib) ? 1U : 0U;
   CHECK(retained == 16);
+}
+
+TEST_CASE("a worker waits for a slot only past its threads' share, and not after a wait in vain") {
+  SlotDemand demand;
+  demand.set_threads(2);
+  CHECK(!demand.should_wait(6));
+  demand.on_new_slot(6);
+  CHECK(demand.should_wait(7));
+  demand.on_new_slot(7);
+  CHECK(!demand.should_wait(8));
+  demand.on_slot_reused();
+  CHECK(demand.should_wait(8));
 }
 
 }  // namespace

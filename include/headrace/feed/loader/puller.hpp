@@ -11,11 +11,10 @@
 #include <string>
 #include <utility>
 #include <variant>
-#include <vector>
 
 #include "headrace/feed/loader/batch_pool.hpp"
 #include "headrace/feed/loader/batch_trace.hpp"
-#include "headrace/feed/loader/kept_batches.hpp"
+#include "headrace/feed/loader/reclaimer.hpp"
 #include "headrace/feed/loader/result_queue.hpp"
 #include "headrace/feed/loader/wait_errors.hpp"
 #include "headrace/feed/loader/wait_trace.hpp"
@@ -38,8 +37,8 @@ class Puller final : private WorkerEvents {
         pool_{node, options},
         planner_{options},
         table_{node, options, *this, tracer_.get()},
-        wait_errors_{options, planner_, table_, pool_} {
-    if (options.keep) kept_.emplace();
+        wait_errors_{options, planner_, table_, pool_},
+        reclaimer_{options, *results_, pool_, table_} {
     if (!tracer_) return;
     batch_trace_.emplace(*tracer_, planner_, table_);
     wait_trace_.emplace(*tracer_);
@@ -112,9 +111,10 @@ class Puller final : private WorkerEvents {
   Duration progress(Instant now, Duration elapsed) {
     measure(elapsed);
     execute_actions();
-    // This is read first, so that whatever the trainer dropped before it began to wait is reclaimed below.
+    // These are read first, so that whatever the trainer dropped before it began to wait is reclaimed below.
     const bool starving = results_->starving();
-    reclaim_results();
+    const bool has_waited = results_->trainer_has_waited();
+    reclaimer_.reclaim();
     pool_.advance(elapsed);
     complete_receives(now);
     execute_actions();
@@ -124,13 +124,14 @@ class Puller final : private WorkerEvents {
                           .queued = results_->depth(),
                           .starving = starving,
                           .pool_batches = pool_.capacity_in_batches(),
-                          .memory_returning = !fenced_.empty(),
+                          .memory_returning = reclaimer_.awaits_fences(),
                           .unsent_bytes = most_unsent_bytes()});
     execute_actions();
-    check_timeouts(now);
+    // An error that was queued while the trainer did other work could be untrue by the time it came back.
+    if (has_waited) check_timeouts(now);
     now_ = now;
     if (tracer_) trace_round();
-    if (!fenced_.empty()) return std::chrono::milliseconds{1};
+    if (reclaimer_.awaits_fences()) return std::chrono::milliseconds{1};
     if (planner_.attempts().empty() && planner_.window().head() == nullptr)
       return RunningClock::longest_sleep;
     // Only lateness needs a timer, and a batch is late only after several times the usual.
@@ -208,38 +209,6 @@ class Puller final : private WorkerEvents {
     return headrace::feed::AwaitedBatch{.id = head->second.batch,
                                         .worker = id != 0 ? connected_worker(id).address() : std::string{},
                                         .age = now_ - head->second.wanted_since};
-  }
-
-  void reclaim_results() {
-    // This is read first, so that a batch which was dropped in time does not count as kept.
-    const std::size_t queued = results_->depth();
-    results_->reclaim([&](std::unique_ptr<StepResult> result) {
-      if (kept_) kept_->on_dropped(*result);
-      fenced_.push_back(std::move(result));
-    });
-    for (std::unique_ptr<StepResult>& result : fenced_) {
-      if (!result->fence || result->fence->passed()) release(std::move(result));
-    }
-    std::erase(fenced_, nullptr);
-    if (!kept_) return;
-    // The worker frees the slot and its descriptor, and the trainer's mapping lives on.
-    kept_->review(queued, [&](KeptBatches::Loan loan) { send(loan.worker, Drop{loan.request, true}); });
-  }
-
-  /// Frees a result's memory, here or at its worker.
-  void release(std::unique_ptr<StepResult> result) {
-    pool_.release(*result);
-    const bool given_up = kept_ && !kept_->on_released(*result);
-    if (result->lent_request == 0 || given_up) return;
-    // A worker that cannot be told to leave its slot alone never gets the loan back.
-    const bool keep = !result->slot_reusable();
-    if (!keep || result->keepable) send(result->worker, Drop{result->lent_request, keep});
-  }
-
-  /// The worker may have been lost since the message became due, and then needs it no more.
-  template <class Outbound>
-  void send(WorkerId id, const Outbound& message) {
-    if (RemoteWorker* const worker = table_.find(id)) worker->connection().send(message);
   }
 
   RemoteWorker& connected_worker(WorkerId id) noexcept {
@@ -355,22 +324,22 @@ class Puller final : private WorkerEvents {
   void execute(const action::Ask& ask) {
     if (tracer_) batch_trace_->on_ask(ask);
     const bool reports = connected_worker(ask.worker).reports();
-    send(ask.worker,
-         Ask{.request = ask.request,
-             .batch = ask.batch,
-             .step = ask.step,
-             .borrows = pool_.borrows() && (reports || !kept_),
-             .writes = pool_.borrows() && reports && kept_,
-             .report = reports,
-             .alone = reports && ask.alone,
-             .arguments = ask.wanted ? std::optional{ConstBytes{ask.wanted->arguments}} : std::nullopt});
+    table_.send(ask.worker, Ask{.request = ask.request,
+                                .batch = ask.batch,
+                                .step = ask.step,
+                                .borrows = pool_.borrows() && (reports || !reclaimer_.keeps()),
+                                .writes = pool_.borrows() && reports && reclaimer_.keeps(),
+                                .report = reports,
+                                .alone = reports && ask.alone,
+                                .arguments = ask.wanted ? std::optional{ConstBytes{ask.wanted->arguments}}
+                                                        : std::nullopt});
   }
 
-  void execute(const action::Probe& probe) { send(probe.worker, Ping{}); }
+  void execute(const action::Probe& probe) { table_.send(probe.worker, Ping{}); }
 
   void execute(const action::PlaceBatch& place) {
     Inbound& inbound = inbound_.at(place.request);
-    if (inbound.view && !may_borrow(*inbound.view.get()->region, place.size)) inbound.view = {};
+    if (inbound.view && !reclaimer_.prepare_loan(*inbound.view.get()->region, place.size)) inbound.view = {};
     const bool borrowed = static_cast<bool>(inbound.view);
     bool placed = false;
     try {
@@ -385,12 +354,8 @@ class Puller final : private WorkerEvents {
     planner_.on_borrowed();
   }
 
-  bool may_borrow(Region& slot, std::size_t size) {
-    return !kept_ || (kept_->should_borrow(slot, size) && pool_.adapt(slot, size));
-  }
-
-  void execute(const action::Defer& defer) { send(defer.worker, Defer{defer.request}); }
-  void execute(const action::Drop& drop) { send(drop.worker, Drop{drop.request}); }
+  void execute(const action::Defer& defer) { table_.send(defer.worker, Defer{defer.request}); }
+  void execute(const action::Drop& drop) { table_.send(drop.worker, Drop{drop.request}); }
 
   void execute(const action::Fetch& fetch) {
     if (tracer_) batch_trace_->on_fetch(planner_.attempts().at(fetch.request));
@@ -409,7 +374,7 @@ class Puller final : private WorkerEvents {
     if (tracer_) batch_trace_->on_landed(*inbound.result);
   }
 
-  void execute(const action::Release& released) { release(take_inbound(released.request)); }
+  void execute(const action::Release& released) { reclaimer_.release(take_inbound(released.request)); }
 
   void execute(const action::Deliver& deliver) {
     std::unique_ptr<StepResult> result =
@@ -418,7 +383,7 @@ class Puller final : private WorkerEvents {
     result->step = deliver.step;
     result->error = deliver.error;
     result->skipped = deliver.request == 0 && !deliver.error;
-    if (kept_) kept_->on_delivered(*result);
+    reclaimer_.on_delivered(*result);
     if (tracer_) {
       result->track = batch_trace_->on_delivered(deliver);
       // The trainer may wait for its next step before this round has published that step's cause.
@@ -435,8 +400,6 @@ class Puller final : private WorkerEvents {
 
   /// Ends a wait that nothing else would end.
   void check_timeouts(Instant now) {
-    // An error that was queued while the trainer did other work could be untrue by the time it came back.
-    if (!results_->trainer_has_waited()) return;
     const std::exception_ptr error = wait_errors_.for_batch(now);
     if (!error) return;
     planner_.stop_plan();
@@ -478,14 +441,11 @@ class Puller final : private WorkerEvents {
   const std::shared_ptr<Tracer> tracer_;
   const std::shared_ptr<ResultQueue> results_;
   BatchPool pool_;
-  /// This exists exactly when the loader has `keep`.
-  std::optional<KeptBatches> kept_;
   Planner planner_;
   WorkerTable table_;
   const WaitErrors wait_errors_;
   std::map<RequestId, Inbound> inbound_;
-  /// The trainer has dropped these, but a GPU stream may still be reading them.
-  std::vector<std::unique_ptr<StepResult>> fenced_;
+  Reclaimer reclaimer_;
   StallMeter meter_;
   /// This is the time of the latest round.
   Instant now_;

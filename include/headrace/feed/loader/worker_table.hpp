@@ -80,6 +80,12 @@ class WorkerTable {
   /// While this is on, workers that take no arguments are refused, from the next `progress` on.
   void require_arguments(bool required) noexcept { requires_arguments_ = required; }
 
+  /// The worker may have been lost since the message became due, and then needs it no more.
+  template <class Outbound>
+  void send(WorkerId id, const Outbound& message) {
+    if (RemoteWorker* const worker = find(id)) worker->connection().send(message);
+  }
+
   /// Gives null once that connection has been closed.
   [[nodiscard]] RemoteWorker* find(WorkerId id) noexcept {
     for (auto& [address, worker] : workers_) {

@@ -17,6 +17,7 @@
 #include "headrace/core/size.hpp"
 #include "headrace/core/time.hpp"
 #include "headrace/feed/plan/recent_sizes.hpp"
+#include "headrace/feed/plan/slot_demand.hpp"
 #include "headrace/feed/worker/job.hpp"
 #include "headrace/memory/block.hpp"
 
@@ -52,7 +53,7 @@ class SlotPool {
   /// has not a page left.
   FirstSlot acquire_first(const Job& job, std::size_t threads) {
     const std::lock_guard lock{mutex_};
-    threads_ = threads;
+    demand_.set_threads(threads);
     const std::size_t least = std::max(usual_slot(), job.min_slot);
     const std::size_t preferred = !sizes_.empty() ? least + least / 4 : job.borrows ? guess(threads) : least;
     BlockRef slot = acquire(access_for(job), least, std::max(least, preferred));
@@ -72,11 +73,9 @@ class SlotPool {
   }
 
   /// Gives a slot that has pages already, for a large batch whose own `slot` has none, or else gives none.
-  ///
-  /// Where each thread has its share of slots, the trainer is usually about to return one, and has only been
-  /// waiting for a core. So this waits a moment, unless that has been in vain since a slot was last reused.
+  /// It may wait a moment for one.
   BlockRef acquire_resident(const BlockRef& slot, std::size_t size) {
-    if (slot_of(slot).access != PeerAccess::write || size < min_awaited_size) return {};
+    if (slot_of(slot).access != PeerAccess::write || size < SlotDemand::min_awaited_size) return {};
     std::unique_lock lock{mutex_};
     const auto find = [&] {
       return std::find_if(free_.rbegin(), free_.rend(), [&](const FreeSlot& each) {
@@ -84,14 +83,19 @@ class SlotPool {
         return state.access == PeerAccess::write && state.touched != 0 && state.bytes.size() >= size;
       });
     };
-    const bool is_new = slot_of(slot).touched == 0;
-    if (is_new && demand_ == Demand::steady && slots_in_use_ > slots_per_thread * threads_)
-      released_.wait_for(lock, longest_wait, [&] { return find() != free_.rend(); });
-    const auto found = is_new ? find() : free_.rend();
-    const bool grows = is_new && found == free_.rend();
-    if (!grows) demand_ = Demand::steady;
-    if (grows && slots_in_use_ > slots_per_thread * threads_) demand_ = Demand::growing;
-    return found != free_.rend() ? take(found) : BlockRef{};
+    if (slot_of(slot).touched != 0) {
+      demand_.on_slot_reused();
+      return {};
+    }
+    if (demand_.should_wait(slots_in_use_))
+      released_.wait_for(lock, SlotDemand::longest_wait, [&] { return find() != free_.rend(); });
+    const auto found = find();
+    if (found == free_.rend()) {
+      demand_.on_new_slot(slots_in_use_);
+      return {};
+    }
+    demand_.on_slot_reused();
+    return take(found);
   }
 
   /// Unless the slot is `reusable`, its memory is left to whoever still maps it.
@@ -142,15 +146,6 @@ class SlotPool {
 
  private:
   static constexpr Duration max_idle = std::chrono::seconds{1};
-
-  /// A smaller batch's memory is not worth a wait.
-  static constexpr std::size_t min_awaited_size = mib;
-  /// With fewer, the workers idle while the trainer reads.
-  static constexpr std::size_t slots_per_thread = 3;
-  static constexpr Duration longest_wait = std::chrono::milliseconds{50};
-
-  /// Demand is growing while the trainer keeps its batches, or lets its prefetch fill.
-  enum class Demand : std::uint8_t { steady, growing };
 
   struct Slot : Block {
     std::unique_ptr<Region> owned;
@@ -270,8 +265,7 @@ class SlotPool {
   std::condition_variable released_;
   std::size_t in_use_ = 0;
   std::size_t slots_in_use_ = 0;
-  std::size_t threads_ = 1;
-  Demand demand_ = Demand::steady;
+  SlotDemand demand_;
   /// The oldest comes first.
   std::deque<FreeSlot> free_;
   std::size_t free_bytes_ = 0;
