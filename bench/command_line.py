@@ -2,6 +2,7 @@
 import argparse
 import re
 import sys
+from collections.abc import Collection
 
 TIME_UNITS = {"": 1, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -11,6 +12,17 @@ def parse_flags(parser: argparse.ArgumentParser) -> argparse.Namespace:
     parts = (word.partition("=") for word in sys.argv[1:])
     return parser.parse_args([(name.lower() if name.startswith("--") else name) + sign + value
                               for name, sign, value in parts])
+
+
+def add_cases(parser: argparse.ArgumentParser, names: Collection[str], help: str | None = None) -> None:
+    """Without `help`, it says that naming no case runs them all."""
+    def case(text: str) -> str:
+        if text.lower() not in names:
+            raise argparse.ArgumentTypeError(f"there is no case {text}; the cases are {', '.join(names)}")
+        return text.lower()
+
+    parser.add_argument("cases", nargs="*", type=case, metavar="CASE",
+                        help=help or f"{', '.join(names)}; the default is all")
 
 
 def time_in_seconds(text: str) -> float:

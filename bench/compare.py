@@ -15,7 +15,7 @@ from statistics import median
 
 import sweep
 from cases import CASES
-from command_line import parse_flags
+from command_line import add_cases, parse_flags
 from duel import BANDWIDTH, HEADINGS, OURS, Outcome, duel
 from harness import add_run_flags, isolate, machine, size_text, table_head, table_row
 from peers import MIB, PeerMissing, Rig, RunFailed
@@ -110,8 +110,7 @@ def sweep_sizes(report: Report, rig: Rig, pairs: int, folder: Path) -> None:
 def parse_arguments() -> argparse.Namespace:
     names = [*CASES, FOOTPRINT, SWEEP]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", type=str.lower, metavar="CASE",
-                        help=f"{', '.join(names)}; the default is all")
+    add_cases(parser, names)
     add_run_flags(parser, seconds=1, seconds_help="length of each run; the sweep's are a tenth of it")
     parser.add_argument("--ucx", type=Path, default=Path("/usr/bin/ucx_perftest"), metavar="FILE",
                         help="the ucx_perftest to run")
@@ -120,8 +119,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--publish", action="store_true", help="also put them into docs/performance.md")
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
     arguments = parse_flags(parser)
-    if unknown := [name for name in arguments.cases if name not in names]:
-        parser.error(f"there is no case {unknown[0]}; the cases are {', '.join(names)}")
     arguments.cases = arguments.cases or names
     if arguments.publish and len(CASES.keys() & arguments.cases) not in (0, len(CASES)):
         parser.error(f"--publish replaces whole tables, so name no case but {FOOTPRINT} or {SWEEP}")

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 import testpmd
-from command_line import parse_flags
+from command_line import add_cases, parse_flags
 from harness import add_run_flags, machine, print_head, usable_cores
 from hosts import Event, bridge_counts, change, enter_rig, headrace, on_bridge
 from peers import MIB, Figures, Rig, RunFailed, output
@@ -114,13 +114,9 @@ CASES: dict[str, Callable[[Rig, int], Rows]] = {
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", type=str.lower, metavar="CASE",
-                        help=f"{', '.join(CASES)}; the default is all")
+    add_cases(parser, CASES)
     add_run_flags(parser, pairs_help="pairs, runs or seeds for each row")
-    arguments = parse_flags(parser)
-    if unknown := [name for name in arguments.cases if name not in CASES]:
-        parser.error(f"there is no case {unknown[0]}; the cases are {', '.join(CASES)}")
-    return arguments
+    return parse_flags(parser)
 
 
 def main() -> int:

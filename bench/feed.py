@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from command_line import parse_flags
+from command_line import add_cases, parse_flags
 from harness import add_run_flags, isolate, machine, print_head, print_row
 from peers import Figures, Rig, RunFailed, output
 
@@ -182,16 +182,13 @@ def parse_arguments() -> argparse.Namespace:
     names = [*RACES, *SCENARIOS]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", type=str.lower, metavar="CASE",
-                        help=f"{', '.join(names)}; the default is all")
+    add_cases(parser, names)
     add_run_flags(parser, pairs_help="turns for each case with a peer",
                   seconds_help=f"length of each run, which is the median of {WINDOWS} windows")
     parser.add_argument("--python", type=Path, default=cache / "headrace/pytorch/bin/python", metavar="PATH",
                         help="a Python with torch, numpy and pyzmq (~/.cache/headrace/pytorch/bin/python)")
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
     arguments = parse_flags(parser)
-    if unknown := [name for name in arguments.cases if name not in names]:
-        parser.error(f"there is no case {unknown[0]}; the cases are {', '.join(names)}")
     arguments.cases = arguments.cases or names
     return arguments
 

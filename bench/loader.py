@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from command_line import parse_flags, whole_seconds
+from command_line import add_cases, parse_flags, whole_seconds
 from harness import machine, positive, print_head, print_row, usable_cores
 from peers import LIMIT_S, Figures, Rig, RunFailed, output
 
@@ -138,16 +138,13 @@ def versions(python: Path) -> str:
 def parse_arguments() -> argparse.Namespace:
     names = list(LEAST_RATE_RATIO)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", type=str.lower, metavar="CASE",
-                        help=f"{', '.join(names)}; the default is all")
+    add_cases(parser, names)
     parser.add_argument("--pairs", type=positive, default=5, help="timed turns for each case (5)")
     parser.add_argument("--memory-pairs", type=positive, default=1, help="turns that sample memory (1)")
     parser.add_argument("--seconds", type=whole_seconds, default=4, help="length of each run (4)")
     parser.add_argument("--python", type=Path, default=Path(sys.executable), metavar="PATH",
                         help="a Python with headrace, torch, numpy and Pillow (./dev installs one)")
     arguments = parse_flags(parser)
-    if unknown := [name for name in arguments.cases if name not in names]:
-        parser.error(f"there is no case {unknown[0]}; the cases are {', '.join(names)}")
     arguments.cases = arguments.cases or names
     return arguments
 

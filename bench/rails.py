@@ -13,7 +13,7 @@ from math import inf
 from pathlib import Path
 from statistics import median
 
-from command_line import parse_flags
+from command_line import add_cases, parse_flags
 from harness import add_run_flags, machine, print_head
 from hosts import BOTH, Event, Run, Sample, enter_rig, headrace, iperf3_sum, reset
 from peers import MIB, Rig, RunFailed
@@ -174,15 +174,12 @@ def measure(bench: Bench, name: str) -> Rows:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", type=str.lower, metavar="CASE",
-                        help=f"by default {', '.join(USUAL)}; and only by name {', '.join(ON_REQUEST)}")
+    add_cases(parser, CASES, f"by default {', '.join(USUAL)}; and only by name {', '.join(ON_REQUEST)}")
     add_run_flags(parser, pairs=3, pairs_help="pairs, or runs, for each row",
                   seconds=3, seconds_help="length of most runs")
     parser.add_argument("--plot", type=Path, default=ROOT / "docs/failover.svg", metavar="FILE",
                         help="for plot: the .svg or .png to write (docs/failover.svg)")
     arguments = parse_flags(parser)
-    if unknown := [name for name in arguments.cases if name not in CASES]:
-        parser.error(f"there is no case {unknown[0]}; the cases are {', '.join(CASES)}")
     if arguments.plot.suffix not in TERMINALS:
         parser.error("--plot takes a .svg or .png file")
     return arguments
