@@ -146,6 +146,8 @@ Row lead_bytes(const Links& links, const Order& order, std::size_t size) {
     }
     for (Source& source : sources) source.step();
   }
+  // Probes that fell due during a last stall would otherwise go uncounted.
+  if (order.which == Case::urgent) prober.send_due();
   while (!prober.take_echoes()) continue;
 
   Row row;

@@ -51,9 +51,14 @@ Findings measure_faults(const Command& command) {
   }
   const Seconds elapsed = Clock::now() - start;
   ledger.require_each_once();
+  // A signal shows only once all of a process's threads have run.
+  const auto give_up = Clock::now() + patience;
   for (const int signal : fault_signals) {
-    if (std::ranges::count(workers.processes, signal, &Process::halted_by) != 1)
-      throw std::runtime_error("the run did not end with one worker killed and one frozen");
+    while (std::ranges::count(workers.processes, signal, &Process::halted_by) != 1) {
+      if (Clock::now() >= give_up)
+        throw std::runtime_error("the run did not end with one worker killed and one frozen");
+      std::this_thread::sleep_for(std::chrono::milliseconds{5});
+    }
   }
 
   const hr::feed::LoaderStats stats = loader.stats();

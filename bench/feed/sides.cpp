@@ -11,8 +11,6 @@
 namespace bench::feed {
 namespace {
 
-constexpr std::chrono::seconds patience{10};
-
 hr::AnyNode feed_node(const Command& command) {
   Settings settings;
   settings.transport = command.transport;

@@ -1,6 +1,7 @@
 // The workers and loaders that a command asks for.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <deque>
 #include <functional>
@@ -14,6 +15,9 @@
 #include "process.hpp"
 
 namespace bench::feed {
+
+/// A worker that has not done what it should in this time fails the run.
+inline constexpr std::chrono::seconds patience{10};
 
 using Make = std::function<void(hr::feed::BatchId, hr::feed::BatchWriter&)>;
 

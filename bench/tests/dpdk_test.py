@@ -79,7 +79,8 @@ class Bridge(unittest.TestCase):
         dpdk, _ = run.figures["rails"]
         self.assertGreater(dpdk["bytes"], 0)
         self.assertGreater(dpdk["failovers"], 0)
-        self.assertGreater(sum(sample.gbit_per_s[1] for sample in run.samples[-5:]), 0)
+        after_cut = [sample for sample in run.samples if sample.start_s > run.events_s[0] + 0.5]
+        self.assertGreater(sum(sample.gbit_per_s[1] for sample in after_cut), 0)
 
 
 class NotBuilt(ToolTest):

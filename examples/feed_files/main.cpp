@@ -4,13 +4,16 @@
 //   feed_files [DIR]
 #include <strings.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <deque>
 #include <iomanip>
 #include <iostream>
+#include <stdexcept>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include <headrace/feed.hpp>
@@ -54,6 +57,19 @@ void train(hr::feed::AnyLoader& loader, const Dataset& dataset, const WorkerProc
   }
 }
 
+/// Training needs no such wait. It is here so that the report is the same, however late a process runs.
+void await_ready_workers(hr::feed::AnyLoader& loader, std::ptrdiff_t count) {
+  const auto ready = [&] {
+    return std::ranges::count(loader.stats().workers, hr::feed::WorkerState::ready,
+                              &hr::feed::WorkerStats::state);
+  };
+  for (const auto give_up = Clock::now() + std::chrono::seconds{20}; ready() != count;) {
+    if (Clock::now() >= give_up)
+      throw std::runtime_error(std::to_string(ready()) + " workers are ready, not " + std::to_string(count));
+    std::this_thread::sleep_for(std::chrono::milliseconds{1});
+  }
+}
+
 void print_verdict(const hr::feed::LoaderStats& stats) {
   for (const hr::feed::WorkerStats& worker : stats.workers) {
     std::cout << "  worker " << worker.address << ": " << worker.batches << " batches"
@@ -80,7 +96,9 @@ void feed(std::string_view transport, const Dataset& dataset) {
   hr::feed::Loader<Node> loader{addresses,
                                 {.seed = 7, .memory = hr::Memory::pinned, .pool_bytes = pool_size}};
   std::cout << '\n' << transport << ":\n";
+  await_ready_workers(loader, std::ssize(workers));
   train(loader, dataset, workers.front());
+  await_ready_workers(loader, std::ssize(workers) - 1);
   print_verdict(loader.stats());
 }
 

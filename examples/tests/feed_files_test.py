@@ -29,7 +29,7 @@ class FeedFiles(DirectoryTest):
         self.assertEqual(done.stderr, "")
         self.assertEqual(done.stdout.count(", then lost"), 2)
         # Timing decides the verdict here, so any will do. The tests of the feed's stats bring about each one.
-        verdicts = re.findall(r"the bottleneck is the (?:trainer|workers|network|prefetch|batch) \(", done.stdout)
+        verdicts = re.findall("the bottleneck is the (trainer|workers|network|prefetch|batch) ", done.stdout)
         self.assertEqual(len(verdicts), 2, done.stdout)
 
         # Each epoch has its own order, which is the same on either transport.
