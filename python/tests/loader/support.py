@@ -91,6 +91,13 @@ def counters(count):
     return multiprocessing.RawArray("q", count)
 
 
+def counting(reads):
+    def visit(sample):
+        reads[sample] += 1
+
+    return visit
+
+
 def worker_pids():
     return sorted(child.pid for child in multiprocessing.active_children())
 
@@ -226,6 +233,24 @@ class StreamWithStatefulIterator(Stream):
         return Cursor(self.numbers(), self.sample)
 
 
+class RewindsWhenRead(IterableDataset):
+    """Between epochs, its state is where the last one ended. It serves as a sampler too."""
+
+    position = loaded = 0
+
+    def __iter__(self):
+        self.position, self.loaded = self.loaded, 0
+        while self.position < 22:
+            self.position += 1
+            yield self.position - 1
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = self.loaded = state["position"]
+
+
 class LoaderCase(unittest.TestCase):
     def setUp(self):
         # A hang ends the run with every thread's stack, even if the GIL is held.
@@ -272,3 +297,32 @@ class LoaderCase(unittest.TestCase):
         for count in num_workers:
             with self.subTest(num_workers=count, **options):
                 self.assert_like_stock(lambda loader: use(loader(dataset, num_workers=count, **options)))
+
+
+class StateCase(LoaderCase):
+    """A run that was never interrupted is the reference."""
+
+    def setUp(self):
+        super().setUp()
+        warnings.filterwarnings("ignore", ".*replay")
+
+    def assert_resumes(self, make, steps, make_again=None, later_epochs=1):
+        """Saves after `steps` of the second epoch. The state alone must give the rest of that epoch.
+
+        Later epochs draw from torch's global generator, which a trainer saves and restores by itself.
+        """
+        seed_all(1)
+        loader = make()
+        take(loader)
+        iterator = iter(loader)
+        take(iterator, steps)
+        state = saved(loader.state_dict())
+        generator = torch.get_rng_state()
+        expected = [take(iterator), *epochs(loader, later_epochs)]
+
+        seed_all(2)
+        resumed = (make_again or make)()
+        resumed.load_state_dict(state)
+        if later_epochs:
+            torch.set_rng_state(generator)
+        self.assertEqual(epochs(resumed, 1 + later_epochs), expected)
