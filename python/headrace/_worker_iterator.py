@@ -46,15 +46,15 @@ class WorkerIterator(BaseIterator):
         self.read_stats = self._workers.read_stats
         self._decoder = _codec.Decoder(self._workers.trusted)
         # Lightning resumes with iter() and only then calls set_epoch, so the sampler must stay unread.
-        resumes = saved is not None and saved.phase == "running"
         awaits_epoch = saved is not None and _samplers.has_epoch(self._index_sampler)
-        waits = not self._streams and (resumes or awaits_epoch)
+        # Any other that has a state is restored now, since this iterator may be dropped unread.
+        waits = not self._streams and (awaits_epoch or position is not None and not position["checkpoint"][1])
         try:
             self._begin(loader, seeds, position, waits)
         except BaseException:
             self._workers.close()
             raise
-        if saved and resumes:
+        if saved and saved.phase == "running":
             self.progress.yielded = saved.yielded
 
     def __del__(self) -> None:

@@ -144,6 +144,14 @@ class Samplers(StateCase):
         self.assert_resumes(lambda: DataLoader(Augmented(), 2, sampler=StatefulSampler(), num_workers=1,
                                                snapshot_every_n_steps=4), 7)
 
+    def test_one_with_state_is_restored_though_the_resumed_epoch_is_left_unread(self):
+        loader, resumed = (DataLoader(Numbers(), 2, sampler=StatefulSampler(), num_workers=1)
+                           for _ in range(2))
+        take(loader, 2)
+        resumed.load_state_dict(saved(loader.state_dict()))
+        take(resumed, 0)
+        self.assertEqual(take(resumed), take(loader))
+
     def test_a_batch_sampler_with_state(self):
         class Batches(StatefulSampler):
             def __iter__(self):
