@@ -57,7 +57,7 @@ class StreamRequest(NamedTuple):
 class StreamReport(NamedTuple):
     #: It is None if the trainer could not read the batch.
     digest: int | None
-    #: It is for the position after this batch.
+    #: It is for the position after this batch. In the reply to a close, it is for the epoch's start.
     checkpoint: Checkpoint | None
     #: No batch follows this one.
     drained: bool

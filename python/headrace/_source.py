@@ -46,7 +46,8 @@ class Source:
         self.drained = False
         self._load("iterable", saved)
         self._iterator = iter(self._iterable)
-        if self._iterator is not self._iterable and is_stateful(self._iterator):
+        # An iterable that is its own iterator is loaded twice, since iter() may have rewound it.
+        if is_stateful(self._iterator):
             self._stateful["iterator"] = self._iterator
         self._load("iterator", saved)
         return self._iterator

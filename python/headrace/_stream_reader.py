@@ -31,12 +31,14 @@ class StreamReader:
         self._position = 0
         #: This is the dataset's state before it was first read. It rewinds one that holds its own position.
         self._unread_state: Snapshot | None = None
+        #: This is for the start of its epoch, if it read the epoch from there and the dataset has a state.
+        self._start: Checkpoint | None = None
         self._digests: collections.OrderedDict[int, int] = collections.OrderedDict()
 
     def read(self, request: StreamRequest) -> tuple[int, Any, tuple[Any, ...]]:
         self._seek(request)
         if request.closes:
-            return _protocol.END, _seeding.capture(), tuple(StreamReport(0, self._checkpoint(), True, False))
+            return _protocol.END, _seeding.capture(), tuple(StreamReport(0, self._start, True, False))
         kind, value, digest = self._advance()
         checkpoint = self._checkpoint() if self._position % request.snapshot_every == 0 else None
         diverged = not self._agrees_with(request.witness)
@@ -107,6 +109,8 @@ class StreamReader:
         self._source = Source(self._recipe.dataset, request.batch_size, request.drop_last)
         # What iter() draws comes after the start of an epoch, and before any later checkpoint.
         _seeding.restore(state["random"])
+        at_start = self._position == 0 and (state["source"] or self._source.snapshot())
+        self._start = (0, {**state, "source": at_start}) if at_start else None
         self._source.open(state["source"])
         if self._position != 0:
             _seeding.restore(state["random"])

@@ -89,8 +89,11 @@ class StreamRequests:
         """Gives the state from which persistent workers go on, given the replies to `send_closes`."""
         places = [_Place() for _ in self._places]
         for number, (random_state, report) in ends.items():
+            # It must be from before the close. Many streams apply a state only when they are next read, so
+            # with no batch left to replay they would begin the next epoch where this one ended.
+            checkpoint = self._places[number].checkpoint or report.checkpoint
             places[number].origin = {"random": random_state, "position": self._requested[number],
-                                     "checkpoint": report.checkpoint or self._places[number].checkpoint}
+                                     "checkpoint": checkpoint}
         return {"places": list(map(vars, places)), "turn": 0}
 
     def state(self) -> dict[str, Any]:

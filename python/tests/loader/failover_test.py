@@ -151,6 +151,20 @@ class Streams(LoaderCase):
                                  run(kind(14, 9), StockLoader, **options))
                 self.assertGreater(visits[0], 3)
 
+    def test_a_persistent_stream_that_carries_its_position_over_broken_epochs(self):
+        def broken_epochs(loader_class, fault=None, **options):
+            seed_all(1)
+            loader = loader_class(StatefulStream(40, 33, visit=fault), 2, num_workers=2,
+                                  persistent_workers=True, **options)
+            return [take(loader, steps) for steps in (1, 2, 1, 3, None, 2)]
+
+        expected = broken_epochs(StockLoader)
+        for samples in ((7, 104), (13, 109), (25, 117)):
+            fault = Fault(die, *samples)
+            with self.subTest(samples=samples):
+                self.assertEqual(broken_epochs(DataLoader, fault, snapshot_every_n_steps=3), expected)
+                self.assertNotIn(0, fault.counts)
+
     def test_a_stream_with_state_is_not_read_again_from_its_start(self):
         for kind in (StatefulStream, StreamWithStatefulIterator):
             reads = counters(90)

@@ -1,9 +1,11 @@
 """`state_dict` and `load_state_dict` for iterable datasets."""
 import itertools
 
+from torch.utils.data import IterableDataset
+
 from headrace import DataLoader
-from support import (Fault, RewindsWhenRead, StateCase, StatefulStream, Stream, StreamWithStatefulIterator,
-                     counters, counting, die, saved, seed_all, take)
+from support import (Cursor, Fault, RewindsWhenRead, StateCase, StatefulStream, Stream,
+                     StreamWithStatefulIterator, counters, counting, die, saved, seed_all, take)
 
 
 class Streams(StateCase):
@@ -34,6 +36,27 @@ class Streams(StateCase):
                 self.assert_resumes(lambda: DataLoader(kind(13, 4), 2, num_workers=2,
                                                        persistent_workers=True), 3,
                                     later_epochs=2)
+
+    def test_a_persistent_stream_begins_where_its_last_epoch_left_it(self):
+        """That epoch was broken off, or ended with no snapshot."""
+        for dataset, steps in ((RewindsWhenRead(), 1), (StatefulStream(22), 1), (StatefulStream(5), None)):
+            loader, resumed = (DataLoader(dataset, 2, num_workers=1, persistent_workers=True,
+                                          snapshot_every_n_steps=5) for _ in range(2))
+            take(loader, steps)
+            iterator = iter(loader)
+            resumed.load_state_dict(saved(loader.state_dict()))
+            with self.subTest(type(dataset).__name__, steps=steps):
+                self.assertEqual(take(resumed), take(iterator))
+
+    def test_one_that_is_its_own_iterator_and_rewinds_in_iter(self):
+        class Rewinding(Cursor, IterableDataset):
+            def __iter__(self):
+                self.position = 0
+                return self
+
+        for count in (0, 1):
+            with self.subTest(num_workers=count):
+                self.assert_resumes(lambda: DataLoader(Rewinding(range(9), int), 2, num_workers=count), 2)
 
     def test_with_few_snapshots(self):
         for steps in (2, 8):
