@@ -14,6 +14,12 @@ from ._source import Snapshot, Source
 _EMPTY = -1
 
 
+def has_snapshot(saved: dict[str, Any]) -> bool:
+    """Says whether what `Draws.state` gave holds a state of the source's own."""
+    _, snapshot = saved["checkpoint"]
+    return bool(snapshot)
+
+
 class Draws:
     """Numbers a source's batches, and records which of them the trainer has consumed.
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _codec, _protocol, _samplers
+from ._draws import has_snapshot
 from ._index_requests import IndexRequests
 from ._iterator import BaseIterator, draw_base_seed
 from ._seeding import EpochSeeds
@@ -45,10 +46,7 @@ class WorkerIterator(BaseIterator):
         self._workers = Workers(loader, seeds, self._ranks, prefetch, self._placement.pins_in_place)
         self.read_stats = self._workers.read_stats
         self._decoder = _codec.Decoder(self._workers.trusted)
-        # Lightning resumes with iter() and only then calls set_epoch, so the sampler must stay unread.
-        awaits_epoch = saved is not None and _samplers.has_epoch(self._index_sampler)
-        # Any other that has a state is restored now, since this iterator may be dropped unread.
-        waits = not self._streams and (awaits_epoch or position is not None and not position["checkpoint"][1])
+        waits = saved is not None and self._waits_for_first_next(position)
         try:
             self._begin(loader, seeds, position, waits)
         except BaseException:
@@ -85,6 +83,16 @@ class WorkerIterator(BaseIterator):
         base_seed = draw_base_seed(loader)
         self._draw_shared_seed(loader)
         return EpochSeeds(base_seed, 0, shared_seed), None
+
+    def _waits_for_first_next(self, position: dict[str, Any] | None) -> bool:
+        """Says whether a resumed epoch leaves its sampler unread until then."""
+        if self._streams:
+            return False
+        # Lightning resumes with iter() and only then calls set_epoch.
+        if _samplers.has_epoch(self._index_sampler):
+            return True
+        # A sampler's own state is restored now, since this iterator may be dropped unread.
+        return position is not None and not has_snapshot(position)
 
     def _free_reads(self, loader: DataLoader[Any]) -> float:
         if self._streams or not loader._chooses_prefetch():
