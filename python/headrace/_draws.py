@@ -1,6 +1,7 @@
 """An epoch's draws in the trainer, from a sampler or a stream, and how to come back to them."""
 from __future__ import annotations
 
+import collections
 import contextlib
 import warnings
 from typing import Any
@@ -24,7 +25,8 @@ class Draws:
     """Numbers a source's batches, and records which of them the trainer has consumed.
 
     To resume, it restores the source's latest snapshot, if it has one, and draws again from there. The
-    generators are then as they were when the epoch began, so that a shuffle comes out the same.
+    generators are then as they were when the epoch began, so that a shuffle comes out the same. A source that
+    is read from its start is read as far as it had been, since the prefetch has used up those random numbers.
     """
 
     def __init__(self, source: Source, generators: list[torch.Generator], snapshot_every: int, rank: int,
@@ -41,8 +43,14 @@ class Draws:
         self._at_open: dict[str, Any] | None = saved["at_open"] if saved else None
         self._at_first_draw: dict[str, Any] | None = saved["at_first_draw"] if saved else None
         self._rank = rank
-        #: A replay is checked by this. Lightning and Accelerate give one rank's state to all the others.
-        self._first_digest: int | None = saved["first_digest"] if saved and saved["rank"] == rank else None
+        # Lightning and Accelerate give one rank's state to all the others, whose batches differ.
+        own = saved if saved and saved["rank"] == rank else {}
+        self._first_digest: int | None = own.get("first_digest")
+        #: This is a digest of all the batches drawn. It is of use only until a snapshot replaces the replay.
+        self._digest = 0
+        #: A replay from the start makes this many draws, and must come to this digest.
+        self._saved_draws: tuple[int, int | None] = (saved["drawn"] if saved else 0, own.get("digest"))
+        self._redrawn: collections.deque[tuple[int, Any]] = collections.deque()
         self._snapshots: dict[int, Snapshot] = {}
         self._replay_due = bool(saved)
         #: This many have been drawn.
@@ -63,8 +71,12 @@ class Draws:
             draws_again = self._next == 0 and _seeding.capture() != self._first_draw()["global"]
             with _seeding.preserved():
                 self._replay()
-                if draws_again:
+                if self._checkpoint[0] == 0:
+                    self._redraw_prefetched()
+                if draws_again and not self._redrawn:
                     return self._draw_unconsumed()
+        if self._redrawn:
+            return self._redrawn.popleft()
         if self._at_first_draw is None:
             self._checkpoint = self._latest_checkpoint()
             self._at_first_draw = self._capture()
@@ -86,9 +98,12 @@ class Draws:
                 self.draw()
 
     def state(self) -> dict[str, Any]:
+        # The draw that finds the end counts, since a sampler may shuffle for its next epoch there.
+        drawn, digest = (self._saved_draws if self._replay_due
+                         else (self.position + self._source.drained, self._digest))
         return {"next": self._next, "ahead": sorted(self._ahead), "checkpoint": self._latest_checkpoint(),
                 "at_open": self._at_open, "at_first_draw": self._first_draw(),
-                "first_digest": self._first_digest, "rank": self._rank}
+                "first_digest": self._first_digest, "drawn": drawn, "digest": digest, "rank": self._rank}
 
     def _first_draw(self) -> dict[str, Any]:
         return self._at_first_draw or self._capture()
@@ -99,12 +114,15 @@ class Draws:
 
     def _draw_unconsumed(self) -> tuple[int, Any]:
         while True:
-            number = self.position
-            batch = self._draw_next()
-            if self.position % self._snapshot_every == 0 and (snapshot := self._source.snapshot()):
-                self._snapshots[self.position] = snapshot
-            if number >= self._next and number not in self._ahead:
-                return number, batch
+            if drawn := self._draw_unless_consumed():
+                return drawn
+
+    def _draw_unless_consumed(self) -> tuple[int, Any] | None:
+        number = self.position
+        batch = self._draw_next()
+        if self.position % self._snapshot_every == 0 and (snapshot := self._source.snapshot()):
+            self._snapshots[self.position] = snapshot
+        return (number, batch) if number >= self._next and number not in self._ahead else None
 
     def _replay(self) -> None:
         self._replay_due = False
@@ -118,6 +136,18 @@ class Draws:
             except StopIteration:
                 raise ValueError(f"the state was saved after {self._next} batches of its epoch, and this "
                                  f"epoch has only {self.position}") from None
+
+    def _redraw_prefetched(self) -> None:
+        drawn, digest = self._saved_draws
+        with contextlib.suppress(StopIteration):
+            while self.position < drawn:
+                if batch := self._draw_unless_consumed():
+                    self._redrawn.append(batch)
+        if digest not in (None, self._digest) and (self._next or self._ahead):
+            warnings.warn("The DataLoader's sampler or stream was read again to resume, and differs from "
+                          "what it gave before, so samples may be repeated or missed. Call set_epoch as "
+                          "before and seed it from that alone, or give it state_dict and load_state_dict.",
+                          RuntimeWarning, stacklevel=2)
 
     def _reopen(self, snapshot: Snapshot | None) -> None:
         self._restore(self._at_open or self._at_first_draw)
@@ -149,16 +179,11 @@ class Draws:
                 self._first_digest = _EMPTY
             raise
         self.position += 1
+        if self._checkpoint[0] == 0:
+            self._digest = (31 * self._digest + _codec.digest(batch)) % 2**64
         if self.position == 1:
-            self._check_first(_codec.digest(batch))
+            self._first_digest = self._digest
         return batch
-
-    def _check_first(self, digest: int) -> None:
-        before, self._first_digest = self._first_digest, digest
-        if before not in (None, digest) and (self._next or self._ahead):
-            warnings.warn("The DataLoader's sampler or stream was read again to resume, and differs from "
-                          "what it gave before, so samples may be repeated or missed. Call set_epoch as "
-                          "before, or give it state_dict and load_state_dict.", RuntimeWarning, stacklevel=2)
 
     def _capture(self) -> dict[str, Any]:
         return {"global": _seeding.capture(), "own": list(map(_seeding.generator_state, self._generators))}

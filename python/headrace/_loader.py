@@ -87,7 +87,7 @@ class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
         iterator = self._iterator
         if self._worker_count() == 0:
             iterator = InProcessIterator(self, saved)
-        elif iterator is None or saved is not None or iterator.trainer_pid != os.getpid():
+        elif iterator is None or saved is not None or not iterator.has_workers():
             self._iterator = iterator = None
             self.check_worker_number_rationality()
             iterator = WorkerIterator(self, saved)

@@ -20,7 +20,8 @@ FORMAT = "headrace-dataloader/1"
 #: A "spent" epoch has given all its batches, and counts as finished from the next iterator's first batch.
 Phase = Literal["unstarted", "running", "spent", "finished"]
 
-_DRAWS_FIELDS = ("next", "ahead", "checkpoint", "at_open", "at_first_draw", "first_digest", "rank")
+_DRAWS_FIELDS = ("next", "ahead", "checkpoint", "at_open", "at_first_draw", "first_digest", "drawn",
+                 "digest", "rank")
 _PLACE_FIELDS = ("consumed", "drained", "checkpoint", "origin", "witness")
 
 

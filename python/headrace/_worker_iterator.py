@@ -29,8 +29,7 @@ class WorkerIterator(BaseIterator):
         self._timeout = loader.timeout
         self._persistent = loader.persistent_workers
         self._owner = int.from_bytes(os.urandom(7), "little")
-        #: A process that inherits this iterator through fork cannot use its workers.
-        self.trainer_pid = os.getpid()
+        self._trainer_pid = os.getpid()
         self._epochs = 0
         self._requests: IndexRequests | StreamRequests
         #: They are unsettled from taking a reply, or drawing an index, until `_requests` accounts for it.
@@ -60,6 +59,10 @@ class WorkerIterator(BaseIterator):
         if hasattr(self, "_decoder"):
             self._decoder.close()
 
+    def has_workers(self) -> bool:
+        """A process that inherits this iterator through fork cannot use them."""
+        return self._trainer_pid == os.getpid() and self._workers.close.still_active()
+
     def reset(self, loader: DataLoader[Any]) -> None:
         """Begins the next epoch of persistent workers."""
         if self._streams and self.progress.phase != "finished":
@@ -67,6 +70,10 @@ class WorkerIterator(BaseIterator):
         self._reported_length = loader._IterableDataset_len_called
         seeds = self._seeds_after(loader, self.progress.seeds)
         self._begin(loader, seeds, self.progress.position() if self._streams else None, False)
+
+    def _shutdown_workers(self) -> None:
+        """Torch's iterator has this. Though it is private, many scripts call it to end persistent workers."""
+        self._workers.close()
 
     def _seeds_after(self, loader: DataLoader[Any], last: EpochSeeds) -> EpochSeeds:
         return EpochSeeds(last.base, last.age + 1, self._draw_shared_seed(loader))

@@ -39,6 +39,15 @@ class SamplerWithStatefulIterator:
         return Cursor(range(22), lambda index: self.read.append(index) or index)
 
 
+class Buckets:
+    """Shuffles each bucket as it comes to it, and once more at the end."""
+
+    def __iter__(self):
+        for start in range(0, 24, 6):
+            yield from random.sample(range(start, start + 6), 6)
+        random.random()
+
+
 class MapStyle(StateCase):
     def test_at_each_point_of_an_epoch(self):
         for count, steps in itertools.product((0, 2), (1, 5, 6)):
@@ -185,6 +194,30 @@ class Samplers(StateCase):
             resumed.load_state_dict(saved(loader.state_dict()))
             with self.subTest(num_workers=count), self.assertWarnsRegex(RuntimeWarning, "differs"):
                 take(resumed)
+
+    def resume_buckets(self, count, steps, after_each_step):
+        """Gives what follows those steps, with no interruption and then on resuming."""
+        loader, resumed = (DataLoader(range(24), 2, sampler=Buckets(), num_workers=count) for _ in range(2))
+        iterator = iter(loader)
+        for _ in range(steps):
+            next(iterator)
+            after_each_step()
+        resumed.load_state_dict(saved(loader.state_dict()))
+        generator = random.getstate()
+        expected = take(iterator), random.random()
+        random.setstate(generator)
+        return expected, (take(resumed), random.random())
+
+    def test_one_that_draws_from_a_global_generator_as_it_goes(self):
+        for count, steps in itertools.product((0, 2), (2, 5, 11)):
+            with self.subTest(num_workers=count, steps=steps):
+                self.assertEqual(*self.resume_buckets(count, steps, lambda: None))
+
+    def test_one_whose_generator_the_trainer_draws_from_too_is_warned_of(self):
+        for count in (0, 2):
+            seed_all(1)
+            with self.subTest(num_workers=count), self.assertWarnsRegex(RuntimeWarning, "differs"):
+                self.resume_buckets(count, 5, random.random)
 
     def test_another_number_of_replicas_is_refused(self):
         def make(replicas, rank):

@@ -304,7 +304,7 @@ class StateCase(LoaderCase):
 
     def setUp(self):
         super().setUp()
-        warnings.filterwarnings("ignore", ".*replay")
+        warnings.filterwarnings("ignore", ".*has saved no position")
 
     def assert_resumes(self, make, steps, make_again=None, later_epochs=1):
         """Saves after `steps` of the second epoch. The state alone must give the rest of that epoch.

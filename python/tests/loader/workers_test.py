@@ -89,6 +89,14 @@ class Starting(LoaderCase):
         self.assertLessEqual(makers | set(loader), set(workers))
         self.assertEqual(worker_pids(), workers)
 
+    def test_persistent_workers_can_be_shut_down_as_torchs_can_and_the_next_epoch_has_new_ones(self):
+        loader = DataLoader(Numbers(3), None, num_workers=2, persistent_workers=True)
+        iterator = iter(loader)
+        iterator._shutdown_workers()
+        self.assertEqual(worker_pids(), [])
+        self.assertRaises(RuntimeError, next, iterator)
+        self.assertEqual(list(loader), [0, 1, 2])
+
     def test_other_workers_end_with_their_epoch(self):
         loader = DataLoader(Pids(), None, num_workers=2)
         iterator = iter(loader)
