@@ -56,6 +56,10 @@ class RemoteMaker(Maker):
     def reader_for(self, request: StreamRequest) -> StreamReader:
         key = (request.owner, request.place)
         reader = self._streams.get(key)
+        # A dataset that has been read may hold more than a rewind undoes, such as a count of its passes.
+        if reader is not None and reader.has_passed(request):
+            del self._streams[key]
+            reader = None
         if reader is not None and reader is self._active:
             return reader
         if self._active is not None:
@@ -112,6 +116,10 @@ class _PlaceReader(StreamReader):
         reply = super().read(request)
         self.wanted_until = -math.inf if StreamReport(*reply[2]).drained else time.monotonic() + _IDLE_S
         return reply
+
+    def has_passed(self, request: StreamRequest) -> bool:
+        """Says whether it has made that batch already, as when the trainer lost it with their connection."""
+        return request.seeds[1] == self._age and request.position < self._position
 
     def suspend(self) -> None:
         self._suspended_random = _seeding.capture()

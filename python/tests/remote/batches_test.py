@@ -11,8 +11,10 @@ from unittest import mock
 
 import headrace_feed
 import torch
-from headrace import _remote_maker
-from samples import Augmented, Gated, Harmless, LockedShards, Shards, Unusual, choose_shard, sum_images
+from headrace import _protocol, _remote_maker, _seeding
+from headrace._recipe import Recipe
+from samples import (Augmented, CountsPasses, Gated, Harmless, LockedShards, Shards, Unusual, choose_shard,
+                     sum_images)
 from support import LIMIT_S, RemoteCase, eventually, loader, plain
 
 
@@ -105,6 +107,17 @@ class StreamTest(RemoteCase):
         expected = plain(self.stream(batch_size=12, num_workers=1))
         self.assertEqual(plain(zip(*iterators)), [3 * [batch] for batch in expected])
         self.assertGreater(len(list(self.folder.glob("set-up*"))), 3)
+
+    def test_a_stream_that_is_asked_for_an_earlier_batch_gives_it_again(self):
+        """A trainer asks so of a process that outlived their connection."""
+        def read(position):
+            request = _protocol.StreamRequest(1, 1, (7, 0, None), (1, 0), None, False, 1, position=position)
+            return maker.reader_for(request).read(request)[1]
+
+        recipe = Recipe(CountsPasses(), torch.utils.data.default_convert, None)
+        maker = _remote_maker.RemoteMaker(recipe, None, lambda: None, "here", False)
+        with mock.patch.object(torch.utils.data._utils.worker, "_worker_info"), _seeding.preserved():
+            self.assertEqual([read(position) for position in (0, 1, 2, 1, 2)], [10, 11, 12, 11, 12])
 
     def test_a_killed_process_changes_no_batch(self):
         command = self.serve(Shards)

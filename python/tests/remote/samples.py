@@ -76,6 +76,14 @@ class LockedShards(Shards):
         self.lock = threading.Lock()
 
 
+class CountsPasses(data.IterableDataset):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(range(10 * self.passes, 10 * self.passes + 4))
+
+
 def choose_shard(worker_id):
     data.get_worker_info().dataset.shard = worker_id
 
