@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import collections
 import ctypes
+import dis
 import functools
 import io
 import itertools
@@ -38,6 +39,16 @@ def holds_one_shot_source(dataset: Any) -> bool:
 def snapshot(value: Any) -> list[Any]:
     """It changes when an attribute does, as by set_epoch. It keeps no large object alive."""
     return [(id(type(part)), _state_of(part)) for part in _reachable(value)]
+
+
+def held_by_functions(root: Any) -> Iterator[tuple[types.FunctionType, Any]]:
+    """Gives each function that it holds, with each object in that one's closure, defaults or used globals."""
+    for function in _reachable(root):
+        if isinstance(function, types.FunctionType):
+            named = [function.__globals__.get(step.argval) for step in dis.get_instructions(function)
+                     if step.opname == "LOAD_GLOBAL"]
+            for held in (function, function.__defaults__, function.__kwdefaults__, *named):
+                yield from ((function, part) for part in _reachable(held))
 
 
 def _reachable(root: Any) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils import data
 
-from . import _native, _protocol, _seeding
+from . import _attributes, _native, _protocol, _seeding
 from ._protocol import StreamReport, StreamRequest
 from ._recipe import Recipe
 from ._seeding import EpochSeeds
@@ -86,7 +86,7 @@ class RemoteMaker(Maker):
 
     def _copy_recipe(self) -> Recipe:
         try:
-            return copy.deepcopy(self._original)
+            return _copy_apart(self._original)
         except Exception as error:
             # A dataset that holds a lock or an open file cannot be copied.
             recipe = self._load()
@@ -127,6 +127,17 @@ class _PlaceReader(StreamReader):
     def resume(self) -> None:
         _seeding.restore(self._suspended_random)
         data._utils.worker._worker_info = self._worker_info
+
+
+def _copy_apart(recipe: Recipe) -> Recipe:
+    """Functions are not copied, so one that holds a stream would shard the original, which nobody reads."""
+    originals: dict[int, Any] = {}
+    copied = copy.deepcopy(recipe, originals)
+    for function, held in _attributes.held_by_functions(copied):
+        if id(held) in originals and isinstance(held, data.IterableDataset):
+            raise TypeError(f"{function.__qualname__} holds the {type(held).__name__} itself, and would not "
+                            "see a copy; get_worker_info().dataset gives the one that is read")
+    return copied
 
 
 def _for_batching(recipe: Recipe, batched: bool) -> Recipe:

@@ -18,6 +18,16 @@ from samples import (Augmented, CountsPasses, Gated, Harmless, LockedShards, Sha
 from support import LIMIT_S, RemoteCase, eventually, loader, plain
 
 
+def read_stream(dataset, set_up, positions):
+    """Asks for those samples as one trainer, of a maker in this process whose factory gives that dataset."""
+    recipe = Recipe(dataset, torch.utils.data.default_convert, set_up)
+    maker = _remote_maker.RemoteMaker(recipe, lambda: recipe, lambda: None, "here", False)
+    first = _protocol.StreamRequest(1, 1, (7, 0, None), (1, 0), None, False, 1)
+    requests = [first._replace(position=position) for position in positions]
+    with mock.patch.object(torch.utils.data._utils.worker, "_worker_info"), _seeding.preserved():
+        return [maker.reader_for(request).read(request)[1] for request in requests]
+
+
 class MapStyleTest(RemoteCase):
     def test_batches_equal_local_ones_in_every_epoch(self):
         workers = self.start(Augmented, "--processes", 2).addresses
@@ -94,6 +104,25 @@ class StreamTest(RemoteCase):
                 local = [iter(self.stream(kind, num_workers=count)) for count in (1, 2)]
                 self.assertEqual(plain(zip(*remote)), plain(zip(*local)))
 
+    def test_a_function_that_holds_the_stream_acts_on_the_one_that_is_read(self):
+        def make(kind=torch.utils.data.DataLoader, **options):
+            shards = Shards()
+            return kind(shards, worker_init_fn=lambda number: setattr(shards, "shard", number), **options)
+
+        workers = self.start(make, "--dataset-name", "shards").addresses
+        self.assertEqual(plain(make(loader, num_workers=1, workers=workers, dataset_name="shards")),
+                         plain(self.stream(num_workers=2)))
+
+    def test_a_stream_that_a_function_holds_must_be_made_anew(self):
+        shards = Shards()
+        script = {"dataset": shards, "torch": torch}
+        for text in ("lambda number: setattr(dataset, 'shard', number)",
+                     "lambda number, held=dataset: setattr(held, 'shard', number)"):
+            with self.subTest(text), self.assertRaisesRegex(TypeError, "make a new one on each call"):
+                read_stream(shards, eval(text, script), [0])
+        by_info = "lambda number: setattr(torch.utils.data.get_worker_info().dataset, 'shard', number)"
+        self.assertEqual(read_stream(shards, eval(by_info, script), [1])[0][0], 1)
+
     def test_a_stream_that_was_dropped_for_another_is_replayed(self):
         def set_up(worker_id):
             tempfile.mkdtemp(dir=self.folder, prefix="set-up")
@@ -110,14 +139,7 @@ class StreamTest(RemoteCase):
 
     def test_a_stream_that_is_asked_for_an_earlier_batch_gives_it_again(self):
         """A trainer asks so of a process that outlived their connection."""
-        def read(position):
-            request = _protocol.StreamRequest(1, 1, (7, 0, None), (1, 0), None, False, 1, position=position)
-            return maker.reader_for(request).read(request)[1]
-
-        recipe = Recipe(CountsPasses(), torch.utils.data.default_convert, None)
-        maker = _remote_maker.RemoteMaker(recipe, None, lambda: None, "here", False)
-        with mock.patch.object(torch.utils.data._utils.worker, "_worker_info"), _seeding.preserved():
-            self.assertEqual([read(position) for position in (0, 1, 2, 1, 2)], [10, 11, 12, 11, 12])
+        self.assertEqual(read_stream(CountsPasses(), None, [0, 1, 2, 1, 2]), [10, 11, 12, 11, 12])
 
     def test_a_killed_process_changes_no_batch(self):
         command = self.serve(Shards)
