@@ -14,7 +14,7 @@ from ._iterator import BaseIterator, draw_base_seed
 from ._seeding import EpochSeeds
 from ._state import Progress, Saved
 from ._stream_requests import StreamRequests
-from ._workers import LostBatch, Workers
+from ._workers import LostBatch, Workers, consumes_request
 
 if TYPE_CHECKING:
     from ._loader import DataLoader
@@ -183,7 +183,8 @@ class WorkerIterator(BaseIterator):
                 try:
                     return self._workers.feed.take()
                 except RuntimeError as error:
-                    self._accounts = "settled"
+                    if not consumes_request(error):
+                        self._accounts = "settled"
                     self._workers.raise_or_pause(error)
             if time.monotonic() >= deadline:
                 raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
@@ -208,6 +209,7 @@ class WorkerIterator(BaseIterator):
                 index, incoming = self._take()
             except LostBatch as lost:
                 closes.pop(lost.args[1], None)
+                self._accounts = "settled"
                 continue
             self._requests.outstanding.pop(index, None)
             self._accounts = "settled"

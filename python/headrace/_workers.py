@@ -42,6 +42,13 @@ class LostBatch(Exception):
     """The feed has given a request up, since it ends its workers. It has a text, and the request's index."""
 
 
+def consumes_request(error: RuntimeError) -> bool:
+    """Says whether the feed's error stands for a reply, which it will not give again."""
+    from headrace_feed import BatchError
+
+    return isinstance(error, BatchError)
+
+
 class Workers:
     """Replaces local workers that die, freeze or hang, while the feed asks again for their batches.
 

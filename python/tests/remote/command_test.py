@@ -7,8 +7,9 @@ import subprocess
 import sys
 from unittest import mock
 
+import headrace_feed
 import torch
-from headrace import _supervisor
+from headrace import _supervisor, _workers
 from samples import Augmented, Gated, Unusual
 from support import LIMIT_S, RemoteCase, eventually, is_gone, loader, plain
 
@@ -94,6 +95,18 @@ class EndTest(RemoteCase):
         with self.assertRaisesRegex(RuntimeError, "workers were lost"):
             list(loader(Unusual(), sampler=[3], workers=workers))
         self.assertEqual(len(list(loader(Unusual(), sampler=[5], workers=workers))), 1)
+
+    def test_ctrl_c_as_a_batch_is_given_up_does_not_leave_it_awaited(self):
+        def check(workers):
+            if isinstance(sys.exc_info()[1], headrace_feed.BatchError):
+                raise KeyboardInterrupt
+
+        batches = iter(loader(Unusual(), batch_size=None, sampler=[3, 5], prefetch_factor=2,
+                              workers=self.start(Unusual).addresses))
+        with mock.patch.object(_workers.Workers, "_check", check), self.assertRaises(KeyboardInterrupt):
+            next(batches)
+        with self.assertRaisesRegex(RuntimeError, "interrupted"):
+            next(batches)
 
     def test_the_command_ends_when_its_processes_no_longer_start(self):
         def set_up(worker_id):
