@@ -51,6 +51,33 @@ TEST_CASE("no room is kept for an earlier batch that is on its way, unless that 
   }
 }
 
+TEST_CASE("a worker whose first batches were slow, and wait for room, can still take over a stuck one") {
+  Driver driver{{.prefetch = 3}, 3, {1}};
+  driver.capacity = 100;
+  driver.input.starving = true;
+  driver.round();
+  driver.offer(1);
+  REQUIRE(driver.round().fetches == Numbers{1});
+  // Step 0 is asked for again, and so is the last to be late.
+  driver.wait(200ms);
+  driver.planner.on_evicted(1);
+  REQUIRE(driver.round().asked_steps() == Numbers{0});
+  driver.planner.on_worker_ready(2, 1);
+
+  // Worker 1 makes nothing more. Worker 2 is slow with each batch, and only step 0 can have room.
+  bool taken_over = false;
+  for (int round = 0; round < 100 && !taken_over; ++round) {
+    const Outcome outcome = driver.round();
+    driver.wait(50ms);
+    for (const action::Ask& ask : outcome.asks) {
+      if (ask.worker != 2) continue;
+      taken_over |= ask.step == 0;
+      driver.offer(ask.request);
+    }
+  }
+  CHECK(taken_over);
+}
+
 TEST_CASE("under first_ready no room is kept for earlier batches") {
   Driver driver{{.order = Order::first_ready}, 3, {3}};
   driver.capacity = 100;

@@ -72,8 +72,9 @@ struct WorkerModel {
     if (pace.measured())
       return explore && load.requests == 0 && pace.stale(now) ? Duration{}
                                                               : pace.forecast(now, load, threads);
-    // Other workers may be about to answer, and this one may be the slowest.
-    if (load.requests > threads) return Duration::max();
+    // Other workers may be about to answer, and this one may be the slowest. Its outliers that are made do
+    // not count, since they may be waiting for room behind the very batch that it is needed for.
+    if (load.unmade > threads) return Duration::max();
     if (explore && load.requests < threads) return Duration{static_cast<Duration::rep>(load.requests)};
     return pace.forecast(now, load, threads) + std::chrono::milliseconds{100};
   }
