@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 from torch.utils import data
 
 from . import _samplers, _seeding
+from ._draws import has_snapshot
 from ._seeding import EpochSeeds
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class Saved(NamedTuple):
         if "places" in self.position:
             return any(place["consumed"] and not place["drained"] and not place["checkpoint"]
                        for place in self.position["places"])
-        return bool(self.position["next"]) and not self.position["checkpoint"][1]
+        return bool(self.position["next"]) and not has_snapshot(self.position)
 
     def restore_generators(self, loader: DataLoader[Any]) -> None:
         for generator, state in zip(_samplers.generators_of(loader), self.generators):

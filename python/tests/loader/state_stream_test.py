@@ -5,7 +5,7 @@ from torch.utils.data import IterableDataset
 
 from headrace import DataLoader
 from support import (Cursor, Fault, RewindsWhenRead, StateCase, StatefulStream, Stream,
-                     StreamWithStatefulIterator, counters, counting, die, saved, seed_all, take)
+                     StreamWithStatefulIterator, counters, counting, die, saved, take)
 
 
 class Streams(StateCase):
@@ -96,19 +96,8 @@ class Streams(StateCase):
         self.assertNotIn(0, fault.counts)
 
     def test_a_state_saved_before_every_worker_has_given_a_batch_again(self):
-        def make():
-            return DataLoader(StatefulStream(9, 9, 9), 2, num_workers=3)
-
-        seed_all(1)
-        expected = take(make())
-        seed_all(1)
-        seen, state = [], {}
-        for steps in (4, 1, None):
-            loader = make()
-            loader.load_state_dict(state)
-            seen += take(loader, steps)
-            state = saved(loader.state_dict())
-        self.assertEqual(seen, expected)
+        self.assert_resumes_repeatedly(lambda: DataLoader(StatefulStream(9, 9, 9), 2, num_workers=3),
+                                       (4, 1, None))
 
     def test_a_state_that_the_dataset_goes_on_changing_is_copied(self):
         class Listing(StatefulStream):

@@ -93,19 +93,7 @@ class MapStyle(StateCase):
             self.assertEqual([sample for sample in range(40) if not reads[sample]], sorted(consumed))
 
     def test_a_resumed_epoch_can_be_saved_again(self):
-        def make():
-            return DataLoader(Augmented(), 4, True, num_workers=2)
-
-        seed_all(1)
-        expected = take(make())
-        seed_all(1)
-        seen, state = [], {}
-        for steps in (1, 0, 3, 2):
-            loader = make()
-            loader.load_state_dict(state)
-            seen += take(loader, steps)
-            state = saved(loader.state_dict())
-        self.assertEqual(seen, expected)
+        self.assert_resumes_repeatedly(lambda: DataLoader(Augmented(), 4, True, num_workers=2), (1, 0, 3, 2))
 
     def test_out_of_order_it_gives_exactly_what_is_left(self):
         released = counters(1)

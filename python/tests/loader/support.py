@@ -326,3 +326,16 @@ class StateCase(LoaderCase):
         if later_epochs:
             torch.set_rng_state(generator)
         self.assertEqual(epochs(resumed, 1 + later_epochs), expected)
+
+    def assert_resumes_repeatedly(self, make, stretches):
+        """Reads one epoch in stretches of so many steps, each by a new loader from the last one's state."""
+        seed_all(1)
+        expected = take(make())
+        seed_all(1)
+        seen, state = [], {}
+        for steps in stretches:
+            loader = make()
+            loader.load_state_dict(state)
+            seen += take(loader, steps)
+            state = saved(loader.state_dict())
+        self.assertEqual(seen, expected)
