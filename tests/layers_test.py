@@ -32,12 +32,12 @@ BELOW: dict[str, set[str]] = {
 }
 
 # The folders of channel/, lowest first. The public handles lie above them all, in channel/ itself.
-CHANNEL = ("wire", "engine", "gpu", "rails", "protocol", "connect", "impl")
+CHANNEL = ("wire", "progress", "gpu", "rails", "protocol", "connect", "impl")
 
 # Each row has the headers that it binds, those that it exempts, what they may not include, and exceptions.
 NARROWED = [
-    # The handles are read by every file of a user's, so they see only ops and the engine's base.
-    (r"channel/[^/]+$", {"channel/calls.hpp"}, r"channel/.+/", {"channel/engine/engine_base.hpp"}),
+    # The handles are read by every file of a user's, so they see only ops and the node's base.
+    (r"channel/[^/]+$", {"channel/calls.hpp"}, r"channel/.+/", {"channel/progress/node_base.hpp"}),
     ("feed", set[str](), r"channel/(.+/|calls)", set[str]()),
     # The loader's policy does no I/O.
     ("feed/plan/", set[str](), r"channel/|headrace\.hpp|core/(fd|poller|socket|timer)", set[str]()),
@@ -177,7 +177,7 @@ class Layers(unittest.TestCase):
                                  ("channel/rails/a.hpp", '"headrace/channel/protocol/sender.hpp"'),
                                  ("channel/impl/a.hpp", '"headrace/channel/node.hpp"'),
                                  ("channel/new/a.hpp", "<vector>"),
-                                 ("channel/node.hpp", '"headrace/channel/engine/engine.hpp"'),
+                                 ("channel/node.hpp", '"headrace/channel/progress/node_impl.hpp"'),
                                  ("feed/a.hpp", '"headrace/channel/impl/channel_impl.hpp"'),
                                  ("feed/plan/a.hpp", '"headrace/channel/extension.hpp"'),
                                  ("packet/a.hpp", '"headrace/transport/tcp/record.hpp"'),

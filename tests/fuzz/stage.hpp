@@ -54,13 +54,13 @@ struct Stage {
   }
 
   explicit Stage(const hr::Options& options = {}) : node{hasty(options)} {
-    engine().timers().use_virtual_time(&now);
+    node_impl().timers().use_virtual_time(&now);
   }
 
-  in::Engine& engine() { return in::Internals::of(static_cast<hr::AnyNode&>(node)).require(); }
+  in::NodeImpl& node_impl() { return in::Internals::of(static_cast<hr::AnyNode&>(node)).require(); }
 
   void poll() {
-    engine().poller().request_dispatch();
+    node_impl().poller().request_dispatch();
     node.poll();
   }
 

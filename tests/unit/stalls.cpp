@@ -1,5 +1,5 @@
 // The decisions about stalled sockets, SEND_ZC and the cancel grace, with no socket and no clock.
-#include <headrace/channel/engine/cancel_grace.hpp>
+#include <headrace/channel/progress/cancel_grace.hpp>
 #include <headrace/core/tcp_progress.hpp>
 #include <headrace/transport/tcp/zero_copy_policy.hpp>
 

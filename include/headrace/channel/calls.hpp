@@ -19,9 +19,9 @@
 // library's own files read it.
 namespace headrace {
 
-[[gnu::noinline]] HEADRACE_CALL void detail::ImplDeleter::operator()(EngineBase* engine) const noexcept {
-  // A forked child leaks the engine, since its memory is shared with the parent's peers.
-  if (!engine->forked()) delete static_cast<Engine*>(engine);
+[[gnu::noinline]] HEADRACE_CALL void detail::ImplDeleter::operator()(NodeBase* node) const noexcept {
+  // A forked child leaks the node, since its memory is shared with the parent's peers.
+  if (!node->forked()) delete static_cast<NodeImpl*>(node);
 }
 
 HEADRACE_CALL void detail::ImplDeleter::operator()(ChannelImpl* channel) const noexcept { delete channel; }
@@ -31,50 +31,50 @@ HEADRACE_CALL void detail::ImplDeleter::operator()(WindowImpl* window) const noe
 // Requests and windows.
 
 HEADRACE_CALL bool Request::test() {
-  HEADRACE_ASSERT_EXCLUSIVE(engine_.base());
+  HEADRACE_ASSERT_EXCLUSIVE(node_.base());
   if (!running()) {
-    if (engine_.usable()) engine_->flush_posted();
+    if (node_.usable()) node_->flush_posted();
     return true;
   }
-  if (engine_.usable()) engine_->poll();
+  if (node_.usable()) node_->poll();
   return !running();
 }
 
 HEADRACE_CALL Result Request::cancel() {
-  HEADRACE_ASSERT_EXCLUSIVE(engine_.base());
+  HEADRACE_ASSERT_EXCLUSIVE(node_.base());
   if (running()) {
     if (!op_->settled()) op_->channel->cancel(*op_);
     // Capturing `this` would keep every temporary request out of registers.
-    engine_->await_drain([op = op_] { return op->ended(); });
+    node_->await_drain([op = op_] { return op->ended(); });
   }
   return collect();
 }
 
-[[gnu::noinline]] HEADRACE_CALL Errc Request::wait_for(detail::EngineBase& engine, const detail::Op& op,
+[[gnu::noinline]] HEADRACE_CALL Errc Request::wait_for(detail::NodeBase& node, const detail::Op& op,
                                                        Timeout timeout) {
-  switch (static_cast<detail::Engine&>(engine).wait([&op](bool) { return op.ended(); }, timeout)) {
-    case detail::Engine::Outcome::timed_out: return Errc::timed_out;
-    case detail::Engine::Outcome::interrupted: return Errc::interrupted;
+  switch (static_cast<detail::NodeImpl&>(node).wait([&op](bool) { return op.ended(); }, timeout)) {
+    case detail::NodeImpl::Outcome::timed_out: return Errc::timed_out;
+    case detail::NodeImpl::Outcome::interrupted: return Errc::interrupted;
     default: return {};
   }
 }
 
-[[gnu::noinline]] HEADRACE_CALL void Request::flush_posted(detail::EngineBase& engine) {
-  if (engine.usable()) static_cast<detail::Engine&>(engine).flush_posted();
+[[gnu::noinline]] HEADRACE_CALL void Request::flush_posted(detail::NodeBase& node) {
+  if (node.usable()) static_cast<detail::NodeImpl&>(node).flush_posted();
 }
 
 [[gnu::noinline]] HEADRACE_CALL std::error_code Request::collect_failure() noexcept {
   if (state_ != State::empty) state_ = State::collected;
-  if (state_ == State::empty || engine_.forked()) {
+  if (state_ == State::empty || node_.forked()) {
     size_ = 0;
     tag_ = {};
-    return engine_.why_unusable();
+    return node_.why_unusable();
   }
   if (op_ != nullptr) {
     error_ = op_->error;
     size_ = error_ == Errc::short_buffer || error_ == Errc::pool_exhausted ? op_->size : 0;
     tag_ = {op_->tag};
-    engine_->recycle(*op_);
+    node_->recycle(*op_);
     op_ = nullptr;
   }
   return error_.code();
@@ -90,9 +90,9 @@ HEADRACE_CALL Result Request::cancel() {
 
 HEADRACE_CALL void Window::revoke() noexcept {
   if (detail::WindowImpl* const window = impl_.get()) {
-    HEADRACE_ASSERT_EXCLUSIVE(impl_.engine().base());
+    HEADRACE_ASSERT_EXCLUSIVE(impl_.node().base());
     if (window->channel != nullptr) window->channel->revoke(*window);
-    impl_.engine()->await_drain([&] { return window->users.empty(); });
+    impl_.node()->await_drain([&] { return window->users.empty(); });
   }
   impl_ = {};
 }
@@ -101,13 +101,13 @@ HEADRACE_CALL void Window::revoke() noexcept {
 
 template <auto submit, class Fill>
 detail::Op* Channel::start(detail::Op::Kind kind, Fill fill) {
-  const detail::EngineRef& engine = impl_.engine();
-  HEADRACE_ASSERT_EXCLUSIVE(engine.base());
+  const detail::NodeRef& node = impl_.node();
+  HEADRACE_ASSERT_EXCLUSIVE(node.base());
   detail::ChannelImpl* const channel = impl_.get();
-  if (channel == nullptr || !engine->open()) return nullptr;
-  detail::Op& op = engine->new_op(kind, channel);
+  if (channel == nullptr || !node->open()) return nullptr;
+  detail::Op& op = node->new_op(kind, channel);
   fill(op);
-  engine->trace_start(op, channel->peer());
+  node->trace_start(op, channel->peer());
   (channel->*submit)(op);
   return &op;
 }
@@ -129,7 +129,7 @@ HEADRACE_CALL Request Channel::ready() {
 }
 
 [[gnu::flatten]] HEADRACE_CALL bool Channel::try_send(Tag tag, detail::ConstBytes bytes, Priority priority) {
-  HEADRACE_ASSERT_EXCLUSIVE(impl_.engine().base());
+  HEADRACE_ASSERT_EXCLUSIVE(impl_.node().base());
   detail::ChannelImpl* const channel = impl_.get();
   return channel != nullptr && channel->try_send(tag.value, bytes, priority);
 }
@@ -149,7 +149,7 @@ HEADRACE_CALL Request Channel::ready() {
   return start<&detail::ChannelImpl::receive>(detail::Op::Kind::recv, [&](detail::Op& op) {
     op.filter.tag = tag;
     op.filter.any = any;
-    impl_.engine()->set_destination(op, {bytes.data(), bytes.size(), block});
+    impl_.node()->set_destination(op, {bytes.data(), bytes.size(), block});
   });
 }
 
@@ -188,26 +188,26 @@ HEADRACE_CALL Request Channel::close() {
 }
 
 HEADRACE_CALL void Channel::set_flow(const Flow& flow) {
-  HEADRACE_ASSERT_EXCLUSIVE(impl_.engine().base());
-  static_cast<void>(impl_.engine().require());
+  HEADRACE_ASSERT_EXCLUSIVE(impl_.node().base());
+  static_cast<void>(impl_.node().require());
   const bool valid = flow.weight > 0 && flow.weight <= 1e9;
   if (!valid) throw Error{Errc::bad_option, "Flow::weight must be above 0 and at most 1e9"};
   impl_.get()->set_flow(flow);
 }
 
 HEADRACE_CALL ChannelStats Channel::stats() const {
-  HEADRACE_ASSERT_EXCLUSIVE(impl_.engine().base());
+  HEADRACE_ASSERT_EXCLUSIVE(impl_.node().base());
   if (const detail::ChannelImpl* const channel = impl_.get()) return channel->stats();
   ChannelStats stats;
   stats.state = ChannelState::failed;
-  stats.error = impl_.engine().why_unusable();
+  stats.error = impl_.node().why_unusable();
   stats.reason = stats.error.message();
   return stats;
 }
 
 HEADRACE_CALL Window Channel::open_window(const detail::Piece& piece, Access access) {
-  HEADRACE_ASSERT_EXCLUSIVE(impl_.engine().base());
-  detail::Engine& engine = impl_.engine().require();
+  HEADRACE_ASSERT_EXCLUSIVE(impl_.node().base());
+  detail::NodeImpl& node = impl_.node().require();
   auto window = std::make_unique<detail::WindowImpl>();
   window->piece = piece;
   window->block = detail::BlockRef{piece.block};
@@ -215,20 +215,20 @@ HEADRACE_CALL Window Channel::open_window(const detail::Piece& piece, Access acc
   window->writable = access != Access::read;
   impl_.get()->expose(*window);
   const WindowToken token{window->key, piece.size};
-  return {{engine, std::move(window)}, token};
+  return {{node, std::move(window)}, token};
 }
 
 // Listeners.
 
 HEADRACE_CALL std::optional<Channel> Listener::try_accept(Timeout timeout) {
-  HEADRACE_ASSERT_EXCLUSIVE(impl_.engine().base());
-  detail::Engine& engine = impl_.engine().require();
+  HEADRACE_ASSERT_EXCLUSIVE(impl_.node().base());
+  detail::NodeImpl& node = impl_.node().require();
   detail::ListenerImpl& listener = *impl_.get();
-  if (!listener.has_channel()) engine.wait([&](bool) { return listener.has_channel(); }, timeout);
+  if (!listener.has_channel()) node.wait([&](bool) { return listener.has_channel(); }, timeout);
   if (!listener.has_channel()) return std::nullopt;
-  engine.on_news();
+  node.on_news();
   return detail::Internals::make<Channel>(
-      detail::ImplPtr<detail::ChannelImpl>{engine, listener.take_channel()});
+      detail::ImplPtr<detail::ChannelImpl>{node, listener.take_channel()});
 }
 
 HEADRACE_CALL std::string Listener::address() const {
@@ -236,14 +236,14 @@ HEADRACE_CALL std::string Listener::address() const {
 }
 
 HEADRACE_CALL ListenerStats Listener::stats() const {
-  HEADRACE_ASSERT_EXCLUSIVE(impl_.engine().base());
+  HEADRACE_ASSERT_EXCLUSIVE(impl_.node().base());
   return impl_.get() != nullptr ? impl_.get()->stats() : ListenerStats{};
 }
 
 // Nodes.
 
-HEADRACE_CALL detail::EngineRef AnyNode::start(const Options& options, Openers openers) {
-  return detail::EngineRef{*new detail::Engine{options, openers}};
+HEADRACE_CALL detail::NodeRef AnyNode::start(const Options& options, Openers openers) {
+  return detail::NodeRef{*new detail::NodeImpl{options, openers}};
 }
 
 HEADRACE_CALL void AnyNode::shut_down() noexcept {
@@ -253,18 +253,17 @@ HEADRACE_CALL void AnyNode::shut_down() noexcept {
 
 HEADRACE_CALL Listener AnyNode::listen(std::string_view addresses) {
   HEADRACE_ASSERT_EXCLUSIVE(impl_.base());
-  detail::Engine& engine = impl_.require();
-  auto listener = std::make_unique<detail::ListenerImpl>(engine, addresses);
-  return detail::Internals::make<Listener>(
-      detail::ImplPtr<detail::ListenerImpl>{engine, std::move(listener)});
+  detail::NodeImpl& node = impl_.require();
+  auto listener = std::make_unique<detail::ListenerImpl>(node, addresses);
+  return detail::Internals::make<Listener>(detail::ImplPtr<detail::ListenerImpl>{node, std::move(listener)});
 }
 
 HEADRACE_CALL Channel AnyNode::connect(std::string_view addresses) {
   HEADRACE_ASSERT_EXCLUSIVE(impl_.base());
-  detail::Engine& engine = impl_.require();
+  detail::NodeImpl& node = impl_.require();
   auto channel = std::make_unique<detail::ChannelImpl>(
-      engine, detail::resolve_targets(addresses, engine.options.local_address));
-  return detail::Internals::make<Channel>(detail::ImplPtr<detail::ChannelImpl>{engine, std::move(channel)});
+      node, detail::resolve_targets(addresses, node.options.local_address));
+  return detail::Internals::make<Channel>(detail::ImplPtr<detail::ChannelImpl>{node, std::move(channel)});
 }
 
 HEADRACE_CALL Buffer AnyNode::allocate(std::size_t size, Memory memory) {
@@ -289,7 +288,7 @@ HEADRACE_CALL bool AnyNode::poll(Timeout timeout) {
   HEADRACE_ASSERT_EXCLUSIVE(impl_.base());
   if (!impl_.usable()) return false;
   impl_->clear_news();
-  return impl_->wait([](bool worked) { return worked; }, timeout) == detail::Engine::Outcome::done;
+  return impl_->wait([](bool worked) { return worked; }, timeout) == detail::NodeImpl::Outcome::done;
 }
 
 HEADRACE_CALL std::optional<std::size_t> AnyNode::wait_any(std::span<Request> requests, Timeout timeout) {

@@ -30,7 +30,7 @@ class Channel {
                                       Priority priority = Priority::bulk) {
     const detail::Piece& piece = source.piece();
     if (source.single() && piece.device() == nullptr && try_send(tag, {piece.data, piece.size}, priority))
-      return {*impl_.engine().base(), tag, piece.size};
+      return {*impl_.node().base(), tag, piece.size};
     return request_for(start_send(tag, source, priority));
   }
 
@@ -85,9 +85,9 @@ class Channel {
 
   [[gnu::always_inline]] Request request_for(detail::Op* op) const noexcept {
     if (op == nullptr) [[unlikely]] {
-      return Request{impl_.engine().why_unusable()};
+      return Request{impl_.node().why_unusable()};
     }
-    return {*impl_.engine().base(), *op};
+    return {*impl_.node().base(), *op};
   }
 
   // Every message makes one of these calls, so they take and give only values that fit in registers. They

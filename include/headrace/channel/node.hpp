@@ -93,10 +93,10 @@ class AnyNode {
   using Openers = std::initializer_list<detail::TransportSlot (*)(detail::DriverContext)>;
 
   AnyNode(const Options& options, Openers openers) : impl_{start(options, openers)} {}
-  static detail::EngineRef start(const Options& options, Openers openers);
+  static detail::NodeRef start(const Options& options, Openers openers);
   void shut_down() noexcept;
 
-  detail::EngineRef impl_;
+  detail::NodeRef impl_;
   std::size_t last_found_ = 0;
 };
 

@@ -5,7 +5,7 @@
 #include <system_error>
 #include <utility>
 
-#include "headrace/channel/engine/engine_base.hpp"
+#include "headrace/channel/progress/node_base.hpp"
 #include "headrace/core/time.hpp"
 #include "headrace/memory/buffer.hpp"
 
@@ -78,21 +78,21 @@ class [[nodiscard]] Request {
 
   enum class State : std::uint8_t { empty, uncollected, collected };
 
-  Request(detail::EngineBase& engine, detail::Op& op) noexcept
-      : engine_{engine}, op_{&op}, state_{State::uncollected} {}
+  Request(detail::NodeBase& node, detail::Op& op) noexcept
+      : node_{node}, op_{&op}, state_{State::uncollected} {}
 
   /// Makes the request of a send that was complete when it was posted.
-  Request(detail::EngineBase& engine, Tag tag, std::size_t size) noexcept
-      : engine_{engine}, size_{size}, tag_{tag}, state_{State::uncollected} {}
+  Request(detail::NodeBase& node, Tag tag, std::size_t size) noexcept
+      : node_{node}, size_{size}, tag_{tag}, state_{State::uncollected} {}
 
   explicit Request(Errc error) noexcept : error_{error}, state_{State::uncollected} {}
 
   [[nodiscard]] bool running() const noexcept {
-    return op_ != nullptr && !op_->ended() && !engine_.base()->forked();
+    return op_ != nullptr && !op_->ended() && !node_.base()->forked();
   }
 
   [[gnu::always_inline]] void take(Request& other) noexcept {
-    engine_ = std::move(other.engine_);
+    node_ = std::move(other.node_);
     op_ = std::exchange(other.op_, nullptr);
     size_ = other.size_;
     tag_ = other.tag_;
@@ -102,17 +102,17 @@ class [[nodiscard]] Request {
 
   /// Gives why the wait ended early, if it did.
   [[gnu::always_inline]] Errc wait_if_running(Timeout timeout) {
-    detail::EngineBase* const engine = engine_.base();
-    HEADRACE_ASSERT_EXCLUSIVE(engine);
-    if (running()) return wait_for(*engine, *op_, timeout);
-    if (engine != nullptr && engine->unflushed()) flush_posted(*engine);
+    detail::NodeBase* const node = node_.base();
+    HEADRACE_ASSERT_EXCLUSIVE(node);
+    if (running()) return wait_for(*node, *op_, timeout);
+    if (node != nullptr && node->unflushed()) flush_posted(*node);
     return {};
   }
 
   [[gnu::always_inline]] Result collect() noexcept {
-    detail::EngineBase* const engine = engine_.base();
-    HEADRACE_ASSERT_EXCLUSIVE(engine);
-    if (engine == nullptr || engine->forked() || (op_ != nullptr ? op_->error : error_)) [[unlikely]] {
+    detail::NodeBase* const node = node_.base();
+    HEADRACE_ASSERT_EXCLUSIVE(node);
+    if (node == nullptr || node->forked() || (op_ != nullptr ? op_->error : error_)) [[unlikely]] {
       const std::error_code error = collect_failure();
       return {error, size_, tag_, {}};
     }
@@ -121,18 +121,18 @@ class [[nodiscard]] Request {
     detail::Op& op = *std::exchange(op_, nullptr);
     size_ = op.size;
     tag_ = {op.tag};
-    engine->recycle(op);
+    node->recycle(op);
     return {detail::success, size_, tag_,
             op.tail_is_clean ? Buffer{} : detail::Internals::make<Buffer>(std::move(op.lease))};
   }
 
-  static Errc wait_for(detail::EngineBase& engine, const detail::Op& op, Timeout timeout);
-  static void flush_posted(detail::EngineBase& engine);
+  static Errc wait_for(detail::NodeBase& node, const detail::Op& op, Timeout timeout);
+  static void flush_posted(detail::NodeBase& node);
   std::error_code collect_failure() noexcept;
   Result cancel_after(Errc interruption);
   void cancel_and_discard() noexcept;
 
-  detail::EngineRef engine_;
+  detail::NodeRef node_;
   /// It is null once its outcome has been copied here.
   detail::Op* op_ = nullptr;
   std::size_t size_ = 0;

@@ -8,7 +8,7 @@
 #include <string>
 #include <utility>
 
-#include "headrace/channel/engine/engine_base.hpp"
+#include "headrace/channel/progress/node_base.hpp"
 
 namespace headrace {
 

@@ -27,26 +27,26 @@ class ControlPlane {
   };
 
   /// Makes the dialler's end, which starts to dial in its first `progress`.
-  ControlPlane(Engine& engine, ChannelTasks& tasks, RailSet& rails, SinkFactory& sinks,
+  ControlPlane(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, SinkFactory& sinks,
                std::vector<Target> targets)
-      : ControlPlane{engine, tasks, rails, sinks, make_secret(), Role::dialler} {
+      : ControlPlane{node, tasks, rails, sinks, make_secret(), Role::dialler} {
     for (Target& target : targets)
-      sockets_.push_back(std::make_unique<ControlSocket>(engine_, tasks_, std::move(target)));
-    dialler_.emplace(engine_, tasks_, rails_, connector_, sockets_);
+      sockets_.push_back(std::make_unique<ControlSocket>(node_, tasks_, std::move(target)));
+    dialler_.emplace(node_, tasks_, rails_, connector_, sockets_);
   }
 
   /// Makes the acceptor's end, of the channel with this secret.
-  ControlPlane(Engine& engine, ChannelTasks& tasks, RailSet& rails, SinkFactory& sinks, const Secret& secret)
-      : ControlPlane{engine, tasks, rails, sinks, secret, Role::acceptor} {
-    engine_.control_planes.insert(secret_[0], this);
-    deadline_.set_in(engine_.options.handshake_timeout);
+  ControlPlane(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, SinkFactory& sinks, const Secret& secret)
+      : ControlPlane{node, tasks, rails, sinks, secret, Role::acceptor} {
+    node_.control_planes.insert(secret_[0], this);
+    deadline_.set_in(node_.options.handshake_timeout);
   }
 
   ControlPlane(const ControlPlane&) = delete;
   ControlPlane& operator=(const ControlPlane&) = delete;
 
   ~ControlPlane() {
-    if (!dialler_) engine_.control_planes.erase(secret_[0]);
+    if (!dialler_) node_.control_planes.erase(secret_[0]);
   }
 
   /// Tells whether the handshake has succeeded.
@@ -105,7 +105,7 @@ class ControlPlane {
     if (hello.serial >= sockets_.size()) sockets_.resize(hello.serial + 1);
     // It replaces one that the dialler has lost, whether or not this end has noticed.
     std::unique_ptr<ControlSocket>& socket = sockets_[hello.serial];
-    socket = std::make_unique<ControlSocket>(engine_, tasks_, Target{});
+    socket = std::make_unique<ControlSocket>(node_, tasks_, Target{});
     socket->accept(std::move(accepted), welcome);
     send_terms(*socket);
     return true;
@@ -134,7 +134,7 @@ class ControlPlane {
     // This comes last, since what arrived in time may have been read only now.
     if (deadline_passed_ && !started()) {
       set_disconnect({Errc::handshake_timeout,
-                      "the handshake timed out after " + format_duration(engine_.options.handshake_timeout)});
+                      "the handshake timed out after " + format_duration(node_.options.handshake_timeout)});
     }
   }
 
@@ -151,14 +151,14 @@ class ControlPlane {
   using Type = ControlMessage::Type;
   using SocketState = ControlSocket::State;
 
-  ControlPlane(Engine& engine, ChannelTasks& tasks, RailSet& rails, SinkFactory& sinks, const Secret& secret,
+  ControlPlane(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, SinkFactory& sinks, const Secret& secret,
                Role role)
-      : engine_{engine},
+      : node_{node},
         tasks_{tasks},
         rails_{rails},
         secret_{secret},
-        rail_messages_{engine, tasks, rails, sockets_, role},
-        connector_{engine, rails, sinks, sockets_, rail_messages_, secret_, role} {}
+        rail_messages_{node, tasks, rails, sockets_, role},
+        connector_{node, rails, sinks, sockets_, rail_messages_, secret_, role} {}
 
   /// The first reason is the one that counts.
   void set_disconnect(Failure why, std::optional<std::uint64_t> messages_arrived = {}) {
@@ -173,7 +173,7 @@ class ControlPlane {
   }
 
   void dial_all() {
-    deadline_.set_in(engine_.options.handshake_timeout);
+    deadline_.set_in(node_.options.handshake_timeout);
     for (std::size_t index = 0; index < sockets_.size(); ++index) dial(index);
   }
 
@@ -188,7 +188,7 @@ class ControlPlane {
     dialler_->redial(negotiation_.shared(), [&](std::size_t index) { dial(index); });
     if (!connector_.replaces_last_rail() || !dialler_->has_given_up()) return;
     set_disconnect({Errc::peer_lost, "no rail is left, and none could be made within " +
-                                         format_duration(engine_.options.host_timeout) + " (" +
+                                         format_duration(node_.options.host_timeout) + " (" +
                                          why_rails_are_down({}) + ")"});
   }
 
@@ -299,19 +299,19 @@ class ControlPlane {
       if (lane->has_served()) eager_limit = std::min(eager_limit, lane->capabilities.eager_limit);
     }
     rails_.scheduler().configure(negotiation_.schedule_mode(), negotiation_.cpu_budget(),
-                                 engine_.timers().now());
-    if (striped && negotiation_.has_cpu_budget()) engine_.time_cpu_rails();
+                                 node_.timers().now());
+    if (striped && negotiation_.has_cpu_budget()) node_.time_cpu_rails();
     rails_.start(striped, eager_limit);
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   ChannelTasks& tasks_;
   RailSet& rails_;
   /// The dialler chooses this, and every connection of the channel shows it.
   const Secret secret_;
   ControlSockets sockets_;
-  Negotiation negotiation_{engine_.options, engine_.transports()};
-  PeerMonitor peer_monitor_{engine_, tasks_, rails_, sockets_};
+  Negotiation negotiation_{node_.options, node_.transports()};
+  PeerMonitor peer_monitor_{node_, tasks_, rails_, sockets_};
   RailMessages rail_messages_;
   RailConnector connector_;
   /// Only the dialling end has one.
@@ -320,7 +320,7 @@ class ControlPlane {
   std::optional<Secret> peer_identity_;
   bool deadline_passed_ = false;
   std::optional<Disconnect> disconnect_;
-  Timer deadline_{engine_.timers(), Callback<>::to<&ControlPlane::on_deadline>(this)};
+  Timer deadline_{node_.timers(), Callback<>::to<&ControlPlane::on_deadline>(this)};
 };
 
 }  // namespace headrace::detail

@@ -17,7 +17,7 @@
 #include "headrace/channel/connect/authentication.hpp"
 #include "headrace/channel/connect/connect_race.hpp"
 #include "headrace/channel/connect/rejoin.hpp"
-#include "headrace/channel/engine/channel_tasks.hpp"
+#include "headrace/channel/progress/channel_tasks.hpp"
 #include "headrace/channel/wire/control.hpp"
 #include "headrace/core/fifo.hpp"
 #include "headrace/core/socket.hpp"
@@ -32,8 +32,8 @@ class ControlSocket {
  public:
   enum class State : std::uint8_t { idle, connecting, authenticating, open, ended };
 
-  ControlSocket(Engine& engine, ChannelTasks& tasks, Target target)
-      : engine_{engine}, tasks_{tasks}, target_{std::move(target)} {}
+  ControlSocket(NodeImpl& node, ChannelTasks& tasks, Target target)
+      : node_{node}, tasks_{tasks}, target_{std::move(target)} {}
 
   /// `Dialler` spaces its attempts with this.
   Backoff redial;
@@ -89,9 +89,9 @@ class ControlSocket {
     out_.clear();
     held_.clear();
     attempt_ = {};
-    auth_.emplace(engine_.options.key, hello);
+    auth_.emplace(node_.options.key, hello);
     out_.append(bytes_of(auth_->hello()));
-    dialled_at_ = engine_.timers().now();
+    dialled_at_ = node_.timers().now();
     enter(State::connecting);
     // The name's other addresses may be other nodes, and their refusals would be taken for the peer's.
     race_.start(std::span{target_.routes}.first(rejoin.was_reset() ? 1 : target_.routes.size()));
@@ -220,12 +220,12 @@ class ControlSocket {
   void on_check_over() noexcept {
     if (state_ != State::open) return;
     attempt_.checking = false;
-    set_dead_peer_timeout(socket_, engine_.options.host_timeout);
+    set_dead_peer_timeout(socket_, node_.options.host_timeout);
   }
 
   void start_io() {
     local_ = local_address(socket_);
-    set_dead_peer_timeout(socket_, engine_.options.host_timeout);
+    set_dead_peer_timeout(socket_, node_.options.host_timeout);
     write();
   }
 
@@ -246,7 +246,7 @@ class ControlSocket {
   }
 
   void record_ending() noexcept {
-    if (attempt_.ending == Ending::reset) rejoin.on_reset(engine_.timers().now());
+    if (attempt_.ending == Ending::reset) rejoin.on_reset(node_.timers().now());
     if (attempt_.ending == Ending::closed) rejoin.on_closed();
   }
 
@@ -315,17 +315,16 @@ class ControlSocket {
   /// The kernel starts its timeout afresh with a write, so this end times an outage that had begun before it.
   void watch_outage() {
     const std::optional<TcpSample> sample = sample_tcp(socket_);
-    const Duration limit = outage_limit(engine_.options.host_timeout);
+    const Duration limit = outage_limit(node_.options.host_timeout);
     // A silence up to this long is only the pause between two keep-alives.
-    const Duration pause = (limit - std::min(limit, engine_.options.host_timeout)) * 5 / 8;
+    const Duration pause = (limit - std::min(limit, node_.options.host_timeout)) * 5 / 8;
     if (sample && sample->since_acknowledgement > pause)
       outage_over_.set_in(limit - sample->since_acknowledgement);
   }
 
   void on_outage_over() {
     const std::optional<TcpSample> sample = sample_tcp(socket_);
-    if (sample && sample->since_acknowledgement > engine_.options.host_timeout)
-      end(timeout_failure(ETIMEDOUT));
+    if (sample && sample->since_acknowledgement > node_.options.host_timeout) end(timeout_failure(ETIMEDOUT));
   }
 
   /// The error number is zero if the peer closed the socket in order.
@@ -343,14 +342,14 @@ class ControlSocket {
   }
 
   [[nodiscard]] Failure timeout_failure(int number) const {
-    std::string reason = "its host did not answer within " + format_duration(engine_.options.host_timeout) +
+    std::string reason = "its host did not answer within " + format_duration(node_.options.host_timeout) +
                          " (" + system_code(number).message() + ")";
     if (attempt_.unanswered_bytes > small_tcp_segment)
       reason += "; if it is up, the path may drop large packets: check the MTU of every hop";
     return {Errc::host_lost, reason};
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   ChannelTasks& tasks_;
   Target target_;
   State state_ = State::idle;
@@ -360,12 +359,12 @@ class ControlSocket {
   Secret peer_identity_{};
   Instant dialled_at_;
   Failure failure_;
-  ConnectRace race_{engine_.poller(), Callback<Fd, std::size_t>::to<&ControlSocket::on_connected>(this),
+  ConnectRace race_{node_.poller(), Callback<Fd, std::size_t>::to<&ControlSocket::on_connected>(this),
                     Callback<Failure>::to<&ControlSocket::on_connect_failed>(this)};
   Fd socket_;
-  Watch watch_{engine_.poller(), Callback<std::uint32_t>::to<&ControlSocket::on_events>(this)};
-  Timer check_over_{engine_.timers(), Callback<>::to<&ControlSocket::on_check_over>(this)};
-  Timer outage_over_{engine_.timers(), Callback<>::to<&ControlSocket::on_outage_over>(this),
+  Watch watch_{node_.poller(), Callback<std::uint32_t>::to<&ControlSocket::on_events>(this)};
+  Timer check_over_{node_.timers(), Callback<>::to<&ControlSocket::on_check_over>(this)};
+  Timer outage_over_{node_.timers(), Callback<>::to<&ControlSocket::on_outage_over>(this),
                      Timer::Kind::check};
   ByteQueue in_;
   ByteQueue out_;

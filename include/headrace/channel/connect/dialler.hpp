@@ -18,9 +18,9 @@ class Dialler {
  public:
   enum class Outcome : std::uint8_t { waiting, no_rail, lone, striped };
 
-  Dialler(Engine& engine, ChannelTasks& tasks, RailSet& rails, RailConnector& connector,
+  Dialler(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, RailConnector& connector,
           const ControlSockets& sockets) noexcept
-      : engine_{engine}, tasks_{tasks}, rails_{rails}, connector_{connector}, sockets_{sockets} {}
+      : node_{node}, tasks_{tasks}, rails_{rails}, connector_{connector}, sockets_{sockets} {}
 
   /// An exclusive transport is tried first, and alone. If it fails, every other is tried on every address.
   /// Once this gives `lone` or `striped`, the peer has been told to start.
@@ -62,7 +62,7 @@ class Dialler {
   template <class Reopen>
   void redial(Negotiation::Transports shared, Reopen reopen) {
     timer_.stop();
-    now_ = engine_.timers().now();
+    now_ = node_.timers().now();
     if (has_answered_rail()) outage_ = {};
     for (std::size_t index = 0; index < sockets_.size(); ++index) {
       ControlSocket& socket = *sockets_[index];
@@ -83,7 +83,7 @@ class Dialler {
 
   /// Tells whether the channel has had no rail for too long, though the peer has answered each `dial`.
   [[nodiscard]] bool has_given_up() const noexcept {
-    return outage_.length > outage_limit(engine_.options.host_timeout) && !rails_.has_healthy_lane();
+    return outage_.length > outage_limit(node_.options.host_timeout) && !rails_.has_healthy_lane();
   }
 
  private:
@@ -140,9 +140,9 @@ class Dialler {
 
   /// A dead address or device must not hold up for long the rails that work.
   bool may_wait_for_more() {
-    now_ = engine_.timers().now();
+    now_ = node_.timers().now();
     if (start_by_ == never)
-      start_by_ = now_ + std::min<Duration>(engine_.options.handshake_timeout / 4, std::chrono::seconds{10});
+      start_by_ = now_ + std::min<Duration>(node_.options.handshake_timeout / 4, std::chrono::seconds{10});
     return !is_due(start_by_);
   }
 
@@ -185,7 +185,7 @@ class Dialler {
     }
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   ChannelTasks& tasks_;
   RailSet& rails_;
   RailConnector& connector_;
@@ -196,7 +196,7 @@ class Dialler {
   Outage outage_;
   Instant now_;
   Instant start_by_ = never;
-  Timer timer_{engine_.timers(), Callback<>::to<&Dialler::on_timer>(this)};
+  Timer timer_{node_.timers(), Callback<>::to<&Dialler::on_timer>(this)};
 };
 
 }  // namespace headrace::detail

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "headrace/channel/engine/any_driver.hpp"
+#include "headrace/channel/progress/any_driver.hpp"
 #include "headrace/channel/wire/control.hpp"
 #include "headrace/core/address.hpp"
 #include "headrace/core/options.hpp"

@@ -12,9 +12,9 @@ namespace headrace::detail {
 /// so. A reset may be the network's doing, so the dialler gets the time of an outage to replace the socket.
 class PeerMonitor {
  public:
-  PeerMonitor(Engine& engine, ChannelTasks& tasks, const RailSet& rails,
+  PeerMonitor(NodeImpl& node, ChannelTasks& tasks, const RailSet& rails,
               const ControlSockets& sockets) noexcept
-      : engine_{engine}, tasks_{tasks}, rails_{rails}, sockets_{sockets} {}
+      : node_{node}, tasks_{tasks}, rails_{rails}, sockets_{sockets} {}
 
   /// Gives the reason if the handshake has no socket left.
   [[nodiscard]] Failure review_handshake() const {
@@ -45,10 +45,10 @@ class PeerMonitor {
     if (any_socket(sockets_, [](const ControlSocket& socket) { return socket.ready(); })) return false;
     if (rails_.striped() && rails_.has_unacknowledged()) return true;
     if (close_by_ == never) {
-      close_by_ = engine_.timers().now() + close_delay;
+      close_by_ = node_.timers().now() + close_delay;
       close_timer_.set(close_by_);
     }
-    return engine_.timers().now() < close_by_;
+    return node_.timers().now() < close_by_;
   }
 
  private:
@@ -83,7 +83,7 @@ class PeerMonitor {
       rail_lost_at_ = never;
       return {};
     }
-    const Instant now = engine_.timers().now();
+    const Instant now = node_.timers().now();
     if (rail_lost_at_ == never) {
       // A rail that timed out has waited for the outage's end already.
       const bool timed_out =
@@ -94,7 +94,7 @@ class PeerMonitor {
           return socket.rejoin.was_reset() && !socket.rejoin.turned_away();
         }))
       return {Errc::peer_lost, "it closed the connection"};
-    const Duration timeout = engine_.options.host_timeout;
+    const Duration timeout = node_.options.host_timeout;
     const Instant deadline = after(std::max(reset_at, rail_lost_at_), outage_limit(timeout));
     if (now >= deadline) {
       return {Errc::peer_lost,
@@ -108,7 +108,7 @@ class PeerMonitor {
   void check_others_after_close() {
     for (const auto& socket : sockets_) {
       if (!socket || !socket->rejoin.take_news_of_close()) continue;
-      if (!socket->rejoin.was_reset()) closed_at_ = engine_.timers().now();
+      if (!socket->rejoin.was_reset()) closed_at_ = node_.timers().now();
       for (const auto& other : sockets_) {
         if (other) other->check_alive();
       }
@@ -135,7 +135,7 @@ class PeerMonitor {
     return chosen;
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   ChannelTasks& tasks_;
   const RailSet& rails_;
   const ControlSockets& sockets_;
@@ -143,9 +143,9 @@ class PeerMonitor {
   Instant closed_at_;
   /// It is never while a rail stands in for the sockets.
   Instant rail_lost_at_;
-  Timer timer_{engine_.timers(), Callback<>::to<&PeerMonitor::on_timer>(this)};
+  Timer timer_{node_.timers(), Callback<>::to<&PeerMonitor::on_timer>(this)};
   Instant close_by_ = never;
-  Timer close_timer_{engine_.timers(), Callback<>::to<&PeerMonitor::on_close_timer>(this)};
+  Timer close_timer_{node_.timers(), Callback<>::to<&PeerMonitor::on_close_timer>(this)};
 };
 
 }  // namespace headrace::detail

@@ -25,9 +25,9 @@ class SinkFactory {
 /// set-up sockets. Afterwards `RailMessages` carries them.
 class RailConnector {
  public:
-  RailConnector(Engine& engine, RailSet& rails, SinkFactory& sinks, const ControlSockets& sockets,
+  RailConnector(NodeImpl& node, RailSet& rails, SinkFactory& sinks, const ControlSockets& sockets,
                 RailMessages& messages, const Secret& channel_secret, Role role) noexcept
-      : engine_{engine},
+      : node_{node},
         rails_{rails},
         sinks_{sinks},
         sockets_{sockets},
@@ -52,7 +52,7 @@ class RailConnector {
 
   /// Finds or adds the lane of this transport to this address.
   Lane& lane_for(std::size_t address_index, const TransportSlot& slot) {
-    const auto& slots = engine_.transports();
+    const auto& slots = node_.transports();
     const auto position = address_index * slots.size() + static_cast<std::size_t>(&slot - slots.data());
     for (const auto& lane : rails_.lanes()) {
       if (lane->position == position) return *lane;
@@ -63,7 +63,7 @@ class RailConnector {
     const auto index =
         address_index * static_cast<std::size_t>(std::count_if(slots.begin(), slots.end(), shares)) +
         static_cast<std::size_t>(std::count_if(slots.data(), &slot, shares));
-    if (const auto& given = engine_.options.schedule.shares; index < given.size())
+    if (const auto& given = node_.options.schedule.shares; index < given.size())
       lane.schedule.share = given[index];
     return lane;
   }
@@ -133,7 +133,7 @@ class RailConnector {
   }
 
   void begin(Lane& lane, std::uint32_t serial) {
-    lane.begin(serial, socket_of(lane).remote().text(), engine_.timers().now());
+    lane.begin(serial, socket_of(lane).remote().text(), node_.timers().now());
   }
 
   void send(const Lane& lane, ControlMessage message, std::string_view text = {}) {
@@ -148,7 +148,7 @@ class RailConnector {
   }
 
   bool on_dial(const ControlMessage& message, const std::string& transport) {
-    TransportSlot* const slot = engine_.find_transport(transport);
+    TransportSlot* const slot = node_.find_transport(transport);
     const std::uint64_t address_index = message.words[0];
     if (role_ != Role::acceptor || slot == nullptr) return false;
     if (address_index >= sockets_.size() || !sockets_[address_index]) return false;
@@ -159,7 +159,7 @@ class RailConnector {
     try {
       std::string offer;
       const Secret challenge = make_secret();
-      lane.setup.secret = rail_secret(engine_.options.key, channel_secret_, message.serial, challenge);
+      lane.setup.secret = rail_secret(node_.options.key, channel_secret_, message.serial, challenge);
       lane.attach(slot->driver->offer(sinks_.sink_for(lane), params_for(lane), offer));
       send(lane, {.type = ControlMessage::Type::offer, .words = challenge}, offer);
     } catch (const Error& error) {
@@ -171,9 +171,9 @@ class RailConnector {
   bool on_offer(Lane& lane, const Secret& challenge, const std::string& offer) {
     if (role_ != Role::dialler || lane.state() != Lane::State::connecting || lane.has_rail()) return false;
     RailSetup& setup = lane.setup;
-    setup.began = engine_.timers().now();
+    setup.began = node_.timers().now();
     try {
-      setup.secret = rail_secret(engine_.options.key, channel_secret_, setup.serial, challenge);
+      setup.secret = rail_secret(node_.options.key, channel_secret_, setup.serial, challenge);
       RailParams params = params_for(lane);
       params.offer = offer;
       const Hello hello{.kind = Hello::Kind::rail,
@@ -181,8 +181,7 @@ class RailConnector {
                         .secret = channel_secret_,
                         .proof = setup.secret};
       params.preamble.assign(reinterpret_cast<const char*>(&hello), sizeof hello);
-      lane.attach(
-          engine_.find_transport(lane.capabilities.name)->driver->dial(sinks_.sink_for(lane), params));
+      lane.attach(node_.find_transport(lane.capabilities.name)->driver->dial(sinks_.sink_for(lane), params));
     } catch (const Error& error) {
       give_up(lane, error.what());
     }
@@ -252,7 +251,7 @@ class RailConnector {
     return fence(lane, why);
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   RailSet& rails_;
   SinkFactory& sinks_;
   const ControlSockets& sockets_;

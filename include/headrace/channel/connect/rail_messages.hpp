@@ -21,15 +21,15 @@ namespace headrace::detail {
 /// no gap.
 class RailMessages {
  public:
-  RailMessages(Engine& engine, ChannelTasks& tasks, RailSet& rails, const ControlSockets& sockets,
+  RailMessages(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, const ControlSockets& sockets,
                Role role) noexcept
-      : engine_{engine}, tasks_{tasks}, rails_{rails}, sockets_{sockets}, role_{role} {}
+      : node_{node}, tasks_{tasks}, rails_{rails}, sockets_{sockets}, role_{role} {}
 
   void send(const ControlMessage& message, std::string_view text) {
     ByteQueue body;
     append_control_message(body, message, text);
     rails_.post(frame_header(FrameType::control, 0), body.content());
-    unacknowledged_.push_back({message, std::string{text}, rails_.frames_posted(), engine_.timers().now()});
+    unacknowledged_.push_back({message, std::string{text}, rails_.frames_posted(), node_.timers().now()});
     ++sent_;
   }
 
@@ -43,7 +43,7 @@ class RailMessages {
     // taken for an outage.
     const bool at_once = peer_needed_sockets_ || (role_ == Role::dialler && !rails_.has_healthy_lane());
     const Instant due = unacknowledged_.front().sent_at + copy_delay;
-    if (!at_once && engine_.timers().now() < due) return timer_.set(due);
+    if (!at_once && node_.timers().now() < due) return timer_.set(due);
     for (const auto& socket : sockets_) {
       if (socket && socket->ready()) copy_to(*socket);
     }
@@ -103,7 +103,7 @@ class RailMessages {
     }
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   ChannelTasks& tasks_;
   RailSet& rails_;
   const ControlSockets& sockets_;
@@ -116,7 +116,7 @@ class RailMessages {
   /// The peer's latest message came first as a copy, so the answer had better go that way too.
   bool peer_needed_sockets_ = false;
   ByteQueue inbox_;
-  Timer timer_{engine_.timers(), Callback<>::to<&RailMessages::on_timer>(this)};
+  Timer timer_{node_.timers(), Callback<>::to<&RailMessages::on_timer>(this)};
 };
 
 }  // namespace headrace::detail

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "headrace/channel/engine/op.hpp"
 #include "headrace/channel/gpu/bounce_ring.hpp"
+#include "headrace/channel/progress/op.hpp"
 #include "headrace/core/fifo.hpp"
 #include "headrace/memory/copy_queue.hpp"
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "headrace/channel/engine/channel_tasks.hpp"
+#include "headrace/channel/progress/channel_tasks.hpp"
 #include "headrace/memory/copy_queue.hpp"
 
 namespace headrace::detail {

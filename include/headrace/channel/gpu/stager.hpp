@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <memory>
 
-#include "headrace/channel/engine/any_driver.hpp"
 #include "headrace/channel/gpu/download_queue.hpp"
 #include "headrace/channel/gpu/upload_queue.hpp"
+#include "headrace/channel/progress/any_driver.hpp"
 
 namespace headrace::detail {
 

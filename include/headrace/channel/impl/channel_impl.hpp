@@ -18,15 +18,15 @@ namespace headrace::detail {
 class ChannelImpl final : private SinkFactory {
  public:
   /// Makes the dialler's end.
-  ChannelImpl(Engine& engine, std::vector<Target> targets)
-      : ChannelImpl{engine, Role::dialler, names_of(targets)} {
+  ChannelImpl(NodeImpl& node, std::vector<Target> targets)
+      : ChannelImpl{node, Role::dialler, names_of(targets)} {
     start_control_plane(std::move(targets));
     parts_.tasks.request_control("the channel was dialled");
   }
 
   /// Makes the acceptor's end. `on_handshake_over` is scheduled when the handshake succeeds or fails.
-  ChannelImpl(Engine& engine, const Hello& hello, const Hello& welcome, Fd socket, Task& on_handshake_over)
-      : ChannelImpl{engine, Role::acceptor, remote_address(socket).text()} {
+  ChannelImpl(NodeImpl& node, const Hello& hello, const Hello& welcome, Fd socket, Task& on_handshake_over)
+      : ChannelImpl{node, Role::acceptor, remote_address(socket).text()} {
     on_handshake_over_ = &on_handshake_over;
     start_control_plane(hello.secret);
     parts_.control_plane->accept_socket(hello, welcome, std::move(socket));
@@ -38,7 +38,7 @@ class ChannelImpl final : private SinkFactory {
   /// The channel's requests have ended when this returns.
   ~ChannelImpl() {
     destroy();
-    engine().await_drain([&] { return !engine().draining().holds_any_of(this); });
+    node().await_drain([&] { return !node().draining().holds_any_of(this); });
   }
 
   /// Tells whether the handshake has succeeded, whatever has happened since.
@@ -90,24 +90,24 @@ class ChannelImpl final : private SinkFactory {
 
   /// Takes a send, a write or a read.
   void submit(Op& op) noexcept {
-    if (has_ended()) return engine().end(op, error_.code);
-    if (parts_.shutdown.has_begun()) return engine().end(op, Errc::closed);
+    if (has_ended()) return node().end(op, error_.code);
+    if (parts_.shutdown.has_begun()) return node().end(op, Errc::closed);
     parts_.sender.submit(op);
   }
 
   void await_ready(Op& op) noexcept {
     if (phase_ == Phase::handshaking) return waiters_.push_back(op);
     const bool failed = phase_ == Phase::never_opened || state() == ChannelState::failed;
-    engine().end(op, failed ? error_.code : success);
+    node().end(op, failed ? error_.code : success);
   }
 
   void flush(Op& op) noexcept {
-    if (has_ended()) return engine().end(op, flush_result_);
+    if (has_ended()) return node().end(op, flush_result_);
     parts_.sender.submit(op);
   }
 
   void close(Op& op) {
-    if (has_ended()) return engine().end(op, flush_result_);
+    if (has_ended()) return node().end(op, flush_result_);
     waiters_.push_back(op);
     if (parts_.shutdown.local() != Shutdown::Local::open) return;
     parts_.shutdown.on_close_called();
@@ -140,7 +140,7 @@ class ChannelImpl final : private SinkFactory {
   void revoke(WindowImpl& window) {
     parts_.windows.remove(window);
     if (!window.in_use()) return;
-    engine().wait_out_grace(*window.users.back(), [&] { return !window.in_use(); });
+    node().wait_out_grace(*window.users.back(), [&] { return !window.in_use(); });
     if (window.in_use()) abort("a window was revoked during a transfer");
   }
 
@@ -163,12 +163,12 @@ class ChannelImpl final : private SinkFactory {
   /// The close handshake has states of its own, in `Shutdown`, since a close may precede the handshake.
   enum class Phase : std::uint8_t { handshaking, running, ended, never_opened };
 
-  ChannelImpl(Engine& engine, Role role, std::string peer)
-      : parts_{engine, role, std::move(peer), Callback<>::to<&ChannelImpl::transmit_pass>(this),
+  ChannelImpl(NodeImpl& node, Role role, std::string peer)
+      : parts_{node, role, std::move(peer), Callback<>::to<&ChannelImpl::transmit_pass>(this),
                Callback<>::to<&ChannelImpl::control_pass>(this)} {
-    engine.at_shutdown(on_node_shutdown_);
+    node.at_shutdown(on_node_shutdown_);
     TraceTrack& trace = parts_.tasks.trace();
-    trace.open(engine.tracer().get(), "channel",
+    trace.open(node.tracer().get(), "channel",
                {{"peer", parts_.peer}, {"role", role == Role::dialler ? "dialler" : "acceptor"}});
     trace.enter("handshaking");
   }
@@ -179,14 +179,14 @@ class ChannelImpl final : private SinkFactory {
     return names;
   }
 
-  [[nodiscard]] Engine& engine() const noexcept { return parts_.engine; }
+  [[nodiscard]] NodeImpl& node() const noexcept { return parts_.node; }
 
   template <class TargetsOrSecret>
   void start_control_plane(TargetsOrSecret&& argument) {
     SinkFactory& sinks = *this;
-    parts_.control_plane.emplace(engine(), parts_.tasks, parts_.rails, sinks,
+    parts_.control_plane.emplace(node(), parts_.tasks, parts_.rails, sinks,
                                  std::forward<TargetsOrSecret>(argument));
-    parts_.failures.emplace(engine(), parts_.tasks, parts_.rails, *parts_.control_plane, parts_.transfers,
+    parts_.failures.emplace(node(), parts_.tasks, parts_.rails, *parts_.control_plane, parts_.transfers,
                             parts_.sender, parts_.shutdown,
                             FailureDetector::OnEnd::to<&ChannelImpl::on_failure>(this));
   }
@@ -208,7 +208,7 @@ class ChannelImpl final : private SinkFactory {
   [[gnu::noinline]] bool try_send_urgent_or_traced(std::uint64_t tag, ConstBytes bytes, Priority priority) {
     if (priority == Priority::urgent) parts_.rails.on_urgent();
     if (!parts_.sender.try_send(tag, bytes, priority)) return false;
-    if (const auto& tracer = engine().tracer()) trace_eager_send(*tracer, parts_.peer, tag, bytes.size());
+    if (const auto& tracer = node().tracer()) trace_eager_send(*tracer, parts_.peer, tag, bytes.size());
     return true;
   }
 
@@ -279,21 +279,21 @@ class ChannelImpl final : private SinkFactory {
     parts_.pacer.start();
     parts_.sender.start(parts_.control_plane->peers_terms());
     waiters_.for_each([&](Op& op) {
-      if (op.kind == Op::Kind::ready) engine().end(op, success);
+      if (op.kind == Op::Kind::ready) node().end(op, success);
     });
     parts_.tasks.request_transmit("the channel opened");
     notify_listener();
   }
 
   void notify_listener() noexcept {
-    if (on_handshake_over_ != nullptr) engine().schedule(*on_handshake_over_);
+    if (on_handshake_over_ != nullptr) node().schedule(*on_handshake_over_);
     on_handshake_over_ = nullptr;
   }
 
   void cancel_with_grace(Op& op) {
     // The peer may withdraw the message that a receive had matched.
     const auto waits_again = [&] { return op.kind == Op::Kind::recv && op.state == Op::State::waiting; };
-    engine().wait_out_grace(op, [&] { return op.settled() || waits_again(); });
+    node().wait_out_grace(op, [&] { return op.settled() || waits_again(); });
     if (waits_again()) parts_.receiver.end_waiting(op, Errc::cancelled);
     if (op.settled()) return;
     abort("a request was cancelled after its transfer had begun");
@@ -360,7 +360,7 @@ class ChannelImpl final : private SinkFactory {
     parts_.receiver.refuse_announcements();
     parts_.windows.remove_all();
     flush_result_ = all_arrived && !parts_.sender.lost_any() ? success : code;
-    waiters_.for_each([&](Op& op) { engine().end(op, op.kind == Op::Kind::close ? flush_result_ : code); });
+    waiters_.for_each([&](Op& op) { node().end(op, op.kind == Op::Kind::close ? flush_result_ : code); });
   }
 
   Phase phase_ = Phase::handshaking;

@@ -17,36 +17,37 @@ namespace headrace::detail {
 /// Holds a channel's components, wired to each other. `ChannelImpl` owns this, and drives the components for
 /// the user. Each `RailSink` refers to it, and drives them for the peer.
 struct ChannelParts {
-  ChannelParts(Engine& of_node, Role own_role, std::string peer_name, Callback<> transmit, Callback<> control)
-      : engine{of_node}, role{own_role}, peer{std::move(peer_name)}, tasks{engine, transmit, control} {}
+  ChannelParts(NodeImpl& of_node, Role own_role, std::string peer_name, Callback<> transmit,
+               Callback<> control)
+      : node{of_node}, role{own_role}, peer{std::move(peer_name)}, tasks{node, transmit, control} {}
 
   ChannelParts(const ChannelParts&) = delete;
   ChannelParts& operator=(const ChannelParts&) = delete;
 
-  Engine& engine;
+  NodeImpl& node;
   const Role role;
   /// This names the peer in errors, stats and the trace.
   const std::string peer;
   ChannelTasks tasks;
   Shutdown shutdown{tasks.trace()};
   GpuAccess gpu{tasks};
-  RailSet rails{{engine, tasks, gpu, Callback<const Chunk&>::to<&ChannelParts::on_chunk_sent>(this),
+  RailSet rails{{node, tasks, gpu, Callback<const Chunk&>::to<&ChannelParts::on_chunk_sent>(this),
                  Callback<const Chunk&>::to<&ChannelParts::on_chunk_uploaded>(this)}};
-  Transfers transfers{engine, tasks, rails, gpu, role};
-  Sender sender{engine, tasks, rails, transfers};
-  Receiver receiver{engine, tasks, rails, transfers};
-  Windows windows{engine, rails, transfers, peer};
-  Pacer pacer{engine, rails};
+  Transfers transfers{node, tasks, rails, gpu, role};
+  Sender sender{node, tasks, rails, transfers};
+  Receiver receiver{node, tasks, rails, transfers};
+  Windows windows{node, rails, transfers, peer};
+  Pacer pacer{node, rails};
 
   // The rest refer to the node's poller. They go when the channel ends, since a handle may outlive its node.
-  std::optional<RailMonitor> monitor{std::in_place, engine, tasks, rails};
+  std::optional<RailMonitor> monitor{std::in_place, node, tasks, rails};
   std::optional<ControlPlane> control_plane;
   std::optional<FailureDetector> failures;
   /// It is null until a transfer first needs it.
   std::unique_ptr<CudaIpc> ipc;
 
   CudaIpc& require_ipc() {
-    if (!ipc) ipc = std::make_unique<CudaIpc>(engine, tasks, rails, transfers, gpu);
+    if (!ipc) ipc = std::make_unique<CudaIpc>(node, tasks, rails, transfers, gpu);
     if (shutdown.has_begun()) ipc->stop_caching();
     return *ipc;
   }

@@ -18,10 +18,10 @@ class FailureDetector {
   /// This gets the error, and whether the peer said that it has every message. It may destroy the detector.
   using OnEnd = Callback<Failure, bool>;
 
-  FailureDetector(Engine& engine, ChannelTasks& tasks, const RailSet& rails,
+  FailureDetector(NodeImpl& node, ChannelTasks& tasks, const RailSet& rails,
                   const ControlPlane& control_plane, const Transfers& transfers, const Sender& sender,
                   const Shutdown& shutdown, OnEnd on_end) noexcept
-      : engine_{engine},
+      : node_{node},
         tasks_{tasks},
         rails_{rails},
         control_plane_{control_plane},
@@ -58,8 +58,8 @@ class FailureDetector {
     // A peer that has finished closing shuts its rails, and only its `bye` tells that from a failure.
     const bool awaits_bye = !disconnect && shutdown_.peer() == Shutdown::Peer::drained_sent &&
                             broken_lane()->failure().code == Errc::peer_lost;
-    quiet_since_round_ = engine_.round_number();
-    drain_timer_.set_in(awaits_bye ? engine_.options.host_timeout : drain_time);
+    quiet_since_round_ = node_.round_number();
+    drain_timer_.set_in(awaits_bye ? node_.options.host_timeout : drain_time);
   }
 
  private:
@@ -90,8 +90,8 @@ class FailureDetector {
     // A caller who polls seldom, or has many busy rails, is still owed what has arrived.
     if (count != last_input_count_) {
       last_input_count_ = count;
-      quiet_since_round_ = engine_.round_number();
-    } else if (engine_.has_read_all_since(quiet_since_round_)) {
+      quiet_since_round_ = node_.round_number();
+    } else if (node_.has_read_all_since(quiet_since_round_)) {
       return end_channel();
     }
     drain_timer_.set_in(drain_time);
@@ -121,7 +121,7 @@ class FailureDetector {
       on_end_(disconnect->failure, disconnect->messages_arrived == sender_.messages_posted());
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   ChannelTasks& tasks_;
   const RailSet& rails_;
   const ControlPlane& control_plane_;
@@ -133,7 +133,7 @@ class FailureDetector {
   std::uint64_t protocol_frames_ = 0;
   std::uint64_t last_input_count_ = 0;
   std::uint64_t quiet_since_round_ = 0;
-  Timer drain_timer_{engine_.timers(), Callback<>::to<&FailureDetector::on_drain_timer>(this)};
+  Timer drain_timer_{node_.timers(), Callback<>::to<&FailureDetector::on_drain_timer>(this)};
 };
 
 }  // namespace headrace::detail

@@ -22,12 +22,12 @@ namespace headrace::detail {
 /// and the channels that have yet to be accepted.
 class ListenerImpl {
  public:
-  ListenerImpl(Engine& engine, std::string_view addresses) : engine_{engine} {
+  ListenerImpl(NodeImpl& node, std::string_view addresses) : node_{node} {
     std::vector<std::pair<Endpoint, std::vector<SocketAddress>>> wanted;
     for (const Endpoint& endpoint : parse_endpoints(addresses)) {
       wanted.emplace_back(endpoint, resolve(endpoint));
       for (const SocketAddress& address : wanted.back().second) {
-        if (address.loopback() || engine.options.key || engine.options.trust_network) continue;
+        if (address.loopback() || node.options.key || node.options.trust_network) continue;
         throw Error{Errc::untrusted_network, "refusing to listen on " + endpoint.text() +
                                                  ", which is beyond loopback: anyone who reaches " +
                                                  "the port could connect; set Options::key, or "
@@ -36,7 +36,7 @@ class ListenerImpl {
     }
     for (const auto& [endpoint, found] : wanted) open(found, endpoint.port);
     reserve_descriptor();
-    engine.at_shutdown(on_node_shutdown_);
+    node.at_shutdown(on_node_shutdown_);
   }
 
   [[nodiscard]] const std::string& address() const noexcept { return address_; }
@@ -89,8 +89,8 @@ class ListenerImpl {
     static constexpr Duration retry_time = std::chrono::milliseconds{100};
     ListenerImpl& listener;
     Fd socket;
-    Watch watch{listener.engine_.poller(), Callback<std::uint32_t>::to<&ListenSocket::on_readable>(this)};
-    Timer pause{listener.engine_.timers(), Callback<>::to<&ListenSocket::on_resume>(this)};
+    Watch watch{listener.node_.poller(), Callback<std::uint32_t>::to<&ListenSocket::on_readable>(this)};
+    Timer pause{listener.node_.timers(), Callback<>::to<&ListenSocket::on_resume>(this)};
   };
 
   /// Holds a connection that is yet to be admitted. Nothing past its hellos is read here.
@@ -99,8 +99,8 @@ class ListenerImpl {
 
     void on_bytes(std::uint32_t /*events*/) { listener.read_hello(*this); }
     void on_deadline() {
-      listener.refuse(*this, "it sent no handshake within " +
-                                 format_duration(listener.engine_.options.handshake_timeout));
+      listener.refuse(
+          *this, "it sent no handshake within " + format_duration(listener.node_.options.handshake_timeout));
     }
 
     ListenerImpl& listener;
@@ -110,8 +110,8 @@ class ListenerImpl {
     std::size_t received = 0;
     AcceptorAuth auth;
     std::list<Connection>::iterator position;
-    Watch watch{listener.engine_.poller(), Callback<std::uint32_t>::to<&Connection::on_bytes>(this)};
-    Timer deadline{listener.engine_.timers(), Callback<>::to<&Connection::on_deadline>(this)};
+    Watch watch{listener.node_.poller(), Callback<std::uint32_t>::to<&Connection::on_bytes>(this)};
+    Timer deadline{listener.node_.timers(), Callback<>::to<&Connection::on_deadline>(this)};
   };
 
   /// Listens on every address of one host, on one port.
@@ -170,7 +170,7 @@ class ListenerImpl {
     if (!has_room_for(socket)) refuse(connections_.front(), Shortage::handshakes);
     Connection& connection = connections_.emplace_back(*this, std::move(socket));
     connection.position = std::prev(connections_.end());
-    connection.deadline.set_in(engine_.options.handshake_timeout);
+    connection.deadline.set_in(node_.options.handshake_timeout);
     try {
       connection.watch.set(connection.socket.get(), EPOLLIN);
     } catch (const Error& error) {
@@ -210,7 +210,7 @@ class ListenerImpl {
     }
     AuthStep step;
     try {
-      step = connection.auth.on_hello(hello, engine_.options.key, engine_.identity);
+      step = connection.auth.on_hello(hello, node_.options.key, node_.identity);
     } catch (const Error& error) {
       step.failure = Failure{error};
     }
@@ -224,7 +224,7 @@ class ListenerImpl {
     const Failure shortage = reserve_descriptor() ? Failure{} : shortage_failure(Shortage::descriptors);
     // A rail's socket carries no answer, so its channel gives that.
     if (shortage && hello.kind != Hello::Kind::rail) return refuse(connection, Shortage::descriptors);
-    if (ControlPlane* const known = engine_.control_planes.find(hello.secret[0])) {
+    if (ControlPlane* const known = node_.control_planes.find(hello.secret[0])) {
       const bool accepted = hello.kind == Hello::Kind::rail
                                 ? known->accept_rail(hello, std::move(connection.socket), shortage)
                                 : known->accept_socket(hello, welcome, std::move(connection.socket));
@@ -235,7 +235,7 @@ class ListenerImpl {
       return refuse(connection, Shortage::channels);
     } else {
       handshaking_.push_back(
-          std::make_unique<ChannelImpl>(engine_, hello, welcome, std::move(connection.socket), collect_));
+          std::make_unique<ChannelImpl>(node_, hello, welcome, std::move(connection.socket), collect_));
     }
     connections_.erase(connection.position);
   }
@@ -276,7 +276,7 @@ class ListenerImpl {
     ready_.clear();
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   std::string address_;
   ListenerStats stats_;
   /// It is given up when descriptors run out, so that a dialler can be accepted and told why it is refused.

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "headrace/channel/engine/any_driver.hpp"
 #include "headrace/channel/impl/rail_sink.hpp"
+#include "headrace/channel/progress/any_driver.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/seam/name.hpp"
 #include "headrace/seam/rail.hpp"

@@ -87,14 +87,14 @@ class RailSink {
     if (is_unverified()) return reject_stranger();
     if (!channel_.control_plane->started() || channel_.failures->violation()) [[unlikely]] {
       // The peer's `start` may still be on its way, on a set-up socket.
-      channel_.engine.poller().request_dispatch();
+      channel_.node.poller().request_dispatch();
       return false;
     }
     if (type_of(header) >= FrameType::ack) [[unlikely]] {
       return on_rail_frame(header, body);
     }
     if (channel_.rails.striped()) return on_numbered_frame(header, body);
-    direct_ = channel_.shutdown.peer() == Shutdown::Peer::open && !channel_.engine.tracer();
+    direct_ = channel_.shutdown.peer() == Shutdown::Peer::open && !channel_.node.tracer();
     return deliver(header, body);
   }
 
@@ -148,7 +148,7 @@ class RailSink {
   /// The replies that the peer does not read must not pile up without bound.
   [[nodiscard]] std::uint64_t max_backlog() const noexcept {
     const std::uint64_t transfers =
-        std::uint64_t{channel_.engine.options.max_announcements} + channel_.transfers.announced();
+        std::uint64_t{channel_.node.options.max_announcements} + channel_.transfers.announced();
     return 256 * transfers + 16 * mib + channel_.rails.widest_frame_window();
   }
 

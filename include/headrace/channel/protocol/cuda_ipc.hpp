@@ -21,8 +21,8 @@ namespace headrace::detail {
 /// still stood, since a sender that gave up may have reused the source. The destructor waits for the copies.
 class CudaIpc {
  public:
-  CudaIpc(Engine& engine, ChannelTasks& tasks, RailSet& rails, Transfers& transfers, GpuAccess& gpu)
-      : engine_{engine}, tasks_{tasks}, rails_{rails}, transfers_{transfers}, gpu_{gpu} {}
+  CudaIpc(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, Transfers& transfers, GpuAccess& gpu)
+      : node_{node}, tasks_{tasks}, rails_{rails}, transfers_{transfers}, gpu_{gpu} {}
 
   /// Takes a granted op out of the queue for chunks, if its source can be offered.
   void offer(Op& op) {
@@ -33,7 +33,7 @@ class CudaIpc {
                          static_cast<std::uint64_t>(source.data - shared->exported.base),
                          shared->allocation ? source.region()->id() : 0};
     op.Hook<Queued>::unlink();
-    engine_.enter(op, Op::State::moving);
+    node_.enter(op, Op::State::moving);
     op.started = op.size;
     op.ipc = Op::IpcState::offered;
     rails_.post(frame_header(FrameType::ipc_offer, op.id), bytes_of(offer));
@@ -125,7 +125,7 @@ class CudaIpc {
   }
 
   const Export* export_source(const Piece& source, std::uint64_t size) {
-    if (!engine_.options.gpu.ipc) return fall_back("Options::gpu.ipc is off");
+    if (!node_.options.gpu.ipc) return fall_back("Options::gpu.ipc is off");
     if (rails_.rate_limited()) return fall_back("the channel has a rate limit");
     if (source.size != size) return fall_back("the source is a list");
     Region& region = *source.region();
@@ -183,7 +183,7 @@ class CudaIpc {
 
   /// It throws to say why the source cannot be mapped.
   DeviceMemory import_source(const Op& op, const IpcOffer& offer) {
-    if (!engine_.options.gpu.ipc) throw Error{Errc::bad_option, "Options::gpu.ipc is off"};
+    if (!node_.options.gpu.ipc) throw Error{Errc::bad_option, "Options::gpu.ipc is off"};
     Device* const device = op.memory.at(0, 1).device();
     const auto same = [&](const Piece& piece) { return piece.device() == device; };
     if (device == nullptr || !op.memory.all_of(0, op.size, same))
@@ -205,7 +205,7 @@ class CudaIpc {
     // Any other refusal would come again for the same source.
     if (text != mixed_destination) exports_.at(op->memory.at(0, 1).region()->id()).refusal = reason;
     op->started = 0;
-    engine_.enter(*op, Op::State::granted);
+    node_.enter(*op, Op::State::granted);
     op->ipc = Op::IpcState::none;
     rails_.queue_payload(*op);
     return true;
@@ -234,7 +234,7 @@ class CudaIpc {
 
   static constexpr std::string_view mixed_destination = "the destination is not all on one device";
 
-  Engine& engine_;
+  NodeImpl& node_;
   ChannelTasks& tasks_;
   RailSet& rails_;
   Transfers& transfers_;
@@ -243,7 +243,7 @@ class CudaIpc {
   /// This keeps each freed allocation until the peer has unmapped it.
   std::map<std::uint64_t, KeepAlive> forgetting_;
   RegionCache<Watched> watched_;
-  Timer sweep_{engine_.timers(), Callback<>::to<&CudaIpc::sweep>(this)};
+  Timer sweep_{node_.timers(), Callback<>::to<&CudaIpc::sweep>(this)};
   Imports imports_;
   bool closing_ = false;
   Fifo<Copy> running_;

@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/channel/engine/op.hpp"
-#include "headrace/channel/engine/unexpected.hpp"
+#include "headrace/channel/progress/op.hpp"
+#include "headrace/channel/progress/unexpected.hpp"
 #include "headrace/core/id_map.hpp"
 #include "headrace/core/list.hpp"
 #include "headrace/core/object_pool.hpp"

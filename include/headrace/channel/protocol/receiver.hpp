@@ -25,13 +25,13 @@ class Receiver {
     over_credit,
   };
 
-  Receiver(Engine& engine, ChannelTasks& tasks, RailSet& rails, Transfers& transfers) noexcept
-      : engine_{engine},
+  Receiver(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, Transfers& transfers) noexcept
+      : node_{node},
         rails_{rails},
         transfers_{transfers},
-        credit_limit_{engine.options.max_unread_bytes},
+        credit_limit_{node.options.max_unread_bytes},
         tasks_{tasks} {
-    engine.at_shutdown(on_node_shutdown_);
+    node.at_shutdown(on_node_shutdown_);
   }
   Receiver(const Receiver&) = delete;
   Receiver& operator=(const Receiver&) = delete;
@@ -57,7 +57,7 @@ class Receiver {
   void end_waiting(Op& op, std::error_code error) noexcept {
     HEADRACE_ASSERT(op.state == Op::State::waiting, "a receive that has matched ends with its transfer");
     matcher_.remove(op);
-    engine_.end(op, error);
+    node_.end(op, error);
   }
 
   /// Records that no more messages will come. Waiting receives end with `now`, and later ones that find no
@@ -65,7 +65,7 @@ class Receiver {
   void stop(std::error_code now, std::error_code later) {
     stopped_ = later;
     matcher_.drain_receives([&](Op& op) { end_waiting(op, now); });
-    if (now == Errc::cancelled) stalled_.for_each([&](Op& op) { engine_.end(op, now); });
+    if (now == Errc::cancelled) stalled_.for_each([&](Op& op) { node_.end(op, now); });
   }
 
   /// Call this after `stop`, so that no announced message is granted, now or later. Each keeps its place and
@@ -81,8 +81,8 @@ class Receiver {
     op->tag = tag;
     op->size = payload.size();
     copy_bytes(op->memory.first().data, payload.data(), payload.size());
-    engine_.end_received(*op);
-    matched_in_round_ = engine_.round_number();
+    node_.end_received(*op);
+    matched_in_round_ = node_.round_number();
     ++messages_seen_;
     last_matched_ = messages_seen_;
     ++transfers_.messages_received;
@@ -94,12 +94,12 @@ class Receiver {
     const std::size_t cost = credit_cost(payload.size());
     if (credit_held_ + credit_to_return_ + cost > credit_limit_) return Delivery::over_credit;
     if (Op* const op = match(tag, payload.size())) {
-      matched_in_round_ = engine_.round_number();
+      matched_in_round_ = node_.round_number();
       ++messages_seen_;
       deliver(*op, payload, messages_seen_);
     } else {
       // The caller has results to act on, and may post the receive that spares this message a copy.
-      if (matched_in_round_ == engine_.round_number()) return Delivery::deferred;
+      if (matched_in_round_ == node_.round_number()) return Delivery::deferred;
       credit_held_ += cost;
       UnexpectedMessage& message = add_unexpected(tag, payload.size(), 0);
       copy_bytes(message.payload().data(), payload.data(), payload.size());
@@ -112,8 +112,7 @@ class Receiver {
   // The next two give false for an invalid frame.
 
   bool on_announce(std::uint64_t id, const Announcement& announced) {
-    if (!transfers_.accept_peer_id(id) || announced_.size() >= engine_.options.max_announcements)
-      return false;
+    if (!transfers_.accept_peer_id(id) || announced_.size() >= node_.options.max_announcements) return false;
     if (Op* const op = refuses_announcements_ ? nullptr : match(announced.tag, announced.size)) {
       ++messages_seen_;
       grant(*op, id, messages_seen_);
@@ -148,7 +147,7 @@ class Receiver {
   /// Makes a receive whose message was withdrawn wait again, in the place that it had.
   void unmatch(Op& op) {
     transfers_.remove(op);
-    engine_.enter(op, Op::State::waiting);
+    node_.enter(op, Op::State::waiting);
     op.tag = 0;
     op.size = 0;
     if (op.pool) op.memory.clear();
@@ -161,12 +160,12 @@ class Receiver {
   bool take_unexpected(Op& op) {
     UnexpectedMessage* const message = matcher_.unexpected_for(op.filter);
     if (message == nullptr) {
-      if (stopped_) engine_.end(op, stopped_);
+      if (stopped_) node_.end(op, stopped_);
       return op.ended();
     }
     if (message->transfer != 0 && refuses_announcements_) {
       discard(*message);
-      engine_.end(op, stopped_);
+      node_.end(op, stopped_);
       return true;
     }
     if (!make_room(op, message->tag, message->size)) {
@@ -236,7 +235,7 @@ class Receiver {
   /// or the channel's handle.
   void abort_stalled() noexcept {
     retry_.reset();
-    stalled_.for_each([&](Op& op) { engine_.end(op, Errc::aborted); });
+    stalled_.for_each([&](Op& op) { node_.end(op, Errc::aborted); });
   }
 
   /// If this gives false, the op has failed, or else its pool is waiting for a GPU stream.
@@ -247,7 +246,7 @@ class Receiver {
       return lease_room(op);
     }
     if (size <= op.memory.size()) return true;
-    engine_.end(op, Errc::short_buffer);
+    node_.end(op, Errc::short_buffer);
     return false;
   }
 
@@ -261,14 +260,14 @@ class Receiver {
     if (arena.may_find_room(op.size)) {
       retry_->set_in(retry_delay);
     } else {
-      engine_.end(op, op.size > arena.capacity() ? Errc::short_buffer : Errc::pool_exhausted);
+      node_.end(op, op.size > arena.capacity() ? Errc::short_buffer : Errc::pool_exhausted);
     }
     return false;
   }
 
   void deliver(Op& op, ConstBytes payload, std::uint64_t number) {
     const bool copied = transfers_.copy_in(op.memory, payload);
-    engine_.end(op, copied ? success : make_error_code(Errc::gpu_failure));
+    node_.end(op, copied ? success : make_error_code(Errc::gpu_failure));
     last_matched_ = std::max(last_matched_, number);
     release_credit(credit_cost(payload.size()));
   }
@@ -295,7 +294,7 @@ class Receiver {
 
   [[gnu::noinline]] UnexpectedMessage& add_unexpected(std::uint64_t tag, std::uint64_t size,
                                                       std::uint64_t transfer) {
-    UnexpectedMessage& message = engine_.unexpected_pool.acquire(transfer == 0 ? size : 0);
+    UnexpectedMessage& message = node_.unexpected_pool.acquire(transfer == 0 ? size : 0);
     ++messages_seen_;
     message.tag = tag;
     message.size = size;
@@ -310,10 +309,10 @@ class Receiver {
   [[gnu::noinline]] void discard(UnexpectedMessage& message) noexcept {
     if (message.transfer != 0) announced_.erase(message.transfer);
     matcher_.remove(message);
-    engine_.unexpected_pool.release(message);
+    node_.unexpected_pool.release(message);
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   RailSet& rails_;
   Transfers& transfers_;
   Matcher matcher_;
@@ -339,8 +338,7 @@ class Receiver {
   std::vector<Op*> in_order_;
   ChannelTasks& tasks_;
   Task on_node_shutdown_{Callback<>::to<&Receiver::abort_stalled>(this)};
-  std::optional<Timer> retry_{std::in_place, engine_.timers(),
-                              Callback<>::to<&Receiver::retry_stalled>(this)};
+  std::optional<Timer> retry_{std::in_place, node_.timers(), Callback<>::to<&Receiver::retry_stalled>(this)};
 };
 
 }  // namespace headrace::detail

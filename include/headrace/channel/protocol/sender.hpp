@@ -15,8 +15,8 @@ namespace headrace::detail {
 /// against credit. Any other is announced, and its payload follows the peer's grant.
 class Sender {
  public:
-  Sender(Engine& engine, ChannelTasks& tasks, RailSet& rails, Transfers& transfers) noexcept
-      : engine_{engine}, tasks_{tasks}, rails_{rails}, transfers_{transfers} {}
+  Sender(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, Transfers& transfers) noexcept
+      : node_{node}, tasks_{tasks}, rails_{rails}, transfers_{transfers} {}
 
   void start(const Terms& peers_terms) noexcept {
     terms_ = peers_terms;
@@ -179,7 +179,7 @@ class Sender {
   /// other's round trips, and the copies of a frame would only cost.
   [[gnu::noinline]] bool try_send_lone(std::uint64_t tag, ConstBytes bytes, Priority priority) {
     if (bytes.size() > rails_.idle_eager_limit() || credit_cost(bytes.size()) > credit_) return false;
-    if (!unfinished_.empty() || engine_.unflushed()) return false;
+    if (!unfinished_.empty() || node_.unflushed()) return false;
     return send_eagerly(tag, bytes, priority);
   }
 
@@ -208,7 +208,7 @@ class Sender {
       const auto body = pack(op, {});
       if (!body || !send_eagerly(op.tag, *body, op.priority)) return false;
       count_packed(op, *body);
-      engine_.end(op, success);
+      node_.end(op, success);
       return true;
     }
     // Credit may be waiting unread on the rail, and is worth one more round.
@@ -264,7 +264,7 @@ class Sender {
     transfers_.add_ours(op, state);
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   ChannelTasks& tasks_;
   RailSet& rails_;
   Transfers& transfers_;

@@ -17,8 +17,8 @@ namespace headrace::detail {
 /// never reused. The dialler gives odd ones, and the acceptor even ones.
 class Transfers {
  public:
-  Transfers(Engine& engine, ChannelTasks& tasks, RailSet& rails, GpuAccess& gpu, Role role) noexcept
-      : engine_{engine}, tasks_{tasks}, rails_{rails}, gpu_{gpu}, next_id_{role == Role::dialler ? 1U : 2U} {}
+  Transfers(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, GpuAccess& gpu, Role role) noexcept
+      : node_{node}, tasks_{tasks}, rails_{rails}, gpu_{gpu}, next_id_{role == Role::dialler ? 1U : 2U} {}
 
   /// These count the whole messages that have left, and that have arrived.
   std::uint64_t messages_sent = 0;
@@ -55,8 +55,8 @@ class Transfers {
     HEADRACE_ASSERT(op.id == 0, "an op has one transfer at a time");
     ops_.insert(id, &op);
     op.id = id;
-    op.claims = RangeChecksum{engine_.seed};
-    engine_.enter(op, state);
+    op.claims = RangeChecksum{node_.seed};
+    node_.enter(op, state);
     count(op, 1);
   }
 
@@ -75,7 +75,7 @@ class Transfers {
                     "an op ends only when no rail holds any of its memory");
     remove(op);
     if (!error && op.kind == Op::Kind::send) ++messages_sent;
-    engine_.end(op, error);
+    node_.end(op, error);
   }
 
   // These two copy payload that goes in a frame. If a GPU fails they give false, and the channel is about to
@@ -102,9 +102,9 @@ class Transfers {
 
   /// Starts the payload of a granted send or write, or of a read that is being served.
   void send_payload(Op& op) {
-    engine_.enter(op, Op::State::granted);
+    node_.enter(op, Op::State::granted);
     if (op.size > max_short_payload) return rails_.queue_payload(op);
-    engine_.enter(op, Op::State::moving);
+    node_.enter(op, Op::State::moving);
     std::array<std::byte, max_short_payload> bytes;
     if (!copy_out(op.memory, bytes.data())) return;
     rails_.post(frame_header(FrameType::payload, op.id), {bytes.data(), op.size}, op.size);
@@ -173,7 +173,7 @@ class Transfers {
                     "the counts are of transfers that exist");
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   ChannelTasks& tasks_;
   RailSet& rails_;
   GpuAccess& gpu_;

@@ -32,8 +32,8 @@ struct WindowImpl {
 class Windows {
  public:
   /// `peer` names the peer in a trace, and must outlive this.
-  Windows(Engine& engine, RailSet& rails, Transfers& transfers, const std::string& peer) noexcept
-      : engine_{engine}, rails_{rails}, transfers_{transfers}, peer_{peer} {}
+  Windows(NodeImpl& node, RailSet& rails, Transfers& transfers, const std::string& peer) noexcept
+      : node_{node}, rails_{rails}, transfers_{transfers}, peer_{peer} {}
 
   void add(WindowImpl& window) { open_.insert(window.key, &window); }
 
@@ -59,7 +59,7 @@ class Windows {
     const ConstBytes payload = body.subspan(sizeof range);
     if (payload.size() != (type == FrameType::write_inline ? range.size : 0)) return false;
     // The peer may count a read as over a little before this end does.
-    if (transfers_.serving() >= 2 * std::uint64_t{engine_.options.max_announcements} + 1024) return false;
+    if (transfers_.serving() >= 2 * std::uint64_t{node_.options.max_announcements} + 1024) return false;
 
     WindowImpl* const window = open_.find(range.window);
     if (const Errc refusal = check(window, range, type == FrameType::read); refusal != Errc{}) {
@@ -93,16 +93,16 @@ class Windows {
   }
 
   Op& new_op(Op::Kind kind, FrameHeader header, WindowImpl& window, const Piece& piece) {
-    Op& op = engine_.new_op(kind, window.channel);
+    Op& op = node_.new_op(kind, window.channel);
     op.memory.assign(piece);
     op.size = piece.size;
     if ((header.control & urgent_flag) != 0) op.priority = Priority::urgent;
-    engine_.trace_start(op, peer_);
+    node_.trace_start(op, peer_);
     window.users.push_back(op);
     return op;
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   RailSet& rails_;
   Transfers& transfers_;
   const std::string& peer_;

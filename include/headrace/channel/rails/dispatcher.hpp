@@ -13,7 +13,7 @@ namespace headrace::detail {
 /// Holds the payload that waits for a rail, and cuts it into chunks at the last moment.
 class Dispatcher {
  public:
-  explicit Dispatcher(Engine& engine) noexcept : engine_{engine} {}
+  explicit Dispatcher(NodeImpl& node) noexcept : node_{node} {}
 
   [[nodiscard]] bool empty() const noexcept {
     return resends_.empty() && queues_[urgent].empty() && queues_[bulk].empty();
@@ -120,13 +120,13 @@ class Dispatcher {
 
   std::size_t post_next(Lane& lane, Op& op, std::uint64_t limit) {
     const std::size_t length = lane.post_chunk(op, op.started, limit);
-    if (length != 0 && op.state == Op::State::granted) engine_.enter(op, Op::State::moving);
+    if (length != 0 && op.state == Op::State::granted) node_.enter(op, Op::State::moving);
     op.started += length;
     if (op.started == op.size) op.Hook<Queued>::unlink();
     return length;
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   std::array<List<Op, Queued>, 2> queues_;
   Fifo<Chunk> resends_;
 };

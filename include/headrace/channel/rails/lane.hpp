@@ -11,9 +11,9 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/channel/engine/any_driver.hpp"
-#include "headrace/channel/engine/channel_tasks.hpp"
 #include "headrace/channel/gpu/stager.hpp"
+#include "headrace/channel/progress/any_driver.hpp"
+#include "headrace/channel/progress/channel_tasks.hpp"
 #include "headrace/channel/rails/lane_records.hpp"
 #include "headrace/core/fifo.hpp"
 #include "headrace/schedule/rail.hpp"
@@ -22,7 +22,7 @@ namespace headrace::detail {
 
 /// Holds what all the lanes of a channel refer to.
 struct LaneContext {
-  Engine& engine;
+  NodeImpl& node;
   ChannelTasks& tasks;
   GpuAccess& gpu;
   /// A lane calls this when a chunk's source is free for good.
@@ -107,14 +107,14 @@ class Lane {
     setup = {.serial = serial, .began = now};
     acks = {};
     schedule.estimate = RailEstimate{};
-    trace_.open(context_.engine.tracer().get(), "rail",
+    trace_.open(context_.node.tracer().get(), "rail",
                 {{"transport", capabilities.name}, {"address", address_}, {"serial", serial}});
     enter(State::connecting);
   }
 
   void attach(std::unique_ptr<AnyRail> rail) noexcept {
     rail_ = std::move(rail);
-    context_.engine.on_rail_created();
+    context_.node.on_rail_created();
   }
 
   void adopt_socket(Fd socket) { rail_->adopt_socket(std::move(socket)); }
@@ -271,7 +271,7 @@ class Lane {
     const bool uploading = stager_.progress_uploads(context_.on_uploaded);
     if (!healthy()) return uploading;
     const bool downloading = stager_.progress_downloads(chunks_posted(), [&](const Chunk& chunk, Piece slot) {
-      context_.engine.on_posted();
+      context_.node.on_posted();
       return post_to_rail(*chunk.op, chunk.offset, slot);
     });
     return uploading || downloading;
@@ -313,12 +313,12 @@ class Lane {
     trace_.enter(names[static_cast<std::size_t>(next)]);
   }
 
-  /// After this, what the rail had begun to place is no longer claimed. The engine holds back the end of any
+  /// After this, what the rail had begun to place is no longer claimed. The node holds back the end of any
   /// op whose source the kernel may still read.
   void close_rail() noexcept {
     if (rail_) {
       past_report_ = report();
-      context_.engine.retire(std::move(rail_), posted_);
+      context_.node.retire(std::move(rail_), posted_);
     }
     while (!claimed_.empty()) {
       const Chunk chunk = claimed_.pop();

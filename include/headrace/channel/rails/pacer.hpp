@@ -13,11 +13,11 @@ namespace headrace::detail {
 /// since only a sender can pace.
 class Pacer {
  public:
-  Pacer(Engine& engine, RailSet& rails) noexcept : engine_{engine}, rails_{rails} {}
+  Pacer(NodeImpl& node, RailSet& rails) noexcept : node_{node}, rails_{rails} {}
 
   /// Call this when the channel opens.
   void start() {
-    engine_.flows().add(member_);
+    node_.flows().add(member_);
     apply();
   }
 
@@ -65,13 +65,13 @@ class Pacer {
   void count(FlowUse& use, std::size_t bytes) {
     use.bytes += bytes;
     member_.scheduled = rails_.scheduled() || peer_schedules_ || flow_.weight != 1;
-    if (member_.scheduled) engine_.flows().on_activity();
+    if (member_.scheduled) node_.flows().on_activity();
   }
 
   /// A rival that was not scheduled would fill the bottleneck's queue, and squeeze out those that are.
   void use_boost(bool from_peer, double boost) {
     rails_.start_scheduling();
-    rails_.scheduler().set_boost(from_peer, boost, engine_.timers().now());
+    rails_.scheduler().set_boost(from_peer, boost, node_.timers().now());
   }
 
   void on_boost(double sending, double receiving) {
@@ -79,7 +79,7 @@ class Pacer {
     if (receiving != 0) send_pace(static_cast<std::uint64_t>(receiving * 1000));
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   RailSet& rails_;
   Flow flow_;
   std::uint64_t requested_limit_ = 0;

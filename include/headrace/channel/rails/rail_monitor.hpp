@@ -12,8 +12,8 @@ namespace headrace::detail {
 /// same from the peer, and fails a rail that has gone silent. It is idle when nothing is unacknowledged.
 class RailMonitor {
  public:
-  RailMonitor(Engine& engine, ChannelTasks& tasks, RailSet& rails) noexcept
-      : engine_{engine}, tasks_{tasks}, rails_{rails}, own_cpu_time_{engine.cpu_rail_time()} {}
+  RailMonitor(NodeImpl& node, ChannelTasks& tasks, RailSet& rails) noexcept
+      : node_{node}, tasks_{tasks}, rails_{rails}, own_cpu_time_{node.cpu_rail_time()} {}
 
   /// Call this when the peer wants its chunks acknowledged. Some may have overtaken the frame that says so.
   void start_acknowledging() noexcept {
@@ -43,7 +43,7 @@ class RailMonitor {
   bool on_ack(Lane& lane, FrameHeader header, const Acknowledgement& ack) {
     RailEstimate& estimate = lane.schedule.estimate;
     if (!rails_.scheduled() || header.word > estimate.sent() || !lane.is_valid_ack(ack.chunks)) return false;
-    const Instant now = engine_.timers().now();
+    const Instant now = node_.timers().now();
     Scheduler& scheduler = rails_.scheduler();
     const std::uint64_t delivered = estimate.on_acked(now, header.word, scheduler.target_queue_delay(now),
                                                       scheduler.contention(lane.schedule, now));
@@ -86,7 +86,7 @@ class RailMonitor {
 
  private:
   [[nodiscard]] Duration tick_interval() const noexcept {
-    return engine_.options.schedule.rail_timeout / SilenceDetector::ticks;
+    return node_.options.schedule.rail_timeout / SilenceDetector::ticks;
   }
 
   void acknowledge_all_lanes() noexcept {
@@ -104,27 +104,27 @@ class RailMonitor {
   void send_ack(Lane& lane) {
     RailAcks& acks = lane.acks;
     const Acknowledgement ack{acks.chunks_received,
-                              static_cast<std::uint64_t>(engine_.cpu_rail_time().count())};
+                              static_cast<std::uint64_t>(node_.cpu_rail_time().count())};
     const FrameHeader header =
         with_sequence(frame_header(FrameType::ack, acks.bytes_received), rails_.frames_received());
     const bool sent = lane.post_frame(header, bytes_of(ack));
     acks.ack_due = !sent;
     any_due_ |= !sent;
     if (sent) acks.bytes_acknowledged = acks.bytes_received;
-    engine_.on_posted();
+    node_.on_posted();
   }
 
   void send_probe(Lane& lane) {
     const bool sent = lane.post_frame(frame_header(FrameType::probe, 0), {});
     lane.acks.probe_due = !sent;
     any_due_ |= !sent;
-    if (sent) lane.schedule.estimate.on_sent(engine_.timers().now(), sizeof(FrameHeader), true);
-    engine_.on_posted();
+    if (sent) lane.schedule.estimate.on_sent(node_.timers().now(), sizeof(FrameHeader), true);
+    node_.on_posted();
   }
 
   /// Both counts are of the whole node, so its channels share the budget.
   void count_cpu_time(std::uint64_t peers_total, Instant now) noexcept {
-    const Duration own_total = engine_.cpu_rail_time();
+    const Duration own_total = node_.cpu_rail_time();
     rails_.scheduler().on_cpu_used(false, own_total - own_cpu_time_, now);
     own_cpu_time_ = own_total;
     // Acknowledgements on different lanes come in any order.
@@ -148,9 +148,9 @@ class RailMonitor {
     const Lanes& lanes = rails_.lanes();
     const auto answered = [](const auto& lane) { return lane->healthy() && lane->acks.silence.answered(); };
     const bool any_answered = std::any_of(lanes.begin(), lanes.end(), answered);
-    const Duration timeout = engine_.options.schedule.rail_timeout;
+    const Duration timeout = node_.options.schedule.rail_timeout;
     const bool unacknowledged = rails_.has_unacknowledged();
-    rails_.observe_progress(engine_.timers().now());
+    rails_.observe_progress(node_.timers().now());
     bool watching = false;
     for (const auto& lane : lanes) {
       if (!lane->healthy()) continue;
@@ -165,7 +165,7 @@ class RailMonitor {
     }
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   ChannelTasks& tasks_;
   RailSet& rails_;
   bool acknowledges_chunks_ = false;
@@ -173,7 +173,7 @@ class RailMonitor {
   bool any_due_ = false;
   Duration own_cpu_time_;
   std::uint64_t peers_cpu_time_ = 0;
-  Timer tick_{engine_.timers(), Callback<>::to<&RailMonitor::on_tick>(this)};
+  Timer tick_{node_.timers(), Callback<>::to<&RailMonitor::on_tick>(this)};
 };
 
 }  // namespace headrace::detail

@@ -34,7 +34,7 @@ class RailSet {
   enum class FrameOrder : std::uint8_t { next, repeat, invalid };
 
   explicit RailSet(const LaneContext& context) noexcept
-      : engine_{context.engine}, tasks_{context.tasks}, context_{context} {}
+      : node_{context.node}, tasks_{context.tasks}, context_{context} {}
 
   [[nodiscard]] const Lanes& lanes() const noexcept { return lanes_; }
   [[nodiscard]] Scheduler& scheduler() noexcept { return scheduler_; }
@@ -96,7 +96,7 @@ class RailSet {
       // Otherwise the log would grow whenever an acknowledgement came later than any before.
       log_.reserve(ack_lag + eager_limit);
     }
-    rate_timer_.emplace(engine_.timers(), Callback<>::to<&RailSet::on_rate_timer>(this));
+    rate_timer_.emplace(node_.timers(), Callback<>::to<&RailSet::on_rate_timer>(this));
     for (const auto& lane : lanes_) {
       lane->schedule.usable = lane->state() == Lane::State::in_service;
       if (is_striped) lane->hold_until_acknowledged();
@@ -126,7 +126,7 @@ class RailSet {
       primary_ = nullptr;
       if (best.state() == Lane::State::in_service) set_primary(best, {});
     }
-    if (striped()) review_primary(engine_.timers().now());
+    if (striped()) review_primary(node_.timers().now());
     tasks_.request_transmit("the lanes changed");
   }
 
@@ -140,14 +140,14 @@ class RailSet {
 
   /// Zero means no limit.
   void limit_rate(std::uint64_t bytes_per_second) {
-    rate_limit_.set_rate(engine_.timers().now(), static_cast<double>(bytes_per_second));
+    rate_limit_.set_rate(node_.timers().now(), static_cast<double>(bytes_per_second));
     throttles_frames_ = striped() || bytes_per_second != 0;
     if (bytes_per_second != 0) start_scheduling();
     tasks_.request_transmit("the rate limit was set");
   }
 
   [[gnu::noinline]] void on_urgent() {
-    scheduler_.on_urgent(engine_.timers().now());
+    scheduler_.on_urgent(node_.timers().now());
     start_scheduling();
   }
 
@@ -183,7 +183,7 @@ class RailSet {
       return sent;
     });
     if (striped()) {
-      primary_->schedule.estimate.on_sent(engine_.timers().now(), bytes, false);
+      primary_->schedule.estimate.on_sent(node_.timers().now(), bytes, false);
     } else {
       log_.drop(count);
     }
@@ -191,9 +191,9 @@ class RailSet {
 
   void send_chunks() {
     if (dispatcher_.empty()) return;
-    engine_.on_posted();
+    node_.on_posted();
     if (!scheduled()) return dispatcher_.send_all(*primary_);
-    const Instant now = engine_.timers().now();
+    const Instant now = node_.timers().now();
     scheduler_.on_progress(now, 0, true);
     dispatcher_.send_scheduled(lanes_, scheduler_, rate_limit_, now);
     if (!dispatcher_.empty() && now < rate_limit_.available_at())
@@ -266,8 +266,8 @@ class RailSet {
   }
 
   void check_for_stall(const Lane& failed) {
-    const Instant now = engine_.timers().now();
-    const Duration timeout = engine_.options.host_timeout;
+    const Instant now = node_.timers().now();
+    const Duration timeout = node_.options.host_timeout;
     // A NIC gives up after its own retries, which say nothing of `host_timeout`.
     const bool timed_out =
         failed.failure().code == Errc::host_lost && !failed.capabilities.offload && !has_healthy_lane();
@@ -288,7 +288,7 @@ class RailSet {
 
   bool post_now(FrameHeader header, ConstBytes body, std::size_t payload) {
     if (primary_ == nullptr || !primary_->post_frame(header, body, payload)) return false;
-    engine_.on_posted();
+    node_.on_posted();
     return true;
   }
 
@@ -299,7 +299,7 @@ class RailSet {
       // An urgent message may run a little ahead of the limit, rather than wait for bulk's debt.
       const Duration advance =
           priority == Priority::urgent ? from_seconds(TokenBucket::depth_seconds) : Duration{};
-      if (engine_.timers().now() + advance < rate_limit_.available_at()) {
+      if (node_.timers().now() + advance < rate_limit_.available_at()) {
         rate_timer_->set(rate_limit_.available_at() - advance);
         return false;
       }
@@ -311,7 +311,7 @@ class RailSet {
     } else if (!log_.empty() || !post_now(header, body, payload)) {
       return false;
     }
-    if (limited) rate_limit_.spend(engine_.timers().now(), static_cast<double>(payload));
+    if (limited) rate_limit_.spend(node_.timers().now(), static_cast<double>(payload));
     return true;
   }
 
@@ -339,7 +339,7 @@ class RailSet {
     widest_frame_window_ = std::max(widest_frame_window_, frame_window_);
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   ChannelTasks& tasks_;
   Lane* primary_ = nullptr;
   std::size_t eager_limit_ = 0;
@@ -354,7 +354,7 @@ class RailSet {
   Instant primary_since_;
   const LaneContext context_;
   Lanes lanes_;
-  Dispatcher dispatcher_{engine_};
+  Dispatcher dispatcher_{node_};
   Scheduler scheduler_;
   TokenBucket rate_limit_;
   /// Small frames may pass where chunks do not, so each kind is watched by itself.

@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/channel/engine/any_driver.hpp"
-#include "headrace/channel/engine/op.hpp"
+#include "headrace/channel/progress/any_driver.hpp"
+#include "headrace/channel/progress/op.hpp"
 #include "headrace/core/fifo.hpp"
 
 namespace headrace::detail {

@@ -10,14 +10,14 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/channel/engine/adaptive_spin.hpp"
-#include "headrace/channel/engine/any_driver.hpp"
-#include "headrace/channel/engine/cancel_grace.hpp"
-#include "headrace/channel/engine/draining_rails.hpp"
-#include "headrace/channel/engine/engine_base.hpp"
-#include "headrace/channel/engine/flow_balancer.hpp"
-#include "headrace/channel/engine/op_state.hpp"
-#include "headrace/channel/engine/unexpected.hpp"
+#include "headrace/channel/progress/adaptive_spin.hpp"
+#include "headrace/channel/progress/any_driver.hpp"
+#include "headrace/channel/progress/cancel_grace.hpp"
+#include "headrace/channel/progress/draining_rails.hpp"
+#include "headrace/channel/progress/flow_balancer.hpp"
+#include "headrace/channel/progress/node_base.hpp"
+#include "headrace/channel/progress/op_state.hpp"
+#include "headrace/channel/progress/unexpected.hpp"
 #include "headrace/core/assert.hpp"
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/id_map.hpp"
@@ -29,7 +29,7 @@ namespace headrace::detail {
 
 class ControlPlane;
 
-/// Holds work that the engine runs later, outside any transport's callback.
+/// Holds work that the node runs later, outside any transport's callback.
 struct Task : Hook<> {
   explicit Task(Callback<> callback) noexcept : run{callback} {}
   Callback<> run;
@@ -37,12 +37,12 @@ struct Task : Hook<> {
 
 /// Implements a node: it owns the transports and the ops, and runs the progress loop. After the node is
 /// destroyed it lives on, shut down, for as long as any handle refers to it.
-class Engine : public EngineBase {
+class NodeImpl : public NodeBase {
  public:
   using Opener = TransportSlot (*)(DriverContext);
   enum class Outcome : std::uint8_t { done, timed_out, interrupted };
 
-  Engine(Options chosen, std::initializer_list<Opener> openers) : options{std::move(chosen)} {
+  NodeImpl(Options chosen, std::initializer_list<Opener> openers) : options{std::move(chosen)} {
     check_options(options);
     tracer_ = Tracer::open(options.trace_file);
     poller_.emplace();
@@ -185,7 +185,7 @@ class Engine : public EngineBase {
   /// Closes a rail. The ops of its `posted` chunks do not end while the kernel may still read them.
   void retire(std::unique_ptr<AnyRail> rail, Fifo<Chunk>& posted) noexcept {
     --rail_count_;
-    rail->close(Callback<>::to<&Engine::on_rail_drained>(this));
+    rail->close(Callback<>::to<&NodeImpl::on_rail_drained>(this));
     if (rail->holds_sources() && !posted.empty()) draining_.add(std::move(rail), posted);
   }
 
@@ -489,7 +489,7 @@ class Engine : public EngineBase {
   List<Task> tasks_;
   List<Task> shutdown_tasks_;
   DrainingRails draining_;
-  Task collect_drained_{Callback<>::to<&Engine::collect_drained>(this)};
+  Task collect_drained_{Callback<>::to<&NodeImpl::collect_drained>(this)};
   CancelGrace grace_{options.cancel_grace};
   bool woke_to_work_ = false;
   /// Something has happened since `clear_news`, and this many requests had ended by then.

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "headrace/channel/engine/range_checksum.hpp"
+#include "headrace/channel/progress/range_checksum.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/core/flow.hpp"
 #include "headrace/core/list.hpp"
@@ -22,11 +22,11 @@ struct Queued;
 /// Tags the list that keeps track of an op: the sends that a flush must follow, or a window's users.
 struct Tracked;
 
-/// Holds one request in progress, or the serving of one of the peer's. The engine reuses ops.
+/// Holds one request in progress, or the serving of one of the peer's. The node reuses ops.
 struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   enum class Kind : std::uint8_t { send, recv, write, read, serve_write, serve_read, flush, close, ready };
 
-  /// Only the engine changes an op's state. `is_legal` in op_state.hpp lists the transitions.
+  /// Only the node changes an op's state. `is_legal` in op_state.hpp lists the transitions.
   enum class State : std::uint8_t {
     /// The peer knows nothing of it.
     waiting,
@@ -48,7 +48,7 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   Kind kind = Kind::send;
   State state = State::ended;
   ShortCode error;
-  /// The engine's `BlockRefCache` keeps the memory alive, and `memory` holds no reference of its own.
+  /// The node's `BlockRefCache` keeps the memory alive, and `memory` holds no reference of its own.
   bool uses_cached_ref = false;
   /// The op ended without using any field after `memory`, so those need no reset.
   bool tail_is_clean = false;

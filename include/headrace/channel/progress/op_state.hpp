@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "headrace/channel/engine/op.hpp"
+#include "headrace/channel/progress/op.hpp"
 #include "headrace/trace/tracer.hpp"
 
 // This file says which transitions an op may make, and draws them in a trace.

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "headrace/channel/engine/engine.hpp"
+#include "headrace/channel/progress/node_impl.hpp"
 #include "headrace/trace/trace_track.hpp"
 
 namespace headrace::detail {
@@ -14,8 +14,8 @@ namespace headrace::detail {
 /// destroy a rail, which must not happen inside that rail's callback.
 class ChannelTasks {
  public:
-  ChannelTasks(Engine& engine, Callback<> transmit, Callback<> control) noexcept
-      : engine_{engine}, transmit_{transmit}, control_{control} {}
+  ChannelTasks(NodeImpl& node, Callback<> transmit, Callback<> control) noexcept
+      : node_{node}, transmit_{transmit}, control_{control} {}
 
   // Each reason is a literal, and appears in the trace.
 
@@ -34,7 +34,7 @@ class ChannelTasks {
     if (trace_) [[unlikely]] {
       trace_request(task, pass, reason);
     }
-    engine_.schedule(task);
+    node_.schedule(task);
   }
 
   /// A run of requests for one reason is drawn once, since waiting for a GPU makes one in every round.
@@ -45,7 +45,7 @@ class ChannelTasks {
     trace_.instant(pass, {{"reason", reason}});
   }
 
-  Engine& engine_;
+  NodeImpl& node_;
   TraceTrack trace_;
   Task transmit_;
   Task control_;
