@@ -32,6 +32,9 @@ struct TcpOptions {
   TcpIo io = TcpIo::automatic;
   /// `automatic` uses SEND_ZC off loopback, for as long as the kernel does not copy.
   TcpZeroCopy zero_copy = TcpZeroCopy::automatic;
+  /// A channel's connections to each address, at most 64. With 0 it starts with one, and opens more while
+  /// they add speed. A number at either end holds for both; of two numbers, the smaller does.
+  std::uint32_t connections = 0;
 };
 
 struct RdmaOptions {
@@ -110,6 +113,8 @@ struct Options {
 
 namespace detail {
 
+inline constexpr std::uint32_t max_tcp_connections = 64;
+
 inline void check_options(const Options& options) {
   using std::chrono::seconds;
   const auto require = [](bool holds, const char* rule) {
@@ -121,6 +126,7 @@ inline void check_options(const Options& options) {
   require(options.cancel_grace >= seconds{0}, "cancel_grace must not be negative");
   require(options.max_spin >= seconds{0}, "max_spin must not be negative");
   require(options.max_announcements > 0, "max_announcements must be at least 1");
+  require(options.tcp.connections <= max_tcp_connections, "tcp.connections must be at most 64");
   require(options.rdma.ack_timeout > seconds{0}, "rdma.ack_timeout must be above zero");
   require(options.rdma.retries <= 6, "rdma.retries must be at most 6: some devices take 7 to mean for ever");
   const DpdkOptions& dpdk = options.dpdk;
