@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/channel/completion_queue.hpp"
 #include "headrace/channel/extension.hpp"
 #include "headrace/channel/impl/listener_impl.hpp"
 #include "headrace/channel/impl/open_transport.hpp"
@@ -42,12 +43,15 @@ HEADRACE_CALL bool Request::test() {
 
 HEADRACE_CALL Result Request::cancel() {
   HEADRACE_ASSERT_EXCLUSIVE(node_.base());
-  if (running()) {
-    if (!op_->settled()) op_->channel->cancel(*op_);
-    // Capturing `this` would keep every temporary request out of registers.
-    node_->await_drain([op = op_] { return op->ended(); });
-  }
+  end_early();
   return collect();
+}
+
+HEADRACE_CALL void Request::end_early() {
+  if (!running()) return;
+  if (!op_->settled()) op_->channel->cancel(*op_);
+  // Capturing `this` would keep every temporary request out of registers.
+  node_->await_drain([op = op_] { return op->ended(); });
 }
 
 [[gnu::noinline]] HEADRACE_CALL Errc Request::wait_for(detail::NodeBase& node, const detail::Op& op,
@@ -95,6 +99,31 @@ HEADRACE_CALL void Window::revoke() noexcept {
     impl_.node()->await_drain([&] { return window->users.empty(); });
   }
   impl_ = {};
+}
+
+// Completion queues.
+
+HEADRACE_CALL void detail::EndedRequests::poll() {
+  HEADRACE_ASSERT_EXCLUSIVE(node_.base());
+  if (!node_.usable()) return;
+  if (!ended_.empty()) return node_->flush_posted();
+  node_->poll();
+}
+
+HEADRACE_CALL void detail::EndedRequests::wait(Timeout timeout) {
+  HEADRACE_ASSERT_EXCLUSIVE(node_.base());
+  if (!ended_.empty() || size_ == 0 || !node_.usable()) return poll();
+  node_->wait([this](bool) { return !ended_.empty(); }, timeout);
+}
+
+HEADRACE_CALL bool detail::EndedRequests::arm() {
+  HEADRACE_ASSERT_EXCLUSIVE(node_.base());
+  // Arming the node may end a request.
+  return ended_.empty() && node_.usable() && node_->arm() && ended_.empty();
+}
+
+HEADRACE_CALL int detail::EndedRequests::fd() const noexcept {
+  return node_.usable() ? node_->poller().fd() : -1;
 }
 
 // Channels.

@@ -14,6 +14,24 @@ namespace headrace {
 class AnyNode;
 class Channel;
 
+namespace detail {
+
+template <class Value>
+class QueuedRequests;
+
+}  // namespace detail
+
+/// How far a request has got.
+enum class RequestState : std::uint8_t {
+  /// It is default-constructed or moved from.
+  empty,
+  /// It waits for the peer or for its turn.
+  waiting,
+  /// Its transfer has begun, so cancelling it may abort the channel.
+  moving,
+  ended,
+};
+
 /// How a request ended.
 struct Result {
   std::error_code error;
@@ -50,6 +68,16 @@ class [[nodiscard]] Request {
   /// False when default-constructed or moved from.
   explicit operator bool() const noexcept { return state_ != State::empty; }
 
+  /// Whether its result is ready, as that of an empty request is. It never polls.
+  [[nodiscard]] bool done() const noexcept { return !running(); }
+
+  /// It never polls.
+  [[nodiscard]] RequestState state() const noexcept {
+    if (state_ == State::empty) return RequestState::empty;
+    if (!running()) return RequestState::ended;
+    return op_->state < detail::Op::State::moving ? RequestState::waiting : RequestState::moving;
+  }
+
   /// Whether it has ended. Polls the node once if need be, and never blocks.
   bool test();
 
@@ -75,6 +103,8 @@ class [[nodiscard]] Request {
   friend AnyNode;
   friend Channel;
   friend detail::Internals;
+  template <class>
+  friend class detail::QueuedRequests;
 
   enum class State : std::uint8_t { empty, uncollected, collected };
 
@@ -128,6 +158,8 @@ class [[nodiscard]] Request {
 
   static Errc wait_for(detail::NodeBase& node, const detail::Op& op, Timeout timeout);
   static void flush_posted(detail::NodeBase& node);
+  /// Cancels, and leaves the result to be collected.
+  void end_early();
   std::error_code collect_failure() noexcept;
   Result cancel_after(Errc interruption);
   void cancel_and_discard() noexcept;

@@ -26,6 +26,14 @@ class ObjectPool {
     ++free_count_;
   }
 
+  /// Visits every object, whether or not it is in use.
+  template <class Visit>
+  void for_each(Visit visit) {
+    for (const std::unique_ptr<T[]>& slab : slabs_) {
+      for (std::size_t index = 0; index < slab_size; ++index) visit(slab[index]);
+    }
+  }
+
  private:
   static constexpr std::size_t slab_size = 32;
 

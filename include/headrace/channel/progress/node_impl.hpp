@@ -160,7 +160,7 @@ class NodeImpl : public NodeBase {
     enter(op, Op::State::ended);
     // No request will collect an op that served the peer.
     if (op.serves()) return recycle(op);
-    ++completions_;
+    complete(op);
   }
 
   /// Does the same in less time, for an untraced receive that is in no list and has filled its one piece.
@@ -169,7 +169,7 @@ class NodeImpl : public NodeBase {
     set_state(op, Op::State::ended);
     op.error = {};
     op.tail_is_clean = true;
-    ++completions_;
+    complete(op);
     release_memory(op);
   }
 
@@ -329,6 +329,12 @@ class NodeImpl : public NodeBase {
   static void set_state(Op& op, Op::State next) noexcept {
     HEADRACE_ASSERT(is_legal(op, next), "an op makes only legal transitions");
     op.state = next;
+  }
+
+  /// Tells those who wait that a request's op has ended.
+  void complete(Op& op) noexcept {
+    ++completions_;
+    if (op.watcher != nullptr) op.watcher->on_ended(op);
   }
 
   void release_memory(Op& op) noexcept {

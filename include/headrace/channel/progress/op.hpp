@@ -15,6 +15,7 @@
 namespace headrace::detail {
 
 class ChannelImpl;
+class OpWatcher;
 enum class TrackId : std::uint64_t;
 
 /// Tags the list in which an op waits: for credit, for a message, for a rail, or for the channel's state.
@@ -45,6 +46,11 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   enum class IpcState : std::uint8_t { none, offered, copying, copied };
 
   // A small receive touches only the first two cache lines, which end inside `memory`.
+  ChannelImpl* channel = nullptr;
+  /// It is set only while the op runs and its request is in a completion queue.
+  OpWatcher* watcher = nullptr;
+  /// A receive accepts what `filter` says. The small fields that follow lie in its padding.
+  [[no_unique_address]] TagFilter filter;
   Kind kind = Kind::send;
   State state = State::ended;
   ShortCode error;
@@ -52,9 +58,7 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   bool uses_cached_ref = false;
   /// The op ended without using any field after `memory`, so those need no reset.
   bool tail_is_clean = false;
-  ChannelImpl* channel = nullptr;
-  /// A receive accepts what `filter` says. `tag` is the message's, once that is known.
-  TagFilter filter;
+  /// This is the message's tag, once that is known.
   std::uint64_t tag = 0;
   std::uint64_t size = 0;
   /// A node numbers its ops in the order that they were posted.
@@ -98,6 +102,24 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
     started -= length;
     claims.remove(offset, length);
   }
+};
+
+/// Joins a list when its op ends. It must outlive that.
+class OpWatcher : public Hook<> {
+ public:
+  void watch(Op& op, List<OpWatcher>& ended) noexcept {
+    HEADRACE_ASSERT(!op.ended() && op.watcher == nullptr, "a running op has at most one watcher");
+    op.watcher = this;
+    ended_ = &ended;
+  }
+
+  void on_ended(Op& op) noexcept {
+    op.watcher = nullptr;
+    ended_->push_back(*this);
+  }
+
+ private:
+  List<OpWatcher>* ended_ = nullptr;
 };
 
 /// Names a range of an op's payload.
