@@ -28,11 +28,13 @@ target_include_directories(headrace INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE
 target_compile_features(headrace INTERFACE cxx_std_20)
 target_link_libraries(headrace INTERFACE Boost::headers Threads::Threads ${CMAKE_DL_LIBS})
 
-# It needs nothing more; the name says what a program uses.
-add_library(headrace_feed INTERFACE)
-add_library(headrace::feed ALIAS headrace_feed)
-set_target_properties(headrace_feed PROPERTIES EXPORT_NAME feed)
-target_link_libraries(headrace_feed INTERFACE headrace::headrace)
+# These need nothing more; the name says what a program uses.
+foreach(part IN ITEMS engine feed)
+  add_library(headrace_${part} INTERFACE)
+  add_library(headrace::${part} ALIAS headrace_${part})
+  set_target_properties(headrace_${part} PROPERTIES EXPORT_NAME ${part})
+  target_link_libraries(headrace_${part} INTERFACE headrace::headrace)
+endforeach()
 
 # Links the compiled library, which every build makes for itself and which is therefore never exported. A build that
 # imports this target without the package lacks that library, and compiles separate.cpp into each target instead.

@@ -1,4 +1,4 @@
-# find_package(headrace [COMPONENTS feed separate auth tcp rdma dpdk cuda dlpack]). Every back end whose vendor library is present gets its
+# find_package(headrace [COMPONENTS engine feed separate auth tcp rdma dpdk cuda dlpack]). Every back end whose vendor library is present gets its
 # target; naming one as a component makes its absence an error.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
@@ -13,6 +13,7 @@ if(CMAKE_CXX_COMPILER_LOADED)
   _headrace_add_library(headrace_compiled "${_headrace_include_dir}")
 endif()
 set(headrace_headrace_FOUND TRUE)
+set(headrace_engine_FOUND TRUE)
 set(headrace_feed_FOUND TRUE)
 set(headrace_separate_FOUND TRUE)
 
@@ -23,7 +24,7 @@ foreach(_headrace_component IN LISTS headrace_FIND_COMPONENTS)
       set(headrace_NOT_FOUND_MESSAGE "${headrace_${_headrace_component}_MISSING}")
     else()
       set(headrace_NOT_FOUND_MESSAGE
-          "headrace has no component '${_headrace_component}'. The components are: feed;separate;${headrace_BACKENDS}.")
+          "headrace has no component '${_headrace_component}'. The components are: feed;separate;engine;${headrace_BACKENDS}.")
     endif()
   endif()
 endforeach()

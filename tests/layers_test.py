@@ -15,6 +15,7 @@ BASE = {"core", "memory"}
 BELOW: dict[str, set[str]] = {
     "core": set(),
     "memory": {"core"},
+    "thread": BASE,
     "auth": BASE,
     "dlpack": BASE,
     "cuda": BASE,
@@ -26,8 +27,9 @@ BELOW: dict[str, set[str]] = {
     "channel": BASE | {"seam", "schedule", "trace"},
     "headrace": BASE | {"channel"},
     "cuda.hpp": BASE | {"cuda", "headrace"},
-    "feed": BASE | {"schedule", "trace", "channel", "headrace"},
-    "separate": BASE | {"auth", "channel", "feed", *BACK_ENDS},
+    "engine": BASE | {"thread", "schedule", "channel", "headrace"},
+    "feed": BASE | {"thread", "schedule", "trace", "channel", "headrace"},
+    "separate": BASE | {"auth", "channel", "engine", "feed", *BACK_ENDS},
     "feed/dlpack.hpp": BASE | {"channel", "feed", "dlpack"},
 }
 
@@ -38,6 +40,7 @@ CHANNEL = ("wire", "progress", "gpu", "rails", "protocol", "connect", "impl")
 NARROWED = [
     # The handles are read by every file of a user's, so they see only ops and the node's base.
     (r"channel/[^/]+$", {"channel/calls.hpp"}, r"channel/.+/", {"channel/progress/node_base.hpp"}),
+    ("engine", set[str](), r"channel/(.+/|calls)", set[str]()),
     ("feed", set[str](), r"channel/(.+/|calls)", set[str]()),
     # The loader's policy does no I/O.
     ("feed/plan/", set[str](), r"channel/|headrace\.hpp|core/(fd|poller|socket|timer)", set[str]()),

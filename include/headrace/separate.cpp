@@ -2,6 +2,7 @@
 // of its files. Each HEADRACE_WITH_ macro adds a part that needs a vendor's library. The CMake target
 // headrace::separate compiles the same parts one by one.
 #include "headrace/separate/channel.cpp"
+#include "headrace/separate/engine.cpp"
 #include "headrace/separate/feed.cpp"
 #ifdef HEADRACE_WITH_AUTH
 #include "headrace/separate/auth.cpp"

@@ -10,7 +10,6 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/channel/progress/adaptive_spin.hpp"
 #include "headrace/channel/progress/any_driver.hpp"
 #include "headrace/channel/progress/cancel_grace.hpp"
 #include "headrace/channel/progress/draining_rails.hpp"
@@ -23,6 +22,7 @@
 #include "headrace/core/id_map.hpp"
 #include "headrace/core/poller.hpp"
 #include "headrace/memory/block_ref_cache.hpp"
+#include "headrace/schedule/adaptive_spin.hpp"
 #include "headrace/trace/tracer.hpp"
 
 namespace headrace::detail {

@@ -15,7 +15,7 @@
 #include "headrace/channel/node.hpp"
 #include "headrace/core/address.hpp"
 #include "headrace/core/fd.hpp"
-#include "headrace/feed/progress/thread.hpp"
+#include "headrace/thread/thread.hpp"
 
 namespace headrace::detail::feed {
 

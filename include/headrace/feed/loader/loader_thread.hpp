@@ -16,8 +16,8 @@
 #include "headrace/feed/loader/puller.hpp"
 #include "headrace/feed/loader/request_queue.hpp"
 #include "headrace/feed/progress/running_clock.hpp"
-#include "headrace/feed/progress/thread.hpp"
 #include "headrace/memory/heap_failure.hpp"
+#include "headrace/thread/thread.hpp"
 
 namespace headrace::detail::feed {
 

@@ -12,11 +12,11 @@
 #include <utility>
 
 #include "headrace/channel/extension.hpp"
-#include "headrace/feed/progress/thread.hpp"
 #include "headrace/feed/progress/thread_labels.hpp"
 #include "headrace/feed/worker/job_queue.hpp"
 #include "headrace/feed/worker/server.hpp"
 #include "headrace/memory/heap_failure.hpp"
+#include "headrace/thread/thread.hpp"
 
 namespace headrace::detail::feed {
 

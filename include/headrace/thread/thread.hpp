@@ -17,7 +17,7 @@
 #include "headrace/core/size.hpp"
 #include "headrace/memory/mapping.hpp"
 
-namespace headrace::detail::feed {
+namespace headrace::detail {
 
 /// Owns a thread of the library's, which must be joined or detached. It takes none of the application's
 /// signals. Unlike a `std::thread`, its stack does not follow `ulimit -s`, which may be too small to run on
@@ -86,4 +86,4 @@ class Thread {
   std::optional<pthread_t> handle_;
 };
 
-}  // namespace headrace::detail::feed
+}  // namespace headrace::detail

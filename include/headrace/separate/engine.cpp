@@ -1,0 +1,2 @@
+// This part has the engine.
+#include "headrace/engine/impl/calls.hpp"
