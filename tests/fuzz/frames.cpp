@@ -101,7 +101,7 @@ class FramePlay {
   void deliver(PuppetRail& rail, in::FrameHeader head, const std::string& body, std::uint8_t behind = 0) {
     const auto sequence = frames_ - static_cast<std::uint32_t>(static_cast<std::int8_t>(behind));
     const bool taken = rail.deliver(in::with_sequence(head, sequence), std::as_bytes(std::span{body}));
-    if (taken && behind == 0 && in::type_of(head) < in::FrameType::ack) ++frames_;
+    if (taken && behind == 0 && !in::is_rail_frame(in::type_of(head))) ++frames_;
   }
 
   static std::string filling(std::uint64_t size) {

@@ -89,6 +89,15 @@ bool matches(hr::ConstSlice memory, std::uint64_t seed) {
   });
 }
 
+Bytes copy_of(hr::ConstSlice memory) {
+  Bytes copy;
+  all_parts(memory, [&](std::span<const std::byte> bytes, std::size_t) {
+    copy.insert(copy.end(), bytes.begin(), bytes.end());
+    return true;
+  });
+  return copy;
+}
+
 bool all_zero(hr::ConstSlice memory) {
   return all_parts(memory, [](std::span<const std::byte> bytes, std::size_t) {
     // Each byte equals the next, and the first is zero.

@@ -27,6 +27,7 @@ void zero(hr::Slice memory);
 Bytes pattern(std::size_t size, std::uint64_t seed);
 bool matches(hr::ConstSlice memory, std::uint64_t seed);
 
+Bytes copy_of(hr::ConstSlice memory);
 bool all_zero(hr::ConstSlice memory);
 
 // Whether a pattern has begun to land in zeroed memory. It only samples, so it is cheap between polls.

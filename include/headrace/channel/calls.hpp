@@ -76,7 +76,7 @@ HEADRACE_CALL void Request::end_early() {
   }
   if (op_ != nullptr) {
     error_ = op_->error;
-    size_ = error_ == Errc::short_buffer || error_ == Errc::pool_exhausted ? op_->size : 0;
+    size_ = error_ == Errc::short_buffer || error_ == Errc::pool_exhausted ? op_->size : op_->failed_piece;
     tag_ = {op_->tag};
     node_->recycle(*op_);
     op_ = nullptr;
@@ -95,7 +95,7 @@ HEADRACE_CALL void Request::end_early() {
 HEADRACE_CALL void Window::revoke() noexcept {
   if (detail::WindowImpl* const window = impl_.get()) {
     HEADRACE_ASSERT_EXCLUSIVE(impl_.node().base());
-    if (window->channel != nullptr) window->channel->revoke(*window);
+    detail::ChannelImpl::revoke(static_cast<detail::NodeImpl&>(*impl_.node().base()), *window);
     impl_.node()->await_drain([&] { return window->users.empty(); });
   }
   impl_ = {};
@@ -128,8 +128,8 @@ HEADRACE_CALL int detail::EndedRequests::fd() const noexcept {
 
 // Channels.
 
-template <auto submit, class Fill>
-detail::Op* Channel::start(detail::Op::Kind kind, Fill fill) {
+template <auto submit, class Fill, class... Arguments>
+detail::Op* Channel::start(detail::Op::Kind kind, Fill fill, Arguments... arguments) {
   const detail::NodeRef& node = impl_.node();
   HEADRACE_ASSERT_EXCLUSIVE(node.base());
   detail::ChannelImpl* const channel = impl_.get();
@@ -137,7 +137,7 @@ detail::Op* Channel::start(detail::Op::Kind kind, Fill fill) {
   detail::Op& op = node->new_op(kind, channel);
   fill(op);
   node->trace_start(op, channel->peer());
-  (channel->*submit)(op);
+  (channel->*submit)(op, arguments...);
   return &op;
 }
 
@@ -146,11 +146,32 @@ Request Channel::start_one_sided(detail::Op::Kind kind, WindowToken window, std:
                                  const Data& data, Priority priority) {
   return request_for(start<&detail::ChannelImpl::submit>(kind, [&](detail::Op& op) {
     op.priority = priority;
-    op.window = window.key_;
+    op.window = detail::Internals::of(window);
     op.window_offset = offset;
     data.copy_to(op.memory);
     op.size = op.memory.size();
   }));
+}
+
+HEADRACE_CALL Request Channel::start_list(detail::Op::Kind kind, WindowToken window, const PieceList& list,
+                                          const Notice* notice, Priority priority) {
+  std::shared_ptr<const detail::PreparedList> prepared = detail::Internals::of(list);
+  if (!prepared) prepared = std::make_shared<detail::PreparedList>();
+  std::vector<std::byte> notice_bytes;
+  if (notice != nullptr) notice_bytes.assign(notice->bytes.begin(), notice->bytes.end());
+  const auto fill = [&](detail::Op& op) {
+    op.priority = priority;
+    op.window = detail::Internals::of(window);
+    op.window_offset = prepared->remote().empty() ? 0 : prepared->remote().front().offset;
+    op.list = std::move(prepared);
+    op.memory.borrow(op.list->local());
+    op.size = op.memory.size();
+    if (notice == nullptr) return;
+    op.notice = detail::Op::NoticeState::pending;
+    op.tag = notice->tag.value;
+    op.notice_bytes = std::move(notice_bytes);
+  };
+  return request_for(start<&detail::ChannelImpl::submit_list>(kind, fill, window.size()));
 }
 
 HEADRACE_CALL Request Channel::ready() {
@@ -208,6 +229,24 @@ HEADRACE_CALL Request Channel::read(WindowToken window, std::uint64_t offset,
   return start_one_sided(detail::Op::Kind::read, window, offset, destination, priority);
 }
 
+HEADRACE_CALL Request Channel::write(WindowToken window, const PieceList& list, Priority priority) {
+  return start_list(detail::Op::Kind::write, window, list, nullptr, priority);
+}
+
+HEADRACE_CALL Request Channel::write(WindowToken window, const PieceList& list, const Notice& notice,
+                                     Priority priority) {
+  return start_list(detail::Op::Kind::write, window, list, &notice, priority);
+}
+
+HEADRACE_CALL Request Channel::write(WindowToken window, std::uint64_t offset, const detail::Source& source,
+                                     const Notice& notice, Priority priority) {
+  return write(window, detail::list_at(source, offset), notice, priority);
+}
+
+HEADRACE_CALL Request Channel::read(WindowToken window, const PieceList& list, Priority priority) {
+  return start_list(detail::Op::Kind::read, window, list, nullptr, priority);
+}
+
 HEADRACE_CALL Request Channel::flush() {
   return request_for(start<&detail::ChannelImpl::flush>(detail::Op::Kind::flush, [](detail::Op&) {}));
 }
@@ -234,17 +273,8 @@ HEADRACE_CALL ChannelStats Channel::stats() const {
   return stats;
 }
 
-HEADRACE_CALL Window Channel::open_window(const detail::Piece& piece, Access access) {
-  HEADRACE_ASSERT_EXCLUSIVE(impl_.node().base());
-  detail::NodeImpl& node = impl_.node().require();
-  auto window = std::make_unique<detail::WindowImpl>();
-  window->piece = piece;
-  window->block = detail::BlockRef{piece.block};
-  window->readable = access != Access::write;
-  window->writable = access != Access::read;
-  impl_.get()->expose(*window);
-  const WindowToken token{window->key, piece.size};
-  return {{node, std::move(window)}, token};
+HEADRACE_CALL Window Channel::open_window(const detail::Source& memory, Access access) {
+  return detail::expose_as(*this, memory, access, detail::make_token(0));
 }
 
 // Listeners.
@@ -304,6 +334,10 @@ HEADRACE_CALL Buffer AnyNode::allocate(std::size_t size, Memory memory) {
 HEADRACE_CALL Buffer AnyNode::adopt(std::span<std::byte> bytes, Memory memory) {
   static_cast<void>(impl_.require());
   return detail::Internals::make<Buffer>(detail::whole_block(detail::Region::adopt(bytes, memory)));
+}
+
+HEADRACE_CALL Window AnyNode::open_window(const detail::Source& memory, Access access) {
+  return detail::expose_as(*this, memory, access, detail::make_token(0));
 }
 
 HEADRACE_CALL bool AnyNode::poll() {
@@ -416,6 +450,57 @@ HEADRACE_CALL bool export_region(Channel& channel, Region& region) {
 
 HEADRACE_CALL BlockRef import_region(Channel& channel, std::uint64_t region) {
   return Internals::of(channel).get()->import_region(region);
+}
+
+HEADRACE_CALL PieceList part_of(const PieceList& list, std::uint64_t first_byte, std::uint64_t length) {
+  if (length == 0) return {};
+  return Internals::make<PieceList>(
+      std::make_shared<const PreparedList>(Internals::of(list)->part(first_byte, length)));
+}
+
+HEADRACE_CALL PieceList list_at(const Source& memory, std::uint64_t offset) {
+  Segments segments;
+  memory.copy_to(segments);
+  PreparedList list;
+  list.append(segments, {0, segments.size()}, offset);
+  return Internals::make<PieceList>(std::make_shared<const PreparedList>(std::move(list)));
+}
+
+HEADRACE_CALL WindowToken make_token(std::uint64_t size) {
+  return Internals::make<WindowToken>(make_secret()[0], size);
+}
+
+/// Makes a window that is yet to be opened. It takes only the key from `token`.
+inline Window make_window(NodeImpl& node, const Source& memory, Access access, WindowToken token) {
+  auto window = std::make_unique<WindowImpl>();
+  window->key = Internals::of(token);
+  memory.copy_to(window->memory);
+  window->readable = access != Access::write;
+  window->writable = access != Access::read;
+  const auto sized = Internals::make<WindowToken>(window->key, window->memory.size());
+  return Internals::make<Window>(ImplPtr<WindowImpl>{node, std::move(window)}, sized);
+}
+
+HEADRACE_CALL Window expose_as(AnyNode& node, const Source& memory, Access access, WindowToken token) {
+  HEADRACE_ASSERT_EXCLUSIVE(Internals::of(node).base());
+  NodeImpl& impl = Internals::of(node).require();
+  Window window = make_window(impl, memory, access, token);
+  Internals::of(window).get()->open_in(impl.windows);
+  return window;
+}
+
+HEADRACE_CALL Window expose_as(Channel& channel, const Source& memory, Access access, WindowToken token) {
+  const ImplPtr<ChannelImpl>& impl = Internals::of(channel);
+  HEADRACE_ASSERT_EXCLUSIVE(impl.node().base());
+  Window window = make_window(impl.node().require(), memory, access, token);
+  impl.get()->expose(*Internals::of(window).get());
+  return window;
+}
+
+HEADRACE_CALL bool close_window(Window& window) noexcept {
+  WindowImpl& impl = *Internals::of(window).get();
+  impl.close();
+  return !impl.users.empty();
 }
 
 HEADRACE_CALL std::shared_ptr<Tracer> tracer_of(const AnyNode& node) {

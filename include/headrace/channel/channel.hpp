@@ -2,9 +2,11 @@
 
 #include <concepts>
 #include <cstdint>
+#include <initializer_list>
 #include <utility>
 
 #include "headrace/channel/data_argument.hpp"
+#include "headrace/channel/piece_list.hpp"
 #include "headrace/channel/request.hpp"
 #include "headrace/channel/window.hpp"
 #include "headrace/core/flow.hpp"
@@ -47,22 +49,34 @@ class Channel {
   /// room, the result gives the size needed and the message stays queued. The request keeps the pool alive.
   Request recv(detail::TagFilter tag, Pool& pool);
 
-  /// Opens memory to the peer until the window is revoked. A read-only slice can only be read. Throws
-  /// `Errc::invalid_handle` if the channel is empty or its node is gone.
-  template <std::convertible_to<ConstSlice> Data>
+  /// Opens memory to the peer until the window is revoked: a slice, or a list of them that the window
+  /// addresses end to end. Read-only memory can only be read. Throws `Errc::invalid_handle` if the channel is
+  /// empty or its node is gone.
+  template <std::convertible_to<detail::Source> Data = std::initializer_list<Slice>>
   Window expose(Data&& data, Access access = Access::read_write) {
-    const ConstSlice slice = std::forward<Data>(data);
-    return open_window(detail::Internals::of(slice),
-                       std::convertible_to<Data, Slice> ? access : Access::read);
+    return open_window(std::forward<Data>(data), detail::allowed_access<Data>(access));
   }
 
   /// Ends when the bytes are in the peer's window, from `offset` on. The peer must poll meanwhile.
   Request write(WindowToken window, std::uint64_t offset, const detail::Source& source,
                 Priority priority = Priority::bulk);
 
+  /// The same, for each piece of a list. A bad piece fails the request before any byte moves.
+  Request write(WindowToken window, const PieceList& list, Priority priority = Priority::bulk);
+
+  /// These two send the notice once every byte is in the window, and end when that send does. A write that
+  /// fails first sends none.
+  Request write(WindowToken window, std::uint64_t offset, const detail::Source& source, const Notice& notice,
+                Priority priority = Priority::bulk);
+  Request write(WindowToken window, const PieceList& list, const Notice& notice,
+                Priority priority = Priority::bulk);
+
   /// Fills the destination from the peer's window, from `offset` on. The peer must poll meanwhile.
   Request read(WindowToken window, std::uint64_t offset, const detail::Destination& destination,
                Priority priority = Priority::bulk);
+
+  /// The same, for each piece of a list. A bad piece fails the request before any byte moves.
+  Request read(WindowToken window, const PieceList& list, Priority priority = Priority::bulk);
 
   /// Ends when all earlier sends and writes are at the peer.
   Request flush();
@@ -97,13 +111,17 @@ class Channel {
   detail::Op* start_recv(std::uint64_t tag, bool any, detail::Bytes bytes, detail::Block* block);
   detail::Op* start_recv(detail::TagFilter tag, const detail::Destination& list);
 
-  /// Makes an op, has `fill` complete it, and passes it to the member `submit` of the implementation.
-  template <auto submit, class Fill>
-  detail::Op* start(detail::Op::Kind kind, Fill fill);
+  /// Makes an op, has `fill` complete it, and passes it to the member `submit` of the implementation, with
+  /// any further arguments.
+  template <auto submit, class Fill, class... Arguments>
+  detail::Op* start(detail::Op::Kind kind, Fill fill, Arguments... arguments);
   template <class Data>
   Request start_one_sided(detail::Op::Kind kind, WindowToken window, std::uint64_t offset, const Data& data,
                           Priority priority);
-  Window open_window(const detail::Piece& piece, Access access);
+  /// `notice` may be null.
+  Request start_list(detail::Op::Kind kind, WindowToken window, const PieceList& list, const Notice* notice,
+                     Priority priority);
+  Window open_window(const detail::Source& memory, Access access);
 
   detail::ImplPtr<detail::ChannelImpl> impl_;
 };

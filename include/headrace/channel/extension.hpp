@@ -52,6 +52,27 @@ bool export_region(Channel& channel, Region& region);
 /// valid whatever becomes of the peer. It is empty if the peer has freed the region.
 BlockRef import_region(Channel& channel, std::uint64_t region);
 
+/// Why a request with this list would fail before the peer hears of it, if it would. Any thread may ask.
+inline std::optional<ListFault> check_list(const PieceList& list, WindowToken window, bool reads) noexcept {
+  return Internals::of(list) ? Internals::of(list)->check(window.size(), reads) : std::nullopt;
+}
+
+/// A range of the bytes of a list that has passed `check_list`. Any thread may ask.
+PieceList part_of(const PieceList& list, std::uint64_t first_byte, std::uint64_t length);
+
+/// The list that moves `memory` to or from a window, from `offset` on. Any thread may ask.
+PieceList list_at(const Source& memory, std::uint64_t offset);
+
+/// A token for a new window of this size. Any thread may ask.
+WindowToken make_token(std::uint64_t size);
+
+/// These do as `expose`, under a token that the same memory may have on other nodes too.
+Window expose_as(AnyNode& node, const Source& memory, Access access, WindowToken token);
+Window expose_as(Channel& channel, const Source& memory, Access access, WindowToken token);
+
+/// Refuses new reads and writes, and tells whether any is still running. If none is, `revoke` does not wait.
+bool close_window(Window& window) noexcept;
+
 /// Null unless the node is traced. The node flushes it before each sleep, and at least every 100 ms of
 /// polling.
 std::shared_ptr<Tracer> tracer_of(const AnyNode& node);

@@ -35,11 +35,14 @@ enum class RequestState : std::uint8_t {
 /// How a request ended.
 struct Result {
   std::error_code error;
-  /// The bytes moved. After `short_buffer` or `pool_exhausted`, the size needed.
+  /// The bytes moved. After `short_buffer` or `pool_exhausted`, the size needed. See also `piece`.
   std::size_t size = 0;
   Tag tag;
   /// A receive into a pool: the lease that holds the message. Only the first result of a request has it.
   Buffer buffer;
+
+  /// After a list was refused: the index of its first piece at fault. That is 0 if the fault is the window's.
+  [[nodiscard]] std::size_t piece() const noexcept { return error ? size : 0; }
 };
 
 /// One operation on a channel. It ends exactly once, and after that nothing touches its memory. It

@@ -2,23 +2,34 @@
 
 #include <array>
 #include <bit>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
 #include <utility>
 
+#include "headrace/channel/data_argument.hpp"
 #include "headrace/channel/progress/node_base.hpp"
 
 namespace headrace {
 
-class Channel;
 class Window;
 
 /// What the peer may do to a window.
 enum class Access : std::uint8_t { read = 1, write = 2, read_write = 3 };
 
-/// Names a window to the peer, on the channel that exposed it and no other. It holds no address.
+namespace detail {
+
+/// Memory that is read-only here can only be read by a peer.
+template <class Data>
+constexpr Access allowed_access(Access wanted) noexcept {
+  return std::convertible_to<Data, Destination> ? wanted : Access::read;
+}
+
+}  // namespace detail
+
+/// Names a window to the peer, on the channel or the node that exposed it and no other. It holds no address.
 /// A plain value, for any thread.
 class WindowToken {
  public:
@@ -41,11 +52,12 @@ class WindowToken {
   friend bool operator==(const WindowToken&, const WindowToken&) noexcept = default;
 
  private:
-  friend Channel;
+  friend detail::Internals;
 
-  WindowToken(std::uint64_t key, std::uint64_t size) noexcept : key_{key}, size_{size} {}
+  WindowToken(std::uint64_t key, std::uint64_t size) noexcept : impl_{key}, size_{size} {}
 
-  std::uint64_t key_ = 0;
+  /// This is the window's key.
+  std::uint64_t impl_ = 0;
   std::uint64_t size_ = 0;
 };
 
@@ -71,11 +83,11 @@ class [[nodiscard]] Window {
   [[nodiscard]] WindowToken token() const noexcept { return token_; }
 
   /// After this, nothing touches the memory. Transfers in progress get `Options::cancel_grace` to
-  /// finish, and then the channel aborts.
+  /// finish, and then their channels abort.
   void revoke() noexcept;
 
  private:
-  friend Channel;
+  friend detail::Internals;
 
   Window(detail::ImplPtr<detail::WindowImpl> impl, WindowToken token) noexcept
       : impl_{std::move(impl)}, token_{token} {}

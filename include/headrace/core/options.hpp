@@ -107,6 +107,9 @@ struct Options {
   std::string trace_file{};
   /// Lets a channel with one rail replace it and go on, as one with several does. Either end may ask for it.
   bool reconnect = false;
+  /// Past the peer's `max_announcements`, a request waits, with all later ones of its channel, and does not
+  /// fail.
+  bool wait_at_max_announcements = false;
 };
 
 // NOLINTEND(readability-redundant-member-init)

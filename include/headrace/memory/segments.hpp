@@ -3,19 +3,19 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <vector>
 
 #include "headrace/core/assert.hpp"
 #include "headrace/core/bytes.hpp"
-#include "headrace/memory/block.hpp"
+#include "headrace/memory/segment_list.hpp"
 
 namespace headrace::detail {
 
-/// Addresses the memory of one transfer by offset. It keeps its blocks alive, and keeps its own storage
-/// when cleared. A single piece, the usual case, takes no storage at all.
+/// Addresses the memory of one transfer by offset. It keeps its blocks alive. A single piece, the usual
+/// case, takes no storage at all. Even its const calls are for one thread at a time.
 class Segments {
  public:
   [[nodiscard]] std::uint64_t size() const noexcept { return size_; }
+  [[nodiscard]] std::size_t count() const noexcept { return std::max<std::size_t>(list().count(), 1); }
   /// Tells whether any of it is device memory, which `scatter` and `gather` cannot reach.
   [[nodiscard]] bool on_device() const noexcept { return on_device_; }
 
@@ -33,26 +33,45 @@ class Segments {
 
   /// Works like `assign` on empty segments, but the caller keeps the block alive until `reset_unowned`.
   void assign_unowned(const Piece& piece) noexcept {
-    HEADRACE_ASSERT(rest_.empty(), "a list is cleared before a single piece replaces it");
+    HEADRACE_ASSERT(list().count() == 0, "a list is cleared before a single piece replaces it");
     first_ = {piece.data, piece.size, piece.block};
     size_ = piece.size;
     on_device_ = piece.device() != nullptr;
   }
 
+  /// Makes empty segments address a list, which the caller keeps alive until `clear`.
+  void borrow(const SegmentList& list) noexcept {
+    HEADRACE_ASSERT(size_ == 0, "segments are cleared before they borrow a list");
+    borrowed_ = &list;
+    if (list.count() != 0) follow(list);
+  }
+
+  void reserve(std::size_t count) { own_.reserve(count); }
+
   void append(const Piece& piece) {
-    if (size_ == 0) {
-      assign(piece);
-      return;
-    }
-    if (piece.size == 0) return;
-    rest_.push_back({{piece.data, size_ + piece.size, piece.block}, BlockRef{piece.block}});
-    size_ += piece.size;
-    on_device_ |= piece.device() != nullptr;
+    HEADRACE_ASSERT(borrowed_ == nullptr, "a borrowed list is not changed");
+    if (size_ == 0) return assign(piece);
+    if (own_.count() == 0) own_.append(first());
+    own_.append(piece);
+    size_ = own_.size();
+    on_device_ = own_.on_device();
+    if (own_.count() == 1) first_.end = size_;
+  }
+
+  /// Appends each run of the range to a `SegmentList`, or to other segments.
+  template <class List>
+  void append_to(List& other, std::uint64_t offset, std::uint64_t length) const {
+    all_of(offset, length, [&](const Piece& piece) {
+      other.append(piece);
+      return true;
+    });
   }
 
   [[gnu::noinline]] void clear() noexcept {
     first_ref_ = {};
-    rest_.clear();
+    own_.clear();
+    borrowed_ = nullptr;
+    cursor_ = 0;
     reset_unowned();
   }
 
@@ -65,15 +84,8 @@ class Segments {
   /// Returns the contiguous run that starts at `offset`, of at most `limit` bytes.
   [[nodiscard]] Piece at(std::uint64_t offset, std::uint64_t limit) const noexcept {
     HEADRACE_ASSERT(offset < size_, "an offset lies within the segments");
-    const Segment* segment = &first_;
-    std::uint64_t start = 0;
-    if (offset >= first_.end) {
-      const auto found = std::partition_point(rest_.begin(), rest_.end(),
-                                              [&](const Segment& other) { return other.end <= offset; });
-      segment = &*found;
-      start = found == rest_.begin() ? first_.end : (found - 1)->end;
-    }
-    return {segment->data + (offset - start), std::min(segment->end - offset, limit), segment->block};
+    if (offset >= first_.end) return list().at(offset, limit, cursor_);
+    return {first_.data + offset, std::min(first_.end - offset, limit), first_.block};
   }
 
   /// Tells whether `test` holds for each run of the range. It stops at the first for which it does not.
@@ -111,22 +123,23 @@ class Segments {
   }
 
  private:
-  struct Segment {
-    std::byte* data = nullptr;
-    /// The segment ends at this offset in the transfer.
-    std::uint64_t end = 0;
-    Block* block = nullptr;
-  };
+  /// It is empty for a single piece, and otherwise starts with `first_`.
+  [[nodiscard]] const SegmentList& list() const noexcept { return borrowed_ != nullptr ? *borrowed_ : own_; }
 
-  struct OwningSegment : Segment {
-    BlockRef ref;
-  };
+  void follow(const SegmentList& list) noexcept {
+    const Piece piece = list.at(0, list.size(), cursor_);
+    first_ = {piece.data, piece.size, piece.block};
+    size_ = list.size();
+    on_device_ = list.on_device();
+  }
 
   Segment first_;
   std::uint64_t size_ = 0;
   bool on_device_ = false;
   BlockRef first_ref_;
-  std::vector<OwningSegment> rest_;
+  const SegmentList* borrowed_ = nullptr;
+  mutable std::size_t cursor_ = 0;
+  SegmentList own_;
 };
 
 }  // namespace headrace::detail

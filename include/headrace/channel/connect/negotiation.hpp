@@ -41,6 +41,7 @@ class Negotiation {
       if (slot.driver) append_item(names, slot.capabilities.name);
     }
     append_item(names, feature::resume);
+    append_item(names, feature::lists);
     if (options_.reconnect) append_item(names, feature::reconnect);
     if (local) append_item(names, std::string{feature::address} + local.text());
     return names;
@@ -54,6 +55,7 @@ class Negotiation {
     std::string transports;
     for (const std::string_view name : offered) {
       peer_resumes_ |= name == feature::resume;
+      peers_terms_.takes_lists |= name == feature::lists;
       peer_reconnects_ |= name == feature::reconnect;
       if (name.starts_with(feature::address))
         translated_ = name.substr(feature::address.size()) != remote.text();

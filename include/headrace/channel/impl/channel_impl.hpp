@@ -70,6 +70,11 @@ class ChannelImpl final : private SinkFactory {
     stats.bytes_copied = parts_.transfers.bytes_staged;
     stats.bytes_staged = parts_.transfers.bytes_staged;
     stats.fallbacks = parts_.control_plane ? parts_.control_plane->fallbacks() : last_fallbacks_;
+    if (parts_.sender.peer_lacked_lists()) {
+      stats.fallbacks.push_back({"lists",
+                                 "a list failed, because the peer speaks wire version 1.0 and lists need "
+                                 "1.1, which this end speaks; upgrade the peer"});
+    }
     add_rail_stats(parts_.rails, stats);
     parts_.gpu.add_to(stats);
     return stats;
@@ -84,7 +89,7 @@ class ChannelImpl final : private SinkFactory {
     return parts_.sender.try_send(tag, bytes, Priority::bulk);
   }
 
-  // Each of the next five takes a new op, and sees that it ends.
+  // Each of the next six takes a new op, and sees that it ends.
 
   void receive(Op& op) { parts_.receiver.submit(op); }
 
@@ -93,6 +98,14 @@ class ChannelImpl final : private SinkFactory {
     if (has_ended()) return node().end(op, error_.code);
     if (parts_.shutdown.has_begun()) return node().end(op, Errc::closed);
     parts_.sender.submit(op);
+  }
+
+  /// Takes a write or a read of a list, for a window of this size.
+  void submit_list(Op& op, std::uint64_t window_size) noexcept {
+    const auto fault = op.list->check(window_size, op.kind == Op::Kind::read);
+    if (!fault) return submit(op);
+    op.failed_piece = fault->piece;
+    node().end(op, fault->code);
   }
 
   void await_ready(Op& op) noexcept {
@@ -122,26 +135,23 @@ class ChannelImpl final : private SinkFactory {
   void cancel(Op& op) {
     if (op.state == Op::State::moving || op.kind == Op::Kind::close) {
       cancel_with_grace(op);
-    } else if (op.kind == Op::Kind::recv) {
-      parts_.receiver.end_waiting(op, Errc::cancelled);
     } else {
-      parts_.sender.cancel(op);
+      cancel_unstarted(op);
     }
     HEADRACE_ASSERT(op.settled(), "a cancel settles its request");
   }
 
   void expose(WindowImpl& window) {
-    if (has_ended()) return;
-    parts_.windows.add(window);
-    window.channel = this;
+    if (!has_ended()) parts_.windows.add(window);
   }
 
-  /// Returns with every transfer in the window settled.
-  void revoke(WindowImpl& window) {
-    parts_.windows.remove(window);
-    if (!window.in_use()) return;
-    node().wait_out_grace(*window.users.back(), [&] { return !window.in_use(); });
-    if (window.in_use()) abort("a window was revoked during a transfer");
+  /// Returns with every transfer in the window settled, on whichever of the node's channels it runs.
+  static void revoke(NodeImpl& node, WindowImpl& window) {
+    window.close();
+    if (window.running_user() == nullptr) return;
+    node.wait_out_grace(*window.users.back(), [&] { return window.running_user() == nullptr; });
+    while (const Op* const user = window.running_user())
+      user->channel->abort("a window was revoked during a transfer");
   }
 
   void set_flow(const Flow& flow) { parts_.pacer.set_flow(flow); }
@@ -164,7 +174,11 @@ class ChannelImpl final : private SinkFactory {
   enum class Phase : std::uint8_t { handshaking, running, ended, never_opened };
 
   ChannelImpl(NodeImpl& node, Role role, std::string peer)
-      : parts_{node, role, std::move(peer), Callback<>::to<&ChannelImpl::transmit_pass>(this),
+      : parts_{node,
+               *this,
+               role,
+               std::move(peer),
+               Callback<>::to<&ChannelImpl::transmit_pass>(this),
                Callback<>::to<&ChannelImpl::control_pass>(this)} {
     node.at_shutdown(on_node_shutdown_);
     TraceTrack& trace = parts_.tasks.trace();
@@ -246,10 +260,10 @@ class ChannelImpl final : private SinkFactory {
       shutdown.on_drained_sent();
       parts_.rails.post(frame_header(FrameType::drained, 0));
     }
-    if (shutdown.local() == Shutdown::Local::flushing && !parts_.sender.has_backlog()) {
-      shutdown.on_closing_sent();
-      parts_.rails.post(frame_header(FrameType::closing, 0));
-    }
+    if (shutdown.local() != Shutdown::Local::flushing) return;
+    if (parts_.sender.has_backlog()) return parts_.sender.report_stopped_receiving();
+    shutdown.on_closing_sent();
+    parts_.rails.post(frame_header(FrameType::closing, 0));
   }
 
   void finish_close() {
@@ -290,11 +304,16 @@ class ChannelImpl final : private SinkFactory {
     on_handshake_over_ = nullptr;
   }
 
+  void cancel_unstarted(Op& op) {
+    if (op.kind == Op::Kind::recv) return parts_.receiver.end_waiting(op, Errc::cancelled);
+    parts_.sender.cancel(op);
+  }
+
   void cancel_with_grace(Op& op) {
-    // The peer may withdraw the message that a receive had matched.
-    const auto waits_again = [&] { return op.kind == Op::Kind::recv && op.state == Op::State::waiting; };
+    // The peer may withdraw the message that a receive had matched, and a write's notice may have to wait.
+    const auto waits_again = [&] { return op.kind != Op::Kind::close && op.state <= Op::State::announced; };
     node().wait_out_grace(op, [&] { return op.settled() || waits_again(); });
-    if (waits_again()) parts_.receiver.end_waiting(op, Errc::cancelled);
+    if (waits_again()) cancel_unstarted(op);
     if (op.settled()) return;
     abort("a request was cancelled after its transfer had begun");
     if (op.error) op.error = Errc::cancelled;

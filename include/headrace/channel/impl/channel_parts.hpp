@@ -17,9 +17,13 @@ namespace headrace::detail {
 /// Holds a channel's components, wired to each other. `ChannelImpl` owns this, and drives the components for
 /// the user. Each `RailSink` refers to it, and drives them for the peer.
 struct ChannelParts {
-  ChannelParts(NodeImpl& of_node, Role own_role, std::string peer_name, Callback<> transmit,
-               Callback<> control)
-      : node{of_node}, role{own_role}, peer{std::move(peer_name)}, tasks{node, transmit, control} {}
+  ChannelParts(NodeImpl& of_node, ChannelImpl& owner, Role own_role, std::string peer_name,
+               Callback<> transmit, Callback<> control)
+      : node{of_node},
+        role{own_role},
+        peer{std::move(peer_name)},
+        tasks{node, transmit, control},
+        windows{node, owner, rails, transfers, peer} {}
 
   ChannelParts(const ChannelParts&) = delete;
   ChannelParts& operator=(const ChannelParts&) = delete;
@@ -33,10 +37,10 @@ struct ChannelParts {
   GpuAccess gpu{tasks};
   RailSet rails{{node, tasks, gpu, Callback<const Chunk&>::to<&ChannelParts::on_chunk_sent>(this),
                  Callback<const Chunk&>::to<&ChannelParts::on_chunk_uploaded>(this)}};
-  Transfers transfers{node, tasks, rails, gpu, role};
+  Transfers transfers{node, tasks, rails, gpu, role, Callback<Op&>::to<&ChannelParts::on_notice_due>(this)};
   Sender sender{node, tasks, rails, transfers};
   Receiver receiver{node, tasks, rails, transfers};
-  Windows windows{node, rails, transfers, peer};
+  Windows windows;
   Pacer pacer{node, rails};
 
   // The rest refer to the node's poller. They go when the channel ends, since a handle may outlive its node.
@@ -57,6 +61,8 @@ struct ChannelParts {
     pacer.on_sent(chunk.length);
     transfers.on_sent(*chunk.op, chunk.length);
   }
+
+  void on_notice_due(Op& op) { sender.send_notice(op); }
 
   void on_chunk_uploaded(const Chunk& chunk) { transfers.on_placed(*chunk.op, chunk.length); }
 };

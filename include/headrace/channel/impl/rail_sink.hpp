@@ -90,7 +90,7 @@ class RailSink {
       channel_.node.poller().request_dispatch();
       return false;
     }
-    if (type_of(header) >= FrameType::ack) [[unlikely]] {
+    if (is_rail_frame(type_of(header))) [[unlikely]] {
       return on_rail_frame(header, body);
     }
     if (channel_.rails.striped()) return on_numbered_frame(header, body);
@@ -103,7 +103,7 @@ class RailSink {
       channel_.monitor->on_probe(lane_);
       return true;
     }
-    const auto ack = type_of(header) == FrameType::ack ? body_as<Acknowledgement>(body) : std::nullopt;
+    const auto ack = body_as<Acknowledgement>(body);
     if (!ack || !channel_.monitor->on_ack(lane_, header, *ack)) return reject("an invalid acknowledgement");
     return true;
   }
@@ -162,12 +162,16 @@ class RailSink {
       case FrameType::write:
       case FrameType::write_inline:
       case FrameType::read: return channel_.windows.on_frame(header, body);
-      case FrameType::done: return channel_.sender.on_done(header.word, code_of(header));
+      case FrameType::ranges: return channel_.windows.on_ranges(header.word, body);
+      case FrameType::write_list:
+      case FrameType::read_list: return channel_.windows.on_list(header, body);
+      case FrameType::done: return channel_.sender.on_done(header.word, code_of(header), body);
       case FrameType::credit: return channel_.sender.on_credit(header.word);
       case FrameType::flush:
         channel_.rails.post(frame_header(FrameType::done, header.word));
         return channel_.transfers.accept_peer_id(header.word);
       case FrameType::closing: on_closing(); return true;
+      case FrameType::stopped_receiving: channel_.sender.on_peer_closing(); return true;
       case FrameType::drained: return channel_.shutdown.on_drained_received();
       case FrameType::request_acks:
         channel_.monitor->start_acknowledging();
@@ -211,7 +215,8 @@ class RailSink {
 
   /// The frame says that the peer wants its payload in device memory.
   void offer_ipc(FrameHeader header) {
-    if (type_of(header) != FrameType::grant && type_of(header) != FrameType::read) return;
+    const FrameType type = type_of(header);
+    if (type != FrameType::grant && type != FrameType::read && type != FrameType::read_list) return;
     Op* const op = find_ipc_transfer(header.word);
     if (op != nullptr && op->state == Op::State::granted) channel_.require_ipc().offer(*op);
   }

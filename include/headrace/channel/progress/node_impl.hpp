@@ -64,6 +64,8 @@ class NodeImpl : public NodeBase {
   UnexpectedPool unexpected_pool;
   /// Further sockets find an accepted channel here, by the first word of its secret.
   IdMap<ControlPlane> control_planes;
+  /// These are open to the peers of all the node's channels.
+  IdMap<WindowImpl> windows;
 
   [[nodiscard]] Poller& poller() noexcept { return *poller_; }
   [[nodiscard]] Timers& timers() noexcept { return poller_->timers(); }
@@ -117,6 +119,7 @@ class NodeImpl : public NodeBase {
     op.needs_flush = false;
     op.priority = Priority::bulk;
     op.ipc = Op::IpcState::none;
+    op.failed_piece = 0;
     op.id = 0;
     op.started = 0;
     op.finished = 0;
@@ -154,6 +157,7 @@ class NodeImpl : public NodeBase {
     op.Hook<Tracked>::unlink();
     op.tail_is_clean = false;
     release_memory(op);
+    if (op.list) release_list(op);
     op.pool = {};
     if (error) op.lease = {};
     op.error = ShortCode{error};
@@ -342,6 +346,18 @@ class NodeImpl : public NodeBase {
     op.uses_cached_ref = false;
     op.memory.reset_unowned();
     block_refs_.release(op.memory.first().block);
+  }
+
+  /// A write that has become the send of its notice ends as the write that it was.
+  [[gnu::noinline]] static void release_list(Op& op) noexcept {
+    if (op.notice == Op::NoticeState::sending) {
+      op.kind = Op::Kind::write;
+      op.size = op.list->local().size();
+    }
+    op.notice = Op::NoticeState::none;
+    op.notice_bytes = std::vector<std::byte>{};
+    op.ranges_sent = 0;
+    op.list.reset();
   }
 
   /// A window keeps track of its users until they end.

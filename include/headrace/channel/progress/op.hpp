@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <vector>
 
 #include "headrace/channel/progress/range_checksum.hpp"
 #include "headrace/core/error.hpp"
@@ -10,7 +12,7 @@
 #include "headrace/core/size.hpp"
 #include "headrace/core/tag.hpp"
 #include "headrace/memory/block.hpp"
-#include "headrace/memory/segments.hpp"
+#include "headrace/memory/prepared_list.hpp"
 
 namespace headrace::detail {
 
@@ -45,6 +47,14 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   /// Tells how far a copy from GPU to GPU has got.
   enum class IpcState : std::uint8_t { none, offered, copying, copied };
 
+  enum class NoticeState : std::uint8_t {
+    none,
+    /// The op is a write, and its notice follows when the bytes are in place.
+    pending,
+    /// The bytes are in place. Until it ends, the op is the send of its notice.
+    sending,
+  };
+
   // A small receive touches only the first two cache lines, which end inside `memory`.
   ChannelImpl* channel = nullptr;
   /// It is set only while the op runs and its request is in a completion queue.
@@ -69,6 +79,7 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   bool awaits_done = false;
   Priority priority = Priority::bulk;
   IpcState ipc = IpcState::none;
+  NoticeState notice = NoticeState::none;
   /// A NIC has been told to write to the op's device memory.
   bool needs_flush = false;
   /// This counts its chunks on rails that have closed and are still draining.
@@ -82,6 +93,15 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   std::uint64_t message = 0;
   std::uint64_t window = 0;
   std::uint64_t window_offset = 0;
+  /// A read or a write of a `PieceList` has this, which `memory` borrows from. So has any write with a
+  /// notice.
+  std::shared_ptr<const PreparedList> list;
+  /// This counts the list's ranges that have gone to the peer.
+  std::size_t ranges_sent = 0;
+  /// This is the index of the piece for which the list was refused, or else zero.
+  std::size_t failed_piece = 0;
+  /// The notice's tag is in `tag`.
+  std::vector<std::byte> notice_bytes;
   BlockRef pool;
   BlockRef lease;
   /// This sums the ranges that rails have claimed.
@@ -95,6 +115,11 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   [[nodiscard]] bool serves() const noexcept { return kind == Kind::serve_write || kind == Kind::serve_read; }
   [[nodiscard]] bool receives() const noexcept {
     return kind == Kind::recv || kind == Kind::read || kind == Kind::serve_write;
+  }
+
+  /// Tells whether the peer needs the ranges of the op's list.
+  [[nodiscard]] bool is_scattered() const noexcept {
+    return list && kind != Kind::send && !list->is_one_range();
   }
 
   /// Undoes the claim of a range, which will have to come again.

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <system_error>
 
 #include "headrace/channel/protocol/transfers.hpp"
@@ -12,7 +14,8 @@
 namespace headrace::detail {
 
 /// Runs the requests that this end starts: sends, writes, reads and flushes. A small message goes eagerly,
-/// against credit. Any other is announced, and its payload follows the peer's grant.
+/// against credit. Any other is announced, and its payload follows the peer's grant. A list's ranges go
+/// ahead of it in frames, and a write's notice follows it as a message.
 class Sender {
  public:
   Sender(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, Transfers& transfers) noexcept
@@ -23,8 +26,12 @@ class Sender {
     credit_ = peers_terms.max_unread_bytes;
   }
 
-  /// Tells whether some request has yet to send its first frame.
-  [[nodiscard]] bool has_backlog() const noexcept { return !backlog_.empty(); }
+  /// Tells whether some request has yet to send its first frame, or its notice.
+  [[nodiscard]] bool has_backlog() const noexcept {
+    return !backlog_.empty() || !notices_.empty() || transfers_.pending_notices() != 0;
+  }
+  /// Tells whether a list has failed because the peer is of a release without them.
+  [[nodiscard]] bool peer_lacked_lists() const noexcept { return peer_lacked_lists_; }
   /// Counts the messages that the peer should have in the end.
   [[nodiscard]] std::uint64_t messages_posted() const noexcept { return messages_posted_; }
   /// Tells whether something that was sent is known not to have arrived.
@@ -37,6 +44,7 @@ class Sender {
   }
 
   void submit(Op& op) noexcept {
+    if (!peer_receives_ && !is_flush(op)) return node_.end(op, Errc::closed);
     if (op.kind != Op::Kind::read) unfinished_.push_back(op);
     if (!is_flush(op)) backlog_.push_back(op);
     tasks_.request_transmit("a request was posted");
@@ -44,14 +52,14 @@ class Sender {
 
   /// Call this only after `start`.
   void send_backlog() {
-    for (WorkBudget budget; !backlog_.empty();) {
+    for (WorkBudget budget; !notices_.empty() || !backlog_.empty();) {
       if (budget.spent()) {
         tasks_.request_transmit("more requests wait");
         break;
       }
-      Op& op = *backlog_.front();
-      budget.spend(first_frame_cost + (op.size <= rails_.eager_limit() ? op.size : 0));
-      if (!send_first_frame(op)) break;
+      Op& op = *(notices_.empty() ? backlog_ : notices_).front();
+      budget.spend(cost_of_next_frame(op));
+      if (!send_next_frame(op)) break;
     }
     // A flush goes when all that it follows has ended.
     for (Op* op = unfinished_.front(); op != nullptr && is_flush(*op); op = unfinished_.front()) {
@@ -59,6 +67,29 @@ class Sender {
       op->Hook<Tracked>::unlink();
       transfers_.add_ours(*op, Op::State::announced);
     }
+  }
+
+  /// Turns a write whose bytes are in place into the send of its notice. It keeps its place before flushes.
+  void send_notice(Op& op) noexcept {
+    if (!peer_receives_) return fail(op, Errc::closed);
+    transfers_.remove(op);
+    op.kind = Op::Kind::send;
+    op.notice = Op::NoticeState::sending;
+    op.memory.clear();
+    op.memory.assign({op.notice_bytes.data(), op.notice_bytes.size()});
+    op.size = op.memory.size();
+    op.started = 0;
+    op.finished = 0;
+    node_.enter(op, Op::State::waiting);
+    notices_.push_back(op);
+  }
+
+  /// Call this while a close waits for the backlog. If the peer's close waited for its own in the same way,
+  /// neither would end.
+  void report_stopped_receiving() {
+    if (told_stopped_receiving_ || !terms_.takes_lists || !is_at_max_announcements()) return;
+    told_stopped_receiving_ = true;
+    rails_.post(frame_header(FrameType::stopped_receiving, 0));
   }
 
   /// Ends an op none of whose payload has moved.
@@ -81,11 +112,11 @@ class Sender {
     return true;
   }
 
-  bool on_done(std::uint64_t id, Errc code) {
+  bool on_done(std::uint64_t id, Errc code, ConstBytes body) {
     if (!transfers_.is_ours(id)) return false;
     Op* const op = transfers_.find(id);
     if (op == nullptr) return true;
-    if (code != Errc{}) return on_refused(*op, code);
+    if (code != Errc{}) return on_refused(*op, code, body_as<std::uint64_t>(body).value_or(0));
     if (!is_flush(*op)) return on_written(*op);
     transfers_.end(*op, lost_any_ ? make_error_code(Errc::closed) : success);
     return true;
@@ -101,6 +132,8 @@ class Sender {
 
   /// Fails the requests that the peer, which is closing, will never match.
   void on_peer_closing() noexcept {
+    peer_receives_ = false;
+    notices_.for_each([&](Op& op) { fail(op, Errc::closed); });
     backlog_.for_each([&](Op& op) { fail(op, Errc::closed); });
     unfinished_.for_each([&](Op& op) {
       if (op.kind != Op::Kind::send || op.state != Op::State::announced) return;
@@ -115,7 +148,8 @@ class Sender {
       const bool posted =
           is_flush(op) ? !lost_any_ : op.kind == Op::Kind::send && op.state != Op::State::waiting;
       // The peer said `done`, and only a rail's acknowledgement or release was missing.
-      const bool written = op.kind == Op::Kind::write && op.state == Op::State::moving && !op.awaits_done;
+      const bool written = op.kind == Op::Kind::write && op.state == Op::State::moving && !op.awaits_done &&
+                           op.notice == Op::NoticeState::none;
       if (written || (all_arrived && posted)) return transfers_.end(op, success);
       fail(op, error);
     };
@@ -134,16 +168,28 @@ class Sender {
   static bool is_flush(const Op& op) noexcept { return op.kind == Op::Kind::flush; }
 
   static bool is_window_refusal(std::error_code error) noexcept {
-    return error == Errc::stale_window || error == Errc::out_of_range || error == Errc::access_denied;
+    return error == Errc::stale_window || error == Errc::out_of_range || error == Errc::access_denied ||
+           error == Errc::too_many_announcements;
   }
 
   [[nodiscard]] bool is_eager(std::uint64_t size) const noexcept {
     return size <= rails_.eager_limit() && credit_cost(size) <= credit_;
   }
 
-  bool on_refused(Op& op, Errc code) {
+  [[nodiscard]] bool is_at_max_announcements() const noexcept {
+    return transfers_.announced() >= terms_.max_announcements;
+  }
+
+  [[nodiscard]] std::size_t cost_of_next_frame(const Op& op) const noexcept {
+    if (op.is_scattered()) return first_frame_cost + next_ranges(op).size_bytes();
+    return first_frame_cost + (op.size <= rails_.eager_limit() ? op.size : 0);
+  }
+
+  bool on_refused(Op& op, Errc code, std::uint64_t piece) {
     if (!is_window_refusal(code) && code != Errc::closed) return false;
     if (op.kind == Op::Kind::send || op.state == Op::State::granted || op.started != 0) return false;
+    if (piece != 0 && (!op.list || piece >= op.list->remote().size())) return false;
+    op.failed_piece = piece;
     fail(op, code);
     return true;
   }
@@ -202,7 +248,7 @@ class Sender {
   }
 
   /// It gives false when the op must wait, and so must all behind it.
-  bool send_first_frame(Op& op) {
+  bool send_next_frame(Op& op) {
     if (op.priority == Priority::urgent) rails_.on_urgent();
     if (op.kind == Op::Kind::send && is_eager(op.size)) {
       const auto body = pack(op, {});
@@ -217,12 +263,40 @@ class Sender {
       tasks_.request_transmit("credit has run out");
       return false;
     }
-    if (transfers_.announced() >= terms_.max_announcements) {
+    if (is_at_max_announcements()) {
+      if (node_.options.wait_at_max_announcements) return false;
       transfers_.end(op, Errc::too_many_announcements);
       return true;
     }
     if (op.kind == Op::Kind::send) return announce(op);
-    return op.kind == Op::Kind::read ? start_read(op) : start_write(op);
+    if (op.is_scattered()) return continue_list(op);
+    if (op.kind == Op::Kind::write) return start_write(op);
+    return start_read(op, FrameType::read, bytes_of(WindowRange{op.window, op.window_offset, op.size}));
+  }
+
+  /// Gives as many of the list's unsent ranges as fit one frame.
+  [[nodiscard]] std::span<const ListRange> next_ranges(const Op& op) const noexcept {
+    const std::span<const ListRange> left = op.list->remote().subspan(op.ranges_sent);
+    return left.first(std::min(left.size(), rails_.eager_limit() / sizeof(ListRange)));
+  }
+
+  /// Sends more of a list's ranges, or its request once all have gone. Until then it can be cancelled freely.
+  bool continue_list(Op& op) {
+    if (!terms_.takes_lists) {
+      peer_lacked_lists_ = true;
+      transfers_.end(op, Errc::version_mismatch);
+      return true;
+    }
+    const WindowList list{op.window, op.list->remote().size()};
+    if (transfers_.listed_pieces() + list.pieces > max_list_pieces) return false;
+    if (const std::span<const ListRange> ranges = next_ranges(op); !ranges.empty()) {
+      if (!rails_.try_post(frame_header(FrameType::ranges, op.ranges_sent), std::as_bytes(ranges)))
+        return false;
+      op.ranges_sent += ranges.size();
+      return true;
+    }
+    if (op.kind == Op::Kind::read) return start_read(op, FrameType::read_list, bytes_of(list));
+    return ask_to_write(op, FrameType::write_list, bytes_of(list));
   }
 
   bool announce(Op& op) {
@@ -234,27 +308,29 @@ class Sender {
   }
 
   /// A read is moving at once, since the peer answers it with the payload.
-  bool start_read(Op& op) {
-    FrameHeader header = payload_request(FrameType::read, transfers_.next_id(), op.memory);
+  bool start_read(Op& op, FrameType type, ConstBytes body) {
+    FrameHeader header = payload_request(type, transfers_.next_id(), op.memory);
     if (op.priority == Priority::urgent) header.control |= urgent_flag;
-    if (!rails_.try_post(header, bytes_of(WindowRange{op.window, op.window_offset, op.size}))) return false;
+    if (!rails_.try_post(header, body)) return false;
     on_first_frame_sent(op, Op::State::moving);
     return true;
   }
 
   bool start_write(Op& op) {
     const WindowRange range{op.window, op.window_offset, op.size};
-    const std::uint64_t id = transfers_.next_id();
-    if (op.size <= rails_.eager_limit()) {
-      const auto body = pack(op, bytes_of(range));
-      if (!body || !rails_.try_post(frame_header(FrameType::write_inline, id), *body, op.size, op.priority))
-        return false;
-      count_packed(op, *body);
-      on_first_frame_sent(op, Op::State::moving);
-    } else {
-      if (!rails_.try_post(frame_header(FrameType::write, id), bytes_of(range))) return false;
-      on_first_frame_sent(op, Op::State::announced);
-    }
+    if (op.size > rails_.eager_limit()) return ask_to_write(op, FrameType::write, bytes_of(range));
+    const FrameHeader header = frame_header(FrameType::write_inline, transfers_.next_id());
+    const auto body = pack(op, bytes_of(range));
+    if (!body || !rails_.try_post(header, *body, op.size, op.priority)) return false;
+    count_packed(op, *body);
+    on_first_frame_sent(op, Op::State::moving);
+    op.awaits_done = true;
+    return true;
+  }
+
+  bool ask_to_write(Op& op, FrameType type, ConstBytes body) {
+    if (!rails_.try_post(frame_header(type, transfers_.next_id()), body)) return false;
+    on_first_frame_sent(op, Op::State::announced);
     op.awaits_done = true;
     return true;
   }
@@ -270,6 +346,8 @@ class Sender {
   Transfers& transfers_;
   /// This holds the ops whose first frame is yet to go, in order.
   List<Op, Queued> backlog_;
+  /// This holds the notices that are due, which go ahead of the backlog.
+  List<Op, Queued> notices_;
   /// This holds the sends and writes that have not ended, and the flushes that wait for them, in order.
   List<Op, Tracked> unfinished_;
   std::uint64_t credit_ = 0;
@@ -277,6 +355,9 @@ class Sender {
   Terms terms_;
   bool polled_for_credit_ = false;
   bool lost_any_ = false;
+  bool peer_receives_ = true;
+  bool peer_lacked_lists_ = false;
+  bool told_stopped_receiving_ = false;
   ByteQueue scratch_;
 };
 

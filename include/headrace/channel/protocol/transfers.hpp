@@ -17,8 +17,15 @@ namespace headrace::detail {
 /// never reused. The dialler gives odd ones, and the acceptor even ones.
 class Transfers {
  public:
-  Transfers(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, GpuAccess& gpu, Role role) noexcept
-      : node_{node}, tasks_{tasks}, rails_{rails}, gpu_{gpu}, next_id_{role == Role::dialler ? 1U : 2U} {}
+  /// `on_notice_due` gets a write whose bytes are in place, in place of ending it.
+  Transfers(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, GpuAccess& gpu, Role role,
+            Callback<Op&> on_notice_due) noexcept
+      : node_{node},
+        tasks_{tasks},
+        rails_{rails},
+        gpu_{gpu},
+        on_notice_due_{on_notice_due},
+        next_id_{role == Role::dialler ? 1U : 2U} {}
 
   /// These count the whole messages that have left, and that have arrived.
   std::uint64_t messages_sent = 0;
@@ -37,6 +44,12 @@ class Transfers {
   [[nodiscard]] std::size_t announced() const noexcept { return announced_; }
   /// Counts the peer's reads and writes.
   [[nodiscard]] std::size_t serving() const noexcept { return serving_; }
+  /// Counts the segments of memory that those take to describe.
+  [[nodiscard]] std::size_t served_segments() const noexcept { return served_segments_; }
+  /// Counts the pieces of this end's scattered lists.
+  [[nodiscard]] std::size_t listed_pieces() const noexcept { return listed_pieces_; }
+  /// Counts this end's writes whose notices are yet to follow.
+  [[nodiscard]] std::size_t pending_notices() const noexcept { return pending_notices_; }
 
   /// Records the number of a transfer that the peer starts. It gives false if the peer may not use that one.
   bool accept_peer_id(std::uint64_t id) noexcept {
@@ -116,7 +129,9 @@ class Transfers {
   /// Records that the rails are done with this much more of the source.
   void on_sent(Op& op, std::size_t length) noexcept {
     add_finished(op, length);
-    if (op.finished == op.size && !op.awaits_done) end(op, success);
+    if (op.finished != op.size || op.awaits_done) return;
+    if (op.notice == Op::NoticeState::pending) return on_notice_due_(op);
+    end(op, success);
   }
 
   /// Gives null unless the range is one that the peer may fill. Claims never add up to more than the size, so
@@ -166,7 +181,12 @@ class Transfers {
   void count(const Op& op, int step) noexcept {
     const auto change = static_cast<std::size_t>(step);
     if (op.receives()) receiving_ += change;
-    if (op.serves()) serving_ += change;
+    if (op.serves()) {
+      serving_ += change;
+      served_segments_ += change * op.memory.count();
+    }
+    if (op.is_scattered()) listed_pieces_ += change * op.list->remote().size();
+    if (op.notice == Op::NoticeState::pending) pending_notices_ += change;
     if (op.kind == Op::Kind::send || op.kind == Op::Kind::write || op.kind == Op::Kind::read)
       announced_ += change;
     HEADRACE_ASSERT(receiving_ <= ops_.size() && serving_ + announced_ <= ops_.size(),
@@ -177,12 +197,16 @@ class Transfers {
   ChannelTasks& tasks_;
   RailSet& rails_;
   GpuAccess& gpu_;
+  Callback<Op&> on_notice_due_;
   IdMap<Op> ops_;
   std::uint64_t next_id_;
   std::uint64_t peers_last_id_ = 0;
   std::size_t receiving_ = 0;
   std::size_t serving_ = 0;
   std::size_t announced_ = 0;
+  std::size_t served_segments_ = 0;
+  std::size_t listed_pieces_ = 0;
+  std::size_t pending_notices_ = 0;
 };
 
 }  // namespace headrace::detail

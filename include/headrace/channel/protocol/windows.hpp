@@ -1,30 +1,45 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <new>
+#include <optional>
+#include <span>
 #include <string>
 
+#include "headrace/channel/protocol/incoming_list.hpp"
 #include "headrace/channel/protocol/transfers.hpp"
-#include "headrace/core/random.hpp"
 
 namespace headrace::detail {
 
-/// Describes memory that is open to the peer. Its `Window` owns it.
+/// Describes memory that is open to one channel's peer, or to all of a node's. Its `Window` owns it.
 struct WindowImpl {
   /// It is random, so that a token of another channel, or of an earlier process, finds nothing.
-  std::uint64_t key = make_secret()[0];
-  Piece piece;
-  BlockRef block;
+  std::uint64_t key = 0;
+  Segments memory;
   bool readable = false;
   bool writable = false;
-  /// It is null once access has ended.
-  ChannelImpl* channel = nullptr;
-  /// This holds the ops that are serving the peer's reads and writes.
+  /// Peers find the window in this table, of a channel or of the node. It is null once access has ended.
+  IdMap<WindowImpl>* table = nullptr;
+  /// This holds the ops that are serving reads and writes.
   List<Op, Tracked> users;
 
-  [[nodiscard]] bool in_use() const noexcept {
-    const Op* user = users.front();
+  void open_in(IdMap<WindowImpl>& windows) {
+    windows.insert(key, this);
+    table = &windows;
+  }
+
+  /// New reads and writes find the window stale. Those in progress go on.
+  void close() noexcept {
+    if (table != nullptr) table->erase(key);
+    table = nullptr;
+  }
+
+  /// It is null if the outcome of every read and write is known.
+  [[nodiscard]] Op* running_user() const noexcept {
+    Op* user = users.front();
     while (user != nullptr && user->settled()) user = users.next(*user);
-    return user != nullptr;
+    return user;
   }
 };
 
@@ -32,81 +47,149 @@ struct WindowImpl {
 class Windows {
  public:
   /// `peer` names the peer in a trace, and must outlive this.
-  Windows(NodeImpl& node, RailSet& rails, Transfers& transfers, const std::string& peer) noexcept
-      : node_{node}, rails_{rails}, transfers_{transfers}, peer_{peer} {}
+  Windows(NodeImpl& node, ChannelImpl& channel, RailSet& rails, Transfers& transfers,
+          const std::string& peer) noexcept
+      : node_{node}, channel_{channel}, rails_{rails}, transfers_{transfers}, peer_{peer} {}
 
-  void add(WindowImpl& window) { open_.insert(window.key, &window); }
-
-  /// New reads and writes find the window stale. Those in progress go on.
-  void remove(WindowImpl& window) noexcept {
-    open_.erase(window.key);
-    window.channel = nullptr;
-  }
+  void add(WindowImpl& window) { window.open_in(open_); }
 
   /// Refuses new reads and writes, because this end is closing.
   void refuse_all() noexcept { refusing_ = true; }
 
   void remove_all() {
-    for (WindowImpl* const window : open_.values()) remove(*window);
+    for (WindowImpl* const window : open_.values()) window->close();
+    incoming_.clear();
   }
 
-  /// Takes `write`, `write_inline` and `read`. It gives false for an invalid frame.
+  // Each of the next three gives false for an invalid frame.
+
+  /// Takes `write`, `write_inline` and `read`.
   bool on_frame(FrameHeader header, ConstBytes body) {
     const FrameType type = type_of(header);
-    const std::uint64_t id = header.word;
-    if (body.size() < sizeof(WindowRange) || !transfers_.accept_peer_id(id)) return false;
-    const auto range = load_once<WindowRange>(body.data());
-    const ConstBytes payload = body.subspan(sizeof range);
-    if (payload.size() != (type == FrameType::write_inline ? range.size : 0)) return false;
-    // The peer may count a read as over a little before this end does.
-    if (transfers_.serving() >= 2 * std::uint64_t{node_.options.max_announcements} + 1024) return false;
+    if (body.size() < sizeof(WindowRange) || !admit(header.word)) return false;
+    const auto target = load_once<WindowRange>(body.data());
+    const ConstBytes payload = body.subspan(sizeof target);
+    if (payload.size() != (type == FrameType::write_inline ? target.size : 0)) return false;
 
-    WindowImpl* const window = open_.find(range.window);
-    if (const Errc refusal = check(window, range, type == FrameType::read); refusal != Errc{}) {
-      rails_.post(frame_header(FrameType::done, id, refusal));
-      return true;
-    }
-    const Piece piece{window->piece.data + range.offset, range.size, window->piece.block};
-    if (type == FrameType::write_inline) {
-      Segments target;
-      target.assign(piece);
-      if (transfers_.copy_in(target, payload)) rails_.post(frame_header(FrameType::done, id));
-    } else if (type == FrameType::read) {
-      Op& op = new_op(Op::Kind::serve_read, header, *window, piece);
-      transfers_.add(op, id, Op::State::announced);
-      transfers_.send_payload(op);
+    const ListRange range{target.offset, target.size};
+    WindowImpl* const window = find(target.window);
+    if (const auto fault = check(window, {&range, 1}, type == FrameType::read)) {
+      refuse(header.word, *fault);
+    } else if (type == FrameType::write_inline) {
+      write_inline(header.word, *window, range, payload);
     } else {
-      Op& op = new_op(Op::Kind::serve_write, header, *window, piece);
-      transfers_.add(op, id, Op::State::moving);
-      rails_.post(payload_request(FrameType::grant, id, op.memory));
+      serve(type == FrameType::read ? Op::Kind::serve_read : Op::Kind::serve_write, header, *window,
+            {&range, 1});
     }
     return true;
   }
 
- private:
-  [[nodiscard]] Errc check(const WindowImpl* window, const WindowRange& range, bool reads) const noexcept {
-    if (refusing_) return Errc::closed;
-    if (window == nullptr) return Errc::stale_window;
-    if (!(reads ? window->readable : window->writable)) return Errc::access_denied;
-    const std::uint64_t size = window->piece.size;
-    return range.offset > size || range.size > size - range.offset ? Errc::out_of_range : Errc{};
+  bool on_ranges(std::uint64_t first_piece, ConstBytes body) { return incoming_.add(first_piece, body); }
+
+  /// Takes `write_list` and `read_list`.
+  bool on_list(FrameHeader header, ConstBytes body) {
+    const auto target = body_as<WindowList>(body);
+    if (!target || target->pieces == 0 || target->pieces != incoming_.pieces() || !admit(header.word))
+      return false;
+    const bool reads = type_of(header) == FrameType::read_list;
+    WindowImpl* const window = find(target->window);
+    if (!incoming_.is_whole()) {
+      refuse(header.word, {no_room});
+    } else if (const auto fault = check(window, incoming_.ranges(), reads)) {
+      refuse(header.word, *fault);
+    } else {
+      serve(reads ? Op::Kind::serve_read : Op::Kind::serve_write, header, *window, incoming_.ranges());
+    }
+    incoming_.clear();
+    return true;
   }
 
-  Op& new_op(Op::Kind kind, FrameHeader header, WindowImpl& window, const Piece& piece) {
-    Op& op = node_.new_op(kind, window.channel);
-    op.memory.assign(piece);
-    op.size = piece.size;
+ private:
+  /// This refuses a read or a write whose pieces there is no memory to list.
+  static constexpr Errc no_room = Errc::too_many_announcements;
+  /// A piece is several segments where it crosses the slices of a window.
+  static constexpr std::size_t max_served_segments = 2 * max_list_pieces;
+
+  bool admit(std::uint64_t id) noexcept {
+    // The peer may count a read as over a little before this end does.
+    const std::uint64_t limit = 2 * std::uint64_t{node_.options.max_announcements} + 1024;
+    return transfers_.accept_peer_id(id) && transfers_.serving() < limit;
+  }
+
+  [[nodiscard]] WindowImpl* find(std::uint64_t key) const noexcept {
+    WindowImpl* const own = open_.find(key);
+    return own != nullptr ? own : node_.windows.find(key);
+  }
+
+  [[nodiscard]] std::optional<ListFault> check(const WindowImpl* window, std::span<const ListRange> ranges,
+                                               bool reads) const noexcept {
+    if (refusing_) return ListFault{Errc::closed};
+    if (window == nullptr) return ListFault{Errc::stale_window};
+    if (!(reads ? window->readable : window->writable)) return ListFault{Errc::access_denied};
+    std::uint64_t total = 0;
+    for (std::size_t piece = 0; piece < ranges.size(); ++piece) {
+      const bool overflows = __builtin_add_overflow(total, ranges[piece].size, &total);
+      if (overflows || !ranges[piece].fits(window->memory.size()))
+        return ListFault{Errc::out_of_range, piece};
+    }
+    return std::nullopt;
+  }
+
+  void refuse(std::uint64_t id, const ListFault& fault) {
+    const std::uint64_t piece = fault.piece;
+    rails_.post(frame_header(FrameType::done, id, fault.code), piece != 0 ? bytes_of(piece) : ConstBytes{});
+  }
+
+  void write_inline(std::uint64_t id, const WindowImpl& window, ListRange range, ConstBytes payload) {
+    window.memory.append_to(inline_target_, range.offset, range.size);
+    const bool copied = transfers_.copy_in(inline_target_, payload);
+    inline_target_.clear();
+    if (copied) rails_.post(frame_header(FrameType::done, id));
+  }
+
+  void serve(Op::Kind kind, FrameHeader header, WindowImpl& window, std::span<const ListRange> ranges) {
+    Op& op = node_.new_op(kind, &channel_);
+    const bool listed = list_memory(window, ranges, op.memory);
+    op.size = op.memory.size();
     if ((header.control & urgent_flag) != 0) op.priority = Priority::urgent;
     node_.trace_start(op, peer_);
+    if (!listed) {
+      node_.end(op, no_room);
+      return refuse(header.word, {no_room});
+    }
     window.users.push_back(op);
-    return op;
+    if (kind == Op::Kind::serve_read) {
+      transfers_.add(op, header.word, Op::State::announced);
+      transfers_.send_payload(op);
+    } else {
+      transfers_.add(op, header.word, Op::State::moving);
+      rails_.post(payload_request(FrameType::grant, header.word, op.memory));
+    }
+  }
+
+  /// The peer chooses how much memory this takes, so running out fails only its request.
+  bool list_memory(const WindowImpl& window, std::span<const ListRange> ranges, Segments& memory) const {
+    try {
+      if (ranges.size() > 1) memory.reserve(ranges.size());
+      for (const ListRange& range : ranges) {
+        window.memory.append_to(memory, range.offset, range.size);
+        if (transfers_.served_segments() + memory.count() > max_served_segments) return false;
+      }
+    } catch (const std::bad_alloc&) {
+      return false;
+    }
+    return true;
   }
 
   NodeImpl& node_;
+  ChannelImpl& channel_;
   RailSet& rails_;
   Transfers& transfers_;
   const std::string& peer_;
   IdMap<WindowImpl> open_;
+  IncomingList incoming_;
+  /// It is a member only so that its storage is kept.
+  Segments inline_target_;
   bool refusing_ = false;
 };
 

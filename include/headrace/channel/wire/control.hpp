@@ -18,6 +18,8 @@ namespace headrace::detail {
 struct Terms {
   std::uint64_t max_unread_bytes = 0;
   std::uint64_t max_announcements = 0;
+  /// The end names `feature::lists`.
+  bool takes_lists = false;
 };
 
 /// These join the transports in the text of `terms`. A peer ignores those that it does not know.
@@ -28,6 +30,8 @@ inline constexpr std::string_view resume = "+resume";
 inline constexpr std::string_view reconnect = "+reconnect";
 /// The set-up socket's address at this end follows.
 inline constexpr std::string_view address = "+address=";
+/// This end takes `ranges`, `write_list`, `read_list` and `stopped_receiving`.
+inline constexpr std::string_view lists = "+lists";
 }  // namespace feature
 
 /// It is followed by `length` bytes of text. In a message about a rail, the serial is that rail's.

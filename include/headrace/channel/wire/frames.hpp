@@ -30,7 +30,8 @@ enum class FrameType : std::uint8_t {
   write_inline,
   /// Asks to read the `WindowRange` in the body. It is answered by the payload.
   read,
-  /// Says that the transfer is complete, or is refused with the header's code.
+  /// Says that the transfer is complete, or is refused with the header's code. The body of a refusal is the
+  /// index of the piece at fault, unless that is zero.
   done,
   /// Returns credit. The word counts its bytes.
   credit,
@@ -61,14 +62,29 @@ enum class FrameType : std::uint8_t {
   /// Says that the region is unmapped, and may be freed.
   ipc_forgotten,
 
-  // The last two are about the rail that they come on, and have no sequence number.
+  // The next two are about the rail that they come on, and have no sequence number.
 
   /// The word counts the bytes that the rail has delivered, and the body is an `Acknowledgement`. In place of
   /// a sequence number, the header counts the numbered frames that have arrived on any rail.
   ack,
   /// Asks for an `ack` now.
   probe,
+
+  // Only a peer that names `feature::lists` gets the next four.
+
+  /// Carries `ListRange`s of the next list. The word is the index of the first of them in that list.
+  ranges,
+  /// These do as `write` and `read`, for the ranges that came before. The body is a `WindowList`.
+  write_list,
+  read_list,
+  /// Says that this end is closing and grants no more sends, though its `closing` waits behind its own.
+  stopped_receiving,
 };
+
+/// Tells whether a frame is about the rail that it comes on.
+constexpr bool is_rail_frame(FrameType type) noexcept {
+  return type == FrameType::ack || type == FrameType::probe;
+}
 
 struct Acknowledgement {
   std::uint64_t chunks;
@@ -87,6 +103,11 @@ struct WindowRange {
   std::uint64_t size;
 };
 static_assert(sizeof(WindowRange) <= max_frame_overhead);
+
+struct WindowList {
+  std::uint64_t window;
+  std::uint64_t pieces;
+};
 
 struct IpcOffer {
   IpcHandle handle;
