@@ -8,8 +8,9 @@ if(HEADRACE_BUILD_TESTS)
 endif()
 
 add_executable(hello hello.cpp)
+add_executable(coroutines coroutines.cpp)
 add_executable(stream_files stream_files/main.cpp)
-foreach(example hello stream_files)
+foreach(example hello coroutines stream_files)
   target_link_libraries(${example} PRIVATE headrace::tcp headrace::separate headrace_warnings)
 endforeach()
 
@@ -31,7 +32,7 @@ else()
 endif()
 
 if(HEADRACE_BUILD_TESTS)
-  foreach(class Hello StreamFiles)
+  foreach(class Hello Coroutines StreamFiles)
     headrace_add_program_test(tests/examples_test.py ${class})
   endforeach()
 

@@ -43,6 +43,13 @@ class Hello(unittest.TestCase):
             self.assertIn(cause, done.stderr)
 
 
+class Coroutines(unittest.TestCase):
+    def test_every_echo_is_checked(self) -> None:
+        done = run("coroutines")
+        self.assertEqual((done.returncode, done.stderr), (0, ""))
+        self.assertIn(f"had {8 * sum(4 ** power for power in range(10))} bytes echoed", done.stdout)
+
+
 class DirectoryTest(unittest.TestCase):
     """For an example that takes a directory."""
     program: str
