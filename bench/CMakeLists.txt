@@ -44,6 +44,13 @@ set_target_properties(incast PROPERTIES UNITY_BUILD ON)
 target_include_directories(incast PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(incast PRIVATE headrace::headrace headrace_warnings)
 
+add_executable(fan_in EXCLUDE_FROM_ALL fan_in.cpp)
+target_link_libraries(fan_in PRIVATE headrace::tcp headrace::separate headrace_warnings)
+
+add_executable(delay_line EXCLUDE_FROM_ALL delay_line.cpp)
+target_compile_features(delay_line PRIVATE cxx_std_20)
+target_link_libraries(delay_line PRIVATE headrace_warnings)
+
 add_executable(scaling EXCLUDE_FROM_ALL scaling.cpp)
 target_link_libraries(scaling PRIVATE headrace::tcp headrace::separate headrace_warnings)
 

@@ -152,14 +152,15 @@ def headrace(rig: Rig, tool: str, size: int, rails: Sequence[int] = BOTH, second
     return run
 
 
-def iperf3_sum(rig: Rig) -> float:
+def iperf3_sum(rig: Rig, rails: Sequence[int] = BOTH, connections: int = 1) -> float:
     """The Gbit/s of one iperf3 on each rail at once. They are not pinned, which could only slow them."""
     clients = []
     with ExitStack() as servers, ThreadPoolExecutor() as threads:
-        for address in FAR_ADDRESSES:
+        for address in (FAR_ADDRESSES[rail] for rail in rails):
             port = rig.new_port()
             servers.enter_context(serving(port, ["iperf3", "-s", "-1", "-B", address, "-p", port], host=FAR))
-            clients.append([*NEAR, "iperf3", "-c", address, "-p", port, "-t", rig.seconds, "-l", MIB, "-J"])
+            clients.append([*NEAR, "iperf3", "-c", address, "-p", port, "-t", rig.seconds, "-l", MIB, "-J",
+                            "-P", connections])
         results = [json.loads(text) for text in threads.map(output, clients)]
     # With -J it reports a failure only in the result.
     if errors := [result["error"] for result in results if "error" in result]:
