@@ -20,6 +20,7 @@ BELOW: dict[str, set[str]] = {
     "dlpack": BASE,
     "cuda": BASE,
     "trace": {"core"},
+    "weights": {"core"},
     "seam": BASE,
     "schedule": BASE,
     "packet": BASE | {"seam"},
@@ -42,8 +43,8 @@ NARROWED = [
     (r"channel/[^/]+$", {"channel/calls.hpp"}, r"channel/.+/", {"channel/progress/node_base.hpp"}),
     ("engine", set[str](), r"channel/(.+/|calls)", set[str]()),
     ("feed", set[str](), r"channel/(.+/|calls)", set[str]()),
-    # The loader's policy does no I/O.
-    ("feed/plan/", set[str](), r"channel/|headrace\.hpp|core/(fd|poller|socket|timer)", set[str]()),
+    # The policies of the loader and of the weights do no I/O.
+    ("feed/plan/|weights/", set[str](), r"channel/|headrace\.hpp|core/(fd|poller|socket|timer)", set[str]()),
 ]
 
 # By the start of the header's name.
