@@ -2,8 +2,9 @@
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 headrace_share_module_objects()
 
-add_library(bench_common STATIC common/ends.cpp common/nodes.cpp common/pattern.cpp common/report.cpp
-                                common/progress.cpp common/settings.cpp common/tool.cpp common/traffic.cpp)
+add_library(bench_common STATIC common/ends.cpp common/greeting.cpp common/link.cpp common/nodes.cpp common/pattern.cpp
+                                common/progress.cpp common/report.cpp common/settings.cpp common/slots.cpp
+                                common/tool.cpp common/traffic.cpp)
 # Most of each file's compile time is the library's headers, which a unity build reads once.
 set_target_properties(bench_common PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # These only parse a command line, and CLI11 is slow to optimise.
@@ -78,7 +79,7 @@ if(HEADRACE_BUILD_TESTS)
   add_test(NAME bench_parts_test COMMAND bench_parts_test)
   set_tests_properties(bench_parts_test PROPERTIES LABELS tools)
 
-  foreach(class Output Payload SeparateEnds Keys Rails Flows Failures Footprint)
+  foreach(class Output Payload Operations SeparateEnds Keys Rails Flows Failures Footprint)
     headrace_add_program_test(tests/tools_test.py ${class})
   endforeach()
   headrace_add_program_test(tests/doctor_test.py Doctor)

@@ -11,6 +11,7 @@
 #include "common/ends.hpp"
 #include "common/histogram.hpp"
 #include "common/stepwise.hpp"
+#include "common/traffic.hpp"
 
 namespace bench {
 namespace {
@@ -107,7 +108,7 @@ using Links = std::vector<Link*>;
 
 std::uint64_t bytes_copied(const Links& links) {
   std::uint64_t bytes = 0;
-  for (Link* link : links) bytes += link->channel().stats().bytes_copied;
+  for (Link* link : links) bytes += link->stats().bytes_copied;
   return bytes;
 }
 
@@ -125,13 +126,13 @@ std::vector<Figure> rates(const Tally& tally, std::size_t size, Case which) {
 /// The row's figures leave out the warm-up. Its counts of messages and bytes do not.
 Row lead_bytes(const Links& links, const Order& order, std::size_t size) {
   Link& link = *links.front();
-  link.send(std::uint64_t{size});
+  link.send_value(std::uint64_t{size});
   std::deque<Source> sources;
   std::vector<hr::ChannelStats> before;
   before.reserve(links.size());
   for (Link* each : links) {
     sources.emplace_back(*each, order.plan(size));
-    before.push_back(each->channel().stats());
+    before.push_back(each->stats());
   }
   const std::uint64_t copied = bytes_copied(links);
   link.await_signal();
@@ -156,12 +157,12 @@ Row lead_bytes(const Links& links, const Order& order, std::size_t size) {
     while (!sources[i].drained()) continue;
     sent.messages.at(i) = sources[i].sent();
     row.messages += sources[i].sent();
-    const auto rails = rail_shares(before[i], links[i]->channel().stats());
+    const auto rails = rail_shares(before[i], links[i]->stats());
     row.rails.insert(row.rails.end(), rails.begin(), rails.end());
   }
   tallies.send(sent);
   row.size = size;
-  row.bytes_copied = link.receive<std::uint64_t>();
+  row.bytes_copied = link.receive_value<std::uint64_t>();
   row.bytes_copied += bytes_copied(links) - copied;
   row.figures = rates(*measured, size, order.which);
   if (order.which == Case::urgent) std::ranges::copy(prober.figures(), std::back_inserter(row.figures));
@@ -211,7 +212,7 @@ Links open_links(Link& first, std::optional<Link>& second, const Opener& open, C
 void lead(Link& link, const Opener& open, const Settings& settings) {
   const Order order{static_cast<Case>(settings.chosen_case), Seconds{settings.seconds}, settings.sizes.size(),
                     settings.working_set, settings.memory};
-  link.send(order);
+  link.send_value(order);
   std::optional<Link> second;
   const Links links = open_links(link, second, open, order.which);
   if (order.which == Case::weights) link.channel().set_flow({.weight = heavy_weight});
@@ -222,16 +223,16 @@ void lead(Link& link, const Opener& open, const Settings& settings) {
 }
 
 void follow(Link& link, const Opener& open, const Settings& settings) {
-  auto order = link.receive<Order>();
+  auto order = link.receive_value<Order>();
   if (settings.memory != MemoryKind::host) order.memory = settings.memory;
   std::optional<Link> second;
   const Links links = open_links(link, second, open, order.which);
   if (order.which == Case::receive_weights) link.channel().set_flow({.weight = heavy_weight});
   for (std::uint64_t i = 0; i < order.sizes; ++i) {
-    const auto size = link.receive<std::uint64_t>();
+    const auto size = link.receive_value<std::uint64_t>();
     const std::uint64_t copied = bytes_copied(links);
     follow_size(links, order, size);
-    link.send(bytes_copied(links) - copied);
+    link.send_value(bytes_copied(links) - copied);
   }
   // The other end reads the second channel's stats until then.
   link.await_signal();

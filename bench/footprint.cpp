@@ -45,24 +45,24 @@ class Footprint final : public Tool {
             "64,1M"};
   }
 
-  void lead(Traffic& traffic, Seconds duration) override {
-    watch([&] { traffic.out.stream(duration); });
+  void run(Traffic& traffic, Seconds duration, Progress& progress) override {
+    const double resident = resident_kib();
+    const std::uint64_t allocations = allocation_count();
+    traffic.run(duration, progress);
+    cost_.allocations = allocation_count() - allocations;
+    cost_.growth_kib = resident_kib() - resident;
   }
 
-  void follow(Traffic& traffic) override {
-    watch([&] { traffic.in.drain(); });
-  }
-
-  void tell(Link& link) override {
+  void tell(Link& link, const Traffic& /*traffic*/) override {
     cost_.idle_cpu_percent = idle_cpu_percent(link);
-    link.send(cost_);
+    link.send_value(cost_);
   }
 
-  std::vector<Figure> figures(Link& link, const Outcome& outcome) override {
+  std::vector<Figure> figures(Link& link, const Traffic& /*traffic*/, const Outcome& outcome) override {
     cost_.idle_cpu_percent = idle_cpu_percent(link);
-    const auto other = link.receive<Cost>();
+    const auto other = link.receive_value<Cost>();
     const auto allocations = static_cast<double>(cost_.allocations + other.allocations);
-    const auto messages = static_cast<double>(outcome.listener.messages_received);
+    const auto messages = static_cast<double>(outcome.listener.arrivals);
     return {{"allocations", "allocations", allocations, 0},
             {"allocations_per_message", "per message", allocations / messages, 6},
             {"resident_growth_kib", "growth KiB", std::max(cost_.growth_kib, other.growth_kib), 0},
@@ -70,14 +70,6 @@ class Footprint final : public Tool {
   }
 
  private:
-  void watch(const auto& work) {
-    const double resident = resident_kib();
-    const std::uint64_t allocations = allocation_count();
-    work();
-    cost_.allocations = allocation_count() - allocations;
-    cost_.growth_kib = resident_kib() - resident;
-  }
-
   Cost cost_;
 };
 

@@ -17,10 +17,12 @@
 
 #include "common/duet.hpp"
 #include "common/histogram.hpp"
+#include "common/layout.hpp"
 #include "common/quantity.hpp"
 
 namespace {
 
+using duet::map_memory;
 using duet::require;
 
 struct Trial {
@@ -30,14 +32,6 @@ struct Trial {
   std::size_t receiver_cpu;
   std::size_t sender_cpu;
 };
-
-/// It lasts as long as the process. Private memory gets huge pages where the system has them.
-std::span<char> map_memory(std::size_t size, int sharing) {
-  void* const start = mmap(nullptr, size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
-  require(start != MAP_FAILED, "cannot allocate");
-  madvise(start, size, MADV_HUGEPAGE);
-  return {static_cast<char*>(std::memset(start, 0, size)), size};
-}
 
 /// Places for messages, taken in turn: one, or enough for the working set.
 class Places {
@@ -103,6 +97,21 @@ void copy(const Trial& trial) {
       std::atomic_signal_fence(std::memory_order_seq_cst);  // or the copy is dead code
     }
     return batch;
+  });
+}
+
+/// Copies the working set in shuffled pieces, as `throughput --piece` moves one message.
+void copy_scattered(const Trial& trial) {
+  const std::size_t size = std::max(trial.working_set, trial.size);
+  const bench::Layout from{size, trial.size, bench::Side::source};
+  const bench::Layout to{size, trial.size, bench::Side::destination};
+  const std::span<char> source = map_memory(from.extent(), MAP_PRIVATE);
+  const std::span<char> destination = map_memory(to.extent(), MAP_PRIVATE);
+  duet::report_stream(size, trial.duration, 0, [&] {
+    for (std::size_t index = 0; index < from.pieces(); ++index)
+      std::memcpy(&destination[to[index].in_memory], &source[from[index].in_memory], from[index].size);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    return 1;
   });
 }
 
@@ -173,16 +182,14 @@ void socket_stream(const Trial& trial) {
 
 int main(int argc, char** argv) {
   try {
-    const std::map<std::string, void (*)(const Trial&)> limits{{"cache-line", cache_line},
-                                                               {"memcpy", copy},
-                                                               {"socket-latency", socket_latency},
-                                                               {"socket-stream", socket_stream<0>},
-                                                               {"socket-steps", socket_stream<256 * 1024>}};
+    const std::map<std::string, void (*)(const Trial&)> limits{
+        {"cache-line", cache_line},           {"memcpy", copy},
+        {"scattered-memcpy", copy_scattered}, {"socket-latency", socket_latency},
+        {"socket-stream", socket_stream<0>},  {"socket-steps", socket_stream<256 * 1024>}};
     if (argc != 7 || !limits.contains(bench::lower_case(argv[1])) || bench::whole_number_of(argv[2]) == 0) {
       throw std::invalid_argument(
-          "the arguments are cache-line, memcpy, socket-latency, socket-stream or socket-steps, and then "
-          "BYTES WORKING_SET "
-          "SECONDS RECEIVER_CPU SENDER_CPU");
+          "the arguments are cache-line, memcpy, scattered-memcpy, socket-latency, socket-stream or "
+          "socket-steps, and then BYTES WORKING_SET SECONDS RECEIVER_CPU SENDER_CPU");
     }
     const Trial trial{bench::whole_number_of(argv[2]), bench::whole_number_of(argv[3]),
                       duet::Seconds{bench::seconds_of(argv[4])}, bench::whole_number_of(argv[5]),

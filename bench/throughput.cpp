@@ -1,4 +1,6 @@
-// Rate: the connecting end keeps a window of sends in flight, and the listening end counts what arrives.
+// Rate: the connecting end keeps a window of sends, writes or reads in flight.
+#include <algorithm>
+
 #include "common/tool.hpp"
 
 namespace bench {
@@ -7,27 +9,28 @@ namespace {
 class Throughput final : public Tool {
  public:
   Identity identity() const override {
-    return {"throughput", "Measures the rate of a one-way stream, as counted at the receiver.", "8,64K,1M",
-            true};
+    return {.name = "throughput",
+            .summary = "Measures the rate of a one-way stream, counting the messages that have arrived.",
+            .default_sizes = "8,64K,1M",
+            .has_stream_flags = true};
   }
 
-  void lead(Traffic& traffic, Seconds duration) override { traffic.out.stream(duration); }
-  void follow(Traffic& traffic) override { longest_stall_ = traffic.in.drain(); }
-  void tell(Link& link) override { link.send(longest_stall_); }
+  void tell(Link& link, const Traffic& traffic) override { link.send_value(traffic.longest_stall()); }
 
-  std::vector<Figure> figures(Link& link, const Outcome& outcome) override {
-    const Usage& receiver = outcome.listener;
-    const auto messages = static_cast<double>(receiver.messages_received);
+  std::vector<Figure> figures(Link& link, const Traffic& traffic, const Outcome& outcome) override {
+    const bool reads = outcome.operation == Operation::read;
+    const Usage& sender = reads ? outcome.listener : outcome.connector;
+    const Usage& receiver = reads ? outcome.connector : outcome.listener;
+    const Usage& counter = outcome.operation == Operation::send ? outcome.listener : outcome.connector;
+    const Seconds stall = std::max(traffic.longest_stall(), link.receive_value<Seconds>());
+    const auto messages = static_cast<double>(counter.arrivals);
     const double gigabytes = messages * static_cast<double>(outcome.size) / 1e9;
-    return {{"gbit_per_s", "Gbit/s", gigabytes * 8 / receiver.seconds, 3},
-            {"messages_per_s", "messages/s", messages / receiver.seconds, 0},
-            {"max_stall_ms", "max stall ms", link.receive<Seconds>().count() * 1e3, 2},
-            {"sender_cpu_s_per_gb", "send CPU s/GB", outcome.connector.cpu_seconds / gigabytes, 3},
+    return {{"gbit_per_s", "Gbit/s", gigabytes * 8 / counter.seconds, 3},
+            {"messages_per_s", "messages/s", messages / counter.seconds, 0},
+            {"max_stall_ms", "max stall ms", stall.count() * 1e3, 2},
+            {"sender_cpu_s_per_gb", "send CPU s/GB", sender.cpu_seconds / gigabytes, 3},
             {"receiver_cpu_s_per_gb", "recv CPU s/GB", receiver.cpu_seconds / gigabytes, 3}};
   }
-
- private:
-  Seconds longest_stall_{};
 };
 
 }  // namespace

@@ -46,11 +46,11 @@ hr::ChannelStats send_round(hr::AnyNode& node, hr::Memory memory) {
 
   hr::Buffer source = node.allocate(trial_size, memory);
   hr::Buffer destination = node.allocate(trial_size, memory);
-  memory.cuda_device() ? fill_on_gpu(source, 1, 0, trial_size) : fill_pattern(source.bytes(), 1);
+  memory.cuda_device() ? fill_on_gpu(source, 1, 0) : fill_pattern(source.bytes(), 1);
   hr::Request send = out.send(hr::Tag{1}, source);
   require(in->recv(hr::Tag{1}, destination).wait(patience));
   require(send.wait(patience));
-  memory.cuda_device() ? check_on_gpu(destination, 1, 0, trial_size) : check_pattern(destination.bytes(), 1);
+  memory.cuda_device() ? check_on_gpu(destination, 1, 0) : check_pattern(destination.bytes(), 1);
   return out.stats();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,9 +12,11 @@
 #include <csignal>
 #include <cstddef>
 #include <cstdlib>
+#include <cstring>
 #include <ctime>
 #include <exception>
 #include <iostream>
+#include <span>
 #include <system_error>
 
 namespace duet {
@@ -29,6 +32,14 @@ inline void pin(std::size_t cpu) {
   cpu_set_t set{};
   CPU_SET(cpu, &set);
   require(sched_setaffinity(0, sizeof set, &set) == 0, "cannot pin to a core");
+}
+
+/// It lasts as long as the process. Private memory gets huge pages where the system has them.
+inline std::span<char> map_memory(std::size_t size, int sharing) {
+  void* const start = mmap(nullptr, size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
+  require(start != MAP_FAILED, "cannot allocate");
+  madvise(start, size, MADV_HUGEPAGE);
+  return {static_cast<char*>(std::memset(start, 0, size)), size};
 }
 
 /// A process that runs until this object, or this process, goes.

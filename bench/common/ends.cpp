@@ -17,6 +17,7 @@
 #include <system_error>
 #include <thread>
 #include <utility>
+#include <variant>
 
 #include "gpu.hpp"
 #include "report.hpp"
@@ -37,11 +38,39 @@ void pin_to(unsigned cpu) {
   }
 }
 
-Link dial(hr::AnyNode& node, const std::string& address) {
+/// A listener of either kind.
+class Acceptor {
+ public:
+  Acceptor(Host& host, const std::string& addresses) : host_{&host}, listener_{host.listen(addresses)} {}
+
+  std::string address() {
+    return std::visit([](auto& listener) { return listener.address(); }, listener_);
+  }
+
+  hr::ListenerStats stats() {
+    return std::visit([](auto& listener) { return listener.stats(); }, listener_);
+  }
+
+  std::optional<Link> try_accept(hr::Timeout timeout) {
+    return std::visit(
+        [&](auto& listener) -> std::optional<Link> {
+          auto channel = listener.try_accept(timeout);
+          if (!channel) return std::nullopt;
+          return Link{*host_, std::move(*channel)};
+        },
+        listener_);
+  }
+
+ private:
+  Host* host_;
+  AnyListener listener_;
+};
+
+Link dial(Host& host, const std::string& address) {
   const auto give_up = Clock::now() + redial_for;
   for (;;) {
-    Link link{node, node.connect(address)};
-    const hr::Result ready = link.channel().ready().wait();
+    Link link{host, host.connect(address)};
+    const hr::Result ready = link.ready();
     if (ready.error != std::errc::connection_refused || Clock::now() >= give_up) {
       link.check(ready);
       return link;
@@ -51,30 +80,30 @@ Link dial(hr::AnyNode& node, const std::string& address) {
 }
 
 /// An end that lacks its GPU says so before it involves the other.
-void require_gpu(hr::AnyNode& node, const Settings& settings) {
-  if (settings.memory == MemoryKind::cuda) open_gpu(node, settings.device);
+void require_gpu(Host& host, const Settings& settings) {
+  if (settings.memory == MemoryKind::cuda) open_gpu(host, settings.device);
 }
 
 int run_connector(const Settings& settings, const std::string& address, const Roles& roles) {
   if (!settings.cpus.empty()) pin_to(settings.cpus.back());
-  hr::AnyNode node = make_node(settings);
-  require_gpu(node, settings);
-  Link link = dial(node, address);
-  roles.connector(link, [&] { return dial(node, address); });
-  link.check(link.channel().close().wait());
+  Host host = make_host(settings);
+  require_gpu(host, settings);
+  Link link = dial(host, address);
+  roles.connector(link, [&] { return dial(host, address); });
+  link.check(link.close());
   return EXIT_SUCCESS;
 }
 
-void serve(hr::Listener& listener, Link& link, const Roles& roles) {
+void serve(Acceptor& listener, Link& link, const Roles& roles) {
   roles.listener(link, [&] {
-    std::optional<hr::Channel> channel = listener.try_accept(hr::Options{}.handshake_timeout);
-    if (!channel) throw LinkError("the connecting end did not open another channel");
-    return Link{link.node(), std::move(*channel)};
+    std::optional<Link> another = listener.try_accept(hr::Options{}.handshake_timeout);
+    if (!another) throw LinkError("the connecting end did not open another channel");
+    return std::move(*another);
   });
   // The connector closes once it has printed the run, and needs this end to poll until that is over.
-  const hr::Result last = link.channel().recv(signal_tag, std::span<std::byte>{}).wait();
+  const hr::Result last = link.recv(signal_tag);
   if (last.error != hr::Errc::closed) link.check(last);
-  link.check(link.channel().close().wait());
+  link.check(link.close());
 }
 
 /// A process that is killed if it is still running when this object, or this process, goes.
@@ -145,9 +174,9 @@ class Note {
   std::array<int, 2> ends_{};
 };
 
-hr::AnyNode make_listening_node(const Settings& settings) {
+Host make_listening_host(const Settings& settings) {
   if (!settings.cpus.empty()) pin_to(settings.cpus.front());
-  return make_node(settings);
+  return make_host(settings);
 }
 
 std::string loopback_addresses(unsigned count) {
@@ -158,9 +187,9 @@ std::string loopback_addresses(unsigned count) {
 }
 
 /// A caller with the wrong key does not end the wait, but whoever started this end should hear of it.
-hr::Channel await_connector(const std::string& program, hr::Listener& listener) {
+Link await_connector(const std::string& program, Acceptor& listener) {
   for (std::uint64_t refused = 0;;) {
-    if (std::optional<hr::Channel> channel = listener.try_accept(200ms)) return std::move(*channel);
+    if (std::optional<Link> link = listener.try_accept(200ms)) return std::move(*link);
     const hr::ListenerStats callers = listener.stats();
     if (std::exchange(refused, callers.refused) != callers.refused &&
         callers.last_refusal.ends_with("Options::key"))
@@ -173,21 +202,19 @@ int run_both(const std::string& program, const Settings& settings, const Roles& 
   std::signal(SIGCHLD, SIG_DFL);
   // Declared before the child: when this end throws, the child dies before it can see the channel end and
   // print a second line.
-  std::optional<hr::AnyNode> node;
-  std::optional<hr::Listener> listener;
+  std::optional<Host> host;
+  std::optional<Acceptor> listener;
   std::optional<Link> link;
   Note address;
   // Before any node: a child that is forked after CUDA or DPDK has started cannot use it.
   Child child{[&] {
     return run_reporting_failure(program, [&] { return run_connector(settings, address.read(), roles); });
   }};
-  node.emplace(make_listening_node(settings));
-  listener.emplace(node->listen(loopback_addresses(settings.rails)));
+  host.emplace(make_listening_host(settings));
+  listener.emplace(*host, loopback_addresses(settings.rails));
   address.write(listener->address());
 
-  while (!link && child.running()) {
-    if (auto channel = listener->try_accept(50ms)) link.emplace(*node, std::move(*channel));
-  }
+  while (!link && child.running()) link = listener->try_accept(50ms);
   try {
     if (link) serve(*listener, *link, roles);
   } catch (const LinkError&) {
@@ -203,12 +230,12 @@ int run_ends(const std::string& program, const Settings& settings, const Roles& 
   if (!settings.connect.empty()) return run_connector(settings, settings.connect, roles);
   if (settings.listen.empty()) return run_both(program, settings, roles);
 
-  hr::AnyNode node = make_listening_node(settings);
-  require_gpu(node, settings);
+  Host host = make_listening_host(settings);
+  require_gpu(host, settings);
   // It lasts the whole run: a lost rail comes back through it.
-  hr::Listener listener = node.listen(settings.listen);
+  Acceptor listener{host, settings.listen};
   print_listening(settings, listener.address());
-  Link link{node, await_connector(program, listener)};
+  Link link = await_connector(program, listener);
   serve(listener, link, roles);
   return EXIT_SUCCESS;
 }

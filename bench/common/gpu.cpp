@@ -29,8 +29,8 @@ void check_cuda(CUresult result, const char* doing) {
   throw std::runtime_error(std::string{doing} + ": " + (name != nullptr ? name : std::to_string(result)));
 }
 
-CUdeviceptr device_address(hr::ConstSlice message, std::size_t offset) {
-  return reinterpret_cast<std::uintptr_t>(message.device_data()) + offset;
+CUdeviceptr device_address(hr::ConstSlice stretch) {
+  return reinterpret_cast<std::uintptr_t>(stretch.device_data());
 }
 
 std::span<std::byte> scratch(std::size_t length) {
@@ -40,9 +40,9 @@ std::span<std::byte> scratch(std::size_t length) {
 
 }  // namespace
 
-hr::Memory open_gpu(hr::AnyNode& node, int device) {
-  // The library goes first, since its errors name the remedy.
-  const hr::Memory memory = node.allocate(0, hr::Memory::cuda(device)).memory();
+hr::Memory gpu_memory(int device) { return hr::Memory::cuda(device); }
+
+void use_gpu(int device) {
   constexpr const char* doing = "cannot open the CUDA device";
   CUdevice handle = 0;
   CUcontext context = nullptr;
@@ -50,24 +50,23 @@ hr::Memory open_gpu(hr::AnyNode& node, int device) {
   check_cuda(driver_call<PFN_cuDevicePrimaryCtxRetain_v7000>("cuDevicePrimaryCtxRetain")(&context, handle),
              doing);
   check_cuda(driver_call<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent")(context), doing);
-  return memory;
 }
 
-void fill_on_gpu(hr::Slice message, std::uint64_t number, std::size_t offset, std::size_t length) {
+void fill_on_gpu(hr::Slice stretch, std::uint64_t number, std::size_t offset) {
   static const auto upload = driver_call<PFN_cuMemcpyHtoD_v3020>("cuMemcpyHtoD_v2");
   static const auto wait = driver_call<PFN_cuStreamSynchronize_v2000>("cuStreamSynchronize");
   constexpr const char* doing = "cannot copy a message to the GPU";
-  const std::span<std::byte> piece = scratch(length);
+  const std::span<std::byte> piece = scratch(stretch.size());
   fill_pattern(piece, number, offset);
-  check_cuda(upload(device_address(message, offset), piece.data(), length), doing);
+  check_cuda(upload(device_address(stretch), piece.data(), piece.size()), doing);
   // A copy from pageable memory may return before its bytes are on the device.
   check_cuda(wait(nullptr), doing);
 }
 
-void check_on_gpu(hr::ConstSlice message, std::uint64_t number, std::size_t offset, std::size_t length) {
+void check_on_gpu(hr::ConstSlice stretch, std::uint64_t number, std::size_t offset) {
   static const auto download = driver_call<PFN_cuMemcpyDtoH_v3020>("cuMemcpyDtoH_v2");
-  const std::span<std::byte> piece = scratch(length);
-  check_cuda(download(piece.data(), device_address(message, offset), length),
+  const std::span<std::byte> piece = scratch(stretch.size());
+  check_cuda(download(piece.data(), device_address(stretch), piece.size()),
              "cannot copy a message from the GPU");
   check_pattern(piece, number, offset);
 }

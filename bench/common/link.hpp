@@ -5,15 +5,13 @@
 #include <cstddef>
 #include <span>
 #include <stdexcept>
-#include <string>
 #include <type_traits>
 #include <utility>
+#include <variant>
 
-#include <headrace/headrace.hpp>
+#include "host.hpp"
 
 namespace bench {
-
-namespace hr = headrace;
 
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
@@ -28,50 +26,66 @@ class LinkError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+template <class Channel>
+using RequestOf = decltype(std::declval<Channel&>().flush());
+
 class Link {
  public:
-  Link(hr::AnyNode& node, hr::Channel channel) : node_{&node}, channel_{std::move(channel)} {}
+  Link(Host& host, AnyChannel channel) : host_{&host}, channel_{std::move(channel)} {}
 
-  hr::AnyNode& node() { return *node_; }
-  hr::Channel& channel() { return channel_; }
+  Host& host() { return *host_; }
+
+  /// For code that knows the kind of channel. The loops that are measured call it directly.
+  template <class Channel = hr::Channel>
+  Channel& channel() {
+    return std::get<Channel>(channel_);
+  }
+
+  /// Calls `use` with the channel, whichever kind it is.
+  template <class Use>
+  auto visit(const Use& use) {
+    return std::visit(use, channel_);
+  }
 
   void check(const hr::Result& result) {
     if (result.error) [[unlikely]]
       fail(result.error);
   }
 
+  hr::ChannelStats stats();
+  /// These wait for the channel's call of the same name.
+  hr::Result ready();
+  hr::Result send(hr::Tag tag, std::span<const std::byte> bytes = {});
+  hr::Result recv(hr::Tag tag, std::span<std::byte> bytes = {});
+  hr::Result close();
+
   /// Signals are empty, so they add nothing to the byte counts of a measured phase.
-  void signal() { check(channel_.send(signal_tag, std::span<const std::byte>{}).wait()); }
-  void await_signal() { check(channel_.recv(signal_tag, std::span<std::byte>{}).wait()); }
+  void signal() { check(send(signal_tag)); }
+  void await_signal() { check(recv(signal_tag)); }
 
   template <class Value>
     requires std::is_trivially_copyable_v<Value>
-  void send(const Value& value) {
-    check(channel_.send(value_tag, std::as_bytes(std::span<const Value>{&value, 1})).wait());
+  void send_value(const Value& value) {
+    check(send(value_tag, std::as_bytes(std::span<const Value>{&value, 1})));
   }
 
+  /// An earlier version may send only the first `shorter_size` bytes, and the rest keep their defaults.
   template <class Value>
     requires std::is_trivially_copyable_v<Value>
-  Value receive() {
+  Value receive_value(std::size_t shorter_size = sizeof(Value)) {
     Value value{};
-    const hr::Result got =
-        channel_.recv(value_tag, std::as_writable_bytes(std::span<Value>{&value, 1})).wait();
+    const hr::Result got = recv(value_tag, std::as_writable_bytes(std::span<Value>{&value, 1}));
     if (got.error != hr::Errc::short_buffer) check(got);
-    if (got.size != sizeof value) throw std::runtime_error("the other end is another program or version");
+    if (got.size != sizeof value && got.size != shorter_size)
+      throw std::runtime_error("the other end is another program or version");
     return value;
   }
 
  private:
-  [[noreturn, gnu::cold]] void fail(std::error_code error) {
-    const hr::ChannelStats stats = channel_.stats();
-    const std::string cause = stats.reason.empty() ? stats.peer + ": " + error.message() : stats.reason;
-    if (error == hr::Errc::closed)
-      throw LinkError("the other end stopped early, and prints why (" + cause + ")");
-    throw LinkError(cause);
-  }
+  [[noreturn, gnu::cold]] void fail(std::error_code error);
 
-  hr::AnyNode* node_;
-  hr::Channel channel_;
+  Host* host_;
+  AnyChannel channel_;
 };
 
 }  // namespace bench

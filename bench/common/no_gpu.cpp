@@ -13,8 +13,9 @@ namespace {
 
 }  // namespace
 
-hr::Memory open_gpu(hr::AnyNode&, int) { refuse_cuda(); }
-void fill_on_gpu(hr::Slice, std::uint64_t, std::size_t, std::size_t) { refuse_cuda(); }
-void check_on_gpu(hr::ConstSlice, std::uint64_t, std::size_t, std::size_t) { refuse_cuda(); }
+hr::Memory gpu_memory(int) { refuse_cuda(); }
+void use_gpu(int) { refuse_cuda(); }
+void fill_on_gpu(hr::Slice, std::uint64_t, std::size_t) { refuse_cuda(); }
+void check_on_gpu(hr::ConstSlice, std::uint64_t, std::size_t) { refuse_cuda(); }
 
 }  // namespace bench

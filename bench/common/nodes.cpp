@@ -53,4 +53,6 @@ hr::AnyNode make_node(const Settings& settings) {
                               " is unknown; use tcp, shm, rdma, rdma+tcp, dpdk, dpdk+tcp or auto");
 }
 
+Host make_host(const Settings& settings) { return Host{make_node(settings)}; }
+
 }  // namespace bench

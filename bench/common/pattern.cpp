@@ -36,15 +36,32 @@ std::size_t for_blocks(std::size_t size, Word first, const auto& visit) {
   return at;
 }
 
+[[noreturn]] void fail(std::uint64_t message, const std::string& fault) {
+  throw std::runtime_error("verification failed: message " + std::to_string(message) + ' ' + fault);
+}
+
+[[noreturn]] void fail_at(std::uint64_t message, std::size_t offset) {
+  fail(message, "is wrong at byte " + std::to_string(offset));
+}
+
+std::byte byte_at(std::uint64_t message, std::size_t offset) {
+  const Word word = skip(first_word(message), offset);
+  return std::bit_cast<std::array<std::byte, sizeof word>>(word)[offset % sizeof word];
+}
+
+/// How many of `size` bytes from `offset` on come before a whole word.
+std::size_t head_of(std::size_t size, std::size_t offset) {
+  return std::min(size, (sizeof(Word) - (offset % sizeof(Word))) % sizeof(Word));
+}
+
 Pair load(const std::byte& from) {
   Pair pair;
   std::memcpy(&pair, &from, sizeof pair);
   return pair;
 }
 
-}  // namespace
-
-void fill_pattern(std::span<std::byte> bytes, std::uint64_t message, std::size_t offset) {
+/// These two take an `offset` that is a multiple of the word.
+void fill_words(std::span<std::byte> bytes, std::uint64_t message, std::size_t offset) {
   const Word first = skip(first_word(message), offset);
   std::size_t at = for_blocks(bytes.size(), first, [bytes](std::size_t place, Pair low, Pair high) {
     std::memcpy(&bytes[place], &low, sizeof low);
@@ -58,7 +75,7 @@ void fill_pattern(std::span<std::byte> bytes, std::uint64_t message, std::size_t
   if (at != bytes.size()) std::memcpy(&bytes[at], &word, bytes.size() - at);
 }
 
-void check_pattern(std::span<const std::byte> bytes, std::uint64_t message, std::size_t offset) {
+void check_words(std::span<const std::byte> bytes, std::uint64_t message, std::size_t offset) {
   const Word first = skip(first_word(message), offset);
   Pair differences{};
   std::size_t at = for_blocks(bytes.size(), first, [&](std::size_t place, Pair low, Pair high) {
@@ -76,12 +93,24 @@ void check_pattern(std::span<const std::byte> bytes, std::uint64_t message, std:
   // What is left starts with a wrong word, or is the tail.
   const auto rest = bytes.subspan(at);
   const auto wrong = std::ranges::mismatch(rest, std::bit_cast<std::array<std::byte, sizeof word>>(word)).in1;
-  if (wrong == rest.end() && !differs) return;
-  const std::string fault =
-      wrong == rest.end() ? "changed while it was checked"
-                          : "is wrong at byte " +
-                                std::to_string(offset + at + static_cast<std::size_t>(wrong - rest.begin()));
-  throw std::runtime_error("verification failed: message " + std::to_string(message) + ' ' + fault);
+  if (wrong != rest.end()) fail_at(message, offset + at + static_cast<std::size_t>(wrong - rest.begin()));
+  if (differs) fail(message, "changed while it was checked");
+}
+
+}  // namespace
+
+void fill_pattern(std::span<std::byte> bytes, std::uint64_t message, std::size_t offset) {
+  const std::size_t head = head_of(bytes.size(), offset);
+  for (std::size_t at = 0; at < head; ++at) bytes[at] = byte_at(message, offset + at);
+  fill_words(bytes.subspan(head), message, offset + head);
+}
+
+void check_pattern(std::span<const std::byte> bytes, std::uint64_t message, std::size_t offset) {
+  const std::size_t head = head_of(bytes.size(), offset);
+  for (std::size_t at = 0; at < head; ++at) {
+    if (bytes[at] != byte_at(message, offset + at)) fail_at(message, offset + at);
+  }
+  check_words(bytes.subspan(head), message, offset + head);
 }
 
 }  // namespace bench

@@ -12,7 +12,7 @@ namespace bench {
 inline constexpr std::size_t pattern_piece = std::size_t{256} << 10;
 
 /// Writes content that depends on the message's number and on each byte's place in it, so that a stale,
-/// repeated, reordered or shifted piece shows. `bytes` start at `offset` in the message, a multiple of 8.
+/// repeated, reordered or shifted piece shows. `bytes` start at `offset` in the message.
 void fill_pattern(std::span<std::byte> bytes, std::uint64_t message, std::size_t offset = 0);
 
 /// Throws, naming the first wrong byte, unless `bytes` is what `fill_pattern` writes.

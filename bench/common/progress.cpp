@@ -26,21 +26,21 @@ std::vector<RailShare> rail_shares(const hr::ChannelStats& before, const hr::Cha
   return shares;
 }
 
-Progress::Progress(const Settings& settings, hr::Channel& channel, std::size_t size)
+Progress::Progress(const Settings& settings, Link& link, std::size_t size)
     : settings_{&settings},
-      channel_{&channel},
+      link_{&link},
       size_{size},
       interval_{std::chrono::duration_cast<Clock::duration>(Seconds{settings.progress_seconds})},
       start_{Clock::now()},
       shown_{start_},
-      stats_{channel.stats()} {
+      stats_{link.stats()} {
   if (interval_ == Clock::duration::zero()) return;
   due_ = start_ + interval_;
   patience_ = interval_ / 10;
 }
 
 void Progress::show(Clock::time_point now) {
-  hr::ChannelStats stats = channel_->stats();
+  hr::ChannelStats stats = link_->stats();
   if (settings_->progress_asked || stats.rails.size() > 1) {
     print_progress(*settings_, {.size = size_,
                                 .monotonic_s = Seconds{now.time_since_epoch()}.count(),

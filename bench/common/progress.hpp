@@ -18,7 +18,7 @@ class Progress {
  public:
   /// Shows nothing.
   Progress() = default;
-  Progress(const Settings& settings, hr::Channel& channel, std::size_t size);
+  Progress(const Settings& settings, Link& link, std::size_t size);
 
   void tick(Clock::time_point now) {
     if (now >= due_) [[unlikely]]
@@ -26,7 +26,8 @@ class Progress {
   }
 
   /// Waits for the request to end. Lines keep coming during a stall, which is when they matter.
-  hr::Result wait(hr::Request& request) {
+  template <class Request>
+  hr::Result wait(Request& request) {
     for (;;) {
       hr::Result result = request.wait(patience_);
       if (!result.error || result.error != hr::Errc::timed_out) return result;
@@ -40,7 +41,7 @@ class Progress {
   Clock::time_point due_ = Clock::time_point::max();
   hr::Timeout patience_ = hr::forever;
   const Settings* settings_ = nullptr;
-  hr::Channel* channel_ = nullptr;
+  Link* link_ = nullptr;
   std::size_t size_ = 0;
   Clock::duration interval_{};
   Clock::time_point start_;

@@ -19,6 +19,8 @@ constexpr double longest_run_s = 24 * 60 * 60;
 constexpr const char* usual_progress_s = "0.5";
 // Keeps the arithmetic on slots far from overflow.
 constexpr std::size_t largest_size = std::size_t{1} << 40;
+// The tool and the library each take some tens of bytes for a piece.
+constexpr std::size_t most_pieces = std::size_t{1} << 24;
 
 std::size_t size_of(const std::string& flag, const std::string& text) {
   std::size_t size = 0;
@@ -121,6 +123,38 @@ struct ScheduleFlags {
   }
 };
 
+/// The flags for `Settings::shape`, as typed.
+struct ShapeFlags {
+  std::string operation = "send";
+  std::optional<std::string> piece;
+
+  void add_to(CLI::App& app) {
+    app.add_option("--op", operation,
+                   "Tagged messages (send), or the connecting end writes or reads\nthe listener's window")
+        ->type_name("send|write|read")
+        ->transform(any_case);
+    app.add_option_function<std::string>(
+           "--piece", [this](const std::string& typed) { piece = typed; },
+           "Cut each message into pieces of this size, shuffled in the memory of both ends")
+        ->type_name("SIZE");
+  }
+
+  Shape shape(const Settings& settings) const {
+    const auto* const named = std::ranges::find(operation_names, operation);
+    require(named != operation_names.end(), "--op takes send, write or read");
+    Shape chosen{.operation = static_cast<Operation>(named - operation_names.begin())};
+    if (!piece) return chosen;
+    chosen.piece = size_of("--piece", *piece);
+    require(chosen.piece != 0, "--piece takes a size of 1 byte or more");
+    const std::size_t memory = std::max(std::ranges::max(settings.sizes), settings.working_set);
+    require((memory + chosen.piece - 1) / chosen.piece <= most_pieces,
+            "--piece " + *piece + " cuts " + std::to_string(memory) + " bytes into more than " +
+                std::to_string(most_pieces) +
+                " pieces; use larger pieces, or a smaller --size or --working-set");
+    return chosen;
+  }
+};
+
 /// The flags for `Options::dpdk`. The library checks the values.
 struct DpdkFlags {
   std::string congestion = "swift";
@@ -177,12 +211,13 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   std::string case_name;
   std::vector<std::string> cpus;
   ScheduleFlags schedule;
+  ShapeFlags shape;
   DpdkFlags dpdk;
 
   CLI::App app{tool.summary, tool.name};
   app.footer(
       "With neither --listen nor --connect, both ends run here as two processes.\n"
-      "The connecting end sends, sets the run and prints it; the listener serves one run and exits.");
+      "The connecting end sets the run, drives it and prints it; the listener serves one run and exits.");
   app.get_formatter()->column_width(36);
   if (!tool.cases.empty())
     app.add_option("CASE", case_name, "What to measure")->type_name("")->transform(any_case);
@@ -208,6 +243,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   }
   app.add_option("--size", sizes, "Sizes to sweep (" + tool.default_sizes + "); K, M, G are powers of two")
       ->type_name("SIZE[,SIZE]");
+  if (tool.has_stream_flags) shape.add_to(app);
   app.add_option("--seconds", settings.seconds,
                  "Measured time per size, after a warm-up, as in 2 or 100ms (1)")
       ->type_name("S")
@@ -234,13 +270,17 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
       ->type_name("auto|io_uring|epoll")
       ->transform(any_case)
       ->check(CLI::IsMember(tcp_ios).description(""));
+  const auto* connections =
+      app.add_option("--connections", settings.options.tcp.connections,
+                     "TCP connections to each address; by default, as many as add speed")
+          ->type_name("N");
   app.add_flag("--trust-network", settings.options.trust_network,
                "Allow listening beyond loopback with no key");
   auto* key =
       app.add_option("--key-file", key_file, "Admit only an end with the key in this file")->type_name("F");
   app.add_flag("--json", settings.json, "One JSON object a line per size, in place of the table");
   dpdk.add_to(app, settings.options.dpdk);
-  if (tool.shows_progress) {
+  if (tool.has_stream_flags) {
     app.add_option("--progress", settings.progress_seconds,
                    "The connecting end shows each rail's rate this often, on standard error; 0 for never.\n"
                    "On a terminal it does so unasked when there are several rails")
@@ -264,6 +304,8 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   if (!seconds_in_range) throw std::invalid_argument("--seconds must be more than 0 and at most 86400");
   settings.cpus = cores_of(cpus);
   require(settings.rails >= 1 && settings.rails <= 4, "--rails takes 1 to 4");
+  const std::uint32_t count = settings.options.tcp.connections;
+  require(connections->count() == 0 || (count >= 1 && count <= 64), "--connections takes 1 to 64");
   require(settings.idle_channels <= 4096, "--idle-channels takes 0 to 4096");
   const double every = settings.progress_seconds;
   require(every == 0 || (every >= 0.001 && every <= longest_run_s),
@@ -274,7 +316,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
     require(named != tool.cases.end(), "name one of the cases that --help lists");
     settings.chosen_case = static_cast<std::size_t>(named - tool.cases.begin());
   }
-  if (tool.shows_progress) {
+  if (tool.has_stream_flags) {
     settings.progress_asked = app.count("--progress") != 0;
     if (!settings.progress_asked && isatty(STDERR_FILENO) != 0)
       settings.progress_seconds = std::stod(usual_progress_s);
@@ -283,6 +325,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   dpdk.apply(app, settings);
   for (const std::string& item : items_of(sizes)) settings.sizes.push_back(size_of("--size", item));
   settings.working_set = size_of("--working-set", working_set);
+  settings.shape = shape.shape(settings);
   settings.memory = memories.at(memory);
   settings.options.tcp.io = tcp_ios.at(tcp_io);
   return settings;

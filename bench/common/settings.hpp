@@ -1,30 +1,45 @@
 // The command line that the tools share.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include <headrace/headrace.hpp>
+#include "host.hpp"
 
 namespace bench {
-
-namespace hr = headrace;
 
 /// What tells one tool from another on the command line.
 struct Identity {
   std::string name;
   std::string summary;
   std::string default_sizes;
-  bool shows_progress = false;
+  /// Whether it takes --progress, --op, --piece and --threads.
+  bool has_stream_flags = false;
   /// If there are any, the connecting end must name one.
   std::vector<std::string> cases{};
 };
 
 /// It crosses the wire.
 enum class MemoryKind : std::uint64_t { host, pinned, cuda };
+
+/// It crosses the wire.
+enum class Operation : std::uint64_t { send, write, read };
+
+/// How each message of a run is moved. It crosses the wire.
+struct Shape {
+  Operation operation = Operation::send;
+  /// The size of its shuffled pieces. Zero leaves it whole.
+  std::uint64_t piece = 0;
+
+  friend bool operator==(const Shape&, const Shape&) = default;
+};
+
+/// In the order of `Operation`.
+inline constexpr std::array operation_names{"send", "write", "read"};
 
 enum class Congestion { swift, cubic };
 
@@ -41,6 +56,7 @@ struct Settings {
   /// Further channels between the two nodes, which carry nothing.
   unsigned idle_channels = 0;
   std::vector<std::size_t> sizes;
+  Shape shape;
   double seconds = 1;
   std::vector<unsigned> cpus;
   MemoryKind memory = MemoryKind::host;
@@ -61,5 +77,8 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
 
 /// Throws for a transport that is unknown, not built in, or unusable on this machine.
 hr::AnyNode make_node(const Settings& settings);
+
+/// The same, but under --threads it makes an engine.
+Host make_host(const Settings& settings);
 
 }  // namespace bench

@@ -11,7 +11,7 @@
 
 #include "link.hpp"
 #include "pattern.hpp"
-#include "traffic.hpp"
+#include "slots.hpp"
 
 namespace bench {
 
@@ -29,9 +29,9 @@ class Source {
  public:
   Source(Link& link, const Plan& plan)
       : link_{&link},
-        slots_{link.node(), plan, stream_window(plan.size), hr::Memory::host},
+        slots_{link.host(), plan, Layout{plan.size}, stream_window(Layout{plan.size}), hr::Memory::host},
         slot_{slots_.next(cursor_)},
-        window_(stream_window(plan.size)) {}
+        window_(stream_window(slots_.layout())) {}
 
   void step() {
     hr::Request& request = window_[sent_ % window_.size()];
@@ -67,10 +67,10 @@ class Sink {
  public:
   Sink(Link& link, const Plan& plan)
       : link_{&link},
-        slots_{link.node(), plan, stream_window(plan.size),
+        slots_{link.host(), plan, Layout{plan.size}, stream_window(Layout{plan.size}),
                plan.memory == MemoryKind::pinned ? hr::Memory::pinned : hr::Memory::host},
         slot_{slots_.next(check_cursor_)},
-        window_(stream_window(plan.size)) {
+        window_(stream_window(slots_.layout())) {
     for (hr::Request& request : window_) request = post();
   }
 

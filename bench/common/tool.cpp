@@ -3,44 +3,33 @@
 //
 //   listener                       connector
 //   start meter, signal   ---->    start meter
-//   follow                <====>   lead
+//   run                   <====>   run
 //   stop meter            <----    signal
 //   signal                ---->    stop meter
 //                         <----    signal
 //   usage, GPU routes     ---->
 #include "tool.hpp"
 
-#include <array>
 #include <cstdlib>
 #include <ctime>
 #include <string>
 
 #include "ends.hpp"
 #include "gpu.hpp"
+#include "greeting.hpp"
 
 namespace bench {
 namespace {
 
-/// The first message of a run.
-struct Greeting {
-  std::array<char, 16> tool{};
-  std::uint64_t sizes = 0;
-  std::uint64_t idle_channels = 0;
-};
-
-Greeting greeting_of(const Tool& tool, const Settings& settings) {
-  Greeting greeting{.sizes = settings.sizes.size(), .idle_channels = settings.idle_channels};
-  tool.identity().name.copy(greeting.tool.data(), greeting.tool.size());
-  return greeting;
-}
-
 /// A channel that waits for a message which never comes.
 struct Bystander {
   explicit Bystander(const Opener& open)
-      : link{open()}, receive{link.channel().recv(hr::any_tag, std::span<std::byte>{})} {}
+      : link{open()}, receive{link.visit([](auto& channel) {
+          return AnyRequest{channel.recv(hr::any_tag, std::span<std::byte>{})};
+        })} {}
 
   Link link;
-  hr::Request receive;
+  AnyRequest receive;
 };
 
 std::vector<Bystander> open_bystanders(const Opener& open, std::uint64_t count) {
@@ -51,23 +40,23 @@ std::vector<Bystander> open_bystanders(const Opener& open, std::uint64_t count) 
 
 class Meter {
  public:
-  Meter(Link& link, const Inbox& inbox)
-      : link_{&link}, inbox_{&inbox}, stats_{link.channel().stats()}, received_{inbox.received()} {}
+  Meter(Link& link, const Traffic& traffic)
+      : link_{&link}, traffic_{&traffic}, stats_{link.stats()}, arrivals_{traffic.arrivals()} {}
 
   Usage usage() const {
     return {.seconds = Seconds{Clock::now() - start_}.count(),
             .cpu_seconds = process_cpu_seconds() - cpu_seconds_,
-            .messages_received = inbox_->received() - received_,
-            .bytes_copied = link_->channel().stats().bytes_copied - stats_.bytes_copied};
+            .arrivals = traffic_->arrivals() - arrivals_,
+            .bytes_copied = link_->stats().bytes_copied - stats_.bytes_copied};
   }
 
   /// Counts each byte once: what this end sent, and what it received.
-  std::vector<RailShare> rails() const { return rail_shares(stats_, link_->channel().stats()); }
+  std::vector<RailShare> rails() const { return rail_shares(stats_, link_->stats()); }
 
   /// Those that carried anything.
   std::vector<RouteShare> gpu_routes() const {
     std::vector<RouteShare> shares;
-    for (const hr::GpuRouteStats& now : link_->channel().stats().gpu_routes) {
+    for (const hr::GpuRouteStats& now : link_->stats().gpu_routes) {
       RouteShare share{.route = now.route, .bytes = now.bytes_sent + now.bytes_received};
       for (const hr::GpuRouteStats& before : stats_.gpu_routes) {
         if (before.route == now.route && before.reason == now.reason)
@@ -81,9 +70,9 @@ class Meter {
 
  private:
   Link* link_;
-  const Inbox* inbox_;
+  const Traffic* traffic_;
   hr::ChannelStats stats_;
-  std::uint64_t received_;
+  std::uint64_t arrivals_;
   double cpu_seconds_ = process_cpu_seconds();
   Clock::time_point start_ = Clock::now();
 };
@@ -95,74 +84,70 @@ struct Phase {
   Usage listener;
 };
 
-struct Memories {
-  hr::Memory source = hr::Memory::host;
-  hr::Memory destination = hr::Memory::host;
-};
-
-Memories memories_of(Link& link, const Plan& plan, const Settings& settings) {
-  if (plan.memory == MemoryKind::pinned) return {.destination = hr::Memory::pinned};
-  if (plan.memory != MemoryKind::cuda) return {};
-  const hr::Memory gpu = open_gpu(link.node(), settings.device);
-  return {gpu, gpu};
+Setup with_memories(Setup setup, const Settings& settings) {
+  if (setup.plan.memory == MemoryKind::pinned) setup.destination = hr::Memory::pinned;
+  if (setup.plan.memory == MemoryKind::cuda) {
+    setup.source = open_gpu(setup.link.host(), settings.device);
+    setup.destination = setup.source;
+  }
+  return setup;
 }
 
-Phase lead_phase(Tool& tool, Link& link, Traffic& traffic, Seconds duration) {
+Phase lead_phase(Tool& tool, Link& link, Traffic& traffic, Seconds duration, Progress progress) {
   link.await_signal();
-  const Meter meter{link, traffic.in};
-  traffic.in.open();
-  tool.lead(traffic, duration);
-  traffic.in.close();
+  const Meter meter{link, traffic};
+  traffic.open();
+  tool.run(traffic, duration, progress);
+  traffic.close();
   link.signal();
   link.await_signal();
   Phase phase{meter.usage(), meter.rails(), meter.gpu_routes(), {}};
   link.signal();
-  phase.listener = link.receive<Usage>();
-  for (auto left = link.receive<std::uint64_t>(); left != 0; --left)
-    phase.gpu_routes.emplace_back(link.receive<RouteShare>()).at_listener = true;
+  phase.listener = link.receive_value<Usage>();
+  for (auto left = link.receive_value<std::uint64_t>(); left != 0; --left)
+    phase.gpu_routes.emplace_back(link.receive_value<RouteShare>()).at_listener = true;
   return phase;
 }
 
 void follow_phase(Tool& tool, Link& link, Traffic& traffic) {
-  traffic.in.open();
-  const Meter meter{link, traffic.in};
+  traffic.open();
+  const Meter meter{link, traffic};
   link.signal();
-  tool.follow(traffic);
+  Progress unshown;
+  tool.run(traffic, {}, unshown);
   const Usage usage = meter.usage();
-  traffic.in.close();
+  traffic.close();
   link.signal();
   link.await_signal();
-  link.send(usage);
+  link.send_value(usage);
   const std::vector<RouteShare> routes = meter.gpu_routes();
-  link.send(std::uint64_t{routes.size()});
-  for (const RouteShare& route : routes) link.send(route);
+  link.send_value(std::uint64_t{routes.size()});
+  for (const RouteShare& route : routes) link.send_value(route);
 }
 
 Row lead_size(Tool& tool, Link& link, const Plan& plan, const Settings& settings) {
   const Seconds duration{settings.seconds};
-  const std::size_t in_flight = tool.in_flight(plan.size);
-  const Memories memories = memories_of(link, plan, settings);
-  Traffic traffic{{link, plan, in_flight, memories.source},
-                  tool.replies() ? Inbox{link, plan, in_flight, memories.destination} : Inbox{}};
-  link.send(plan);
-  lead_phase(tool, link, traffic, warm_up_for(duration));
-  traffic.out.watch({settings, link.channel(), plan.size});
-  const Phase phase = lead_phase(tool, link, traffic, duration);
+  const auto traffic =
+      tool.make_traffic(with_memories({link, End::connector, plan, settings.shape}, settings));
+  link.send_value(plan);
+  traffic->introduce();
+  lead_phase(tool, link, *traffic, warm_up_for(duration), {});
+  const Phase phase = lead_phase(tool, link, *traffic, duration, {settings, link, plan.size});
 
   Row row{.size = plan.size,
-          .figures = tool.figures(link, {plan.size, phase.connector, phase.listener}),
-          .messages = phase.connector.messages_received + phase.listener.messages_received,
+          .figures = tool.figures(link, *traffic,
+                                  {plan.size, settings.shape.operation, phase.connector, phase.listener}),
+          .messages = phase.connector.arrivals + phase.listener.arrivals,
           .bytes_copied = phase.connector.bytes_copied + phase.listener.bytes_copied,
           .rails = phase.rails,
           .gpu_routes = phase.gpu_routes,
           .fallbacks = {}};
-  for (const auto& fallback : link.channel().stats().fallbacks)
-    row.fallbacks[fallback.what] = fallback.reason;
+  for (const auto& fallback : link.stats().fallbacks) row.fallbacks[fallback.what] = fallback.reason;
   return row;
 }
 
 void lead_run(Tool& tool, Link& link, const Opener& open, const Settings& settings) {
-  link.send(greeting_of(tool, settings));
+  greet(link, tool.identity().name, settings);
   const auto bystanders = open_bystanders(open, settings.idle_channels);
   Report report{settings};
   for (const std::size_t size : settings.sizes) {
@@ -173,25 +158,21 @@ void lead_run(Tool& tool, Link& link, const Opener& open, const Settings& settin
 }
 
 void follow_run(Tool& tool, Link& link, const Opener& open, const Settings& settings) {
-  const auto greeting = link.receive<Greeting>();
-  if (greeting.tool != greeting_of(tool, settings).tool) {
-    throw std::runtime_error("the connecting end is not " + tool.identity().name);
-  }
+  const Greeting greeting = take_greeting(link, tool.identity().name, settings);
   const auto bystanders = open_bystanders(open, greeting.idle_channels);
   for (std::uint64_t i = 0; i < greeting.sizes; ++i) {
-    auto plan = link.receive<Plan>();
+    auto plan = link.receive_value<Plan>();
     // This end's flags can ask for more than the plan does, and must not be dropped in silence.
     if (settings.memory != MemoryKind::host) plan.memory = settings.memory;
     if (settings.verify && plan.verify == 0)
       throw std::runtime_error("--verify is needed at the connecting end");
 
-    const std::size_t in_flight = tool.in_flight(plan.size);
-    const Memories memories = memories_of(link, plan, settings);
-    Traffic traffic{tool.replies() ? Outbox{link, plan, in_flight, memories.source} : Outbox{},
-                    {link, plan, in_flight, memories.destination}};
-    follow_phase(tool, link, traffic);
-    follow_phase(tool, link, traffic);
-    tool.tell(link);
+    const auto traffic =
+        tool.make_traffic(with_memories({link, End::listener, plan, greeting.shape}, settings));
+    traffic->introduce();
+    follow_phase(tool, link, *traffic);
+    follow_phase(tool, link, *traffic);
+    tool.tell(link, *traffic);
   }
 }
 

@@ -1,136 +1,96 @@
-// The two halves of a flow of equal messages. All their memory is taken when they are made, and what runs
-// per message is inline: the tools' own cost has to be small beside a 30 ns message.
+// One end's part in a flow of equal messages. All its memory is taken before the flow starts.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <utility>
-#include <vector>
 
+#include "layout.hpp"
 #include "link.hpp"
-#include "pattern.hpp"
 #include "progress.hpp"
 #include "settings.hpp"
+#include "slots.hpp"
 
 namespace bench {
 
-/// What the connecting end asks for at one size. It crosses the wire, so every field is a plain number.
-struct Plan {
-  std::uint64_t size = 0;
-  std::uint64_t working_set = 0;
-  MemoryKind memory = MemoryKind::host;
-  std::uint64_t verify = 0;
+enum class End { connector, listener };
+
+/// What one end's traffic is made from.
+struct Setup {
+  Link& link;
+  End end;
+  Plan plan;
+  Shape shape;
+  hr::Memory source = hr::Memory::host;
+  hr::Memory destination = hr::Memory::host;
+
+  Layout layout(Side side) const { return {plan.size, shape.piece, side}; }
+
+  Slots slots(Side side, std::size_t in_flight) const {
+    return {link.host(), plan, layout(side), in_flight, side == Side::source ? source : destination};
+  }
+
+  /// How many of the `wanted` messages this side has the memory to keep in flight.
+  std::size_t room(Side side, std::size_t wanted) const {
+    return side == Side::source ? wanted : fit_memlock(plan, layout(side), wanted);
+  }
 };
 
-/// A buffer cut into places for messages: one, or enough for the working set, and under --verify one for
-/// each message in flight.
-class Slots {
+/// The traffic at one size. It goes through two phases: to warm up, then to measure.
+class Traffic {
  public:
-  Slots() = default;
-  Slots(hr::AnyNode& node, const Plan& plan, std::size_t in_flight, hr::Memory memory);
+  Traffic() = default;
+  Traffic(const Traffic&) = delete;
+  Traffic& operator=(const Traffic&) = delete;
+  virtual ~Traffic() = default;
 
-  /// The slot at `cursor`, which starts from 0 and is moved on to the next.
-  hr::Slice next(std::size_t& cursor) {
-    const std::size_t offset = cursor;
-    cursor = offset == last_ ? 0 : offset + stride_;
-    return buffer_.slice(offset, size_);
+  /// Before the first phase, the two ends tell each other whatever the plan does not say.
+  virtual void introduce() {}
+  /// These come before and after each phase.
+  virtual void open() {}
+  virtual void close() {}
+
+  /// Runs this end's half of a phase. The connecting end stops after `duration` and shows `progress`. The
+  /// listening end uses neither, and goes on until the other signals.
+  virtual void run(Seconds duration, Progress& progress) = 0;
+
+  /// The messages whose arrival this end has seen, in all phases. Only one end counts each.
+  virtual std::uint64_t arrivals() const { return 0; }
+  /// The longest gap between two of those in the last phase. Small messages are timed by the batch, which
+  /// can only overstate it.
+  virtual Seconds longest_stall() const { return {}; }
+};
+
+/// A one-way stream of sends, writes or reads, as `setup.shape` asks.
+std::unique_ptr<Traffic> make_stream(const Setup& setup);
+
+/// Finds the longest gap between the calls of `mark`.
+class StallTimer {
+ public:
+  /// Gives the time.
+  Clock::time_point mark() {
+    const auto now = Clock::now();
+    longest_ = std::max(longest_, now - std::exchange(marked_, now));
+    return now;
   }
+
+  Seconds longest() const { return longest_; }
 
  private:
-  std::size_t size_ = 0;
-  std::size_t stride_ = 0;
-  std::size_t last_ = 0;
-  hr::Buffer buffer_;
+  Clock::time_point marked_ = Clock::now();
+  Clock::duration longest_{};
 };
 
-class Outbox {
- public:
-  Outbox() = default;
-  Outbox(Link& link, const Plan& plan, std::size_t in_flight, hr::Memory memory);
-
-  /// Sends one message and waits until its source is free.
-  void send() { link_->check(post().wait()); }
-
-  /// Keeps the window of sends full for `duration`, and waits for the last of them.
-  void stream(Seconds duration);
-
-  /// Later streams show their progress.
-  void watch(Progress progress) { progress_ = std::move(progress); }
-
- private:
-  void fill(hr::Slice message);
-
-  hr::Request post() {
-    const hr::Slice slot = slots_.next(cursor_);
-    if (verify_) fill(slot);
-    return link_->channel().send(data_tag, slot);
-  }
-
-  Link* link_ = nullptr;
-  bool verify_ = false;
-  std::size_t burst_ = 0;
-  Slots slots_;
-  std::size_t cursor_ = 0;
-  std::uint64_t sent_ = 0;
-  Progress progress_;
-  std::vector<hr::Request> window_;
-};
-
-/// Keeps receives posted ahead of their messages. They take any tag, so that the signal which ends a phase
-/// arrives in line behind the last message.
-class Inbox {
- public:
-  Inbox() = default;
-  Inbox(Link& link, const Plan& plan, std::size_t in_flight, hr::Memory memory);
-
-  void open();
-  /// Cancels the receives that no message matched.
-  void close();
-
-  /// Waits for the next message and checks it. False if the peer signalled instead.
-  bool take() {
-    const hr::Result got = window_[oldest_].wait();
-    link_->check(got);
-    if (got.tag != data_tag) return false;
-    if (got.size != size_) [[unlikely]]
-      fail_size(got.size);
-    if (verify_) check(slots_.next(check_cursor_));
-    ++received_;
-    return true;
-  }
-
-  /// Replaces the receive that `take` used. It is a call of its own so that a reply can go first.
-  void repost() {
-    window_[oldest_] = link_->channel().recv(hr::any_tag, slots_.next(post_cursor_));
-    if (++oldest_ == window_.size()) oldest_ = 0;
-  }
-
-  /// Takes messages until the peer signals. Gives the longest gap between two completed messages. Small ones
-  /// are timed by the batch, which can only overstate it.
-  Seconds drain();
-
-  std::uint64_t received() const { return received_; }
-
- private:
-  void check(hr::ConstSlice message);
-  [[noreturn]] void fail_size(std::size_t size) const;
-
-  Link* link_ = nullptr;
-  std::size_t size_ = 0;
-  bool verify_ = false;
-  std::size_t in_flight_ = 0;
-  Slots slots_;
-  std::size_t post_cursor_ = 0;
-  std::size_t check_cursor_ = 0;
-  std::uint64_t received_ = 0;
-  std::size_t oldest_ = 0;
-  std::vector<hr::Request> window_;
-};
+/// Messages between two readings of the clock. A power of two, as is a full window of small messages.
+inline std::size_t batch_of(std::size_t size) {
+  constexpr std::size_t most_bytes = std::size_t{256} << 10;
+  std::size_t batch = 256;
+  while (batch > 1 && batch * size > most_bytes) batch /= 2;
+  return batch;
+}
 
 inline Seconds warm_up_for(Seconds measured) { return std::min(measured / 5, Seconds{0.5}); }
-
-/// How many messages of `size` a stream keeps in flight.
-std::size_t stream_window(std::size_t size);
 
 }  // namespace bench

@@ -15,6 +15,7 @@ from unittest import mock
 
 PROGRAMS = Path(os.environ["PROGRAM_DIR"])
 TOOLS = ("pingpong", "throughput")
+OPERATIONS = ("send", "write", "read")
 LIMIT_S = 60
 MIB = 1 << 20
 # Prints its first row at once and then keeps going, for tests that interrupt a run.
@@ -43,8 +44,8 @@ class ToolTest(unittest.TestCase):
         self.assertEqual(len(errors.splitlines()), 1, errors)
         self.assertRegex(errors, cause)
 
-    def rows(self, command: str) -> list[Row]:
-        out = self.succeeds(self.start(f"{command} --json --seconds 0.05"))
+    def rows(self, command: str, seconds: float = 0.05) -> list[Row]:
+        out = self.succeeds(self.start(f"{command} --json --seconds {seconds}"))
         return [json.loads(line) for line in out.splitlines()]
 
     def next_row(self, process: subprocess.Popen[str]) -> Row:
@@ -120,6 +121,75 @@ class Payload(ToolTest):
                 self.assertEqual(len(self.rows(f"{tool} --transport tcp --verify --size 100,1M {flags}")), 2)
 
 
+class Operations(ToolTest):
+    """The flags that choose how `throughput` moves a message."""
+
+    def carried(self, flags: str, sizes: list[int]) -> list[Row]:
+        """Runs these sizes, and checks that the rails carried exactly the messages that were counted."""
+        rows = self.rows(f"throughput {flags} --size {','.join(map(str, sizes))}", seconds=0.01)
+        self.assertEqual([row["size"] for row in rows], sizes)
+        for row in rows:
+            self.assertGreater(row["messages"], 0)
+            self.assertGreater(row["max_stall_ms"], 0)
+            self.assertEqual(row["verified"], "--verify" in flags)
+            self.assertEqual(sum(rail["bytes"] for rail in row["rails"]), row["messages"] * row["size"])
+        return rows
+
+    def test_each_operation_whole_and_in_pieces(self) -> None:
+        for op, transport, piece, verify in product(OPERATIONS, ("shm", "tcp"), (0, 1001), ("", "--verify")):
+            flags = f"--op {op} --transport {transport} {verify} {f'--piece {piece}' if piece else ''}"
+            with self.subTest(flags=flags):
+                for row in self.carried(flags, [0, 61, 2002, 300001]):
+                    self.assertEqual((row["op"], row["piece"]), (op, piece))
+
+    def test_with_other_flags(self) -> None:
+        others = ("--piece 4k --working-set 20M", "--piece 300001 --memory pinned",
+                  "--piece 16K --connections 3 --rail-timeout 60s")
+        for op, flags in product(OPERATIONS, others):
+            with self.subTest(op=op, flags=flags):
+                self.carried(f"--op {op.upper()} --transport tcp --verify {flags}", [700001])
+
+    def test_the_connecting_end_sets_the_operation(self) -> None:
+        for op, at_listener in (("write", ""), ("read", "--op read --piece 3")):
+            listener, address = self.listen(f"throughput {at_listener}")
+            self.carried(f"--connect {address} --op {op} --piece 3 --verify", [100, 5000])
+            self.assertEqual(self.succeeds(listener), "")
+
+    def test_the_listeners_flags_are_not_dropped(self) -> None:
+        for flag, value in (("--op", "read"), ("--piece", "8K")):
+            listener, address = self.listen(f"throughput {flag} {value}")
+            self.fails(self.start(f"throughput --connect {address} --op write"), "the other end stopped")
+            self.fails(listener, f"the same {flag} is needed")
+
+    def test_progress_goes_on_while_the_owner_stalls(self) -> None:
+        for op in ("write", "read"):
+            listener, address = self.listen("throughput --transport tcp")
+            connector = self.start(f"throughput --connect {address} --op {op} --piece 64K --size 1M "
+                                   "--seconds 60 --progress 0.02 --json")
+            assert connector.stderr
+            connector.stderr.readline()
+            listener.send_signal(signal.SIGSTOP)
+            self.assertTrue(any(json.loads(line)["rails"][0]["bytes"] == 0 for line in connector.stderr))
+            listener.kill()
+            self.assertEqual(connector.wait(LIMIT_S), 1)
+
+    def test_bad_values(self) -> None:
+        causes = {
+            "--op put": "--op takes send, write or read",
+            "--piece 0": "--piece takes a size of 1 byte or more",
+            "--piece -4K": "--piece",
+            "--piece small": "--piece.*small",
+            "--piece 1 --size 1G": "--piece 1 cuts 1073741824 bytes into more than 16777216 pieces",
+            "--piece 8 --working-set 1G": "more than 16777216 pieces",
+            "--connections 0": "--connections takes 1 to 64",
+            "--connections 65": "--connections takes 1 to 64",
+            "--connections -1": "--connections",
+        }
+        for flags, cause in causes.items():
+            with self.subTest(flags=flags):
+                self.fails(self.start(f"throughput {flags}"), cause)
+
+
 class SeparateEnds(ToolTest):
     def test_the_listener_serves_one_run(self) -> None:
         for tool, transport in product(TOOLS, ("tcp", "auto")):
@@ -146,9 +216,10 @@ class SeparateEnds(ToolTest):
                 self.fails(ends[1 - victim], r"127\.0\.0\.1")
 
     def test_different_tools_refuse_each_other(self) -> None:
-        listener, address = self.listen("pingpong")
-        self.fails(self.start(f"throughput --connect {address}"), "the other end stopped")
-        self.fails(listener, "not pingpong")
+        for op in ("send", "write"):
+            listener, address = self.listen("pingpong")
+            self.fails(self.start(f"throughput --op {op} --connect {address}"), "the other end stopped")
+            self.fails(listener, "not pingpong")
 
 
 class Rails(ToolTest):
@@ -373,6 +444,15 @@ class Cuda(ToolTest):
                 self.took(rows[1], connector="staged", listener="staged")
                 for row in rows[2:]:
                     self.took(row, connector=route, listener=route)
+
+    def test_pieces_by_each_operation(self) -> None:
+        for op, transport in product(OPERATIONS, ("tcp", "shm")):
+            with self.subTest(op=op, transport=transport):
+                row, = self.rows(f"throughput --transport {transport} --memory cuda --verify --op {op} "
+                                 "--piece 70001 --size 1M", seconds=0.01)
+                for end in ("connector", "listener"):
+                    routes = [route for route in row["gpu_routes"] if route["end"] == end]
+                    self.assertEqual(sum(route["bytes"] for route in routes), row["messages"] * MIB)
 
     def test_the_table_names_the_route(self) -> None:
         out = self.succeeds(self.start("throughput --transport shm --memory cuda --size 1M --seconds 0.05"))
