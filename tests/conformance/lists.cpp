@@ -144,6 +144,7 @@ TEST_CASE("a write whose notice waits for its receive can be cancelled without h
 }
 
 TEST_CASE("a bad list fails with the index of the piece, before any byte moves") {
+  const bool writing = GENERATE(true, false);
   Link link{backend()};
   hr::Buffer remote = allocate(link.rx_node, 4 * small);
   hr::Buffer local = filled(link.tx_node, 4 * small, 1);
@@ -155,7 +156,8 @@ TEST_CASE("a bad list fails with the index of the piece, before any byte moves")
   std::size_t piece = 2;
   SECTION("outside either memory") {
     const std::int64_t block = GENERATE(as<std::int64_t>{}, 4, -1, std::numeric_limits<std::int64_t>::max());
-    (GENERATE(true, false) ? local_blocks : remote_blocks).at(piece) = block;
+    const bool is_local = GENERATE(true, false);
+    (is_local ? local_blocks : remote_blocks).at(piece) = block;
     remote_blocks.back() = 5;
   }
   SECTION("within a token that overstates its window") {
@@ -170,8 +172,7 @@ TEST_CASE("a bad list fails with the index of the piece, before any byte moves")
     piece = 0;
   }
   const hr::PieceList list = hr::PieceList::blocks(local, local_blocks, remote_blocks, small);
-  const hr::Result result =
-      link.finish(GENERATE(true, false) ? link.tx.write(token, list) : link.tx.read(token, list));
+  const hr::Result result = link.finish(writing ? link.tx.write(token, list) : link.tx.read(token, list));
   CHECK(result.error == code);
   CHECK(result.piece() == piece);
   CHECK(all_zero(remote));
