@@ -28,5 +28,26 @@ TEST_CASE("a long message fills a list of unaligned slices exactly") {
   CHECK(std::ranges::equal(destination.bytes(), expected));
 }
 
+TEST_CASE("a long list of unequal, unaligned pieces lands exactly") {
+  constexpr std::size_t size = 12 * mib;
+  Link link{Backend::of<ShmNode>()};
+  const hr::Buffer source = filled(link.tx_node, size, 1);
+  hr::Buffer destination = allocate(link.rx_node, size);
+  const hr::Window window = link.rx.expose(destination);
+  Bytes expected(size);
+  std::vector<hr::ListPiece> pieces;
+  // The pieces land in reverse order, with a gap after each. Some are short enough to be staged.
+  constexpr std::size_t longest = 40'000;
+  for (std::size_t from = 1; from + longest < size;) {
+    const std::size_t length = pieces.size() * 7919 % longest;
+    const std::size_t to = size - from - length;
+    pieces.emplace_back(source.slice(from, length), to);
+    std::ranges::copy(source.bytes().subspan(from, length), &expected[to]);
+    from += length + 3;
+  }
+  REQUIRE(link.finish(link.tx.write(window.token(), pieces)).error == success);
+  CHECK(std::ranges::equal(destination.bytes(), expected));
+}
+
 }  // namespace
 }  // namespace test

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -63,9 +64,72 @@ inline void copy_uncached_interleaved(std::byte* to, const std::byte* from, std:
   _mm_sfence();
 }
 
+/// Makes many uncached copies, four at a time. The CPU's prefetcher starts again at each page, so one short
+/// copy after another would mostly wait for memory.
+class UncachedCopies {
+ public:
+  /// The copy may not be made before `finish`.
+  void add(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+    const std::size_t first = std::min(size, -reinterpret_cast<std::uintptr_t>(to) % cache_line);
+    const std::size_t end = size - (size - first) % cache_line;
+    copy_bytes(to, from, first);
+    copy_bytes(to + end, from + end, size - end);
+    runs_[count_] = {to + first, from + first, end - first};
+    ++count_;
+    fence_due_ = true;
+    if (count_ == runs_.size()) copy_shortest();
+  }
+
+  /// As with `memcpy`, no later store is seen before these.
+  void finish() noexcept {
+    if (!fence_due_) return;
+    for (; count_ != 0; --count_)
+      copy_uncached(runs_[count_ - 1].to, runs_[count_ - 1].from, runs_[count_ - 1].size);
+    _mm_sfence();
+    fence_due_ = false;
+  }
+
+ private:
+  /// Holds the whole lines that are left of one copy.
+  struct Run {
+    std::byte* to;
+    const std::byte* from;
+    std::size_t size;
+  };
+
+  /// Advances all the runs until one has ended.
+  void copy_shortest() noexcept {
+    // The compiler keeps a local copy in registers, since no store can change it.
+    const std::array<Run, 4> runs = runs_;
+    const std::size_t length = std::min({runs[0].size, runs[1].size, runs[2].size, runs[3].size});
+    for (std::size_t line = 0; line != length; line += cache_line) {
+#pragma GCC unroll 4
+      for (const Run& run : runs) stream_line(run.to + line, run.from + line);
+    }
+    count_ = 0;
+    for (const Run& run : runs) {
+      if (run.size == length) continue;
+      runs_[count_] = {run.to + length, run.from + length, run.size - length};
+      ++count_;
+    }
+  }
+
+  std::array<Run, 4> runs_{};
+  std::size_t count_ = 0;
+  bool fence_due_ = false;
+};
+
 #else
 
 inline constexpr bool can_copy_uncached = false;
+
+class UncachedCopies {
+ public:
+  static void add(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+    copy_bytes(to, from, size);
+  }
+  static void finish() noexcept {}
+};
 
 inline void copy_uncached(std::byte* to, const std::byte* from, std::size_t size) noexcept {
   copy_bytes(to, from, size);

@@ -11,9 +11,9 @@
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/fifo.hpp"
 #include "headrace/core/list.hpp"
-#include "headrace/core/uncached.hpp"
 #include "headrace/seam/poll_set.hpp"
 #include "headrace/seam/rail.hpp"
+#include "headrace/transport/shm/chunk_placer.hpp"
 #include "headrace/transport/shm/connector.hpp"
 #include "headrace/transport/shm/regions.hpp"
 #include "headrace/transport/shm/ring.hpp"
@@ -60,7 +60,8 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
 
   std::size_t post(ChunkHeader header, Piece source) {
     if (!make_room(sizeof(MappedChunk))) return 0;
-    if (Region* const region = source.region(); source.size >= min_mapped_chunk && try_export(region)) {
+    const bool worth_mapping = source.size >= min_mapped_chunk || header.offset >= max_staged_prefix;
+    if (Region* const region = source.region(); worth_mapping && try_export(region)) {
       source.size = std::min(source.size, max_chunk);
       const auto offset = static_cast<std::uint64_t>(source.data - region->bytes().data());
       write(RecordKind::mapped_chunk, header, bytes_of(MappedChunk{region->id(), offset, source.size}));
@@ -115,7 +116,9 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
   };
 
   static constexpr std::size_t min_long_frame = kib;
+  /// Staging a shorter chunk lets its send end sooner. That no longer pays this far into a list.
   static constexpr std::size_t min_mapped_chunk = 2 * kib;
+  static constexpr std::size_t max_staged_prefix = 32 * kib;
   /// Prefetching more of a record than this slows its writer.
   static constexpr std::size_t max_prefetch = 8 * cache_line;
   static constexpr std::size_t bytes_per_poll = 256 * kib;
@@ -296,6 +299,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
     bool sender_awaits_release = false;
     std::size_t bytes = 0;
     for (auto record = reader_.peek(); record.kind != RecordKind::none; record = reader_.peek()) {
+      if (mapped_unconfirmed_ != 0 && record.kind != RecordKind::mapped_chunk && !confirm_mapped()) return;
       const std::uint64_t mapped_before = mapped_bytes_;
       if (!deliver(record)) break;
       reader_.pop(record);
@@ -304,6 +308,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
       // A record that comes after a pause is awaited, and looking for another would cost a cache miss.
       if (was_idle_ || bytes >= bytes_per_poll || reader_.should_publish()) break;
     }
+    if (mapped_unconfirmed_ != 0 && !confirm_mapped()) return;
     driver_.poll_set_.on_copied(bytes);
     prefetch_size_ = was_idle_ && bytes <= max_prefetch ? bytes : 0;
     if (sender_awaits_release || reader_.should_publish()) {
@@ -325,12 +330,8 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
     if (kind == RecordKind::padding) return true;
     if (kind == RecordKind::long_frame && body.size() >= first_line_body)
       return sink_.on_frame(load_once<FrameHeader>(header), body.subspan(first_line_body));
-    if (kind == RecordKind::staged_chunk && body.size() >= first_line_body) {
-      if (!copy_chunk(load_once<ChunkHeader>(header), body.subspan(first_line_body))) return false;
-      staged_bytes_ += body.size() - first_line_body;
-      sink_.on_placed();
-      return true;
-    }
+    if (kind == RecordKind::staged_chunk && body.size() >= first_line_body)
+      return deliver_staged(load_once<ChunkHeader>(header), body.subspan(first_line_body));
     if (kind == RecordKind::mapped_chunk && body.size() == sizeof(MappedChunk))
       return deliver_mapped(load_once<ChunkHeader>(header), load_once<MappedChunk>(body.data()));
     if (kind == RecordKind::unmap) {
@@ -352,6 +353,18 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
     return false;
   }
 
+  bool deliver_staged(ChunkHeader header, ConstBytes payload) {
+    const ChunkTarget target = sink_.claim(header, payload.size());
+    if (!target) return false;
+    placer_.copy(target, header.offset, payload);
+    placer_.finish();
+    staged_bytes_ += payload.size();
+    sink_.on_placed();
+    return true;
+  }
+
+  /// Starts the copy. The chunks of one poll share a call of `confirm_mapped`, whose fence would otherwise
+  /// take as long as a short piece's copy.
   bool deliver_mapped(ChunkHeader header, const MappedChunk& chunk) {
     const PeerRegion* const region = find_imported(chunk.region_id);
     if (region == nullptr || chunk.offset > region->size() ||
@@ -360,48 +373,29 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
       return false;
     }
     if (is_down()) return false;
-    const Block* const block = region->block();
-    const bool copied = block != nullptr
-                            ? copy_chunk(header, block->bytes.subspan(chunk.offset, chunk.length))
-                            : read_chunk(header, *region, chunk);
-    if (!copied) return false;
-    mapped_bytes_ += chunk.length;
-    full_fence();
-    if (load_shared(peer_segment() + segment::revoked) != 0) {
-      fail({Errc::peer_lost, "the peer took back a message"});
-      return false;
-    }
-    sink_.on_placed();
-    return true;
-  }
-
-  bool copy_chunk(ChunkHeader header, ConstBytes payload) {
-    const ChunkTarget target = sink_.claim(header, payload.size());
-    if (!target) return false;
-    for (std::size_t done = 0; done < payload.size();) {
-      const Piece piece = target.at(done, payload.size() - done);
-      if (header.offset >= max_cached_size && piece.size >= min_uncached_size) {
-        copy_uncached(piece.data, &payload[done], piece.size);
-      } else {
-        copy_bytes(piece.data, &payload[done], piece.size);
-      }
-      done += piece.size;
-    }
-    return true;
-  }
-
-  bool read_chunk(ChunkHeader header, const PeerRegion& region, const MappedChunk& chunk) {
     const ChunkTarget target = sink_.claim(header, chunk.length);
     if (!target) return false;
-    for (std::size_t done = 0; done < chunk.length;) {
-      const Piece piece = target.at(done, chunk.length - done);
-      if (!region.read(chunk.offset + done, {piece.data, piece.size})) {
-        const int number = errno;
-        fail(Failure{system_failure("cannot read the peer's buffer", number)});
-        return false;
-      }
-      done += piece.size;
+    if (const Block* const block = region->block()) {
+      placer_.copy(target, header.offset, block->bytes.subspan(chunk.offset, chunk.length));
+    } else if (!ChunkPlacer::read(target, *region, chunk.offset, chunk.length)) {
+      const int number = errno;
+      fail(Failure{system_failure("cannot read the peer's buffer", number)});
+      return false;
     }
+    mapped_bytes_ += chunk.length;
+    ++mapped_unconfirmed_;
+    return true;
+  }
+
+  /// Places the mapped chunks, if their sources still stood when the copies ended. False if the rail is down.
+  [[gnu::noinline]] bool confirm_mapped() {
+    const std::size_t chunks = std::exchange(mapped_unconfirmed_, 0);
+    placer_.finish();
+    full_fence();
+    if (load_shared(peer_segment() + segment::revoked) != 0)
+      fail({Errc::peer_lost, "the peer took back a message"});
+    if (is_down()) return false;
+    for (std::size_t count = 0; count < chunks; ++count) sink_.on_placed();
     return true;
   }
 
@@ -432,6 +426,8 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
     }
     if (input.status != RecvStatus::received) return false;
     if (input.message.kind != SocketMessage::Kind::region) return true;
+    // The region may replace one that is being copied from.
+    placer_.finish();
     const PeerAccess access = input.message.words[1] == 1 ? PeerAccess::write : PeerAccess::read;
     if (Failure failure = imported_.add(input.message.words[0], std::move(input.file), access))
       fail(std::move(failure));
@@ -464,6 +460,9 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
   Watch watch_{driver_.poller_, Callback<std::uint32_t>::to<&Rail::on_socket_readable>(this)};
   ExportedRegions exported_;
   ImportedRegions imported_;
+  ChunkPlacer placer_;
+  /// This counts the mapped chunks that are claimed and not yet placed. It is zero between polls.
+  std::size_t mapped_unconfirmed_ = 0;
   std::uint64_t staged_bytes_ = 0;
   std::uint64_t mapped_bytes_ = 0;
 };
