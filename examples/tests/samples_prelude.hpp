@@ -24,6 +24,7 @@ extern hr::Channel channel;
 extern hr::Buffer table;
 extern hr::Buffer destination;
 extern hr::Buffer word;
+extern hr::WindowToken token;
 extern std::queue<hr::Buffer> batches;
 extern bool serving;
 extern int epoll;

@@ -40,6 +40,40 @@ TEST_CASE("a lost rail stalls the channel for at most 200 ms, and returns within
   CHECK(pair.ends[dialler].stats().fallbacks.empty());
 }
 
+TEST_CASE("a notice waits for the pieces that a lost rail held") {
+  const std::size_t lost = GENERATE(as<std::size_t>{}, 0, 1);
+  const int cut_after = GENERATE(0, 1, 3, 6, 9);
+  CAPTURE(lost, cut_after);
+  constexpr std::size_t block = 4 * kib;
+  const Bytes source = pattern(4 * mib, 1);
+  Bytes destination(source.size());
+  std::vector<std::size_t> blocks;
+  for (std::size_t left = source.size() / block; left != 0; --left) blocks.push_back(left - 1);
+  World world;
+  world.network.moves_payload = true;
+  Pair& pair = world.connect({{.rate = gbit(2)}, {.rate = gbit(1), .delay = 1ms}});
+  const hr::Window window = pair.ends[acceptor].expose(destination);
+  hr::Request notice = pair.ends[acceptor].recv(hr::Tag{1}, hr::Slice{});
+  hr::Request write = pair.ends[dialler].write(
+      window.token(), hr::PieceList::blocks(source, blocks, blocks, block), {hr::Tag{1}});
+  bool whole_at_notice = false;
+  {
+    bool noticed = false;
+    const Program owner{*pair.hosts[acceptor], [&] {
+                          if (!noticed && notice.done()) whole_at_notice = destination == source;
+                          noticed = notice.done();
+                          return false;
+                        }};
+    world.run_for(cut_after * 1ms);
+    REQUIRE(!noticed);
+    pair.cables[lost]->silent = {true, true};
+    REQUIRE(world.run_until([&] { return noticed && write.done(); }, 2s));
+  }
+  CHECK(whole_at_notice);
+  CHECK(notice.wait().error == success);
+  CHECK(write.wait().error == success);
+}
+
 TEST_CASE("a trace shows a failover, its cause, and the rail that replaces the lost one") {
   const ScratchFile file;
   {

@@ -14,6 +14,14 @@ void wipe(Bytes& bytes) {
   if (!bytes.empty()) std::memset(bytes.data(), 0, bytes.size());
 }
 
+// Names the place of each piece of one range, last piece first.
+hr::PieceList in_reverse(const std::vector<std::span<std::byte>>& cut) {
+  std::deque<hr::ListPiece> pieces;
+  for (const std::span<std::byte> piece : cut)
+    pieces.emplace_front(piece, static_cast<std::uint64_t>(piece.data() - cut.front().data()));
+  return pieces;
+}
+
 }  // namespace
 
 Traffic::Traffic(World& world, Pair& pair, Random& random, Duration length, bool doomed)
@@ -153,6 +161,11 @@ hr::Request Traffic::make(std::size_t side, const Call& call) {
   Transfer& transfer = *call.transfer;
   const auto list =
       cut_up(call.kind == Kind::send || call.kind == Kind::write ? transfer.source : transfer.destination);
+  if (call.kind > Kind::recv && random_.one_in(2)) {
+    const hr::WindowToken token = transfer.window.token();
+    return call.kind == Kind::write ? channel.write(token, in_reverse(list), transfer.priority)
+                                    : channel.read(token, in_reverse(list), transfer.priority);
+  }
   switch (call.kind) {
     case Kind::send:
       return list.size() == 1 ? channel.send(transfer.tag, list[0], transfer.priority)
