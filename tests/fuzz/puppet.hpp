@@ -14,6 +14,9 @@ class PuppetRail {
   // Oldest first.
   static inline std::vector<PuppetRail*> all;
 
+  // Sees each frame that a rail takes.
+  static inline std::function<void(in::FrameHeader, in::ConstBytes)> on_posted;
+
   explicit PuppetRail(in::RailSink& of_lane) : sink{of_lane} {
     all.push_back(this);
     sink.on_up();
@@ -22,8 +25,9 @@ class PuppetRail {
   PuppetRail& operator=(const PuppetRail&) = delete;
   ~PuppetRail() { std::erase(all, this); }
 
-  bool post(in::FrameHeader /*head*/, in::ConstBytes body) {
+  bool post(in::FrameHeader head, in::ConstBytes body) {
     touch(body);
+    if (on_posted && !full_) on_posted(head, body);
     return !full_;
   }
 

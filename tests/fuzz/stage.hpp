@@ -78,7 +78,9 @@ class Understudy {
  public:
   using PuppetStage = Stage<Puppet<0>, Puppet<1>>;
 
-  explicit Understudy(bool striped, bool resumes = false) : rails_{striped ? 2U : 1U}, resumes_{resumes} {}
+  // Each of the `features` follows a comma, as in ",+resume".
+  explicit Understudy(bool striped, std::string features = {})
+      : rails_{striped ? 2U : 1U}, features_{std::move(features)} {}
 
   // The node's listener then has a channel to accept.
   void dial(PuppetStage& stage, hr::Listener& listener) {
@@ -126,12 +128,11 @@ class Understudy {
   }
 
   [[nodiscard]] std::string terms() const {
-    return note_text({.words = {4096, 8}},
-                     std::string{rails_ > 1 ? "a,b" : "a"} + (resumes_ ? ",+resume" : ""));
+    return note_text({.words = {4096, 8}}, std::string{rails_ > 1 ? "a,b" : "a"} + features_);
   }
 
   std::uint32_t rails_;
-  bool resumes_;
+  std::string features_;
   in::Fd door_;
 };
 
