@@ -41,7 +41,8 @@ CHANNEL = ("wire", "progress", "gpu", "rails", "protocol", "connect", "impl")
 NARROWED = [
     # The handles are read by every file of a user's, so they see only ops and the node's base.
     (r"channel/[^/]+$", {"channel/calls.hpp"}, r"channel/.+/", {"channel/progress/node_base.hpp"}),
-    ("engine", set[str](), r"channel/(.+/|calls)", set[str]()),
+    ("engine", set[str](), r"channel/(.+/|calls)",
+     {"channel/connect/target.hpp", "channel/progress/message_splitter.hpp", "channel/wire/hello.hpp"}),
     ("feed", set[str](), r"channel/(.+/|calls)", set[str]()),
     # The policies of the loader and of the weights do no I/O.
     ("feed/plan/|weights/", set[str](), r"channel/|headrace\.hpp|core/(fd|poller|socket|timer)", set[str]()),

@@ -16,6 +16,9 @@ class Relay final : public Route {
 
   [[nodiscard]] std::string address() const { return entrance_.value().address(); }
 
+  // Later connections go there, as a load balancer may send them.
+  void redirect(std::string target) { target_ = std::move(target); }
+
   // Bytes passed on from the dialling end.
   [[nodiscard]] std::size_t forwarded() const { return forwarded_; }
 

@@ -311,18 +311,12 @@ HEADRACE_CALL void AnyNode::shut_down() noexcept {
 }
 
 HEADRACE_CALL Listener AnyNode::listen(std::string_view addresses) {
-  HEADRACE_ASSERT_EXCLUSIVE(impl_.base());
-  detail::NodeImpl& node = impl_.require();
-  auto listener = std::make_unique<detail::ListenerImpl>(node, addresses);
-  return detail::Internals::make<Listener>(detail::ImplPtr<detail::ListenerImpl>{node, std::move(listener)});
+  static_cast<void>(impl_.require());
+  return detail::listen_at(*this, detail::resolve_listen_addresses(addresses));
 }
 
 HEADRACE_CALL Channel AnyNode::connect(std::string_view addresses) {
-  HEADRACE_ASSERT_EXCLUSIVE(impl_.base());
-  detail::NodeImpl& node = impl_.require();
-  auto channel = std::make_unique<detail::ChannelImpl>(
-      node, detail::resolve_targets(addresses, node.options.local_address));
-  return detail::Internals::make<Channel>(detail::ImplPtr<detail::ChannelImpl>{node, std::move(channel)});
+  return detail::dial(*this, {detail::resolve_targets(addresses, impl_.require().options.local_address)});
 }
 
 HEADRACE_CALL Buffer AnyNode::allocate(std::size_t size, Memory memory) {
@@ -430,6 +424,49 @@ HEADRACE_CALL std::error_code error_of(const Channel& channel) noexcept {
 
 HEADRACE_CALL std::optional<Channel> accept_pending(Listener& listener) {
   return Internals::of(listener).get()->has_channel() ? listener.try_accept() : std::nullopt;
+}
+
+HEADRACE_CALL bool has_pending(const Listener& listener) noexcept {
+  return Internals::of(listener).get()->has_channel();
+}
+
+HEADRACE_CALL Listener listen_at(AnyNode& node, const ListenAddresses& addresses) {
+  HEADRACE_ASSERT_EXCLUSIVE(Internals::of(node).base());
+  NodeImpl& impl = Internals::of(node).require();
+  return Internals::make<Listener>(
+      ImplPtr<ListenerImpl>{impl, std::make_unique<ListenerImpl>(impl, addresses)});
+}
+
+HEADRACE_CALL Channel dial(AnyNode& node, Dialling dialling) {
+  HEADRACE_ASSERT_EXCLUSIVE(Internals::of(node).base());
+  NodeImpl& impl = Internals::of(node).require();
+  return Internals::make<Channel>(
+      ImplPtr<ChannelImpl>{impl, std::make_unique<ChannelImpl>(impl, std::move(dialling))});
+}
+
+HEADRACE_CALL void route_connections(Listener& listener,
+                                     std::function<bool(const Hello&, Fd&)> route) noexcept {
+  Internals::of(listener).get()->route_connections(std::move(route));
+}
+
+HEADRACE_CALL void adopt_connection(Listener& listener, const Hello& hello, Fd socket) {
+  Internals::of(listener).get()->adopt_connection(hello, std::move(socket));
+}
+
+HEADRACE_CALL void offer_features(AnyNode& node, std::string features) {
+  Internals::of(node).require().features = std::move(features);
+}
+
+HEADRACE_CALL const std::string& peers_features(const Channel& channel) noexcept {
+  return Internals::of(channel).get()->peers_features();
+}
+
+HEADRACE_CALL void split_messages_by(Channel& channel, MessageSplitter& splitter) noexcept {
+  Internals::of(channel).get()->split_messages_by(splitter);
+}
+
+HEADRACE_CALL void abort_channel(Channel& channel, const Failure& why) noexcept {
+  Internals::of(channel).get()->abort(why);
 }
 
 HEADRACE_CALL const ListenerStats& stats_of(const Listener& listener) noexcept {

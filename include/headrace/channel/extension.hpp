@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <system_error>
 
@@ -14,7 +16,11 @@
 // not empty. They are defined in channel/calls.hpp.
 namespace headrace::detail {
 
+class MessageSplitter;
 class Tracer;
+struct Dialling;
+struct Hello;
+struct ListenAddresses;
 
 inline bool is_done(const Request& request) noexcept { return !Internals::running(request); }
 
@@ -32,6 +38,29 @@ AddressKind address_kind(const Channel& channel) noexcept;
 
 /// A channel whose handshake is over, if one is waiting.
 std::optional<Channel> accept_pending(Listener& listener);
+
+/// Whether `accept_pending` would give one.
+bool has_pending(const Listener& listener) noexcept;
+
+/// These do as `listen` and `connect`, with host names that have been looked up. A listener may have no
+/// address.
+Listener listen_at(AnyNode& node, const ListenAddresses& addresses);
+Channel dial(AnyNode& node, Dialling dialling);
+
+/// Offers each new connection to `route`, once its hello has been read. That gives true if it has taken the
+/// socket, which another node's listener can then adopt.
+void route_connections(Listener& listener, std::function<bool(const Hello&, Fd&)> route) noexcept;
+void adopt_connection(Listener& listener, const Hello& hello, Fd socket);
+
+/// Adds to the text of the `terms` of the node's channels. Those that have opened then keep the peer's text.
+void offer_features(AnyNode& node, std::string features);
+const std::string& peers_features(const Channel& channel) noexcept;
+
+/// The splitter must outlive the channel.
+void split_messages_by(Channel& channel, MessageSplitter& splitter) noexcept;
+
+/// Ends the channel at once, unless it has ended.
+void abort_channel(Channel& channel, const Failure& why) noexcept;
 
 /// The same as `Listener::stats`, without the copy.
 const ListenerStats& stats_of(const Listener& listener) noexcept;

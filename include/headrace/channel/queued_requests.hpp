@@ -120,6 +120,9 @@ class QueuedRequests : public EndedRequests {
     return completion;
   }
 
+  /// Gives the value of the running request whose op has this watcher, which must be of such a queue.
+  static Value& value_of(OpWatcher& watcher) noexcept { return *static_cast<Entry&>(watcher).value; }
+
  private:
   struct Entry : OpWatcher {
     /// It is zero while the entry is free.

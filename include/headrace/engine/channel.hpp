@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -11,9 +12,6 @@
 #include "headrace/engine/window.hpp"
 
 namespace headrace {
-
-class PieceList;
-struct Notice;
 
 namespace detail {
 
@@ -49,14 +47,15 @@ class EngineChannel {
   EngineRequest recv(detail::TagFilter tag, Pool& pool);
 
   /// Takes a slice or a list of slices. The window is open on every thread when this returns.
-  template <std::convertible_to<detail::Source> Data>
+  template <std::convertible_to<detail::Source> Data = std::initializer_list<Slice>>
   EngineWindow expose(Data&& data, Access access = Access::read_write) {
-    return open_window(std::forward<Data>(data),
-                       std::convertible_to<Data, detail::Destination> ? access : Access::read);
+    return open_window(std::forward<Data>(data), detail::allowed_access<Data>(access));
   }
 
   EngineRequest write(WindowToken window, std::uint64_t offset, const detail::Source& source,
                       Priority priority = Priority::bulk);
+  EngineRequest write(WindowToken window, std::uint64_t offset, const detail::Source& source,
+                      const Notice& notice, Priority priority = Priority::bulk);
   EngineRequest write(WindowToken window, const PieceList& list, Priority priority = Priority::bulk);
   EngineRequest write(WindowToken window, const PieceList& list, const Notice& notice,
                       Priority priority = Priority::bulk);

@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstddef>
 #include <functional>
+#include <initializer_list>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -59,10 +60,9 @@ class AnyEngine {
   [[nodiscard]] std::vector<TransportReport> report() const;
 
   /// Opens a slice or a list of slices to all of the engine's channels, present and future.
-  template <std::convertible_to<detail::Source> Data>
+  template <std::convertible_to<detail::Source> Data = std::initializer_list<Slice>>
   EngineWindow expose(Data&& data, Access access = Access::read_write) {
-    return open_window(std::forward<Data>(data),
-                       std::convertible_to<Data, detail::Destination> ? access : Access::read);
+    return open_window(std::forward<Data>(data), detail::allowed_access<Data>(access));
   }
 
  private:

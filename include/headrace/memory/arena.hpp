@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 #include <boost/lockfree/stack.hpp>
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
 #include <utility>
 
 #include "headrace/core/assert.hpp"
@@ -30,7 +32,11 @@ class Arena : public Block {
   /// A child may share the memory with its parent, but not the knowledge of what is leased.
   [[nodiscard]] bool forked() const noexcept { return fork_detector_.forked(); }
 
+  /// From now on any threads may take leases at once, as those of an engine do.
+  void share_between_threads() noexcept { shared_.store(true, std::memory_order_relaxed); }
+
   std::size_t available() noexcept {
+    const auto lock = lock_if_shared();
     reclaim();
     return available_;
   }
@@ -38,12 +44,14 @@ class Arena : public Block {
   /// Tells, after `lease` has failed, whether room may yet come by itself, from leases that wait for GPU
   /// streams.
   [[nodiscard]] bool may_find_room(std::size_t size) const noexcept {
+    const auto lock = lock_if_shared();
     return !fenced_.empty() && size <= capacity() && !forked();
   }
 
   /// The result is empty when no free run is long enough.
   BlockRef lease(std::size_t size) {
     if (forked()) return {};
+    const auto lock = lock_if_shared();
     reclaim();
     if (size > available_) return {};
     Extent* const extent = size == 0 ? &new_extent() : allocate_extent(size);
@@ -92,6 +100,12 @@ class Arena : public Block {
     available_ = bytes.size();
     by_address_.push_back(whole);
     add_to_free_list(whole);
+  }
+
+  /// A forked child lacks the thread that may have held the mutex.
+  [[nodiscard]] std::unique_lock<std::mutex> lock_if_shared() const noexcept {
+    if (!shared_.load(std::memory_order_relaxed) || forked()) return {};
+    return std::unique_lock{mutex_};
   }
 
   static std::size_t size_class(std::size_t length) noexcept {
@@ -196,6 +210,8 @@ class Arena : public Block {
   }
 
   ForkDetector fork_detector_;
+  std::atomic<bool> shared_{false};
+  mutable std::mutex mutex_;
   BlockRef backing_;
   List<Extent, ByAddress> by_address_;
   std::array<List<Extent, FreeList>, 64> free_lists_;

@@ -27,10 +27,10 @@ class ControlPlane {
   };
 
   /// Makes the dialler's end, which starts to dial in its first `progress`.
-  ControlPlane(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, SinkFactory& sinks,
-               std::vector<Target> targets)
-      : ControlPlane{node, tasks, rails, sinks, make_secret(), Role::dialler} {
-    for (Target& target : targets)
+  ControlPlane(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, SinkFactory& sinks, Dialling dialling)
+      : ControlPlane{node, tasks, rails, sinks, dialling.secret, Role::dialler} {
+    own_features_ = std::move(dialling.features);
+    for (Target& target : dialling.targets)
       sockets_.push_back(std::make_unique<ControlSocket>(node_, tasks_, std::move(target)));
     dialler_.emplace(node_, tasks_, rails_, connector_, sockets_);
   }
@@ -52,6 +52,8 @@ class ControlPlane {
   /// Tells whether the handshake has succeeded.
   [[nodiscard]] bool started() const noexcept { return connector_.started(); }
   [[nodiscard]] const Terms& peers_terms() const noexcept { return negotiation_.peers_terms(); }
+  /// This is the text of the peer's `terms`. It is kept only if the node has features of its own.
+  [[nodiscard]] const std::string& peers_features() const noexcept { return peers_features_; }
   [[nodiscard]] const std::optional<Disconnect>& disconnect() const noexcept { return disconnect_; }
 
   /// Tells whether a close must wait for a set-up socket, on which to say `bye`.
@@ -199,7 +201,10 @@ class ControlPlane {
   }
 
   void send_terms(ControlSocket& socket) {
-    socket.send(negotiation_.own_terms(), negotiation_.own_text(dialler_ ? SocketAddress{} : socket.local()));
+    std::string text = negotiation_.own_text(dialler_ ? SocketAddress{} : socket.local());
+    if (!node_.features.empty()) append_item(text, node_.features);
+    if (!own_features_.empty()) append_item(text, own_features_);
+    socket.send(negotiation_.own_terms(), text);
   }
 
   /// A node that is not the peer must have no say in a channel that has started.
@@ -255,6 +260,7 @@ class ControlPlane {
     if (!peer_identity_) {
       peer_identity_ = socket.peer_identity();
       negotiation_.on_terms(terms, text, socket.remote());
+      if (!node_.features.empty()) peers_features_ = text;
     } else if (is_stranger(socket)) {
       set_disconnect(
           {Errc::bad_address,
@@ -318,6 +324,8 @@ class ControlPlane {
   std::optional<Dialler> dialler_;
   /// This is the listener's identity, once the peer's first terms have come.
   std::optional<Secret> peer_identity_;
+  std::string own_features_;
+  std::string peers_features_;
   bool deadline_passed_ = false;
   std::optional<Disconnect> disconnect_;
   Timer deadline_{node_.timers(), Callback<>::to<&ControlPlane::on_deadline>(this)};

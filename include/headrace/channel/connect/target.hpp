@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "headrace/core/address.hpp"
+#include "headrace/core/random.hpp"
 
 namespace headrace::detail {
 
@@ -19,6 +21,27 @@ struct Target {
   };
   std::vector<Route> routes;
 };
+
+/// Holds all that the dialling end of a channel starts from.
+struct Dialling {
+  std::vector<Target> targets;
+  /// Every connection of the channel shows this.
+  Secret secret = make_secret();
+  /// An engine adds these to the text of the channel's `terms`.
+  std::string features{};  // NOLINT(readability-redundant-member-init): so that it may be left out
+};
+
+/// Holds each address given to `listen`, with what it resolves to.
+struct ListenAddresses {
+  std::vector<std::pair<Endpoint, std::vector<SocketAddress>>> resolved;
+};
+
+inline ListenAddresses resolve_listen_addresses(std::string_view addresses) {
+  ListenAddresses found;
+  for (const Endpoint& endpoint : parse_endpoints(addresses))
+    found.resolved.emplace_back(endpoint, resolve(endpoint));
+  return found;
+}
 
 /// Makes IPv6 and IPv4 take turns, so that a family that does not work delays the other only once.
 inline void interleave_families(std::vector<Target::Route>& routes) {

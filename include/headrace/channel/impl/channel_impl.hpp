@@ -18,9 +18,9 @@ namespace headrace::detail {
 class ChannelImpl final : private SinkFactory {
  public:
   /// Makes the dialler's end.
-  ChannelImpl(NodeImpl& node, std::vector<Target> targets)
-      : ChannelImpl{node, Role::dialler, names_of(targets)} {
-    start_control_plane(std::move(targets));
+  ChannelImpl(NodeImpl& node, Dialling dialling)
+      : ChannelImpl{node, Role::dialler, names_of(dialling.targets)} {
+    start_control_plane(std::move(dialling));
     parts_.tasks.request_control("the channel was dialled");
   }
 
@@ -151,12 +151,22 @@ class ChannelImpl final : private SinkFactory {
     if (window.running_user() == nullptr) return;
     node.wait_out_grace(*window.users.back(), [&] { return window.running_user() == nullptr; });
     while (const Op* const user = window.running_user())
-      user->channel->abort("a window was revoked during a transfer");
+      user->channel->abort({Errc::aborted, "a window was revoked during a transfer"});
   }
 
   void set_flow(const Flow& flow) { parts_.pacer.set_flow(flow); }
 
-  // channel/extension.hpp describes these four.
+  // channel/extension.hpp describes the rest.
+
+  [[nodiscard]] const std::string& peers_features() const noexcept { return peers_features_; }
+  void split_messages_by(MessageSplitter& splitter) noexcept { parts_.transfers.splitter = &splitter; }
+
+  /// The rails have had their grace, so they do not linger.
+  void abort(Failure why) {
+    if (has_ended()) return;
+    for (const auto& lane : parts_.rails.lanes()) lane->abandon();
+    on_failure(std::move(why), false);
+  }
 
   [[nodiscard]] AddressKind address_kind() const noexcept {
     return parts_.control_plane ? parts_.control_plane->address_kind() : AddressKind::direct;
@@ -195,11 +205,11 @@ class ChannelImpl final : private SinkFactory {
 
   [[nodiscard]] NodeImpl& node() const noexcept { return parts_.node; }
 
-  template <class TargetsOrSecret>
-  void start_control_plane(TargetsOrSecret&& argument) {
+  template <class DiallingOrSecret>
+  void start_control_plane(DiallingOrSecret&& argument) {
     SinkFactory& sinks = *this;
     parts_.control_plane.emplace(node(), parts_.tasks, parts_.rails, sinks,
-                                 std::forward<TargetsOrSecret>(argument));
+                                 std::forward<DiallingOrSecret>(argument));
     parts_.failures.emplace(node(), parts_.tasks, parts_.rails, *parts_.control_plane, parts_.transfers,
                             parts_.sender, parts_.shutdown,
                             FailureDetector::OnEnd::to<&ChannelImpl::on_failure>(this));
@@ -290,6 +300,7 @@ class ChannelImpl final : private SinkFactory {
   void start() {
     enter(Phase::running);
     if (parts_.rails.striped()) parts_.monitor->start_acknowledging();
+    peers_features_ = parts_.control_plane->peers_features();
     parts_.pacer.start();
     parts_.sender.start(parts_.control_plane->peers_terms());
     waiters_.for_each([&](Op& op) {
@@ -315,14 +326,8 @@ class ChannelImpl final : private SinkFactory {
     node().wait_out_grace(op, [&] { return op.settled() || waits_again(); });
     if (waits_again()) cancel_unstarted(op);
     if (op.settled()) return;
-    abort("a request was cancelled after its transfer had begun");
+    abort({Errc::aborted, "a request was cancelled after its transfer had begun"});
     if (op.error) op.error = Errc::cancelled;
-  }
-
-  /// The rails have had their grace, so they do not linger.
-  void abort(const char* why) {
-    for (const auto& lane : parts_.rails.lanes()) lane->abandon();
-    on_failure({Errc::aborted, why}, false);
   }
 
   void on_failure(Failure why, bool all_arrived) noexcept { end(why, why, all_arrived); }
@@ -394,6 +399,7 @@ class ChannelImpl final : private SinkFactory {
   /// A flush or a close gives this once the channel has ended.
   std::error_code flush_result_;
   std::vector<Fallback> last_fallbacks_;
+  std::string peers_features_;
 };
 
 }  // namespace headrace::detail

@@ -6,11 +6,11 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -22,11 +22,9 @@ namespace headrace::detail {
 /// and the channels that have yet to be accepted.
 class ListenerImpl {
  public:
-  ListenerImpl(NodeImpl& node, std::string_view addresses) : node_{node} {
-    std::vector<std::pair<Endpoint, std::vector<SocketAddress>>> wanted;
-    for (const Endpoint& endpoint : parse_endpoints(addresses)) {
-      wanted.emplace_back(endpoint, resolve(endpoint));
-      for (const SocketAddress& address : wanted.back().second) {
+  ListenerImpl(NodeImpl& node, const ListenAddresses& addresses) : node_{node} {
+    for (const auto& [endpoint, found] : addresses.resolved) {
+      for (const SocketAddress& address : found) {
         if (address.loopback() || node.options.key || node.options.trust_network) continue;
         throw Error{Errc::untrusted_network, "refusing to listen on " + endpoint.text() +
                                                  ", which is beyond loopback: anyone who reaches " +
@@ -34,7 +32,7 @@ class ListenerImpl {
                                                  "Options::trust_network if the network is trusted"};
       }
     }
-    for (const auto& [endpoint, found] : wanted) open(found, endpoint.port);
+    for (const auto& [endpoint, found] : addresses.resolved) open(found, endpoint.port);
     reserve_descriptor();
     node.at_shutdown(on_node_shutdown_);
   }
@@ -50,10 +48,20 @@ class ListenerImpl {
     return channel;
   }
 
+  // channel/extension.hpp describes these two.
+
+  void route_connections(std::function<bool(const Hello&, Fd&)> route) noexcept { route_ = std::move(route); }
+
+  void adopt_connection(const Hello& hello, Fd socket) {
+    if (Connection* const connection = add_connection(std::move(socket))) on_hello(*connection, hello);
+  }
+
  private:
   static constexpr std::size_t least_connections = 4;
   static constexpr std::size_t max_connections = 4096;
   static constexpr std::size_t max_unaccepted = 4096;
+
+  struct Connection;
 
   struct ListenSocket {
     ListenSocket(ListenerImpl& owner, Fd listening) : listener{owner}, socket{std::move(listening)} {
@@ -74,7 +82,8 @@ class ListenerImpl {
       for (int count = 0; count < 16; ++count) {
         Fd connection = listener.accept_connection(socket);
         if (connection) {
-          listener.add_connection(std::move(connection));
+          if (Connection* const added = listener.add_connection(std::move(connection)))
+            listener.read_hello(*added);
         } else if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
           // The connection stays queued in the kernel, and watching it meanwhile would spin.
           listener.stats_.last_refusal = system_failure("cannot accept a connection").what();
@@ -166,7 +175,8 @@ class ListenerImpl {
     return connections_.size() < connection_limit_;
   }
 
-  void add_connection(Fd socket) {
+  /// It gives null if the connection is refused.
+  Connection* add_connection(Fd socket) {
     if (!has_room_for(socket)) refuse(connections_.front(), Shortage::handshakes);
     Connection& connection = connections_.emplace_back(*this, std::move(socket));
     connection.position = std::prev(connections_.end());
@@ -174,9 +184,10 @@ class ListenerImpl {
     try {
       connection.watch.set(connection.socket.get(), EPOLLIN);
     } catch (const Error& error) {
-      return refuse(connection, error.what());
+      refuse(connection, error.what());
+      return nullptr;
     }
-    read_hello(connection);
+    return &connection;
   }
 
   void read_hello(Connection& connection) {
@@ -192,7 +203,16 @@ class ListenerImpl {
     }
     if (connection.received < sizeof(Hello)) return;
     connection.received = 0;
-    on_hello(connection, load<Hello>(connection.hello.data()));
+    const auto hello = load<Hello>(connection.hello.data());
+    if (route_ && !connection.auth.awaits_response()) return route(connection, hello);
+    on_hello(connection, hello);
+  }
+
+  void route(Connection& connection, const Hello& hello) {
+    // The thread that takes the socket may close it at once.
+    Fd socket = std::move(connection.socket);
+    connections_.erase(connection.position);
+    if (!route_(hello, socket)) adopt_connection(hello, std::move(socket));
   }
 
   /// A new socket has room for a hello.
@@ -279,6 +299,7 @@ class ListenerImpl {
   NodeImpl& node_;
   std::string address_;
   ListenerStats stats_;
+  std::function<bool(const Hello&, Fd&)> route_;
   /// It is given up when descriptors run out, so that a dialler can be accepted and told why it is refused.
   Fd reserved_descriptor_;
   /// No more connections than this may wait. It only falls, until none does.

@@ -156,7 +156,7 @@ class RailSink {
   bool route(FrameHeader header, ConstBytes body) {
     switch (type_of(header)) {
       case FrameType::announce: return on_announce(header.word, body);
-      case FrameType::grant: return channel_.sender.on_grant(header.word);
+      case FrameType::grant: return channel_.sender.on_grant(header.word, further_parts_of(header));
       case FrameType::payload: return channel_.transfers.on_payload(header.word, body);
       case FrameType::withdraw: return channel_.receiver.on_withdraw(header.word);
       case FrameType::write:

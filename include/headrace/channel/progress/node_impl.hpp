@@ -6,6 +6,7 @@
 #include <initializer_list>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -64,6 +65,8 @@ class NodeImpl : public NodeBase {
   UnexpectedPool unexpected_pool;
   /// Further sockets find an accepted channel here, by the first word of its secret.
   IdMap<ControlPlane> control_planes;
+  /// An engine adds these to the text of every channel's `terms`.
+  std::string features;
   /// These are open to the peers of all the node's channels.
   IdMap<WindowImpl> windows;
 

@@ -127,6 +127,7 @@ class Receiver {
     Op* const op = transfers_.find(id);
     if (op == nullptr) return true;
     if (transfers_.is_ours(id) || !op->receives() || op->started != 0) return false;
+    if (op->kind == Op::Kind::recv && transfers_.splitter != nullptr) transfers_.splitter->on_withdrawn(*op);
     if (op->kind == Op::Kind::recv && op->message == last_matched_) {
       unmatch(*op);
     } else {
@@ -289,7 +290,8 @@ class Receiver {
     op.message = number;
     last_matched_ = std::max(last_matched_, number);
     transfers_.add(op, id, Op::State::moving);
-    rails_.post(payload_request(FrameType::grant, id, op.memory));
+    const unsigned parts = transfers_.splitter != nullptr ? transfers_.splitter->on_matched(op) : 1;
+    rails_.post(with_further_parts(payload_request(FrameType::grant, id, op.memory), parts - 1));
   }
 
   [[gnu::noinline]] UnexpectedMessage& add_unexpected(std::uint64_t tag, std::uint64_t size,

@@ -104,10 +104,11 @@ class Sender {
 
   // The next three give false for an invalid frame. A transfer of ours that is not found was cancelled here.
 
-  bool on_grant(std::uint64_t id) {
+  bool on_grant(std::uint64_t id, unsigned further_parts) {
     Op* const op = transfers_.find(id);
     if (op == nullptr) return transfers_.is_ours(id);
     if (op->state != Op::State::announced || is_flush(*op)) return false;
+    if (further_parts != 0 && !split(*op, further_parts + 1)) return false;
     transfers_.send_payload(*op);
     return true;
   }
@@ -183,6 +184,12 @@ class Sender {
   [[nodiscard]] std::size_t cost_of_next_frame(const Op& op) const noexcept {
     if (op.is_scattered()) return first_frame_cost + next_ranges(op).size_bytes();
     return first_frame_cost + (op.size <= rails_.eager_limit() ? op.size : 0);
+  }
+
+  /// A write's own notice is never long enough to be split, since the engine sends those itself.
+  bool split(Op& op, unsigned parts) {
+    if (op.kind != Op::Kind::send || op.notice != Op::NoticeState::none) return false;
+    return transfers_.splitter != nullptr && transfers_.splitter->on_granted(op, parts);
   }
 
   bool on_refused(Op& op, Errc code, std::uint64_t piece) {

@@ -6,6 +6,7 @@
 #include <system_error>
 #include <vector>
 
+#include "headrace/channel/progress/message_splitter.hpp"
 #include "headrace/channel/rails/rail_set.hpp"
 #include "headrace/channel/wire/frames.hpp"
 #include "headrace/channel/wire/hello.hpp"
@@ -32,6 +33,8 @@ class Transfers {
   std::uint64_t messages_received = 0;
   /// This counts payload that was copied above the rails, to gather a list or to hold an unexpected message.
   std::uint64_t bytes_staged = 0;
+  /// It is null unless this is the main channel of an engine with several threads.
+  MessageSplitter* splitter = nullptr;
 
   [[nodiscard]] bool empty() const noexcept { return ops_.empty(); }
   [[nodiscard]] Op* find(std::uint64_t id) const noexcept { return ops_.find(id); }

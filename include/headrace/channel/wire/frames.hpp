@@ -125,6 +125,13 @@ inline constexpr std::uint64_t urgent_flag = 1U << 16;
 /// Marks a `grant` or a `read` whose destination is device memory.
 inline constexpr std::uint64_t device_flag = 1U << 17;
 
+/// Marks a `grant` with the number of parts of the message that other channels carry. Only an engine does.
+constexpr FrameHeader with_further_parts(FrameHeader header, unsigned count) noexcept {
+  return {header.control | std::uint64_t{count} << 24, header.word};
+}
+
+constexpr unsigned further_parts_of(FrameHeader header) noexcept { return header.control >> 24 & 0xff; }
+
 constexpr FrameHeader frame_header(FrameType type, std::uint64_t word, Errc code = {}) noexcept {
   return {static_cast<std::uint64_t>(type) | static_cast<std::uint64_t>(code) << 8, word};
 }
