@@ -10,6 +10,7 @@
 #include <queue>
 #include <span>
 
+#include <headrace/engine.hpp>
 #include <headrace/feed.hpp>
 #include <headrace/headrace.hpp>
 #include <headrace/transport/shm.hpp>
