@@ -35,6 +35,9 @@ struct RailStats {
   std::chrono::nanoseconds delay{};
   /// This counts how often it has failed and left its work to the others.
   std::uint64_t failovers = 0;
+  /// This counts its connections that are open. A `Tcp` rail may have several, whose bytes and rates are
+  /// added up here.
+  std::uint32_t connections = 0;
 };
 
 /// Names a faster path that is not in use, and says why.

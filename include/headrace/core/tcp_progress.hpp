@@ -47,6 +47,10 @@ struct TcpSample {
   Duration quiet{};
   Duration since_acknowledgement{};
   Duration round_trip{};
+  /// It is zero if the kernel does not say.
+  Duration least_round_trip{};
+  /// The peer has room for less than a segment.
+  bool window_small = false;
 };
 
 /// The result is empty where the kernel, or a sandbox in its place, does not say enough.
@@ -54,6 +58,7 @@ inline std::optional<TcpSample> sample_tcp(const Fd& socket) noexcept {
   // The C library's `tcp_info` ends before these fields, and the kernel's header clashes with it.
   constexpr std::size_t bytes_acked = 120;
   constexpr std::size_t segs_in = 140;
+  constexpr std::size_t min_rtt = 148;
   constexpr std::size_t snd_wnd = 228;
   std::array<std::byte, 512> bytes{};
   socklen_t size = bytes.size();
@@ -74,7 +79,10 @@ inline std::optional<TcpSample> sample_tcp(const Fd& socket) noexcept {
       .awaits_answer = info.tcpi_unacked != 0 || info.tcpi_probes != 0,
       .quiet = std::chrono::milliseconds{std::min(info.tcpi_last_data_sent, info.tcpi_last_ack_recv)},
       .since_acknowledgement = std::chrono::milliseconds{info.tcpi_last_ack_recv},
-      .round_trip = std::chrono::microseconds{info.tcpi_rtt}};
+      .round_trip = std::chrono::microseconds{info.tcpi_rtt},
+      .least_round_trip =
+          std::chrono::microseconds{std::min(load<std::uint32_t>(&bytes[min_rtt]), info.tcpi_rtt)},
+      .window_small = size > snd_wnd && load<std::uint32_t>(&bytes[snd_wnd]) < info.tcpi_snd_mss};
 }
 
 /// Decides from samples when a connection's output has stalled for good. The kernel learns that a path has

@@ -7,6 +7,9 @@ namespace headrace::detail {
 /// Describes one rail to the scheduler.
 struct ScheduledRail {
   RailEstimate estimate;
+  /// An extra connection points to the first one of its transport and address. It goes on standby with that,
+  /// and carries no frames.
+  const ScheduledRail* first = nullptr;
   bool offload = false;
   /// The rail is connected, and has answered.
   bool usable = false;

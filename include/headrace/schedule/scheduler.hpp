@@ -133,7 +133,8 @@ class Scheduler {
                                            bool saturated) const noexcept {
     HEADRACE_ASSERT(current < rails.size(), "the current lead is one of the rails");
     const auto cost = [&](const ScheduledRail& rail) {
-      if (!rail.usable || (mode_ != ScheduleMode::fastest && !preferred(rail) && !none_preferred())) {
+      if (!rail.usable || rail.first != nullptr ||
+          (mode_ != ScheduleMode::fastest && !preferred(rail) && !none_preferred())) {
         return std::numeric_limits<double>::infinity();
       }
       const RailEstimate& estimate = rail.estimate;
@@ -163,7 +164,7 @@ class Scheduler {
   [[nodiscard]] bool preferred(const ScheduledRail& rail) const noexcept {
     if (mode_ == ScheduleMode::offload_first) return rail.offload;
     if (mode_ == ScheduleMode::weighted) return rail.share > 0;
-    return !rail.standby;
+    return !(rail.first != nullptr ? *rail.first : rail).standby;
   }
 
   /// If no preferred rail is usable, the others take over, with no limit.

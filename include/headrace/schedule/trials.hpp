@@ -83,14 +83,14 @@ class Trials {
     int active = 0;
     Duration delay{};
     for (ScheduledRail* const rail : rails) {
-      if (!rail->usable || rail->standby) continue;
+      if (!rail->usable || rail->standby || rail->first != nullptr) continue;
       ++active;
       delay = std::max(delay, rail->estimate.delay());
     }
     for (ScheduledRail* const rail : rails) {
       // Even a rail that carries nearly everything may be what keeps the others slow.
       const bool last_active = !rail->standby && active == 1;
-      if (!rail->usable || last_active || rail->next_trial > busy_time_) continue;
+      if (!rail->usable || rail->first != nullptr || last_active || rail->next_trial > busy_time_) continue;
       if (subject_ == nullptr || rail->estimate.rate() < subject_->estimate.rate()) subject_ = rail;
     }
     if (subject_ == nullptr) return;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,7 @@
 #include "headrace/core/random.hpp"
 #include "headrace/core/size.hpp"
 #include "headrace/core/stats.hpp"
+#include "headrace/core/time.hpp"
 #include "headrace/memory/segments.hpp"
 #include "headrace/seam/name.hpp"
 
@@ -88,6 +90,9 @@ struct Capabilities {
   bool maps_buffers = false;
   /// The rail fails by itself, even while idle, when the peer's process or host has gone.
   bool detects_peer_loss = false;
+  /// A channel may open several of its rails to one address, as `TcpOptions::connections` says. It does so by
+  /// itself only if the rail is a `SampledRail`.
+  bool parallel_connections = false;
 };
 
 /// A node passes this to its drivers, and keeps both members alive for them.
@@ -116,6 +121,18 @@ struct RailReport {
   std::uint64_t bytes_copied = 0;
   std::uint64_t bytes_staged = 0;
   std::vector<Fallback> fallbacks;
+};
+
+/// Holds what a rail's transport knows of its output at one moment.
+struct PathSample {
+  /// The peer's host has acknowledged this many bytes in all.
+  std::uint64_t bytes_delivered = 0;
+  /// This many more are on the path, or wait for it.
+  std::size_t backlog = 0;
+  /// They wait because the peer has no room.
+  bool receiver_full = false;
+  Duration round_trip{};
+  Duration least_round_trip{};
 };
 
 /// A rail delivers to a sink. The sink may post to the rail from these calls, but never destroys it there.
@@ -154,8 +171,8 @@ concept Rail = requires(R rail, FrameHeader frame, ConstBytes body, ChunkHeader 
   { rail.report() } -> std::same_as<RailReport>;
 };
 
-// A rail may satisfy any of the next six concepts too. The channel does without those that it does not, so a
-// back end asserts the ones that it means: a mistyped signature would otherwise go unnoticed.
+// A rail may satisfy any of the next seven concepts too. The channel does without those that it does not, so
+// a back end asserts the ones that it means: a mistyped signature would otherwise go unnoticed.
 
 /// The rail can put several pieces of a list in one chunk.
 template <class R>
@@ -182,6 +199,13 @@ concept SharedMemoryRail = Rail<R> && requires(R rail, Region& region, std::uint
 /// The rail's accepting end runs on a TCP connection that came to the node's listener.
 template <class R>
 concept SocketRail = Rail<R> && requires(R rail) { rail.adopt_socket(Fd{}); };
+
+/// The rail can tell whether the network holds up its output.
+template <class R>
+concept SampledRail = Rail<R> && requires(const R rail) {
+  // The result is empty if the rail crosses no network, or does not know.
+  { rail.sample_path() } -> std::same_as<std::optional<PathSample>>;
+};
 
 /// The rail's destructor tries to deliver what is unsent, unless `abandon` has said that this is of no use.
 template <class R>

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/channel/connect/connection_tuner.hpp"
 #include "headrace/channel/connect/dialler.hpp"
 #include "headrace/channel/connect/peer_monitor.hpp"
 
@@ -66,6 +67,7 @@ class ControlPlane {
       if (socket && !socket->has_terms() && socket->failure())
         all.push_back({socket->name(), socket->failure().reason});
     }
+    tuner_.add_fallback_to(all);
     return all;
   }
 
@@ -99,6 +101,7 @@ class ControlPlane {
       return false;
     lane->adopt_socket(std::move(socket));
     if (failure) lane->fail(failure);
+    if (Failure shortage = connector_.descriptor_shortage(*lane)) lane->fail(std::move(shortage));
     return true;
   }
 
@@ -114,7 +117,10 @@ class ControlPlane {
   }
 
   /// It gives false for an invalid frame.
-  bool on_control_frame(ConstBytes body) { return rail_messages_.on_frame(body); }
+  bool on_control_frame(std::uint64_t word, ConstBytes body) { return rail_messages_.on_frame(word, body); }
+
+  /// Call this when chunks may have been posted.
+  void on_payload() { tuner_.on_payload(); }
 
   /// Tells whether the peer has answered the last ping to this address, and sends another.
   bool ping(std::size_t address_index) { return sockets_[address_index]->ping(); }
@@ -131,6 +137,7 @@ class ControlPlane {
     if (!connector_.progress()) return on_invalid_message();
     if (rails_.stall()) return set_disconnect(rails_.stall());
     if (dialler_ && !started()) choose_rails();
+    tuner_.progress();
     if (dialler_ && started()) redial();
     rail_messages_.progress(resumes);
     // This comes last, since what arrived in time may have been read only now.
@@ -160,7 +167,8 @@ class ControlPlane {
         rails_{rails},
         secret_{secret},
         rail_messages_{node, tasks, rails, sockets_, role},
-        connector_{node, rails, sinks, sockets_, rail_messages_, secret_, role} {}
+        connector_{node, rails, sinks, sockets_, rail_messages_, negotiation_, secret_, role},
+        tuner_{node, tasks, rails, negotiation_, rail_messages_, role} {}
 
   /// The first reason is the one that counts.
   void set_disconnect(Failure why, std::optional<std::uint64_t> messages_arrived = {}) {
@@ -188,6 +196,7 @@ class ControlPlane {
 
   void redial() {
     dialler_->redial(negotiation_.shared(), [&](std::size_t index) { dial(index); });
+    dialler_->adjust_connections(tuner_.wanted());
     if (!connector_.replaces_last_rail() || !dialler_->has_given_up()) return;
     set_disconnect({Errc::peer_lost, "no rail is left, and none could be made within " +
                                          format_duration(node_.options.host_timeout) + " (" +
@@ -195,8 +204,10 @@ class ControlPlane {
   }
 
   [[nodiscard]] std::string why_rails_are_down(std::string reasons) const {
-    for (const auto& lane : rails_.lanes())
-      append_item(reasons, std::string{lane->capabilities.name} + ": " + lane->why_down(), "; ");
+    for (const auto& lane : rails_.lanes()) {
+      if (!lane->extra())
+        append_item(reasons, std::string{lane->capabilities.name} + ": " + lane->why_down(), "; ");
+    }
     return reasons;
   }
 
@@ -226,9 +237,15 @@ class ControlPlane {
     while (started() && !disconnect_) {
       const auto received = rail_messages_.take();
       if (!received) break;
-      if (!rails_.striped() || !connector_.on_message(received->message, received->text))
-        on_invalid_message();
+      if (!on_rail_message(received->message, received->text)) on_invalid_message();
     }
+  }
+
+  /// It gives false for an invalid message.
+  bool on_rail_message(const ControlMessage& message, const std::string& text) {
+    if (!rails_.striped() && negotiation_.most_connections() == 1) return false;
+    return message.type == Type::connections ? tuner_.on_message(message)
+                                             : connector_.on_message(message, text);
   }
 
   /// This and the calls that it makes give false for an invalid message.
@@ -243,7 +260,9 @@ class ControlPlane {
       return rail_messages_.on_copy(*number, message, text);
     switch (message.type) {
       case Type::terms: return false;
-      case Type::copy: socket.announced_copy() = message.words[0]; return true;
+      case Type::copy:
+        socket.announced_copy() = message.words[0];
+        return rail_messages_.on_acknowledged(message.words[1]);
       case Type::keepalive: return true;
       case Type::ping: socket.send({.type = Type::pong}); return true;
       case Type::pong: socket.on_pong(); return true;
@@ -271,7 +290,7 @@ class ControlPlane {
 
   bool on_start(bool striped) {
     const auto in_service = std::count_if(rails_.lanes().begin(), rails_.lanes().end(), [](const auto& lane) {
-      return lane->state() == Lane::State::in_service;
+      return lane->state() == Lane::State::in_service && !lane->extra();
     });
     if (dialler_ || in_service == 0 || (in_service > 1 && !striped)) return false;
     start(striped);
@@ -287,7 +306,8 @@ class ControlPlane {
   }
 
   void choose_rails() {
-    const Dialler::Outcome outcome = dialler_->choose_rails(negotiation_.shared(), negotiation_.reconnects());
+    const Dialler::Outcome outcome =
+        dialler_->choose_rails(negotiation_.shared(), negotiation_.reconnects(), tuner_.wanted());
     if (outcome == Dialler::Outcome::waiting) return;
     if (outcome != Dialler::Outcome::no_rail) return start(outcome == Dialler::Outcome::striped);
     std::string reasons;
@@ -308,6 +328,7 @@ class ControlPlane {
                                  node_.timers().now());
     if (striped && negotiation_.has_cpu_budget()) node_.time_cpu_rails();
     rails_.start(striped, eager_limit);
+    tuner_.start();
   }
 
   NodeImpl& node_;
@@ -320,6 +341,7 @@ class ControlPlane {
   PeerMonitor peer_monitor_{node_, tasks_, rails_, sockets_};
   RailMessages rail_messages_;
   RailConnector connector_;
+  ConnectionTuner tuner_;
   /// Only the dialling end has one.
   std::optional<Dialler> dialler_;
   /// This is the listener's identity, once the peer's first terms have come.

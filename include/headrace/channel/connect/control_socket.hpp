@@ -114,8 +114,9 @@ class ControlSocket {
     if (attempt_.authenticated) write();
   }
 
-  void send_copy(std::uint64_t number, const ControlMessage& message, std::string_view text) {
-    append_control_message(out_, {.type = ControlMessage::Type::copy, .words = {number}}, {});
+  void send_copy(std::uint64_t number, std::uint64_t received, const ControlMessage& message,
+                 std::string_view text) {
+    append_control_message(out_, {.type = ControlMessage::Type::copy, .words = {number, received}}, {});
     send(message, text);
     attempt_.copies_sent = number + 1;
   }

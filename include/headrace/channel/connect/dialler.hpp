@@ -24,7 +24,7 @@ class Dialler {
 
   /// An exclusive transport is tried first, and alone. If it fails, every other is tried on every address.
   /// Once this gives `lone` or `striped`, the peer has been told to start.
-  Outcome choose_rails(Negotiation::Transports shared, bool reconnects) {
+  Outcome choose_rails(Negotiation::Transports shared, bool reconnects, std::uint32_t connections) {
     const Lanes& lanes = rails_.lanes();
     bool waiting = false;
     bool address_missing = false;
@@ -43,13 +43,17 @@ class Dialler {
       waiting |= !ready && socket.state() != ControlSocket::State::ended;
       address_missing |= !ready;
     }
-    waiting |= std::any_of(lanes.begin(), lanes.end(), [](const auto& lane) {
-      return lane->state() != Lane::State::down && !is_connected(*lane);
-    });
-    const auto count =
-        std::count_if(lanes.begin(), lanes.end(), [](const auto& lane) { return is_connected(*lane); });
+    add_extra_lanes(connections);
+    bool waiting_for_extra = false;
+    std::size_t count = 0;
+    for (const auto& lane : lanes) {
+      if (lane->extra() && is_untried(*lane)) connector_.dial(*lane);
+      const bool connecting = lane->state() != Lane::State::down && !is_connected(*lane);
+      (lane->extra() ? waiting_for_extra : waiting) |= connecting;
+      if (!lane->extra() && is_connected(*lane)) ++count;
+    }
     if (count == 0) return waiting ? Outcome::waiting : Outcome::no_rail;
-    if (waiting && may_wait_for_more()) return Outcome::waiting;
+    if ((waiting || waiting_for_extra) && may_wait_for_more()) return Outcome::waiting;
 
     // What is missing now may join later.
     const bool striped = (count > 1 || waiting || address_missing || reconnects) && !has_exclusive_rail();
@@ -81,6 +85,19 @@ class Dialler {
     }
   }
 
+  /// Opens or closes extra connections, so that each address has `connections`. Call it after `redial`.
+  void adjust_connections(std::uint32_t connections) {
+    add_extra_lanes(connections);
+    for (const auto& lane : rails_.lanes()) {
+      if (!lane->extra()) continue;
+      if (lane->connection < connections) {
+        keep_open(*lane);
+      } else {
+        give_back(*lane);
+      }
+    }
+  }
+
   /// Tells whether the channel has had no rail for too long, though the peer has answered each `dial`.
   [[nodiscard]] bool has_given_up() const noexcept {
     return outage_.length > outage_limit(node_.options.host_timeout) && !rails_.has_healthy_lane();
@@ -106,8 +123,9 @@ class Dialler {
   };
 
   [[nodiscard]] bool has_answered_rail() const noexcept {
-    return std::ranges::any_of(rails_.lanes(),
-                               [](const auto& lane) { return lane->healthy() && lane->schedule.usable; });
+    return std::ranges::any_of(rails_.lanes(), [](const auto& lane) {
+      return !lane->extra() && lane->healthy() && lane->schedule.usable;
+    });
   }
 
   bool is_time_to_reopen(ControlSocket& socket) {
@@ -118,6 +136,11 @@ class Dialler {
 
   static bool is_connected(const Lane& lane) noexcept {
     return lane.state() == Lane::State::up && lane.setup.acceptor_is_up;
+  }
+
+  /// Tells whether the lane is down with no failure behind it.
+  static bool is_untried(const Lane& lane) noexcept {
+    return lane.state() == Lane::State::down && lane.why_down().empty();
   }
 
   [[nodiscard]] bool has_exclusive_rail() const noexcept {
@@ -166,7 +189,35 @@ class Dialler {
     timer_.stop();
   }
 
-  void redial(Lane& lane) {
+  /// An address gets extra connections only once its first works.
+  void add_extra_lanes(std::uint32_t connections) {
+    // NOLINTNEXTLINE(modernize-loop-convert): the list grows behind the index.
+    for (std::size_t index = 0; index < rails_.lanes().size(); ++index) {
+      const Lane& first = *rails_.lanes()[index];
+      if (first.extra() || !first.capabilities.parallel_connections) continue;
+      if (!first.healthy() && !is_connected(first)) continue;
+      for (std::uint32_t connection = 1; connection < connections; ++connection)
+        connector_.extra_lane_for(first, connection);
+    }
+  }
+
+  void keep_open(Lane& extra) {
+    advance_setup(extra);
+    if (extra.state() != Lane::State::down || !extra.first->healthy() ||
+        !sockets_[extra.address_index]->ready())
+      return;
+    if (!is_untried(extra) && !is_due(extra.redial.due(now_, longest_backoff_if_never_served))) return;
+    extra.redial.on_attempt(now_);
+    connector_.dial(extra);
+  }
+
+  void give_back(Lane& extra) {
+    extra.redial = {};
+    if (extra.in_setup()) connector_.time_out(extra);
+    if (extra.healthy() && !extra.retiring()) rails_.start_retiring(extra);
+  }
+
+  void advance_setup(Lane& lane) {
     if (is_connected(lane)) {
       connector_.use(lane);
       // It may take over from a last rail that has just failed.
@@ -175,6 +226,10 @@ class Dialler {
     // The time counts only once there is a rail. Until then it is the peer that has yet to poll.
     if (lane.in_setup() && lane.has_rail() && is_due(lane.setup.began + attempt_time))
       connector_.time_out(lane);
+  }
+
+  void redial(Lane& lane) {
+    advance_setup(lane);
     const bool has_rail = rails_.has_healthy_lane();
     const Duration longest =
         lane.has_served() || !has_rail ? longest_backoff : longest_backoff_if_never_served;

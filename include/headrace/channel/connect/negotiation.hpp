@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <charconv>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -15,6 +16,7 @@
 #include "headrace/core/address.hpp"
 #include "headrace/core/options.hpp"
 #include "headrace/core/text.hpp"
+#include "headrace/schedule/connection_search.hpp"
 
 namespace headrace::detail {
 
@@ -43,6 +45,7 @@ class Negotiation {
     append_item(names, feature::resume);
     append_item(names, feature::lists);
     if (options_.reconnect) append_item(names, feature::reconnect);
+    append_item(names, std::string{feature::connections} + std::to_string(options_.tcp.connections));
     if (local) append_item(names, std::string{feature::address} + local.text());
     return names;
   }
@@ -59,6 +62,7 @@ class Negotiation {
       peer_reconnects_ |= name == feature::reconnect;
       if (name.starts_with(feature::address))
         translated_ = name.substr(feature::address.size()) != remote.text();
+      if (name.starts_with(feature::connections)) take_connections(name.substr(feature::connections.size()));
       if (!name.starts_with('+')) append_item(transports, name);
     }
     for (const TransportSlot& slot : transports_) {
@@ -78,6 +82,18 @@ class Negotiation {
   /// Tells whether a lone rail is to be replaced when it fails.
   [[nodiscard]] bool reconnects() const noexcept {
     return peer_resumes_ && (options_.reconnect || peer_reconnects_);
+  }
+  [[nodiscard]] bool peer_takes_connections() const noexcept { return peer_resumes_ && peers_connections_; }
+  /// Gives the number of connections to each address, unless both ends leave it to the search.
+  [[nodiscard]] std::optional<std::uint32_t> fixed_connections() const noexcept {
+    if (!peer_takes_connections()) return 1;
+    const std::uint32_t own = options_.tcp.connections;
+    const std::uint32_t peers = *peers_connections_;
+    if (own == 0 && peers == 0) return std::nullopt;
+    return own == 0 || peers == 0 ? own + peers : std::min(own, peers);
+  }
+  [[nodiscard]] std::uint32_t most_connections() const noexcept {
+    return fixed_connections().value_or(ConnectionSearch::most);
   }
   /// Tells whether the peer has another address than the one that was dialled.
   [[nodiscard]] bool translated() const noexcept { return translated_; }
@@ -113,12 +129,20 @@ class Negotiation {
   }
 
  private:
+  /// A later release may allow more than this one.
+  void take_connections(std::string_view number) noexcept {
+    std::uint32_t count = 0;
+    if (std::from_chars(number.data(), number.data() + number.size(), count).ec == std::errc{})
+      peers_connections_ = std::min(count, max_tcp_connections);
+  }
+
   const Options& options_;
   const std::vector<TransportSlot>& transports_;
   Terms peers_terms_;
   bool peer_resumes_ = false;
   bool peer_reconnects_ = false;
   bool translated_ = false;
+  std::optional<std::uint32_t> peers_connections_;
   /// It is set if the peer runs `ScheduleMode::offload_first`.
   std::optional<double> peers_cpu_budget_;
   std::vector<const TransportSlot*> shared_;

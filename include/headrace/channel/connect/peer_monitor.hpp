@@ -58,9 +58,11 @@ class PeerMonitor {
   static constexpr Duration exit_time = std::chrono::seconds{2};
   static constexpr Duration close_delay = std::chrono::seconds{1};
 
+  /// Extra connections do not count, since a channel cannot run on them alone.
   template <class Test>
   [[nodiscard]] bool any_lane(Test test) const {
-    return std::ranges::any_of(rails_.lanes(), [&](const auto& lane) { return test(*lane); });
+    return std::ranges::any_of(rails_.lanes(),
+                               [&](const auto& lane) { return !lane->extra() && test(*lane); });
   }
 
   void on_timer() noexcept { tasks_.request_control("no set-up socket came back in time"); }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/eventfd.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -7,9 +9,20 @@
 #include <string_view>
 #include <utility>
 
+#include "headrace/channel/connect/negotiation.hpp"
 #include "headrace/channel/connect/rail_messages.hpp"
 
 namespace headrace::detail {
+
+inline constexpr const char* few_descriptors =
+    "half of a process's descriptors are in use; raise `ulimit -n`";
+
+/// Connections that nobody asked for leave half of the descriptors to the program. The kernel gives the
+/// lowest free number.
+inline bool has_spare_descriptors() {
+  const Fd lowest = Fd::open([] { return ::eventfd(0, EFD_CLOEXEC); });
+  return lowest && static_cast<std::size_t>(lowest.get()) < descriptor_limit() / 2;
+}
 
 /// Makes the sink that a lane's rails deliver into. The channel implements this, and owns the sinks.
 class SinkFactory {
@@ -26,12 +39,14 @@ class SinkFactory {
 class RailConnector {
  public:
   RailConnector(NodeImpl& node, RailSet& rails, SinkFactory& sinks, const ControlSockets& sockets,
-                RailMessages& messages, const Secret& channel_secret, Role role) noexcept
+                RailMessages& messages, const Negotiation& negotiation, const Secret& channel_secret,
+                Role role) noexcept
       : node_{node},
         rails_{rails},
         sinks_{sinks},
         sockets_{sockets},
         messages_{messages},
+        negotiation_{negotiation},
         channel_secret_{channel_secret},
         role_{role} {}
 
@@ -54,25 +69,35 @@ class RailConnector {
   Lane& lane_for(std::size_t address_index, const TransportSlot& slot) {
     const auto& slots = node_.transports();
     const auto position = address_index * slots.size() + static_cast<std::size_t>(&slot - slots.data());
-    for (const auto& lane : rails_.lanes()) {
-      if (lane->position == position) return *lane;
-    }
+    if (Lane* const known = rails_.find_at(position, 0)) return *known;
     Lane& lane = rails_.add_lane(slot.capabilities, address_index, position);
     // The user's shares leave out the exclusive transports, which never share.
     const auto shares = [](const TransportSlot& other) { return !other.capabilities.exclusive; };
     const auto index =
         address_index * static_cast<std::size_t>(std::count_if(slots.begin(), slots.end(), shares)) +
         static_cast<std::size_t>(std::count_if(slots.data(), &slot, shares));
-    if (const auto& given = node_.options.schedule.shares; index < given.size())
-      lane.schedule.share = given[index];
+    if (const auto& given = node_.options.schedule.shares; index < given.size()) lane.share = given[index];
     return lane;
+  }
+
+  /// Finds or adds the lane of an extra connection.
+  Lane& extra_lane_for(const Lane& first, std::uint32_t connection) {
+    Lane* const known = rails_.find_at(first.position, connection);
+    return known != nullptr ? *known : rails_.add_extra_lane(first, connection);
+  }
+
+  /// Says why the lane must not take a descriptor now, if it must not.
+  [[nodiscard]] Failure descriptor_shortage(const Lane& lane) const {
+    if (!lane.extra() || negotiation_.fixed_connections() || has_spare_descriptors()) return {};
+    return {system_code(EMFILE), few_descriptors};
   }
 
   /// The dialler asks the peer to prepare a rail.
   void dial(Lane& lane) {
     ++last_serial_;
     begin(lane, last_serial_);
-    send(lane, {.type = ControlMessage::Type::dial, .words = {lane.address_index}}, lane.capabilities.name);
+    send(lane, {.type = ControlMessage::Type::dial, .words = {lane.address_index, lane.connection}},
+         lane.capabilities.name);
   }
 
   /// The dialler puts a rail that both ends have up into service. Before the start, the caller tells the
@@ -105,6 +130,7 @@ class RailConnector {
         lane->put_in_service();
         return true;
       case ControlMessage::Type::fence: return on_fence(*lane, message.words[0], printable(text));
+      case ControlMessage::Type::retire: return on_retire(*lane);
       default: return false;
     }
   }
@@ -147,15 +173,28 @@ class RailConnector {
     lane.drop(why);
   }
 
+  /// It gives up the lane if not.
+  bool may_take_descriptor(Lane& lane) {
+    const Failure shortage = descriptor_shortage(lane);
+    if (shortage) give_up(lane, shortage.reason);
+    return !shortage;
+  }
+
   bool on_dial(const ControlMessage& message, const std::string& transport) {
     TransportSlot* const slot = node_.find_transport(transport);
     const std::uint64_t address_index = message.words[0];
     if (role_ != Role::acceptor || slot == nullptr) return false;
     if (address_index >= sockets_.size() || !sockets_[address_index]) return false;
-    Lane& lane = lane_for(address_index, *slot);
+    const std::uint64_t connection = message.words[1];
+    if (connection >= (slot->capabilities.parallel_connections ? negotiation_.most_connections() : 1))
+      return false;
+    if (started_ && !rails_.striped() && connection == 0) return false;
+    Lane& first = lane_for(address_index, *slot);
+    Lane& lane = connection == 0 ? first : extra_lane_for(first, static_cast<std::uint32_t>(connection));
     if (lane.state() != Lane::State::down) return false;
     if (started_ && slot->capabilities.eager_limit < rails_.eager_limit()) return false;
     begin(lane, message.serial);
+    if (!may_take_descriptor(lane)) return true;
     try {
       std::string offer;
       const Secret challenge = make_secret();
@@ -170,6 +209,7 @@ class RailConnector {
 
   bool on_offer(Lane& lane, const Secret& challenge, const std::string& offer) {
     if (role_ != Role::dialler || lane.state() != Lane::State::connecting || lane.has_rail()) return false;
+    if (!may_take_descriptor(lane)) return true;
     RailSetup& setup = lane.setup;
     setup.began = node_.timers().now();
     try {
@@ -207,7 +247,7 @@ class RailConnector {
   /// Tells whether the channel can go on without this lane, which has failed.
   [[nodiscard]] bool may_fence(const Lane& lane) const noexcept {
     return started_ && lane.failure().code != Errc::protocol_violation &&
-           (replaces_last_rail_ || rails_.has_healthy_lane());
+           (lane.extra() || replaces_last_rail_ || rails_.has_healthy_lane());
   }
 
   void progress_setup(Lane& lane) {
@@ -227,22 +267,36 @@ class RailConnector {
 
   bool progress_service(Lane& lane) {
     if (!lane.failure() && socket_of(lane).lost_host()) lane.fail(socket_of(lane).failure());
-    if (!lane.failure()) return true;
+    if (!lane.failure()) return progress_retirement(lane);
     // The failure is then the channel's.
     if (!may_fence(lane)) return true;
     return fence(lane, lane.failure().reason);
   }
 
+  bool progress_retirement(Lane& lane) {
+    if (lane.setup.retirement != Retirement::draining || lane.has_chunks_in_flight()) return true;
+    if (role_ == Role::acceptor) return fence(lane, {});
+    lane.setup.retirement = Retirement::requested;
+    send(lane, {.type = ControlMessage::Type::retire});
+    return true;
+  }
+
+  bool on_retire(Lane& lane) {
+    if (!started_ || role_ != Role::acceptor || !lane.extra() || lane.in_setup()) return false;
+    if (lane.state() == Lane::State::in_service) rails_.start_retiring(lane);
+    return true;
+  }
+
   /// It gives false if the peer has fenced the rail already, with a count that is wrong.
   bool fence(Lane& lane, const std::string& why) {
-    rails_.fence(lane, "the rail to " + lane.address() + " failed: " + why);
+    rails_.fence(lane, lane.retiring() ? "" : "the rail to " + lane.address() + " failed: " + why);
     send(lane, {.type = ControlMessage::Type::fence, .words = {lane.acks.chunks_received}}, why);
     if (!lane.setup.placed_by_peer) return true;
     return rails_.on_peer_fenced(lane, *lane.setup.placed_by_peer);
   }
 
   bool on_fence(Lane& lane, std::uint64_t placed, const std::string& why) {
-    if (!started_ || lane.in_setup()) return false;
+    if (!started_ || lane.in_setup() || !(rails_.striped() || lane.extra())) return false;
     if (lane.state() == Lane::State::fenced) return rails_.on_peer_fenced(lane, placed);
     if (!lane.failure()) lane.fail({Errc::peer_lost, why});
     lane.setup.placed_by_peer = placed;
@@ -256,6 +310,7 @@ class RailConnector {
   SinkFactory& sinks_;
   const ControlSockets& sockets_;
   RailMessages& messages_;
+  const Negotiation& negotiation_;
   const Secret& channel_secret_;
   const Role role_;
   bool started_ = false;

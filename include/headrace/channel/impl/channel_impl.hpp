@@ -245,7 +245,10 @@ class ChannelImpl final : private SinkFactory {
     parts_.sender.send_backlog();
     if (parts_.shutdown.has_begun()) send_shutdown_frames();
     parts_.rails.send_frames();
-    parts_.rails.send_chunks();
+    if (parts_.rails.has_queued_payload()) {
+      parts_.rails.send_chunks();
+      parts_.control_plane->on_payload();
+    }
     parts_.monitor->watch();
     if (parts_.shutdown.local() >= Shutdown::Local::drained) finish_close();
   }
@@ -293,7 +296,7 @@ class ChannelImpl final : private SinkFactory {
     if (parts_.gpu.fault()) return on_failure(parts_.gpu.fault(), false);
     parts_.control_plane->progress();
     if (phase_ == Phase::handshaking && parts_.control_plane->started()) start();
-    if (parts_.rails.striped() && parts_.failures->healthy()) parts_.monitor->probe_new_lanes();
+    if (phase_ == Phase::running && parts_.failures->healthy()) parts_.monitor->probe_new_lanes();
     parts_.failures->review();
   }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <string>
@@ -51,7 +52,8 @@ class FailureDetector {
   void review() {
     if (healthy()) return drain_timer_.stop();
     const auto& disconnect = control_plane_.disconnect();
-    const bool nothing_can_arrive = disconnect && (!rails_.has_healthy_lane() || !control_plane_.started() ||
+    const bool any_rail_open = std::ranges::any_of(rails_.lanes(), &Lane::healthy);
+    const bool nothing_can_arrive = disconnect && (!any_rail_open || !control_plane_.started() ||
                                                    disconnect->failure.code == Errc::host_lost);
     if (nothing_can_arrive) return end_channel();
     if (drain_timer_.running()) return;
@@ -72,6 +74,7 @@ class FailureDetector {
     const Lane* found = nullptr;
     for (const auto& lane : rails_.lanes()) {
       if (lane->state() != Lane::State::in_service || !lane->failure()) continue;
+      if (lane->extra() && lane->failure().code != Errc::protocol_violation) continue;
       if (found == nullptr || found->failure().code == Errc::peer_lost) found = lane.get();
     }
     return found;

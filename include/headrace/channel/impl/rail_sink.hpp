@@ -93,6 +93,7 @@ class RailSink {
     if (is_rail_frame(type_of(header))) [[unlikely]] {
       return on_rail_frame(header, body);
     }
+    if (lane_.extra()) return reject("a frame on an extra connection");
     if (channel_.rails.striped()) return on_numbered_frame(header, body);
     direct_ = channel_.shutdown.peer() == Shutdown::Peer::open && !channel_.node.tracer();
     return deliver(header, body);
@@ -173,12 +174,9 @@ class RailSink {
       case FrameType::closing: on_closing(); return true;
       case FrameType::stopped_receiving: channel_.sender.on_peer_closing(); return true;
       case FrameType::drained: return channel_.shutdown.on_drained_received();
-      case FrameType::request_acks:
-        channel_.monitor->start_acknowledging();
-        channel_.pacer.on_acks_requested();
-        return true;
+      case FrameType::request_acks: on_request_acks(header.word); return true;
       case FrameType::pace: return on_pace(header.word, body);
-      case FrameType::control: return channel_.control_plane->on_control_frame(body);
+      case FrameType::control: return channel_.control_plane->on_control_frame(header.word, body);
       case FrameType::ipc_offer:
         return find_ipc_transfer(header.word) != nullptr && channel_.require_ipc().on_frame(header, body);
       // The other frames of IPC follow an offer, one way or the other.
@@ -190,6 +188,12 @@ class RailSink {
     const auto announcement = body_as<Announcement>(body);
     if (!announcement || channel_.shutdown.peer() != Shutdown::Peer::open) return false;
     return channel_.receiver.on_announce(id, *announcement);
+  }
+
+  void on_request_acks(std::uint64_t limit) {
+    if (limit != 0) return channel_.monitor->start_acknowledging(limit);
+    channel_.monitor->start_acknowledging();
+    channel_.pacer.on_acks_requested();
   }
 
   bool on_pace(std::uint64_t limit, ConstBytes body) {

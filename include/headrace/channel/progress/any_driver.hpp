@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -28,6 +29,7 @@ class AnyRail {
   virtual void close(Callback<> on_drained) noexcept = 0;
   [[nodiscard]] virtual bool holds_sources() const noexcept = 0;
   [[nodiscard]] virtual RailReport report() const = 0;
+  [[nodiscard]] virtual std::optional<PathSample> sample_path() const = 0;
 };
 
 /// Erases the type of a driver.
@@ -53,6 +55,11 @@ class RailOf final : public AnyRail {
   }
   std::size_t post(ChunkHeader header, Piece source) override { return rail_->post(header, source); }
   [[nodiscard]] RailReport report() const override { return rail_->report(); }
+
+  [[nodiscard]] std::optional<PathSample> sample_path() const override {
+    if constexpr (SampledRail<R>) return rail_->sample_path();
+    return std::nullopt;
+  }
 
   std::size_t extend_chunk([[maybe_unused]] const Piece& source) override {
     if constexpr (GatheringRail<R>) return rail_->extend_chunk(source);

@@ -67,6 +67,8 @@ class NodeImpl : public NodeBase {
   IdMap<ControlPlane> control_planes;
   /// An engine adds these to the text of every channel's `terms`.
   std::string features;
+  /// No channel tries more connections before this time.
+  Instant next_connection_trial;
   /// These are open to the peers of all the node's channels.
   IdMap<WindowImpl> windows;
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -31,8 +32,10 @@ struct LaneContext {
   Callback<const Chunk&> on_uploaded;
 };
 
-/// Stands for one transport to one address of the peer. It owns the rail that serves them now, and keeps its
-/// counts when another rail replaces that one. It tracks the chunks that the rail holds in either direction.
+/// Stands for one connection of one transport to one address of the peer. It owns the rail that serves them
+/// now, and keeps its counts when another rail replaces that one. It tracks the chunks that the rail holds in
+/// either direction. The lane of an extra connection carries only chunks, acknowledgements and probes, so
+/// any channel can gain or lose one.
 class Lane {
  public:
   enum class State : std::uint8_t {
@@ -61,11 +64,31 @@ class Lane {
     schedule.offload = capabilities.offload;
   }
 
+  /// Makes the lane of an extra connection.
+  Lane(const Lane& first_lane, std::uint32_t index)
+      : capabilities{first_lane.capabilities},
+        address_index{first_lane.address_index},
+        position{first_lane.position},
+        connection{index},
+        first{&first_lane},
+        context_{first_lane.context_} {
+    schedule.offload = capabilities.offload;
+    schedule.first = &first_lane.schedule;
+    hold_until_acknowledged();
+  }
+
+  static constexpr std::uint64_t all_chunks = std::numeric_limits<std::uint64_t>::max();
+
   const Capabilities capabilities;
   /// This is the index of the lane's address, and so of its set-up socket.
   const std::size_t address_index;
-  /// Lanes are ordered by address, and then as this node names its transports.
+  /// Lanes are ordered by address, then as this node names its transports, and then by connection.
   const std::size_t position;
+  const std::uint32_t connection = 0;
+  /// This is the lane of connection 0, which may be this one.
+  const Lane* const first = this;
+  /// The first lane holds the user's share for all the connections together.
+  double share = 1;
 
   // Each of these belongs to one other class, and the lane only resets it for a new rail.
   RailSetup setup;
@@ -74,7 +97,10 @@ class Lane {
   Backoff redial;
   /// This counts the rails in a row that reached another process than the peer.
   int strays = 0;
+  std::uint64_t delivered_at_last_sample = 0;
 
+  [[nodiscard]] bool extra() const noexcept { return connection != 0; }
+  [[nodiscard]] bool retiring() const noexcept { return setup.retirement != Retirement::none; }
   [[nodiscard]] State state() const noexcept { return state_; }
   [[nodiscard]] bool in_setup() const noexcept { return state_ == State::connecting || state_ == State::up; }
   [[nodiscard]] bool healthy() const noexcept { return state_ == State::in_service && !failure_; }
@@ -96,6 +122,10 @@ class Lane {
     return present;
   }
 
+  [[nodiscard]] std::optional<PathSample> sample_path() const {
+    return healthy() ? rail_->sample_path() : std::nullopt;
+  }
+
   // The rail's life.
 
   /// Prepares for a new rail.
@@ -106,6 +136,7 @@ class Lane {
     sends_ = {};
     setup = {.serial = serial, .began = now};
     acks = {};
+    delivered_at_last_sample = 0;
     schedule.estimate = RailEstimate{};
     trace_.open(context_.node.tracer().get(), "rail",
                 {{"transport", capabilities.name}, {"address", address_}, {"serial", serial}});
@@ -192,6 +223,13 @@ class Lane {
     return true;
   }
 
+  /// It gives false for back-pressure.
+  bool post_probe(FrameHeader header) {
+    if (!post_frame(header, {})) return false;
+    sends_.bytes_posted += sizeof header;
+    return true;
+  }
+
   /// Takes a prefix of the range as a chunk, and gives its length. Zero is back-pressure.
   std::size_t post_chunk(Op& op, std::uint64_t offset, std::uint64_t limit) {
     const Piece source = op.memory.at(offset, limit);
@@ -207,12 +245,13 @@ class Lane {
     return length;
   }
 
-  /// From now on a chunk holds its source until the peer has it, because it might have to be sent again.
-  void hold_until_acknowledged() noexcept { holds_until_acknowledged_ = true; }
+  /// Makes a chunk hold its source until the peer has it, if it is among the rail's first `chunks`.
+  void hold_until_acknowledged(std::uint64_t chunks = all_chunks) noexcept { held_chunks_ = chunks; }
 
   [[nodiscard]] bool has_chunks_in_flight() const noexcept { return !posted_.empty(); }
   [[nodiscard]] std::uint64_t chunks_posted() const noexcept { return sends_.completed + posted_.size(); }
-  [[nodiscard]] std::uint64_t chunk_bytes_posted() const noexcept { return sends_.bytes_posted; }
+  /// Counts the bytes of the present rail's chunks and probes.
+  [[nodiscard]] std::uint64_t bytes_posted() const noexcept { return sends_.bytes_posted; }
 
   /// Tells whether the peer can have placed this many of the present rail's chunks.
   [[nodiscard]] bool is_valid_ack(std::uint64_t chunks) const noexcept {
@@ -368,7 +407,8 @@ class Lane {
 
   void complete_chunks() {
     const auto due = [&] {
-      return holds_until_acknowledged_ ? std::min(sends_.released, sends_.acknowledged) : sends_.released;
+      return sends_.acknowledged < held_chunks_ ? std::min(sends_.released, sends_.acknowledged)
+                                                : sends_.released;
     };
     while (sends_.completed < due()) {
       const Chunk chunk = posted_.pop();
@@ -377,12 +417,14 @@ class Lane {
       counters_.chunk_bytes_sent += chunk.length;
       context_.on_sent(chunk);
     }
+    if (setup.retirement == Retirement::draining && posted_.empty())
+      context_.tasks.request_control("a connection has drained");
   }
 
   const LaneContext& context_;
   State state_ = State::down;
   bool has_served_ = false;
-  bool holds_until_acknowledged_ = false;
+  std::uint64_t held_chunks_ = 0;
   Failure failure_;
   std::string address_;
   std::string why_down_;

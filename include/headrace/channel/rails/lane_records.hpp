@@ -14,6 +14,16 @@ namespace headrace::detail {
 
 // NOLINTBEGIN(readability-redundant-member-init)
 
+/// An extra connection is closed only when neither end has a chunk on it, so that no request has to wait for
+/// the exchange of fences.
+enum class Retirement : std::uint8_t {
+  none,
+  /// This end posts no more chunks, and waits for those in flight.
+  draining,
+  /// The dialler has sent `retire`.
+  requested,
+};
+
 /// `RailConnector` keeps this while it brings the rail up and takes it down.
 struct RailSetup {
   /// Both ends know the rail by this number.
@@ -25,6 +35,7 @@ struct RailSetup {
   bool acceptor_is_up = false;
   /// This counts the chunks that the peer had placed when it closed its end.
   std::optional<std::uint64_t> placed_by_peer{};
+  Retirement retirement = Retirement::none;
 };
 
 // NOLINTEND(readability-redundant-member-init)

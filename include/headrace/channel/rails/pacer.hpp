@@ -64,7 +64,7 @@ class Pacer {
 
   void count(FlowUse& use, std::size_t bytes) {
     use.bytes += bytes;
-    member_.scheduled = rails_.scheduled() || peer_schedules_ || flow_.weight != 1;
+    member_.scheduled = rails_.scheduled_for_good() || peer_schedules_ || flow_.weight != 1;
     if (member_.scheduled) node_.flows().on_activity();
   }
 

@@ -16,15 +16,16 @@ class RailMonitor {
       : node_{node}, tasks_{tasks}, rails_{rails}, own_cpu_time_{node.cpu_rail_time()} {}
 
   /// Call this when the peer wants its chunks acknowledged. Some may have overtaken the frame that says so.
-  void start_acknowledging() noexcept {
-    acknowledges_chunks_ = true;
+  /// Acknowledgements stop when `limit` chunks have come, except on extra connections.
+  void start_acknowledging(std::uint64_t limit = Lane::all_chunks) noexcept {
+    chunk_limit_ = limit;
     acknowledge_all_lanes();
   }
 
   void on_chunk_placed(Lane& lane, std::size_t length) noexcept {
     ++lane.acks.chunks_received;
     lane.acks.bytes_received += length;
-    if (acknowledges_chunks_) request_ack(lane);
+    if (acknowledges(lane)) request_ack(lane);
   }
 
   void on_numbered_frame(Lane& lane, std::size_t body_size) noexcept {
@@ -36,27 +37,34 @@ class RailMonitor {
   /// Every lane with news answers, since one on which this end is slow to read must not seem dead.
   void on_probe(Lane& probed) noexcept {
     probed.acks.bytes_received += sizeof(FrameHeader);
+    request_ack(probed);
     acknowledge_all_lanes();
   }
 
   /// It gives false if the acknowledgement is invalid.
   bool on_ack(Lane& lane, FrameHeader header, const Acknowledgement& ack) {
     RailEstimate& estimate = lane.schedule.estimate;
-    if (!rails_.scheduled() || header.word > estimate.sent() || !lane.is_valid_ack(ack.chunks)) return false;
+    if (!rails_.expects_acks(lane) || !lane.is_valid_ack(ack.chunks)) return false;
+    if (!rails_.measures(lane)) {
+      // It is of chunks from the time when the channel was spread.
+      lane.on_acknowledged(ack.chunks);
+      return true;
+    }
+    if (header.word > estimate.sent()) return false;
     const Instant now = node_.timers().now();
     Scheduler& scheduler = rails_.scheduler();
     const std::uint64_t delivered = estimate.on_acked(now, header.word, scheduler.target_queue_delay(now),
                                                       scheduler.contention(lane.schedule, now));
     lane.on_acknowledged(ack.chunks);
     if (delivered != 0) lane.acks.silence.on_answer();
-    if (delivered != 0 && lane.healthy() && !lane.schedule.usable) {
+    if (delivered != 0 && lane.healthy() && !lane.schedule.usable && !lane.retiring()) {
       lane.schedule.usable = true;
       rails_.on_lanes_changed();
       // The dialler must learn that an outage is over, or it would add the next one to it.
       tasks_.request_control("a new rail has answered");
     }
     if (scheduler.mode() == ScheduleMode::offload_first) count_cpu_time(ack.cpu_rail_time, now);
-    if (rails_.striped() && !tick_.running()) tick_.set(now + tick_interval());
+    if (rails_.may_lose_rail() && !tick_.running()) tick_.set(now + tick_interval());
     return rails_.on_acknowledged(sequence_of(header), delivered, now);
   }
 
@@ -72,13 +80,14 @@ class RailMonitor {
 
   /// Starts to watch for silence, if what has just been sent needs that.
   void watch() {
-    if (rails_.striped() && !tick_.running() && rails_.has_unacknowledged()) tick_.set_in(tick_interval());
+    if (rails_.may_lose_rail() && !tick_.running() && rails_.has_unacknowledged())
+      tick_.set_in(tick_interval());
   }
 
   /// Asks the lanes that have come into service for an answer, which also times them.
   void probe_new_lanes() {
     for (const auto& lane : rails_.lanes()) {
-      if (!lane->healthy() || lane->schedule.estimate.sent() != 0) continue;
+      if (!lane->healthy() || !is_dispensable(*lane) || lane->schedule.estimate.sent() != 0) continue;
       lane->acks.silence.mark_suspect();
       probe(*lane);
     }
@@ -89,9 +98,21 @@ class RailMonitor {
     return node_.options.schedule.rail_timeout / SilenceDetector::ticks;
   }
 
+  [[nodiscard]] bool acknowledges(const Lane& lane) const noexcept {
+    return lane.acks.chunks_received < chunk_limit_ || lane.extra();
+  }
+
+  [[nodiscard]] bool is_dispensable(const Lane& lane) const noexcept {
+    return rails_.striped() || lane.extra();
+  }
+  [[nodiscard]] bool is_watched(const Lane& lane) const noexcept {
+    return lane.healthy() && rails_.measures(lane);
+  }
+
   void acknowledge_all_lanes() noexcept {
     for (const auto& lane : rails_.lanes()) {
-      if (lane->acks.bytes_received != lane->acks.bytes_acknowledged) request_ack(*lane);
+      if (acknowledges(*lane) && lane->acks.bytes_received != lane->acks.bytes_acknowledged)
+        request_ack(*lane);
     }
   }
 
@@ -115,7 +136,7 @@ class RailMonitor {
   }
 
   void send_probe(Lane& lane) {
-    const bool sent = lane.post_frame(frame_header(FrameType::probe, 0), {});
+    const bool sent = lane.post_probe(frame_header(FrameType::probe, 0));
     lane.acks.probe_due = !sent;
     any_due_ |= !sent;
     if (sent) lane.schedule.estimate.on_sent(node_.timers().now(), sizeof(FrameHeader), true);
@@ -146,29 +167,32 @@ class RailMonitor {
   /// The ticks stop when every lane has a probe unanswered, and start again with the first answer.
   void on_tick() {
     const Lanes& lanes = rails_.lanes();
-    const auto answered = [](const auto& lane) { return lane->healthy() && lane->acks.silence.answered(); };
+    const auto answered = [&](const auto& lane) {
+      return is_watched(*lane) && lane->acks.silence.answered();
+    };
     const bool any_answered = std::any_of(lanes.begin(), lanes.end(), answered);
     const Duration timeout = node_.options.schedule.rail_timeout;
     const bool unacknowledged = rails_.has_unacknowledged();
     rails_.observe_progress(node_.timers().now());
     bool watching = false;
     for (const auto& lane : lanes) {
-      if (!lane->healthy()) continue;
-      if (lane->acks.silence.tick(any_answered, timeout, lane->schedule.estimate))
+      if (!is_watched(*lane)) continue;
+      const bool silent = lane->acks.silence.tick(any_answered, timeout, lane->schedule.estimate);
+      if (silent && is_dispensable(*lane))
         lane->fail(
             {Errc::host_lost, "it was silent for " + format_duration(timeout) + " while another answered"});
       if (unacknowledged) lane->acks.silence.mark_suspect();
       watching |= lane->acks.silence.suspect();
     }
     for (const auto& lane : lanes) {
-      if (watching && lane->healthy() && !lane->acks.silence.probed()) probe(*lane);
+      if (watching && is_watched(*lane) && !lane->acks.silence.probed()) probe(*lane);
     }
   }
 
   NodeImpl& node_;
   ChannelTasks& tasks_;
   RailSet& rails_;
-  bool acknowledges_chunks_ = false;
+  std::uint64_t chunk_limit_ = 0;
   /// Some lane has an acknowledgement or a probe due.
   bool any_due_ = false;
   Duration own_cpu_time_;

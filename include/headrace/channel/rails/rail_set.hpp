@@ -1,12 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "headrace/channel/rails/dispatcher.hpp"
@@ -23,6 +26,8 @@ class RailSet {
   enum class Mode : std::uint8_t {
     /// A lone rail is handed everything as it comes, with no clock and no acknowledgements.
     plain,
+    /// A plain channel sends its chunks as a scheduled one does, for as long as it has extra connections.
+    spread,
     /// A lone rail has its chunks acknowledged, and keeps only a short queue.
     scheduled,
     /// The channel is scheduled, and may also lose a rail. Its frames are numbered, and kept until they are
@@ -41,6 +46,18 @@ class RailSet {
   [[nodiscard]] const Scheduler& scheduler() const noexcept { return scheduler_; }
   [[nodiscard]] bool striped() const noexcept { return mode_ == Mode::striped; }
   [[nodiscard]] bool scheduled() const noexcept { return mode_ != Mode::plain; }
+  /// Tells whether the channel is scheduled for another reason than extra connections.
+  [[nodiscard]] bool scheduled_for_good() const noexcept { return mode_ > Mode::spread; }
+  /// Tells whether some rail can be given up while the channel goes on.
+  [[nodiscard]] bool may_lose_rail() const noexcept { return may_lose_rail_; }
+  /// Tells whether the peer has ever been asked to acknowledge what this lane delivers.
+  [[nodiscard]] bool expects_acks(const Lane& lane) const noexcept {
+    return has_been_scheduled_ || lane.extra();
+  }
+  /// Tells whether the lane's estimate knows of all that is sent on it.
+  [[nodiscard]] bool measures(const Lane& lane) const noexcept { return scheduled() || lane.extra(); }
+  [[nodiscard]] bool has_queued_payload() const noexcept { return !dispatcher_.empty(); }
+  [[nodiscard]] double rate_limit() const noexcept { return rate_limit_.rate(); }
   [[nodiscard]] bool rate_limited() const noexcept { return rate_limit_.rate() > 0; }
   /// It is null before `start`, after `close`, and from the loss of the last rail until another answers.
   [[nodiscard]] Lane* primary() const noexcept { return primary_; }
@@ -49,9 +66,9 @@ class RailSet {
     return primary_ != nullptr && primary_->capabilities.maps_buffers;
   }
   [[nodiscard]] std::size_t eager_limit() const noexcept { return eager_limit_; }
-  /// It is zero unless the mode is plain.
+  /// It is zero if the channel is scheduled for good.
   [[nodiscard]] std::size_t idle_eager_limit() const noexcept {
-    return scheduled() || primary_ == nullptr ? 0 : primary_->capabilities.idle_eager_limit;
+    return scheduled_for_good() || primary_ == nullptr ? 0 : primary_->capabilities.idle_eager_limit;
   }
   [[nodiscard]] std::size_t backlog_bytes() const noexcept { return log_.size(); }
   /// Gives the most that `try_post` has ever let the backlog hold.
@@ -75,17 +92,27 @@ class RailSet {
     return found != lanes_.end() ? found->get() : nullptr;
   }
 
+  /// It is null if there is no such lane.
+  [[nodiscard]] Lane* find_at(std::size_t position, std::uint32_t connection) const noexcept {
+    const auto found = std::find_if(lanes_.begin(), lanes_.end(), [&](const auto& lane) {
+      return lane->position == position && lane->connection == connection;
+    });
+    return found != lanes_.end() ? found->get() : nullptr;
+  }
+
+  /// Extra connections do not count, since a channel cannot run on them alone.
   [[nodiscard]] bool has_healthy_lane() const noexcept {
-    return std::any_of(lanes_.begin(), lanes_.end(), [](const auto& lane) { return lane->healthy(); });
+    return std::ranges::any_of(lanes_, [](const auto& lane) { return lane->healthy() && !lane->extra(); });
   }
 
   Lane& add_lane(const Capabilities& capabilities, std::size_t address_index, std::size_t position) {
     auto added = std::make_unique<Lane>(context_, capabilities, address_index, position);
     if (striped()) added->hold_until_acknowledged();
-    const auto later = std::find_if(lanes_.begin(), lanes_.end(),
-                                    [&](const auto& lane) { return lane->position > position; });
-    scheduler_.rails.insert(scheduler_.rails.begin() + (later - lanes_.begin()), &added->schedule);
-    return **lanes_.insert(later, std::move(added));
+    return insert(std::move(added));
+  }
+
+  Lane& add_extra_lane(const Lane& first, std::uint32_t connection) {
+    return insert(std::make_unique<Lane>(first, connection));
   }
 
   /// Starts to use the lanes that are in service. `eager_limit` suits every rail that may carry frames.
@@ -115,13 +142,15 @@ class RailSet {
 
   /// Call this when a lane has become usable, or has stopped being so.
   void on_lanes_changed() {
+    divide_shares();
+    may_lose_rail_ = striped() || has_extra_lane(&Lane::healthy);
     scheduler_.on_rails_changed();
     if (primary_ == nullptr || primary_->state() != Lane::State::in_service) {
       // A lane that has not answered yet will do, if there is no other.
-      const auto worse = [](const auto& left, const auto& right) {
-        return std::pair{left->state() == Lane::State::in_service, left->schedule.usable} <
-               std::pair{right->state() == Lane::State::in_service, right->schedule.usable};
+      const auto rank = [](const Lane& lane) {
+        return std::tuple{!lane.extra(), lane.state() == Lane::State::in_service, lane.schedule.usable};
       };
+      const auto worse = [&](const auto& left, const auto& right) { return rank(*left) < rank(*right); };
       Lane& best = **std::max_element(lanes_.begin(), lanes_.end(), worse);
       primary_ = nullptr;
       if (best.state() == Lane::State::in_service) set_primary(best, {});
@@ -132,10 +161,18 @@ class RailSet {
 
   /// Turns scheduling on for a lone rail, for good.
   void start_scheduling() {
-    if (scheduled() || primary_ == nullptr) return;
+    if (scheduled_for_good() || primary_ == nullptr) return;
+    if (mode_ == Mode::plain) start_measuring();
     enter(Mode::scheduled);
-    primary_->schedule.estimate = RailEstimate{primary_->chunk_bytes_posted()};
     post(frame_header(FrameType::request_acks, 0));
+  }
+
+  /// Takes an extra connection out of use. The control pass runs when its chunks are over.
+  void start_retiring(Lane& lane) {
+    lane.setup.retirement = Retirement::draining;
+    lane.schedule.usable = false;
+    on_lanes_changed();
+    tasks_.request_control("a connection is retiring");
   }
 
   /// Zero means no limit.
@@ -189,9 +226,10 @@ class RailSet {
     }
   }
 
+  /// Call this only if `has_queued_payload`.
   void send_chunks() {
-    if (dispatcher_.empty()) return;
     node_.on_posted();
+    if (lanes_.size() > 1) review_spreading();
     if (!scheduled()) return dispatcher_.send_all(*primary_);
     const Instant now = node_.timers().now();
     scheduler_.on_progress(now, 0, true);
@@ -234,7 +272,7 @@ class RailSet {
 
   /// Closes a lane's failed rail for good.
   void fence(Lane& lane, std::string why) {
-    check_for_stall(lane);
+    if (!lane.extra()) check_for_stall(lane);
     lane.fence(std::move(why), [&](const Chunk& chunk) { dispatcher_.resend(chunk); });
     on_lanes_changed();
   }
@@ -254,10 +292,53 @@ class RailSet {
   static constexpr Duration least_time_as_primary = std::chrono::milliseconds{50};
 
   void enter(Mode next) noexcept {
-    HEADRACE_ASSERT(mode_ == Mode::plain, "the mode changes once at most");
+    HEADRACE_ASSERT(!scheduled_for_good(), "only a plain or a spread channel changes its mode");
     mode_ = next;
+    has_been_scheduled_ = true;
     throttles_frames_ |= striped();
-    tasks_.trace().instant(striped() ? "striping" : "scheduling");
+    constexpr std::array names{"no longer spreading", "spreading", "scheduling", "striping"};
+    tasks_.trace().instant(names[static_cast<std::size_t>(next)]);
+  }
+
+  Lane& insert(std::unique_ptr<Lane> added) {
+    const auto later = std::find_if(lanes_.begin(), lanes_.end(), [&](const auto& lane) {
+      return std::pair{lane->position, lane->connection} > std::pair{added->position, added->connection};
+    });
+    scheduler_.rails.insert(scheduler_.rails.begin() + (later - lanes_.begin()), &added->schedule);
+    return **lanes_.insert(later, std::move(added));
+  }
+
+  template <class Test>
+  [[nodiscard]] bool has_extra_lane(Test test) const noexcept {
+    return std::ranges::any_of(lanes_,
+                               [&](const auto& lane) { return lane->extra() && std::invoke(test, *lane); });
+  }
+
+  /// A share is of all the connections to an address together.
+  void divide_shares() noexcept {
+    for (const auto& lane : lanes_) {
+      const auto usable = std::ranges::count_if(
+          lanes_, [&](const auto& other) { return other->first == lane->first && other->schedule.usable; });
+      lane->schedule.share = lane->first->share / std::max(static_cast<double>(usable), 1.0);
+    }
+  }
+
+  void start_measuring() noexcept { primary_->schedule.estimate = RailEstimate{primary_->bytes_posted()}; }
+
+  /// The first connection's chunks are held too. Otherwise a sender might leave while its kernel still has
+  /// payload, and an acknowledgement to the closed socket would reset it.
+  void review_spreading() {
+    const auto may_have_chunks = [](const Lane& lane) { return lane.state() >= Lane::State::in_service; };
+    if (mode_ == Mode::plain && has_extra_lane([](const Lane& lane) { return lane.schedule.usable; })) {
+      start_measuring();
+      enter(Mode::spread);
+      primary_->hold_until_acknowledged();
+      post(frame_header(FrameType::request_acks, Lane::all_chunks));
+    } else if (mode_ == Mode::spread && !has_extra_lane(may_have_chunks) && !dispatcher_.has_resends()) {
+      enter(Mode::plain);
+      primary_->hold_until_acknowledged(primary_->chunks_posted());
+      post(frame_header(FrameType::request_acks, primary_->chunks_posted() + 1));
+    }
   }
 
   [[nodiscard]] bool has_chunks_in_flight() const noexcept {
@@ -346,6 +427,9 @@ class RailSet {
   Mode mode_ = Mode::plain;
   /// This caches whether the channel is striped or has a rate limit, so that a plain send tests one byte.
   bool throttles_frames_ = false;
+  /// This is cached too, for the transmit pass.
+  bool may_lose_rail_ = false;
+  bool has_been_scheduled_ = false;
   bool frame_window_was_full_ = false;
   FrameLog log_;
   std::size_t frame_window_ = 0;

@@ -30,6 +30,8 @@ inline constexpr std::string_view resume = "+resume";
 inline constexpr std::string_view reconnect = "+reconnect";
 /// The set-up socket's address at this end follows.
 inline constexpr std::string_view address = "+address=";
+/// This end takes extra connections. Its `TcpOptions::connections` follows.
+inline constexpr std::string_view connections = "+connections=";
 /// This end takes `ranges`, `write_list`, `read_list` and `stopped_receiving`.
 inline constexpr std::string_view lists = "+lists";
 }  // namespace feature
@@ -41,7 +43,7 @@ struct ControlMessage {
     /// code is 1 for `ScheduleMode::offload_first`, and the serial is then the CPU budget in millionths.
     terms = 1,
     /// The dialler asks for a rail of the transport in the text, to the address whose index is the first
-    /// word.
+    /// word. The second word is the index of the connection, which is zero but for an extra one.
     dial,
     /// The acceptor answers with what the transport needs to reach the rail. The words are a challenge.
     offer,
@@ -63,8 +65,13 @@ struct ControlMessage {
     /// Either end asks for a `pong`, which shows that the peer polls.
     ping,
     pong,
-    /// The next message is a copy of one that went as a frame. The first word is its number.
+    /// The next message is a copy of one that went as a frame. The first word is its number. On a channel
+    /// that is not striped, the second counts the peer's messages that have arrived.
     copy,
+    /// The acceptor says how many connections it wants to each address, in the first word.
+    connections,
+    /// The dialler sends no more on an extra connection. The acceptor fences it once its own chunks are over.
+    retire,
   };
 
   static constexpr std::size_t max_text = 1024;

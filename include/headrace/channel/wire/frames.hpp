@@ -41,12 +41,14 @@ enum class FrameType : std::uint8_t {
   closing,
   /// Answers `closing`, once every message has arrived whole.
   drained,
-  /// Asks the peer to acknowledge chunks from now on.
+  /// Asks the peer to acknowledge chunks from now on. Unless the word is zero, that is only for the sake of
+  /// extra connections, and only while fewer chunks than the word says have come on this rail.
   request_acks,
   /// Limits the peer to as many bytes a second as the word says, unless that is zero. The body is a 64-bit
   /// queue boost in thousandths, or zero.
   pace,
-  /// Carries a `ControlMessage` about a rail, and its text.
+  /// Carries a `ControlMessage` about a rail, and its text. Unless the channel is striped, the word is its
+  /// number.
   control,
 
   /// Offers device memory to copy from, in place of chunks. The body is an `IpcOffer`.

@@ -13,7 +13,8 @@ struct detail::Backend<Tcp> {
                                              .eager_limit = tcp::eager_limit,
                                              .idle_eager_limit = tcp::idle_eager_limit,
                                              .frame_copies = 2,
-                                             .detects_peer_loss = true};
+                                             .detects_peer_loss = true,
+                                             .parallel_connections = true};
 
   template <class Sink>
   using Driver = tcp::Driver<Sink>;

@@ -27,7 +27,8 @@ template <class Sink>
 class Driver {
  public:
   using Rail = tcp::Rail<Sink>;
-  static_assert(GatheringRail<Rail> && SocketRail<Rail> && LingeringRail<Rail> && DrainingRail<Rail>);
+  static_assert(GatheringRail<Rail> && SocketRail<Rail> && LingeringRail<Rail> && DrainingRail<Rail> &&
+                SampledRail<Rail>);
 
   explicit Driver(DriverContext context) : context_{context} {
     if (options().io == TcpIo::epoll) return;

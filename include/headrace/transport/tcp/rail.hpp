@@ -81,18 +81,33 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
   }
 
   std::size_t post(ChunkHeader header, Piece source) {
-    if (writer_.chunk_count() >= max_chunks) {
+    if (writer_.chunk_count() >= max_chunks || (crosses_network_ && unwritten_payload_ >= max_unwritten)) {
       post_refused_ = true;
       return 0;
     }
     source.size = std::min(source.size, max_chunk);
     writer_.add(header, source, zero_copy_.suits(source));
+    unwritten_payload_ += source.size;
     schedule_write();
     return source.size;
   }
 
   /// A list's pieces share a chunk, which the receiver can then take in one read.
-  std::size_t extend_chunk(const Piece& source) { return writer_.extend(source, zero_copy_.suits(source)); }
+  std::size_t extend_chunk(const Piece& source) {
+    const std::size_t added = writer_.extend(source, zero_copy_.suits(source));
+    unwritten_payload_ += added;
+    return added;
+  }
+
+  [[nodiscard]] std::optional<PathSample> sample_path() const {
+    const std::optional<TcpSample> sample = crosses_network_ ? sample_tcp(socket_) : std::nullopt;
+    if (!sample) return std::nullopt;
+    return PathSample{.bytes_delivered = sample->acknowledged,
+                      .backlog = sample->outstanding,
+                      .receiver_full = sample->window_closed || sample->window_small,
+                      .round_trip = sample->round_trip,
+                      .least_round_trip = sample->least_round_trip};
+  }
 
   [[nodiscard]] RailReport report() const {
     const std::uint64_t staged = reader_.staged_bytes();
@@ -118,6 +133,9 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
   /// A stream of chunks is read in steps of this size, which are still in the cache.
   static constexpr std::size_t bulk_step = 512 * kib;
   static constexpr std::size_t max_chunks = 32;
+  /// Payload that a rail has taken cannot go by a connection that is opened later, so it takes only a little
+  /// more than its socket does.
+  static constexpr std::size_t max_unwritten = 2 * max_chunk;
   /// Even a rail that waits for its turn may write this many bytes of frames.
   static constexpr std::size_t max_out_of_turn = 4 * kib;
 
@@ -168,6 +186,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
   void on_connected() {
     const SocketAddress remote = remote_address(socket_);
     const bool same_host = remote.loopback() || remote.host() == local_address(socket_).host();
+    crosses_network_ = !same_host;
     // Nothing is congested inside one host, and a pacing algorithm such as BBR halves the speed there.
     if (same_host) ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
     // The network may drop this connection and spare the set-up socket.
@@ -275,6 +294,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
     const int error = write_op_.result < 0 ? static_cast<int>(-write_op_.result) : 0;
     if (write_op_.notification_follows) zero_copy_sends_.on_sent(count);
     const StreamWriter::Progress progress = writer_.advance(count);
+    unwritten_payload_ -= progress.payload_bytes;
     if (!write_op_.notification_follows) {
       copied_bytes_ += progress.payload_bytes;
       zero_copy_.policy.on_plain_send(progress.payload_bytes);
@@ -388,6 +408,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
   /// `close` sets this.
   std::optional<Callback<>> on_drained_;
   State state_ = State::connecting;
+  bool crosses_network_ = false;
   /// The socket's send buffer is full, and epoll will say when it has room.
   bool send_blocked_ = false;
   /// The sink is owed a call of `on_writable`.
@@ -400,6 +421,7 @@ class Rail : public Hook<InReadList>, public Hook<InWriteList>, public Hook<InTu
   unsigned empty_reads_ = 0;
   unsigned useful_reads_ = 0;
   std::size_t low_water_mark_ = 0;
+  std::size_t unwritten_payload_ = 0;
   std::uint64_t copied_bytes_ = 0;
   SocketOp read_op_;
   SocketOp write_op_;
