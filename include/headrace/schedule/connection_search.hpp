@@ -70,7 +70,7 @@ class ConnectionSearch {
       judge(now);
       return false;
     }
-    watch_for_decline();
+    review_kept(now);
     return meter_.steady() && meter_.path_bound() && connections_ >= kept_ && connections_ < most &&
            is_trial_due(now, connections_);
   }
@@ -119,6 +119,9 @@ class ConnectionSearch {
   static constexpr double clear_gain = 0.7;
   static constexpr Duration first_pause = std::chrono::milliseconds{500};
   static constexpr Duration longest_pause = std::chrono::seconds{60};
+  static constexpr Duration short_hold = std::chrono::seconds{2};
+  /// A new connection may need this many round trips to reach its speed.
+  static constexpr int slow_start = 20;
   static constexpr Duration idle_time = std::chrono::seconds{10};
 
   /// Adds intervals up to periods that are long enough to give a goodput, and compares the last two.
@@ -136,10 +139,12 @@ class ConnectionSearch {
       last_ = running_;
       running_ = {};
       ++periods_;
+      length_ += last_.length;
       return true;
     }
 
     [[nodiscard]] std::uint64_t periods() const noexcept { return periods_; }
+    [[nodiscard]] Duration length() const noexcept { return length_; }
     [[nodiscard]] Duration last_length() const noexcept { return last_.length; }
     /// This is the better of the two, since a process that stalls spoils one.
     [[nodiscard]] double goodput() const noexcept { return std::max(previous_.goodput(), last_.goodput()); }
@@ -166,6 +171,7 @@ class ConnectionSearch {
     Period last_;
     Period previous_;
     std::uint64_t periods_ = 0;
+    Duration length_{};
   };
 
   /// A trial that failed on top of the peer's connections says nothing once the peer has given those back.
@@ -176,37 +182,53 @@ class ConnectionSearch {
   void judge(Instant now) noexcept {
     const double added = static_cast<double>(wanted() - connections_) / connections_;
     const double gain = (meter_.goodput() / goodput_before_ - 1) / added;
-    // The first period includes the new connections' start.
-    const bool settled = meter_.periods() >= 3 && meter_.steady();
-    if (gain >= (settled ? least_gain : clear_gain)) {
-      keep_trial();
+    const bool settled =
+        meter_.periods() >= 3 && meter_.length() >= slow_start * least_round_trip_ && meter_.steady();
+    if (gain >= clear_gain) {
+      keep_trial(longest_pause);
+    } else if (settled && gain >= least_gain) {
+      // Noise may have made so small a gain, so it must soon be shown again.
+      keep_trial(unclear_hold_);
+      unclear_hold_ = std::min(4 * unclear_hold_, longest_pause);
     } else if (settled) {
       postpone_trial(now);
     }
   }
 
-  void keep_trial() noexcept {
+  void keep_trial(Duration hold) noexcept {
     kept_ = wanted();
     connections_ = kept_;
     kept_goodput_ = meter_.goodput();
     state_ = State::watching;
-    declined_for_ = {};
+    hold_left_ = hold;
     pause_ = first_pause;
   }
 
-  /// If the connections no longer bring what they did, the path has changed, and the search starts again.
-  void watch_for_decline() noexcept {
-    const bool declined = kept_ > 1 && meter_.goodput() < kept_goodput_ / 2;
+  /// Paths change, so now and then the last step is taken back, and must pass another trial. That comes
+  /// soon if goodput has fallen by half.
+  void review_kept(Instant now) noexcept {
+    if (kept_ == 1) return;
     // One long stall is no decline, so a period counts for only so much.
-    const Duration counted = std::min<Duration>(meter_.last_length(), std::chrono::milliseconds{250});
-    declined_for_ = declined ? declined_for_ + counted : Duration{};
-    if (declined_for_ >= std::chrono::seconds{1}) *this = {};
+    const Duration counted = std::min<Duration>(meter_.last_length(), short_hold / 4);
+    hold_left_ -= counted;
+    declined_for_ = meter_.goodput() < kept_goodput_ / 2 ? declined_for_ + counted : Duration{};
+    if (hold_left_ > Duration::zero() && declined_for_ < short_hold) return;
+    kept_ = kept_ / 2 >= first_step ? kept_ / 2 : 1;
+    // Unless the step is taken again, the one before it is in doubt too.
+    hold_left_ = short_hold;
+    declined_for_ = {};
+    meter_ = {};
+    next_trial_ = now;
+    pause_ = first_pause;
   }
 
   State state_ = State::watching;
   /// This many connections have proved their worth, with this goodput.
   std::uint32_t kept_ = 1;
   double kept_goodput_ = 0;
+  /// These count only the time in which payload waits.
+  Duration hold_left_{};
+  Duration unclear_hold_ = short_hold;
   Duration declined_for_{};
   /// This many were open when the meter last started outside a trial.
   std::uint32_t connections_ = 1;
