@@ -41,6 +41,8 @@ struct CableSpec {
   std::size_t max_chunk = mib;
   std::size_t max_chunks = 32;  // waiting for the buffer, as are these:
   std::size_t max_frames = 256;
+  // If it is not zero, each connection is held to this rate, and the channel may open more by itself.
+  double connection_rate = 0;
 };
 
 // Ways for a rail to break its contract, to show that the checks notice.
@@ -65,6 +67,20 @@ struct Packet {
 
 // One direction of one connection. It is reliable and in order.
 struct Pipe {
+  // Holds a packet that leaves the wire at `time` to the connection's own rate, and gives when it goes on.
+  Instant pass_cap(Instant time, Instant queued, std::size_t size, const CableSpec& spec) {
+    if (spec.connection_rate == 0) return time;
+    const Duration length = hr::detail::from_seconds(static_cast<double>(size) / spec.connection_rate);
+    cap_free_at = std::max(time, std::max(cap_free_at, queued) + length);
+    round_trip = cap_free_at - queued + 2 * spec.delay;
+    least_round_trip = std::min(least_round_trip, round_trip);
+    return cap_free_at;
+  }
+
+  Instant cap_free_at;
+  Duration round_trip{};
+  Duration least_round_trip = 1h;
+  std::uint64_t bytes_read = 0;
   std::deque<Packet> packets;
   std::size_t bytes = 0;
   std::size_t departed = 0;     // how many of the packets have left the wire's queue
@@ -75,6 +91,7 @@ struct Cable;
 
 struct Connection {
   Cable* cable = nullptr;
+  bool extra = false;
   std::array<Pipe, 2> pipes;
   std::array<Instant, 2> fails_at{never, never};
 
@@ -104,7 +121,8 @@ struct Wire {
     free_at = next_departure();
     const Entry& entry = queue.front();
     entry.pipe->packets[entry.pipe->departed++].arrives =
-        free_at + entry.spec->delay + random.up_to(entry.spec->jitter);
+        entry.pipe->pass_cap(free_at, entry.queued, entry.size, *entry.spec) + entry.spec->delay +
+        random.up_to(entry.spec->jitter);
     queue.pop_front();
   }
 };
@@ -117,6 +135,7 @@ struct Cable {
   std::array<bool, 2> silent{};
   // Its connections fail with an error, new ones too.
   bool broken = false;
+  bool refuses_extra_connections = false;
   // A larger packet never arrives, and neither does any behind it.
   std::size_t mtu = SIZE_MAX;
 

@@ -58,6 +58,12 @@ std::size_t Rail::post(hr::detail::ChunkHeader place, Piece source) {
   return source.size;
 }
 
+std::optional<hr::detail::PathSample> Rail::sample_path() const {
+  if (spec_.connection_rate == 0) return std::nullopt;
+  const bool unread = !out_.packets.empty() && out_.packets.front().arrives < machine_.now - 1ms;
+  return {{out_.bytes_read, out_.bytes, unread, out_.round_trip, out_.least_round_trip}};
+}
+
 bool Rail::can_transmit() const {
   return !down_ && out_.bytes < spec_.buffer && (!frames_.empty() || !chunks_.empty());
 }
@@ -151,6 +157,7 @@ bool Rail::poll() {
     if (!receive(packet)) break;
     work += std::max(packet.size, kib);
     in_.bytes -= packet.wire_size();
+    in_.bytes_read += packet.wire_size();
     --in_.departed;
     in_.packets.pop_front();
   }

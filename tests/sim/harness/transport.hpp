@@ -32,6 +32,7 @@ class Rail {
   bool post(hr::detail::FrameHeader head, hr::detail::ConstBytes body);
   std::size_t post(hr::detail::ChunkHeader place, hr::detail::Piece source);
   [[nodiscard]] static hr::detail::RailReport report() { return {"simulated", 0, 0, {}}; }
+  [[nodiscard]] std::optional<hr::detail::PathSample> sample_path() const;
 
   [[nodiscard]] bool offload() const { return sink_.lane().capabilities.offload; }
   bool transmit();
@@ -78,8 +79,10 @@ class Rail {
 
 template <bool offload>
 struct Transport : hr::detail::TransportName {
-  static constexpr hr::detail::Capabilities capabilities{
-      .name = offload ? "offload" : "cpu", .eager_limit = offload ? 4 * kib : 8 * kib, .offload = offload};
+  static constexpr hr::detail::Capabilities capabilities{.name = offload ? "offload" : "cpu",
+                                                         .eager_limit = offload ? 4 * kib : 8 * kib,
+                                                         .offload = offload,
+                                                         .parallel_connections = !offload};
 
   template <class Sink>
   class Driver {
@@ -93,7 +96,9 @@ struct Transport : hr::detail::TransportName {
       offer = std::to_string(network.connections.size());
       Connection& connection = network.connections.emplace_back();
       connection.cable = &network.cables.at(plan.local.host() + std::string{capabilities.name});
-      if (connection.cable->broken) connection.fails_at.fill(machine_.now + 1ms);
+      connection.extra = sink.lane().extra();
+      if (connection.cable->broken || (connection.extra && connection.cable->refuses_extra_connections))
+        connection.fails_at.fill(machine_.now + 1ms);
       return std::make_unique<Rail>(machine_, sink, connection, acceptor);
     }
 

@@ -223,12 +223,7 @@ class Lane {
     return true;
   }
 
-  /// It gives false for back-pressure.
-  bool post_probe(FrameHeader header) {
-    if (!post_frame(header, {})) return false;
-    sends_.bytes_posted += sizeof header;
-    return true;
-  }
+  void count_probe() noexcept { sends_.bytes_posted += sizeof(FrameHeader); }
 
   /// Takes a prefix of the range as a chunk, and gives its length. Zero is back-pressure.
   std::size_t post_chunk(Op& op, std::uint64_t offset, std::uint64_t limit) {

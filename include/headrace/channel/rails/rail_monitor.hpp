@@ -46,8 +46,8 @@ class RailMonitor {
     RailEstimate& estimate = lane.schedule.estimate;
     if (!rails_.expects_acks(lane) || !lane.is_valid_ack(ack.chunks)) return false;
     if (!rails_.measures(lane)) {
-      // It is of chunks from the time when the channel was spread.
       lane.on_acknowledged(ack.chunks);
+      rails_.on_unmeasured_acknowledged(header.word);
       return true;
     }
     if (header.word > estimate.sent()) return false;
@@ -136,9 +136,10 @@ class RailMonitor {
   }
 
   void send_probe(Lane& lane) {
-    const bool sent = lane.post_probe(frame_header(FrameType::probe, 0));
+    const bool sent = lane.post_frame(frame_header(FrameType::probe, 0), {});
     lane.acks.probe_due = !sent;
     any_due_ |= !sent;
+    if (sent) lane.count_probe();
     if (sent) lane.schedule.estimate.on_sent(node_.timers().now(), sizeof(FrameHeader), true);
     node_.on_posted();
   }

@@ -55,7 +55,9 @@ class RailSet {
     return has_been_scheduled_ || lane.extra();
   }
   /// Tells whether the lane's estimate knows of all that is sent on it.
-  [[nodiscard]] bool measures(const Lane& lane) const noexcept { return scheduled() || lane.extra(); }
+  [[nodiscard]] bool measures(const Lane& lane) const noexcept {
+    return striped() || lane.extra() || (scheduled() && lane.schedule.usable);
+  }
   [[nodiscard]] bool has_queued_payload() const noexcept { return !dispatcher_.empty(); }
   [[nodiscard]] double rate_limit() const noexcept { return rate_limit_.rate(); }
   [[nodiscard]] bool rate_limited() const noexcept { return rate_limit_.rate() > 0; }
@@ -261,6 +263,14 @@ class RailSet {
     return true;
   }
 
+  /// Records that a lone rail has delivered this many bytes, while its estimate was not kept.
+  void on_unmeasured_acknowledged(std::uint64_t total) {
+    if (!scheduled() || total != primary_->bytes_posted()) return;
+    start_measuring();
+    primary_->schedule.usable = true;
+    on_lanes_changed();
+  }
+
   /// Notes whether frames and chunks are getting through. Call it now and then while any is unacknowledged.
   void observe_progress(Instant now) noexcept {
     std::uint64_t bytes = 0;
@@ -325,20 +335,36 @@ class RailSet {
 
   void start_measuring() noexcept { primary_->schedule.estimate = RailEstimate{primary_->bytes_posted()}; }
 
-  /// The first connection's chunks are held too. Otherwise a sender might leave while its kernel still has
-  /// payload, and an acknowledgement to the closed socket would reset it.
   void review_spreading() {
+    const auto usable = [](const Lane& lane) { return lane.schedule.usable; };
     const auto may_have_chunks = [](const Lane& lane) { return lane.state() >= Lane::State::in_service; };
-    if (mode_ == Mode::plain && has_extra_lane([](const Lane& lane) { return lane.schedule.usable; })) {
-      start_measuring();
-      enter(Mode::spread);
-      primary_->hold_until_acknowledged();
-      post(frame_header(FrameType::request_acks, Lane::all_chunks));
+    if (mode_ == Mode::plain && has_extra_lane(usable)) {
+      start_spreading();
     } else if (mode_ == Mode::spread && !has_extra_lane(may_have_chunks) && !dispatcher_.has_resends()) {
-      enter(Mode::plain);
-      primary_->hold_until_acknowledged(primary_->chunks_posted());
-      post(frame_header(FrameType::request_acks, primary_->chunks_posted() + 1));
+      stop_spreading();
     }
+  }
+
+  void start_spreading() {
+    enter(Mode::spread);
+    // The first connection's chunks are held too. Otherwise a sender might leave while its kernel still has
+    // payload, and an acknowledgement to the closed socket would reset the connection.
+    primary_->hold_until_acknowledged();
+    post(frame_header(FrameType::request_acks, Lane::all_chunks));
+    if (primary_->bytes_posted() == 0) return;
+    // It may still hold megabytes, which would pass for a long path. So it gets no more until it has
+    // delivered them. The probe makes sure of an acknowledgement.
+    primary_->schedule.usable = false;
+    primary_->count_probe();
+    post(frame_header(FrameType::probe, 0));
+    on_lanes_changed();
+  }
+
+  void stop_spreading() {
+    enter(Mode::plain);
+    primary_->schedule.usable = true;
+    primary_->hold_until_acknowledged(primary_->chunks_posted());
+    post(frame_header(FrameType::request_acks, primary_->chunks_posted() + 1));
   }
 
   [[nodiscard]] bool has_chunks_in_flight() const noexcept {

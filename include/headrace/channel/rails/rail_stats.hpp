@@ -8,11 +8,12 @@
 
 namespace headrace::detail {
 
-inline RailState state_of(const Lane& lane, const Scheduler& scheduler) noexcept {
+inline RailState state_of(const Lane& lane, const RailSet& rails) noexcept {
   if (lane.state() != Lane::State::in_service)
     return lane.state() == Lane::State::up ? RailState::probing : RailState::down;
+  if (!rails.striped()) return RailState::active;
   if (!lane.schedule.usable) return RailState::probing;
-  return scheduler.carries_bulk(lane.schedule) ? RailState::active : RailState::standby;
+  return rails.scheduler().carries_bulk(lane.schedule) ? RailState::active : RailState::standby;
 }
 
 /// Adds what the rails know to `stats`. An extra connection counts towards the rail of its first.
@@ -34,7 +35,7 @@ inline void add_rail_stats(const RailSet& rails, ChannelStats& stats) {
       stats.rails.push_back({.transport = name,
                              .address = lane->address(),
                              .detail = std::move(report.detail),
-                             .state = state_of(*lane, rails.scheduler()),
+                             .state = state_of(*lane, rails),
                              .delay = rails.scheduled() ? estimate.delay() : Duration{},
                              .failovers = counters.failovers});
     }
