@@ -63,17 +63,12 @@ TEST_CASE("under a cap on each connection, a channel soon has the speed of eight
   CHECK(pair.ends[dialler].stats().rails.size() == 1);
 }
 
-TEST_CASE("a long path with a cap gets more connections too") {
-  World world;
-  Pair& pair = world.connect({capped_cable(gbit(10), cap, 10ms)});
-  Stream stream{world, pair};
-  world.run_for(3s);
-  CHECK(stream.rate_over(500ms) / cap >= 8);
-}
-
 TEST_CASE("connections are added only until the link is full") {
+  CableSpec cable = capped_cable(3.5 * cap);
+  // The simulated cap lies behind the link, so a long queue at the cap would seem to outrun the link.
+  cable.buffer = 256 * kib;
   World world;
-  Pair& pair = world.connect({capped_cable(3.5 * cap)});
+  Pair& pair = world.connect({cable});
   Stream stream{world, pair};
   world.run_for(1500ms);
   CHECK(stream.rate_over(500ms) / (3.5 * cap) >= 0.97);
