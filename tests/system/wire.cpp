@@ -71,9 +71,9 @@ TEST_CASE("a channel's bytes are those of wire version 1") {
   const Relay::Recording& rail = recorded[1];
   const std::string zero(16, '\0');
   const std::string limits = wire_word(512) + wire_word(65536);
-  const std::string terms = wire_control(1, 0, 250'000, limits, "tcp, +resume, +connections=0");
+  const std::string terms = wire_control(1, 0, 250'000, limits, "tcp, +resume, +lists, +connections=0");
   const std::string answer = wire_control(
-      1, 0, 250'000, limits, "tcp, +resume, +connections=0, +address=" + link.listener.address());
+      1, 0, 250'000, limits, "tcp, +resume, +lists, +connections=0, +address=" + link.listener.address());
   const std::string name = setup.sent.substr(16, 16);
   const std::string identity = setup.answered.substr(16, 16);
   const std::string challenge = setup.answered.substr(48 + answer.size() + 8, 16);
