@@ -48,14 +48,17 @@ class Arena : public Block {
     return !fenced_.empty() && size <= capacity() && !forked();
   }
 
+  /// From now on, a lease for which there is no room gets host memory of its own.
+  void allow_overflow() noexcept { may_overflow_ = true; }
+
   /// The result is empty when no free run is long enough.
   BlockRef lease(std::size_t size) {
     if (forked()) return {};
     const auto lock = lock_if_shared();
     reclaim();
-    if (size > available_) return {};
+    if (size > available_) return overflow(size);
     Extent* const extent = size == 0 ? &new_extent() : allocate_extent(size);
-    if (extent == nullptr) return {};
+    if (extent == nullptr) return overflow(size);
     if (size == 0) {
       extent->offset = 0;
       extent->length = 0;
@@ -106,6 +109,15 @@ class Arena : public Block {
   [[nodiscard]] std::unique_lock<std::mutex> lock_if_shared() const noexcept {
     if (!shared_.load(std::memory_order_relaxed) || forked()) return {};
     return std::unique_lock{mutex_};
+  }
+
+  [[gnu::noinline]] BlockRef overflow(std::size_t size) const {
+    if (!may_overflow_) return {};
+    try {
+      return whole_block(Region::allocate(size, Memory::host, false));
+    } catch (const Error&) {
+      return {};
+    }
   }
 
   static std::size_t size_class(std::size_t length) noexcept {
@@ -223,6 +235,7 @@ class Arena : public Block {
   std::size_t leases_ = 0;
   std::size_t return_capacity_ = 0;
   boost::lockfree::stack<Extent*> returned_{0};
+  bool may_overflow_ = false;
 };
 
 }  // namespace headrace::detail
