@@ -43,8 +43,8 @@ get_directory_property(version DIRECTORY .. DEFINITION PROJECT_VERSION)
 set(bench ${PROJECT_SOURCE_DIR}/../bench)
 add_library(native_plain OBJECT native/node.cpp ${bench}/common/checks.cpp ${bench}/common/pattern.cpp)
 set_target_properties(native_plain PROPERTIES POSITION_INDEPENDENT_CODE ON)
-target_link_libraries(native_plain PUBLIC headrace::feed headrace::tcp headrace::auth headrace::separate
-                                          $<TARGET_NAME_IF_EXISTS:headrace_warnings>)
+target_link_libraries(native_plain PUBLIC headrace::feed headrace::engine headrace::tcp headrace::auth
+                                          headrace::separate $<TARGET_NAME_IF_EXISTS:headrace_warnings>)
 
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} native/*.cpp)
 list(REMOVE_ITEM sources native/node.cpp native/verbs.cpp)

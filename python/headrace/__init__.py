@@ -1,4 +1,4 @@
-"""A faster DataLoader that survives its workers.
+"""A faster DataLoader that survives its workers, and an Engine that moves tensors between processes.
 
 The names in __all__ are public. torch is imported only when a name that needs it is used.
 """
@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING
 from . import _native
 from ._accelerate import patch_accelerate
 
-__all__ = ["DataLoader", "__version__", "get_include", "patch_accelerate"]
+__all__ = [
+    "Channel", "DataLoader", "Engine", "Error", "Listener", "PieceList", "Request", "Result", "TransferError",
+    "Window", "__version__", "get_include", "patch_accelerate",
+]
 
 __version__: str = _native.version
 
@@ -21,9 +24,12 @@ def get_include() -> str:
 
 
 if TYPE_CHECKING:
+    from ._engine import Channel, Engine, Error, Listener, PieceList, Request, Result, TransferError, Window
     from ._loader import DataLoader
 else:
     def __getattr__(name):
+        if name in __all__ and name != "DataLoader":
+            return getattr(importlib.import_module("._engine", __name__), name)
         if name != "DataLoader":
             raise AttributeError(f"module 'headrace' has no attribute {name!r}")
         if importlib.util.find_spec("torch") is None:

@@ -25,7 +25,9 @@ inline py::object in_python_terms(py::object text) {
   for (const auto& [in_cpp, in_python] : {std::pair{"LoaderOptions::", ""},
                                           {"WorkerOptions::", ""},
                                           {"Options::key", "key_file"},
-                                          {"Options::trust_network", "trust_network"}})
+                                          {"EngineOptions::", ""},
+                                          {"Options::tcp.", ""},
+                                          {"Options::", ""}})
     text = text.attr("replace")(in_cpp, in_python);
   return text;
 }

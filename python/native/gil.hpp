@@ -56,4 +56,11 @@ class WithoutGil {
   PyThreadState* thread_;
 };
 
+/// Makes a call while other Python threads run.
+template <class Call>
+auto without_gil(Call call) {
+  const WithoutGil released;
+  return call();
+}
+
 }  // namespace binding

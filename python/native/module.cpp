@@ -7,6 +7,7 @@
 
 #include "batch.hpp"
 #include "codec.hpp"
+#include "engine.hpp"
 #include "epoch.hpp"
 #include "errors.hpp"
 #include "headrace/feed/permutation.hpp"
@@ -40,6 +41,7 @@ PYBIND11_MODULE(_native, module) {
   binding::bind_worker(module);
   binding::bind_requests(module);
   binding::bind_codec(module);
+  binding::bind_engine(module);
 
   module.def("rank_from_environment", [] {
     const headrace::feed::Rank found = headrace::feed::rank_from_environment();

@@ -1,8 +1,10 @@
 #include "node.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "headrace/feed/types/options.hpp"
+#include "headrace/memory/arena.hpp"
 #ifdef HEADRACE_WITH_RDMA
 #include "headrace/transport/rdma.hpp"
 #endif
@@ -32,6 +34,32 @@ headrace::AnyNode make_node_of(const std::string& transport, const headrace::Opt
   if (transport == "rdma") return headrace::Node<headrace::Rdma>{options};
 #endif
   throw headrace::Error{headrace::Errc::no_transport, transport + " is not in this build"};
+}
+
+headrace::AnyNode make_node_with(const std::vector<std::string>& transports,
+                                 const headrace::Options& options) {
+  using headrace::Shm;
+  using headrace::Tcp;
+  const auto has = [&](const char* name) { return std::ranges::count(transports, name) != 0; };
+  if (has("rdma")) {
+#ifdef HEADRACE_WITH_RDMA
+    using headrace::Rdma;
+    if (has("shm") && has("tcp")) return headrace::Node<Shm, Rdma, Tcp>{options};
+    if (has("shm")) return headrace::Node<Shm, Rdma>{options};
+    if (has("tcp")) return headrace::Node<Rdma, Tcp>{options};
+#endif
+    return make_node_of("rdma", options);
+  }
+  if (has("shm") && has("tcp")) return headrace::Node<Shm, Tcp>{options};
+  return make_node_of(transports.at(0), options);
+}
+
+headrace::Pool make_message_pool() {
+  namespace detail = headrace::detail;
+  auto region = detail::Region::allocate(4 * detail::mib, headrace::Memory::host, false);
+  headrace::Pool pool{detail::Internals::make<headrace::Buffer>(detail::whole_block(std::move(region)))};
+  detail::Arena::of(detail::Internals::of(pool)).allow_overflow();
+  return pool;
 }
 
 }  // namespace binding

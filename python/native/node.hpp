@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "headrace/auth.hpp"
 #include "headrace/headrace.hpp"
@@ -23,6 +24,13 @@ enum class Reach : std::uint8_t { host, network };
 
 /// Makes a node that has only "shm", "tcp" or "rdma". Throws to say why the host or the build lacks it.
 [[nodiscard]] headrace::AnyNode make_node_of(const std::string& transport, const headrace::Options& options);
+
+/// Makes a node that has one or more of those three. It throws only if the build lacks one, or the host all.
+[[nodiscard]] headrace::AnyNode make_node_with(const std::vector<std::string>& transports,
+                                               const headrace::Options& options);
+
+/// Makes a pool that takes any number of messages, of any size.
+[[nodiscard]] headrace::Pool make_message_pool();
 
 inline headrace::Key key_in(const std::optional<std::string>& file) {
   return file ? headrace::read_key(*file) : headrace::Key{};
