@@ -1,0 +1,58 @@
+"""PyTorch's tensors. The other files leave torch out, since importing it is slow."""
+import unittest
+
+import torch
+
+from headrace import PieceList
+from support import LIMIT_S, EngineCase
+
+
+class TorchTest(EngineCase):
+    def test_tensors_of_any_type_move_in_place(self):
+        a, b = self.pair()
+        for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.complex64, torch.int64):
+            for shape in ((3, 5), (), (0, 2)):
+                with self.subTest(dtype=dtype, shape=shape):
+                    source, into = (torch.rand(shape) * 9 + 1).to(dtype), torch.zeros(shape, dtype=dtype)
+                    a.send(1, source)
+                    self.assertEqual(b.recv(1, into).wait(LIMIT_S).size, source.nbytes)
+                    self.assertEqual(into.tolist(), source.tolist())
+
+    def test_parameters_are_read_in_place_by_a_list_of_tensor_indices(self):
+        a, b = self.pair()
+        theirs, ours = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+        window = b.expose(list(theirs.parameters()), "read")
+        blocks = torch.arange(10, dtype=torch.int32)[::2] // 2
+        a.read(window.token, PieceList.blocks(list(ours.parameters()), blocks, blocks, 16)).wait(LIMIT_S)
+        self.assertTrue(torch.equal(ours.weight, theirs.weight) and torch.equal(ours.bias, theirs.bias))
+
+    def test_a_tensor_on_allocated_memory_is_not_staged(self):
+        a, b = self.pair(transports=["shm"])
+        source = torch.frombuffer(self.near.allocate(1 << 20), dtype=torch.bfloat16).normal_()[8:]
+        into = torch.zeros_like(source)
+        send = a.send(1, source)
+        b.recv(1, into).wait(LIMIT_S)
+        send.wait(LIMIT_S)
+        self.assertTrue(torch.equal(into, source))
+        self.assertEqual(a.stats().bytes_staged, 0)
+
+    def test_a_tensor_that_cannot_be_used_is_named(self):
+        a, _ = self.pair()
+        square = torch.zeros(3, 3)
+        for tensor, text in ((square.T, "strided"), (torch.zeros(1).expand(4), "strided"),
+                             (square.to_sparse(), "dense"), (square.to("meta"), "on meta"),
+                             (square.to(torch.complex64).conj(), "conjugated")):
+            with self.subTest(text), self.assertRaisesRegex(ValueError, rf"into\[1\] .*{text}"):
+                a.recv(1, [square, tensor])
+        with self.assertRaisesRegex(TypeError, "local_blocks .*float32"):
+            PieceList.blocks(square, torch.zeros(1), [0], 4)
+
+    @unittest.skipUnless(torch.cuda.is_available(), "there is no GPU")
+    def test_a_cuda_tensor_is_sent_after_the_work_of_the_current_stream(self):
+        a, b = self.pair()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            into = torch.zeros(1 << 24, device="cuda")
+            source = torch.rand(1 << 24, device="cuda").sort().values
+            a.send(1, source)
+            b.recv(1, into).wait(LIMIT_S)
+            self.assertTrue(torch.equal(into, source))
