@@ -51,9 +51,22 @@ inline constexpr std::array fault_names{"kill and restart",
                                         "harmless cancel"};
 
 // A deliberate error, to show that a check can fail.
-enum class Sabotage { none, byte, loss, repeat, death, hang, memory, descriptors, batch_byte, batch_loss };
-inline constexpr std::array<std::string_view, 10> sabotage_names{
-    "none", "byte", "loss", "repeat", "death", "hang", "memory", "descriptors", "batch-byte", "batch-loss"};
+enum class Sabotage {
+  none,
+  byte,
+  loss,
+  repeat,
+  death,
+  hang,
+  memory,
+  descriptors,
+  batch_byte,
+  batch_loss,
+  notice
+};
+inline constexpr std::array<std::string_view, 11> sabotage_names{
+    "none",   "byte",        "loss",       "repeat",     "death", "hang",
+    "memory", "descriptors", "batch-byte", "batch-loss", "notice"};
 
 inline constexpr std::array<std::string_view, 3> transport_names{"shm", "tcp", "dpdk"};
 
@@ -97,7 +110,8 @@ struct Board {
   Sabotage sabotage = Sabotage::none;
   std::atomic<Phase> phase;
   std::atomic<std::int64_t> cpu_credit;  // nanoseconds
-  Count messages, reads, writes, bytes, batches, lent_batches, batch_bytes, channels, closes, failovers;
+  Count messages, reads, writes, lists, bytes, batches, lent_batches, batch_bytes, channels, closes,
+      failovers;
   std::array<Count, transport_names.size()> transport_bytes;
   std::array<Count, fault_names.size()> faults;
   std::array<RouteBoard, routes.size()> route;

@@ -7,7 +7,7 @@
 
 namespace test::soak {
 
-enum class Role { peer, worker, loader };
+enum class Role { peer, engine, worker, loader };
 
 // Every node has Tcp. This is what it has besides.
 enum class Extra { none, shm, dpdk, both };
@@ -19,7 +19,7 @@ struct Actor {
   bool lasting;  // never killed, so its memory and descriptors must stay flat
 };
 
-inline constexpr std::array<Actor, 13> actors{{
+inline constexpr std::array<Actor, 16> actors{{
     {"lasting-shm", Role::peer, Extra::shm, true},
     {"lasting-tcp", Role::peer, Extra::none, true},
     {"lasting-dpdk", Role::peer, Extra::dpdk, true},
@@ -33,10 +33,14 @@ inline constexpr std::array<Actor, 13> actors{{
     {"lasting-tcp-worker", Role::worker, Extra::none, true},
     {"brief-shm-worker", Role::worker, Extra::shm, false},
     {"brief-tcp-worker", Role::worker, Extra::none, false},
+    {"lasting-engine", Role::engine, Extra::shm, true},
+    {"brief-shm-engine", Role::engine, Extra::shm, false},
+    {"brief-tcp-engine", Role::engine, Extra::none, false},
 }};
 
 inline constexpr std::size_t lasting_loader = 7;
 inline constexpr std::size_t reconnecting_peer = 3;
+inline constexpr std::size_t reconnecting_engine = 15;
 // The only channel that a reset may end: it has a lone Tcp rail, and neither end reconnects.
 inline constexpr std::size_t fragile_route = 7;
 
@@ -48,7 +52,7 @@ struct Route {
   bool steady;  // nothing sets out to end its channel, so what leaks within one adds up
 };
 
-inline constexpr std::array<Route, 16> routes{{
+inline constexpr std::array<Route, 21> routes{{
     {3, 0, 1, true},   // Shm
     {1, 0, 2, true},   // two Tcp
     {1, 3, 1, true},   // lone Tcp that reconnects
@@ -65,6 +69,11 @@ inline constexpr std::array<Route, 16> routes{{
     {lasting_loader, 10, 2, false},
     {lasting_loader, 11, 1, false},
     {lasting_loader, 12, 1, false},
+    {0, 13, 1, true},    // Shm, from a node to an engine
+    {13, 5, 2, false},   // two Tcp, from an engine to a node
+    {14, 13, 1, false},  // Shm, between engines
+    {13, 15, 2, false},  // two Tcp, between engines
+    {15, 14, 1, false},  // lone Tcp that reconnects, between engines
 }};
 
 inline bool is_feed(std::size_t route) { return routes[route].dialler == lasting_loader; }

@@ -9,12 +9,14 @@
 namespace test::soak {
 
 // A channel from its greeting to its close.
+template <class Host>
 class Conversation {
  public:
   // The listener learns the generation from the greeting, and until then knows only the least it can be.
-  explicit Conversation(Line line)
+  explicit Conversation(Line<Host> line)
       : line_{std::move(line)}, window_{line_.channel.expose(line_.stock.window)} {
-    said_ = {line_.generation, window_.token().to_bytes()};
+    said_ = {line_.generation, window_.token().to_bytes(), line_.stock.areas_window.to_bytes(),
+             line_.stock.areas_offset};
     out_ = line_.channel.send(control_tag, bytes_of(said_));
     in_ = line_.channel.recv(control_tag, bytes_of(heard_));
   }
@@ -52,6 +54,8 @@ class Conversation {
   struct Greeting {
     std::uint64_t generation = 0;
     hr::WindowToken::Bytes window{};
+    hr::WindowToken::Bytes areas_window{};
+    std::uint64_t areas_offset = 0;
   };
 
   [[nodiscard]] RouteBoard& shared() const { return board->route[line_.route]; }
@@ -62,11 +66,13 @@ class Conversation {
   }
 
   bool finish_greeting() {
-    if (!in_.test() || !out_.test()) return false;
+    if (!has_ended(in_) || !has_ended(out_)) return false;
     require_success(in_.wait());
     if (line_.side == 1) line_.generation = heard_.generation;
     require_success(out_.wait());
     line_.peers_window = hr::WindowToken::from_bytes(heard_.window);
+    line_.peers_areas_window = hr::WindowToken::from_bytes(heard_.areas_window);
+    line_.peers_areas_offset = heard_.areas_offset;
     round_.emplace(line_, 0);
     if (line_.side == 0) ++board->channels;
     return true;
@@ -94,7 +100,7 @@ class Conversation {
   }
 
   bool finish_closing() {
-    if (!out_.test()) return false;
+    if (!has_ended(out_)) return false;
     if (!in_.cancel().error) throw Violation{"doubled message: one was left after the last round"};
     require_success(out_.wait());
     if (line_.side == 0) ++board->closes;
@@ -135,30 +141,32 @@ class Conversation {
     throw Violation{text + where()};
   }
 
-  Line line_;
-  hr::Window window_;
+  Line<Host> line_;
+  WindowOf<Host> window_;
   Random random_ = random_for({line_.route, line_.generation, line_.side});
   std::uint64_t cuts_at_start_ =
       shared().cuts & ~std::uint64_t{1};  // of the greeting or the close; odd in a cut
   Greeting said_;
   Greeting heard_;
-  hr::Request in_;
-  hr::Request out_;
-  std::optional<Round> round_;
+  RequestOf<Host> in_;
+  RequestOf<Host> out_;
+  std::optional<Round<Host>> round_;
   std::uint64_t rounds_ = 0;
   bool closing_ = false;
   std::array<std::uint64_t, transport_names.size()> counted_bytes_{};
   std::uint64_t counted_failovers_ = 0;
 };
 
+template <class Host>
 class End {
  public:
-  End(hr::AnyNode& node, std::size_t route, std::size_t side)
-      : node_{node}, route_{route}, side_{side}, stock_{node} {
-    if (side == 1) listener_ = once_port_is_free([&] { return node.listen(addresses_of(route)); });
+  End(Host& host, std::size_t route, std::size_t side)
+      : host_{host}, route_{route}, side_{side}, stock_{host} {
+    if (side == 1) listener_ = once_port_is_free([&] { return host.listen(addresses_of(route)); });
   }
 
   [[nodiscard]] bool idle() const { return !conversation_; }
+  Stock<Host>& stock() { return stock_; }
 
   void advance(bool may_post) {
     if (!conversation_ && may_post) side_ == 0 ? dial() : accept();
@@ -179,7 +187,7 @@ class End {
     // A channel dialled during a fatal fault would be excused for all its life.
     if (shared.closed || shared.doomed != 0) return;
     const std::uint64_t generation = ++shared.generation;
-    begin(node_.connect(addresses_of(route_)), generation);
+    begin(host_.connect(addresses_of(route_)), generation);
   }
 
   // One at a time, so an end that never learns of a channel's death shows as a hang.
@@ -187,18 +195,18 @@ class End {
     if (auto channel = listener_.try_accept()) begin(std::move(*channel), generation_ + 1);
   }
 
-  void begin(hr::Channel channel, std::uint64_t generation) {
+  void begin(ChannelOf<Host> channel, std::uint64_t generation) {
     stock_.check_wiped();
-    conversation_.emplace(Line{node_, stock_, route_, side_, generation, std::move(channel)});
+    conversation_.emplace(Line<Host>{host_, stock_, route_, side_, generation, std::move(channel)});
   }
 
-  hr::AnyNode& node_;
+  Host& host_;
   std::size_t route_;
   std::size_t side_;
-  Stock stock_;
-  hr::Listener listener_;
+  Stock<Host> stock_;
+  ListenerOf<Host> listener_;
   std::uint64_t generation_ = 0;
-  std::optional<Conversation> conversation_;
+  std::optional<Conversation<Host>> conversation_;
 };
 
 }  // namespace test::soak

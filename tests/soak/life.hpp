@@ -69,7 +69,8 @@ void play(std::size_t actor, Random random) {
   try {
     const Random random = random_for({actor, life});
     switch (actors[actor].role) {
-      case Role::peer: play<Peer>(actor, random); break;
+      case Role::peer: play<Peer<hr::AnyNode>>(actor, random); break;
+      case Role::engine: play<Peer<hr::AnyEngine>>(actor, random); break;
       case Role::worker: play<Maker>(actor, random); break;
       case Role::loader: play<Trainer>(actor, random); break;
     }

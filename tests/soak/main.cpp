@@ -17,7 +17,7 @@ constexpr std::string_view usage = R"(usage: soak [--seconds N] [--seed N] [--pa
   --seed N         fixes the traffic and the dice for faults, though not their timing; random by default
   --patience N     seconds without progress that count as a hang; 120 by default
   --sabotage KIND  do wrong on purpose, to see a check fail: byte, loss, repeat, death, hang, memory,
-                   descriptors, batch-byte or batch-loss
+                   descriptors, batch-byte, batch-loss or notice
 )";
 
 struct Settings {
@@ -146,9 +146,10 @@ void print_summary(const Gauges& gauges, Millis elapsed) {
   std::cout << "faults: " << count_faults() << ", besides harmless cancels\n";
   for (std::size_t kind = 0; kind < fault_names.size(); ++kind)
     std::cout << "  " << fault_names[kind] << ": " << board->faults[kind] << '\n';
-  std::cout << "checked: " << board->messages << " messages, " << board->reads << " reads and "
-            << board->writes << " writes, " << (board->bytes >> 20U) << " MiB; " << board->batches
-            << " batches (" << board->lent_batches << " lent), " << (board->batch_bytes >> 20U) << " MiB\n"
+  std::cout << "checked: " << board->messages << " messages, " << board->reads << " reads, " << board->writes
+            << " writes and " << board->lists << " lists at their notice, " << (board->bytes >> 20U)
+            << " MiB; " << board->batches << " batches (" << board->lent_batches << " lent), "
+            << (board->batch_bytes >> 20U) << " MiB\n"
             << "channels: " << board->channels << " opened, " << board->closes << " closed cleanly, "
             << board->failovers << " failovers\nMiB by transport, without the feed:";
   for (std::size_t kind = 0; kind < transport_names.size(); ++kind)

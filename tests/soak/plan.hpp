@@ -3,11 +3,14 @@
 
 #include <vector>
 
-#include "soak/nodes.hpp"
+#include "soak/pages.hpp"
 
 namespace test::soak {
 
 inline constexpr hr::Tag control_tag{100};
+
+// A round's notice may come while the last round still has a receive for its own.
+inline hr::Tag notice_tag(std::uint64_t round) { return {101 + round % 2}; }
 
 // The payload of one end's messages in a round.
 inline constexpr std::size_t round_bytes = largest;
@@ -20,7 +23,7 @@ struct Message {
 };
 
 struct Plan {
-  Plan(Random random, std::uint64_t round) : any_tag{random.one_in(3)} {
+  Plan(Random random, std::uint64_t round) : any_tag{random.one_in(3)}, pages{random} {
     const bool burst = random.one_in(5);
     std::size_t left = round_bytes;
     for (std::uint64_t count = 1 + random.below(burst ? 200 : 12); count > 0; --count) {
@@ -34,6 +37,7 @@ struct Plan {
   }
 
   bool any_tag;  // the receiver takes all in send order
+  Pages pages;
   std::vector<Message> messages;
   Message doubtful;  // its send may be cancelled; left out with `any_tag`
   std::span<const std::byte> written;
@@ -48,7 +52,8 @@ struct Marker {
   std::uint64_t round = 0;
   std::uint16_t sent_doubtful = 0;
   std::uint16_t wrote = 0;
-  std::uint32_t last = 0;
+  std::uint16_t sent_notice = 0;
+  std::uint16_t last = 0;
 };
 
 template <class T>

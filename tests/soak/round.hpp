@@ -18,25 +18,32 @@ inline void require_success(const hr::Result& result) {
 }
 
 // One end of one channel.
+template <class Host>
 struct Line {
-  hr::AnyNode& node;
-  Stock& stock;
+  Host& host;
+  Stock<Host>& stock;
   std::size_t route;
   std::size_t side;  // 0 dials
   std::uint64_t generation = 0;
-  hr::Channel channel{};
+  ChannelOf<Host> channel{};
   hr::WindowToken peers_window{};
+  hr::WindowToken peers_areas_window{};
+  std::uint64_t peers_areas_offset = 0;
 };
 
+template <class Host>
 class Round {
  public:
-  Round(Line& line, std::uint64_t number)
+  Round(Line<Host>& line, std::uint64_t number)
       : line_{line},
         random_{random_for({line.route, line.generation, number, line.side, 0})},
         ours_{random_for({line.route, line.generation, number, line.side, 1}), number},
         theirs_{random_for({line.route, line.generation, number, 1 - line.side, 1}), number},
         said_{.round = number} {
     line.stock.rewind();
+    // The notice may come anywhere among the messages, so its receive goes before any that takes any tag.
+    notice_in_ = line.channel.recv(notice_tag(said_.round), std::span{notice_});
+    add(Kind::list_write, {{}, ours_.pages.content});
     for (const Message& message : ours_.messages) add(Kind::send, message);
     if (!ours_.any_tag) add(Kind::doubtful_send, ours_.doubtful);
     add(Kind::write, {{}, ours_.written});
@@ -61,27 +68,28 @@ class Round {
     if (may_post) post_some();
     if (next_receive_ == jobs_.size() && !listening_) listen();
     // Before collecting, so that all that came ahead of the marker is collected.
-    if (listening_ && !heard_all_ && marker_in_.test()) {
+    if (listening_ && !heard_all_ && has_ended(marker_in_)) {
       require_success(control_result(marker_in_));
       heard_all_ = true;
     }
-    while (const auto index = line_.node.wait_any(requests_, 0s)) end(*index, requests_[*index].wait());
+    collect();
+    if (heard_all_ && is_engine<Host> && awaits_arrivals()) return false;
     if (heard_all_ && !std::exchange(checked_, true)) check_marker();
     if (!listening_ || next_send_ < first_receive_ || any_running(0, first_receive_)) return false;
     if (!flush_) flush_ = line_.channel.flush();
-    if (!flush_.test()) return false;
+    if (!has_ended(flush_)) return false;
     require_success(flush_.wait());
     if (!marker_out_) {
       said_.last = board->phase != Phase::running || (!routes[line_.route].steady && random_.one_in(300));
       marker_out_ = line_.channel.send(control_tag, bytes_of(said_));
     }
-    if (!marker_out_.test()) return false;
+    if (!has_ended(marker_out_)) return false;
     require_success(marker_out_.wait());
     return heard_all_;
   }
 
  private:
-  enum class Kind { send, doubtful_send, write, read, receive };
+  enum class Kind { send, doubtful_send, write, list_write, read, receive };
 
   struct Job {
     Kind kind;
@@ -100,6 +108,21 @@ class Round {
     return from < to;
   }
 
+  void collect() {
+    progress(line_.host, 0s);
+    if (!noticed_ && !checked_ && notice_in_.done()) check_notice();
+    for (std::size_t index = 0; index < jobs_.size(); ++index) {
+      if (!jobs_[index].ended && requests_[index] && requests_[index].done())
+        end(index, requests_[index].wait());
+    }
+  }
+
+  // An engine's threads may report the marker before a message that had arrived ahead of it.
+  [[nodiscard]] bool awaits_arrivals() const {
+    return any_running(first_receive_, jobs_.size()) || (heard_.sent_doubtful != 0 && !doubtful_in_.done()) ||
+           (heard_.sent_notice != 0 && !notice_in_.done());
+  }
+
   // A few at a time, so that messages come both before and after their receives.
   void post_some() {
     for (std::uint64_t count = 1 + random_.below(jobs_.size()); count > 0; --count) {
@@ -115,8 +138,8 @@ class Round {
 
   void post(std::size_t index) {
     Job& job = jobs_[index];
-    hr::Channel& channel = line_.channel;
-    hr::Request& request = requests_[index];
+    ChannelOf<Host>& channel = line_.channel;
+    RequestOf<Host>& request = requests_[index];
     const auto [tag, content] = job.message;
     if (job.kind == Kind::receive) {
       if (random_.one_in(4)) return receive(index);
@@ -129,10 +152,14 @@ class Round {
         random_.one_in(2000) && !routes[line_.route].steady ? hr::Priority::urgent : hr::Priority::bulk;
     if (job.kind == Kind::read) {
       const auto offset = static_cast<std::size_t>(content.data() - readable_content().data());
-      request = channel.read(line_.peers_window, 2 * window_part + offset, job.place.pieces, priority);
+      request = read(2 * window_part + offset, job.place, priority);
       return;
     }
     copy_to(job.place.bytes, content);
+    if (job.kind == Kind::list_write) {
+      request = write_pages(job.place, priority);
+      return;
+    }
     if (job.kind == Kind::write) {
       request = channel.write(line_.peers_window, ours_.write_offset, job.place.pieces, priority);
       return;
@@ -141,6 +168,26 @@ class Round {
     if (sabotaged(Sabotage::repeat) && content.size() < 100) channel.send(tag, content).wait();
     job.ended = sabotaged(Sabotage::loss) && index == 0;
     if (!job.ended) request = channel.send(tag, job.place.pieces, priority);
+  }
+
+  // Half of the reads are lists, which take the same bytes in no order.
+  RequestOf<Host> read(std::uint64_t offset, const Place& place, hr::Priority priority) {
+    if (random_.one_in(2)) return line_.channel.read(line_.peers_window, offset, place.pieces, priority);
+    std::vector<hr::ListPiece> pieces;
+    for (const hr::Slice& piece : place.pieces) {
+      pieces.emplace_back(piece, offset);
+      std::swap(pieces.back(), pieces[random_.below(pieces.size())]);
+      offset += piece.size();
+    }
+    return line_.channel.read(line_.peers_window, pieces, priority);
+  }
+
+  RequestOf<Host> write_pages(const Place& place, hr::Priority priority) {
+    const std::uint64_t offset = line_.peers_areas_offset + said_.round % 2 * list_area;
+    const hr::PieceList list = ours_.pages.list(place.pieces, offset, random_);
+    if (sabotaged(Sabotage::notice)) return line_.channel.send(notice_tag(said_.round), ours_.pages.notice);
+    return line_.channel.write(line_.peers_areas_window, list, {notice_tag(said_.round), ours_.pages.notice},
+                               priority);
   }
 
   void receive(std::size_t index) {
@@ -163,7 +210,7 @@ class Round {
   }
 
   void cancel(std::size_t index) {
-    for (std::uint64_t polls = random_.below(4); polls > 0; --polls) line_.node.poll(200us);
+    for (std::uint64_t polls = random_.below(4); polls > 0; --polls) progress(line_.host, 200us);
     RouteBoard& shared = board->route[line_.route];
     shared.cancelling[line_.side] = line_.generation;
     hr::Result result = requests_[index].cancel();
@@ -194,6 +241,7 @@ class Round {
     }
     if (job.kind == Kind::doubtful_send) said_.sent_doubtful = 1;
     if (job.kind == Kind::write) said_.wrote = 1;
+    if (job.kind == Kind::list_write) said_.sent_notice = 1;
     release(job);
   }
 
@@ -217,10 +265,37 @@ class Round {
                     std::to_string(wanted.content.size()) + " with tag " + std::to_string(wanted.tag.value)};
   }
 
-  hr::Result control_result(hr::Request& request) {
+  hr::Result control_result(RequestOf<Host>& request) {
     hr::Result result = request.wait();
     check_envelope(result, {control_tag, bytes_of(heard_)});
     return result;
+  }
+
+  [[nodiscard]] std::span<std::byte> area() const { return line_.stock.areas()[said_.round % 2].bytes(); }
+
+  // Nothing but the notice says that the list is in place.
+  void check_notice() {
+    const hr::Result result = notice_in_.wait();
+    // The peer has cancelled its write, with only the notice left to go.
+    if (result.error == hr::Errc::withdrawn) return;
+    check_envelope(result, {notice_tag(said_.round), theirs_.pages.notice});
+    require_success(result);
+    check_bytes(notice_, theirs_.pages.notice, "a notice");
+    theirs_.pages.check(area(), "a list, at its notice");
+    tally(board->lists, theirs_.pages.content);
+    noticed_ = true;
+  }
+
+  // A write that was cancelled without harm has put all its bytes in place, or none.
+  void finish_list() {
+    const bool arrived = !notice_in_.cancel().error;
+    if (arrived && heard_.sent_notice == 0)
+      throw Violation{"doubled message: a cancelled write's notice came"};
+    if (!arrived && heard_.sent_notice != 0) throw Violation{"lost message: a notice"};
+    if (arrived && !noticed_) check_notice();
+    const std::span<std::byte> used = theirs_.pages.part_of(area());
+    if (!arrived && !is_zero(used)) theirs_.pages.check(area(), "a list that was cancelled");
+    std::memset(used.data(), 0, used.size());
   }
 
   void check_marker() {
@@ -232,6 +307,7 @@ class Round {
                   theirs_.written, "a write");
       tally(board->writes, theirs_.written);
     }
+    finish_list();
     if (!doubtful_in_) return;
     const hr::Result result = doubtful_in_.cancel();
     if (heard_.sent_doubtful == 0) {
@@ -245,7 +321,7 @@ class Round {
     tally(board->messages, theirs_.doubtful.content);
   }
 
-  Line& line_;
+  Line<Host>& line_;
   Random random_;
   Plan ours_;
   Plan theirs_;
@@ -253,12 +329,14 @@ class Round {
   Marker heard_;
   std::vector<Job> jobs_;  // what this end starts, and from `first_receive_` on its receives
   Place doubtful_place_;
-  std::vector<hr::Request> requests_;  // one for each job
-  hr::Request doubtful_in_, flush_, marker_in_, marker_out_;
+  std::vector<std::byte> notice_ = std::vector<std::byte>(theirs_.pages.notice.size());
+  std::vector<RequestOf<Host>> requests_;  // one for each job
+  RequestOf<Host> notice_in_, doubtful_in_, flush_, marker_in_, marker_out_;
   std::size_t next_send_ = 0;
   std::size_t first_receive_ = 0;
   std::size_t next_receive_ = 0;
   bool listening_ = false;
+  bool noticed_ = false;
   bool heard_all_ = false;
   bool checked_ = false;
 };

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "soak/host.hpp"
 #include "soak/plan.hpp"
 
 namespace test::soak {
@@ -13,20 +14,29 @@ struct Place {
   std::vector<hr::Slice> pieces;
 };
 
+template <class Host>
 class Stock {
  public:
-  explicit Stock(hr::AnyNode& node)
-      : pool{touched(node.allocate(capacity))},
-        window{node.allocate(3 * window_part)},
-        node_{node},
-        buffer_{node.allocate(capacity)},
-        raw_(capacity) {
+  explicit Stock(Host& host)
+      : pool{touched(host.allocate(capacity))},
+        window{host.allocate(3 * window_part)},
+        host_{host},
+        buffer_{host.allocate(capacity)},
+        raw_(capacity),
+        even_area_{host.allocate(list_area)},
+        odd_area_(list_area) {
     wipe();
     copy_to(window.bytes().last(window_part), readable_content());
   }
 
   hr::Pool pool;
   hr::Buffer window;
+  // The host's own window, and where in it the areas lie.
+  hr::WindowToken areas_window;
+  std::uint64_t areas_offset = 0;
+
+  // The peer's lists land here.
+  std::array<hr::Slice, 2> areas() { return {even_area_, std::span{odd_area_}}; }
 
   // Nothing that `take` gave is in use any more.
   void rewind() { used_ = 0; }
@@ -35,8 +45,9 @@ class Stock {
     Place place;
     const std::size_t start = used_ + random.below(8);
     used_ = start + size;
-    const std::uint64_t kind = size == 0 ? 0 : random.below(16);
-    if (kind == 14) place.owner = node_.allocate(size);
+    // An engine's thread may be leasing from the pool.
+    const std::uint64_t kind = size == 0 ? 0 : random.below(is_engine<Host> ? 15 : 16);
+    if (kind == 14) place.owner = host_.allocate(size);
     if (kind == 15) place.owner = pool.acquire(size);
     const bool raw = kind < 4;
     place.bytes = kind >= 14 ? place.owner.bytes() : (raw ? raw_ : buffer_.bytes()).subspan(start, size);
@@ -60,15 +71,15 @@ class Stock {
 
   void check_wiped() {
     for (const std::span<std::byte> part : parts()) {
-      if (part[0] != std::byte{0} || std::memcmp(part.data(), &part[1], part.size() - 1) != 0)
+      if (!is_zero(part))
         throw Violation{"wrong byte: memory was written after its request and its channel had ended"};
     }
     if (pool.available() != pool.capacity()) throw Violation{"a lease has outlived its request"};
   }
 
  private:
-  // Both ends' messages and doubtful ones, a read and a write, and the slack around each.
-  static constexpr std::size_t capacity = 2 * round_bytes + 5 * window_part;
+  // Both ends' messages and doubtful ones, a read, a write and a list, and the slack around each.
+  static constexpr std::size_t capacity = 2 * round_bytes + 5 * window_part + list_area;
 
   // So that it is resident from the start, and does not look like growth.
   static hr::Buffer touched(hr::Buffer buffer) {
@@ -76,13 +87,15 @@ class Stock {
     return buffer;
   }
 
-  std::array<std::span<std::byte>, 3> parts() {
-    return {buffer_.bytes(), raw_, window.bytes().first(2 * window_part)};
+  std::array<std::span<std::byte>, 5> parts() {
+    return {buffer_.bytes(), raw_, window.bytes().first(2 * window_part), even_area_.bytes(), odd_area_};
   }
 
-  hr::AnyNode& node_;
+  Host& host_;
   hr::Buffer buffer_;
   std::vector<std::byte> raw_;
+  hr::Buffer even_area_;
+  std::vector<std::byte> odd_area_;
   std::size_t used_ = 0;
 };
 
