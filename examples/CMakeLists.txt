@@ -14,6 +14,9 @@ foreach(example hello coroutines stream_files)
   target_link_libraries(${example} PRIVATE headrace::tcp headrace::separate headrace_warnings)
 endforeach()
 
+add_executable(kv_cache kv_cache/main.cpp)
+target_link_libraries(kv_cache PRIVATE headrace::engine headrace::tcp headrace::separate headrace_warnings)
+
 include(Nvcc.cmake)
 headrace_find_nvcc(no_nvcc)
 if(no_nvcc)
@@ -32,7 +35,7 @@ else()
 endif()
 
 if(HEADRACE_BUILD_TESTS)
-  foreach(class Hello Coroutines StreamFiles)
+  foreach(class Hello Coroutines KvCache StreamFiles)
     headrace_add_program_test(tests/examples_test.py ${class})
   endforeach()
 

@@ -20,13 +20,14 @@
 #include <headrace/transport/shm.hpp>
 #include <headrace/transport/tcp.hpp>
 
+#include "../worker_process.hpp"
 #include "batches.hpp"
 #include "dataset.hpp"
-#include "worker_process.hpp"
 
 namespace feed_files {
 namespace {
 
+using examples::WorkerProcess;
 using Clock = std::chrono::steady_clock;
 
 constexpr std::size_t worker_count = 3;

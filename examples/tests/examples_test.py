@@ -50,6 +50,14 @@ class Coroutines(unittest.TestCase):
         self.assertIn(f"had {8 * sum(4 ** power for power in range(10))} bytes echoed", done.stdout)
 
 
+class KvCache(unittest.TestCase):
+    def test_every_prompt_is_checked_on_each_transport(self) -> None:
+        done = run("kv_cache")
+        self.assertEqual((done.returncode, done.stderr), (0, ""))
+        self.assertEqual(re.findall(r"^(\w+): prompt \d came in (\d+) blocks", done.stdout, re.MULTILINE),
+                         [(name, blocks) for name in ("tcp", "shm") for blocks in ("6", "222", "720")])
+
+
 class DirectoryTest(unittest.TestCase):
     """For an example that takes a directory."""
     program: str

@@ -15,7 +15,7 @@
 #include <string>
 #include <system_error>
 
-namespace feed_files {
+namespace examples {
 
 /// A child that outlasts neither this object nor this process.
 class WorkerProcess {
@@ -49,7 +49,7 @@ class WorkerProcess {
  private:
   [[noreturn]] static void run_child(pid_t parent, int out,
                                      const std::function<void(const Announce&)>& body) {
-    // A worker waits for trainers for ever, so nothing else would end it.
+    // A worker may wait for ever, so nothing else would end it.
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) std::_Exit(EXIT_FAILURE);
     try {
       body([out](const std::string& address) {
@@ -57,7 +57,7 @@ class WorkerProcess {
         close(out);
       });
     } catch (const std::exception& error) {
-      std::cerr << "feed_files: worker: " << error.what() << '\n';
+      std::cerr << program_invocation_short_name << ": worker: " << error.what() << '\n';
     }
     std::_Exit(EXIT_FAILURE);
   }
@@ -66,4 +66,4 @@ class WorkerProcess {
   std::string address_;
 };
 
-}  // namespace feed_files
+}  // namespace examples
