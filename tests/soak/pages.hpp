@@ -9,7 +9,8 @@
 namespace test::soak {
 
 // A node's window has two areas of this size for each route: for the lists of even rounds, and of odd ones.
-inline constexpr std::size_t list_area = largest;
+// It is enough for an engine to spread a list over its threads.
+inline constexpr std::size_t list_area = std::size_t{3} << 19;
 
 // The numbers from `first` on, in no order.
 inline std::vector<std::uint64_t> shuffled(std::size_t count, Random& random, std::uint64_t first = 0) {
