@@ -12,10 +12,14 @@ namespace test::soak {
 // It is enough for an engine to spread a list over its threads.
 inline constexpr std::size_t list_area = std::size_t{3} << 19;
 
-// The numbers from `first` on, in no order.
-inline std::vector<std::uint64_t> shuffled(std::size_t count, Random& random, std::uint64_t first = 0) {
+inline std::size_t pick_list_size(Random& random) {
+  return random.one_in(16) ? list_area : pick_size(random, list_area);
+}
+
+// The numbers below `count`, in no order.
+inline std::vector<std::uint64_t> shuffled(std::size_t count, Random& random) {
   std::vector<std::uint64_t> numbers(count);
-  std::iota(numbers.begin(), numbers.end(), first);
+  std::iota(numbers.begin(), numbers.end(), 0);
   for (; count > 1; --count) std::swap(numbers[count - 1], numbers[random.below(count)]);
   return numbers;
 }
@@ -30,7 +34,7 @@ inline bool is_zero(std::span<const std::byte> bytes) {
 struct Pages {
   explicit Pages(Random& random)
       : block_size{random.pick<std::size_t>({1, 3}) << random.below(17)},
-        table{shuffled(std::min<std::size_t>(pick_size(random, list_area) / block_size, 4000), random)},
+        table{shuffled(std::min<std::size_t>(pick_list_size(random) / block_size, 4000), random)},
         content{tape().subspan(random.below(largest), (table.size() - table.size() / 8) * block_size)},
         notice{pick_content(random, random.one_in(10) ? 100'000 : 100)} {}
 

@@ -14,7 +14,7 @@ inline hr::Tag notice_tag(std::uint64_t round) { return {101 + round % 2}; }
 
 // The payload of one end's messages in a round.
 inline constexpr std::size_t round_bytes = largest;
-// A window has three parts of this size: for the writes of even rounds, of odd rounds, and for reads.
+// A channel's window has two parts of this size, for the writes of even rounds and of odd ones.
 inline constexpr std::size_t window_part = std::size_t{512} << 10;
 
 struct Message {
@@ -44,8 +44,8 @@ struct Plan {
   std::size_t write_offset = 0;
 };
 
-// What the last part of a window holds.
-inline std::span<const std::byte> readable_content() { return tape().subspan(12345, window_part); }
+// What the rest of that window holds, for reads.
+inline std::span<const std::byte> readable_content() { return tape().subspan(12345, list_area); }
 
 // Ends a round. It follows a flush, so whatever else its sender sent has arrived.
 struct Marker {

@@ -47,8 +47,8 @@ class Round {
     for (const Message& message : ours_.messages) add(Kind::send, message);
     if (!ours_.any_tag) add(Kind::doubtful_send, ours_.doubtful);
     add(Kind::write, {{}, ours_.written});
-    const std::size_t length = pick_size(random_, window_part);
-    add(Kind::read, {{}, readable_content().subspan(random_.below(window_part - length + 1), length)});
+    const std::size_t length = pick_list_size(random_);
+    add(Kind::read, {{}, readable_content().subspan(random_.below(list_area - length + 1), length)});
     first_receive_ = next_receive_ = jobs_.size();
     // One tag's receives may come first, out of send order.
     const bool reorders = !theirs_.any_tag && random_.one_in(2);

@@ -19,14 +19,14 @@ class Stock {
  public:
   explicit Stock(Host& host)
       : pool{touched(host.allocate(capacity))},
-        window{host.allocate(3 * window_part)},
+        window{host.allocate(2 * window_part + list_area)},
         host_{host},
         buffer_{host.allocate(capacity)},
         raw_(capacity),
         even_area_{host.allocate(list_area)},
         odd_area_(list_area) {
     wipe();
-    copy_to(window.bytes().last(window_part), readable_content());
+    copy_to(window.bytes().last(list_area), readable_content());
   }
 
   hr::Pool pool;
@@ -79,7 +79,7 @@ class Stock {
 
  private:
   // Both ends' messages and doubtful ones, a read, a write and a list, and the slack around each.
-  static constexpr std::size_t capacity = 2 * round_bytes + 5 * window_part + list_area;
+  static constexpr std::size_t capacity = 2 * round_bytes + 4 * window_part + 2 * list_area;
 
   // So that it is resident from the start, and does not look like growth.
   static hr::Buffer touched(hr::Buffer buffer) {
