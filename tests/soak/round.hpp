@@ -276,8 +276,8 @@ class Round {
   // Nothing but the notice says that the list is in place.
   void check_notice() {
     const hr::Result result = notice_in_.wait();
-    // The peer has cancelled its write, with only the notice left to go.
-    if (result.error == hr::Errc::withdrawn) return;
+    // The peer may have cancelled its write, which only the marker tells.
+    if (result.error == hr::Errc::withdrawn || result.error == hr::Errc::closed) return;
     check_envelope(result, {notice_tag(said_.round), theirs_.pages.notice});
     require_success(result);
     check_bytes(notice_, theirs_.pages.notice, "a notice");
@@ -288,10 +288,14 @@ class Round {
 
   // A write that was cancelled without harm has put all its bytes in place, or none.
   void finish_list() {
-    const bool arrived = !notice_in_.cancel().error;
-    if (arrived && heard_.sent_notice == 0)
-      throw Violation{"doubled message: a cancelled write's notice came"};
-    if (!arrived && heard_.sent_notice != 0) throw Violation{"lost message: a notice"};
+    const hr::Result result = notice_in_.cancel();
+    const bool arrived = !result.error;
+    if (heard_.sent_notice != 0) {
+      if (result.error == hr::Errc::cancelled) throw Violation{"lost message: a notice"};
+      require_success(result);
+    } else if (arrived) {
+      throw Violation{"doubled message: the notice of a write that was cancelled has arrived"};
+    }
     if (arrived && !noticed_) check_notice();
     const std::span<std::byte> used = theirs_.pages.part_of(area());
     if (!arrived && !is_zero(used)) theirs_.pages.check(area(), "a list that was cancelled");
