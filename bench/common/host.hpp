@@ -6,16 +6,17 @@
 #include <utility>
 #include <variant>
 
+#include <headrace/engine.hpp>
 #include <headrace/headrace.hpp>
 
 namespace bench {
 
 namespace hr = headrace;
 
-using AnyHost = std::variant<hr::AnyNode>;
-using AnyListener = std::variant<hr::Listener>;
-using AnyChannel = std::variant<hr::Channel>;
-using AnyRequest = std::variant<hr::Request>;
+using AnyHost = std::variant<hr::AnyNode, hr::AnyEngine>;
+using AnyListener = std::variant<hr::Listener, hr::EngineListener>;
+using AnyChannel = std::variant<hr::Channel, hr::EngineChannel>;
+using AnyRequest = std::variant<hr::Request, hr::EngineRequest>;
 
 class Host {
  public:

@@ -53,6 +53,13 @@ hr::AnyNode make_node(const Settings& settings) {
                               " is unknown; use tcp, shm, rdma, rdma+tcp, dpdk, dpdk+tcp or auto");
 }
 
-Host make_host(const Settings& settings) { return Host{make_node(settings)}; }
+Host make_host(const Settings& settings) {
+  if (settings.threads == 0) return Host{make_node(settings)};
+  const auto make_threads_node = [own = settings](const hr::Options& options) mutable {
+    own.options = options;
+    return make_node(own);
+  };
+  return Host{hr::AnyEngine{make_threads_node, settings.options, {.threads = settings.threads}}};
+}
 
 }  // namespace bench

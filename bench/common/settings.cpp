@@ -243,7 +243,13 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   }
   app.add_option("--size", sizes, "Sizes to sweep (" + tool.default_sizes + "); K, M, G are powers of two")
       ->type_name("SIZE[,SIZE]");
-  if (tool.has_stream_flags) shape.add_to(app);
+  if (tool.has_stream_flags) {
+    shape.add_to(app);
+    app.add_option("--threads", settings.threads,
+                   "This end is an engine with N progress threads, in place of a node;\n"
+                   "a message spreads over as many as both ends have")
+        ->type_name("N");
+  }
   app.add_option("--seconds", settings.seconds,
                  "Measured time per size, after a warm-up, as in 2 or 100ms (1)")
       ->type_name("S")
@@ -317,6 +323,8 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
     settings.chosen_case = static_cast<std::size_t>(named - tool.cases.begin());
   }
   if (tool.has_stream_flags) {
+    require(app.count("--threads") == 0 || (settings.threads >= 1 && settings.threads <= 64),
+            "--threads takes 1 to 64");
     settings.progress_asked = app.count("--progress") != 0;
     if (!settings.progress_asked && isatty(STDERR_FILENO) != 0)
       settings.progress_seconds = std::stod(usual_progress_s);

@@ -57,6 +57,8 @@ struct Settings {
   unsigned idle_channels = 0;
   std::vector<std::size_t> sizes;
   Shape shape;
+  /// The progress threads of this end's engine. Zero for a plain node.
+  unsigned threads = 0;
   double seconds = 1;
   std::vector<unsigned> cpus;
   MemoryKind memory = MemoryKind::host;

@@ -149,6 +149,22 @@ class Operations(ToolTest):
             with self.subTest(op=op, flags=flags):
                 self.carried(f"--op {op.upper()} --transport tcp --verify {flags}", [700001])
 
+    def test_each_operation_on_an_engine(self) -> None:
+        transports = ("shm", "tcp --connections 2")
+        for op, transport, piece in product(OPERATIONS, transports, ("", "--piece 70001")):
+            flags = f"--threads 2 --op {op} --transport {transport} {piece} --rail-timeout 60s --verify"
+            with self.subTest(flags=flags):
+                for row in self.carried(flags, [61, 5_000_001]):
+                    self.assertEqual(row["threads"], 2)
+
+    def test_each_end_chooses_its_threads(self) -> None:
+        for op, at_listener, at_connector in (("send", "", "--threads 2"), ("write", "--threads 2", ""),
+                                              ("read", "--threads 2", "--threads 3 --idle-channels 2")):
+            with self.subTest(op=op):
+                listener, address = self.listen(f"throughput {at_listener}")
+                self.carried(f"--connect {address} --op {op} {at_connector} --verify", [5_000_001])
+                self.assertEqual(self.succeeds(listener), "")
+
     def test_the_connecting_end_sets_the_operation(self) -> None:
         for op, at_listener in (("write", ""), ("read", "--op read --piece 3")):
             listener, address = self.listen(f"throughput {at_listener}")
@@ -162,9 +178,9 @@ class Operations(ToolTest):
             self.fails(listener, f"the same {flag} is needed")
 
     def test_progress_goes_on_while_the_owner_stalls(self) -> None:
-        for op in ("write", "read"):
+        for flags in ("--op write", "--op read --threads 2"):
             listener, address = self.listen("throughput --transport tcp")
-            connector = self.start(f"throughput --connect {address} --op {op} --piece 64K --size 1M "
+            connector = self.start(f"throughput --connect {address} {flags} --piece 64K --size 1M "
                                    "--seconds 60 --progress 0.02 --json")
             assert connector.stderr
             connector.stderr.readline()
@@ -183,6 +199,10 @@ class Operations(ToolTest):
             "--piece 8 --working-set 1G": "more than 16777216 pieces",
             "--connections 0": "--connections takes 1 to 64",
             "--connections 65": "--connections takes 1 to 64",
+            "--threads 0": "--threads takes 1 to 64",
+            "--threads 65": "--threads takes 1 to 64",
+            "--threads two": "--threads",
+            "--threads 2 --transport pigeon": "pigeon is unknown",
             "--connections -1": "--connections",
         }
         for flags, cause in causes.items():
