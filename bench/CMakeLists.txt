@@ -11,7 +11,7 @@ set_target_properties(bench_common PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_S
 set_source_files_properties(common/settings.cpp feed/command.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                                                                             COMPILE_OPTIONS -O0)
 target_include_directories(bench_common SYSTEM PRIVATE ${HEADRACE_CLI11_INCLUDE_DIR})
-target_link_libraries(bench_common PUBLIC headrace::separate headrace_warnings PRIVATE headrace::tcp headrace::auth)
+target_link_libraries(bench_common PUBLIC headrace::separate headrace::engine headrace_warnings PRIVATE headrace::tcp headrace::auth)
 if(headrace_rdma_FOUND)
   target_link_libraries(bench_common PRIVATE headrace::rdma)
   target_compile_definitions(bench_common PRIVATE HEADRACE_TOOLS_RDMA)
@@ -55,6 +55,10 @@ target_link_libraries(delay_line PRIVATE headrace_warnings)
 add_executable(scaling EXCLUDE_FROM_ALL scaling.cpp)
 target_link_libraries(scaling PRIVATE headrace::tcp headrace::separate headrace_warnings)
 
+add_executable(transfer EXCLUDE_FROM_ALL transfer/growth.cpp transfer/main.cpp transfer/threads.cpp)
+set_target_properties(transfer PROPERTIES UNITY_BUILD ON)
+target_link_libraries(transfer PRIVATE bench_common)
+
 find_package(benchmark QUIET)
 if(benchmark_FOUND)
   add_executable(micro EXCLUDE_FROM_ALL micro.cpp)
@@ -70,6 +74,13 @@ if(HEADRACE_ZMQ_LIBRARY)
   add_executable(zeromq_stream EXCLUDE_FROM_ALL zeromq_stream.cpp)
   target_compile_features(zeromq_stream PRIVATE cxx_std_20)
   target_link_libraries(zeromq_stream PRIVATE ${HEADRACE_ZMQ_LIBRARY} headrace_warnings)
+endif()
+
+find_package(ucx CONFIG QUIET)
+if(ucx_FOUND)
+  add_executable(ucx_puts EXCLUDE_FROM_ALL ucx_puts.cpp)
+  target_compile_features(ucx_puts PRIVATE cxx_std_20)
+  target_link_libraries(ucx_puts PRIVATE ucx::ucp ucx::ucs headrace_warnings)
 endif()
 
 if(HEADRACE_BUILD_TESTS)

@@ -3,6 +3,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
 from statistics import median
+from typing import TypeVar
 
 from harness import print_row
 from peers import RunFailed
@@ -17,21 +18,32 @@ class Row:
 
 
 Rows = Iterator[Row]
+Measured = TypeVar("Measured")
 
 
 def spread(values: Sequence[float], decimals: int) -> str:
     return f"{min(values):.{decimals}f}-{max(values):.{decimals}f}"
 
 
+def take_turns(pairs: int, *sides: Callable[[], Measured]) -> list[list[Measured]]:
+    """Gives each side's results, in the order of the sides."""
+    results: list[list[Measured]] = [[] for _ in sides]
+    order = list(zip(results, sides))
+    for _ in range(pairs):
+        for own, run in order:
+            own.append(run())
+        order.reverse()  # No side always goes first.
+    return results
+
+
 def ratio_row(pairs: int, case: str, target: float, ours: Callable[[], float], theirs: Callable[[], float],
               unit: str = "Gbit/s", at_most: bool = False) -> Row:
-    mine: list[float] = []
-    others: list[float] = []
-    sides = [(mine, ours), (others, theirs)]
-    for _ in range(pairs):
-        for results, run in sides:
-            results.append(run())
-        sides.reverse()  # Neither side always goes first.
+    mine, others = take_turns(pairs, ours, theirs)
+    return row_of_ratios(case, target, mine, others, unit, at_most)
+
+
+def row_of_ratios(case: str, target: float, mine: Sequence[float], others: Sequence[float],
+                  unit: str = "Gbit/s", at_most: bool = False) -> Row:
     ratios = [one / other for one, other in zip(mine, others)]
     ratio = median(ratios)
     return Row(case, f"{ratio:.3f} ({spread(ratios, 3)}): {median(mine):.2f} against "
