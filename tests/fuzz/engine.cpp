@@ -229,6 +229,8 @@ std::vector<std::string> engine_seeds() {
       seeds.push_back(start + moves);
   }
   seeds.push_back(script(0, 0, join, 1, 5) + "1:5:5" + script(0, join, 0, 5) + "2:5:6");
+  // The channel is destroyed just as its further member opens.
+  seeds.push_back(script(engine_dials, 0, ask_for_parts));
   seeds.push_back(script(forged_terms | engine_dials, 6) + "64:1:2" + script(0, join, 0, send, 2, 0));
   return seeds;
 }

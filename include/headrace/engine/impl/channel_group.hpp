@@ -144,6 +144,8 @@ class ChannelGroup : public std::enable_shared_from_this<ChannelGroup> {
       Member& own = group.member(index);
       if (result.error) return give_up(own.is_running() ? result.error.message() : own.failure().reason);
       if (awaits == Awaits::joined) return group.report(index, {});
+      // The member may have been destroyed since its handshake ended.
+      if (!own.has_channel()) return give_up("the channel has ended");
       const auto peer = find_feature(peers_features(own.channel), threads_feature);
       if (!peer || !same_secret(peer->secret, group.peer_.secret))
         return give_up("another process answered at the same address, as behind a load balancer");
