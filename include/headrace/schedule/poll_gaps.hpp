@@ -14,10 +14,10 @@ class PollGaps {
  public:
   [[nodiscard]] Duration allowance() const noexcept { return allowance_; }
 
-  /// `collapsed` says that the window is at its floor, where such gaps drive it. Only that starts an
-  /// allowance.
-  void on_gap(Instant now, Duration length, double rate, bool collapsed) noexcept {
-    if (!collapsed && allowance_ < length / 4) return;
+  /// `collapsing` says that the window is at or on the way to its floor, where such gaps drive it. Only that
+  /// starts an allowance.
+  void on_gap(Instant now, Duration length, double rate, bool collapsing) noexcept {
+    if (!collapsing && allowance_ < length / 4) return;
     // A gap as long as this is an outage, and will not recur.
     if (length > std::chrono::milliseconds{250}) return;
     last_gap_ = now;

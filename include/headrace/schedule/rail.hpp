@@ -23,7 +23,7 @@ struct ScheduledRail {
   /// `ScheduleMode::fastest` puts a rail on standby if the channel does better without it. The two times
   /// count only the channel's busy time.
   bool standby = false;
-  Duration next_trial{};
+  Duration last_trial{};
   Duration trial_interval{};
 };
 

@@ -10,6 +10,7 @@
 
 #include "headrace/core/assert.hpp"
 #include "headrace/core/options.hpp"
+#include "headrace/schedule/fair_share.hpp"
 #include "headrace/schedule/rail.hpp"
 #include "headrace/schedule/token_bucket.hpp"
 #include "headrace/schedule/trials.hpp"
@@ -61,19 +62,21 @@ class Scheduler {
 
   /// Returns how long a queue each rail should keep.
   [[nodiscard]] Duration target_queue_delay(Instant now) const noexcept {
-    const double boost = own_boost_.at(now) * peer_boost_.at(now);
-    return from_seconds(now < urgent_until_ ? 0.0006 * std::min(boost, 2.0) : 0.003 * boost);
+    return from_seconds(now < urgent_until_ ? 0.0006 * std::min(boost(now), 2.0) : 0.003 * boost(now));
   }
 
   [[nodiscard]] Contention contention(const ScheduledRail& rail, Instant now) const noexcept {
     if (now >= std::max(own_boost_.until, peer_boost_.until)) return Contention::alone;
-    const bool yields = !preferred(rail) || own_boost_.at(now) * peer_boost_.at(now) < 1;
+    const bool yields = !preferred(rail) || boost(now) < 1;
     return yields ? Contention::yielding : Contention::competing;
   }
 
   /// `busy` says that chunks are waiting or in flight.
   void on_progress(Instant now, std::uint64_t delivered, bool busy) noexcept {
-    if (mode_ == ScheduleMode::fastest && rails.size() > 1) trials_.advance(now, delivered, busy, rails);
+    if (mode_ != ScheduleMode::fastest || rails.size() < 2) return;
+    // In a crowd, a trial would measure only what the other channels did meanwhile.
+    if (boost(now) > max_share_boost) return trials_.restart(rails);
+    trials_.advance(now, delivered, busy, contention(*rails.front(), now), rails);
   }
 
   /// Returns whether the mode now lets the rail carry bulk at all.
@@ -86,6 +89,27 @@ class Scheduler {
   [[nodiscard]] bool has_room(Instant now) const noexcept {
     return std::any_of(rails.begin(), rails.end(),
                        [&](const auto* rail) { return eligible(*rail, now) && has_room(*rail, now); });
+  }
+
+  /// Returns how long bytes have lately waited in a queue, on the rail where that is longest.
+  [[nodiscard]] Duration longest_queue() const noexcept {
+    Duration longest{};
+    for (const ScheduledRail* const rail : rails) {
+      if (rail->usable) longest = std::max(longest, rail->estimate.delay() - rail->estimate.base_delay());
+    }
+    return longest;
+  }
+
+  /// Returns whether chunks are in flight, and every rail that has some is busy for far longer than a thread
+  /// takes to wake.
+  [[nodiscard]] bool has_long_queues() const noexcept {
+    bool any = false;
+    for (const ScheduledRail* const rail : rails) {
+      if (!rail->usable || rail->estimate.in_flight() < RailEstimate::min_window) continue;
+      if (rail->estimate.seconds_to_deliver(0) < 0.002) return false;
+      any = true;
+    }
+    return any;
   }
 
   /// Returns the rail for the next chunk of a transfer that has `left` bytes unsent, or nothing if it is
@@ -160,6 +184,13 @@ class Scheduler {
 
     [[nodiscard]] double at(Instant now) const noexcept { return now < until ? factor : 1; }
   };
+
+  /// The boosts of two crowded ends do not multiply, since one long queue serves both.
+  [[nodiscard]] double boost(Instant now) const noexcept {
+    const double own = own_boost_.at(now);
+    const double peers = peer_boost_.at(now);
+    return std::min(own * peers, std::max({own, peers, max_share_boost * max_share_boost}));
+  }
 
   [[nodiscard]] bool preferred(const ScheduledRail& rail) const noexcept {
     if (mode_ == ScheduleMode::offload_first) return rail.offload;

@@ -30,21 +30,26 @@ class SilenceDetector {
   /// Records that this end has left input on the rail unread, so an answer may be behind it.
   void on_input_unread() noexcept { input_unread_ = true; }
 
+  /// Records that a chunk has come in on the rail. An answer may be queued behind more of them. They soon
+  /// stop if the other direction has failed, since they need acknowledgements.
+  void on_chunk_received() noexcept { silent_time_ = {}; }
+
   /// Returns whether the rail has answered since the last tick.
   [[nodiscard]] bool answered() const noexcept { return answered_; }
   [[nodiscard]] bool probed() const noexcept { return probed_; }
   [[nodiscard]] bool suspect() const noexcept { return suspect_; }
 
-  /// Returns true when the rail is to be given up. A slow rail is allowed the time that its next chunk needs.
-  bool tick(bool another_answered, Duration timeout, const RailEstimate& estimate) noexcept {
+  /// Returns true when the rail is to be given up. A slow rail is allowed the time that its next chunk needs,
+  /// and any rail the longest `queue` of the channel, which it may share.
+  bool tick(bool another_answered, Duration timeout, const RailEstimate& estimate,
+            Duration queue = {}) noexcept {
     const bool silent = probed_ && !answered_ && !input_unread_;
     answered_ = false;
     input_unread_ = false;
     if (!silent || !another_answered) return false;
     silent_time_ += timeout / ticks;
-    const double chunk_time = static_cast<double>(RailEstimate::min_window) / estimate.rate();
-    return silent_time_ >=
-           timeout + std::min(2 * estimate.base_delay() + from_seconds(2 * chunk_time), 8 * timeout);
+    const Duration allowance = 2 * (estimate.base_delay() + estimate.time_between_acks()) + queue;
+    return silent_time_ >= timeout + std::min(allowance, 8 * timeout);
   }
 
  private:

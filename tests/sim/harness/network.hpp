@@ -43,6 +43,10 @@ struct CableSpec {
   std::size_t max_frames = 256;
   // If it is not zero, each connection is held to this rate, and the channel may open more by itself.
   double connection_rate = 0;
+  // If it is not zero, the rail has TCP's slow start: it may have this many bytes unacknowledged at first,
+  // and again after 200 ms of idleness. That doubles with each round trip, up to `buffer`.
+  std::size_t initial_window = 0;
+  Duration cpu_per_chunk{};  // of each end's core, for its system calls
 };
 
 // Ways for a rail to break its contract, to show that the checks notice.
@@ -65,6 +69,37 @@ struct Packet {
   [[nodiscard]] std::size_t wire_size() const { return size + 32; }
 };
 
+// The congestion window of one direction of one connection.
+class SlowStart {
+ public:
+  [[nodiscard]] bool has_room() const { return unacknowledged_ == 0 || unacknowledged_ < window_; }
+  [[nodiscard]] Instant next_ack() const { return acks_.empty() ? never : acks_.front().first; }
+
+  void on_sent(Instant now, std::size_t size, const CableSpec& spec) {
+    if (now - last_sent_ > 200ms) window_ = spec.initial_window;
+    last_sent_ = now;
+    unacknowledged_ += size;
+    // Only a window that is used grows.
+    limit_ = std::min(std::max(window_, 2 * unacknowledged_), spec.buffer);
+  }
+
+  void ack_at(Instant time, std::size_t size) { acks_.emplace_back(time, size); }
+
+  void take_acks(Instant now) {
+    for (; next_ack() <= now; acks_.pop_front()) {
+      unacknowledged_ -= acks_.front().second;
+      window_ = std::min(window_ + acks_.front().second, limit_);
+    }
+  }
+
+ private:
+  std::size_t window_ = 0;
+  std::size_t limit_ = 0;
+  std::size_t unacknowledged_ = 0;
+  Instant last_sent_;
+  std::deque<std::pair<Instant, std::size_t>> acks_;
+};
+
 // One direction of one connection. It is reliable and in order.
 struct Pipe {
   // Holds a packet that leaves the wire at `time` to the connection's own rate, and gives when it goes on.
@@ -85,6 +120,7 @@ struct Pipe {
   std::size_t bytes = 0;
   std::size_t departed = 0;     // how many of the packets have left the wire's queue
   std::deque<Instant> returns;  // when the sender learns that a lent chunk has arrived
+  SlowStart slow_start;
 };
 
 struct Cable;
@@ -120,9 +156,11 @@ struct Wire {
   void depart(Random& random) {
     free_at = next_departure();
     const Entry& entry = queue.front();
-    entry.pipe->packets[entry.pipe->departed++].arrives =
-        entry.pipe->pass_cap(free_at, entry.queued, entry.size, *entry.spec) + entry.spec->delay +
-        random.up_to(entry.spec->jitter);
+    const Instant arrives = entry.pipe->pass_cap(free_at, entry.queued, entry.size, *entry.spec) +
+                            entry.spec->delay + random.up_to(entry.spec->jitter);
+    entry.pipe->packets[entry.pipe->departed++].arrives = arrives;
+    if (entry.spec->initial_window != 0)
+      entry.pipe->slow_start.ack_at(arrives + entry.spec->delay, entry.size);
     queue.pop_front();
   }
 };

@@ -65,7 +65,8 @@ std::optional<hr::detail::PathSample> Rail::sample_path() const {
 }
 
 bool Rail::can_transmit() const {
-  return !down_ && out_.bytes < spec_.buffer && (!frames_.empty() || !chunks_.empty());
+  return !down_ && out_.bytes < spec_.buffer && out_.slow_start.has_room() &&
+         (!frames_.empty() || !chunks_.empty());
 }
 
 bool Rail::transmit() {
@@ -85,6 +86,7 @@ bool Rail::transmit() {
 
 void Rail::send(Packet packet) {
   out_.bytes += packet.wire_size();
+  if (spec_.initial_window != 0) out_.slow_start.on_sent(machine_.now, packet.wire_size(), spec_);
   connection_.cable->wires->at(side_).queue.push_back({&out_, &spec_, packet.wire_size(), machine_.now});
   out_.packets.push_back(std::move(packet));
 }
@@ -107,7 +109,7 @@ void Rail::send_payload() {
   if (spec_.lends) packet.lent = from;
   if (!spec_.lends && network_.moves_payload) packet.bytes.assign(from, from + packet.size);
   chunk.sent += packet.size;
-  charge(packet.size);
+  charge(packet);
   send(std::move(packet));
   if (chunk.sent != chunk.source.size) return;
   chunks_.pop_front();
@@ -134,7 +136,8 @@ Instant Rail::next_release() const { return out_.returns.empty() ? never : heard
 Instant Rail::next_work() const {
   if (down_) return never;
   if (can_transmit()) return machine_.now;
-  return std::min({next_arrival(), next_release(), gives_up_at(), connection_.fails_at.at(side_)});
+  return std::min({next_arrival(), next_release(), out_.slow_start.next_ack(), gives_up_at(),
+                   connection_.fails_at.at(side_)});
 }
 
 bool Rail::poll() {
@@ -147,6 +150,7 @@ bool Rail::poll() {
     fail({hr::Errc::host_lost, "a packet is larger than the MTU"});
     return true;
   }
+  out_.slow_start.take_acks(machine_.now);
   transmit();
   while (next_release() <= machine_.now) {
     out_.returns.pop_front();
@@ -189,7 +193,7 @@ bool Rail::place(const Packet& packet) {
     for (const Piece& piece : claimed_) destination.append(piece);
     destination.scatter({spec_.lends ? packet.lent : packet.bytes.data(), packet.size}, packet.at);
   }
-  charge(packet.size);
+  charge(packet);
   if (packet.at + packet.size != packet.length) return true;
   claimed_.clear();
   if (spec_.lends && !flawed(Flaw::early_release) && !flawed(Flaw::no_release))
@@ -198,8 +202,9 @@ bool Rail::place(const Packet& packet) {
   return true;
 }
 
-void Rail::charge(std::size_t bytes) {
-  const Duration cost{static_cast<std::int64_t>(spec_.cpu_per_byte * static_cast<double>(bytes))};
+void Rail::charge(const Packet& packet) {
+  Duration cost{static_cast<std::int64_t>(spec_.cpu_per_byte * static_cast<double>(packet.size))};
+  if (packet.at == 0) cost += spec_.cpu_per_chunk;
   machine_.now += cost;
   machine_.cpu_used += cost;
 }

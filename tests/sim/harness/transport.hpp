@@ -58,7 +58,7 @@ class Rail {
   void send_payload();
   bool receive(const Packet& packet);
   bool place(const Packet& packet);
-  void charge(std::size_t bytes);
+  void charge(const Packet& packet);
   void fail(hr::detail::Failure why);
 
   Machine& machine_;

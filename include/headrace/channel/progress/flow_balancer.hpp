@@ -50,8 +50,12 @@ class FlowBalancer {
       active |= member.scheduled && member.sent.bytes + member.received.bytes != 0;
     });
     if (!active) return;
-    for (const auto direction : {&Member::sent, &Member::received})
-      set_boosts([&](auto visit) { members_.for_each([&](Member& member) { visit(member.*direction); }); });
+    for (const auto direction : {&Member::sent, &Member::received}) {
+      const auto for_each = [&](auto visit) {
+        members_.for_each([&](Member& member) { visit(member.*direction); });
+      };
+      set_boosts(for_each, std::chrono::duration<double>{interval}.count());
+    }
     members_.for_each([&](Member& member) {
       member.on_boost(member.sent.boost, member.received.boost);
       start_interval(member);

@@ -227,6 +227,9 @@ class NodeImpl : public NodeBase {
   /// Records that a rail has work for the next doorbell.
   void on_posted() noexcept { unflushed_ = true; }
 
+  /// Has a wait sleep at once when it next runs out of work. The call holds for one sleep.
+  void skip_next_spin() noexcept { skips_spin_ = true; }
+
   /// Puts posted work on its way, for a wait that has nothing to wait for.
   void flush_posted() {
     if (!unflushed_) return;
@@ -267,15 +270,15 @@ class NodeImpl : public NodeBase {
       // A wait that one round ends reads no clock. A round is short, so the timeout may as well start after
       // it.
       if (deadline == Instant{}) deadline = after(timers().now(), timeout.duration());
-      if (worked || bulk) tick();
+      if (worked || bulk || skips_spin_) tick();
       if (seen_ticks == ticks_) continue;
       seen_ticks = ticks_;
       if (now_ >= deadline) return Outcome::timed_out;
       if (worked) continue;
       if (idle_since == Instant{}) idle_since = now_;
       const Duration spin = bulk ? std::min(bulk_spin, spin_.time()) : spin_.time();
-      if (now_ - idle_since < spin || !arm_drivers()) continue;
-      if (!slept && !bulk) spin_.on_miss();
+      if ((now_ - idle_since < spin && !skips_spin_) || !arm_drivers()) continue;
+      if (!slept && !bulk && !skips_spin_) spin_.on_miss();
       slept = true;
       sleep_until(deadline);
     }
@@ -461,6 +464,7 @@ class NodeImpl : public NodeBase {
 
   void sleep_until(Instant deadline) {
     poller_->await_bulk(false);
+    skips_spin_ = false;
     if (tracer_) flush_trace();
     woke_to_work_ = poller_->dispatch(deadline);
     // The next round must read the clock.
@@ -519,6 +523,7 @@ class NodeImpl : public NodeBase {
   Task collect_drained_{Callback<>::to<&NodeImpl::collect_drained>(this)};
   CancelGrace grace_{options.cancel_grace};
   bool woke_to_work_ = false;
+  bool skips_spin_ = false;
   /// Something has happened since `clear_news`, and this many requests had ended by then.
   bool news_ = false;
   std::uint64_t completions_seen_ = 0;

@@ -25,6 +25,7 @@ class RailMonitor {
   void on_chunk_placed(Lane& lane, std::size_t length) noexcept {
     ++lane.acks.chunks_received;
     lane.acks.bytes_received += length;
+    lane.acks.silence.on_chunk_received();
     if (acknowledges(lane)) request_ack(lane);
   }
 
@@ -82,6 +83,7 @@ class RailMonitor {
   void watch() {
     if (rails_.may_lose_rail() && !tick_.running() && rails_.has_unacknowledged())
       tick_.set_in(tick_interval());
+    if (rails_.scheduled()) avoid_needless_spin();
   }
 
   /// Asks the lanes that have come into service for an answer, which also times them.
@@ -107,6 +109,12 @@ class RailMonitor {
   }
   [[nodiscard]] bool is_watched(const Lane& lane) const noexcept {
     return lane.healthy() && rails_.measures(lane);
+  }
+
+  /// With long queues, spinning for the next acknowledgement gains nothing, and takes a core that the peer
+  /// may need.
+  void avoid_needless_spin() noexcept {
+    if (rails_.scheduler().has_long_queues()) node_.skip_next_spin();
   }
 
   void acknowledge_all_lanes() noexcept {
@@ -175,10 +183,11 @@ class RailMonitor {
     const Duration timeout = node_.options.schedule.rail_timeout;
     const bool unacknowledged = rails_.has_unacknowledged();
     rails_.observe_progress(node_.timers().now());
+    const Duration queue = rails_.scheduler().longest_queue();
     bool watching = false;
     for (const auto& lane : lanes) {
       if (!is_watched(*lane)) continue;
-      const bool silent = lane->acks.silence.tick(any_answered, timeout, lane->schedule.estimate);
+      const bool silent = lane->acks.silence.tick(any_answered, timeout, lane->schedule.estimate, queue);
       if (silent && is_dispensable(*lane))
         lane->fail(
             {Errc::host_lost, "it was silent for " + format_duration(timeout) + " while another answered"});
@@ -188,6 +197,7 @@ class RailMonitor {
     for (const auto& lane : lanes) {
       if (watching && is_watched(*lane) && !lane->acks.silence.probed()) probe(*lane);
     }
+    avoid_needless_spin();
   }
 
   NodeImpl& node_;
