@@ -202,9 +202,12 @@ class Listener:
 
     def _try_accept(self, seconds: float) -> Channel | None:
         self._engine._require_open()
-        # Ctrl-C is raised between the two calls, while the listener still has the peer.
-        if not self._native.wait(seconds):
-            return None
+        try:
+            # Ctrl-C is raised as this returns, while the listener still has the peer.
+            self._native.wait(seconds)
+        except Error:
+            self._engine._require_open()
+            raise
         native = self._native.take()
         return None if native is None else Channel(self._engine, native)
 

@@ -76,16 +76,15 @@ class Listener {
   Listener(hr::EngineListener listener, std::shared_ptr<hr::Pool> pool)
       : pool_{std::move(pool)}, listener_{std::move(listener), "the listener is closed"} {}
 
-  /// Tells whether `take` has a channel. It stays here, so that a signal handler that raises loses none.
-  bool wait(double seconds) {
-    if (!accepted_.empty()) return true;
+  /// Waits until `take` has a channel. It stays here, so that a signal handler that raises loses none.
+  void wait(double seconds) {
+    if (!accepted_.empty()) return;
     std::optional<hr::EngineChannel> channel =
         listener_.use([&](hr::EngineListener& listener) { return listener.try_accept(as_timeout(seconds)); });
     if (channel) accepted_.push_back(std::make_unique<Channel>(std::move(*channel), pool_));
-    return !accepted_.empty();
   }
 
-  /// Gives null if another thread was first.
+  /// Gives null if none has come, or another thread was first.
   std::unique_ptr<Channel> take() {
     if (accepted_.empty()) return nullptr;
     std::unique_ptr<Channel> channel = std::move(accepted_.front());

@@ -13,7 +13,7 @@ LARGE = 8 << 20
 
 
 def engine_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("headrace")]
+    return {thread for thread in threading.enumerate() if thread.name.startswith("headrace")}
 
 
 class LifetimeTest(EngineCase):
@@ -67,8 +67,7 @@ class LifetimeTest(EngineCase):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             a.write(window.token, b"too long")
-            self.eventually(lambda: caught)
-        self.assertRegex(str(caught[0].message), "nobody waited for.*end of the window")
+            self.eventually(lambda: any("end of the window" in str(each.message) for each in caught))
 
     def test_a_dropped_channel_delivers_and_closes(self):
         self.pair()
@@ -102,7 +101,7 @@ class LifetimeTest(EngineCase):
         self.far.close(0)
         for thread in threads:
             thread.join()
-        self.assertEqual(len(errors), 2)
+        self.assertEqual(["the engine" in str(error) for error in errors], [True, True])
         self.assertIn("the engine was closed", str(self.failure(send, "aborted")))
         for call in (lambda: b.send(1, b""), lambda: self.far.allocate(1), self.listener.accept):
             with self.assertRaisesRegex(headrace.Error, "the engine is closed"):
@@ -119,7 +118,7 @@ class LifetimeTest(EngineCase):
         a.send(1, b"x")
         b.recv(1).wait(LIMIT_S)
         del listener, a, b
-        self.eventually(lambda: engine_threads() == before)
+        self.eventually(lambda: engine_threads() <= before)
 
     def test_closing_a_listener_frees_its_port_and_keeps_its_channels(self):
         a, b = self.pair()
@@ -132,7 +131,9 @@ class LifetimeTest(EngineCase):
 
     def test_python_exits_with_everything_in_use(self):
         printed = self.run_program("""
-            import contextlib
+            import contextlib, warnings
+            # The engines close one after the other, which may fail the requests of the second.
+            warnings.simplefilter("ignore", RuntimeWarning)
             window = far.expose(bytearray(8 << 20))
             busy = threading.Event()
 

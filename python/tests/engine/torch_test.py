@@ -1,9 +1,10 @@
 """PyTorch's tensors. The other files leave torch out, since importing it is slow."""
 import unittest
+from unittest import mock
 
 import torch
 
-from headrace import PieceList
+from headrace import PieceList, _native
 from support import LIMIT_S, EngineCase
 
 
@@ -46,6 +47,19 @@ class TorchTest(EngineCase):
                 a.recv(1, [square, tensor])
         with self.assertRaisesRegex(TypeError, "local_blocks .*float32"):
             PieceList.blocks(square, torch.zeros(1), [0], 4)
+
+    def test_each_call_waits_for_the_current_stream_of_its_memory(self):
+        a, b = self.pair()
+        memory = torch.zeros(4)
+        window, pieces = b.expose(torch.zeros(4)), PieceList(memory, [0], [0], 4)
+        with mock.patch.object(_native.Memory, "devices", lambda _: {3}), mock.patch("torch.cuda") as cuda:
+            for call in (lambda: a.send(1, memory), lambda: a.recv(1, memory).cancel(),
+                         lambda: a.expose(memory),
+                         *(lambda data=data, post=post: post(window.token, data).wait(LIMIT_S)
+                           for data in (memory, pieces) for post in (a.write, a.read))):
+                cuda.reset_mock()
+                call()
+                self.assertEqual(cuda.current_stream.mock_calls, mock.call(3).synchronize().call_list())
 
     @unittest.skipUnless(torch.cuda.is_available(), "there is no GPU")
     def test_a_cuda_tensor_is_sent_after_the_work_of_the_current_stream(self):
