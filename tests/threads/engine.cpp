@@ -3,6 +3,7 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <headrace/engine/impl/channel_impl.hpp>
 #include <memory>
 
 #include "support/child.hpp"
@@ -194,6 +195,18 @@ TEST_CASE("an engine may be destroyed while other threads use its handles") {
       if (index == 3) destroy(window);
     });
   }
+}
+
+TEST_CASE("an exception on a progress thread ends the engine's requests") {
+  EnginePair pair{{2, 2}};
+  hr::EngineRequest ours = pair.tx.recv(tag, hr::Slice{});
+  hr::EngineRequest theirs = pair.rx.recv(tag, hr::Slice{});
+  REQUIRE(ours.state() == hr::RequestState::waiting);
+  const unsigned thread = GENERATE(0U, 1U);
+  hr::detail::Internals::of(pair.tx_engine)->thread(thread).post_call([] { throw std::bad_alloc{}; });
+  CHECK(ours.wait(patience()).error == hr::Errc::aborted);
+  CHECK(theirs.wait(patience()).error == hr::Errc::closed);
+  CHECK(pair.tx.flush().wait(patience()).error == hr::Errc::invalid_handle);
 }
 
 TEST_CASE("destroying an engine ends a wait in accept") {

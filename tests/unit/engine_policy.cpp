@@ -1,4 +1,4 @@
-// How an engine cuts transfers, finds its peer's threads, and places its own.
+// How an engine cuts transfers, wakes its callers, finds its peer's threads, and places its own.
 #include <unistd.h>
 
 #include <filesystem>
@@ -6,6 +6,7 @@
 #include <headrace/engine/impl/cut.hpp>
 #include <headrace/engine/impl/features.hpp>
 #include <headrace/engine/impl/placement.hpp>
+#include <headrace/engine/impl/wake_batch.hpp>
 
 #include "support/catch.hpp"
 #include "support/link.hpp"
@@ -65,6 +66,32 @@ TEST_CASE("the parts of a transfer cover it once, and none is short") {
       covered += range.length;
     }
     CHECK(covered == size);
+  }
+}
+
+TEST_CASE("waiters are woken at once, except in a stream of requests") {
+  hr::detail::WakeBatch batch;
+  hr::detail::Instant now{1s};
+  const auto is_due = [&](std::chrono::microseconds later, std::size_t ended, std::size_t running = 1000) {
+    now += later;
+    return batch.is_due(now, ended, running);
+  };
+  for (int lone = 0; lone < 20; ++lone) CHECK(is_due(21us, 1));
+  for (int early = 0; early < 6; ++early) CHECK(is_due(5us, 1));
+  CHECK_FALSE(is_due(5us, 1));
+
+  SECTION("until half have ended") {
+    CHECK_FALSE(is_due(5us, 15, 17));
+    CHECK(is_due(5us, 16, 16));
+  }
+  SECTION("until the stream pauses") {
+    CHECK_FALSE(is_due(20us, 1));
+    CHECK(is_due(1us, 1));
+  }
+  SECTION("until the first has waited long enough") {
+    for (std::size_t ended = 2; ended <= 10; ++ended) CHECK_FALSE(is_due(10us, ended));
+    CHECK(is_due(10us, 11));
+    CHECK_FALSE(is_due(10us, 1));
   }
 }
 

@@ -66,6 +66,8 @@ class AnyEngine {
   }
 
  private:
+  friend detail::Internals;
+
   static std::shared_ptr<detail::EngineImpl> start(const NodeMaker& make_node, const Options& options,
                                                    const EngineOptions& engine_options);
   void shut_down() noexcept;

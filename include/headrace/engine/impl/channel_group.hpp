@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -80,7 +81,9 @@ class ChannelGroup : public std::enable_shared_from_this<ChannelGroup> {
   /// Tells whether each member that is planned has joined, or has failed to.
   [[nodiscard]] bool is_settled() const noexcept { return unsettled_ == 0; }
   /// Only the end that dialled is sure to learn that.
-  [[nodiscard]] bool is_dialling() const noexcept { return !targets_.empty() && !is_settled(); }
+  [[nodiscard]] bool is_dialling() const noexcept {
+    return !targets_.empty() && !is_settled() && main_.thread.has_node();
+  }
 
   [[nodiscard]] bool is_destroyed() const noexcept { return destroyed_; }
 
@@ -100,11 +103,14 @@ class ChannelGroup : public std::enable_shared_from_this<ChannelGroup> {
   }
 
   /// Ends the members from this index on.
-  void abort(const Failure& why, unsigned first = 0) {
+  void abort(std::error_code code, std::string_view reason, unsigned first = 0) noexcept {
     if (destroyed_) return;
-    if (first == 0) main_.abort(why);
-    for (unsigned index = std::max(first, 1U); index < planned_; ++index)
-      on_member(index, [why](Member& ended) { ended.abort(why); });
+    engine_->attempt([&] {
+      const Failure why{code, std::string{reason}};
+      if (first == 0) main_.abort(why);
+      for (unsigned index = std::max(first, 1U); index < planned_; ++index)
+        on_member(index, [why](Member& ended) { ended.abort(why); });
+    });
   }
 
   /// Destroys every member, and waits until the requests have ended. It is not for a progress thread.
@@ -126,6 +132,7 @@ class ChannelGroup : public std::enable_shared_from_this<ChannelGroup> {
       : engine_{std::move(engine)}, main_thread_{main_thread}, main_{add_members()} {}
   ~ChannelGroup() = default;
 
+  /// Each member has joined, or has failed to.
   virtual void on_settled() = 0;
 
  private:

@@ -26,7 +26,7 @@ class EngineChannelImpl final : public ChannelGroup, private MessageSplitter, pr
 
   void start(EngineOp& op) {
     if (!main().thread.has_node()) return publish(op, Errc::invalid_handle);
-    if (!held_.empty() || must_wait(op)) return held_.push_back(op);
+    if (!held_.empty() || must_wait(op)) return hold(held_, op);
     begin(op);
   }
 
@@ -48,7 +48,8 @@ class EngineChannelImpl final : public ChannelGroup, private MessageSplitter, pr
   /// Takes the result of the op's request on the main channel.
   void on_main_ended(EngineOp& op, Result result) {
     // The parts of a message may be waiting for a peer that will never hear of them.
-    if (result.error && op.stage == Stage::spread) abort_for(result.error, main().failure());
+    if (result.error && op.stage == Stage::spread)
+      engine()->attempt([&] { abort_for(result.error, main().failure()); });
     if (!op.result.error) op.result = std::move(result);
     advance(op);
   }
@@ -72,6 +73,12 @@ class EngineChannelImpl final : public ChannelGroup, private MessageSplitter, pr
   [[nodiscard]] bool must_wait(const EngineOp& op) const noexcept {
     if (op.post.kind == Kind::close) return notices_owed_ != 0 || is_dialling();
     return op.post.kind == Kind::flush && notices_owed_ != 0;
+  }
+
+  /// A review lets the op go if the engine stops, when what it waits for may never be reported.
+  void hold(List<EngineOp>& list, EngineOp& op) noexcept {
+    list.push_back(op);
+    main().thread.add(*this);
   }
 
   void release_held() {
@@ -130,8 +137,7 @@ class EngineChannelImpl final : public ChannelGroup, private MessageSplitter, pr
       } catch (...) {
         if (part != nullptr) part->release();
         op.result.error = current_error();
-        // This may be inside a poll of the node, which cannot be destroyed there.
-        return main().thread.post<&ProgressThread::destroy_node>(main().thread);
+        return engine()->request_stop();
       }
       op.retain();
       part->parent = &op;
@@ -204,7 +210,8 @@ class EngineChannelImpl final : public ChannelGroup, private MessageSplitter, pr
   void abort_for(std::error_code error, const Failure& of_member) {
     // A peer that closes one member closes them all, and each may still have something to deliver.
     if (of_member.code == Errc::closed) return;
-    abort(of_member ? of_member : Failure{error, "a part of a message failed: " + error.message()});
+    if (of_member) return abort(of_member.code, of_member.reason);
+    abort(error, "a part of a message failed");
   }
 
   /// Takes an op to its next stage, once nothing of this one is running.
@@ -240,11 +247,11 @@ class EngineChannelImpl final : public ChannelGroup, private MessageSplitter, pr
     // A close would cancel the parts that receive.
     if (kind == Kind::ready ? is_dialling() : kind == Kind::close && parts_away_ != 0) {
       op.stage = Stage::awaiting_members;
-      return awaiting_.push_back(op);
+      return hold(awaiting_, op);
     }
     op.stage = Stage::on_members;
     if (kind != Kind::ready) lend_parts(op, kind, 1, usable(), [](EngineOp& /*part*/) {});
-    if (kind == Kind::close) abort({Errc::closed, "the channel was closed"}, usable());
+    if (kind == Kind::close) abort(Errc::closed, "the channel was closed", usable());
     if (op.parts.empty()) finish(op);
   }
 
@@ -273,7 +280,7 @@ class EngineChannelImpl final : public ChannelGroup, private MessageSplitter, pr
     op.Hook<>::unlink();
     op.Hook<Cancelling>::unlink();
     // The op may hold the last reference to this channel.
-    if (cancelling_.empty()) Review::unlink();
+    if (!needs_review()) Review::unlink();
     op.result.error = error;
     if (error) op.result.buffer = {};
     op.post.clear();
@@ -294,19 +301,23 @@ class EngineChannelImpl final : public ChannelGroup, private MessageSplitter, pr
     release_held();
   }
 
+  [[nodiscard]] bool needs_review() const noexcept {
+    return !cancelling_.empty() || !held_.empty() || !awaiting_.empty();
+  }
+
   Instant review(Instant now) override {
+    if (!main().thread.has_node()) on_settled();
     while (!cancelling_.empty() && cancelling_.front()->grace_end <= now) {
       EngineOp& op = *cancelling_.pop_front();
       if (has_begun(op)) {
         op.outlasted_grace = true;
-        abort({Errc::aborted, "a request was cancelled after its transfer had begun"});
+        abort(Errc::aborted, "a request was cancelled after its transfer had begun");
       } else {
         withdraw(op);
       }
     }
-    if (!cancelling_.empty()) return cancelling_.front()->grace_end;
-    Review::unlink();
-    return never;
+    if (!needs_review()) Review::unlink();
+    return cancelling_.empty() ? never : cancelling_.front()->grace_end;
   }
 
   /// This holds a flush or a close that must wait, and all that was posted after it.
@@ -348,7 +359,8 @@ inline void EngineOp::on_request_ended(Result outcome) {
   if (parent == nullptr) return channel->on_main_ended(*this, std::move(outcome));
   result = std::move(outcome);
   post.clear();
-  member_failure = result.error ? channel->member(member).failure() : Failure{};
+  member_failure = {};
+  if (result.error) channel->engine()->attempt([&] { member_failure = channel->member(member).failure(); });
   channel->main().thread.post<&EngineOp::on_part_returned>(*this);
 }
 

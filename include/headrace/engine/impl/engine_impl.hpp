@@ -52,9 +52,12 @@ class EngineImpl {
       : options{std::move(chosen)} {
     check_options(options);
     const std::vector<Cpus> placed = place_threads(engine_options, allowed_cpus());
-    threads_.reserve(placed.size());
+    for (std::size_t count = 0; count < placed.size(); ++count) {
+      threads_.push_back(std::make_unique<ProgressThread>(node_options().max_spin,
+                                                          Callback<>::to<&EngineImpl::request_stop>(this)));
+    }
     try {
-      for (const Cpus& cpus : placed) start_thread(make_node, cpus, engine_options.threads);
+      for (const Cpus& cpus : placed) start_next_thread(make_node, cpus);
     } catch (...) {
       stop();
       throw;
@@ -75,32 +78,53 @@ class EngineImpl {
     return dialled_.fetch_add(1, std::memory_order_relaxed) % thread_count();
   }
 
+  /// Has every thread destroy its node, which ends every request.
+  void request_stop() noexcept {
+    for (const auto& thread : threads_) thread->request_stop();
+  }
+
+  /// Does work that a request's end must not depend on. If it throws, the engine stops.
+  template <class Work>
+  void attempt(Work work) noexcept {
+    try {
+      work();
+    } catch (...) {
+      request_stop();
+    }
+  }
+
   void stop() noexcept {
-    for (const auto& thread : threads_) thread->stop();
+    request_stop();
+    for (unsigned index = 0; index < started_; ++index) threads_[index]->join();
   }
 
  private:
   /// A progress thread shares its cores with the callers, so it spins for less than a node would.
   static constexpr Duration default_spin = std::chrono::microseconds{50};
 
-  void start_thread(const AnyEngine::NodeMaker& make_node, const Cpus& cpus, unsigned count) {
+  [[nodiscard]] Options node_options() const {
     Options own = options;
     // The engine lets the grace pass by itself, since a node would serve no other caller meanwhile.
     own.cancel_grace = {};
     if (own.max_spin == Options{}.max_spin) own.max_spin = default_spin;
-    auto thread = std::make_unique<ProgressThread>(own.max_spin);
-    thread->start("hr-engine-" + std::to_string(threads_.size()), [&] {
+    return own;
+  }
+
+  void start_next_thread(const AnyEngine::NodeMaker& make_node, const Cpus& cpus) {
+    thread(started_).start("hr-engine-" + std::to_string(started_), [&] {
       // The node's memory comes from the NUMA node that its thread runs on.
       run_on(cpus);
-      AnyNode node = make_node(own);
+      AnyNode node = make_node(node_options());
       maps_buffers_ = detail::maps_buffers(node);
-      if (count > 1) offer_features(node, format_feature(threads_feature, {count, identity_}));
+      if (thread_count() > 1)
+        offer_features(node, format_feature(threads_feature, {thread_count(), identity_}));
       return node;
     });
-    threads_.push_back(std::move(thread));
+    ++started_;
   }
 
   const Secret identity_ = make_secret();
+  unsigned started_ = 0;
   bool maps_buffers_ = false;
   std::atomic<unsigned> dialled_{0};
   std::vector<std::unique_ptr<ProgressThread>> threads_;

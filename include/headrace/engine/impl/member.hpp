@@ -63,8 +63,7 @@ class Member {
         op.post.list = part_of(*op.post.list, op.range.first_byte, op.range.length);
       op.ticket = thread.requests().add(op.post.start(channel), &op);
     } catch (...) {
-      // The node may have taken half of the request.
-      thread.destroy_node();
+      thread.fail();
       op.on_request_ended({current_error(), 0, {}, {}});
     }
   }

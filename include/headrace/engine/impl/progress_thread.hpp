@@ -15,7 +15,9 @@
 #include <utility>
 
 #include "headrace/channel/completion_queue.hpp"
+#include "headrace/core/callback.hpp"
 #include "headrace/engine/impl/mailbox.hpp"
+#include "headrace/engine/impl/wake_batch.hpp"
 #include "headrace/schedule/adaptive_spin.hpp"
 #include "headrace/thread/thread.hpp"
 
@@ -54,14 +56,15 @@ inline std::error_code current_error() noexcept {
   }
 }
 
-/// Runs one node, and the commands that other threads post to it. An exception destroys the node, which
-/// aborts its requests, and stops the thread.
+/// Runs one node, and the commands that other threads post to it. Destroying the node aborts its requests,
+/// and stops the thread.
 ///
 /// Every command runs, in order and one at a time. Once the thread has stopped, those who post take its
 /// place, and their commands find the node gone. So no caller has to know whether the engine still lives.
 class ProgressThread {
  public:
-  explicit ProgressThread(Duration max_spin) : spin_{max_spin} {}
+  /// `on_exception` runs on this thread, when its work has thrown.
+  ProgressThread(Duration max_spin, Callback<> on_exception) : spin_{max_spin}, on_exception_{on_exception} {}
 
   /// Has the new thread call `make_node`, and throws what that throws.
   template <class MakeNode>
@@ -127,11 +130,8 @@ class ProgressThread {
     if (pending.failure) std::rethrow_exception(pending.failure);
   }
 
-  /// Destroys the node, and waits for the thread to end.
-  void stop() noexcept {
-    post<&ProgressThread::destroy_node>(*this);
-    thread_.join();
-  }
+  void request_stop() noexcept { post<&ProgressThread::destroy_node>(*this); }
+  void join() noexcept { thread_.join(); }
 
   // The rest are for commands, reviews and the owners of requests.
 
@@ -140,7 +140,12 @@ class ProgressThread {
   [[nodiscard]] bool has_node() const noexcept { return Internals::of(node_).base() != nullptr; }
   [[nodiscard]] CompletionQueue<RequestOwner*>& requests() noexcept { return *requests_; }
 
-  void destroy_node() noexcept { node_ = {}; }
+  /// Stops after an exception, which may have left the node halfway through a call. It is not for a call that
+  /// the node makes.
+  void fail() noexcept {
+    destroy_node();
+    on_exception_();
+  }
 
   void add(Review& review) noexcept {
     if (!review.linked()) reviews_.push_back(review);
@@ -156,8 +161,7 @@ class ProgressThread {
     return any;
   }
 
-  /// Runs the command at the end of this round. A thread that is woken may take this one's core, so it
-  /// should find all the requests of the round ended.
+  /// Takes a call that wakes the waiters of a request, and makes it when `WakeBatch` says.
   template <auto method, class Object>
   void defer(Object& object) noexcept {
     if (deferred_count_ == deferred_.size()) run_deferred();
@@ -170,6 +174,8 @@ class ProgressThread {
   static constexpr std::size_t commands_per_round = 256;
 
   static Instant clock() noexcept { return std::chrono::steady_clock::now(); }
+
+  void destroy_node() noexcept { node_ = {}; }
 
   void run() noexcept {
     Instant idle_since = never;
@@ -194,6 +200,7 @@ class ProgressThread {
   /// Sleeps until a round has done work.
   void sleep() noexcept {
     do {
+      run_deferred();
       guard([this] {
         if (node_.arm()) mailbox_.sleep(node_.fd(), next_review_);
         return false;
@@ -210,7 +217,8 @@ class ProgressThread {
       if (any || !has_node() || (next_review_ != never && clock() >= next_review_)) any |= run_reviews();
       return any;
     });
-    run_deferred();
+    if (deferred_count_ != 0 && (!has_node() || wakes_.is_due(clock(), deferred_count_, requests_->size())))
+      run_deferred();
     return worked;
   }
 
@@ -219,7 +227,7 @@ class ProgressThread {
     try {
       return work();
     } catch (...) {
-      destroy_node();
+      fail();
       return true;
     }
   }
@@ -244,6 +252,7 @@ class ProgressThread {
     for (std::size_t index = 0; index < deferred_count_; ++index)
       deferred_[index].run(deferred_[index].object);
     deferred_count_ = 0;
+    wakes_.on_woken();
   }
 
   /// The first thread to come here runs rounds until none has asked for more. The others return at once.
@@ -263,7 +272,9 @@ class ProgressThread {
   Instant next_review_ = never;
   std::array<Command, 256> deferred_{};
   std::size_t deferred_count_ = 0;
+  WakeBatch wakes_;
   AdaptiveSpin spin_;
+  Callback<> on_exception_;
   Thread thread_;
 };
 
