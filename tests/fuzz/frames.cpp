@@ -38,6 +38,7 @@ enum class Move : std::uint8_t {
 constexpr unsigned setting_count = 14;
 constexpr unsigned old_peer = 1;
 constexpr unsigned waits_at_limit = 2;
+constexpr unsigned extra_connections = 4;
 
 // The oddities of a frame.
 constexpr std::uint8_t with_code = 1;
@@ -107,6 +108,7 @@ class FramePlay {
   };
 
   static std::string features_for(unsigned setting, unsigned variants) {
+    if ((variants & extra_connections) != 0) return ",+resume,+lists,+connections=0";
     return std::string{setting >= 4 ? ",+resume" : ""} + ((variants & old_peer) != 0 ? "" : ",+lists");
   }
 
@@ -183,7 +185,7 @@ class FramePlay {
       }
       case Move::note:
         if (input_.byte() % 2 == 0)
-          return deliver(rail, in::frame_header(in::FrameType::control, 0), read_note(input_));
+          return deliver(rail, in::frame_header(in::FrameType::control, notes_++), read_note(input_));
         send_text(peer_.socket, read_note(input_));
         return stage_.poll();
       case Move::claim: {
@@ -300,6 +302,7 @@ class FramePlay {
   hr::Channel channel_;
   std::uint64_t last_id_ = 0;
   std::uint32_t frames_ = 0;
+  std::uint64_t notes_ = 0;
 };
 
 constexpr unsigned tcp_setting = 12;
@@ -353,6 +356,37 @@ std::vector<std::string> list_moves(int ours, const std::string& released) {
   };
 }
 
+// The extra connection is the last rail, and its serial is one more than its index.
+std::vector<std::string> connection_moves(int ours, int extra) {
+  using enum Move;
+  using Type = in::FrameType;
+  using Note = in::ControlMessage::Type;
+  const bool dials = ours == 1;
+  const int theirs = 3 - ours;
+  const auto about_extra = [&](Note type, int word) {
+    return script(0, note, 0, type, 0, extra + 1, word, 0, 0);
+  };
+  const std::string opened =
+      (dials ? about_extra(Note::connections, 2) + about_extra(Note::offer, 0) + about_extra(Note::rail_up, 0)
+             : script(0, note, 0, Note::dial, 0, extra + 1, 0, 1, 1, 'a') + about_extra(Note::use, 0)) +
+      script(extra, ack, 0, 0, 0, 0, 0, ack, 0, 0, 0, 0);
+  const std::string landing =
+      script(0, recv, 200, 5, 0, frame, Type::announce, 0, 0, 1, 200, extra, claim, theirs, 0, 100);
+  const std::string pushed = script(0, send, 252, 0, 250, 4, 0, frame, Type::grant, 0, ours);
+  const std::string released = script(extra, release, extra, ack, 0, 0, 0, 0, 0, release, 0, ack, 0, 0, 0, 0);
+  const std::string retired = dials ? about_extra(Note::connections, 1) : about_extra(Note::retire, 0);
+  return {
+      opened + script(0, frame, Type::request_acks, 0, 9) + landing +
+          script(extra, place, 0, claim, theirs, 100, 100, 0, place),
+      opened + landing + script(extra, cut) + about_extra(Note::fence, 0) +
+          script(0, claim, theirs, 0, 200, 0, place),
+      opened + pushed + released + retired + released + about_extra(Note::fence, 0),
+      opened + pushed + script(extra, cut) + about_extra(Note::fence, 0) + released + script(0, wait, 250),
+      opened + script(0, note, 1, Note::copy, 0, 0, dials ? 3 : 2, 1, 0, 0, note, 1, Note::retire, 0,
+                      extra + 1, 0, 0, 0),
+  };
+}
+
 std::vector<std::string> frame_seeds() {
   using enum Move;
   using Type = in::FrameType;
@@ -392,9 +426,13 @@ std::vector<std::string> frame_seeds() {
       seeds.push_back(start + moves);
     const std::vector<std::string> lists = list_moves(ours, released);
     for (const std::string& moves : lists) seeds.push_back(start + moves);
+    const auto start_with = [&](unsigned variant) {
+      return script(setting + static_cast<int>(variant * setting_count)) + start.substr(1);
+    };
     for (const unsigned variant : {old_peer, waits_at_limit})
-      seeds.push_back(script(setting + static_cast<int>(variant * setting_count)) + start.substr(1) +
-                      lists.back());
+      seeds.push_back(start_with(variant) + lists.back());
+    for (const std::string& moves : connection_moves(ours, 1 + setting % 2))
+      seeds.push_back(start_with(extra_connections) + moves);
   }
   const std::string head(16, '\1');
   seeds.push_back(script(tcp_setting, 24, 4, 0, 0, 0) + head + "body" + script(20, 0x30, 0x23, 0, 0x80) +

@@ -74,6 +74,7 @@ class HandshakePlay {
   static hr::Options options_for(unsigned setting, unsigned side) {
     hr::Options options;
     if ((setting & 2) != 0 && side == 0) options.schedule.mode = hr::ScheduleMode::offload_first;
+    if ((setting & 32) != 0) options.tcp.connections = 2 + side;
     static const std::array keys{hr::Key{}, hr::make_key("the first key, of two"),
                                  hr::make_key("the other key, of two")};
     options.key = keys[key_number(setting, side)];
@@ -165,7 +166,7 @@ std::vector<std::string> handshake_seeds() {
   using enum Meddle;
   using Type = in::ControlMessage::Type;
   std::vector<std::string> seeds;
-  for (const int setting : {0, 3, 4, 5, 20, 24, 28}) {
+  for (const int setting : {0, 3, 4, 5, 20, 24, 28, 32, 37}) {
     for (const int rounds : {2, 6, 15}) {
       const std::string start = script(setting, relay, rounds);
       const std::string finish = script(relay, 15);

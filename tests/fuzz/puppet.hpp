@@ -108,13 +108,14 @@ struct PuppetDriver {
   static std::string describe() { return "puppet"; }
 };
 
-// Named "a", a CPU rail; "b", an offload rail; and "c", an exclusive one.
+// Named "a", a CPU rail that takes extra connections; "b", an offload rail; and "c", an exclusive one.
 template <std::size_t number>
 struct Puppet : in::TransportName {
   static constexpr in::Capabilities capabilities{.name = std::string_view{"abc"}.substr(number, 1),
                                                  .eager_limit = 128,
                                                  .offload = number == 1,
-                                                 .exclusive = number == 2};
+                                                 .exclusive = number == 2,
+                                                 .parallel_connections = number == 0};
   template <class Sink>
   using Driver = PuppetDriver;
 };
