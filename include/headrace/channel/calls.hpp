@@ -406,7 +406,7 @@ HEADRACE_CALL std::vector<TransportReport> AnyNode::report() const {
 namespace detail {
 
 HEADRACE_CALL Result take_result(Request& request) {
-  HEADRACE_ASSERT(is_done(request), "only a request that is done has a result");
+  HEADRACE_ASSERT(request.done(), "only a request that is done has a result");
   return request.cancel();
 }
 

@@ -22,8 +22,6 @@ struct Dialling;
 struct Hello;
 struct ListenAddresses;
 
-inline bool is_done(const Request& request) noexcept { return !Internals::running(request); }
-
 /// The result of a request that is done.
 Result take_result(Request& request);
 

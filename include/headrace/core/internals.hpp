@@ -15,12 +15,6 @@ struct Internals {
   static auto& of(T& object) noexcept {
     return object.impl_;
   }
-
-  /// Tells whether the request is running. Unlike `test`, it does not poll.
-  template <class Request>
-  static bool running(const Request& request) noexcept {
-    return request.running();
-  }
 };
 
 }  // namespace headrace::detail

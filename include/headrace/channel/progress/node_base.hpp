@@ -45,6 +45,7 @@ class NodeBase {
 
  private:
   friend NodeImpl;
+  friend class NodeOps;
   friend class NodeRef;
   friend class ExclusiveUse;
 

@@ -15,14 +15,12 @@
 #include "headrace/channel/progress/cancel_grace.hpp"
 #include "headrace/channel/progress/draining_rails.hpp"
 #include "headrace/channel/progress/flow_balancer.hpp"
-#include "headrace/channel/progress/node_base.hpp"
-#include "headrace/channel/progress/op_state.hpp"
+#include "headrace/channel/progress/node_ops.hpp"
 #include "headrace/channel/progress/unexpected.hpp"
 #include "headrace/core/assert.hpp"
 #include "headrace/core/cpu.hpp"
 #include "headrace/core/id_map.hpp"
 #include "headrace/core/poller.hpp"
-#include "headrace/memory/block_ref_cache.hpp"
 #include "headrace/schedule/adaptive_spin.hpp"
 #include "headrace/trace/tracer.hpp"
 
@@ -36,9 +34,9 @@ struct Task : Hook<> {
   Callback<> run;
 };
 
-/// Implements a node: it owns the transports and the ops, and runs the progress loop. After the node is
+/// Implements a node: it owns the transports, and runs the progress loop. After the node is
 /// destroyed it lives on, shut down, for as long as any handle refers to it.
-class NodeImpl : public NodeBase {
+class NodeImpl : public NodeOps {
  public:
   using Opener = TransportSlot (*)(DriverContext);
   enum class Outcome : std::uint8_t { done, timed_out, interrupted };
@@ -76,12 +74,8 @@ class NodeImpl : public NodeBase {
   [[nodiscard]] Timers& timers() noexcept { return poller_->timers(); }
   [[nodiscard]] const std::vector<TransportSlot>& transports() const noexcept { return transports_; }
   [[nodiscard]] FlowBalancer& flows() noexcept { return *flows_; }
-  /// It is null unless the node is open and traced.
-  [[nodiscard]] const std::shared_ptr<Tracer>& tracer() const noexcept { return tracer_; }
 
   [[nodiscard]] std::uint64_t round_number() const noexcept { return rounds_; }
-  /// Counts the requests that have ended.
-  [[nodiscard]] std::uint64_t completions() const noexcept { return completions_; }
 
   /// Tells whether some transport wants buffers that other processes can map.
   [[nodiscard]] bool maps_buffers() const noexcept {
@@ -108,79 +102,6 @@ class NodeImpl : public NodeBase {
   }
 
   [[nodiscard]] Duration cpu_rail_time() const noexcept { return cpu_rail_time_; }
-
-  /// Gives a waiting op. The caller fills it in, and then passes it to `trace_start`.
-  Op& new_op(Op::Kind kind, ChannelImpl* channel) {
-    Op& op = ops_.acquire();
-    set_state(op, Op::State::waiting);
-    op.kind = kind;
-    op.channel = channel;
-    op.tag = 0;
-    op.size = 0;
-    ++ops_posted_;
-    op.sequence = ops_posted_;
-    if (op.tail_is_clean) return op;
-    op.awaits_done = false;
-    op.needs_flush = false;
-    op.priority = Priority::bulk;
-    op.ipc = Op::IpcState::none;
-    op.failed_piece = 0;
-    op.id = 0;
-    op.started = 0;
-    op.finished = 0;
-    return op;
-  }
-
-  void trace_start(Op& op, const std::string& peer) noexcept {
-    if (tracer_) [[unlikely]] {
-      detail::trace_start(*tracer_, op, peer);
-    }
-  }
-
-  /// Gives a new receive its one piece of memory.
-  void set_destination(Op& op, const Piece& piece) noexcept {
-    op.uses_cached_ref = true;
-    op.memory.assign_unowned(piece);
-    block_refs_.acquire(piece.block);
-  }
-
-  /// Moves a running op to its next state. Only `end` may pass `ended`.
-  void enter(Op& op, Op::State next) noexcept {
-    if (tracer_) [[unlikely]] {
-      trace_transition(*tracer_, op, next);
-    }
-    set_state(op, next);
-  }
-
-  /// Every op ends here or in `end_received`. No open rail refers to it by now. One that a closed rail holds
-  /// comes here again when that has drained.
-  void end(Op& op, std::error_code error) noexcept {
-    op.Hook<Queued>::unlink();
-    if (op.holds != 0) [[unlikely]] {
-      return end_after_drain(op, error);
-    }
-    op.Hook<Tracked>::unlink();
-    op.tail_is_clean = false;
-    release_memory(op);
-    if (op.list) release_list(op);
-    op.pool = {};
-    if (error) op.lease = {};
-    op.error = ShortCode{error};
-    enter(op, Op::State::ended);
-    // No request will collect an op that served the peer.
-    if (op.serves()) return recycle(op);
-    complete(op);
-  }
-
-  /// Does the same in less time, for an untraced receive that is in no list and has filled its one piece.
-  void end_received(Op& op) noexcept {
-    HEADRACE_ASSERT(!tracer_, "a traced receive ends by the general path");
-    set_state(op, Op::State::ended);
-    op.error = {};
-    op.tail_is_clean = true;
-    complete(op);
-    release_memory(op);
-  }
 
   /// Counts a rail until its `retire`.
   void on_rail_created() noexcept { ++rail_count_; }
@@ -210,7 +131,7 @@ class NodeImpl : public NodeBase {
   /// Runs the node until `done`, for no longer than what is left of the op's grace.
   template <class Done>
   void wait_out_grace(const Op& op, Done done) {
-    const Duration left = grace_.begin(timers().now(), op.sequence, ops_posted_);
+    const Duration left = grace_.begin(timers().now(), op.sequence, ops_posted());
     wait([&](bool) { return done(); }, left, false);
     grace_.end(timers().now());
   }
@@ -287,7 +208,7 @@ class NodeImpl : public NodeBase {
   /// Records that the caller is about to look at all that has happened so far.
   void clear_news() noexcept {
     news_ = false;
-    completions_seen_ = completions_;
+    completions_seen_ = completions();
   }
 
   /// Records that the caller has taken one thing where more may wait.
@@ -297,7 +218,7 @@ class NodeImpl : public NodeBase {
   /// or news: any call may end a request that the caller has looked at already.
   bool arm() {
     if (unflushed_) flush();
-    const bool news = news_ || completions_seen_ != completions_;
+    const bool news = news_ || completions_seen_ != completions();
     clear_news();
     poller_->request_dispatch();
     if (poller_->take_wake() || news || !arm_drivers()) return false;
@@ -337,43 +258,6 @@ class NodeImpl : public NodeBase {
   /// This covers the next step of a stream of 20 Gbit/s, whose sender would be slowed by having to wake this
   /// end.
   static constexpr Duration bulk_spin = std::chrono::microseconds{200};
-
-  static void set_state(Op& op, Op::State next) noexcept {
-    HEADRACE_ASSERT(is_legal(op, next), "an op makes only legal transitions");
-    op.state = next;
-  }
-
-  /// Tells those who wait that a request's op has ended.
-  void complete(Op& op) noexcept {
-    ++completions_;
-    if (op.watcher != nullptr) op.watcher->on_ended(op);
-  }
-
-  void release_memory(Op& op) noexcept {
-    if (!op.uses_cached_ref) return op.memory.clear();
-    op.uses_cached_ref = false;
-    op.memory.reset_unowned();
-    block_refs_.release(op.memory.first().block);
-  }
-
-  /// A write that has become the send of its notice ends as the write that it was.
-  [[gnu::noinline]] static void release_list(Op& op) noexcept {
-    if (op.notice == Op::NoticeState::sending) {
-      op.kind = Op::Kind::write;
-      op.size = op.list->local().size();
-    }
-    op.notice = Op::NoticeState::none;
-    op.notice_bytes = std::vector<std::byte>{};
-    op.ranges_sent = 0;
-    op.list.reset();
-  }
-
-  /// A window keeps track of its users until they end.
-  [[gnu::noinline, gnu::cold]] void end_after_drain(Op& op, std::error_code error) noexcept {
-    if (!op.serves()) op.Hook<Tracked>::unlink();
-    op.error = ShortCode{error};
-    enter(op, Op::State::draining);
-  }
 
   void on_rail_drained() noexcept { schedule(collect_drained_); }
 
@@ -515,8 +399,6 @@ class NodeImpl : public NodeBase {
   std::optional<FlowBalancer> flows_;
   Duration cpu_rail_time_{};
 
-  std::shared_ptr<Tracer> tracer_;
-  BlockRefCache block_refs_;
   List<Task> tasks_;
   List<Task> shutdown_tasks_;
   DrainingRails draining_;
@@ -533,8 +415,6 @@ class NodeImpl : public NodeBase {
   AdaptiveSpin spin_{options.max_spin};
   std::uint64_t rounds_ = 0;
   std::uint64_t rail_count_ = 0;
-  std::uint64_t ops_posted_ = 0;
-  std::uint64_t completions_ = 0;
   std::uint64_t ticks_ = 0;
   std::int64_t coarse_tick_ = 0;
   /// This is the time of the last tick.

@@ -219,7 +219,7 @@ class Puller final : private WorkerEvents {
 
   void complete_receives(Instant now) {
     for (auto& [request, inbound] : inbound_) {
-      if (!inbound.receive || !is_done(inbound.receive)) continue;
+      if (!inbound.receive || !inbound.receive.done()) continue;
       const Result received = take_result(inbound.receive);
       inbound.receive = {};
       if (!received.error && received.size == inbound.result->bytes.size()) {

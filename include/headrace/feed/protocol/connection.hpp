@@ -52,7 +52,7 @@ class FeedConnection {
   template <class Handle>
   void receive_all(Handle handle) {
     reap_sends();
-    while (!failed() && is_done(incoming_)) {
+    while (!failed() && incoming_.done()) {
       const Result received = take_result(incoming_);
       if (received.error == Errc::short_buffer) {
         grow_buffer(received.size);
@@ -93,7 +93,7 @@ class FeedConnection {
   }
 
   void reap_sends() {
-    for (; !outgoing_.empty() && is_done(outgoing_.front().request); outgoing_.pop_front()) {
+    for (; !outgoing_.empty() && outgoing_.front().request.done(); outgoing_.pop_front()) {
       // When the channel has failed, the receive says so, after the messages that had arrived.
       const std::error_code error = take_result(outgoing_.front().request).error;
       if (error == Errc::too_many_announcements) fail(error);

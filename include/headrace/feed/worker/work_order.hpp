@@ -79,7 +79,7 @@ class WorkOrder {
 
   [[nodiscard]] bool send_done() const noexcept {
     HEADRACE_ASSERT(state_ == State::sending, "only an order that is sending has a send");
-    return is_done(send_);
+    return send_.done();
   }
 
   [[nodiscard]] std::error_code take_send_error() { return take_result(send_).error; }
