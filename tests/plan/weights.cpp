@@ -84,6 +84,19 @@ TEST_CASE("a slow subscriber is moved behind the others") {
   CHECK(cluster.policy.repairs().lagging == 1);
 }
 
+TEST_CASE("a slow subscriber that was first in the chain is last from the third version on") {
+  Cluster cluster{copy_chunks};
+  const SubscriberId slow = start_chain(cluster, 3)[0];
+  cluster.hosts.at(slow).speed = 0.2;
+  for (Version version = 2; version <= 6; ++version) {
+    cluster.finish();
+    for (const auto& [id, host] : cluster.hosts) cluster.fetch(id, version);
+    cluster.publish();
+    cluster.run(1);
+    if (version >= 3) CHECK(cluster.chain().back() == slow);
+  }
+}
+
 TEST_CASE("subscribers that cannot reach each other read from the source, and soon try no other") {
   Cluster cluster{copy_chunks};
   for (const SubscriberId id : start_chain(cluster, 4)) cluster.hosts.at(id).isolated = true;

@@ -218,6 +218,7 @@ class Distribution {
       give_up_parent(subscriber, now);
     } else if (subscriber.service == Service::serving && is_lagging(subscriber, now)) {
       subscriber.service = Service::lagging;
+      ++subscriber.times_lagging;
       subscriber.assignment.reset();
       repairs_.lagging += release_children(id);
     }
@@ -242,14 +243,16 @@ class Distribution {
     if (subscriber.service != Service::not_listening) subscriber.service = Service::serving;
   }
 
-  /// Those that serve and have most come first, so that the others can follow them.
+  /// Those that serve and have most come first, so that the others can follow them. Equals take turns at
+  /// being first, since a slow subscriber is found out only in another place.
   [[nodiscard]] std::vector<SubscriberId> without_parent() const {
     std::vector<SubscriberId> found;
     for (const auto& [id, subscriber] : subscribers_)
       if (subscriber.is_fetching() && !subscriber.assignment) found.push_back(id);
     std::ranges::sort(found, std::greater{}, [&](SubscriberId id) {
       const Subscriber& subscriber = subscribers_.at(id);
-      return std::tuple{subscriber.service == Service::serving, subscriber.checked, id};
+      return std::tuple{subscriber.service == Service::serving, subscriber.checked, -subscriber.times_lagging,
+                        -subscriber.times_first, id};
     });
     return found;
   }
@@ -262,6 +265,7 @@ class Distribution {
     Subscriber& subscriber = subscribers_.at(id);
     std::erase_if(subscriber.unreachable, [&](const auto& entry) { return entry.second <= now; });
     const SubscriberId parent = choose_parent(subscribers_, id);
+    if (parent == source) ++subscriber.times_first;
     const Order order{subscriber.version, ++assignments_, parent, limit_of(subscriber, parent)};
     subscriber.assignment = Subscriber::Assignment{order, now, now, 0};
     subscriber.assignment->least_backlog = subscriber.backlog();

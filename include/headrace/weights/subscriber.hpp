@@ -58,6 +58,9 @@ struct Subscriber {
   std::optional<Assignment> assignment;
   /// The subscribers that it could not read from, and until when that is remembered.
   std::map<SubscriberId, Instant> unreachable;
+  /// These decide its place in later chains.
+  std::int64_t times_lagging = 0;
+  std::int64_t times_first = 0;
 
   [[nodiscard]] bool is_fetching() const noexcept {
     return holding == Holding::part && liveness == Liveness::heard;
