@@ -11,7 +11,7 @@ from ._accelerate import patch_accelerate
 
 __all__ = [
     "Channel", "DataLoader", "Engine", "Error", "Listener", "PieceList", "Request", "Result", "TransferError",
-    "Window", "__version__", "get_include", "patch_accelerate",
+    "WeightPublisher", "WeightSubscriber", "Window", "__version__", "get_include", "patch_accelerate",
 ]
 
 __version__: str = _native.version
@@ -26,8 +26,11 @@ def get_include() -> str:
 if TYPE_CHECKING:
     from ._engine import Channel, Engine, Error, Listener, PieceList, Request, Result, TransferError, Window
     from ._loader import DataLoader
+    from ._weights import WeightPublisher, WeightSubscriber
 else:
     def __getattr__(name):
+        if name in ("WeightPublisher", "WeightSubscriber"):
+            return getattr(importlib.import_module("._weights", __name__), name)
         if name in __all__ and name != "DataLoader":
             return getattr(importlib.import_module("._engine", __name__), name)
         if name != "DataLoader":

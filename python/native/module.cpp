@@ -16,6 +16,7 @@
 #include "loader.hpp"
 #include "pinning.hpp"
 #include "requests.hpp"
+#include "weights.hpp"
 #include "worker.hpp"
 #include "writer.hpp"
 
@@ -42,6 +43,7 @@ PYBIND11_MODULE(_native, module) {
   binding::bind_requests(module);
   binding::bind_codec(module);
   binding::bind_engine(module);
+  binding::bind_weights(module);
 
   module.def("rank_from_environment", [] {
     const headrace::feed::Rank found = headrace::feed::rank_from_environment();

@@ -1,0 +1,151 @@
+"""Reads a version's chunks from the parents that the publisher names, on the subscriber's loop thread."""
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from ._engine import Channel, Engine, Error, Request, TransferError
+from ._weights_destination import Destination
+from ._weights_loop import first_of
+from ._weights_protocol import Altered, Order, Progress, Unreachable
+from ._weights_session import Session
+from ._weights_tensors import Value
+
+_READS_IN_FLIGHT = 8
+# After the publisher has failed this many times to give one chunk, there is nobody left to ask.
+_TRIES_AT_SOURCE = 3
+
+
+class _AlteredChunk(Exception):
+    pass
+
+
+class Fetcher:
+    """One fetch, in one session.
+
+    `serve` is called before a version's first byte is written. It exposes the destination to the other
+    subscribers, and gives the token.
+    """
+
+    def __init__(self, engine: Engine, publisher: str, session: Session, values: dict[str, Value],
+                 serve: Callable[[Destination], str], peer_timeout: float) -> None:
+        self._engine = engine
+        self._publisher = publisher
+        self._session = session
+        self._values = values
+        self._serve = serve
+        self._peer_timeout = peer_timeout
+        self._token = ""
+        self._checked = 0
+        self._failures_at_source = 0
+
+    async def run(self, oldest: int) -> Destination:
+        """When it ends, in any way, no read is left that could write to the values."""
+        self._session.begin_fetch(oldest)
+        try:
+            order = await self._order_after(None)
+            destination = self._start()
+            while self._checked < destination.chunks:
+                await first_of(self._follow(order, destination), self._until_replaced(order))
+                if self._checked == destination.chunks:
+                    break
+                order = await self._order_after(order)
+                if order.version != destination.version:
+                    destination = self._start()
+            return destination
+        finally:
+            self._session.end_fetch()
+
+    def _start(self) -> Destination:
+        assert self._session.manifest is not None
+        destination = Destination(self._values, self._session.manifest)
+        self._token = self._serve(destination)
+        self._report(destination, 0)
+        return destination
+
+    def _report(self, destination: Destination, checked: int) -> None:
+        self._checked = checked
+        self._failures_at_source = 0
+        self._session.post(Progress(destination.version, checked, self._token))
+
+    async def _order_after(self, last: Order | None) -> Order:
+        """Waits for an order of another assignment."""
+        session = self._session
+        await session.until(lambda: session.order is not None and not _continues(session.order, last))
+        assert session.order is not None
+        return session.order
+
+    async def _until_replaced(self, order: Order) -> None:
+        await self._order_after(order)
+
+    async def _follow(self, order: Order, destination: Destination) -> None:
+        """Ends with the last chunk, or with a report to the publisher of why it cannot go on."""
+        try:
+            channel = self._engine.connect(order.address or self._publisher)
+            try:
+                await first_of(_ready(channel), _time_out(self._connect_timeout(order), "connect"))
+                await self._read(channel, order, destination)
+            finally:
+                channel.close()
+        except _AlteredChunk:
+            self._note_failure(order, "a chunk does not match its digest")
+            self._session.post(Altered(order.assignment))
+        except (Error, ValueError) as error:
+            self._note_failure(order, str(error))
+            self._session.post(Unreachable(order.assignment))
+
+    def _connect_timeout(self, order: Order) -> float:
+        assert self._session.status is not None
+        return self._session.status.peer_timeout_ms / 1000 if order.address else self._peer_timeout
+
+    def _note_failure(self, order: Order, cause: str) -> None:
+        if order.address:
+            return
+        self._failures_at_source += 1
+        if self._failures_at_source == _TRIES_AT_SOURCE:
+            raise TransferError(f"version {order.version} cannot be read from the publisher at "
+                                f"{self._publisher}: {cause}", "unreadable")
+
+    async def _read(self, channel: Channel, order: Order, destination: Destination) -> None:
+        session = self._session
+        reads: deque[Request] = deque()
+        try:
+            while self._checked < destination.chunks:
+                if session.order is not None and _continues(session.order, order):
+                    order = session.order
+                end = min(order.limit, destination.chunks, self._checked + _READS_IN_FLIGHT)
+                for chunk in range(self._checked + len(reads), end):
+                    reads.append(channel.read(bytes.fromhex(order.token), destination.pieces(chunk),
+                                              chunk * destination.chunk_bytes))
+                if not reads:
+                    await session.until(lambda: _continues(session.order, order) and session.order != order)
+                    continue
+                if not reads[0].done():
+                    await first_of(_ended(reads[0]), _time_out(self._peer_timeout, "read a chunk"))
+                reads.popleft().wait()
+                if not destination.matches_digest(self._checked):
+                    raise _AlteredChunk
+                self._report(destination, self._checked + 1)
+                # Reads may end as fast as they are checked, and the reports must still go out.
+                await asyncio.sleep(0)
+        finally:
+            for read in reversed(reads):
+                read.cancel()
+
+
+def _continues(order: Order | None, earlier: Order | None) -> bool:
+    return order is not None and earlier is not None and order.assignment == earlier.assignment
+
+
+async def _ready(channel: Channel) -> None:
+    await channel.ready()
+
+
+async def _ended(request: Request) -> None:
+    await request
+
+
+async def _time_out(seconds: float, action: str) -> None:
+    await asyncio.sleep(seconds)
+    raise TransferError(f"it took over {seconds:g} s to {action}", "timed_out")

@@ -1,0 +1,35 @@
+"""A publisher or a subscriber in a process of its own, for a test to stop or kill."""
+import os
+import signal
+import sys
+
+import headrace
+
+from support import LIMIT_S, before_checking, is_version, weights
+
+
+def publish(engine):
+    publisher = headrace.WeightPublisher(engine, peer_timeout=LIMIT_S)
+    publisher.publish(weights(1))
+    print(publisher.address, flush=True)
+    sys.stdin.read()
+
+
+def stop_half_way(engine, address):
+    state = weights(0)
+    with before_checking(6, lambda: os.kill(os.getpid(), signal.SIGSTOP)):
+        version = headrace.WeightSubscriber(engine, address, peer_timeout=LIMIT_S).fetch(state)
+    assert is_version(state, version)
+
+
+def exit_without_closing(engine):
+    global kept
+    publisher = headrace.WeightPublisher(engine)
+    publisher.publish(weights(1))
+    kept = publisher, headrace.WeightSubscriber(engine, publisher.address)
+    kept[1].fetch(weights(0))
+    assert "torch" not in sys.modules
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](headrace.Engine(transports=["tcp"], handshake_timeout=LIMIT_S), *sys.argv[2:])
