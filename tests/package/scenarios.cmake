@@ -198,7 +198,7 @@ elseif(SCENARIO STREQUAL "separate")
   expect_text("${own_copies}" "^by_definition;by_option;object_feeder$")
   # Three targets in three directories share one copy of each part.
   set(other_targets module static_program archive_program)
-  build_and_run_user(auth channel feed tcp)
+  build_and_run_user(auth channel engine feed tcp)
   run(${user}/build/libraries/static_program)
   run(${user}/build/libraries/archive_program)
   # The names stay mangled, since a template of the standard library may return one of headrace's types.

@@ -32,8 +32,11 @@ class RequestOwner {
   ~RequestOwner() = default;
 };
 
+/// Tags a thread's list of reviews.
+struct Reviewing;
+
 /// Waits, on a progress thread, for something that no request reports.
-class Review : public Hook<Review> {
+class Review : public Hook<Reviewing> {
  public:
   /// It is called after each round that did work, and at the time that it last gave. It may unlink itself,
   /// and no other review.
@@ -268,7 +271,7 @@ class ProgressThread {
   std::atomic<std::size_t> rounds_wanted_{0};
   alignas(cache_line) AnyNode node_;
   std::optional<CompletionQueue<RequestOwner*>> requests_;
-  List<Review, Review> reviews_;
+  List<Review, Reviewing> reviews_;
   Instant next_review_ = never;
   std::array<Command, 256> deferred_{};
   std::size_t deferred_count_ = 0;
