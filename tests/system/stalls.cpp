@@ -170,16 +170,22 @@ TEST_CASE("a request does not end while the kernel may still read its source, an
 }
 
 TEST_CASE("sends outlive a failed rail of several, whose queue still holds their packets") {
-  check_in_child([] {
+  // A write's notice arrives meanwhile, since the bytes are in place.
+  const bool writing = GENERATE(false, true);
+  CAPTURE(writing);
+  check_in_child([&] {
     Backend chosen = zero_copy_tcp();
     chosen.listen = "127.0.0.1:0,127.0.0.2:0";
+    // Otherwise the second rail may go on standby, since it adds nothing on loopback.
+    chosen.options.schedule.mode = hr::ScheduleMode::weighted;
     enter_network_with_jumbo_frames();
     Link link{chosen};
     warm_up_second_rail(link);
     slow_down_second_address();
     const hr::Buffer source = filled(link.tx_node, 8 * large, 1);
     Bytes destination(source.size());
-    hr::Request send = link.tx.send(tag, source);
+    const hr::Window window = link.rx.expose(destination);
+    hr::Request send = writing ? link.tx.write(window.token(), 0, source, {tag}) : link.tx.send(tag, source);
     EXPECT_OK(link.finish(link.rx.recv(tag, std::span{destination})));
     EXPECT(matches(destination, 1));
     EXPECT(link.tx.stats().rails.at(1).failovers != 0);

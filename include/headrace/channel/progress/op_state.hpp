@@ -13,6 +13,8 @@ namespace headrace::detail {
 
 inline bool is_legal(const Op& op, Op::State next) noexcept {
   using enum Op::State;
+  // A closed rail may still hold a write's source, however far its notice has got.
+  if (next == draining && op.notice == Op::NoticeState::sending) return !op.settled();
   switch (op.state) {
     case waiting: return next == announced || next == moving || next == ended;
     case announced: return next == granted || next == ended;
