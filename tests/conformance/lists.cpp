@@ -1,5 +1,6 @@
 // One-sided lists, their notices, and windows that are lists or are open to a whole node.
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <numeric>
 #include <random>
@@ -223,9 +224,11 @@ TEST_CASE("a window may be a list of slices, which it addresses end to end") {
   CHECK(link.finish(link.tx.write(window.token(), 0, source)).error == success);
   CHECK((copy_of(first) == copy_of(source.slice(size - 3, size))));
 
+  // The local memory of blocks may be such a list too.
   hr::Buffer copy = allocate(link.tx_node, 2 * size);
-  CHECK(link.finish(link.tx.read(window.token(), hr::PieceList::blocks(copy, {1, 0}, {1, 0}, size))).error ==
-        success);
+  const hr::PieceList list =
+      hr::PieceList::blocks({copy.slice(size), copy.slice(0, size)}, {0, 1}, {1, 0}, size);
+  CHECK(link.finish(link.tx.read(window.token(), list)).error == success);
   CHECK(matches(copy, 1));
 }
 
@@ -300,6 +303,29 @@ TEST_CASE("work past max_announcements waits its turn, by option") {
   requests.push_back(link.tx.close());
   CHECK(link.finish_all(requests) == success);
   CHECK(matches(remote, 1));
+}
+
+TEST_CASE("a small send that waits at max_announcements goes as soon as there is credit") {
+  Backend chosen = waiting_at(1);
+  chosen.options.max_unread_bytes = 8 * kib;
+  Link link{chosen};
+  const Bytes long_message(large);
+  Bytes message(kib);
+  std::vector<hr::Request> sends;
+  sends.push_back(link.tx.send(other_tag, long_message));
+  for (int count = 0; count < 20; ++count) sends.push_back(link.tx.send(tag, message));
+  link.settle();
+  Bytes received(kib);
+  for (int count = 0; count < 20; ++count) REQUIRE(link.finish(link.rx.recv(tag, received)).error == success);
+}
+
+TEST_CASE("once a send has failed for a peer's close that waits at max_announcements, so does a small one") {
+  Link link{waiting_at(1)};
+  const Bytes message(large);
+  const std::array sends{link.tx.send(tag, message), link.tx.send(tag, message)};
+  const hr::Request close = link.tx.close();
+  CHECK(link.finish(link.rx.send(tag, message)).error == hr::Errc::closed);
+  CHECK(link.finish(link.rx.send(tag, hr::ConstSlice{})).error == hr::Errc::closed);
 }
 
 TEST_CASE("two ends that close while each waits at max_announcements both finish") {

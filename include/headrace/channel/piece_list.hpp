@@ -58,7 +58,8 @@ class PieceList {
   /// Pairs block `local_blocks[i]` of `local` with block `remote_blocks[i]` of the window. `local` is a
   /// slice, or a list of slices that is addressed end to end. The blocks are any sized ranges of integers.
   /// Throws `Errc::bad_size` if their lengths differ, or the block size is zero.
-  template <std::convertible_to<detail::Source> Data, class Local = std::initializer_list<std::uint64_t>,
+  template <std::convertible_to<detail::Source> Data = std::initializer_list<Slice>,
+            class Local = std::initializer_list<std::uint64_t>,
             class Remote = std::initializer_list<std::uint64_t>>
   [[nodiscard]] static PieceList blocks(Data&& local, const Local& local_blocks, const Remote& remote_blocks,
                                         std::size_t block_size) {

@@ -128,12 +128,16 @@ class Sender {
     if (bytes > terms_.max_unread_bytes - credit_) return false;
     credit_ += bytes;
     polled_for_credit_ = false;
+    // A small send that waits at `max_announcements` can now go without an announcement.
+    if (!backlog_.empty()) tasks_.request_transmit("credit came");
     return true;
   }
 
   /// Fails the requests that the peer, which is closing, will never match.
   void on_peer_closing() noexcept {
     peer_receives_ = false;
+    // A peer that is closing returns no credit, so this shuts `try_send` at no cost to that path.
+    credit_ = 0;
     notices_.for_each([&](Op& op) { fail(op, Errc::closed); });
     backlog_.for_each([&](Op& op) { fail(op, Errc::closed); });
     unfinished_.for_each([&](Op& op) {
