@@ -85,11 +85,11 @@ class PreparedList {
   /// Gives a range of the bytes of a list that has passed `check`, as a list.
   [[nodiscard]] PreparedList part(std::uint64_t first_byte, std::uint64_t length) const {
     PreparedList part;
-    const std::uint64_t last_byte = first_byte + length;
+    const std::uint64_t end_byte = first_byte + length;
     std::size_t cursor = 0;
     std::uint64_t start = 0;
-    for (auto range = remote_.begin(); range != remote_.end() && start < last_byte; ++range) {
-      const std::uint64_t end = std::min(start + range->size, last_byte);
+    for (auto range = remote_.begin(); range != remote_.end() && start < end_byte; ++range) {
+      const std::uint64_t end = std::min(start + range->size, end_byte);
       for (std::uint64_t at = std::max(start, first_byte); at < end;) {
         const Piece piece = local_.at(at, end - at, cursor);
         part.append(piece, range->offset + (at - start));

@@ -59,8 +59,8 @@ class Segments {
   }
 
   /// Appends each run of the range to a `SegmentList`, or to other segments.
-  template <class List>
-  void append_to(List& other, std::uint64_t offset, std::uint64_t length) const {
+  template <class Other>
+  void append_to(Other& other, std::uint64_t offset, std::uint64_t length) const {
     all_of(offset, length, [&](const Piece& piece) {
       other.append(piece);
       return true;
