@@ -110,28 +110,45 @@ class Fetcher:
     async def _read(self, channel: Channel, order: Order, destination: Destination) -> None:
         session = self._session
         reads: deque[Request] = deque()
-        try:
+
+        def post() -> None:
+            latest = session.order
+            if latest is None or not _continues(latest, order):
+                return
+            end = min(latest.limit, destination.chunks, self._checked + _READS_IN_FLIGHT)
+            for chunk in range(self._checked + len(reads), end):
+                reads.append(channel.read(bytes.fromhex(latest.token), destination.pieces(chunk),
+                                          chunk * destination.chunk_bytes))
+
+        async def post_as_allowed() -> None:
+            while True:
+                post()
+                await session.next_message()
+
+        async def check_in_order() -> None:
             while self._checked < destination.chunks:
-                if session.order is not None and _continues(session.order, order):
-                    order = session.order
-                end = min(order.limit, destination.chunks, self._checked + _READS_IN_FLIGHT)
-                for chunk in range(self._checked + len(reads), end):
-                    reads.append(channel.read(bytes.fromhex(order.token), destination.pieces(chunk),
-                                              chunk * destination.chunk_bytes))
-                if not reads:
-                    await session.until(lambda: _continues(session.order, order) and session.order != order)
-                    continue
-                if not reads[0].done():
-                    await first_of(_ended(reads[0]), _time_out(self._peer_timeout, "read a chunk"))
-                reads.popleft().wait()
-                if not destination.matches_digest(self._checked):
-                    raise _AlteredChunk
-                self._report(destination, self._checked + 1)
-                # Reads may end as fast as they are checked, and the reports must still go out.
-                await asyncio.sleep(0)
+                post()
+                if reads:
+                    await self._check_first(reads, destination)
+                else:
+                    await session.next_message()
+
+        try:
+            await first_of(check_in_order(), post_as_allowed())
         finally:
             for read in reversed(reads):
                 read.cancel()
+
+    async def _check_first(self, reads: deque[Request], destination: Destination) -> None:
+        if not reads[0].done():
+            await first_of(_ended(reads[0]), _time_out(self._peer_timeout, "read a chunk"))
+        reads[0].wait()
+        if not destination.matches_digest(self._checked):
+            raise _AlteredChunk
+        reads.popleft()
+        self._report(destination, self._checked + 1)
+        # Reads may end as fast as they are checked, and the reports must still go out.
+        await asyncio.sleep(0)
 
 
 def _continues(order: Order | None, earlier: Order | None) -> bool:

@@ -50,11 +50,14 @@ class Session:
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Raises the session's failure, if that comes first."""
-        while self.failure is None:
-            if condition():
-                return
-            await self._changed.wait()
-        raise self.failure
+        while self.failure is not None or not condition():
+            await self.next_message()
+
+    async def next_message(self) -> None:
+        """Raises the session's failure, if there will be none."""
+        if self.failure is not None:
+            raise self.failure
+        await self._changed.wait()
 
     def _notify(self) -> None:
         self._changed.set()
