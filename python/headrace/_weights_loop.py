@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from ._engine import Channel, Listener, TransferError
+from ._engine_request import POLL_S
 
 T = TypeVar("T")
 
@@ -46,7 +47,9 @@ class LoopThread:
 
         try:
             if self._call_soon(start):
-                ended.wait()
+                # Signal handlers run between the waits.
+                while not ended.wait(POLL_S):
+                    pass
         except BaseException:
             if self._call_soon(cancel):
                 ended.wait()
