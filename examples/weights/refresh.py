@@ -36,27 +36,30 @@ def receive(address: str, width: int, trainer: Connection) -> None:
             trainer.send((version, fingerprint(model)))
 
 
+def take_step(model: Any, inputs: Any) -> None:
+    model.zero_grad()
+    torch.nn.functional.mse_loss(model(inputs), inputs).backward()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter -= 0.1 * parameter.grad
+
+
 def train(publisher: headrace.WeightPublisher, receivers: list[Connection], width: int, steps: int) -> None:
     model = make_model(width)
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(steps):
-        sent_before = publisher.stats().bytes_sent
         expected = (publisher.publish(model.state_dict()), fingerprint(model))
         for receiver in receivers:
             receiver.send(True)
 
         # The next step changes the parameters while the receivers fetch.
-        inputs = torch.randn(32, width)
-        optimiser.zero_grad()
-        torch.nn.functional.mse_loss(model(inputs), inputs).backward()
-        optimiser.step()
+        take_step(model, torch.randn(32, width))
 
         if any(receiver.recv() != expected for receiver in receivers):
             raise SystemExit("a receiver's weights differ from those that were published")
-        copies = (publisher.stats().bytes_sent - sent_before) / size
-        print(f"version {expected[0]}: {len(receivers)} receivers have every byte of {size / 2**20:.1f} MiB; "
-              f"the trainer sent {copies:.2f} copies")
+        print(f"version {expected[0]}: {len(receivers)} receivers have every byte")
+    copies = publisher.stats().bytes_sent / max(steps * size, 1)
+    print(f"the trainer sent {copies:.2f} copies of each version of {size / 2**20:.1f} MiB")
 
 
 def main() -> None:

@@ -8,7 +8,8 @@ from unittest import mock
 import headrace
 from headrace import _weights_protocol as protocol
 
-from support import LIMIT_S, WeightsCase, before_checking, eventually, is_version, parent_of, weights
+from support import (LIMIT_S, OWN_ADDRESS, WeightsCase, before_checking, eventually, is_version, parent_of,
+                     weights)
 
 OWN_TAG = protocol._MAGIC << 32 | protocol.PROTOCOL
 
@@ -101,7 +102,7 @@ class FailingPublishers(WeightsCase):
             process.kill()
 
     def test_a_restarted_one_that_reuses_a_number_gives_no_mix(self):
-        first = self.publisher()
+        first = self.publisher(OWN_ADDRESS)
         first.publish(weights(5), version=1)
         subscriber = self.subscriber(first.address)
         state = weights(0)

@@ -5,11 +5,11 @@ import sys
 
 import headrace
 
-from support import LIMIT_S, before_checking, is_version, weights
+from support import LIMIT_S, OWN_ADDRESS, before_checking, is_version, weights
 
 
 def publish(engine):
-    publisher = headrace.WeightPublisher(engine, peer_timeout=LIMIT_S)
+    publisher = headrace.WeightPublisher(engine, OWN_ADDRESS, peer_timeout=LIMIT_S)
     publisher.publish(weights(1))
     print(publisher.address, flush=True)
     sys.stdin.read()

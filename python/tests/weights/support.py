@@ -1,5 +1,6 @@
 """What the tests of weights share. It does not import torch."""
 import contextlib
+import functools
 import subprocess
 import sys
 import threading
@@ -15,18 +16,25 @@ from headrace._weights_destination import Destination
 
 # No wait should come near this, so a peer_timeout of this length never decides a test.
 LIMIT_S = 90
+# Tests dial ports there that they have freed, and no other test can have taken those.
+OWN_ADDRESS = "127.0.0.87:0"
 SIZES = {"a": 5 << 20, "b": 3, "c": (7 << 20) + 1}
 NBYTES = sum(SIZES.values())
 
 
+@functools.cache
+def _originals(version):
+    random = np.random.default_rng(version)
+    return {name: np.frombuffer(random.bytes(size), np.uint8) for name, size in SIZES.items()}
+
+
 def weights(version):
     """The bytes of each version and place differ. Version 0 stands for a model that has yet to fetch."""
-    random = np.random.default_rng(version)
-    return {name: np.frombuffer(bytearray(random.bytes(size)), np.uint8) for name, size in SIZES.items()}
+    return {name: array.copy() for name, array in _originals(version).items()}
 
 
 def is_version(state, version):
-    return all(np.array_equal(state[name], array) for name, array in weights(version).items())
+    return all(np.array_equal(state[name], array) for name, array in _originals(version).items())
 
 
 def eventually(holds):
@@ -108,4 +116,6 @@ class WeightsCase(unittest.TestCase):
         return process
 
     def assert_copies_sent(self, publisher, copies):
-        self.assertAlmostEqual(publisher.stats().bytes_sent / NBYTES, copies, delta=0.01)
+        # The sender may count a chunk a little after it has arrived.
+        eventually(lambda: publisher.stats().bytes_sent >= copies * NBYTES)
+        self.assertLess(publisher.stats().bytes_sent / NBYTES, copies + 0.01)

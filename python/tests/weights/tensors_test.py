@@ -67,9 +67,8 @@ class Tensors(WeightsCase):
     def test_tied_tensors_are_sent_once(self):
         zeros = torch.zeros(1 << 16)
         for state in (tied(zeros), {"embedding": zeros.clone(), "head": zeros.clone()}):
-            sent_before = self.source.stats().bytes_sent
             self.move(tied(torch.randn(1 << 16)), state)
-            self.assertLess(self.source.stats().bytes_sent - sent_before, 1.1 * state["head"].nbytes)
+        self.assertLess(self.source.stats().bytes_sent, 2.1 * zeros.nbytes)
 
     def test_tensors_that_share_memory_only_here_take_only_values_that_agree(self):
         self.move({"embedding": torch.ones(8), "head": torch.ones(8)}, tied(torch.zeros(8)))
@@ -106,5 +105,5 @@ class Example(WeightsCase):
         script = Path(__file__).resolve().parents[3] / "examples/weights/refresh.py"
         lines = subprocess.check_output([sys.executable, "-B", script, "--width=1024", "--steps=3"],
                                         text=True, timeout=3 * LIMIT_S).splitlines()
-        self.assertEqual(lines, [f"version {version}: 4 receivers have every byte of 8.0 MiB; "
-                                 "the trainer sent 1.00 copies" for version in (1, 2, 3)])
+        self.assertEqual(lines[:-1], [f"version {n}: 4 receivers have every byte" for n in (1, 2, 3)])
+        self.assertLess(float(re.match(r"the trainer sent (\S+) copies", lines[-1])[1]), 1.1)

@@ -2,8 +2,10 @@
 import secrets
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import headrace
+from headrace._weights import _without_wildcards
 
 from support import LIMIT_S, WeightsCase, eventually, is_version, weights
 
@@ -100,6 +102,21 @@ class Versions(WeightsCase):
         with self.assertRaises(headrace.TransferError) as caught:
             self.fetch(self.subscriber(publisher.address))
         self.assertEqual(caught.exception.code, "wrong_key")
+
+    def test_a_subscriber_that_listens_everywhere_gives_the_others_a_real_address(self):
+        self.assertEqual(_without_wildcards("0.0.0.0:1,[::]:2,192.0.2.7:3", "192.0.2.1"),
+                         "192.0.2.1:1,192.0.2.1:2,192.0.2.7:3")
+
+    def test_a_subscriber_that_cannot_listen_warns_and_fetches(self):
+        publisher = self.publisher()
+        publisher.publish(weights(1))
+        # The engine has no key, so it refuses this address.
+        with mock.patch("headrace._weights._host_facing", return_value="0.0.0.0"), \
+                self.assertWarnsRegex(RuntimeWarning, "serves no other.*key_file"):
+            first = self.subscriber(publisher.address)
+        self.fetch(first)
+        self.fetch(self.subscriber(publisher.address))
+        self.assert_copies_sent(publisher, 2)
 
     def test_closing_ends_a_fetch_on_another_thread(self):
         publisher = self.publisher()
