@@ -75,12 +75,15 @@ enum class Phase { running, closing, over };
 struct RouteBoard {
   Count progress;
   Count generation;  // counts the channels that have been dialled
-  Count cuts;
+  Count cuts;        // odd during one
   // What explains a channel's end: a fatal fault under way, one that is over, or a cancel at either end.
   Count doomed;
   Count excused;  // up to this generation
   std::array<Count, 2> cancelling;
   std::atomic<bool> closed;
+
+  // It differs from `cuts` during a cut, and for good once another has begun.
+  [[nodiscard]] std::uint64_t cuts_over() const { return cuts & ~std::uint64_t{1}; }
 
   void excuse(std::uint64_t up_to) {
     for (std::uint64_t old = excused; old < up_to && !excused.compare_exchange_weak(old, up_to);) {

@@ -45,17 +45,19 @@ class Crew {
     board->actor[actor].listening = false;
   }
 
-  // Throws for a process that has ended by itself, and should not have.
+  // Throws for the processes that have ended by themselves, and should not have.
   void check() {
+    std::string exits;
     int status = 0;
     for (pid_t ended = 0; (ended = ::waitpid(-1, &status, WNOHANG)) > 0;) {
       const auto actor = static_cast<std::size_t>(std::ranges::find(pids_, ended) - pids_.begin());
       const bool known = actor < actors.size();
       if (known) pids_[actor] = 0;
       if (status == 0 && (!known || board->phase == Phase::over)) continue;
-      throw Violation{std::string{known ? actors[actor].name : "a forked child"} + " " +
-                      describe_exit(status)};
+      exits += std::string{exits.empty() ? "" : "; "} + (known ? actors[actor].name : "a forked child") +
+               " " + describe_exit(status);
     }
+    if (!exits.empty()) throw Violation{exits};
   }
 
  private:

@@ -94,7 +94,7 @@ class Conversation {
       return;
     }
     closing_ = true;
-    cuts_at_start_ = shared().cuts & ~std::uint64_t{1};
+    line_.cuts_at_start = shared().cuts_over();
     in_ = line_.channel.recv(hr::any_tag, line_.stock.pool);
     out_ = line_.channel.close();
   }
@@ -124,9 +124,9 @@ class Conversation {
   void explain(std::error_code error) const {
     const hr::ChannelStats stats = line_.channel.stats();
     // A channel is promised failover only once it is set up.
-    if (line_.side == 0 && !round_ && shared().cuts != cuts_at_start_) shared().excuse(line_.generation);
+    if (line_.side == 0 && !round_ && shared().cuts != line_.cuts_at_start) shared().excuse(line_.generation);
     // A reset may destroy the peer's last word, which leaves a close in doubt.
-    if (closing_ && shared().cuts != cuts_at_start_ && error == hr::Errc::peer_lost) return;
+    if (closing_ && shared().cuts != line_.cuts_at_start && error == hr::Errc::peer_lost) return;
     // No fault here explains any other code, such as protocol_violation.
     const bool fitting = error == hr::Errc::peer_lost || error == hr::Errc::host_lost ||
                          error == hr::Errc::aborted || error == hr::Errc::closed ||
@@ -144,8 +144,6 @@ class Conversation {
   Line<Host> line_;
   WindowOf<Host> window_;
   Random random_ = random_for({line_.route, line_.generation, line_.side});
-  std::uint64_t cuts_at_start_ =
-      shared().cuts & ~std::uint64_t{1};  // of the greeting or the close; odd in a cut
   Greeting said_;
   Greeting heard_;
   RequestOf<Host> in_;
@@ -187,17 +185,20 @@ class End {
     // A channel dialled during a fatal fault would be excused for all its life.
     if (shared.closed || shared.doomed != 0) return;
     const std::uint64_t generation = ++shared.generation;
-    begin(host_.connect(addresses_of(route_)), generation);
+    // An engine dials at once.
+    const std::uint64_t cuts = shared.cuts_over();
+    begin(host_.connect(addresses_of(route_)), generation, cuts);
   }
 
   // One at a time, so an end that never learns of a channel's death shows as a hang.
   void accept() {
-    if (auto channel = listener_.try_accept()) begin(std::move(*channel), generation_ + 1);
+    if (auto channel = listener_.try_accept())
+      begin(std::move(*channel), generation_ + 1, board->route[route_].cuts_over());
   }
 
-  void begin(ChannelOf<Host> channel, std::uint64_t generation) {
+  void begin(ChannelOf<Host> channel, std::uint64_t generation, std::uint64_t cuts) {
     stock_.check_wiped();
-    conversation_.emplace(Line<Host>{host_, stock_, route_, side_, generation, std::move(channel)});
+    conversation_.emplace(Line<Host>{host_, stock_, route_, side_, generation, cuts, std::move(channel)});
   }
 
   Host& host_;

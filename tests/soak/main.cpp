@@ -180,6 +180,8 @@ int soak(const Settings& settings) {
   try {
     supervisor.emplace(settings, gauges).run();
   } catch (const std::exception& error) {
+    // A process that has crashed may be the cause of what its peer reported first.
+    if (board->failed) std::cout << "the supervisor saw: " << error.what() << '\n';
     // Before the actors are killed, which they would report.
     board->fail(error.what());
   }

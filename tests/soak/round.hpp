@@ -25,6 +25,8 @@ struct Line {
   std::size_t route;
   std::size_t side;  // 0 dials
   std::uint64_t generation = 0;
+  // The route's count of cuts before the channel began, or before its close.
+  std::uint64_t cuts_at_start = 0;
   ChannelOf<Host> channel{};
   hr::WindowToken peers_window{};
   hr::WindowToken peers_areas_window{};
