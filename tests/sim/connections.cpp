@@ -173,10 +173,14 @@ TEST_CASE("a channel that cannot have more connections keeps its speed, and says
 }
 
 TEST_CASE("a send on several connections ends though the receiver never polls after its receive") {
+  CableSpec cable = capped_cable();
+  cable.max_chunks = GENERATE(as<std::size_t>{}, 1, 2);
+  cable.lends = GENERATE(false, true);
   World world;
-  Pair& pair = world.connect({capped_cable()});
+  Pair& pair = world.connect({cable});
   // The sizes end the transfer at each stage of a trial.
-  Bytes bytes(static_cast<std::size_t>(GENERATE(1, 3, 7, 10, 16, 30)) * mib);
+  Bytes bytes(static_cast<std::size_t>(GENERATE(3, 7, 10, 24)) * mib);
+  CAPTURE(cable.max_chunks, cable.lends, bytes.size());
   const hr::Request receive = pair.ends[acceptor].recv(hr::Tag{1}, std::span{bytes});
   const hr::Request send = pair.ends[dialler].send(hr::Tag{1}, std::span{bytes});
   Host& receiver = *pair.hosts[acceptor];
@@ -185,6 +189,22 @@ TEST_CASE("a send on several connections ends though the receiver never polls af
                         return false;
                       }};
   CHECK(world.run_until([&] { return send.done() && receive.done(); }, 5s));
+}
+
+TEST_CASE("a rail is not given up for a silence in which only its own extra connections answer") {
+  hr::Options options{.reconnect = true};
+  options.tcp.connections = 3;
+  World world;
+  Pair& pair = world.connect({capped_cable()}, options);
+  Stream stream{world, pair};
+  world.run_for(50ms);
+  // As when the first connection waits for a retransmission.
+  Connection& first = world.network.connections.front();
+  first.fails_at.fill(world.now() + 1h);
+  world.run_for(500ms);
+  first.fails_at.fill(never);
+  CHECK(stream.rate_over(500ms) / cap >= 2.5);
+  CHECK(pair.failovers() == 0);
 }
 
 TEST_CASE("a share is of an address, however many connections it has") {

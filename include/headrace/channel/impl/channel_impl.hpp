@@ -297,6 +297,7 @@ class ChannelImpl final : private SinkFactory {
     parts_.control_plane->progress();
     if (phase_ == Phase::handshaking && parts_.control_plane->started()) start();
     if (phase_ == Phase::running && parts_.failures->healthy()) parts_.monitor->probe_new_lanes();
+    parts_.rails.request_acks_once_drained();
     parts_.failures->review();
   }
 

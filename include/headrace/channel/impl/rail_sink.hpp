@@ -58,6 +58,8 @@ class RailSink {
   void on_placed() {
     const Chunk chunk = lane_.take_placed();
     channel_.monitor->on_chunk_placed(lane_, chunk.length);
+    // The caller may never poll again once its request has ended, and the transmit pass can be put off.
+    if (chunk.op->finished + chunk.length == chunk.op->size) channel_.monitor->send_due();
     channel_.pacer.on_received(chunk.length);
     if (chunk.staged) return lane_.start_upload(chunk);
     channel_.transfers.on_placed(*chunk.op, chunk.length);

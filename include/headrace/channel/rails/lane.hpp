@@ -243,6 +243,7 @@ class Lane {
   /// Makes a chunk hold its source until the peer has it, if it is among the rail's first `chunks`.
   void hold_until_acknowledged(std::uint64_t chunks = all_chunks) noexcept { held_chunks_ = chunks; }
 
+  [[nodiscard]] bool holds_all_chunks() const noexcept { return held_chunks_ == all_chunks; }
   [[nodiscard]] bool has_chunks_in_flight() const noexcept { return !posted_.empty(); }
   [[nodiscard]] std::uint64_t chunks_posted() const noexcept { return sends_.completed + posted_.size(); }
   /// Counts the bytes of the present rail's chunks and probes.
@@ -412,7 +413,7 @@ class Lane {
       counters_.chunk_bytes_sent += chunk.length;
       context_.on_sent(chunk);
     }
-    if (setup.retirement == Retirement::draining && posted_.empty())
+    if (posted_.empty() && !schedule.usable && state_ == State::in_service)
       context_.tasks.request_control("a connection has drained");
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "headrace/channel/rails/rail_set.hpp"
 
@@ -176,10 +177,13 @@ class RailMonitor {
   /// The ticks stop when every lane has a probe unanswered, and start again with the first answer.
   void on_tick() {
     const Lanes& lanes = rails_.lanes();
-    const auto answered = [&](const auto& lane) {
-      return is_watched(*lane) && lane->acks.silence.answered();
-    };
-    const bool any_answered = std::any_of(lanes.begin(), lanes.end(), answered);
+    // These are the first lanes of up to two rails of which some connection has answered.
+    const Lane* answered = nullptr;
+    const Lane* also_answered = nullptr;
+    for (const auto& lane : lanes) {
+      if (is_watched(*lane) && lane->acks.silence.answered() && lane->first != answered)
+        also_answered = std::exchange(answered, lane->first);
+    }
     const Duration timeout = node_.options.schedule.rail_timeout;
     const bool unacknowledged = rails_.has_unacknowledged();
     rails_.observe_progress(node_.timers().now());
@@ -187,7 +191,9 @@ class RailMonitor {
     bool watching = false;
     for (const auto& lane : lanes) {
       if (!is_watched(*lane)) continue;
-      const bool silent = lane->acks.silence.tick(any_answered, timeout, lane->schedule.estimate, queue);
+      // A rail's own extra connections do not count against it, since they cannot take its place.
+      const bool another_answered = (answered == lane.get() ? also_answered : answered) != nullptr;
+      const bool silent = lane->acks.silence.tick(another_answered, timeout, lane->schedule.estimate, queue);
       if (silent && is_dispensable(*lane))
         lane->fail(
             {Errc::host_lost, "it was silent for " + format_duration(timeout) + " while another answered"});

@@ -164,9 +164,21 @@ class RailSet {
   /// Turns scheduling on for a lone rail, for good.
   void start_scheduling() {
     if (scheduled_for_good() || primary_ == nullptr) return;
-    if (mode_ == Mode::plain) start_measuring();
+    if (!measures(*primary_)) start_measuring();
     enter(Mode::scheduled);
     post(frame_header(FrameType::request_acks, 0));
+  }
+
+  /// Asks for acknowledgements on the first connection of a spread channel, once it has released what it took
+  /// while the channel was plain. A chunk ahead of that frame could not be held, since the peer may stop
+  /// polling when it has the chunk. One behind it must be, since an acknowledgement to a sender that has left
+  /// would reset the connection.
+  void request_acks_once_drained() {
+    if (mode_ != Mode::spread || primary_->holds_all_chunks() || primary_->has_chunks_in_flight()) return;
+    primary_->hold_until_acknowledged();
+    post(frame_header(FrameType::request_acks, Lane::all_chunks));
+    primary_->count_probe();
+    post(frame_header(FrameType::probe, 0));
   }
 
   /// Takes an extra connection out of use. The control pass runs when its chunks are over.
@@ -265,9 +277,8 @@ class RailSet {
 
   /// Records that a lone rail has delivered this many bytes, while its estimate was not kept.
   void on_unmeasured_acknowledged(std::uint64_t total) {
-    if (!scheduled() || total != primary_->bytes_posted()) return;
+    if (!primary_->holds_all_chunks() || total != primary_->bytes_posted()) return;
     start_measuring();
-    primary_->schedule.usable = true;
     on_lanes_changed();
   }
 
@@ -333,7 +344,10 @@ class RailSet {
     }
   }
 
-  void start_measuring() noexcept { primary_->schedule.estimate = RailEstimate{primary_->bytes_posted()}; }
+  void start_measuring() noexcept {
+    primary_->schedule.estimate = RailEstimate{primary_->bytes_posted()};
+    primary_->schedule.usable = true;
+  }
 
   void review_spreading() {
     const auto usable = [](const Lane& lane) { return lane.schedule.usable; };
@@ -345,24 +359,19 @@ class RailSet {
     }
   }
 
+  /// The first connection may still hold megabytes, which would pass for a long path. So it gets no more
+  /// until it has answered a probe from behind them.
   void start_spreading() {
     enter(Mode::spread);
-    // The first connection's chunks are held too. Otherwise a sender might leave while its kernel still has
-    // payload, and an acknowledgement to the closed socket would reset the connection.
-    primary_->hold_until_acknowledged();
-    post(frame_header(FrameType::request_acks, Lane::all_chunks));
-    if (primary_->bytes_posted() == 0) return;
-    // It may still hold megabytes, which would pass for a long path. So it gets no more until it has
-    // delivered them. The probe makes sure of an acknowledgement.
     primary_->schedule.usable = false;
-    primary_->count_probe();
-    post(frame_header(FrameType::probe, 0));
     on_lanes_changed();
+    request_acks_once_drained();
   }
 
   void stop_spreading() {
     enter(Mode::plain);
     primary_->schedule.usable = true;
+    if (!primary_->holds_all_chunks()) return;
     primary_->hold_until_acknowledged(primary_->chunks_posted());
     post(frame_header(FrameType::request_acks, primary_->chunks_posted() + 1));
   }
