@@ -63,6 +63,16 @@ TEST_CASE("under a cap on each connection, a channel soon has the speed of eight
   CHECK(pair.ends[dialler].stats().rails.size() == 1);
 }
 
+TEST_CASE("a long path with a cap gets more connections too") {
+  CableSpec cable = capped_cable(gbit(10), cap, 10ms);
+  cable.initial_window = 15 * kib;
+  World world;
+  Pair& pair = world.connect({cable});
+  Stream stream{world, pair};
+  world.run_for(2s);
+  CHECK(stream.rate_over(200ms) / cap >= 7.2);
+}
+
 TEST_CASE("connections are added only until the link is full") {
   CableSpec cable = capped_cable(3.5 * cap);
   // The simulated cap lies behind the link, so a long queue at the cap would seem to outrun the link.
