@@ -61,26 +61,32 @@ double rate_from_start(const World::Cables& cables, Duration length) {
   return rate;
 }
 
-// Gives each sender's bytes a second. The receiver's core is the bottleneck, and pays for each chunk too.
-std::vector<double> incast_rates(std::size_t senders, std::size_t rails) {
+// Sixteen senders stream to one receiver. Its core is the bottleneck, and pays for each chunk too.
+struct Incast {
+  explicit Incast(std::size_t rails) {
+    const CableSpec cable{.rate = gbit(40), .cpu_per_byte = 0.5, .packet = 256 * kib, .cpu_per_chunk = 20us};
+    for (Pair*& pair : pairs) pair = &world.connect(world.add_host(), receiver, World::Cables(rails, cable));
+    for (Pair* const pair : pairs) streams.emplace_back(world, *pair, 4 * mib);
+    world.run_for(300ms);
+  }
+
+  // Runs the world for a second, and gives the bytes that came from each sender.
+  std::vector<double> rates() {
+    std::vector<double> bytes(pairs.size());
+    for (std::size_t index = 0; index < pairs.size(); ++index) bytes[index] -= streams[index].received();
+    world.run_for(1s);
+    for (std::size_t index = 0; index < pairs.size(); ++index) {
+      bytes[index] += streams[index].received();
+      EXPECT(pairs[index]->failovers() == 0);
+    }
+    return bytes;
+  }
+
   World world;
   Host& receiver = world.add_host();
-  const World::Cables cables(
-      rails, {.rate = gbit(40), .cpu_per_byte = 0.5, .packet = 256 * kib, .cpu_per_chunk = 20us});
-  std::vector<Pair*> pairs(senders);
-  for (Pair*& pair : pairs) pair = &world.connect(world.add_host(), receiver, cables);
+  std::array<Pair*, 16> pairs{};
   std::deque<Stream> streams;
-  for (Pair* const pair : pairs) streams.emplace_back(world, *pair, 4 * mib);
-  world.run_for(300ms);
-  std::vector<double> rates(senders);
-  for (std::size_t index = 0; index < senders; ++index) rates[index] = -streams[index].received();
-  world.run_for(1s);
-  for (std::size_t index = 0; index < senders; ++index) {
-    rates[index] += streams[index].received();
-    EXPECT(pairs[index]->failovers() == 0);
-  }
-  return rates;
-}
+};
 
 TEST_CASE("a second rail does not slow single transfers on a long path, from the start or after a pause") {
   const Millis round_trip{GENERATE(1, 20, 100)};
@@ -124,10 +130,23 @@ TEST_CASE("sixteen capped rails give their sum") {
 }
 
 TEST_CASE("an incast gets as much on two rails as on one, and shares it evenly") {
-  const std::vector<double> one = incast_rates(16, 1);
-  const std::vector<double> two = incast_rates(16, 2);
+  const std::vector<double> one = Incast{1}.rates();
+  const std::vector<double> two = Incast{2}.rates();
   CHECK(std::reduce(two.begin(), two.end()) / std::reduce(one.begin(), one.end()) >= 0.95);
   CHECK(std::ranges::min(two) / std::ranges::max(two) >= 0.7);
+}
+
+TEST_CASE("in an incast, probes are fewer than chunks, and a lost rail is still soon given up") {
+  Incast incast{2};
+  const std::uint64_t frames_before = incast.world.network.frames_sent;
+  const std::vector<double> rates = incast.rates();
+  const auto frames = static_cast<double>(incast.world.network.frames_sent - frames_before);
+  // A chunk has an acknowledgement, and a message has an announcement and a grant.
+  CHECK(frames / (std::reduce(rates.begin(), rates.end()) / mib) <= 4);
+
+  Pair& pair = *incast.pairs.front();
+  pair.cables[GENERATE(as<std::size_t>{}, 0, 1)]->cut();
+  CHECK(incast.world.run_until([&] { return pair.failovers() != 0; }, 300ms));
 }
 
 TEST_CASE("on a short path, a rail that adds nothing goes on standby, until it does") {

@@ -57,8 +57,11 @@ class RailEstimate {
   /// acknowledgement is on its way. Chunks are no longer on a long path than on a short one, or the part of a
   /// window that fits none would stop its growth.
   [[nodiscard]] std::size_t chunk(Duration queue) const noexcept {
-    const auto limit = static_cast<std::size_t>(std::min(rate_ * in_seconds(queue) / 3, 1e9));
-    return std::clamp(std::min(window(queue) / 4, limit) / min_chunk * min_chunk, min_chunk, 1 * mib);
+    // One chunk of a queue as long as a crowd's outlasts any acknowledgement, so two are enough.
+    const bool crowded = queue > longest_rival_queue;
+    const auto limit = static_cast<std::size_t>(std::min(rate_ * in_seconds(queue) / (crowded ? 2 : 3), 1e9));
+    const std::size_t length = std::min(window(queue) / (crowded ? 2 : 4), limit);
+    return std::clamp(length / min_chunk * min_chunk, min_chunk, 1 * mib);
   }
 
   /// Returns the seconds until this many more bytes would be acknowledged.
@@ -124,6 +127,8 @@ class RailEstimate {
  private:
   static constexpr std::size_t max_window = 256 * mib;
   static constexpr Duration rate_horizon = std::chrono::milliseconds{4};
+  /// Outside a crowd, a boost makes no queue longer than this.
+  static constexpr Duration longest_rival_queue = std::chrono::milliseconds{12};
   static constexpr Duration stale_after = std::chrono::milliseconds{250};
 
   struct TimedSend {
@@ -155,7 +160,6 @@ class RailEstimate {
   /// Returns the part of a round trip that is surely no queue. A latecomer's base delay includes the queues
   /// of its rivals, and one that is meant to yield must not gain by that.
   [[nodiscard]] Duration propagation_delay(Contention contention) const noexcept {
-    constexpr Duration longest_rival_queue = std::chrono::milliseconds{12};
     if (contention == Contention::alone) return base_delay_;
     return contention == Contention::yielding && least_delay_ < longest_rival_queue ? Duration{}
                                                                                     : least_delay_;

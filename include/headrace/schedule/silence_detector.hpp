@@ -32,10 +32,15 @@ class SilenceDetector {
 
   /// Records that a chunk has come in on the rail. An answer may be queued behind more of them. They soon
   /// stop if the other direction has failed, since they need acknowledgements.
-  void on_chunk_received() noexcept { silent_time_ = {}; }
+  void on_chunk_received() noexcept {
+    chunk_received_ = true;
+    silent_time_ = {};
+  }
 
   /// Returns whether the rail has answered since the last tick.
   [[nodiscard]] bool answered() const noexcept { return answered_; }
+  /// Returns whether it has answered or brought a chunk since then.
+  [[nodiscard]] bool heard() const noexcept { return answered_ || chunk_received_; }
   [[nodiscard]] bool probed() const noexcept { return probed_; }
   [[nodiscard]] bool suspect() const noexcept { return suspect_; }
 
@@ -45,6 +50,7 @@ class SilenceDetector {
             Duration queue = {}) noexcept {
     const bool silent = probed_ && !answered_ && !input_unread_;
     answered_ = false;
+    chunk_received_ = false;
     input_unread_ = false;
     if (!silent || !another_answered) return false;
     silent_time_ += timeout / ticks;
@@ -54,6 +60,7 @@ class SilenceDetector {
 
  private:
   bool answered_ = false;
+  bool chunk_received_ = false;
   bool probed_ = false;
   bool suspect_ = false;
   bool input_unread_ = false;

@@ -72,6 +72,7 @@ class Pacer {
   void use_boost(bool from_peer, double boost) {
     rails_.start_scheduling();
     rails_.scheduler().set_boost(from_peer, boost, node_.timers().now());
+    rails_.avoid_needless_spin();
   }
 
   void on_boost(double sending, double receiving) {

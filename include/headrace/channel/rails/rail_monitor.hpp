@@ -84,7 +84,7 @@ class RailMonitor {
   void watch() {
     if (rails_.may_lose_rail() && !tick_.running() && rails_.has_unacknowledged())
       tick_.set_in(tick_interval());
-    if (rails_.scheduled()) avoid_needless_spin();
+    rails_.avoid_needless_spin();
   }
 
   /// Asks the lanes that have come into service for an answer, which also times them.
@@ -97,8 +97,11 @@ class RailMonitor {
   }
 
  private:
+  /// While every rail is heard from, probes go no more often than they can pass through the queues. In an
+  /// incast they would otherwise outnumber the chunks.
   [[nodiscard]] Duration tick_interval() const noexcept {
-    return node_.options.schedule.rail_timeout / SilenceDetector::ticks;
+    const Duration shortest = node_.options.schedule.rail_timeout / SilenceDetector::ticks;
+    return std::clamp(queue_while_heard_, shortest, 4 * shortest);
   }
 
   [[nodiscard]] bool acknowledges(const Lane& lane) const noexcept {
@@ -110,12 +113,6 @@ class RailMonitor {
   }
   [[nodiscard]] bool is_watched(const Lane& lane) const noexcept {
     return lane.healthy() && rails_.measures(lane);
-  }
-
-  /// With long queues, spinning for the next acknowledgement gains nothing, and takes a core that the peer
-  /// may need.
-  void avoid_needless_spin() noexcept {
-    if (rails_.scheduler().has_long_queues()) node_.skip_next_spin();
   }
 
   void acknowledge_all_lanes() noexcept {
@@ -188,6 +185,9 @@ class RailMonitor {
     const bool unacknowledged = rails_.has_unacknowledged();
     rails_.observe_progress(node_.timers().now());
     const Duration queue = rails_.scheduler().longest_queue();
+    const auto unheard = [&](const auto& lane) { return is_watched(*lane) && !lane->acks.silence.heard(); };
+    const bool all_heard = std::none_of(lanes.begin(), lanes.end(), unheard);
+    queue_while_heard_ = all_heard && unacknowledged ? queue : Duration{};
     bool watching = false;
     for (const auto& lane : lanes) {
       if (!is_watched(*lane)) continue;
@@ -203,7 +203,7 @@ class RailMonitor {
     for (const auto& lane : lanes) {
       if (watching && is_watched(*lane) && !lane->acks.silence.probed()) probe(*lane);
     }
-    avoid_needless_spin();
+    rails_.avoid_needless_spin();
   }
 
   NodeImpl& node_;
@@ -212,6 +212,8 @@ class RailMonitor {
   std::uint64_t chunk_limit_ = 0;
   /// Some lane has an acknowledgement or a probe due.
   bool any_due_ = false;
+  /// This is the longest queue at the last tick, or zero if some rail had not been heard from.
+  Duration queue_while_heard_{};
   Duration own_cpu_time_;
   std::uint64_t peers_cpu_time_ = 0;
   Timer tick_{node_.timers(), Callback<>::to<&RailMonitor::on_tick>(this)};

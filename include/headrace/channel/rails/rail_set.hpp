@@ -252,6 +252,12 @@ class RailSet {
       rate_timer_->set(rate_limit_.available_at());
   }
 
+  /// With long queues, spinning for the next acknowledgement gains nothing, and takes a core that the peer
+  /// may need.
+  void avoid_needless_spin() noexcept {
+    if (scheduled() && scheduler_.has_long_queues()) node_.skip_next_spin();
+  }
+
   /// Places a frame of a striped channel in the sequence. `on_frame_taken` follows the next one's delivery.
   [[nodiscard]] FrameOrder order_of(FrameHeader header) const noexcept {
     const auto ahead = static_cast<std::int32_t>(sequence_of(header) - frames_received_);
