@@ -45,7 +45,7 @@ class SilenceDetector {
   [[nodiscard]] bool suspect() const noexcept { return suspect_; }
 
   /// Returns true when the rail is to be given up. A slow rail is allowed the time that its next chunk needs,
-  /// and any rail the longest `queue` of the channel, which it may share.
+  /// or that of the channel's longest `queue`, which it may share.
   bool tick(bool another_answered, Duration timeout, const RailEstimate& estimate,
             Duration queue = {}) noexcept {
     const bool silent = probed_ && !answered_ && !input_unread_;
@@ -54,7 +54,7 @@ class SilenceDetector {
     input_unread_ = false;
     if (!silent || !another_answered) return false;
     silent_time_ += timeout / ticks;
-    const Duration allowance = 2 * (estimate.base_delay() + estimate.time_between_acks()) + queue;
+    const Duration allowance = 2 * estimate.base_delay() + std::max(2 * estimate.time_between_acks(), queue);
     return silent_time_ >= timeout + std::min(allowance, 8 * timeout);
   }
 
