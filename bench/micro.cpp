@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <deque>
-#include <random>
 #include <vector>
 
 #include "headrace/channel/protocol/matcher.hpp"
@@ -82,35 +81,6 @@ void shm_message(benchmark::State& state) {
   }
 }
 BENCHMARK(shm_message)->Arg(8)->Arg(64)->Arg(1 << 20);
-
-/// Which of the outstanding receives each message ends.
-enum class Ending : std::uint8_t { oldest, newest, random };
-
-/// A small message from its post to its completion, with this many receives outstanding in the queue.
-void completion_among(benchmark::State& state, Ending ending) {
-  hr::Node<hr::Shm> node;
-  hr::Listener listener = node.listen("127.0.0.1:0");
-  hr::Channel out = node.connect(listener.address());
-  hr::Channel in = listener.accept();
-  const hr::Buffer source = node.allocate(8);
-  hr::Buffer target = node.allocate(source.size());
-  hr::CompletionQueue queue{node};
-  const auto count = static_cast<std::uint64_t>(state.range(0));
-  const auto post = [&](std::uint64_t tag) { queue.add(in.recv(hr::Tag{tag}, target), tag); };
-  for (std::uint64_t tag = 0; tag < count; ++tag) post(ending == Ending::oldest ? 0 : tag);
-  std::minstd_rand random;
-  for ([[maybe_unused]] auto pass : state) {
-    const std::uint64_t tag = ending == Ending::oldest   ? 0
-                              : ending == Ending::newest ? count - 1
-                                                         : random() % count;
-    if (out.send(hr::Tag{tag}, source).wait().error || queue.pop().value().value != tag)
-      state.SkipWithError("a message failed");
-    post(tag);
-  }
-}
-BENCHMARK_CAPTURE(completion_among, oldest, Ending::oldest)->Arg(10)->Arg(100'000);
-BENCHMARK_CAPTURE(completion_among, newest, Ending::newest)->Arg(10)->Arg(100'000);
-BENCHMARK_CAPTURE(completion_among, random, Ending::random)->Arg(10)->Arg(100'000);
 
 }  // namespace
 

@@ -121,11 +121,14 @@ def million(bench: Bench) -> Rows:
 
 
 def completions(bench: Bench) -> Rows:
-    """It times a whole round: a send, its arrival, the pop, and the next receive."""
-    for variant, which in (("oldest", "the oldest"), ("random", "a random one")):
-        among = partial(bench.figure, "ns_each", "completions", "shm", variant)
-        yield ratio_row(bench.pairs, title("shm", f"{which} of 100,000 receives ends, against of 10"), 1.5,
-                        among(100_000), among(10), "ns", at_most=True)
+    """It times a whole round: a send, its arrival, the pop, and the next receive.
+
+    In random order, that includes the cache misses of matching one tag among all.
+    """
+    for ending in ("oldest", "newest", "random"):
+        among = partial(bench.figure, "ns_each", "completions", "shm", ending)
+        case = title("shm", f"a completion among 100,000 receives, against among 10 ({ending} first)")
+        yield ratio_row(bench.pairs, case, 1.5, among(100_000), among(10), "ns", at_most=True)
 
 
 def posters(bench: Bench) -> Rows:

@@ -32,19 +32,20 @@ def own_window(flags: argparse.Namespace, address: str) -> None:
 
 
 def gbit_per_s(flags: argparse.Namespace, engine: headrace.Engine, channel: headrace.Channel) -> float:
-    token = channel.recv(TOKEN_TAG).wait(LIMIT_S).data
-    assert token is not None
+    message = channel.recv(TOKEN_TAG).wait(LIMIT_S).data
+    assert message is not None
+    token = bytes(message)
     random = np.random.default_rng(0)
     size = flags.pieces * flags.piece
     pieces = headrace.PieceList.blocks(touched_memory(engine, size), random.permutation(flags.pieces),
                                        random.permutation(flags.pieces), flags.piece)
-    post = channel.write if flags.op == "write" else channel.read
 
     def run_for(seconds: float) -> float:
         start = time.perf_counter()
         transfers = 0
         while (elapsed := time.perf_counter() - start) < seconds or transfers == 0:
-            post(token, pieces).wait(LIMIT_S)
+            request = channel.write(token, pieces) if flags.op == "write" else channel.read(token, pieces)
+            request.wait(LIMIT_S)
             transfers += 1
         return float(transfers * size * 8e-9 / elapsed)
 

@@ -12,9 +12,9 @@ std::vector<RailShare> rail_shares(const hr::ChannelStats& before, const hr::Cha
   std::size_t joined = after.rails.size() - std::min(before.rails.size(), after.rails.size());
   auto old = before.rails.begin();
   for (const hr::RailStats& rail : after.rails) {
-    RailShare& share =
-        shares.emplace_back(RailShare{rail.transport, rail.address, rail.detail,
-                                      rail.bytes_sent + rail.bytes_received, rail.state, rail.failovers});
+    RailShare& share = shares.emplace_back(RailShare{rail.transport, rail.address, rail.detail,
+                                                     rail.bytes_sent + rail.bytes_received, rail.state,
+                                                     rail.failovers, rail.connections});
     if (old == before.rails.end()) continue;
     if (joined != 0 && (old->transport != rail.transport || old->address != rail.address)) {
       --joined;

@@ -6,6 +6,7 @@
 #include <iostream>
 #include <sstream>
 #include <stdexcept>
+#include <utility>
 
 #include "text.hpp"
 
@@ -44,7 +45,7 @@ std::string json_fields(const RailShare& rail) {
   std::ostringstream out;
   out << R"("transport": )" << json_string(rail.transport) << R"(, "address": )" << json_string(rail.address)
       << R"(, "bytes": )" << rail.bytes << R"(, "state": )" << json_string(state_text(rail.state))
-      << R"(, "failovers": )" << rail.failovers;
+      << R"(, "failovers": )" << rail.failovers << R"(, "connections": )" << rail.connections;
   return out.str();
 }
 
@@ -175,12 +176,14 @@ void Report::add(const Row& row) {
   headed_ = true;
   print(lines.cells + '\n');
 
+  for (auto& [name, total] : rails_) total.connections = 0;
+  // The rails of an engine's threads have one name, and are added up.
   for (const RailShare& rail : row.rails) {
     const std::string detail = rail.detail.empty() ? "" : " (" + rail.detail + ")";
     RailShare& total = rails_[rail.transport + ' ' + rail.address + detail];
-    const std::uint64_t earlier = total.bytes;
-    total = rail;
-    total.bytes += earlier;
+    const RailShare earlier = std::exchange(total, rail);
+    total.bytes += earlier.bytes;
+    total.connections += earlier.connections;
   }
   for (const RouteShare& share : row.gpu_routes) {
     const std::string name =
@@ -196,6 +199,7 @@ void Report::finish() const {
   out << '\n';
   for (const auto& [name, rail] : rails_) {
     out << "rail " << name << ": " << number_text(static_cast<double>(rail.bytes) / 1e6, 1) << " MB"
+        << (rail.connections > 1 ? " on " + std::to_string(rail.connections) + " connections" : "")
         << (rails_.size() > 1 ? ", " + health_text(rail) : "") << '\n';
   }
   for (const auto& [name, bytes] : route_bytes_)

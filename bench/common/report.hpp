@@ -27,6 +27,7 @@ struct RailShare {
   hr::RailState state;
   /// Since the channel opened.
   std::uint64_t failovers;
+  std::uint64_t connections;
 };
 
 /// One way that an end's payload took to or from its GPU. It crosses the wire, so its text has a fixed size.

@@ -157,6 +157,12 @@ class Operations(ToolTest):
                 for row in self.carried(flags, [61, 5_000_001]):
                     self.assertEqual(row["threads"], 2)
 
+    def test_the_number_of_connections(self) -> None:
+        # They open while the run goes on, so a short one may end first.
+        process = self.start(f"throughput --transport tcp --connections 3 --rail-timeout 60s {LONG_SWEEP}")
+        assert process.stdout
+        self.assertIn(3, (json.loads(line)["rails"][0]["connections"] for line in process.stdout))
+
     def test_each_end_chooses_its_threads(self) -> None:
         for op, at_listener, at_connector in (("send", "", "--threads 2"), ("write", "--threads 2", ""),
                                               ("read", "--threads 2", "--threads 3 --idle-channels 2")):
@@ -466,7 +472,7 @@ class Cuda(ToolTest):
                     self.took(row, connector=route, listener=route)
 
     def test_pieces_by_each_operation(self) -> None:
-        for op, transport in product(OPERATIONS, ("tcp", "shm")):
+        for op, transport in product(OPERATIONS, ("tcp", "shm", "shm --threads 2")):
             with self.subTest(op=op, transport=transport):
                 row, = self.rows(f"throughput --transport {transport} --memory cuda --verify --op {op} "
                                  "--piece 70001 --size 1M", seconds=0.01)

@@ -63,7 +63,8 @@ Figures measure_pieces(const Trial& trial) {
   // Short lists take turns through the same memory as one long list, so the cache favours neither.
   const std::size_t blocks = std::max<std::size_t>(1'000'000 / trial.count, 1) * trial.count;
   constexpr std::size_t block_size = 256;
-  const bool writes = trial.is("write", "read");
+  trial.require_variant({"write", "read"});
+  const bool writes = trial.variant == "write";
   const std::vector<std::size_t> local_blocks = shuffled_blocks(blocks, Side::source);
   const std::vector<std::size_t> remote_blocks = shuffled_blocks(blocks, Side::destination);
   NodePair nodes{trial};
@@ -96,7 +97,9 @@ Figures measure_pieces(const Trial& trial) {
 }
 
 Figures measure_completions(const Trial& trial) {
-  const bool in_order = trial.is("oldest", "random");
+  trial.require_variant({"oldest", "newest", "random"});
+  const bool in_order = trial.variant == "oldest";
+  const bool at_random = trial.variant == "random";
   NodePair nodes{trial};
   hr::CompletionQueue<> queue{nodes.far};
   // Receives that end in order share a tag, as those of a stream do.
@@ -111,8 +114,8 @@ Figures measure_completions(const Trial& trial) {
   double completions = 0;
   do {
     for (int turn = 0; turn < 10'000; ++turn, ++completions) {
-      require_success(
-          nodes.dialled.send(tag_of(random() % trial.count), std::span<const std::byte>{}).wait());
+      const hr::Tag tag = tag_of(at_random ? random() % trial.count : trial.count - 1);
+      require_success(nodes.dialled.send(tag, std::span<const std::byte>{}).wait());
       const hr::Completion<> ended = queue.pop().value();
       require_success(ended.result);
       post(ended.value);

@@ -131,8 +131,9 @@ hr::PieceList shuffled_list(hr::Buffer& local, std::size_t piece) {
 }  // namespace
 
 Figures measure_posters(const Trial& trial) {
+  trial.require_variant({"engine", "mutex"});
   double rate = 0;
-  if (trial.is("engine", "mutex")) {
+  if (trial.variant == "engine") {
     const auto make_node = [&](const hr::Options& options) { return trial.make_node(options); };
     rate = rate_of_posters(trial, hr::AnyEngine{make_node}, [](const auto& calls) { calls(); });
   } else {
@@ -147,7 +148,8 @@ Figures measure_posters(const Trial& trial) {
 
 Figures measure_shares(const Trial& trial) {
   constexpr std::size_t size = std::size_t{256} << 20;
-  const bool writes = trial.is("write", "read");
+  trial.require_variant({"write", "read"});
+  const bool writes = trial.variant == "write";
   TimedEngine initiator{trial};
   TimedEngine owner{trial};
   hr::EngineListener listener = owner.engine().listen("127.0.0.1:0");

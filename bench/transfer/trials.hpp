@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <initializer_list>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <system_error>
 #include <utility>
 #include <vector>
@@ -28,11 +30,10 @@ struct Trial {
     return bench::make_node(settings);
   }
 
-  /// True for the first of two variants. Throws for a third.
-  bool is(const std::string& first, const std::string& second) const {
-    if (variant != first && variant != second)
-      throw std::invalid_argument("the variant is " + first + " or " + second + ", not " + variant);
-    return variant == first;
+  /// Throws unless `variant` is one of these.
+  void require_variant(std::initializer_list<std::string_view> known) const {
+    if (std::ranges::find(known, variant) == known.end())
+      throw std::invalid_argument("this trial has no variant " + variant);
   }
 };
 
@@ -41,8 +42,8 @@ using Figures = std::vector<std::pair<std::string, double>>;
 /// CPU time and peak memory for each piece, in lists of `count` pieces that `write` or `read`.
 Figures measure_pieces(const Trial& trial);
 
-/// CPU time for each completion among `count` outstanding receives, of which the `oldest` or a `random` one
-/// ends next.
+/// CPU time for each completion among `count` outstanding receives, of which the `oldest`, the `newest`
+/// or a `random` one ends next.
 Figures measure_completions(const Trial& trial);
 
 /// The rate at which `count` threads send 64 KiB, through an `engine` or a node behind a `mutex`.
