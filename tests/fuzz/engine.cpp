@@ -112,7 +112,12 @@ class EnginePlay {
     return bytes;
   }
 
-  std::string forged_text() { return std::string{text_of(input_.bytes(input_.byte() % 48))}; }
+  // It is one item of the terms, so that the handshake still ends in a channel to accept.
+  std::string forged_text() {
+    std::string text{text_of(input_.bytes(input_.byte() % 48))};
+    std::erase(text, ',');
+    return text;
+  }
 
   std::size_t pick_size() {
     const std::size_t parts = input_.byte() % 4U;
