@@ -35,12 +35,23 @@ hr::Options random_options(Random& random) {
   return options;
 }
 
-Pair& random_channel(World& world, Random& random, bool reconnects) {
+// With `capped`, the channel has extra connections, by option or because it finds that they help.
+Pair& random_channel(World& world, Random& random, bool reconnects, bool capped) {
   const Transports transports = random.pick({Transports::cpu, Transports::offload_and_cpu});
   World::Cables cables(transports == Transports::cpu ? 1 + random.below(3) : 2 + 2 * random.below(2));
   for (CableSpec& cable : cables) cable = random_cable(random);
   std::array options{random_options(random), random_options(random)};
   options.at(random.below(2)).reconnect = reconnects;
+  if (capped) {
+    // Only a lone rail goes between plain and spread.
+    if (transports == Transports::cpu && !random.one_in(4)) cables.resize(1);
+    for (CableSpec& cable : cables) {
+      cable.connection_rate = mbit(random.pick({20.0, 50.0, 100.0}));
+      cable.buffer = random.pick({100 * kib, 500 * kib});
+      cable.max_chunks = random.pick<std::size_t>({1, 2});
+    }
+    options.at(random.below(2)).tcp.connections = random.pick({0U, 0U, 0U, 3U});
+  }
   Host& from = world.add_host(options[dialler], transports);
   Host& to = world.add_host(options[acceptor], transports);
   Pair& pair = world.connect(from, to, cables);
@@ -66,18 +77,20 @@ struct Outcome {
   std::uint64_t failovers = 0;
   std::uint64_t frames = 0;
   Instant end;
+  std::size_t extra_connections = 0;
 };
 
-Outcome run_schedule(std::uint64_t seed, Flaw flaw = Flaw::none) {
+Outcome run_schedule(std::uint64_t seed, Flaw flaw = Flaw::none, bool capped = false) {
   Random random{~seed};
   World world{seed};
   world.network.moves_payload = true;
-  const bool reconnects = random.one_in(2);
-  Pair& pair = random_channel(world, random, reconnects);
+  const bool reconnects = random.one_in(capped ? 5 : 2);
+  Pair& pair = random_channel(world, random, reconnects, capped);
   world.network.flaw = flaw;
-  const auto length = random.pick<Duration>({10ms, 200ms, 1s});
+  const auto length =
+      capped ? random.pick<Duration>({200ms, 1s, 4s}) : random.pick<Duration>({10ms, 200ms, 1s});
   const bool doomed = random.one_in(10);
-  Traffic traffic{world, pair, random, length, doomed};
+  Traffic traffic{world, pair, random, length, doomed, capped ? 16U : 1U};
   Weather weather{world, pair, random, reconnects};
   const auto run_to = [&](Instant end) {
     while (world.now() < end && !traffic.over())
@@ -89,16 +102,18 @@ Outcome run_schedule(std::uint64_t seed, Flaw flaw = Flaw::none) {
     for (const Instant end = world.now() + (doomed ? random.up_to(length) : 2 * length);
          world.now() < end && !traffic.over(); weather.change()) {
       run_to(world.now() + random.up_to(length / 10));
+      if (capped) weather.harm_extra_connection();
     }
     doomed ? weather.break_everything() : weather.calm();
-    run_to(world.now() + 20s);
+    run_to(world.now() + (capped ? 60s : 20s));
     if (!traffic.over()) throw std::runtime_error{"it hangs"};
     world.run_for(1s);
     traffic.check_memory();
   } catch (const std::runtime_error& error) {
     fault = error.what() + traffic.unfinished() + describe(pair);
   }
-  return {fault, pair.failovers(), world.network.frames_sent, world.now()};
+  const auto extra = std::ranges::count_if(world.network.connections, &Connection::extra);
+  return {fault, pair.failovers(), world.network.frames_sent, world.now(), static_cast<std::size_t>(extra)};
 }
 
 std::optional<std::uint64_t> setting(const char* name) {
@@ -122,6 +137,20 @@ TEST_CASE("random schedules deliver every byte once and in order, and touch noth
   CHECK(failures == 0);
   // Otherwise the weather is too mild to test anything.
   if (count >= 100 && failures == 0) CHECK(failovers > count);
+}
+
+TEST_CASE("random schedules hold while extra connections come, go and fail") {
+  const std::optional<std::uint64_t> only = setting("HEADRACE_SEED");
+  const std::uint64_t count = only ? 1 : setting("HEADRACE_SCHEDULES").value_or(2000) / 20;
+  std::uint64_t with_extra = 0;
+  for (std::uint64_t index = 0; index < count; ++index) {
+    const std::uint64_t seed = only.value_or(index);
+    const Outcome outcome = run_schedule(seed, Flaw::none, true);
+    with_extra += outcome.extra_connections != 0;
+    if (!outcome.fault.empty()) FAIL_CHECK("replay with HEADRACE_SEED=" << seed << ": " << outcome.fault);
+  }
+  // The option gives them to a quarter, so the rest have found them by trial.
+  if (count >= 100) CHECK(with_extra > count / 2);
 }
 
 TEST_CASE("a seed replays the same schedule") {

@@ -24,8 +24,8 @@ hr::PieceList in_reverse(const std::vector<std::span<std::byte>>& cut) {
 
 }  // namespace
 
-Traffic::Traffic(World& world, Pair& pair, Random& random, Duration length, bool doomed)
-    : world_{world}, pair_{pair}, random_{random}, doomed_{doomed} {
+Traffic::Traffic(World& world, Pair& pair, Random& random, Duration length, bool doomed, std::size_t scale)
+    : world_{world}, pair_{pair}, random_{random}, doomed_{doomed}, scale_{scale} {
   for (const std::size_t side : {dialler, acceptor}) plan(side, length);
   for (End& end : ends_) {
     // A list, since Clang 19 finds a deprecated call in GCC 12's `stable_sort`.
@@ -66,8 +66,8 @@ void Traffic::plan(std::size_t side, Duration length) {
 }
 
 Traffic::Transfer& Traffic::add_transfer() {
-  const auto most =
-      random_.pick<std::size_t>({1, 100, 100, 5 * kib, 10 * kib, 40 * kib, 100 * kib, 300 * kib});
+  const auto most = random_.pick<std::size_t>(
+      {1, 100, 100, 5 * kib, 10 * kib, 40 * kib, 100 * kib * scale_, 300 * kib * scale_});
   Transfer& transfer = transfers_.emplace_back();
   transfer.seed = random_.next();
   transfer.tag = hr::Tag{random_.below(3)};

@@ -9,8 +9,9 @@ namespace test::sim {
 // it later delivers wrong bytes, and one which writes it later leaves a mark.
 class Traffic {
  public:
-  // The calls are spread over `length`. Unless the channel is `doomed`, every one must succeed.
-  Traffic(World& world, Pair& pair, Random& random, Duration length, bool doomed);
+  // The calls are spread over `length`. Unless the channel is `doomed`, every one must succeed. `scale`
+  // multiplies the sizes of the larger transfers.
+  Traffic(World& world, Pair& pair, Random& random, Duration length, bool doomed, std::size_t scale = 1);
   Traffic(const Traffic&) = delete;
   Traffic& operator=(const Traffic&) = delete;
   ~Traffic();
@@ -61,6 +62,7 @@ class Traffic {
   Pair& pair_;
   Random& random_;
   bool doomed_;
+  std::size_t scale_;
   std::array<bool, 2> closes_{};
   Bytes spare_ = Bytes(16 * kib);
   std::deque<Transfer> transfers_;

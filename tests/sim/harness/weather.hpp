@@ -32,6 +32,15 @@ class Weather {
     }
   }
 
+  // Breaks one extra connection, with an error at each end or in silence.
+  void harm_extra_connection() {
+    std::deque<Connection>& connections = world_.network.connections;
+    Connection& connection = connections[random_.below(connections.size())];
+    if (!connection.extra || connection.severed()) return;
+    const bool silently = random_.one_in(3);
+    for (Instant& time : connection.fails_at) time = world_.now() + (silently ? 1h : random_.up_to(20ms));
+  }
+
   // One cable must work in the end. The others stay as they are.
   void calm() { pair_.cables[spared_]->heal(); }
 
