@@ -217,6 +217,32 @@ TEST_CASE("a rail is not given up for a silence in which only its own extra conn
   CHECK(pair.failovers() == 0);
 }
 
+TEST_CASE("a black-holed extra connection is found, though the rail went plain with a probe unanswered") {
+  hr::Options options;
+  options.tcp.connections = 2;
+  World world;
+  Pair& pair = world.connect({capped_cable(gbit(10), cap, 20ms)}, options);
+  time_message(world, pair, mib);
+  world.run_for(1s);
+
+  // The first message's chunk leaves at 40 ms and is probed for at 50. The second makes the rail plain at 60.
+  Bytes source(20 * kib);
+  std::array<Bytes, 2> destinations{source, source};
+  std::vector<hr::Request> requests;
+  world.network.connections.back().fails_at.fill(world.now() + 45ms);
+  for (Bytes& destination : destinations) {
+    requests.push_back(pair.ends[acceptor].recv(hr::Tag{1}, std::span{destination}));
+    requests.push_back(pair.ends[dialler].send(hr::Tag{1}, std::span{source}));
+    world.run_for(20ms);
+  }
+  world.run_for(1s);
+  REQUIRE(std::ranges::all_of(requests, &hr::Request::done));
+  REQUIRE(connections_of(pair) == 2);
+
+  world.network.connections.back().fails_at.fill(world.now() + 1h);
+  CHECK(time_message(world, pair, source.size()) < 1000);
+}
+
 TEST_CASE("a share is of an address, however many connections it has") {
   hr::Options options{.schedule = {.mode = hr::ScheduleMode::weighted, .shares = {3, 1}}};
   options.tcp.connections = 4;

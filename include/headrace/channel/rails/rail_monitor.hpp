@@ -49,6 +49,8 @@ class RailMonitor {
     if (!rails_.expects_acks(lane) || !lane.is_valid_ack(ack.chunks)) return false;
     if (!rails_.measures(lane)) {
       lane.on_acknowledged(ack.chunks);
+      // It may answer a probe from before the rail went plain. The lane gets no other while that is open.
+      lane.acks.silence.on_answer();
       rails_.on_unmeasured_acknowledged(header.word);
       return true;
     }
