@@ -44,6 +44,9 @@ Backend rdma_tcp_backend() {
   backend.factory = &make_node<hr::Node<hr::Rdma, hr::Tcp>>;
   backend.rails = {"rdma", "tcp"};
   backend.options.key = some_key();
+  // The ends have different addresses, so a trial could open connections while a test counts allocations or
+  // wake-ups.
+  backend.options.tcp.connections = 1;
   backend.copies = {.at_sender = 1, .at_receiver = 1};
   return backend;
 }
