@@ -105,8 +105,25 @@ class Engine:
         """
         if timeout is not None:
             as_seconds("timeout", timeout)
-        if self._forked or not self._right_to_close.acquire(blocking=False):
-            return
+        if self._take_right_to_close():
+            self._shut_down(timeout)
+            self._completions.join()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        self.close(_CLOSE_S if kind is None else 0)
+
+    def __del__(self) -> None:
+        # It joins no Python thread. The collector may run it under a lock that a thread needs to end.
+        if hasattr(self, "_completions") and self._take_right_to_close():
+            self._shut_down(_BRIEF_CLOSE_S)
+
+    def _take_right_to_close(self) -> bool:
+        return not self._forked and self._right_to_close.acquire(blocking=False)
+
+    def _shut_down(self, timeout: float | None) -> None:
         try:
             # These outlive the engine, since dropping one that is running would wait for `cancel_grace`.
             closing = [channel.close() for channel in self._channels.copy()]
@@ -116,16 +133,6 @@ class Engine:
             self._native.close()
             self._completions.stop()
             self._channels.clear()
-
-    def __enter__(self) -> Engine:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        self.close(_CLOSE_S if kind is None else 0)
-
-    def __del__(self) -> None:
-        if hasattr(self, "_completions"):
-            self.close(_BRIEF_CLOSE_S)
 
     def _retire(self, channel: _native.EngineChannel) -> None:
         """Closes a channel that the program has dropped, so that what it sent still arrives."""
@@ -170,8 +177,13 @@ class Listener:
 
         loop = asyncio.get_running_loop()
         while (channel := self._try_accept(0)) is None:
-            # A loop takes one reader for each descriptor, and several tasks may accept.
-            fd = self._native.duplicate_fd()
+            try:
+                # A loop takes one reader for each descriptor, and several tasks may accept.
+                fd = self._native.duplicate_fd()
+            except Error:
+                # The process has no descriptor to spare, or the next try says that the listener is closed.
+                await asyncio.sleep(POLL_S)
+                continue
             readable = asyncio.Event()
             # Closing the listener does not make the descriptor readable.
             timer = loop.call_later(4 * POLL_S, readable.set)

@@ -32,7 +32,9 @@ class Completions:
         """Call it once, when every request has ended."""
         os.write(self._stop_writer, b"\0")
         os.close(self._stop_writer)
-        # A callback may drop the last reference to the engine.
+
+    def join(self) -> None:
+        # The finaliser of some memory, or a handler of warnings, may close the engine.
         if threading.current_thread() is not self._thread:
             self._thread.join()
 

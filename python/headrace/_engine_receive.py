@@ -78,7 +78,10 @@ class Receive(Request):
             super()._warn_of_failure()
 
     def _drop(self) -> None:
-        if self._interest is Interest.NEVER_ASKED:
+        # With no destination, going on would only lose a message. A task that is cancelled before it starts
+        # drops its receive in this way.
+        has_destination = self._posted is not None and self._posted.destination is not None
+        if self._interest is Interest.NEVER_ASKED and has_destination:
             super()._drop()
         elif self._native.is_moving():
             # Cancelling it could abort the channel.

@@ -73,11 +73,15 @@ class Request:
 
     def wait(self, timeout: float | None = None) -> Result:
         """Gives the result, or raises TransferError. After TimeoutError or Ctrl-C it is still running."""
-        self._ask()
-        for seconds in wait_slices(timeout):
-            if self._native.wait(seconds):
-                return self._take()
-        raise TimeoutError(f"{self._call} has not ended after {timeout} s, and is still running")
+        try:
+            self._ask()
+            for seconds in wait_slices(timeout):
+                if self._native.wait(seconds):
+                    return self._take()
+            raise TimeoutError(f"{self._call} has not ended after {timeout} s, and is still running")
+        finally:
+            # A traceback must not keep a receive that the program has dropped, since that takes a message.
+            del self
 
     def cancel(self) -> bool:
         """Ends the request. False means that it ended by itself first, and `wait` tells how.

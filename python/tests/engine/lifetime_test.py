@@ -120,6 +120,13 @@ class LifetimeTest(EngineCase):
         del listener, a, b
         self.eventually(lambda: engine_threads() <= before)
 
+    def test_finalisers_wait_for_no_thread_to_end(self):
+        engine = headrace.Engine(transports=["tcp"])
+        publisher = headrace.WeightPublisher(self.engine())
+        # A thread takes this lock to end, and the collector may run while `threading.enumerate` holds it.
+        with threading._active_limbo_lock:
+            del engine, publisher
+
     def test_closing_a_listener_frees_its_port_and_keeps_its_channels(self):
         a, b = self.pair()
         self.listener.close()
@@ -175,6 +182,6 @@ class LifetimeTest(EngineCase):
             from_child = listener.accept()
             assert from_child.recv(5).wait().data == b"own"
             assert os.wait()[1] == 0
-            a.write(window.token, b"four", notice=(1, b"parent"))
+            a.write(window.token, b"four", notice=(1, b"parent")).wait()
             assert receive.wait().data == b"parent"
         """)

@@ -1,5 +1,6 @@
 """Channels, messages, the kinds of memory, options and errors."""
 import array
+import contextlib
 import mmap
 import os
 import pickle
@@ -11,6 +12,13 @@ import numpy as np
 
 import headrace
 from support import LIMIT_S, EngineCase, random_bytes
+
+
+def cpus_of_each_thread():
+    for task in os.listdir("/proc/self/task"):
+        # A thread of an earlier test may be ending.
+        with contextlib.suppress(ProcessLookupError):
+            yield os.sched_getaffinity(int(task))
 
 
 class OnlyDlpack:
@@ -144,7 +152,7 @@ class MessagesTest(EngineCase):
         cpu = min(os.sched_getaffinity(0))
         a, _ = self.pair(transports=["tcp"], cpus=[cpu], reconnect=True, connections=2)
         self.assertEqual([(each.transport, each.usable) for each in self.near.report()], [("tcp", True)])
-        self.assertIn({cpu}, [os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task")])
+        self.assertIn({cpu}, cpus_of_each_thread())
         for options, text in (({"threads": 0}, "^threads"), ({"transports": ["udp"]}, "transports"),
                               ({"transports": []}, "transports"), ({"host_timeout": 1}, "^host_timeout"),
                               ({"connections": 65}, "^connections"),

@@ -25,7 +25,9 @@ class EngineCase(unittest.TestCase):
         self.addCleanup(faulthandler.cancel_dump_traceback_later)
 
     def engine(self, **options):
-        engine = headrace.Engine(**{"transports": ["shm", "tcp"], "handshake_timeout": LIMIT_S, **options})
+        # No stall of a thread may pass for the failure of a peer.
+        patient = {"handshake_timeout": LIMIT_S, "cancel_grace": LIMIT_S}
+        engine = headrace.Engine(**{"transports": ["shm", "tcp"], **patient, **options})
         self.addCleanup(engine.close, 0)
         return engine
 

@@ -1,8 +1,10 @@
 """Timeouts, cancelling, Ctrl-C and asyncio."""
 import asyncio
+import gc
 import signal
 import sys
 import threading
+from unittest import mock
 
 import headrace
 from support import LIMIT_S, EngineCase
@@ -49,6 +51,16 @@ class WaitsTest(EngineCase):
         self.assertEqual((b.recv(1, memory).wait(LIMIT_S).size, memory), (3, b"two"))
         with self.assertRaises(TimeoutError):
             b.recv(1, memory).wait(0)
+
+    def test_a_timeout_that_is_being_handled_keeps_no_receive_posted(self):
+        a, b = self.pair()
+        try:
+            b.recv(1).wait(0)
+        except TimeoutError:
+            again = b.recv(1)
+            a.send(1, b"first")
+            a.send(1, b"second")
+            self.assertEqual(again.wait(LIMIT_S).data, b"first")
 
     def test_several_threads_wait_for_one_request(self):
         a, b = self.pair()
@@ -98,12 +110,12 @@ class WaitsTest(EngineCase):
 class AwaitTest(EngineCase):
     def test_many_requests_are_awaited_with_no_further_thread(self):
         a, b = self.pair()
-        threads = threading.active_count()
+        threads = set(threading.enumerate())
 
         async def main():
             receives = asyncio.gather(*(b.recv(tag) for tag in range(500)))
             await asyncio.sleep(0)
-            self.assertEqual(threading.active_count(), threads)
+            self.assertLessEqual(set(threading.enumerate()), threads)
             for tag in reversed(range(500)):
                 await a.send(tag, str(tag).encode())
             return [int(result.data) for result in await receives]
@@ -156,6 +168,31 @@ class AwaitTest(EngineCase):
             self.assertEqual((await b.recv(1)).data, b"kept")
 
         asyncio.run(main())
+
+    def test_a_task_that_is_cancelled_before_it_starts_swallows_no_message(self):
+        a, b = self.pair()
+
+        async def main():
+            asyncio.ensure_future(b.recv(1)).cancel()
+
+        asyncio.run(main())
+        gc.collect()
+        a.send(1, b"first")
+        a.send(1, b"second")
+        self.assertEqual(b.recv(1).wait(LIMIT_S).data, b"first")
+
+    def test_accepting_outlasts_a_lack_of_descriptors(self):
+        self.pair()
+
+        async def main():
+            with mock.patch.object(headrace._native.EngineListener, "duplicate_fd",
+                                   side_effect=headrace.Error("Too many open files")):
+                accepting = asyncio.create_task(self.listener.accept_async())
+                await asyncio.sleep(0)
+            self.near.connect(self.listener.address).send(1, b"")
+            return await (await accepting).recv()
+
+        self.assertEqual(asyncio.run(main()).tag, 1)
 
     def test_several_tasks_accept(self):
         self.pair()
