@@ -54,11 +54,12 @@ class WeightPublisher:
         self._engine._require_open()
         layout = Layout(values_of(state_dict, writable=False))
         with self._publishing:
-            version = self._version = self._next_version(version)
+            version = self._next_version(version)
             number = self._thread.run(self._coordinator.withdraw_snapshot)
             snapshot = self._snapshot(number, layout.nbytes)
             manifest, chunks = snapshot.fill(layout, version)
             published = Published(version, chunks, manifest, snapshot.token)
+            self._version = version
             self._thread.run(self._coordinator.announce, number, published)
         return version
 
@@ -69,9 +70,10 @@ class WeightPublisher:
     def close(self) -> None:
         """Frees the port and the copies, without waiting for fetches. The engine stays open."""
         self._thread.stop()
-        with self._publishing:
-            while self._snapshots:
-                self._snapshots.popitem()[1].close()
+        # It takes no lock, which a signal handler or a forked child could find held by `publish`.
+        snapshots, self._snapshots = self._snapshots.copy(), {}
+        for snapshot in snapshots.values():
+            snapshot.close()
 
     def __enter__(self) -> WeightPublisher:
         return self
@@ -86,11 +88,13 @@ class WeightPublisher:
         return version
 
     def _snapshot(self, number: int, nbytes: int) -> Snapshot:
-        if number in self._snapshots and self._snapshots[number].nbytes != nbytes:
-            self._snapshots.pop(number).close()
-        if number not in self._snapshots:
-            self._snapshots[number] = Snapshot(self._engine, nbytes)
-        return self._snapshots[number]
+        # `close` may replace the dictionary meanwhile.
+        snapshots = self._snapshots
+        if number in snapshots and snapshots[number].nbytes != nbytes:
+            snapshots.pop(number).close()
+        if number not in snapshots:
+            snapshots[number] = Snapshot(self._engine, nbytes)
+        return snapshots[number]
 
 
 class WeightSubscriber:

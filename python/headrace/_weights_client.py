@@ -84,14 +84,18 @@ class Client:
                 session = self._open_session()
                 return await action(session)
             except Error as error:
-                is_lost = session is None or error is session.failure
-                if not is_lost or getattr(error, "code", None) in _REFUSALS:
+                if session is not None and error is not session.failure:
+                    raise
+                self._session = None
+                if getattr(error, "code", None) in _REFUSALS:
                     raise
                 self._last_failure = error
             await asyncio.sleep(_REDIAL_S)
 
     def _open_session(self) -> Session:
-        if self._session is None or self._session.failure is not None:
+        # A session that was refused between two calls is kept, so that the second call says why.
+        failure = None if self._session is None else self._session.failure
+        if self._session is None or (failure is not None and failure.code not in _REFUSALS):
             channel = self._engine.connect(self._publisher)
             self._session = Session(channel, self._own_address, self._peer_timeout, self._on_heard)
         return self._session

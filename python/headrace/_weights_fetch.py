@@ -84,7 +84,7 @@ class Fetcher:
         try:
             channel = self._engine.connect(order.address or self._publisher)
             try:
-                await first_of(_ready(channel), _time_out(self._connect_timeout(order), "connect"))
+                await _within(self._connect_timeout(order), channel.ready(), "connect")
                 await self._read(channel, order, destination)
             finally:
                 channel.close()
@@ -141,7 +141,7 @@ class Fetcher:
 
     async def _check_first(self, reads: deque[Request], destination: Destination) -> None:
         if not reads[0].done():
-            await first_of(_ended(reads[0]), _time_out(self._peer_timeout, "read a chunk"))
+            await _within(self._peer_timeout, reads[0], "read a chunk")
         reads[0].wait()
         if not destination.matches_digest(self._checked):
             raise _AlteredChunk
@@ -155,14 +155,12 @@ def _continues(order: Order | None, earlier: Order | None) -> bool:
     return order is not None and earlier is not None and order.assignment == earlier.assignment
 
 
-async def _ready(channel: Channel) -> None:
-    await channel.ready()
+async def _within(seconds: float, request: Request, action: str) -> None:
+    async def end() -> None:
+        await request
 
+    async def time_out() -> None:
+        await asyncio.sleep(seconds)
+        raise TransferError(f"it took over {seconds:g} s to {action}", "timed_out")
 
-async def _ended(request: Request) -> None:
-    await request
-
-
-async def _time_out(seconds: float, action: str) -> None:
-    await asyncio.sleep(seconds)
-    raise TransferError(f"it took over {seconds:g} s to {action}", "timed_out")
+    await first_of(end(), time_out())

@@ -24,6 +24,7 @@ class LoopThread:
         # It keeps calls from being queued after the stop. A finaliser may take it again on the same thread.
         self._lock = threading.RLock()
         self._stopped = False
+        self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"headrace {owner}", daemon=True)
         self._thread.start()
 
@@ -54,11 +55,12 @@ class LoopThread:
             if self._call_soon(cancel):
                 ended.wait()
             else:
-                self._thread.join()
+                self._ended.wait()
             raise
         if not tasks or tasks[0].cancelled():
             raise TransferError(f"the {self._owner} is closed", "closed")
-        return tasks[0].result()
+        # A task that stayed in this frame would form a cycle with its exception, which holds the values.
+        return tasks.pop().result()
 
     def stop(self) -> None:
         """Cancels every task, and waits for them to end."""
@@ -67,8 +69,9 @@ class LoopThread:
         with self._lock:
             self._call_soon(self._loop.stop)
             self._stopped = True
+        # The collector may call this under a lock that a thread needs to end, so a join could hang.
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._ended.wait()
 
     def _call_soon(self, callback: Callable[[], None]) -> bool:
         with self._lock:
@@ -78,9 +81,12 @@ class LoopThread:
             return True
 
     def _run(self) -> None:
-        self._loop.run_forever()
-        self._loop.run_until_complete(_end_other_tasks())
-        self._loop.close()
+        try:
+            self._loop.run_forever()
+            self._loop.run_until_complete(_end_other_tasks())
+            self._loop.close()
+        finally:
+            self._ended.set()
 
 
 async def _end_other_tasks() -> None:
@@ -99,10 +105,12 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
     """Gives the outcome of the first to end, once the rest are cancelled. A tie goes to the first listed."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
-        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
     finally:
         await _end(tasks)
-    return next(task for task in tasks if task in ended).result()
+        # They would form a cycle with an exception that passes through this frame.
+        tasks.clear()
 
 
 async def accept_all(listener: Listener, handle: Callable[[Channel], Coroutine[Any, Any, None]]) -> None:

@@ -106,5 +106,6 @@ class Session:
         interval = min(self._peer_timeout, self.status.peer_timeout_ms / 1000) / 4
         while True:
             await asyncio.sleep(interval)
-            if not self._outbox:
+            # Only a ping is answered, so other messages do not make it needless.
+            if not any(isinstance(message, Ping) for message in self._outbox):
                 self.post(Ping())

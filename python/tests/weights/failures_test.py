@@ -7,6 +7,7 @@ from unittest import mock
 
 import headrace
 from headrace import _weights_protocol as protocol
+from headrace._weights_snapshot import Snapshot
 
 from support import (LIMIT_S, OWN_ADDRESS, WeightsCase, before_checking, eventually, is_version, parent_of,
                      weights)
@@ -115,6 +116,43 @@ class FailingPublishers(WeightsCase):
         released.set()
         self.assertEqual(fetch.result(), 1)
         self.assertTrue(is_version(state, 1))
+
+    def test_one_that_fails_to_copy_a_version_may_publish_it_again(self):
+        publisher = self.publisher()
+        with mock.patch.object(Snapshot, "fill", side_effect=MemoryError), self.assertRaises(MemoryError):
+            publisher.publish(weights(1), version=1)
+        publisher.publish(weights(1), version=1)
+        self.assertEqual(self.fetch(self.subscriber(publisher.address)), 1)
+
+    def test_one_may_be_closed_by_a_signal_handler_while_it_publishes(self):
+        publisher = self.publisher()
+        self.addCleanup(signal.signal, signal.SIGUSR1,
+                        signal.signal(signal.SIGUSR1, lambda *_: publisher.close()))
+        with mock.patch("numpy.copyto", side_effect=lambda *_: signal.raise_signal(signal.SIGUSR1)), \
+                self.assertRaisesRegex(headrace.TransferError, "the WeightPublisher is closed"):
+            publisher.publish(weights(1))
+
+    def test_one_is_asked_whether_it_lives_during_a_busy_fetch(self):
+        publisher = self.publisher(peer_timeout=0.1)
+        publisher.publish(weights(1))
+        subscriber = self.subscriber(publisher.address)
+        subscriber.wait(timeout=LIMIT_S)
+        session = subscriber._client._session
+        send = protocol.Connection.send
+
+        async def send_and_report_more(connection, message):
+            if isinstance(message, protocol.Progress):
+                session.post(message)
+            await send(connection, message)
+
+        async def report():
+            session.post(protocol.Progress(1, 0, ""))
+
+        with mock.patch.object(protocol.Connection, "send", send_and_report_more):
+            subscriber._thread.run(report)
+            for _ in range(5):
+                status = session.status
+                eventually(lambda: session.status is not status)
 
     def test_one_whose_copy_is_damaged_ends_the_fetch(self):
         publisher = self.publisher()

@@ -2,6 +2,9 @@
 import os
 import signal
 import sys
+import threading
+import warnings
+from unittest import mock
 
 import headrace
 
@@ -29,6 +32,21 @@ def exit_without_closing(engine):
     kept = publisher, headrace.WeightSubscriber(engine, publisher.address)
     kept[1].fetch(weights(0))
     assert "torch" not in sys.modules
+
+
+def fork_while_publishing(engine):
+    publisher = headrace.WeightPublisher(engine)
+    copying, forked = threading.Event(), threading.Event()
+    with mock.patch("numpy.copyto", lambda *_: (copying.set(), forked.wait())):
+        threading.Thread(target=publisher.publish, args=(weights(1),)).start()
+        copying.wait()
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if os.fork() == 0:
+            signal.alarm(LIMIT_S // 2)
+            publisher.close()
+            return
+        forked.set()
+    assert os.wait()[1] == 0
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """Publishing and fetching while nothing fails."""
+import contextlib
+import gc
 import secrets
 import tempfile
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -76,6 +79,17 @@ class Versions(WeightsCase):
         publisher.publish(weights(8))
         self.assertEqual(self.fetch(subscriber, newer_than=7), 8)
 
+    def test_a_fetch_that_fails_leaves_no_values_for_the_collector(self):
+        subscriber = self.subscriber(self.publisher().address)
+        state = weights(0)
+        value = weakref.ref(state["a"])
+        gc.disable()
+        self.addCleanup(gc.enable)
+        with contextlib.suppress(TimeoutError):
+            subscriber.fetch(state, timeout=0.01)
+        del state
+        eventually(lambda: value() is None)
+
     def test_wait_tells_of_a_version_and_fetches_nothing(self):
         publisher = self.publisher()
         subscriber = self.subscriber(publisher.address)
@@ -101,6 +115,14 @@ class Versions(WeightsCase):
         self.assert_copies_sent(publisher, 1)
         with self.assertRaises(headrace.TransferError) as caught:
             self.fetch(self.subscriber(publisher.address))
+        self.assertEqual(caught.exception.code, "wrong_key")
+
+        polling = self.subscriber(publisher.address)
+        with self.assertRaises(headrace.TransferError) as caught:
+            with contextlib.suppress(TimeoutError):
+                polling.wait(timeout=0)
+            eventually(lambda: polling._client._session.failure)
+            polling.wait(timeout=0)
         self.assertEqual(caught.exception.code, "wrong_key")
 
     def test_a_subscriber_that_listens_everywhere_gives_the_others_a_real_address(self):
@@ -135,6 +157,9 @@ class Versions(WeightsCase):
 
     def test_a_process_needs_neither_torch_nor_close(self):
         self.assertEqual(self.process("exit_without_closing").wait(LIMIT_S), 0)
+
+    def test_a_child_that_was_forked_during_publish_can_close(self):
+        self.assertEqual(self.process("fork_while_publishing").wait(LIMIT_S), 0)
 
     def test_bad_arguments_are_named(self):
         engine, publisher = self.engine(), self.publisher()
