@@ -246,6 +246,8 @@ TEST_CASE("an engine's handles are inert in a forked child") {
 TEST_CASE("an engine places and names its threads, which take no signals") {
   const int cpu = ::sched_getcpu();
   const hr::Engine<hr::Tcp> engine{{}, {.threads = 2, .cpus = {cpu}}};
+  // The threads of earlier engines are listed for a moment after they have been joined.
+  repeat_until([] { return status_of_engine_threads("Pid").size() == 2; });
   CHECK(status_of_engine_threads("Cpus_allowed_list") == std::vector(2, std::to_string(cpu)));
   for (const std::string& mask : status_of_engine_threads("SigBlk"))
     CHECK((std::stoull(mask, nullptr, 16) >> (SIGINT - 1) & 1) == 1);

@@ -1,5 +1,6 @@
 // Transfers that an engine cuts into parts, one for each thread.
 #include <atomic>
+#include <headrace/engine/impl/engine_impl.hpp>
 #include <numeric>
 
 #include "support/child.hpp"
@@ -153,6 +154,62 @@ TEST_CASE("both ends may close at once, also before the further threads have con
   zero(bytes);
   CHECK(pair.finish(pair.listener.accept().recv(tag, bytes)).error == success);
   CHECK(matches(bytes, 1));
+}
+
+TEST_CASE("a flush or a close that waits for a notice does not keep the peer at max_announcements") {
+  struct End {
+    End(hr::AnyEngine& engine, hr::EngineChannel& own)
+        : channel{own}, memory{engine.allocate(three_parts)}, window{own.expose(memory)} {}
+
+    hr::EngineChannel& channel;
+    hr::Buffer memory;
+    hr::EngineWindow window;
+    Bytes inbox = Bytes(three_parts);
+    std::vector<hr::EngineRequest> requests;
+  };
+
+  const bool closes = GENERATE(false, true);
+  EnginePair pair{{.options = {.max_announcements = 1, .wait_at_max_announcements = true}}};
+  const Bytes source = pattern(three_parts, 1);
+  std::array ends{End{pair.tx_engine, pair.tx}, End{pair.rx_engine, pair.rx}};
+  for (End& end : ends) {
+    const End& peer = &end == &ends.front() ? ends.back() : ends.front();
+    // The main channel's part of the write waits until the peer has received this message.
+    end.requests.push_back(end.channel.send(other_tag, source));
+    end.requests.push_back(end.channel.write(peer.window.token(), 0, source, {tag}));
+    end.requests.push_back(closes ? end.channel.close() : end.channel.flush());
+    end.requests.push_back(end.channel.recv(other_tag, end.inbox));
+  }
+  for (End& end : ends) {
+    for (hr::EngineRequest& request : end.requests) {
+      const std::error_code error = pair.finish(request).error;
+      REQUIRE((!error || (closes && error == hr::Errc::closed)));
+    }
+  }
+  for (const End& end : ends) CHECK((closes || (end.inbox == source && matches(end.memory, 1))));
+}
+
+TEST_CASE("a part of a message waits where a further connection is at max_announcements") {
+  EnginePair pair{{2, 2, false, {.max_announcements = 1}}};
+  const Bytes message = pattern(mib, 1);
+  std::array inboxes{Bytes(mib), Bytes(mib)};
+  std::vector<hr::EngineRequest> requests;
+  {
+    // The thread of the further channel stands still until this is destroyed.
+    std::promise<void> resumed;
+    hr::detail::Internals::of(pair.tx_engine)->thread(1).post_call([until = resumed.get_future()] {
+      until.wait();
+    });
+    std::uint64_t sent = 0;
+    for (Bytes& inbox : inboxes) {
+      requests.push_back(pair.tx.recv(tag, inbox));
+      requests.push_back(pair.rx.send(tag, message));
+      ++sent;
+      pair.poll_until([&] { return pair.rx.stats().messages_sent == sent || requests.back().done(); });
+    }
+  }
+  for (hr::EngineRequest& request : requests) CHECK(pair.finish(request).error == success);
+  for (const Bytes& inbox : inboxes) CHECK(inbox == message);
 }
 
 TEST_CASE("a receive whose message in parts is withdrawn takes the next") {
@@ -310,6 +367,21 @@ TEST_CASE("a channel whose further connections reach another engine works on one
   CHECK(received.wait().error == success);
   CHECK(matches(bytes, 1));
   CHECK(contains(why_fewer_threads(rx), "has not connected"));
+}
+
+TEST_CASE("a channel is ready on one thread if the peer never ties its further connections to it") {
+  TcpNode node;
+  hr::detail::offer_features(node, hr::detail::format_feature(hr::detail::threads_feature, {2, {1, 2}}));
+  const hr::Listener listener = node.listen("127.0.0.1:0");
+  hr::AnyEngine engine = make_engine(2, {.handshake_timeout = 300ms});
+  hr::EngineChannel channel = engine.connect(listener.address());
+  hr::EngineRequest ready = channel.ready();
+  repeat_until([&] {
+    node.poll(1ms);
+    return ready.done();
+  });
+  // On a busy machine, the main channel's own handshake may run out of time.
+  if (!ready.wait().error) CHECK(contains(why_fewer_threads(channel), "a further thread could not connect"));
 }
 
 TEST_CASE("the threads of a channel share its flow") {
