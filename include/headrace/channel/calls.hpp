@@ -465,6 +465,12 @@ HEADRACE_CALL void split_messages_by(Channel& channel, MessageSplitter& splitter
   Internals::of(channel).get()->split_messages_by(splitter);
 }
 
+HEADRACE_CALL void wait_at_max_announcements(Channel& channel) noexcept {
+  Internals::of(channel).get()->wait_at_max_announcements();
+}
+
+HEADRACE_CALL void stop_receiving(Channel& channel) { Internals::of(channel).get()->stop_receiving(); }
+
 HEADRACE_CALL void abort_channel(Channel& channel, const Failure& why) noexcept {
   Internals::of(channel).get()->abort(why);
 }

@@ -57,6 +57,12 @@ const std::string& peers_features(const Channel& channel) noexcept;
 /// The splitter must outlive the channel.
 void split_messages_by(Channel& channel, MessageSplitter& splitter) noexcept;
 
+/// Has this channel behave as with `Options::wait_at_max_announcements`.
+void wait_at_max_announcements(Channel& channel) noexcept;
+
+/// Does to receives what `close` does, for a close that has to wait. Sends and writes are still taken.
+void stop_receiving(Channel& channel);
+
 /// Ends the channel at once, unless it has ended.
 void abort_channel(Channel& channel, const Failure& why) noexcept;
 

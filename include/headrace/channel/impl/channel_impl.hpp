@@ -124,11 +124,9 @@ class ChannelImpl final : private SinkFactory {
     waiters_.push_back(op);
     if (parts_.shutdown.local() != Shutdown::Local::open) return;
     parts_.shutdown.on_close_called();
-    parts_.receiver.stop(Errc::cancelled, Errc::closed);
-    parts_.receiver.refuse_announcements();
+    stop_receiving();
     parts_.windows.refuse_all();
     if (parts_.ipc) parts_.ipc->stop_caching();
-    parts_.tasks.request_transmit("the channel is closing");
   }
 
   /// Returns with the op settled.
@@ -160,6 +158,13 @@ class ChannelImpl final : private SinkFactory {
 
   [[nodiscard]] const std::string& peers_features() const noexcept { return peers_features_; }
   void split_messages_by(MessageSplitter& splitter) noexcept { parts_.transfers.splitter = &splitter; }
+  void wait_at_max_announcements() noexcept { parts_.sender.wait_at_max_announcements(); }
+
+  void stop_receiving() {
+    parts_.receiver.stop(Errc::cancelled, Errc::closed);
+    parts_.receiver.refuse_announcements();
+    parts_.tasks.request_transmit("the channel is closing");
+  }
 
   /// The rails have had their grace, so they do not linger.
   void abort(Failure why) {
@@ -243,6 +248,7 @@ class ChannelImpl final : private SinkFactory {
     parts_.monitor->send_due();
     parts_.rails.send_frames();
     parts_.sender.send_backlog();
+    if (parts_.receiver.refuses_announcements()) parts_.sender.report_stopped_receiving();
     if (parts_.shutdown.has_begun()) send_shutdown_frames();
     parts_.rails.send_frames();
     if (parts_.rails.has_queued_payload()) {
@@ -273,8 +279,7 @@ class ChannelImpl final : private SinkFactory {
       shutdown.on_drained_sent();
       parts_.rails.post(frame_header(FrameType::drained, 0));
     }
-    if (shutdown.local() != Shutdown::Local::flushing) return;
-    if (parts_.sender.has_backlog()) return parts_.sender.report_stopped_receiving();
+    if (shutdown.local() != Shutdown::Local::flushing || parts_.sender.has_backlog()) return;
     shutdown.on_closing_sent();
     parts_.rails.post(frame_header(FrameType::closing, 0));
   }

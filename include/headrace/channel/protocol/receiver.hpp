@@ -71,6 +71,7 @@ class Receiver {
   /// Call this after `stop`, so that no announced message is granted, now or later. Each keeps its place and
   /// fails the receive that it matches, which would otherwise get a later message as if none were missing.
   void refuse_announcements() noexcept { refuses_announcements_ = true; }
+  [[nodiscard]] bool refuses_announcements() const noexcept { return refuses_announcements_; }
 
   /// This is the fast path: a receive is waiting, with room in one run of host memory. False leaves all as it
   /// was.

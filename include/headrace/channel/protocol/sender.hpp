@@ -26,6 +26,8 @@ class Sender {
     credit_ = peers_terms.max_unread_bytes;
   }
 
+  void wait_at_max_announcements() noexcept { waits_at_max_announcements_ = true; }
+
   /// Tells whether some request has yet to send its first frame, or its notice.
   [[nodiscard]] bool has_backlog() const noexcept {
     return !backlog_.empty() || !notices_.empty() || transfers_.pending_notices() != 0;
@@ -84,10 +86,11 @@ class Sender {
     notices_.push_back(op);
   }
 
-  /// Call this while a close waits for the backlog. If the peer's close waited for its own in the same way,
-  /// neither would end.
+  /// Call this while a close waits. If it waits for the backlog, and the peer's close for its own in the same
+  /// way, neither would end.
   void report_stopped_receiving() {
-    if (told_stopped_receiving_ || !terms_.takes_lists || !is_at_max_announcements()) return;
+    if (told_stopped_receiving_ || !terms_.takes_lists) return;
+    if (!has_backlog() || !is_at_max_announcements()) return;
     told_stopped_receiving_ = true;
     rails_.post(frame_header(FrameType::stopped_receiving, 0));
   }
@@ -275,7 +278,7 @@ class Sender {
       return false;
     }
     if (is_at_max_announcements()) {
-      if (node_.options.wait_at_max_announcements) return false;
+      if (waits_at_max_announcements_) return false;
       transfers_.end(op, Errc::too_many_announcements);
       return true;
     }
@@ -364,6 +367,7 @@ class Sender {
   std::uint64_t credit_ = 0;
   std::uint64_t messages_posted_ = 0;
   Terms terms_;
+  bool waits_at_max_announcements_ = node_.options.wait_at_max_announcements;
   bool polled_for_credit_ = false;
   bool lost_any_ = false;
   bool peer_receives_ = true;

@@ -54,7 +54,7 @@ class ChannelGroup : public std::enable_shared_from_this<ChannelGroup> {
     if (index == 0 || index >= members_.size()) return;
     Member& joining = members_[index];
     if (&joining.thread != &thread || !joining.is_vacant()) return;
-    joining.connect(std::move(channel));
+    connect_member(index, std::move(channel));
     report(index, {});
     joining.thread.requests().add(joining.channel.send(joined_tag, Slice{}), &unheeded_);
   }
@@ -66,7 +66,7 @@ class ChannelGroup : public std::enable_shared_from_this<ChannelGroup> {
   }
 
   void accept(Channel channel) {
-    main_.connect(std::move(channel));
+    connect_member(0, std::move(channel));
     const auto place = find_feature(peers_features(main_.channel), member_feature);
     plan_members();
     if (planned_ == 1 || !place || !engine_->groups.add(place->secret, weak_from_this())) return;
@@ -189,11 +189,18 @@ class ChannelGroup : public std::enable_shared_from_this<ChannelGroup> {
   }
 
   /// It runs on the member's thread.
+  void connect_member(unsigned index, Channel channel) {
+    // Only the main channel may refuse a transfer for its number, since a message cannot do without a part.
+    if (index != 0) wait_at_max_announcements(channel);
+    members_[index].connect(std::move(channel));
+  }
+
+  /// It runs on the member's thread.
   void dial_member(unsigned index, const Secret& channel_secret) {
     Member& own = members_[index];
     const bool alone = members_.size() == 1;
     const std::string place = alone ? "" : format_feature(member_feature, {index, secret_});
-    own.connect(detail::dial(own.thread.node(), {targets_, channel_secret, place}));
+    connect_member(index, detail::dial(own.thread.node(), {targets_, channel_secret, place}));
     if (alone) return;
     own.thread.requests().add(own.channel.ready(), &joiners_[index]);
     if (index != 0) return;

@@ -26,8 +26,10 @@ class EngineChannelImpl final : public ChannelGroup, private MessageSplitter, pr
 
   void start(EngineOp& op) {
     if (!main().thread.has_node()) return publish(op, Errc::invalid_handle);
-    if (!held_.empty() || must_wait(op)) return hold(held_, op);
-    begin(op);
+    // What is held may depend on the peer's sends, so receiving must neither wait nor go on past a close.
+    if (op.post.kind == Kind::recv || (held_.empty() && !must_wait(op))) return begin(op);
+    hold(held_, op);
+    if (op.post.kind == Kind::close && main().is_running()) stop_receiving(main().channel);
   }
 
   void cancel(EngineOp& op) {
@@ -320,7 +322,7 @@ class EngineChannelImpl final : public ChannelGroup, private MessageSplitter, pr
     return cancelling_.empty() ? never : cancelling_.front()->grace_end;
   }
 
-  /// This holds a flush or a close that must wait, and all that was posted after it.
+  /// This holds a flush or a close that must wait, and all that was posted after it but receives.
   List<EngineOp> held_;
   /// This holds the ops at `Stage::awaiting_members`.
   List<EngineOp> awaiting_;
