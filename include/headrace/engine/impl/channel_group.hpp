@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <bitset>
-#include <cstdint>
+#include <chrono>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -141,33 +141,52 @@ class ChannelGroup : public std::enable_shared_from_this<ChannelGroup> {
   static constexpr Tag joined_tag{0};
 
   /// Follows the dialling of one member, on its thread.
-  struct Joiner final : RequestOwner {
-    enum class Awaits : std::uint8_t { handshake, joined };
-
+  struct Joiner final : RequestOwner, Review {
     Joiner(ChannelGroup& owner, unsigned of_member) noexcept : group{owner}, index{of_member} {}
 
     void on_request_ended(Result result) override {
       if (index == 0) return group.on_main_opened(result.error);
+      Review::unlink();
       Member& own = group.member(index);
+      // The peer may yet tie this member to its group and use it, so it stays open.
+      if (result.error == Errc::cancelled) return report_failure("the peer did not answer in time");
       if (result.error) return give_up(own.is_running() ? result.error.message() : own.failure().reason);
-      if (awaits == Awaits::joined) return group.report(index, {});
+      if (joined_receive) return group.report(index, {});
+      on_opened(own);
+    }
+
+    void on_opened(Member& own) {
       // The member may have been destroyed since its handshake ended.
       if (!own.has_channel()) return give_up("the channel has ended");
       const auto peer = find_feature(peers_features(own.channel), threads_feature);
       if (!peer || !same_secret(peer->secret, group.peer_.secret))
         return give_up("another process answered at the same address, as behind a load balancer");
-      awaits = Awaits::joined;
-      own.thread.requests().add(own.channel.recv(joined_tag, Slice{}), this);
+      joined_receive = own.thread.requests().add(own.channel.recv(joined_tag, Slice{}), this);
+      deadline = after(std::chrono::steady_clock::now(), group.engine_->options.handshake_timeout);
+      own.thread.add(*this);
+    }
+
+    Instant review(Instant now) override {
+      if (now < deadline) return deadline;
+      Review::unlink();
+      group.member(index).thread.requests().cancel(*joined_receive);
+      return never;
     }
 
     void give_up(const std::string& reason) {
       group.member(index).abort({Errc::closed, reason});
+      report_failure(reason);
+    }
+
+    void report_failure(const std::string& reason) {
       group.report(index, "a further thread could not connect: " + reason);
     }
 
     ChannelGroup& group;
     const unsigned index;
-    Awaits awaits = Awaits::handshake;
+    /// Once the handshake is over, this waits for the message with `joined_tag`, until the deadline.
+    std::optional<Ticket> joined_receive;
+    Instant deadline;
   };
 
   struct Unheeded final : RequestOwner {

@@ -152,6 +152,8 @@ class ProgressThread {
 
   void add(Review& review) noexcept {
     if (!review.linked()) reviews_.push_back(review);
+    // This round's reviews may be over.
+    next_review_ = {};
   }
 
   /// Tells the owners of the requests that have ended, and whether there were any.
