@@ -10,6 +10,7 @@
 
 #include "headrace/core/linkage.hpp"
 #include "headrace/engine/impl/listener_impl.hpp"
+#include "headrace/engine/impl/queue_calls.hpp"
 #include "headrace/engine/impl/request_calls.hpp"
 #include "headrace/engine/impl/stats.hpp"
 #include "headrace/engine/impl/window_impl.hpp"
