@@ -209,7 +209,7 @@ TEST_CASE("a part of a message waits where a further connection is at max_announ
     }
   }
   for (hr::EngineRequest& request : requests) CHECK(pair.finish(request).error == success);
-  for (const Bytes& inbox : inboxes) CHECK(inbox == message);
+  for (const Bytes& inbox : inboxes) CHECK(matches(inbox, 1));
 }
 
 TEST_CASE("a receive whose message in parts is withdrawn takes the next") {
