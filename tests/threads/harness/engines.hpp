@@ -11,6 +11,7 @@
 #include "support/key.hpp"
 #include "support/nodes.hpp"
 #include "support/relay.hpp"
+#include "support/sanitized.hpp"
 
 namespace test {
 
@@ -80,7 +81,14 @@ struct EnginePair {
 
   hr::Result finish(hr::EngineRequest& request) const {
     if (relay != nullptr) poll_until([&] { return request.done(); });
-    return request.wait(patience());
+    hr::Result result = request.wait(patience());
+#ifdef HEADRACE_SANITIZED
+    // Each end maps a ring of Shm at its own address, so ThreadSanitizer does not see that the ring orders
+    // this thread and those that serve a window. An answer from each thread shows it an order.
+    static_cast<void>(tx.stats());
+    static_cast<void>(rx.stats());
+#endif
+    return result;
   }
 
   hr::Result finish(hr::EngineRequest&& request) const { return finish(request); }
