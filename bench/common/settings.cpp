@@ -312,6 +312,12 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   require(settings.rails >= 1 && settings.rails <= 4, "--rails takes 1 to 4");
   const std::uint32_t count = settings.options.tcp.connections;
   require(connections->count() == 0 || (count >= 1 && count <= 64), "--connections takes 1 to 64");
+  // On one host `auto` would take shared memory, and the flag would do nothing.
+  const bool both_ends = listen->count() + connect->count() == 0;
+  if (count > 1 && both_ends && settings.transport == "auto") settings.transport = "tcp";
+  require(count <= 1 ||
+              (settings.transport != "shm" && settings.transport != "rdma" && settings.transport != "dpdk"),
+          "--connections goes with a --transport that has tcp");
   require(settings.idle_channels <= 4096, "--idle-channels takes 0 to 4096");
   const double every = settings.progress_seconds;
   require(every == 0 || (every >= 0.001 && every <= longest_run_s),

@@ -159,7 +159,7 @@ class Operations(ToolTest):
 
     def test_the_number_of_connections(self) -> None:
         # They open while the run goes on, so a short one may end first.
-        process = self.start(f"throughput --transport tcp --connections 3 --rail-timeout 60s {LONG_SWEEP}")
+        process = self.start(f"throughput --connections 3 --rail-timeout 60s {LONG_SWEEP}")
         assert process.stdout
         self.assertIn(3, (json.loads(line)["rails"][0]["connections"] for line in process.stdout))
 
@@ -205,6 +205,7 @@ class Operations(ToolTest):
             "--piece 8 --working-set 1G": "more than 16777216 pieces",
             "--connections 0": "--connections takes 1 to 64",
             "--connections 65": "--connections takes 1 to 64",
+            "--connections 2 --transport shm": "--connections goes with a --transport that has tcp",
             "--threads 0": "--threads takes 1 to 64",
             "--threads 65": "--threads takes 1 to 64",
             "--threads two": "--threads",

@@ -103,8 +103,10 @@ class UncachedCopies {
     const std::array<Run, 4> runs = runs_;
     const std::size_t length = std::min({runs[0].size, runs[1].size, runs[2].size, runs[3].size});
     for (std::size_t line = 0; line != length; line += cache_line) {
-#pragma GCC unroll 4
-      for (const Run& run : runs) stream_line(run.to + line, run.from + line);
+      stream_line(runs[0].to + line, runs[0].from + line);
+      stream_line(runs[1].to + line, runs[1].from + line);
+      stream_line(runs[2].to + line, runs[2].from + line);
+      stream_line(runs[3].to + line, runs[3].from + line);
     }
     count_ = 0;
     for (const Run& run : runs) {
