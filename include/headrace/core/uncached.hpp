@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #if defined(__x86_64__)
 #include <emmintrin.h>
@@ -64,7 +65,7 @@ inline void copy_uncached_interleaved(std::byte* to, const std::byte* from, std:
   _mm_sfence();
 }
 
-/// Makes many uncached copies, four at a time. The CPU's prefetcher starts again at each page, so one short
+/// Makes many uncached copies, eight at a time. The CPU's prefetcher starts again at each page, so one short
 /// copy after another would mostly wait for memory.
 class UncachedCopies {
  public:
@@ -83,8 +84,9 @@ class UncachedCopies {
   /// As with `memcpy`, no later store is seen before these.
   void finish() noexcept {
     if (!fence_due_) return;
-    for (; count_ != 0; --count_)
-      copy_uncached(runs_[count_ - 1].to, runs_[count_ - 1].from, runs_[count_ - 1].size);
+    while (count_ > 1) copy_shortest();
+    if (count_ == 1) copy_uncached(runs_[0].to, runs_[0].from, runs_[0].size);
+    count_ = 0;
     _mm_sfence();
     fence_due_ = false;
   }
@@ -99,24 +101,21 @@ class UncachedCopies {
 
   /// Advances all the runs until one has ended.
   void copy_shortest() noexcept {
-    // The compiler keeps a local copy in registers, since no store can change it.
-    const std::array<Run, 4> runs = runs_;
-    const std::size_t length = std::min({runs[0].size, runs[1].size, runs[2].size, runs[3].size});
+    const std::span<const Run> runs{runs_.data(), count_};
+    std::size_t length = runs.front().size;
+    for (const Run& run : runs) length = std::min(length, run.size);
     for (std::size_t line = 0; line != length; line += cache_line) {
-      stream_line(runs[0].to + line, runs[0].from + line);
-      stream_line(runs[1].to + line, runs[1].from + line);
-      stream_line(runs[2].to + line, runs[2].from + line);
-      stream_line(runs[3].to + line, runs[3].from + line);
+      for (const Run& run : runs) stream_line(run.to + line, run.from + line);
     }
     count_ = 0;
-    for (const Run& run : runs) {
+    for (const Run run : runs) {
       if (run.size == length) continue;
       runs_[count_] = {run.to + length, run.from + length, run.size - length};
       ++count_;
     }
   }
 
-  std::array<Run, 4> runs_{};
+  std::array<Run, 8> runs_{};
   std::size_t count_ = 0;
   bool fence_due_ = false;
 };
