@@ -31,13 +31,13 @@ constexpr std::size_t message_size = 4 << 20;
 constexpr std::size_t sends_each = 4;
 constexpr std::size_t receives_each = 2;
 constexpr hr::Tag tag{1};
-constexpr const char* usage = "usage: fan_in SENDERS RAILS SECONDS, each a whole number from 1 to 64";
+constexpr const char* fan_in_usage = "usage: fan_in SENDERS RAILS SECONDS, each a whole number from 1 to 64";
 
 std::size_t count_of(std::string_view text) {
   std::size_t count = 0;
   const auto [rest, error] = std::from_chars(text.begin(), text.end(), count);
   if (error != std::errc{} || rest != text.end() || count < 1 || count > 64)
-    throw std::invalid_argument{usage};
+    throw std::invalid_argument{fan_in_usage};
   return count;
 }
 
@@ -149,7 +149,7 @@ void run(std::size_t sender_count, std::size_t rails, std::size_t seconds) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 4) throw std::invalid_argument{usage};
+  if (argc != 4) throw std::invalid_argument{fan_in_usage};
   run(count_of(argv[1]), count_of(argv[2]), count_of(argv[3]));
   return EXIT_SUCCESS;
 } catch (const std::exception& error) {
