@@ -10,11 +10,15 @@ from ._engine_memory import as_memory, wait_for_streams
 from ._engine_receive import Posted, Receive, Unclaimed
 from ._engine_request import Request, WindowAccess
 from ._engine_stats import ChannelStats, channel_stats
+from ._engine_storage import ResizeGuard
 
 if TYPE_CHECKING:
     from ._engine import Engine
 
 Access = Literal["read", "write", "read_write"]
+
+_CALL_WRITES = "this call writes to it"
+_PEERS_WRITE = 'peers could write to it; expose it with access="read"'
 
 
 class Window:
@@ -22,13 +26,14 @@ class Window:
 
     def __init__(self, owner: Engine | Channel, engine: Engine, memory: Any, access: Access) -> None:
         as_choice("access", access, "read", "write", "read_write")
-        exposed = as_memory("memory", memory, writable=access != "read")
+        exposed = as_memory("memory", memory, if_read_only=None if access == "read" else _PEERS_WRITE)
         wait_for_streams(exposed)
         self._owner = owner
         self._engine = engine
         self._nbytes = exposed.size()
         self._native = owner._native.expose(exposed, access)
         self._token = self._native.token()
+        self._resize_guard = ResizeGuard(memory)
 
     @property
     def token(self) -> bytes:
@@ -46,6 +51,7 @@ class Window:
         """
         if not self._engine._forked:
             self._native.revoke()
+        self._resize_guard.release()
 
     def __enter__(self) -> Window:
         return self
@@ -91,7 +97,7 @@ class Channel:
             tag = as_count("tag", tag)
         destination = None
         if into is not None:
-            destination = as_memory("into", into, writable=True)
+            destination = as_memory("into", into, if_read_only=_CALL_WRITES)
             wait_for_streams(destination)
         earlier = self._unclaimed.claim(tag, destination)
         return Receive(self, earlier or Posted(tag, destination, self._native.recv(tag, destination)))
@@ -114,7 +120,7 @@ class Channel:
         if isinstance(data, PieceList):
             wait_for_streams(data._memory)
             posted = self._native.write_list(token, data._native, message)
-            return WindowAccess(self, "write", posted, token, data._native)
+            return WindowAccess(self, "write", posted, token, data)
         source = as_memory("data", data)
         wait_for_streams(source)
         return WindowAccess(self, "write", self._native.write(token, offset, source, message), token)
@@ -129,8 +135,8 @@ class Channel:
                 raise ValueError(f"item {item} of the PieceList's memory is read-only, and read writes to it")
             wait_for_streams(into._memory)
             posted = self._native.read_list(token, into._native)
-            return WindowAccess(self, "read", posted, token, into._native)
-        destination = as_memory("into", into, writable=True)
+            return WindowAccess(self, "read", posted, token, into)
+        destination = as_memory("into", into, if_read_only=_CALL_WRITES)
         wait_for_streams(destination)
         return WindowAccess(self, "read", self._native.read(token, offset, destination), token)
 

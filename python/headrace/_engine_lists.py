@@ -1,6 +1,7 @@
 """Lists of scattered pieces, made from arrays of integers."""
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from . import _native
 from ._arguments import as_count, wrong_type
 from ._engine_errors import BadPieceError
 from ._engine_memory import as_memory, is_tensor
+from ._engine_storage import ResizeGuard
 
 
 class PieceList:
@@ -22,7 +24,7 @@ class PieceList:
     use it, on any channels and threads.
     """
 
-    __slots__ = ("_memory", "_native")
+    __slots__ = ("_fault", "_memory", "_native", "_resize_guard")
 
     def __init__(self, memory: Any, local_offsets: Any, remote_offsets: Any, sizes: Any) -> None:
         local = _as_column("local_offsets", local_offsets)
@@ -32,17 +34,22 @@ class PieceList:
         _require_equal_lengths(local_offsets=local, remote_offsets=remote, sizes=lengths)
         self._memory = as_memory("memory", memory)
         self._native = _native.PieceList(self._memory, local, remote, lengths)
+        self._resize_guard = ResizeGuard(memory)
+        self._fault = self._find_fault(lambda piece: int(local[piece]) + int(lengths[piece]))
 
     @classmethod
     def blocks(cls, memory: Any, local_blocks: Any, remote_blocks: Any, block_size: int) -> PieceList:
         """Pairs block `local_blocks[i]` of `memory` with block `remote_blocks[i]` of the window."""
         local, remote = _as_column("local_blocks", local_blocks), _as_column("remote_blocks", remote_blocks)
         _require_equal_lengths(local_blocks=local, remote_blocks=remote)
-        if as_count("block_size", block_size) == 0:
+        block_size = as_count("block_size", block_size)
+        if block_size == 0:
             raise ValueError("block_size must be at least 1")
         made = cls.__new__(cls)
         made._memory = as_memory("memory", memory)
         made._native = _native.PieceList.blocks(made._memory, local, remote, block_size)
+        made._resize_guard = ResizeGuard(memory)
+        made._fault = made._find_fault(lambda piece: (int(local[piece]) + 1) * block_size)
         return made
 
     def __len__(self) -> int:
@@ -55,6 +62,16 @@ class PieceList:
 
     def __repr__(self) -> str:
         return f"<headrace.PieceList of {len(self)} pieces, {self.nbytes} bytes>"
+
+    def _find_fault(self, local_end: Callable[[int], int]) -> tuple[int, str] | None:
+        """Gives the first piece that no window could take, and why."""
+        piece = self._native.first_invalid()
+        if piece is None:
+            return None
+        size = self._memory.size()
+        if local_end(piece) > size:
+            return piece, f"it passes the end of the list's own memory, which has {size} bytes"
+        return piece, "its place in the window overflows 64 bits"
 
 
 def _as_column(name: str, values: Any) -> Any:

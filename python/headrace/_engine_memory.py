@@ -13,14 +13,17 @@ from ._engine_errors import Error
 _KINDS = "an array, a tensor, or another object with a buffer or __dlpack__"
 
 
-def as_memory(name: str, value: Any, *, writable: bool = False) -> _native.Memory:
-    """Takes one object, or a list of them that is addressed end to end."""
+def as_memory(name: str, value: Any, *, if_read_only: str | None = None) -> _native.Memory:
+    """Takes one object, or a list of them that is addressed end to end.
+
+    `if_read_only` is the reason for refusing read-only memory. With None it is accepted.
+    """
     memory = _native.Memory()
     if isinstance(value, (list, tuple)):
         for index, item in enumerate(value):
-            _append(memory, f"{name}[{index}]", item, writable)
+            _append(memory, f"{name}[{index}]", item, if_read_only)
     else:
-        _append(memory, name, value, writable)
+        _append(memory, name, value, if_read_only)
     return memory
 
 
@@ -40,14 +43,14 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _append(memory: _native.Memory, name: str, value: Any, writable: bool) -> None:
+def _append(memory: _native.Memory, name: str, value: Any, if_read_only: str | None) -> None:
     exported = _export(name, value)
     try:
         read_only = memory.append(exported)
     except (Error, ValueError, BufferError) as error:
         raise ValueError(f"{name} cannot be used: {error}") from None
-    if writable and read_only:
-        raise ValueError(f"{name} is a read-only {type(value).__name__}, and this call writes to it")
+    if read_only and if_read_only is not None:
+        raise ValueError(f"{name} is a read-only {type(value).__name__}, and {if_read_only}")
 
 
 def _export(name: str, value: Any) -> object:

@@ -16,6 +16,7 @@ from ._engine_errors import TransferError
 
 if TYPE_CHECKING:
     from ._engine_channel import Channel
+    from ._engine_lists import PieceList
 
 # A native wait lasts at most this long, so that signal handlers run in between.
 POLL_S = 0.05
@@ -186,20 +187,20 @@ class Request:
 class WindowAccess(Request):
     """A read or a write. It keeps what it takes to say why it was refused."""
 
-    __slots__ = ("_first_invalid", "_is_list", "_token")
+    __slots__ = ("_fault", "_is_list", "_token")
 
     def __init__(self, channel: Channel, call: str, native: _native.EngineRequest, token: bytes,
-                 pieces: _native.PieceList | None = None) -> None:
+                 pieces: PieceList | None = None) -> None:
         self._token = token
         # The list itself would keep its memory past the request's end.
         self._is_list = pieces is not None
-        self._first_invalid = None if pieces is None else pieces.first_invalid()
+        self._fault = None if pieces is None else pieces._fault
         super().__init__(channel, call, native)
 
     def _explain(self, code: str) -> TransferError:
         piece = self._native.piece() if self._is_list else None
-        if code == "out_of_range" and self._is_list and piece == self._first_invalid:
-            cause = "it passes the end of the list's own memory, or its offset overflows"
+        if code == "out_of_range" and self._fault is not None and piece == self._fault[0]:
+            cause = self._fault[1]
         elif code == "out_of_range":
             cause = f"it passes the end of the window, which has {_native.window_size(self._token)} bytes"
         elif code == "stale_window":

@@ -105,7 +105,7 @@ class WeightSubscriber:
         address: The publisher's. It need not be listening yet.
         listen: Where the other subscribers reach this one. None is any port of the address from which this
             host reaches the publisher.
-        peer_timeout: Seconds after which a call gives up on a publisher that does not answer.
+        peer_timeout: Seconds for which the publisher may be silent before a call gives up on it.
     """
 
     def __init__(self, engine: Engine, address: str, *, listen: str | None = None,
@@ -120,8 +120,7 @@ class WeightSubscriber:
         self._in_call = threading.Lock()
         self._thread = LoopThread("WeightSubscriber")
         weakref.finalize(self, self._thread.stop)
-        if listener is not None:
-            self._thread.run(self._client.start, listener)
+        self._thread.run(self._client.start, listener)
 
     @property
     def version(self) -> int | None:

@@ -19,6 +19,7 @@ from ._weights_tensors import Value
 T = TypeVar("T")
 
 _REDIAL_S = 0.1
+_REDIAL_BETWEEN_CALLS_S = 1.0
 _CHECKS_PER_TIMEOUT = 8
 # Dialling again would meet the same refusal.
 _REFUSALS = ("wrong_key", "version_mismatch", "not_headrace", "no_transport", "protocol_violation")
@@ -32,13 +33,17 @@ class Client:
         self._publisher = publisher
         self._own_address = own_address
         self._peer_timeout = peer_timeout
+        self._check_interval = peer_timeout / _CHECKS_PER_TIMEOUT
         self._session: Session | None = None
         self._window: Window | None = None
         self._silent_checks = 0
         self._last_failure: Error | None = None
 
-    async def start(self, listener: Listener) -> None:
-        self._accepting = asyncio.create_task(accept_all(listener, _hold_open))
+    async def start(self, listener: Listener | None) -> None:
+        self._dialling = asyncio.create_task(self._stay_connected())
+        self._counting = asyncio.create_task(self._count_silence())
+        if listener is not None:
+            self._accepting = asyncio.create_task(accept_all(listener, _hold_open))
 
     async def wait(self, oldest: int, timeout: float | None) -> int:
         async def wait_in(session: Session) -> int:
@@ -70,6 +75,8 @@ class Client:
 
     async def _call(self, action: Callable[[Session], Coroutine[Any, Any, T]], oldest: int,
                     timeout: float | None) -> T:
+        if self._dialling.done():
+            self._dialling = asyncio.create_task(self._stay_connected())
         outcomes: list[Coroutine[Any, Any, T]] = [self._in_any_session(action), self._watch_for_silence()]
         if timeout is not None:
             outcomes.append(self._time_out(oldest, timeout))
@@ -86,16 +93,27 @@ class Client:
             except Error as error:
                 if session is not None and error is not session.failure:
                     raise
-                self._session = None
-                if getattr(error, "code", None) in _REFUSALS:
+                if _is_refusal(error):
+                    self._session = None
                     raise
                 self._last_failure = error
             await asyncio.sleep(_REDIAL_S)
 
+    async def _stay_connected(self) -> None:
+        """Keeps a session between calls, for one that does not wait. After a refusal, a call restarts it."""
+        while not self._engine._closed:
+            try:
+                await self._open_session().until(lambda: False)
+            except Error as error:
+                if _is_refusal(error):
+                    return
+                self._last_failure = error
+            await asyncio.sleep(min(self._check_interval, _REDIAL_BETWEEN_CALLS_S))
+
     def _open_session(self) -> Session:
         # A session that was refused between two calls is kept, so that the second call says why.
         failure = None if self._session is None else self._session.failure
-        if self._session is None or (failure is not None and failure.code not in _REFUSALS):
+        if self._session is None or (failure is not None and not _is_refusal(failure)):
             channel = self._engine.connect(self._publisher)
             self._session = Session(channel, self._own_address, self._peer_timeout, self._on_heard)
         return self._session
@@ -104,22 +122,37 @@ class Client:
         self._silent_checks = 0
         self._last_failure = None
 
-    async def _watch_for_silence(self) -> NoReturn:
+    async def _count_silence(self) -> NoReturn:
         # Counting checks, and not seconds, leaves out the time for which this process was stopped.
-        self._silent_checks = 0
-        while self._silent_checks < _CHECKS_PER_TIMEOUT:
-            await asyncio.sleep(self._peer_timeout / _CHECKS_PER_TIMEOUT)
+        while True:
+            await asyncio.sleep(self._check_interval)
             self._silent_checks += 1
-        raise TransferError(f"the publisher at {self._publisher} has not answered for "
-                            f"{self._peer_timeout:g} s (peer_timeout){self._cause()}", "peer_lost")
+
+    def _require_publisher(self) -> None:
+        if self._silent_checks >= _CHECKS_PER_TIMEOUT:
+            raise TransferError(f"the publisher at {self._publisher} has not answered for "
+                                f"{self._peer_timeout:g} s (peer_timeout){self._cause()}", "peer_lost")
+
+    async def _watch_for_silence(self) -> NoReturn:
+        # A publisher that was silent before the call still gets the whole of peer_timeout to come back.
+        for _ in range(_CHECKS_PER_TIMEOUT):
+            await asyncio.sleep(self._check_interval)
+        while True:
+            self._require_publisher()
+            await asyncio.sleep(self._check_interval)
 
     async def _time_out(self, oldest: int, timeout: float) -> NoReturn:
         await asyncio.sleep(timeout)
+        self._require_publisher()
         wanted = f"no version newer than {oldest - 1}" if oldest else "no version"
         raise TimeoutError(f"{wanted} has come from {self._publisher} after {timeout:g} s{self._cause()}")
 
     def _cause(self) -> str:
         return "" if self._last_failure is None else f": {self._last_failure}"
+
+
+def _is_refusal(error: Error) -> bool:
+    return getattr(error, "code", None) in _REFUSALS
 
 
 async def _hold_open(channel: Channel) -> None:

@@ -87,12 +87,13 @@ def _require_same_tensors(values: dict[str, Value], entries: list[Entry], versio
         raise violation("two tensors of one name")
     if not all(entry.dtype.isprintable() for entry in entries):
         raise violation("control characters in a dtype")
-    faults = [f"{name!r} is not published" for name in values if name not in published]
+    unpublished = [f"{name!r} is not published" for name in values if name not in published]
+    missing = [f"{entry.name!r} is missing here" for entry in entries if entry.name not in values]
+    # The two kinds alternate, so that the first few show how the names differ, as by a prefix.
+    faults = [fault for pair in itertools.zip_longest(unpublished, missing) for fault in pair if fault]
     for entry in entries:
         value = values.get(entry.name)
-        if value is None:
-            faults.append(f"{entry.name!r} is missing")
-        elif (value.dtype, value.shape) != (entry.dtype, entry.shape):
+        if value is not None and (value.dtype, value.shape) != (entry.dtype, entry.shape):
             faults.append(f"{entry.name!r} is {value.dtype} {value.shape} here, "
                           f"and is published as {entry.dtype} {entry.shape}")
     if faults:

@@ -82,18 +82,22 @@ class ListsTest(EngineCase):
 
     def test_a_refused_list_names_its_piece_and_moves_nothing(self):
         a, b = self.pair()
-        memory, source = bytearray(40), b"x" * 40
+        memory, source = bytearray(40), b"x" * 44
         window, read_only = b.expose(memory), b.expose(memory, "read")
         for token, local, remote, code, piece, text in (
                 (window.token, [0, 1, 2], [0, 1, 10], "out_of_range", 2, "window, which has 40 bytes"),
-                (window.token, [0, 10, 2], [0, 1, 2], "out_of_range", 1, "list's own memory"),
-                (window.token, [0, 1], [0, 2**62], "out_of_range", 1, "overflows"),
+                (window.token, [0, 11, 2], [0, 1, 2], "out_of_range", 1, "own memory, which has 44 bytes"),
+                (window.token, [0, 2**62], [0, 1], "out_of_range", 1, "own memory, which has 44 bytes"),
+                (window.token, [0, 10], [0, 2**62], "out_of_range", 1, "in the window overflows"),
                 (read_only.token, [0, 1], [0, 2], "access_denied", 0, "does not allow")):
             with self.subTest(text):
                 write = a.write(token, PieceList.blocks(source, local, remote, 4), notice=(1, b"refused"))
                 error = self.failure(write, code)
                 self.assertEqual(error.piece, piece)
                 self.assertRegex(str(error), f"^write was refused at piece {piece}: .*{text}")
+        for local, remote, text in ((41, 0, "own memory, which has 44"), (40, 2**64 - 2, "window overflows")):
+            pieces = PieceList(source, [local], np.array([remote], np.uint64), 4)
+            self.assertIn(text, str(self.failure(a.write(window.token, pieces), "out_of_range")))
         a.send(1, b"last")
         self.assertEqual((b.recv(1).wait(LIMIT_S).data, memory), (b"last", bytes(40)))
 

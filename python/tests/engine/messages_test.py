@@ -84,7 +84,7 @@ class MessagesTest(EngineCase):
                 (lambda: a.recv(1, OnlyDlpack(square[::2])), ValueError, "into .*strided"),
                 (lambda: a.recv(1, [square, square, b"x"]), ValueError, r"into\[2\] is a read-only bytes"),
                 (lambda: a.recv(1, OnlyDlpack(frozen)), ValueError, "into .*read-?only"),
-                (lambda: a.expose(frozen), ValueError, "memory is a read-only"),
+                (lambda: a.expose(frozen), ValueError, 'memory is a read-only .*access="read"'),
                 (lambda: a.send(1, "text"), TypeError, "data must be an array.*str"),
                 (lambda: a.send(1, [1, 2]), TypeError, r"data\[0\] must be"),
                 (lambda: a.recv(1, np.array([None])), TypeError, "Python objects"),

@@ -48,6 +48,23 @@ class TorchTest(EngineCase):
         with self.assertRaisesRegex(TypeError, "local_blocks .*float32"):
             PieceList.blocks(square, torch.zeros(1), [0], 4)
 
+    def test_a_storage_is_not_resized_until_its_windows_and_lists_are_gone(self):
+        a, b = self.pair()
+        tensor = torch.zeros(8)
+        # Each guards the whole storage, through any view of it.
+        users = [b.expose([bytearray(), tensor[:4], tensor[4:]]), PieceList(tensor[1:], [0], [0], 4),
+                 PieceList.blocks([tensor.detach()], [0], [0], 4), self.far.expose(tensor)]
+        a.write(users[0].token, torch.ones(8)).wait(LIMIT_S)
+        while users:
+            with self.assertRaisesRegex(RuntimeError, "revoke each Window and drop each PieceList"):
+                tensor.untyped_storage().resize_(0)
+            self.assertEqual(tensor.tolist(), [1] * 8)
+            del users[0]
+        window = b.expose(tensor)
+        with window, self.assertRaisesRegex(RuntimeError, "headrace"):
+            tensor._typed_storage()._resize_(0)
+        self.assertEqual(tensor.untyped_storage().resize_(0).nbytes(), 0)
+
     def test_each_call_waits_for_the_current_stream_of_its_memory(self):
         a, b = self.pair()
         memory = torch.zeros(4)

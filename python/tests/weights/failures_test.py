@@ -1,4 +1,5 @@
 """Peers that die, stop, change their values, cannot be reached, or speak another protocol."""
+import contextlib
 import os
 import signal
 import socket
@@ -7,10 +8,11 @@ from unittest import mock
 
 import headrace
 from headrace import _weights_protocol as protocol
+from headrace._weights_client import Client
 from headrace._weights_snapshot import Snapshot
 
-from support import (LIMIT_S, OWN_ADDRESS, WeightsCase, before_checking, eventually, is_version, parent_of,
-                     weights)
+from support import (LIMIT_S, OWN_ADDRESS, WeightsCase, before_checking, eventually, has_status, is_version,
+                     parent_of, weights)
 
 OWN_TAG = protocol._MAGIC << 32 | protocol.PROTOCOL
 
@@ -101,6 +103,34 @@ class FailingPublishers(WeightsCase):
             with self.assertRaisesRegex(headrace.TransferError, f"{address} has not answered for 0.2 s"):
                 self.fetch(subscriber)
             process.kill()
+
+    def test_polling_notices_that_one_is_gone(self):
+        publisher = self.publisher(OWN_ADDRESS)
+        subscriber = self.subscriber(publisher.address, peer_timeout=0.2)
+        eventually(lambda: has_status(subscriber))
+        publisher.close()
+
+        def poll():
+            with contextlib.suppress(TimeoutError):
+                subscriber.wait(timeout=0)
+
+        with self.assertRaises(headrace.TransferError) as caught:
+            eventually(poll)
+        self.assertEqual(caught.exception.code, "peer_lost")
+
+    def test_a_rare_poll_does_not_blame_one_that_has_come_back(self):
+        first = self.publisher(OWN_ADDRESS)
+        # Only the test adds to the count of silence, so no stall can.
+        with mock.patch.object(Client, "_count_silence", mock.AsyncMock()):
+            subscriber = self.subscriber(first.address, peer_timeout=0.2)
+        eventually(lambda: has_status(subscriber))
+        first.close()
+        eventually(lambda: not has_status(subscriber))
+        subscriber._client._silent_checks = 1000
+        self.publisher(first.address)
+        eventually(lambda: has_status(subscriber))
+        with self.assertRaises(TimeoutError):
+            subscriber.wait(timeout=0)
 
     def test_a_restarted_one_that_reuses_a_number_gives_no_mix(self):
         first = self.publisher(OWN_ADDRESS)

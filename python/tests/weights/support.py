@@ -51,6 +51,12 @@ def parent_of(subscriber):
     return order and order.address
 
 
+def has_status(subscriber):
+    """Whether it is connected to a publisher that has answered."""
+    session = subscriber._client._session
+    return session is not None and session.failure is None and session.status is not None
+
+
 def before_checking(chunk, action):
     """Gives a patch that calls `action` once, on the subscriber's thread, when that chunk first arrives."""
     original = Destination.matches_digest

@@ -8,9 +8,10 @@ from pathlib import Path
 from unittest import mock
 
 import headrace
+import numpy as np
 from headrace._weights import _without_wildcards
 
-from support import LIMIT_S, WeightsCase, eventually, is_version, weights
+from support import LIMIT_S, WeightsCase, eventually, has_status, is_version, weights
 
 
 class Versions(WeightsCase):
@@ -104,6 +105,21 @@ class Versions(WeightsCase):
         self.assertIsNone(subscriber.version)
         self.assert_copies_sent(publisher, 0)
 
+    def test_the_first_poll_finds_a_version(self):
+        publisher = self.publisher()
+        publisher.publish({})
+        subscriber = self.subscriber(publisher.address)
+        eventually(lambda: has_status(subscriber))
+        self.assertEqual(subscriber.wait(timeout=0), 1)
+
+    def test_names_that_differ_are_shown_from_both_ends(self):
+        publisher = self.publisher()
+        state = {f"layer{number}": np.zeros(1) for number in range(9)}
+        publisher.publish(state)
+        prefixed = {f"module.{name}": value for name, value in state.items()}
+        with self.assertRaisesRegex(ValueError, "'module.layer0' is not published; 'layer0' is missing here"):
+            self.subscriber(publisher.address).fetch(prefixed, timeout=LIMIT_S)
+
     def test_subscribers_reach_each_other_with_the_key_and_others_are_refused(self):
         key_file = Path(self.stack.enter_context(tempfile.TemporaryDirectory()), "key")
         key_file.touch(0o600)
@@ -144,11 +160,10 @@ class Versions(WeightsCase):
         publisher = self.publisher()
         for closed in ("WeightSubscriber", "engine"):
             with self.subTest(closed):
-                eventually(lambda: publisher.stats().subscribers == 0)
                 engine = self.engine()
                 subscriber = self.stack.enter_context(headrace.WeightSubscriber(engine, publisher.address))
                 finish = self.start_fetch(subscriber)
-                eventually(lambda: publisher.stats().subscribers == 1)
+                eventually(subscriber._in_call.locked)
                 with self.assertRaisesRegex(RuntimeError, "another thread"):
                     subscriber.wait()
                 (engine if closed == "engine" else subscriber).close()
