@@ -76,7 +76,10 @@ if(HEADRACE_ZMQ_LIBRARY)
   target_link_libraries(zeromq_stream PRIVATE ${HEADRACE_ZMQ_LIBRARY} headrace_warnings)
 endif()
 
-find_package(ucx CONFIG QUIET)
+# Only the UCX that ./dev bench names will do, since a distribution's is too old to be a fair peer.
+if(ucx_DIR)
+  find_package(ucx CONFIG QUIET NO_DEFAULT_PATH)
+endif()
 if(ucx_FOUND)
   add_executable(ucx_puts EXCLUDE_FROM_ALL ucx_puts.cpp)
   target_compile_features(ucx_puts PRIVATE cxx_std_20)
