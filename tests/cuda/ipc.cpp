@@ -115,7 +115,9 @@ TEST_CASE("a host destination, a list and a small adopted tensor are staged") {
     Peer peer = spawn_with_driver(hub, [](Remote& remote) {
       hr::Buffer source = remote.node.allocate(tensor_size, gpu);
       send_pattern(remote.channel, source, 1);
-      EXPECT_OK(remote.channel.send(tag, {source.slice(0, large), source.slice(large)}).wait(patience()));
+      // Two slices of one buffer that follow each other would count as one.
+      const Foreign rest{remote.node, source.slice(large)};
+      EXPECT_OK(remote.channel.send(tag, {source.slice(0, large), rest.slice()}).wait(patience()));
       send_pattern(remote.channel, Foreign{remote.node, source.slice(0, little)}.slice(), 2);
       EXPECT(use_of(remote.channel, hr::GpuRoute::staged).sent == 2 * tensor_size + little);
       remote.serve();
