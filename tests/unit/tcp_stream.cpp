@@ -94,6 +94,16 @@ TEST_CASE("frames and chunks survive short writes and short reads at any byte") 
   CHECK((destination == source));
 }
 
+TEST_CASE("a chunk takes a bounded number of pieces, however short they are") {
+  std::byte source{};
+  const Piece piece{&source, 1, nullptr};
+  StreamWriter writer;
+  writer.add(ChunkHeader{1, 0}, piece);
+  std::size_t pieces = 1;
+  while (writer.extend(piece, false) != 0) ++pieces;
+  CHECK(pieces == 256);
+}
+
 TEST_CASE("an oversized frame is refused from its header alone") {
   StreamReader reader;
   Recorder sink;

@@ -68,7 +68,7 @@ class StreamWriter {
     std::byte* const header = parts_[parts_.size() - last_chunk_parts_].header.data();
     const auto length_and_flags = load<std::uint32_t>(header);
     source.size = std::min(source.size, max_chunk - record_length(length_and_flags));
-    if (source.size == 0) return 0;
+    if (source.size == 0 || last_chunk_parts_ == max_chunk_parts) return 0;
     store(header,
           (length_and_flags + static_cast<std::uint32_t>(source.size)) | (zero_copy ? zero_copy_flag : 0));
     parts_.back().ends_chunk = false;
@@ -112,6 +112,9 @@ class StreamWriter {
   }
 
  private:
+  /// This bounds the memory that describes a queue of very short pieces.
+  static constexpr std::size_t max_chunk_parts = 256;
+
   /// One contiguous piece of a chunk's payload. Only the first has the header in front of it.
   struct ChunkPart {
     std::array<std::byte, chunk_header_size> header{};
