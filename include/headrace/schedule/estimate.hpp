@@ -30,7 +30,7 @@ class RailEstimate {
   static constexpr std::size_t min_window = 2 * min_chunk;
 
   /// `sent` is what the rail carried before it was measured.
-  explicit RailEstimate(std::uint64_t sent = 0) noexcept : sent_{sent}, acked_{sent} {}
+  explicit RailEstimate(std::uint64_t sent = 0) noexcept : unmeasured_{sent}, sent_{sent}, acked_{sent} {}
 
   [[nodiscard]] std::uint64_t sent() const noexcept { return sent_; }
   [[nodiscard]] std::uint64_t in_flight() const noexcept { return sent_ - acked_; }
@@ -107,7 +107,7 @@ class RailEstimate {
     if (busy()) add_to_sample(now, total, path);
     acked_ = total;
     const std::size_t current = window(queue);
-    window_ceiling_ = std::min(current + growth_for(bytes), max_window);
+    window_ceiling_ = std::min(current + growth_for(bytes, contention), max_window);
     while (!timed_sends_.empty() && timed_sends_.front().end <= total) {
       const TimedSend timed = timed_sends_.pop();
       sample_delay(now, timed, contention);
@@ -125,6 +125,7 @@ class RailEstimate {
   }
 
  private:
+  static constexpr std::size_t first_window = 4 * min_window;
   static constexpr std::size_t max_window = 256 * mib;
   static constexpr Duration rate_horizon = std::chrono::milliseconds{4};
   /// Outside a crowd, a boost makes no queue longer than this.
@@ -152,8 +153,13 @@ class RailEstimate {
 
   /// Growth is tied to delivery, since a shaper's burst makes a slow rail look fast for a moment. Caution
   /// costs round trips, so a long path grows faster, and outruns the slow start of a transport beneath.
-  [[nodiscard]] std::size_t growth_for(std::uint64_t delivered) const noexcept {
-    const double gain = std::clamp(in_seconds(least_delay_) / 1e-3, 0.25, 3.0);
+  /// A delay that may be a queue, of a rival or of what the rail carried before it was measured, must not
+  /// hurry it. The queues would then never drain to show the path, and weights would have no effect.
+  [[nodiscard]] std::size_t growth_for(std::uint64_t delivered, Contention contention) const noexcept {
+    const bool behind_unmeasured = unmeasured_ != 0 && acked_ - unmeasured_ <= 2 * first_window;
+    const bool may_be_queue =
+        contention != Contention::alone && (least_delay_ < longest_rival_queue || behind_unmeasured);
+    const double gain = may_be_queue ? 0.25 : std::clamp(in_seconds(least_delay_) / 1e-3, 0.25, 3.0);
     return static_cast<std::size_t>(gain * static_cast<double>(delivered));
   }
 
@@ -229,13 +235,14 @@ class RailEstimate {
     period_start_ = now;
   }
 
+  std::uint64_t unmeasured_;
   std::uint64_t sent_;
   std::uint64_t acked_;
   double rate_ = 125e6;
   /// It is zero unless the rate is rising fast.
   double ramp_window_ = 0;
   /// The window may not grow past this until more has been delivered.
-  std::size_t window_ceiling_ = 4 * min_window;
+  std::size_t window_ceiling_ = first_window;
   std::size_t last_chunk_ = 0;
   Duration base_delay_{};
   Duration least_delay_{};
