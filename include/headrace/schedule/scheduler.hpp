@@ -65,6 +65,11 @@ class Scheduler {
     return from_seconds(now < urgent_until_ ? 0.0006 * std::min(boost(now), 2.0) : 0.003 * boost(now));
   }
 
+  /// Returns whether the channel holds back, for urgent traffic or for a rival.
+  [[nodiscard]] bool keeps_short_queue(Instant now) const noexcept {
+    return now < urgent_until_ || boost(now) < 1;
+  }
+
   [[nodiscard]] Contention contention(const ScheduledRail& rail, Instant now) const noexcept {
     if (now >= std::max(own_boost_.until, peer_boost_.until)) return Contention::alone;
     const bool yields = !preferred(rail) || boost(now) < 1;

@@ -172,11 +172,13 @@ class ConnectionTuner {
     if (sample.carrying == 0 || !(backlogged || rails_.has_queued_payload())) return;
     const double goodput = static_cast<double>(sample.bytes_delivered) / in_seconds(length);
     const bool at_limit = rails_.rate_limited() && goodput > 0.8 * rails_.rate_limit();
+    // Each connection has a queue of its own in the kernel, which would undo a weight or a priority.
+    const bool holds_back = at_limit || rails_.scheduler().keeps_short_queue(now);
     const std::uint32_t connections = open_connections();
     const bool worth_a_trial =
         search_.on_interval(now, {.length = length,
                                   .bytes_delivered = sample.bytes_delivered,
-                                  .path_bound = backlogged && !sample.receiver_full && !at_limit,
+                                  .path_bound = backlogged && !sample.receiver_full && !holds_back,
                                   .connections = connections,
                                   .least_round_trip = sample.least_round_trip});
     if (worth_a_trial) try_more(now);
