@@ -139,6 +139,17 @@ TEST_CASE("no connection is tried for a slow receiver, at a rate limit, or again
   CHECK(extra_connections_made(world) == 0);
 }
 
+TEST_CASE("connections are tried only once urgent traffic has stopped") {
+  World world;
+  Pair& pair = world.connect({capped_cable()});
+  time_message(world, pair, 64, hr::Priority::urgent);
+  const Stream stream{world, pair};
+  world.run_for(1500ms);
+  CHECK(extra_connections_made(world) == 0);
+  world.run_for(2s);
+  CHECK(connections_of(pair) >= 8);
+}
+
 TEST_CASE("an idle channel gives its connections back, and gets them again") {
   World world;
   Pair& pair = world.connect({capped_cable()});

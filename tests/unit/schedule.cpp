@@ -24,6 +24,23 @@ inner::ScheduledRail measured_rail(double rate, inner::Duration delay) {
   return rail;
 }
 
+TEST_CASE("among rivals, a wait behind the rail's own backlog does not pass for a long path") {
+  const auto window_after_first_flight = [](std::uint64_t backlog) {
+    constexpr std::size_t flight = 128 * inner::kib;
+    constexpr std::chrono::milliseconds wait{50};
+    const inner::Instant start{std::chrono::hours{1}};
+    inner::RailEstimate estimate{backlog};
+    estimate.on_sent(start, flight / 2, true);
+    estimate.on_sent(start, flight / 2, true);
+    estimate.on_acked(start + wait, backlog + (flight / 2), wait, inner::Contention::yielding);
+    estimate.on_acked(start + wait + std::chrono::microseconds{100}, backlog + flight, wait,
+                      inner::Contention::yielding);
+    return estimate.window(wait);
+  };
+  CHECK(window_after_first_flight(32 * inner::mib) <= 160 * inner::kib);
+  CHECK(window_after_first_flight(0) > 256 * inner::kib);
+}
+
 TEST_CASE("a token bucket opens when its debt is paid, and saves little") {
   inner::TokenBucket bucket;
   bucket.set_rate(origin, 1000);
