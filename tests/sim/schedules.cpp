@@ -90,7 +90,9 @@ Outcome run_schedule(std::uint64_t seed, Flaw flaw = Flaw::none, bool capped = f
   const auto length =
       capped ? random.pick<Duration>({200ms, 1s, 4s}) : random.pick<Duration>({10ms, 200ms, 1s});
   const bool doomed = random.one_in(10);
-  Traffic traffic{world, pair, random, length, doomed, capped ? 16U : 1U};
+  // A channel with urgent traffic tries no more connections.
+  const Priorities priorities = capped && seed % 4 != 0 ? Priorities::only_bulk : Priorities::mixed;
+  Traffic traffic{world, pair, random, length, doomed, capped ? 16U : 1U, priorities};
   Weather weather{world, pair, random, reconnects};
   const auto run_to = [&](Instant end) {
     while (world.now() < end && !traffic.over())

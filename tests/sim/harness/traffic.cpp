@@ -24,8 +24,9 @@ hr::PieceList in_reverse(const std::vector<std::span<std::byte>>& cut) {
 
 }  // namespace
 
-Traffic::Traffic(World& world, Pair& pair, Random& random, Duration length, bool doomed, std::size_t scale)
-    : world_{world}, pair_{pair}, random_{random}, doomed_{doomed}, scale_{scale} {
+Traffic::Traffic(World& world, Pair& pair, Random& random, Duration length, bool doomed, std::size_t scale,
+                 Priorities priorities)
+    : world_{world}, pair_{pair}, random_{random}, doomed_{doomed}, scale_{scale}, priorities_{priorities} {
   for (const std::size_t side : {dialler, acceptor}) plan(side, length);
   for (End& end : ends_) {
     // A list, since Clang 19 finds a deprecated call in GCC 12's `stable_sort`.
@@ -71,7 +72,7 @@ Traffic::Transfer& Traffic::add_transfer() {
   Transfer& transfer = transfers_.emplace_back();
   transfer.seed = random_.next();
   transfer.tag = hr::Tag{random_.below(3)};
-  if (random_.one_in(8)) transfer.priority = hr::Priority::urgent;
+  if (random_.one_in(8) && priorities_ == Priorities::mixed) transfer.priority = hr::Priority::urgent;
   transfer.source = pattern(random_.below(most), transfer.seed);
   transfer.destination.resize(transfer.source.size());
   return transfer;

@@ -5,13 +5,17 @@
 
 namespace test::sim {
 
+// `mixed` makes one transfer in eight urgent.
+enum class Priorities : std::uint8_t { mixed, only_bulk };
+
 // Each check throws. The memory of a request is overwritten the moment it ends, so that a rail which reads
 // it later delivers wrong bytes, and one which writes it later leaves a mark.
 class Traffic {
  public:
   // The calls are spread over `length`. Unless the channel is `doomed`, every one must succeed. `scale`
   // multiplies the sizes of the larger transfers.
-  Traffic(World& world, Pair& pair, Random& random, Duration length, bool doomed, std::size_t scale = 1);
+  Traffic(World& world, Pair& pair, Random& random, Duration length, bool doomed, std::size_t scale = 1,
+          Priorities priorities = Priorities::mixed);
   Traffic(const Traffic&) = delete;
   Traffic& operator=(const Traffic&) = delete;
   ~Traffic();
@@ -63,6 +67,7 @@ class Traffic {
   Random& random_;
   bool doomed_;
   std::size_t scale_;
+  Priorities priorities_;
   std::array<bool, 2> closes_{};
   Bytes spare_ = Bytes(16 * kib);
   std::deque<Transfer> transfers_;
