@@ -125,9 +125,10 @@ def completions(bench: Bench) -> Rows:
 
     In random order, that includes the cache misses of matching one tag among all.
     """
-    for ending in ("oldest", "newest", "random"):
-        among = partial(bench.figure, "ns_each", "completions", "shm", ending)
-        case = title("shm", f"a completion among 100,000 receives, against among 10 ({ending} first)")
+    for variant, messages in (("oldest", "8 B, oldest first"), ("empty", "empty, oldest first"),
+                              ("newest", "8 B, newest first"), ("random", "8 B, in random order")):
+        among = partial(bench.figure, "ns_each", "completions", "shm", variant)
+        case = title("shm", f"a completion among 100,000 receives, against among 10 ({messages})")
         yield ratio_row(bench.pairs, case, 1.5, among(100_000), among(10), "ns", at_most=True)
 
 

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <random>
 #include <span>
+#include <vector>
 
 #include "../common/layout.hpp"
 #include "../common/tool.hpp"
@@ -97,15 +98,18 @@ Figures measure_pieces(const Trial& trial) {
 }
 
 Figures measure_completions(const Trial& trial) {
-  trial.require_variant({"oldest", "newest", "random"});
-  const bool in_order = trial.variant == "oldest";
+  trial.require_variant({"oldest", "empty", "newest", "random"});
+  const bool in_order = trial.variant == "oldest" || trial.variant == "empty";
   const bool at_random = trial.variant == "random";
+  // An empty receive ends by the general path, which touches more of its memory.
+  const std::vector<std::byte> source(trial.variant == "empty" ? 0 : 8);
+  std::vector<std::byte> destination(source.size());
   NodePair nodes{trial};
   hr::CompletionQueue<> queue{nodes.far};
   // Receives that end in order share a tag, as those of a stream do.
   const auto tag_of = [in_order](std::uint64_t number) { return hr::Tag{in_order ? 0 : number}; };
   const auto post = [&](std::uint64_t number) {
-    queue.add(nodes.accepted.recv(tag_of(number), std::span<std::byte>{}), number);
+    queue.add(nodes.accepted.recv(tag_of(number), std::span{destination}), number);
   };
   for (std::uint64_t number = 0; number < trial.count; ++number) post(number);
 
@@ -115,7 +119,7 @@ Figures measure_completions(const Trial& trial) {
   do {
     for (int turn = 0; turn < 10'000; ++turn, ++completions) {
       const hr::Tag tag = tag_of(at_random ? random() % trial.count : trial.count - 1);
-      require_success(nodes.dialled.send(tag, std::span<const std::byte>{}).wait());
+      require_success(nodes.dialled.send(tag, std::span{source}).wait());
       const hr::Completion<> ended = queue.pop().value();
       require_success(ended.result);
       post(ended.value);

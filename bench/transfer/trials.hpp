@@ -43,7 +43,7 @@ using Figures = std::vector<std::pair<std::string, double>>;
 Figures measure_pieces(const Trial& trial);
 
 /// CPU time for each completion among `count` outstanding receives, of which the `oldest`, the `newest`
-/// or a `random` one ends next.
+/// or a `random` one ends next, with 8 B. In `empty` the oldest ends, with no bytes.
 Figures measure_completions(const Trial& trial);
 
 /// The rate at which `count` threads send 64 KiB, through an `engine` or a node behind a `mutex`.
