@@ -165,6 +165,24 @@ TEST_CASE("nodes and channels that come and go leave no descriptors") {
   CHECK(open_descriptors().size() == at_start);
 }
 
+TEST_CASE("an ended request keeps the storage of a few pieces, and gives back that of many") {
+  Link link{backend()};
+  link.settle();
+  Bytes bytes(2000);
+  const auto allocates_again = [&](std::size_t count) {
+    std::vector<hr::Slice> pieces;
+    pieces.reserve(count);
+    for (std::size_t index = 0; index < count; ++index)
+      pieces.emplace_back(std::span{bytes}.subspan(2 * index, 1));
+    EXPECT_CODE(link.rx.recv(tag, pieces).cancel().error, hr::Errc::cancelled);
+    const std::size_t before = allocations();
+    const hr::Request receive = link.rx.recv(tag, pieces);
+    return allocations() != before;
+  };
+  CHECK_FALSE(allocates_again(32));
+  CHECK(allocates_again(1000));
+}
+
 TEST_CASE("the steady state allocates nothing") {
   const std::size_t size = GENERATE(as<std::size_t>{}, 8U, small, 256 * kib);
   CAPTURE(size);

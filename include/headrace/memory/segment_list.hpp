@@ -62,7 +62,8 @@ class SegmentList {
   }
 
  private:
-  static constexpr std::size_t max_kept = 4096;
+  /// Each of a node's ops has a list, and in time each is given a long one, so what they keep adds up.
+  static constexpr std::size_t max_kept = 32;
 
   [[nodiscard]] std::uint64_t start_of(std::size_t index) const noexcept {
     return index == 0 ? 0 : segments_[index - 1].end;
