@@ -12,13 +12,32 @@
 #include <ctime>
 #include <filesystem>
 #include <fstream>
+#include <thread>
 
 #include "support/descriptor.hpp"
 #include "support/expect.hpp"
 
 namespace test {
+namespace {
+
+// DPDK's interrupt thread closes its epoll descriptor and makes another after a port has come or gone.
+bool dpdk_thread_is_awake() {
+  std::error_code ignored;
+  for (const auto& task : std::filesystem::directory_iterator{"/proc/self/task", ignored}) {
+    std::string id;
+    std::string name;
+    std::string state;
+    std::ifstream{task.path() / "stat"} >> id >> name >> state;
+    if (name == "(eal-intr-thread)" || name == "(dpdk-intr)") return state != "S";
+  }
+  return false;
+}
+
+}  // namespace
 
 std::vector<int> open_descriptors() {
+  const auto deadline = Clock::now() + patience();
+  while (dpdk_thread_is_awake() && Clock::now() < deadline) std::this_thread::sleep_for(100us);
   std::vector<int> descriptors;
   for (const auto& entry : std::filesystem::directory_iterator{"/proc/self/fd"}) {
     descriptors.push_back(std::stoi(entry.path().filename().string()));
