@@ -12,7 +12,6 @@
 #include <ctime>
 #include <filesystem>
 #include <fstream>
-#include <thread>
 
 #include "support/descriptor.hpp"
 #include "support/expect.hpp"
@@ -36,8 +35,7 @@ bool dpdk_thread_is_awake() {
 }  // namespace
 
 std::vector<int> open_descriptors() {
-  const auto deadline = Clock::now() + patience();
-  while (dpdk_thread_is_awake() && Clock::now() < deadline) std::this_thread::sleep_for(100us);
+  repeat_until([] { return !dpdk_thread_is_awake(); });
   std::vector<int> descriptors;
   for (const auto& entry : std::filesystem::directory_iterator{"/proc/self/fd"}) {
     descriptors.push_back(std::stoi(entry.path().filename().string()));
