@@ -57,6 +57,7 @@ struct CheckingSink {
   static bool expects_chunks() { return true; }
   static bool expects_next_chunk() { return false; }
   static bool peer_has_polled() { return true; }
+  static bool can_replace_rail() { return false; }
 
   std::deque<Claim> claims;
   std::deque<Block> sources;

@@ -38,12 +38,19 @@ struct TcpOptions {
 };
 
 struct RdmaOptions {
-  /// The IP type-of-service byte on RoCE (four times the DSCP), or the service type on InfiniBand.
+  /// The IP type-of-service byte on RoCE (four times the DSCP), or the service level on InfiniBand.
   std::uint8_t traffic_class = 0;
   /// How long the NIC waits before it sends a packet again. It is rounded up to what the NIC can do.
   std::chrono::nanoseconds ack_timeout = std::chrono::milliseconds{250};
   /// How often it does that before the rail fails: at most 6.
   std::uint8_t retries = 6;
+  /// How many queue pairs of a rail carry payload, from 1 to 4. Two ends use the smaller number.
+  std::uint8_t data_queue_pairs = 2;
+  /// Lets every peer read any buffer that this node has used on the NIC, until the buffer is freed. No chunk
+  /// then needs a memory window or a registration of its own.
+  bool trusted_peers = false;
+  /// Spares `fork` from copying registered buffers. A child sees zeros in their place.
+  bool wipe_on_fork = false;
 };
 
 struct DpdkOptions {
@@ -117,6 +124,7 @@ struct Options {
 namespace detail {
 
 inline constexpr std::uint32_t max_tcp_connections = 64;
+inline constexpr std::uint8_t max_data_queue_pairs = 4;
 
 inline void check_options(const Options& options) {
   using std::chrono::seconds;
@@ -132,6 +140,8 @@ inline void check_options(const Options& options) {
   require(options.tcp.connections <= max_tcp_connections, "tcp.connections must be at most 64");
   require(options.rdma.ack_timeout > seconds{0}, "rdma.ack_timeout must be above zero");
   require(options.rdma.retries <= 6, "rdma.retries must be at most 6: some devices take 7 to mean for ever");
+  require(options.rdma.data_queue_pairs >= 1 && options.rdma.data_queue_pairs <= max_data_queue_pairs,
+          "rdma.data_queue_pairs must be from 1 to 4");
   const DpdkOptions& dpdk = options.dpdk;
   require(dpdk.mtu == 0 || (dpdk.mtu >= 576 && dpdk.mtu <= 16000),
           "dpdk.mtu must be 0, or from 576 to 16000");

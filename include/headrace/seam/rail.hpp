@@ -93,6 +93,8 @@ struct Capabilities {
   /// A channel may open several of its rails to one address, as `TcpOptions::connections` says. It does so by
   /// itself only if the rail is a `SampledRail`.
   bool parallel_connections = false;
+  /// This is the version of the transport's own wire format. Ends that differ in it make no rail.
+  std::uint8_t version = 1;
 };
 
 /// A node passes this to its drivers, and keeps both members alive for them.
@@ -157,6 +159,8 @@ concept Sink = requires(S sink, FrameHeader frame, ConstBytes body, ChunkHeader 
   { sink.expects_next_chunk() } -> std::same_as<bool>;
   // This says whether the peer has polled since the last call, which tells a cut link from an idle peer.
   { sink.peer_has_polled() } -> std::same_as<bool>;
+  // This says whether the channel can outlive the rail. If not, the rail should sit out a short outage.
+  { sink.can_replace_rail() } -> std::same_as<bool>;
 };
 
 /// A rail is one connection. Its destructor closes it. Afterwards nothing writes a claimed destination and,
@@ -171,7 +175,7 @@ concept Rail = requires(R rail, FrameHeader frame, ConstBytes body, ChunkHeader 
   { rail.report() } -> std::same_as<RailReport>;
 };
 
-// A rail may satisfy any of the next seven concepts too. The channel does without those that it does not, so
+// A rail may satisfy any of the next eight concepts too. The channel does without those that it does not, so
 // a back end asserts the ones that it means: a mistyped signature would otherwise go unnoticed.
 
 /// The rail can put several pieces of a list in one chunk.
@@ -199,6 +203,15 @@ concept SharedMemoryRail = Rail<R> && requires(R rail, Region& region, std::uint
 /// The rail's accepting end runs on a TCP connection that came to the node's listener.
 template <class R>
 concept SocketRail = Rail<R> && requires(R rail) { rail.adopt_socket(Fd{}); };
+
+/// The rail's accepting end needs an answer to its offer. That goes the way that the offer came.
+template <class R>
+concept AnsweringRail = Rail<R> && requires(R rail, const std::string& answer) {
+  // The dialling end is asked once, right after `dial`, for up to 1 KiB. An empty answer is not sent.
+  { rail.answer() } -> std::same_as<std::string>;
+  // The accepting end gets at most one answer. It throws `Error` to say why there can be no rail.
+  rail.take_answer(answer);
+};
 
 /// The rail can tell whether the network holds up its output.
 template <class R>

@@ -96,7 +96,10 @@ class RailConnector {
   void dial(Lane& lane) {
     ++last_serial_;
     begin(lane, last_serial_);
-    send(lane, {.type = ControlMessage::Type::dial, .words = {lane.address_index, lane.connection}},
+    send(lane,
+         {.type = ControlMessage::Type::dial,
+          .code = version_code(lane),
+          .words = {lane.address_index, lane.connection}},
          lane.capabilities.name);
   }
 
@@ -116,7 +119,8 @@ class RailConnector {
     if (message.type == ControlMessage::Type::dial) return lane == nullptr && on_dial(message, text);
     if (lane == nullptr) return true;
     switch (message.type) {
-      case ControlMessage::Type::offer: return on_offer(*lane, message.words, text);
+      case ControlMessage::Type::offer: return on_offer(*lane, message, text);
+      case ControlMessage::Type::answer: return on_answer(*lane, text);
       case ControlMessage::Type::rail_up:
         if (role_ != Role::dialler) return false;
         lane->setup.acceptor_is_up = true;
@@ -152,6 +156,10 @@ class RailConnector {
     return "the rail to " + lane.address() + " did not connect in time";
   }
 
+  static std::uint8_t version_code(const Lane& lane) noexcept {
+    return static_cast<std::uint8_t>(lane.capabilities.version - 1);
+  }
+
   [[nodiscard]] ControlSocket& socket_of(const Lane& lane) const { return *sockets_[lane.address_index]; }
 
   [[nodiscard]] RailParams params_for(const Lane& lane) const {
@@ -180,6 +188,18 @@ class RailConnector {
     return !shortage;
   }
 
+  /// It gives up the lane if not. Both ends show the reason, so it names them by their roles.
+  bool has_same_version(Lane& lane, const ControlMessage& from_peer) {
+    if (from_peer.code == version_code(lane)) return true;
+    const std::string own = std::to_string(lane.capabilities.version);
+    const std::string peers = std::to_string(from_peer.code + 1);
+    const bool dials = role_ == Role::dialler;
+    give_up(lane, "the dialler speaks version " + (dials ? own : peers) + " of the " +
+                      std::string{lane.capabilities.name} + " wire format and the listener version " +
+                      (dials ? peers : own) + "; use the same release at both ends");
+    return false;
+  }
+
   bool on_dial(const ControlMessage& message, const std::string& transport) {
     TransportSlot* const slot = node_.find_transport(transport);
     const std::uint64_t address_index = message.words[0];
@@ -194,26 +214,27 @@ class RailConnector {
     if (lane.state() != Lane::State::down) return false;
     if (started_ && slot->capabilities.eager_limit < rails_.eager_limit()) return false;
     begin(lane, message.serial);
-    if (!may_take_descriptor(lane)) return true;
+    if (!has_same_version(lane, message) || !may_take_descriptor(lane)) return true;
     try {
       std::string offer;
       const Secret challenge = make_secret();
       lane.setup.secret = rail_secret(node_.options.key, channel_secret_, message.serial, challenge);
       lane.attach(slot->driver->offer(sinks_.sink_for(lane), params_for(lane), offer));
-      send(lane, {.type = ControlMessage::Type::offer, .words = challenge}, offer);
+      send(lane, {.type = ControlMessage::Type::offer, .code = version_code(lane), .words = challenge},
+           offer);
     } catch (const Error& error) {
       give_up(lane, error.what());
     }
     return true;
   }
 
-  bool on_offer(Lane& lane, const Secret& challenge, const std::string& offer) {
+  bool on_offer(Lane& lane, const ControlMessage& message, const std::string& offer) {
     if (role_ != Role::dialler || lane.state() != Lane::State::connecting || lane.has_rail()) return false;
-    if (!may_take_descriptor(lane)) return true;
+    if (!has_same_version(lane, message) || !may_take_descriptor(lane)) return true;
     RailSetup& setup = lane.setup;
     setup.began = node_.timers().now();
     try {
-      setup.secret = rail_secret(node_.options.key, channel_secret_, setup.serial, challenge);
+      setup.secret = rail_secret(node_.options.key, channel_secret_, setup.serial, message.words);
       RailParams params = params_for(lane);
       params.offer = offer;
       const Hello hello{.kind = Hello::Kind::rail,
@@ -222,8 +243,21 @@ class RailConnector {
                         .proof = setup.secret};
       params.preamble.assign(reinterpret_cast<const char*>(&hello), sizeof hello);
       lane.attach(node_.find_transport(lane.capabilities.name)->driver->dial(sinks_.sink_for(lane), params));
+      const std::string answer = lane.answer();
+      if (!answer.empty()) send(lane, {.type = ControlMessage::Type::answer}, answer);
     } catch (const Error& error) {
       give_up(lane, error.what());
+    }
+    return true;
+  }
+
+  bool on_answer(Lane& lane, const std::string& answer) {
+    if (role_ != Role::acceptor || !lane.in_setup() || lane.setup.answered) return false;
+    lane.setup.answered = true;
+    try {
+      lane.take_answer(answer);
+    } catch (const Error& error) {
+      lane.fail(Failure{error});
     }
     return true;
   }

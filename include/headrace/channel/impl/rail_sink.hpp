@@ -23,6 +23,7 @@ class RailSink {
   void on_released() { lane_.on_released(); }
   void on_writable() { channel_.tasks.request_transmit("a rail has room"); }
   bool peer_has_polled() { return channel_.control_plane->ping(lane_.address_index); }
+  [[nodiscard]] bool can_replace_rail() const noexcept { return channel_.rails.striped(); }
   [[nodiscard]] bool expects_chunks() const noexcept { return channel_.transfers.receiving() != 0; }
 
   [[nodiscard]] bool expects_next_chunk() noexcept {

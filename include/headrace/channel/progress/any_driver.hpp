@@ -25,6 +25,8 @@ class AnyRail {
   virtual bool export_region(Region& region) = 0;
   virtual BlockRef import_region(std::uint64_t region) = 0;
   virtual void adopt_socket(Fd socket) = 0;
+  virtual std::string answer() = 0;
+  virtual void take_answer(const std::string& answer) = 0;
   virtual void abandon() noexcept = 0;
   virtual void close(Callback<> on_drained) noexcept = 0;
   [[nodiscard]] virtual bool holds_sources() const noexcept = 0;
@@ -87,6 +89,15 @@ class RailOf final : public AnyRail {
 
   void adopt_socket([[maybe_unused]] Fd socket) override {
     if constexpr (SocketRail<R>) rail_->adopt_socket(std::move(socket));
+  }
+
+  std::string answer() override {
+    if constexpr (AnsweringRail<R>) return rail_->answer();
+    return {};
+  }
+
+  void take_answer([[maybe_unused]] const std::string& answer) override {
+    if constexpr (AnsweringRail<R>) rail_->take_answer(answer);
   }
 
   void abandon() noexcept override {

@@ -150,6 +150,9 @@ class Lane {
 
   void adopt_socket(Fd socket) { rail_->adopt_socket(std::move(socket)); }
 
+  std::string answer() { return rail_->answer(); }
+  void take_answer(const std::string& answer) { rail_->take_answer(answer); }
+
   void on_up() noexcept {
     enter(State::up);
     context_.tasks.request_control("a rail is up");

@@ -33,6 +33,8 @@ struct RailSetup {
   Secret secret{};
   /// The acceptor has sent `rail_up`, or the dialler has received it.
   bool acceptor_is_up = false;
+  /// The acceptor has had the answer to its offer.
+  bool answered = false;
   /// This counts the chunks that the peer had placed when it closed its end.
   std::optional<std::uint64_t> placed_by_peer{};
   Retirement retirement = Retirement::none;

@@ -43,9 +43,11 @@ struct ControlMessage {
     /// code is 1 for `ScheduleMode::offload_first`, and the serial is then the CPU budget in millionths.
     terms = 1,
     /// The dialler asks for a rail of the transport in the text, to the address whose index is the first
-    /// word. The second word is the index of the connection, which is zero but for an extra one.
+    /// word. The second word is the index of the connection, which is zero but for an extra one. The code is
+    /// the version of the transport's wire format, less one.
     dial,
-    /// The acceptor answers with what the transport needs to reach the rail. The words are a challenge.
+    /// The acceptor answers with what the transport needs to reach the rail. The words are a challenge, and
+    /// the code is as in `dial`.
     offer,
     /// The acceptor says that its end of the rail is connected.
     rail_up,
@@ -72,6 +74,8 @@ struct ControlMessage {
     connections,
     /// The dialler sends no more on an extra connection. The acceptor fences it once its own chunks are over.
     retire,
+    /// The dialler gives what the transport needs to finish the rail at the acceptor, if it needs anything.
+    answer,
   };
 
   static constexpr std::size_t max_text = 1024;
