@@ -100,6 +100,8 @@ class Gpu final : public Device {
     return {std::move(file), static_cast<std::uint64_t>(bytes.data() - pages.data())};
   }
 
+  [[nodiscard]] bool needs_nic_flush() const noexcept override { return needs_flush_; }
+
   void flush_nic_writes() override {
     if (!needs_flush_) return;
     context_.run("cannot flush a NIC's writes to the GPU", [](const Driver& cu) {

@@ -150,7 +150,7 @@ class Runtime final : public DeviceRuntime, public PinningRuntime {
   };
 
   struct State {
-    static constexpr const char* process_key = "cuda::Runtime::State 2";
+    static constexpr const char* process_key = "cuda::Runtime::State 3";
 
     explicit State(const State* parent)
         : phase{parent == nullptr || parent->phase == Phase::not_started ? Phase::not_started

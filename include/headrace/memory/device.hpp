@@ -79,6 +79,8 @@ class Device : public std::enable_shared_from_this<Device> {
   /// This call must precede any NIC's access to the memory.
   virtual void enable_nic_access(Bytes bytes) noexcept = 0;
   virtual DmaBuf export_dma_buf(Bytes bytes) = 0;
+  /// Tells whether the GPU may miss what a NIC has finished writing, until `flush_nic_writes`.
+  [[nodiscard]] virtual bool needs_nic_flush() const noexcept = 0;
   /// Makes what NICs have finished writing visible to the GPU.
   virtual void flush_nic_writes() = 0;
 
@@ -105,7 +107,7 @@ class DeviceRuntime {
 /// This is set when a module that includes headrace/cuda.hpp is loaded, and then serves all modules. Its
 /// version covers the interfaces above.
 struct InstalledRuntime {
-  static constexpr const char* process_key = "InstalledRuntime 1";
+  static constexpr const char* process_key = "InstalledRuntime 2";
 
   std::atomic<DeviceRuntime*> runtime{nullptr};
 };
