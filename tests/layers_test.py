@@ -23,9 +23,10 @@ BELOW: dict[str, set[str]] = {
     "weights": {"core"},
     "seam": BASE,
     "schedule": BASE,
+    "topology": BASE | {"seam", "schedule"},
     "packet": BASE | {"seam"},
     **{name: BASE | {"seam", "packet"} for name in BACK_ENDS},
-    "channel": BASE | {"seam", "schedule", "trace"},
+    "channel": BASE | {"seam", "schedule", "topology", "trace"},
     "headrace": BASE | {"channel"},
     "cuda.hpp": BASE | {"cuda", "headrace"},
     "engine": BASE | {"thread", "schedule", "channel", "headrace"},
@@ -44,6 +45,9 @@ NARROWED = [
     ("engine", set[str](), r"channel/(.+/|calls)",
      {"channel/connect/target.hpp", "channel/progress/message_splitter.hpp", "channel/wire/hello.hpp"}),
     ("feed", set[str](), r"channel/(.+/|calls)", set[str]()),
+    # The model of the topology and the choice of NICs do no I/O.
+    ("topology/(place|choice|pairing|nccl_file)", set[str](), r"topology/(host|numa_node|nic_table)|core/fd",
+     set[str]()),
     # The policies of the loader and of the weights do no I/O.
     ("feed/plan/|weights/", set[str](), r"channel/|headrace\.hpp|core/(fd|poller|socket|timer)", set[str]()),
 ]

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,10 @@ enum class ScheduleMode : std::uint8_t {
   /// By `shares`.
   weighted,
 };
+
+/// How far apart two PCI devices are, from near to far. `nvidia-smi topo -m` calls these PIX, PXB, PHB, NODE
+/// and SYS.
+enum class PciDistance : std::uint8_t { same_switch, switches, host_bridge, numa_node, system };
 
 // Every field has an initialiser, so that designated initialisers may leave any out without a warning.
 // NOLINTBEGIN(readability-redundant-member-init)
@@ -51,6 +56,9 @@ struct RdmaOptions {
   bool trusted_peers = false;
   /// Spares `fork` from copying registered buffers. A child sees zeros in their place.
   bool wipe_on_fork = false;
+  /// The only devices to use, as in "mlx5_0,mlx5_3:2", where 2 is a port. Empty: those that
+  /// HEADRACE_RDMA_DEVICES names, or else all.
+  std::string devices{};
 };
 
 struct DpdkOptions {
@@ -74,6 +82,9 @@ struct GpuOptions {
   bool direct_rdma = true;
   /// Lets a peer on `Shm` copy from this process's device memory, which opens whole allocations to it.
   bool ipc = true;
+  /// Payload is staged on a NIC that is farther than this from its GPU. Unset, it is `switches`, but
+  /// `numa_node` for a GPU that shows no PCI switch above it, as in many virtual machines.
+  std::optional<PciDistance> max_nic_distance{};
 };
 
 struct ScheduleOptions {
@@ -117,6 +128,9 @@ struct Options {
   /// Past the peer's `max_announcements`, a request waits, with all later ones of its channel, and does not
   /// fail.
   bool wait_at_max_announcements = false;
+  /// An NCCL topology file that says where NICs and GPUs are, in place of sysfs. Empty: the one that
+  /// HEADRACE_TOPOLOGY names, if any.
+  std::string topology_file{};
 };
 
 // NOLINTEND(readability-redundant-member-init)

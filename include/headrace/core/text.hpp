@@ -19,15 +19,17 @@ inline std::string_view trim(std::string_view text) noexcept {
   return text.substr(first, text.find_last_not_of(blanks) - first + 1);
 }
 
-/// Returns the trimmed parts between commas. Empty parts are kept, so that callers can refuse them.
-inline std::vector<std::string_view> split_list(std::string_view text) {
+/// Returns the trimmed parts between separators. Empty parts are kept, so that callers can refuse them.
+inline std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> parts;
-  for (std::size_t comma = 0; comma != std::string_view::npos; text.remove_prefix(comma + 1)) {
-    comma = text.find(',');
-    parts.push_back(trim(text.substr(0, comma)));
+  for (std::size_t end = 0; end != std::string_view::npos; text.remove_prefix(end + 1)) {
+    end = text.find(separator);
+    parts.push_back(trim(text.substr(0, end)));
   }
   return parts;
 }
+
+inline std::vector<std::string_view> split_list(std::string_view text) { return split(text, ','); }
 
 inline void append_item(std::string& list, std::string_view item, std::string_view separator = ", ") {
   if (!list.empty()) list += separator;

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -41,6 +42,21 @@ class Runtime final : public DeviceRuntime, public PinningRuntime {
     const std::lock_guard lock{state.mutex};
     register_pending(state, {*state.driver, first.context});
     return {gpu_of(state, first.context), bytes, {}};
+  }
+
+  std::string pci_address(int device) override {
+    const Driver& cu = *start(device).driver;
+    CUdevice handle = 0;
+    bool known = cu.device_get(&handle, device) == CUDA_SUCCESS;
+    const auto attribute = [&](CUdevice_attribute which) {
+      int value = 0;
+      known = known && cu.device_attribute(&value, which, handle) == CUDA_SUCCESS;
+      return static_cast<unsigned>(value);
+    };
+    std::array<char, 32> text{};
+    std::snprintf(text.data(), text.size(), "%04x:%02x:%02x.0", attribute(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID),
+                  attribute(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID), attribute(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID));
+    return known ? text.data() : "";
   }
 
   void require_host(Bytes bytes) override {

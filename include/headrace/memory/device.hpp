@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/error.hpp"
@@ -93,6 +94,9 @@ class DeviceRuntime {
  public:
   virtual DeviceMemory allocate(int device, std::size_t size) = 0;
   virtual DeviceMemory adopt(int device, Bytes bytes) = 0;
+  /// Gives the GPU's address as sysfs writes it, or an empty one if the driver does not know it. It makes no
+  /// context.
+  virtual std::string pci_address(int device) = 0;
   /// Throws if this is device memory. It never starts the driver.
   virtual void require_host(Bytes bytes) = 0;
   /// Registers pinned memory, now or once the process uses a GPU. It never starts the driver.

@@ -46,6 +46,8 @@ class Region {
  public:
   /// Smaller allocations are not worth a descriptor and a mapping in the peer.
   static constexpr std::size_t min_shared_size = 16 * kib;
+  /// Stands for the NUMA node of memory that has no single one.
+  static constexpr int no_numa_node = -1;
 
   /// With `shareable`, it is backed by a sealed memfd if one can be spared, to which peers get `access`.
   static std::unique_ptr<Region> allocate(std::size_t size, Memory memory, bool shareable,
@@ -124,6 +126,13 @@ class Region {
   [[nodiscard]] const char* unshared_reason() const noexcept { return unshared_reason_; }
   /// The text must be a literal.
   void set_unshared_reason(const char* reason) noexcept { unshared_reason_ = reason; }
+
+  /// These two keep what `numa_node_of` has found, so that the kernel is asked once.
+  [[nodiscard]] std::optional<int> found_numa_node() const noexcept {
+    const int node = found_numa_node_.load(std::memory_order_relaxed);
+    return node >= no_numa_node ? std::optional{node} : std::nullopt;
+  }
+  void set_found_numa_node(int node) noexcept { found_numa_node_.store(node, std::memory_order_relaxed); }
 
   /// Keeps `owner`, and releases it after everything else.
   void keep(KeepAlive owner) noexcept { owner_ = std::move(owner); }
@@ -246,6 +255,7 @@ class Region {
   std::size_t pinned_in_place_ = 0;
   std::mutex mutex_;
   std::vector<std::weak_ptr<RegionWatcher>> watchers_;
+  std::atomic<int> found_numa_node_{no_numa_node - 1};
 };
 
 }  // namespace headrace::detail

@@ -39,7 +39,31 @@ class Scheduler {
 
   void on_rails_changed() noexcept {
     trials_.restart(rails);
-    for (ScheduledRail* const rail : rails) rail->bytes_per_share = 0;
+    const auto has_nics = [](const ScheduledRail* rail) { return rail->usable && rail->nics; };
+    ranks_rails_ = mode_ != ScheduleMode::weighted && std::ranges::count_if(rails, has_nics) > 1;
+    affinity_.reset();
+    for (ScheduledRail* const rail : rails) {
+      rail->bytes_per_share = 0;
+      rail->ranked = ranks_rails_ && has_nics(rail);
+      rail->outranked = false;
+    }
+  }
+
+  /// Tells whether the choice of a rail depends on where a transfer's memory lies.
+  [[nodiscard]] bool ranks_rails() const noexcept { return ranks_rails_; }
+  [[nodiscard]] const std::optional<Affinity>& affinity() const noexcept { return affinity_; }
+
+  /// From now on, `choose` takes only the nearest of the rails that have NICs. It returns their cost.
+  unsigned set_affinity(const Affinity& affinity) noexcept {
+    affinity_ = affinity;
+    std::optional<unsigned> least;
+    for (const ScheduledRail* const rail : rails) {
+      if (rail->ranked && preferred(*rail) && (!least || rail->cost(affinity) < *least))
+        least = rail->cost(affinity);
+    }
+    for (ScheduledRail* const rail : rails)
+      rail->outranked = rail->ranked && least && rail->cost(affinity) > *least;
+    return least.value_or(0);
   }
 
   /// For a while, bulk keeps only a short queue for urgent messages to wait behind.
@@ -124,17 +148,18 @@ class Scheduler {
     if (mode_ == ScheduleMode::weighted) return choose_by_share(now, left);
     const bool may_spill = mode_ != ScheduleMode::offload_first ||
                            std::none_of(rails.begin(), rails.end(), [&](const auto* rail) {
-                             return rail->usable && rail->offload && has_room(*rail, now);
+                             return may_choose(*rail) && rail->offload && has_room(*rail, now);
                            });
     // With three rails each may defer to another, and then no acknowledgement would end the wait.
     const bool may_wait = may_spill && std::any_of(rails.begin(), rails.end(), [](const auto* rail) {
-                            return rail->usable && rail->estimate.in_flight() >= RailEstimate::min_chunk;
+                            return may_choose(*rail) && rail->estimate.in_flight() >= RailEstimate::min_chunk;
                           });
     std::optional<Choice> best;
     double earliest = std::numeric_limits<double>::infinity();
     for (std::size_t index = 0; index < rails.size(); ++index) {
       const ScheduledRail& rail = *rails[index];
-      if (!eligible(rail, now) || !has_room(rail, now) || !(may_spill || rail.offload)) continue;
+      if (rail.outranked || !eligible(rail, now) || !has_room(rail, now) || !(may_spill || rail.offload))
+        continue;
       // A rail that has been passed over is given a little now and then, in case it has become faster.
       const bool stale = now - rail.estimate.measured_at() > std::chrono::milliseconds{500};
       if (stale && rail.estimate.in_flight() < RailEstimate::min_chunk && left >= RailEstimate::min_chunk &&
@@ -197,6 +222,8 @@ class Scheduler {
     return std::min(own * peers, std::max({own, peers, max_share_boost * max_share_boost}));
   }
 
+  static bool may_choose(const ScheduledRail& rail) noexcept { return rail.usable && !rail.outranked; }
+
   [[nodiscard]] bool preferred(const ScheduledRail& rail) const noexcept {
     if (mode_ == ScheduleMode::offload_first) return rail.offload;
     if (mode_ == ScheduleMode::weighted) return rail.share > 0;
@@ -229,7 +256,7 @@ class Scheduler {
     double delay = alone;
     double rate = 0;
     for (const ScheduledRail* const other : rails) {
-      if (other == &rail || !eligible(*other, now)) continue;
+      if (other == &rail || other->outranked || !eligible(*other, now)) continue;
       alone = std::min(alone, other->estimate.seconds_to_deliver(length));
       delay = std::min(delay, in_seconds(other->estimate.base_delay()));
       rate += other->estimate.rate();
@@ -250,6 +277,8 @@ class Scheduler {
   }
 
   ScheduleMode mode_ = ScheduleMode::fastest;
+  bool ranks_rails_ = false;
+  std::optional<Affinity> affinity_;
   Trials trials_;
   TokenBucket own_cpu_;
   TokenBucket peer_cpu_;

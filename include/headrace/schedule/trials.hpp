@@ -115,6 +115,8 @@ class Trials {
     // Even a rail that carries nearly everything may be what keeps the others slow.
     const bool last_active = !rail.standby && active.count == 1;
     if (!rail.usable || rail.first != nullptr || last_active) return false;
+    // A rail that adds nothing to one GPU's transfers is the nearest to another's.
+    if (rail.ranked) return false;
     const Duration path = std::max(active.longest_path, rail.estimate.least_delay());
     const double stretch =
         std::max(1.0, in_seconds(round_trips_measured * path) / in_seconds(min_measure_time));

@@ -21,6 +21,7 @@
 #include "headrace/core/time.hpp"
 #include "headrace/memory/segments.hpp"
 #include "headrace/seam/name.hpp"
+#include "headrace/seam/nic.hpp"
 
 // This file says what a channel asks of a transport. A rail carries two things, each reliably and in order.
 // It copies small frames, and it moves the payload of chunks from the sender's memory to the receiver's by
@@ -115,6 +116,8 @@ struct RailParams {
   /// At the dialling end, a TCP connection to `remote` that starts with these bytes is passed to the other
   /// rail's `adopt_socket`.
   std::string preamble;
+  /// This names the one of the driver's `nics` that the rail must use. If it is empty, the addresses choose.
+  std::string nic{};  // NOLINT(readability-redundant-member-init)
 };
 
 /// A rail reports this for `stats`. The counts are of chunk payload only.
@@ -175,7 +178,7 @@ concept Rail = requires(R rail, FrameHeader frame, ConstBytes body, ChunkHeader 
   { rail.report() } -> std::same_as<RailReport>;
 };
 
-// A rail may satisfy any of the next eight concepts too. The channel does without those that it does not, so
+// A rail may satisfy any of the next nine concepts too. The channel does without those that it does not, so
 // a back end asserts the ones that it means: a mistyped signature would otherwise go unnoticed.
 
 /// The rail can put several pieces of a list in one chunk.
@@ -211,6 +214,13 @@ concept AnsweringRail = Rail<R> && requires(R rail, const std::string& answer) {
   { rail.answer() } -> std::same_as<std::string>;
   // The accepting end gets at most one answer. It throws `Error` to say why there can be no rail.
   rail.take_answer(answer);
+};
+
+/// The rail runs on one of the NICs that its driver lists.
+template <class R>
+concept NicRail = Rail<R> && requires(const R rail) {
+  // This gives the NIC's name, as soon as `offer` or `dial` has returned.
+  { rail.nic() } -> std::same_as<std::string_view>;
 };
 
 /// The rail can tell whether the network holds up its output.
@@ -256,6 +266,14 @@ template <class D>
 concept BudgetedDriver = requires(const D driver) {
   // This says whether the last poll left work for lack of budget.
   { driver.behind() } -> std::same_as<bool>;
+};
+
+/// The driver's rails are `NicRail`s. A channel then opens one for each pair of NICs, sends each transfer on
+/// those nearest to its memory, and stages the memory of a GPU that is too far from a rail's NIC.
+template <class D>
+concept NicDriver = NicRail<typename D::Rail> && requires(const D driver) {
+  // The node asks once, when it is made.
+  { driver.nics() } -> std::same_as<std::vector<Nic>>;
 };
 
 /// The `Backend` of each type that users name in `Node<...>` satisfies this.

@@ -36,8 +36,11 @@ CUresult on_device(CUdevice device, Body body) {
   });
 }
 
-int attribute_value(CUdevice_attribute attribute) {
+int attribute_value(CUdevice_attribute attribute, CUdevice device) {
   switch (attribute) {
+    // No host has this domain, so only a topology file can place these GPUs.
+    case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID: return 0xfffe;
+    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID: return 0x10 + device;
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED: return 1;
     case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: return abilities().dma_buf ? 1 : 0;
@@ -99,7 +102,7 @@ CUresult device_get_name(char* name, int room, CUdevice device) {
 }
 
 CUresult device_get_attribute(int* value, CUdevice_attribute attribute, CUdevice device) {
-  return on_device(device, [&] { *value = attribute_value(attribute); });
+  return on_device(device, [&] { *value = attribute_value(attribute, device); });
 }
 
 CUresult primary_retain(CUcontext* context, CUdevice device) {

@@ -33,7 +33,7 @@ class ControlPlane {
     own_features_ = std::move(dialling.features);
     for (Target& target : dialling.targets)
       sockets_.push_back(std::make_unique<ControlSocket>(node_, tasks_, std::move(target)));
-    dialler_.emplace(node_, tasks_, rails_, connector_, sockets_);
+    dialler_.emplace(node_, tasks_, rails_, connector_, nic_lanes_, sockets_);
   }
 
   /// Makes the acceptor's end, of the channel with this secret.
@@ -138,6 +138,7 @@ class ControlPlane {
     if (rails_.stall()) return set_disconnect(rails_.stall());
     if (dialler_ && !started()) choose_rails();
     tuner_.progress();
+    nic_lanes_.add_crossing();
     if (dialler_ && started()) redial();
     rail_messages_.progress(resumes);
     // This comes last, since what arrived in time may have been read only now.
@@ -168,6 +169,7 @@ class ControlPlane {
         secret_{secret},
         rail_messages_{node, tasks, rails, sockets_, role},
         connector_{node, rails, sinks, sockets_, rail_messages_, negotiation_, secret_, role},
+        nic_lanes_{node, rails, connector_, rail_messages_, negotiation_, role},
         tuner_{node, tasks, rails, negotiation_, rail_messages_, role} {}
 
   /// The first reason is the one that counts.
@@ -205,8 +207,7 @@ class ControlPlane {
 
   [[nodiscard]] std::string why_rails_are_down(std::string reasons) const {
     for (const auto& lane : rails_.lanes()) {
-      if (!lane->extra())
-        append_item(reasons, std::string{lane->capabilities.name} + ": " + lane->why_down(), "; ");
+      if (!lane->extra()) append_item(reasons, lane->name() + ": " + lane->why_down(), "; ");
     }
     return reasons;
   }
@@ -244,6 +245,7 @@ class ControlPlane {
   /// It gives false for an invalid message.
   bool on_rail_message(const ControlMessage& message, const std::string& text) {
     if (!rails_.striped() && negotiation_.most_connections() == 1) return false;
+    if (message.type == Type::want_pair) return nic_lanes_.on_want_pair(message);
     return message.type == Type::connections ? tuner_.on_message(message)
                                              : connector_.on_message(message, text);
   }
@@ -328,6 +330,7 @@ class ControlPlane {
                                  node_.timers().now());
     if (striped && negotiation_.has_cpu_budget()) node_.time_cpu_rails();
     rails_.start(striped, eager_limit);
+    if (striped && !negotiation_.peers_nics().empty()) rails_.steering().start_describing();
     tuner_.start();
   }
 
@@ -337,10 +340,11 @@ class ControlPlane {
   /// The dialler chooses this, and every connection of the channel shows it.
   const Secret secret_;
   ControlSockets sockets_;
-  Negotiation negotiation_{node_.options, node_.transports()};
+  Negotiation negotiation_{node_.options, node_.transports(), node_.nics.listed()};
   PeerMonitor peer_monitor_{node_, tasks_, rails_, sockets_};
   RailMessages rail_messages_;
   RailConnector connector_;
+  NicLanes nic_lanes_;
   ConnectionTuner tuner_;
   /// Only the dialling end has one.
   std::optional<Dialler> dialler_;

@@ -6,9 +6,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 
-#include "headrace/channel/connect/negotiation.hpp"
-#include "headrace/channel/connect/rail_connector.hpp"
+#include "headrace/channel/connect/nic_lanes.hpp"
 
 namespace headrace::detail {
 
@@ -18,9 +18,14 @@ class Dialler {
  public:
   enum class Outcome : std::uint8_t { waiting, no_rail, lone, striped };
 
-  Dialler(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, RailConnector& connector,
+  Dialler(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, RailConnector& connector, NicLanes& nic_lanes,
           const ControlSockets& sockets) noexcept
-      : node_{node}, tasks_{tasks}, rails_{rails}, connector_{connector}, sockets_{sockets} {}
+      : node_{node},
+        tasks_{tasks},
+        rails_{rails},
+        connector_{connector},
+        nic_lanes_{nic_lanes},
+        sockets_{sockets} {}
 
   /// An exclusive transport is tried first, and alone. If it fails, every other is tried on every address.
   /// Once this gives `lone` or `striped`, the peer has been told to start.
@@ -43,20 +48,26 @@ class Dialler {
       waiting |= !ready && socket.state() != ControlSocket::State::ended;
       address_missing |= !ready;
     }
+    if (!waiting && !has_exclusive_rail()) add_nic_lanes();
     add_extra_lanes(connections);
     bool waiting_for_extra = false;
+    bool waiting_for_nics = false;
     std::size_t count = 0;
     for (const auto& lane : lanes) {
       if (lane->extra() && is_untried(*lane)) connector_.dial(*lane);
       const bool connecting = lane->state() != Lane::State::down && !is_connected(*lane);
-      (lane->extra() ? waiting_for_extra : waiting) |= connecting;
+      (lane->extra()                   ? waiting_for_extra
+       : is_one_of_several_nics(*lane) ? waiting_for_nics
+                                       : waiting) |= connecting;
       if (!lane->extra() && is_connected(*lane)) ++count;
     }
-    if (count == 0) return waiting ? Outcome::waiting : Outcome::no_rail;
-    if ((waiting || waiting_for_extra) && may_wait_for_more()) return Outcome::waiting;
+    if (count == 0) return waiting || waiting_for_nics ? Outcome::waiting : Outcome::no_rail;
+    const bool waits = waiting || waiting_for_extra || (waiting_for_nics && may_wait_for_nics(count));
+    if (waits && may_wait_for_more()) return Outcome::waiting;
 
     // What is missing now may join later.
-    const bool striped = (count > 1 || waiting || address_missing || reconnects) && !has_exclusive_rail();
+    const bool lacks_some = waiting || waiting_for_nics || address_missing;
+    const bool striped = (count > 1 || lacks_some || reconnects) && !has_exclusive_rail();
     send_start(striped);
     return striped ? Outcome::striped : Outcome::lone;
   }
@@ -82,6 +93,12 @@ class Dialler {
       for (const TransportSlot* const slot : shared) {
         if (!slot->capabilities.exclusive) redial(connector_.lane_for(index, *slot));
       }
+    }
+    if (!rails_.striped()) return;
+    add_nic_lanes();
+    for (const auto& lane : rails_.lanes()) {
+      if (lane->chosen_nics && (lane->state() != Lane::State::down || take_ready_address(*lane)))
+        redial(*lane);
     }
   }
 
@@ -109,6 +126,8 @@ class Dialler {
   /// A lane that has never worked most likely never will.
   static constexpr Duration longest_backoff_if_never_served = std::chrono::seconds{30};
   static constexpr Duration attempt_time = std::chrono::milliseconds{2100};
+  /// NICs that cannot reach each other say so only when their retries end, after seconds.
+  static constexpr Duration wait_for_next_nic = std::chrono::milliseconds{200};
 
   /// Measures a time with no rail. A gap between attempts counts only as far as the network can explain it,
   /// since either end may have been too busy to poll.
@@ -167,6 +186,42 @@ class Dialler {
     if (start_by_ == never)
       start_by_ = now_ + std::min<Duration>(node_.options.handshake_timeout / 4, std::chrono::seconds{10});
     return !is_due(start_by_);
+  }
+
+  /// `connected` counts the rails so far. The wait starts again with each.
+  bool may_wait_for_nics(std::size_t connected) {
+    now_ = node_.timers().now();
+    if (connected > most_connected_) last_connected_at_ = now_;
+    most_connected_ = std::max(most_connected_, connected);
+    return !is_due(last_connected_at_ + wait_for_next_nic);
+  }
+
+  [[nodiscard]] bool is_one_of_several_nics(const Lane& lane) const noexcept {
+    return lane.nics() && std::ranges::any_of(rails_.lanes(), [](const auto& other) {
+             return other->chosen_nics.has_value();
+           });
+  }
+
+  [[nodiscard]] std::optional<std::size_t> ready_address() const noexcept {
+    const auto ready = std::ranges::find_if(sockets_, [](const auto& socket) { return socket->ready(); });
+    if (ready == sockets_.end()) return std::nullopt;
+    return static_cast<std::size_t>(ready - sockets_.begin());
+  }
+
+  /// It gives false if there is none.
+  bool take_ready_address(Lane& lane) const noexcept {
+    const auto index = ready_address();
+    if (index) lane.address_index = *index;
+    return index.has_value();
+  }
+
+  void add_nic_lanes() {
+    const auto index = ready_address();
+    if (!index) return;
+    nic_lanes_.add_aligned(*sockets_[*index]);
+    for (const auto& lane : rails_.lanes()) {
+      if (lane->chosen_nics && is_untried(*lane) && take_ready_address(*lane)) connector_.dial(*lane);
+    }
   }
 
   void dial_rails(std::size_t address_index, Negotiation::Transports shared, bool exclusive) {
@@ -244,6 +299,7 @@ class Dialler {
   ChannelTasks& tasks_;
   RailSet& rails_;
   RailConnector& connector_;
+  NicLanes& nic_lanes_;
   const ControlSockets& sockets_;
   bool tried_exclusive_ = false;
   /// This marks the addresses to which the other transports have been dialled.
@@ -251,6 +307,8 @@ class Dialler {
   Outage outage_;
   Instant now_;
   Instant start_by_ = never;
+  std::size_t most_connected_ = 0;
+  Instant last_connected_at_;
   Timer timer_{node_.timers(), Callback<>::to<&Dialler::on_timer>(this)};
 };
 

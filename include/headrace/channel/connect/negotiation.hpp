@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "headrace/channel/progress/any_driver.hpp"
-#include "headrace/channel/wire/control.hpp"
+#include "headrace/channel/wire/nic_list.hpp"
 #include "headrace/core/address.hpp"
 #include "headrace/core/options.hpp"
 #include "headrace/core/text.hpp"
@@ -25,9 +25,12 @@ class Negotiation {
  public:
   using Transports = std::span<const TransportSlot* const>;
 
-  /// Both must outlive this.
-  Negotiation(const Options& options, const std::vector<TransportSlot>& transports) noexcept
-      : options_{options}, transports_{transports} {}
+  /// All must outlive this. The user's shares are for the rails to the dialled addresses, so an end that has
+  /// them lists no NICs, and gets no other rails.
+  Negotiation(const Options& options, const std::vector<TransportSlot>& transports, NicList nics) noexcept
+      : options_{options},
+        transports_{transports},
+        own_nics_{options.schedule.mode == ScheduleMode::weighted ? NicList{} : nics} {}
 
   [[nodiscard]] ControlMessage own_terms() const noexcept {
     return {.type = ControlMessage::Type::terms,
@@ -47,6 +50,7 @@ class Negotiation {
     if (options_.reconnect) append_item(names, feature::reconnect);
     append_item(names, std::string{feature::connections} + std::to_string(options_.tcp.connections));
     if (local) append_item(names, std::string{feature::address} + local.text());
+    append_nic_items(names, own_nics_);
     return names;
   }
 
@@ -63,6 +67,8 @@ class Negotiation {
       if (name.starts_with(feature::address))
         translated_ = name.substr(feature::address.size()) != remote.text();
       if (name.starts_with(feature::connections)) take_connections(name.substr(feature::connections.size()));
+      if (name.starts_with(feature::nics) && !own_nics_.empty())
+        take_nic_item(name.substr(feature::nics.size()), peers_nics_);
       if (!name.starts_with('+')) append_item(transports, name);
     }
     for (const TransportSlot& slot : transports_) {
@@ -97,6 +103,8 @@ class Negotiation {
   }
   /// Tells whether the peer has another address than the one that was dialled.
   [[nodiscard]] bool translated() const noexcept { return translated_; }
+  /// It is empty unless both ends list NICs.
+  [[nodiscard]] NicList peers_nics() const noexcept { return peers_nics_; }
   /// Gives the transports that both ends can use.
   [[nodiscard]] Transports shared() const noexcept { return shared_; }
   /// Gives this node's other transports, each with the reason.
@@ -138,6 +146,8 @@ class Negotiation {
 
   const Options& options_;
   const std::vector<TransportSlot>& transports_;
+  const NicList own_nics_;
+  std::vector<ListedNic> peers_nics_;
   Terms peers_terms_;
   bool peer_resumes_ = false;
   bool peer_reconnects_ = false;

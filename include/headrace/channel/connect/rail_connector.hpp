@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -86,6 +87,18 @@ class RailConnector {
     return known != nullptr ? *known : rails_.add_extra_lane(first, connection);
   }
 
+  /// Finds or adds the lane between two NICs. It gives null if the channel has too many such.
+  Lane* lane_between(NicPair nics) {
+    const std::size_t position = max_addresses * node_.transports().size() + nics.own * max_nics + nics.peers;
+    if (Lane* const known = rails_.find_at(position, 0)) return known;
+    const auto is_between_nics = [](const auto& lane) { return lane->chosen_nics.has_value(); };
+    if (std::ranges::count_if(rails_.lanes(), is_between_nics) == max_lanes_between_nics) return nullptr;
+    const TransportSlot& slot = *node_.find_transport(node_.nics.all()[nics.own].transport);
+    Lane& lane = rails_.add_lane(slot.capabilities, 0, position);
+    lane.chosen_nics = nics;
+    return &lane;
+  }
+
   /// Says why the lane must not take a descriptor now, if it must not.
   [[nodiscard]] Failure descriptor_shortage(const Lane& lane) const {
     if (!lane.extra() || negotiation_.fixed_connections() || has_spare_descriptors()) return {};
@@ -97,9 +110,9 @@ class RailConnector {
     ++last_serial_;
     begin(lane, last_serial_);
     send(lane,
-         {.type = ControlMessage::Type::dial,
+         {.type = lane.chosen_nics ? ControlMessage::Type::dial_pair : ControlMessage::Type::dial,
           .code = version_code(lane),
-          .words = {lane.address_index, lane.connection}},
+          .words = {lane.address_index, lane.chosen_nics ? word_of(*lane.chosen_nics) : lane.connection}},
          lane.capabilities.name);
   }
 
@@ -116,11 +129,13 @@ class RailConnector {
   /// It gives false for an invalid message. One about a rail that is gone has crossed the news of that.
   bool on_message(const ControlMessage& message, const std::string& text) {
     Lane* const lane = rails_.find(message.serial);
-    if (message.type == ControlMessage::Type::dial) return lane == nullptr && on_dial(message, text);
+    if (message.type == ControlMessage::Type::dial || message.type == ControlMessage::Type::dial_pair)
+      return lane == nullptr && on_dial(message, text);
     if (lane == nullptr) return true;
     switch (message.type) {
       case ControlMessage::Type::offer: return on_offer(*lane, message, text);
       case ControlMessage::Type::answer: return on_answer(*lane, text);
+      case ControlMessage::Type::on_nic: return on_peers_nic(*lane, message.words[0]);
       case ControlMessage::Type::rail_up:
         if (role_ != Role::dialler) return false;
         lane->setup.acceptor_is_up = true;
@@ -152,6 +167,9 @@ class RailConnector {
   }
 
  private:
+  /// This allows a rail from each of eight NICs to each of the peer's eight, or three for each of 32.
+  static constexpr std::ptrdiff_t max_lanes_between_nics = 96;
+
   static std::string too_slow(const Lane& lane) {
     return "the rail to " + lane.address() + " did not connect in time";
   }
@@ -163,7 +181,37 @@ class RailConnector {
   [[nodiscard]] ControlSocket& socket_of(const Lane& lane) const { return *sockets_[lane.address_index]; }
 
   [[nodiscard]] RailParams params_for(const Lane& lane) const {
-    return {socket_of(lane).local(), socket_of(lane).remote(), lane.setup.secret, {}, {}};
+    RailParams params{socket_of(lane).local(), socket_of(lane).remote(), lane.setup.secret, {}, {}};
+    if (lane.chosen_nics) params.nic = node_.nics.all()[lane.chosen_nics->own].name;
+    return params;
+  }
+
+  void attach(Lane& lane, std::unique_ptr<AnyRail> rail) {
+    lane.attach(std::move(rail));
+    if (lane.nics() && !lane.chosen_nics && !negotiation_.peers_nics().empty())
+      send(lane, {.type = ControlMessage::Type::on_nic, .words = {lane.nics()->own}});
+  }
+
+  bool on_peers_nic(Lane& lane, std::uint64_t index) noexcept {
+    if (lane.chosen_nics || index >= max_nics) return false;
+    lane.on_peers_nic(static_cast<std::uint8_t>(index));
+    return true;
+  }
+
+  // The next two find the lane that the peer asks for. They give null if it may not.
+
+  Lane* dialled_lane(const TransportSlot& slot, std::size_t address_index, std::uint64_t connection) {
+    if (connection >= (slot.capabilities.parallel_connections ? negotiation_.most_connections() : 1))
+      return nullptr;
+    if (started_ && !rails_.striped() && connection == 0) return nullptr;
+    Lane& first = lane_for(address_index, slot);
+    return connection == 0 ? &first : &extra_lane_for(first, static_cast<std::uint32_t>(connection));
+  }
+
+  Lane* dialled_pair(const TransportSlot& slot, std::uint64_t word) {
+    const auto nics = nic_pair_in(word, node_.nics.listed(), negotiation_.peers_nics());
+    if (!nics || node_.nics.all()[nics->own].transport != slot.capabilities.name) return nullptr;
+    return started_ && !rails_.striped() ? nullptr : lane_between(*nics);
   }
 
   void begin(Lane& lane, std::uint32_t serial) {
@@ -205,13 +253,12 @@ class RailConnector {
     const std::uint64_t address_index = message.words[0];
     if (role_ != Role::acceptor || slot == nullptr) return false;
     if (address_index >= sockets_.size() || !sockets_[address_index]) return false;
-    const std::uint64_t connection = message.words[1];
-    if (connection >= (slot->capabilities.parallel_connections ? negotiation_.most_connections() : 1))
-      return false;
-    if (started_ && !rails_.striped() && connection == 0) return false;
-    Lane& first = lane_for(address_index, *slot);
-    Lane& lane = connection == 0 ? first : extra_lane_for(first, static_cast<std::uint32_t>(connection));
-    if (lane.state() != Lane::State::down) return false;
+    Lane* const dialled = message.type == ControlMessage::Type::dial
+                              ? dialled_lane(*slot, address_index, message.words[1])
+                              : dialled_pair(*slot, message.words[1]);
+    if (dialled == nullptr || dialled->state() != Lane::State::down) return false;
+    Lane& lane = *dialled;
+    lane.address_index = address_index;
     if (started_ && slot->capabilities.eager_limit < rails_.eager_limit()) return false;
     begin(lane, message.serial);
     if (!has_same_version(lane, message) || !may_take_descriptor(lane)) return true;
@@ -219,7 +266,7 @@ class RailConnector {
       std::string offer;
       const Secret challenge = make_secret();
       lane.setup.secret = rail_secret(node_.options.key, channel_secret_, message.serial, challenge);
-      lane.attach(slot->driver->offer(sinks_.sink_for(lane), params_for(lane), offer));
+      attach(lane, slot->driver->offer(sinks_.sink_for(lane), params_for(lane), offer));
       send(lane, {.type = ControlMessage::Type::offer, .code = version_code(lane), .words = challenge},
            offer);
     } catch (const Error& error) {
@@ -242,7 +289,7 @@ class RailConnector {
                         .secret = channel_secret_,
                         .proof = setup.secret};
       params.preamble.assign(reinterpret_cast<const char*>(&hello), sizeof hello);
-      lane.attach(node_.find_transport(lane.capabilities.name)->driver->dial(sinks_.sink_for(lane), params));
+      attach(lane, node_.find_transport(lane.capabilities.name)->driver->dial(sinks_.sink_for(lane), params));
       const std::string answer = lane.answer();
       if (!answer.empty()) send(lane, {.type = ControlMessage::Type::answer}, answer);
     } catch (const Error& error) {

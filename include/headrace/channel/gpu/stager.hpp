@@ -27,13 +27,15 @@ class DeviceStager {
   DeviceStager(GpuAccess& gpu, const Capabilities& capabilities) noexcept
       : gpu_{gpu}, capabilities_{capabilities} {}
 
-  static ReceiveRoute receive_route(AnyRail& rail, const Chunk& chunk) {
+  /// `route_of` gives the route of one piece.
+  template <class RouteOf>
+  static ReceiveRoute receive_route(const Chunk& chunk, RouteOf route_of) {
     ReceiveRoute found;
     chunk.op->memory.all_of(chunk.offset, chunk.length, [&](const Piece& piece) {
       if (piece.device() == nullptr) return true;
       found.device = piece.device();
       found.device_bytes += piece.size;
-      if (!found.staged) found.route = rail.device_route(piece, false);
+      if (!found.staged) found.route = route_of(piece);
       found.staged = found.route.route == GpuRoute::staged;
       return true;
     });

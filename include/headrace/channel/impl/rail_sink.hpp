@@ -178,6 +178,7 @@ class RailSink {
       case FrameType::stopped_receiving: channel_.sender.on_peer_closing(); return true;
       case FrameType::drained: return channel_.shutdown.on_drained_received();
       case FrameType::request_acks: on_request_acks(header.word); return true;
+      case FrameType::destination: channel_.rails.steering().on_destination({header.word}); return true;
       case FrameType::pace: return on_pace(header.word, body);
       case FrameType::control: return channel_.control_plane->on_control_frame(header.word, body);
       case FrameType::ipc_offer:

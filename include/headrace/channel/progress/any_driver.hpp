@@ -3,7 +3,9 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
+#include <vector>
 
 #include "headrace/seam/rail.hpp"
 
@@ -32,6 +34,7 @@ class AnyRail {
   [[nodiscard]] virtual bool holds_sources() const noexcept = 0;
   [[nodiscard]] virtual RailReport report() const = 0;
   [[nodiscard]] virtual std::optional<PathSample> sample_path() const = 0;
+  [[nodiscard]] virtual std::string_view nic() const = 0;
 };
 
 /// Erases the type of a driver.
@@ -45,6 +48,7 @@ class AnyDriver {
   [[nodiscard]] virtual bool behind() const noexcept = 0;
   virtual bool arm() = 0;
   [[nodiscard]] virtual std::string describe() const = 0;
+  [[nodiscard]] virtual std::vector<Nic> nics() const = 0;
 };
 
 template <Rail R>
@@ -61,6 +65,11 @@ class RailOf final : public AnyRail {
   [[nodiscard]] std::optional<PathSample> sample_path() const override {
     if constexpr (SampledRail<R>) return rail_->sample_path();
     return std::nullopt;
+  }
+
+  [[nodiscard]] std::string_view nic() const override {
+    if constexpr (NicRail<R>) return rail_->nic();
+    return {};
   }
 
   std::size_t extend_chunk([[maybe_unused]] const Piece& source) override {
@@ -132,6 +141,11 @@ class DriverOf final : public AnyDriver {
   bool poll() override { return driver_.poll(); }
   bool arm() override { return driver_.arm(); }
   [[nodiscard]] std::string describe() const override { return driver_.describe(); }
+
+  [[nodiscard]] std::vector<Nic> nics() const override {
+    if constexpr (NicDriver<D>) return driver_.nics();
+    return {};
+  }
 
   [[nodiscard]] bool behind() const noexcept override {
     if constexpr (BudgetedDriver<D>) return driver_.behind();

@@ -22,6 +22,7 @@
 #include "headrace/core/id_map.hpp"
 #include "headrace/core/poller.hpp"
 #include "headrace/schedule/adaptive_spin.hpp"
+#include "headrace/topology/nic_table.hpp"
 #include "headrace/trace/tracer.hpp"
 
 namespace headrace::detail {
@@ -50,6 +51,7 @@ class NodeImpl : public NodeOps {
     for (const Opener open : openers) {
       const TransportSlot& slot = transports_.emplace_back(open({options, *poller_}));
       if (slot.driver) drivers_.push_back({slot.driver.get(), false});
+      if (slot.driver) nics.add(slot.capabilities.name, slot.driver->nics());
       append_item(reasons, std::string{slot.capabilities.name} + ": " + slot.why_not.reason, "; ");
     }
     if (drivers_.empty()) throw Error{Errc::no_transport, "no transport is usable: " + reasons};
@@ -61,6 +63,7 @@ class NodeImpl : public NodeOps {
   /// No peer learns this. It seeds the checksums of ranges.
   const Secret seed = make_secret();
   UnexpectedPool unexpected_pool;
+  NicTable nics{options};
   /// Further sockets find an accepted channel here, by the first word of its secret.
   IdMap<ControlPlane> control_planes;
   /// An engine adds these to the text of every channel's `terms`.

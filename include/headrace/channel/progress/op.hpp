@@ -13,6 +13,7 @@
 #include "headrace/core/tag.hpp"
 #include "headrace/memory/block.hpp"
 #include "headrace/memory/prepared_list.hpp"
+#include "headrace/schedule/nic_costs.hpp"
 
 namespace headrace::detail {
 
@@ -104,6 +105,8 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   std::vector<std::byte> notice_bytes;
   BlockRef pool;
   BlockRef lease;
+  /// This says where the payload lands at the peer. It is set when the op is queued for chunks.
+  NicCosts peers_costs;
   /// This sums the ranges that rails have claimed.
   RangeChecksum claims;
   /// It is used only while the node is traced.

@@ -292,7 +292,7 @@ class Receiver {
     last_matched_ = std::max(last_matched_, number);
     transfers_.add(op, id, Op::State::moving);
     const unsigned parts = transfers_.splitter != nullptr ? transfers_.splitter->on_matched(op) : 1;
-    rails_.post(with_further_parts(payload_request(FrameType::grant, id, op.memory), parts - 1));
+    rails_.post(with_further_parts(rails_.ask_for_payload(FrameType::grant, id, op.memory), parts - 1));
   }
 
   [[gnu::noinline]] UnexpectedMessage& add_unexpected(std::uint64_t tag, std::uint64_t size,

@@ -323,7 +323,7 @@ class Sender {
 
   /// A read is moving at once, since the peer answers it with the payload.
   bool start_read(Op& op, FrameType type, ConstBytes body) {
-    FrameHeader header = payload_request(type, transfers_.next_id(), op.memory);
+    FrameHeader header = rails_.ask_for_payload(type, transfers_.next_id(), op.memory);
     if (op.priority == Priority::urgent) header.control |= urgent_flag;
     if (!rails_.try_post(header, body)) return false;
     on_first_frame_sent(op, Op::State::moving);

@@ -163,7 +163,7 @@ class Windows {
       transfers_.send_payload(op);
     } else {
       transfers_.add(op, header.word, Op::State::moving);
-      rails_.post(payload_request(FrameType::grant, header.word, op.memory));
+      rails_.post(rails_.ask_for_payload(FrameType::grant, header.word, op.memory));
     }
   }
 

@@ -6,14 +6,14 @@
 #include <cstdint>
 
 #include "headrace/channel/rails/lane.hpp"
-#include "headrace/schedule/scheduler.hpp"
+#include "headrace/channel/rails/steering.hpp"
 
 namespace headrace::detail {
 
 /// Holds the payload that waits for a rail, and cuts it into chunks at the last moment.
 class Dispatcher {
  public:
-  explicit Dispatcher(NodeImpl& node) noexcept : node_{node} {}
+  Dispatcher(NodeImpl& node, Steering& steering) noexcept : node_{node}, steering_{steering} {}
 
   [[nodiscard]] bool empty() const noexcept {
     return resends_.empty() && queues_[urgent].empty() && queues_[bulk].empty();
@@ -47,10 +47,11 @@ class Dispatcher {
       lane->schedule.blocked = !lane->healthy();
       lane->schedule.estimate.on_refill_chance();
     }
-    Pass pass{lanes, scheduler, limit, now};
+    Pass pass{lanes, scheduler, steering_, limit, now};
     if (!send_queue(pass, queues_[urgent])) return;
     while (!resends_.empty()) {
       Chunk& chunk = resends_.front();
+      pass.aim(*chunk.op, chunk.offset);
       const std::size_t sent = pass.send(chunk.length, [&](Lane& lane, std::size_t length) {
         return lane.post_chunk(*chunk.op, chunk.offset, length);
       });
@@ -72,6 +73,7 @@ class Dispatcher {
   struct Pass {
     const Lanes& lanes;
     Scheduler& scheduler;
+    Steering& steering;
     TokenBucket& limit;
     Instant now;
     /// This counts the bytes that were passed over.
@@ -79,6 +81,11 @@ class Dispatcher {
 
     [[nodiscard]] bool open() const noexcept {
       return now >= limit.available_at() && scheduler.has_room(now);
+    }
+
+    /// What was passed over does not delay a transfer that goes by other rails.
+    void aim(const Op& op, std::uint64_t offset) {
+      if (scheduler.ranks_rails() && steering.aim(scheduler, op, offset)) skipped = 0;
     }
 
     /// Sends one chunk of `left` bytes through `post`. It gives zero if no rail should take one now.
@@ -109,6 +116,7 @@ class Dispatcher {
     for (Op* op = queue.front(); op != nullptr && passed_over < max_passed_over;) {
       if (!pass.open()) return false;
       Op* const next = queue.next(*op);
+      pass.aim(*op, op->started);
       const std::size_t sent = pass.send(op->size - op->started, [&](Lane& lane, std::size_t length) {
         return post_next(lane, *op, length);
       });
@@ -127,6 +135,7 @@ class Dispatcher {
   }
 
   NodeImpl& node_;
+  Steering& steering_;
   std::array<List<Op, Queued>, 2> queues_;
   Fifo<Chunk> resends_;
 };

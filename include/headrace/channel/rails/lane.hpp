@@ -32,10 +32,10 @@ struct LaneContext {
   Callback<const Chunk&> on_uploaded;
 };
 
-/// Stands for one connection of one transport to one address of the peer. It owns the rail that serves them
-/// now, and keeps its counts when another rail replaces that one. It tracks the chunks that the rail holds in
-/// either direction. The lane of an extra connection carries only chunks, acknowledgements and probes, so
-/// any channel can gain or lose one.
+/// Stands for one connection of one transport to one address of the peer, or between two NICs. It owns the
+/// rail that serves them now, and keeps its counts when another rail replaces that one. It tracks the chunks
+/// that the rail holds in either direction. The lane of an extra connection carries only chunks,
+/// acknowledgements and probes, so any channel can gain or lose one.
 class Lane {
  public:
   enum class State : std::uint8_t {
@@ -80,9 +80,13 @@ class Lane {
   static constexpr std::uint64_t all_chunks = std::numeric_limits<std::uint64_t>::max();
 
   const Capabilities capabilities;
-  /// This is the index of the lane's address, and so of its set-up socket.
-  const std::size_t address_index;
-  /// Lanes are ordered by address, then as this node names its transports, and then by connection.
+  /// This is the index of the lane's address, and so of its set-up socket. A lane with `chosen_nics` takes
+  /// whichever address works, for each new rail.
+  std::size_t address_index;
+  /// It is empty if the address chooses the NICs.
+  std::optional<NicPair> chosen_nics;
+  /// Lanes are ordered by address, then as this node names its transports, and then by connection. Those with
+  /// `chosen_nics` come last.
   const std::size_t position;
   const std::uint32_t connection = 0;
   /// This is the lane of connection 0, which may be this one.
@@ -113,6 +117,15 @@ class Lane {
   [[nodiscard]] const std::string& address() const noexcept { return address_; }
   [[nodiscard]] const Counters& counters() const noexcept { return counters_; }
 
+  /// Gives the NICs of the present or last rail, if its transport lists any.
+  [[nodiscard]] const std::optional<NicPair>& nics() const noexcept { return schedule.nics; }
+
+  /// Gives the transport's name, and the NIC's if that was chosen.
+  [[nodiscard]] std::string name() const {
+    const std::string transport{capabilities.name};
+    return chosen_nics ? transport + " on " + context_.node.nics.all()[chosen_nics->own].name : transport;
+  }
+
   /// Gives the present rail's report, with the counts of those before it added.
   [[nodiscard]] RailReport report() const {
     if (!rail_) return past_report_;
@@ -138,6 +151,7 @@ class Lane {
     acks = {};
     delivered_at_last_sample = 0;
     schedule.estimate = RailEstimate{};
+    schedule.nics = chosen_nics;
     trace_.open(context_.node.tracer().get(), "rail",
                 {{"transport", capabilities.name}, {"address", address_}, {"serial", serial}});
     enter(State::connecting);
@@ -146,6 +160,14 @@ class Lane {
   void attach(std::unique_ptr<AnyRail> rail) noexcept {
     rail_ = std::move(rail);
     context_.node.on_rail_created();
+    if (const auto own = context_.node.nics.find(capabilities.name, rail_->nic()); own && !chosen_nics)
+      schedule.nics = {*own, setup.peers_nic};
+  }
+
+  /// The dialler hears this before it has a rail, and the acceptor afterwards.
+  void on_peers_nic(std::uint8_t index) noexcept {
+    setup.peers_nic = index;
+    if (schedule.nics) schedule.nics->peers = index;
   }
 
   void adopt_socket(Fd socket) { rail_->adopt_socket(std::move(socket)); }
@@ -299,6 +321,15 @@ class Lane {
 
   // Device memory and shared memory.
 
+  /// Gives the present rail's route, unless its NIC is too far from the GPU.
+  DeviceRoute device_route(const Piece& on_device, bool as_source) {
+    if (nics() && context_.node.options.gpu.direct_rdma) {
+      const std::string_view why = context_.node.nics.why_staged(nics()->own, on_device);
+      if (!why.empty()) return {GpuRoute::staged, why};
+    }
+    return rail_->device_route(on_device, as_source);
+  }
+
   void start_upload(const Chunk& chunk) {
     stager_.start_upload(chunk);
     context_.tasks.request_transmit("a GPU is copying");
@@ -374,7 +405,7 @@ class Lane {
   }
 
   [[gnu::noinline]] std::size_t post_from_device(const Chunk& chunk, const Piece& source) {
-    const DeviceRoute route = rail_->device_route(source, true);
+    const DeviceRoute route = device_route(source, true);
     const bool staged = route.route == GpuRoute::staged;
     const std::size_t length =
         staged ? stager_.start_download(chunk, source) : post_to_rail(*chunk.op, chunk.offset, source);
@@ -385,7 +416,8 @@ class Lane {
 
   [[gnu::noinline]] std::optional<ChunkTarget> claim_on_device(Chunk chunk) {
     Op& op = *chunk.op;
-    const DeviceStager::ReceiveRoute found = DeviceStager::receive_route(*rail_, chunk);
+    const DeviceStager::ReceiveRoute found =
+        DeviceStager::receive_route(chunk, [&](const Piece& piece) { return device_route(piece, false); });
     chunk.staged = found.staged;
     std::optional<ChunkTarget> target;
     if (!chunk.staged) {

@@ -35,6 +35,8 @@ struct RailSetup {
   bool acceptor_is_up = false;
   /// The acceptor has had the answer to its offer.
   bool answered = false;
+  /// This is the index of the peer's NIC, once it has said that.
+  std::uint8_t peers_nic = 0;
   /// This counts the chunks that the peer had placed when it closed its end.
   std::optional<std::uint64_t> placed_by_peer{};
   Retirement retirement = Retirement::none;

@@ -44,6 +44,7 @@ class RailSet {
   [[nodiscard]] const Lanes& lanes() const noexcept { return lanes_; }
   [[nodiscard]] Scheduler& scheduler() noexcept { return scheduler_; }
   [[nodiscard]] const Scheduler& scheduler() const noexcept { return scheduler_; }
+  [[nodiscard]] Steering& steering() noexcept { return steering_; }
   [[nodiscard]] bool striped() const noexcept { return mode_ == Mode::striped; }
   [[nodiscard]] bool scheduled() const noexcept { return mode_ != Mode::plain; }
   /// Tells whether the channel is scheduled for another reason than extra connections.
@@ -218,9 +219,18 @@ class RailSet {
     tasks_.request_transmit("a frame is queued");
   }
 
+  /// Gives the header of a `grant` or a `read`, which must be the next to be posted. First it tells the peer
+  /// where the destination lies, if that has changed.
+  FrameHeader ask_for_payload(FrameType type, std::uint64_t transfer, const Segments& destination) {
+    if (const auto costs = steering_.describe(destination))
+      post(frame_header(FrameType::destination, costs->bits));
+    return payload_request(type, transfer, destination);
+  }
+
   /// Queues a granted op, whose payload will go as chunks.
   void queue_payload(Op& op) {
     if (op.priority == Priority::urgent) on_urgent();
+    op.peers_costs = steering_.peers_destination();
     dispatcher_.push(op);
     tasks_.request_transmit("payload is queued");
   }
@@ -479,7 +489,8 @@ class RailSet {
   Instant primary_since_;
   const LaneContext context_;
   Lanes lanes_;
-  Dispatcher dispatcher_{node_};
+  Steering steering_{node_, tasks_};
+  Dispatcher dispatcher_{node_, steering_};
   Scheduler scheduler_;
   TokenBucket rate_limit_;
   /// Small frames may pass where chunks do not, so each kind is watched by itself.

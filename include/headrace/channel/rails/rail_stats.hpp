@@ -25,7 +25,7 @@ inline void add_rail_stats(const RailSet& rails, ChannelStats& stats) {
   for (const auto& lane : rails.lanes()) {
     const std::string name{lane->capabilities.name};
     if (!lane->why_down().empty() && !fastest)
-      add_fallback(stats.fallbacks, {lane->extra() ? name + " connections" : name, lane->why_down()});
+      add_fallback(stats.fallbacks, {lane->extra() ? name + " connections" : lane->name(), lane->why_down()});
     if (!lane->has_served() || !lane->first->has_served()) continue;
 
     const Lane::Counters& counters = lane->counters();

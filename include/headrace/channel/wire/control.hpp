@@ -34,6 +34,8 @@ inline constexpr std::string_view address = "+address=";
 inline constexpr std::string_view connections = "+connections=";
 /// This end takes `ranges`, `write_list`, `read_list` and `stopped_receiving`.
 inline constexpr std::string_view lists = "+lists";
+/// This end takes `dial_pair`, `want_pair`, `on_nic` and `destination`. One transport's NICs follow.
+inline constexpr std::string_view nics = "+nics=";
 }  // namespace feature
 
 /// It is followed by `length` bytes of text. In a message about a rail, the serial is that rail's.
@@ -76,6 +78,12 @@ struct ControlMessage {
     retire,
     /// The dialler gives what the transport needs to finish the rail at the acceptor, if it needs anything.
     answer,
+    /// This does as `dial`, for a rail between the two NICs in the second word.
+    dial_pair,
+    /// The acceptor would like a rail between the two NICs in the first word.
+    want_pair,
+    /// Either end says which of its NICs the rail is on, in the first word.
+    on_nic,
   };
 
   static constexpr std::size_t max_text = 1024;

@@ -81,6 +81,10 @@ enum class FrameType : std::uint8_t {
   read_list,
   /// Says that this end is closing and grants no more sends, though its `closing` waits behind its own.
   stopped_receiving,
+
+  /// Gives the `NicCosts` of the destinations of all later grants and reads, as the word. Only a peer that
+  /// names `feature::nics` gets it.
+  destination,
 };
 
 /// Tells whether a frame is about the rail that it comes on.
