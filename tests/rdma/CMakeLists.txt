@@ -14,6 +14,8 @@ if(NOT headrace_rdma_FOUND)
   return()
 endif()
 
+add_subdirectory(../verbs ../verbs)
+
 # The contracts have the spy too, since it is what lets a software device reach the stand-in GPU's memory.
 add_library(rdma_site OBJECT harness/site.cpp harness/spy.cpp)
 target_link_libraries(rdma_site PUBLIC test_support headrace::rdma)
