@@ -58,6 +58,8 @@ endfunction()
 set(headrace_BACKENDS "")
 _headrace_backend(tcp HEADER liburing.h LIBRARIES uring PACKAGE liburing-dev)
 _headrace_backend(rdma HEADER rdma/rdma_cma.h LIBRARIES ibverbs rdmacm PACKAGE "libibverbs-dev and librdmacm-dev")
+# libfabric is loaded at run time, so only its headers are needed.
+_headrace_backend(fabric HEADER rdma/fi_rma.h LINK ${CMAKE_DL_LIBS} PACKAGE libfabric-dev)
 # DPDK's own flags would force a -march and an include on the user. Its headers need only SSSE3.
 find_package(PkgConfig QUIET)
 if(PKG_CONFIG_FOUND)

@@ -1,4 +1,4 @@
-# find_package(headrace [COMPONENTS engine feed separate auth tcp rdma dpdk cuda dlpack]). Every back end whose vendor library is present gets its
+# find_package(headrace [COMPONENTS engine feed separate auth tcp rdma fabric dpdk cuda dlpack]). Every back end whose vendor library is present gets its
 # target; naming one as a component makes its absence an error.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 LIBRARY = Path(__file__).resolve().parent.parent / "include" / "headrace"
 
-BACK_ENDS = ("tcp", "shm", "rdma", "dpdk")
+BACK_ENDS = ("tcp", "shm", "rdma", "fabric", "dpdk")
 BASE = {"core", "memory"}
 
 # What each part may include besides itself, lowest first.
@@ -53,8 +53,8 @@ NARROWED = [
 ]
 
 # By the start of the header's name.
-VENDORS = {"liburing": "tcp", "infiniband/": "rdma", "rdma/": "rdma", "rte_": "dpdk", "cuda": "cuda",
-           "openssl/": "auth", "dlpack/": "dlpack"}
+VENDORS = {"liburing": "tcp", "infiniband/": "rdma", "rdma/fabric": "fabric", "rdma/fi_": "fabric",
+           "rdma/": "rdma", "rte_": "dpdk", "cuda": "cuda", "openssl/": "auth", "dlpack/": "dlpack"}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
 

@@ -13,6 +13,9 @@
 #ifdef HEADRACE_WITH_RDMA
 #include "headrace/separate/rdma.cpp"
 #endif
+#ifdef HEADRACE_WITH_FABRIC
+#include "headrace/separate/fabric.cpp"
+#endif
 #ifdef HEADRACE_WITH_DPDK
 #include "headrace/separate/dpdk.cpp"
 #endif

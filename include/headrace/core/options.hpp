@@ -61,6 +61,14 @@ struct RdmaOptions {
   std::string devices{};
 };
 
+struct FabricOptions {
+  /// A provider of libfabric's, such as "efa", "efa-direct", "tcp" or "shm". Both ends must have the same.
+  /// Empty: the first of "efa-direct", "efa" and "tcp" that the host has.
+  std::string provider{};
+  /// The only devices to use, with commas between, as `fi_info` names them under "domain". Empty: all.
+  std::string devices{};
+};
+
 struct DpdkOptions {
   /// A PCI address, a virtual device such as "net_af_packet0,iface=eth1", or the name of a port that the
   /// application has probed. With none, each rail is a memif link to a peer on this host.
@@ -131,6 +139,7 @@ struct Options {
   /// An NCCL topology file that says where NICs and GPUs are, in place of sysfs. Empty: the one that
   /// HEADRACE_TOPOLOGY names, if any.
   std::string topology_file{};
+  FabricOptions fabric{};
 };
 
 // NOLINTEND(readability-redundant-member-init)

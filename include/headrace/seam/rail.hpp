@@ -276,6 +276,13 @@ concept NicDriver = NicRail<typename D::Rail> && requires(const D driver) {
   { driver.nics() } -> std::same_as<std::vector<Nic>>;
 };
 
+/// Only the driver can tell whether a NIC places the payload on this host.
+template <class D>
+concept OffloadingDriver = requires(const D driver) {
+  // This replaces `Capabilities::offload`.
+  { driver.offloads() } -> std::same_as<bool>;
+};
+
 /// The `Backend` of each type that users name in `Node<...>` satisfies this.
 template <class T, class S>
 concept Transport = Driver<typename T::template Driver<S>, S> && requires {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 
 #include "headrace/channel/impl/rail_sink.hpp"
 #include "headrace/channel/progress/any_driver.hpp"
@@ -17,7 +18,8 @@ TransportSlot open_transport(DriverContext context) {
   using T = Backend<Name>;
   static_assert(Transport<T, RailSink>);
   try {
-    return {T::capabilities, std::make_unique<DriverOf<typename T::template Driver<RailSink>>>(context), {}};
+    auto driver = std::make_unique<DriverOf<typename T::template Driver<RailSink>>>(context);
+    return {driver->refine(T::capabilities), std::move(driver), {}};
   } catch (const Error& error) {
     return {T::capabilities, nullptr, Failure{error}};
   }

@@ -152,6 +152,12 @@ class DriverOf final : public AnyDriver {
     return false;
   }
 
+  /// Gives the transport's capabilities as they are on this host.
+  [[nodiscard]] Capabilities refine(Capabilities capabilities) const {
+    if constexpr (OffloadingDriver<D>) capabilities.offload = driver_.offloads();
+    return capabilities;
+  }
+
  private:
   D driver_;
 };
