@@ -273,8 +273,8 @@ HEADRACE_CALL ChannelStats Channel::stats() const {
   return stats;
 }
 
-HEADRACE_CALL Window Channel::open_window(const detail::Source& memory, Access access) {
-  return detail::expose_as(*this, memory, access, detail::make_token(0));
+HEADRACE_CALL Window Channel::open_window(const detail::Source& memory, Access access, Exposure exposure) {
+  return detail::expose_as(*this, memory, access, exposure, detail::make_token(0));
 }
 
 // Listeners.
@@ -330,8 +330,8 @@ HEADRACE_CALL Buffer AnyNode::adopt(std::span<std::byte> bytes, Memory memory) {
   return detail::Internals::make<Buffer>(detail::whole_block(detail::Region::adopt(bytes, memory)));
 }
 
-HEADRACE_CALL Window AnyNode::open_window(const detail::Source& memory, Access access) {
-  return detail::expose_as(*this, memory, access, detail::make_token(0));
+HEADRACE_CALL Window AnyNode::open_window(const detail::Source& memory, Access access, Exposure exposure) {
+  return detail::expose_as(*this, memory, access, exposure, detail::make_token(0));
 }
 
 HEADRACE_CALL bool AnyNode::poll() {
@@ -524,26 +524,30 @@ inline Window make_window(NodeImpl& node, const Source& memory, Access access, W
   return Internals::make<Window>(ImplPtr<WindowImpl>{node, std::move(window)}, sized);
 }
 
-HEADRACE_CALL Window expose_as(AnyNode& node, const Source& memory, Access access, WindowToken token) {
+HEADRACE_CALL Window expose_as(AnyNode& node, const Source& memory, Access access, Exposure exposure,
+                               WindowToken token) {
   HEADRACE_ASSERT_EXCLUSIVE(Internals::of(node).base());
   NodeImpl& impl = Internals::of(node).require();
   Window window = make_window(impl, memory, access, token);
   Internals::of(window).get()->open_in(impl.windows);
+  if (exposure == Exposure::direct) DirectGrants::add_to_all(impl, *Internals::of(window).get());
   return window;
 }
 
-HEADRACE_CALL Window expose_as(Channel& channel, const Source& memory, Access access, WindowToken token) {
+HEADRACE_CALL Window expose_as(Channel& channel, const Source& memory, Access access, Exposure exposure,
+                               WindowToken token) {
   const ImplPtr<ChannelImpl>& impl = Internals::of(channel);
   HEADRACE_ASSERT_EXCLUSIVE(impl.node().base());
   Window window = make_window(impl.node().require(), memory, access, token);
   impl.get()->expose(*Internals::of(window).get());
+  if (exposure == Exposure::direct) impl.get()->make_direct(*Internals::of(window).get());
   return window;
 }
 
 HEADRACE_CALL bool close_window(Window& window) noexcept {
   WindowImpl& impl = *Internals::of(window).get();
-  impl.close();
-  return !impl.users.empty();
+  ChannelImpl::close_window(impl);
+  return !impl.users.empty() || !impl.grants.empty();
 }
 
 HEADRACE_CALL std::shared_ptr<Tracer> tracer_of(const AnyNode& node) {

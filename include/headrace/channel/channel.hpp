@@ -53,11 +53,12 @@ class Channel {
   /// addresses end to end. Read-only memory can only be read. Throws `Errc::invalid_handle` if the channel is
   /// empty or its node is gone.
   template <std::convertible_to<detail::Source> Data = std::initializer_list<Slice>>
-  Window expose(Data&& data, Access access = Access::read_write) {
-    return open_window(std::forward<Data>(data), detail::allowed_access<Data>(access));
+  Window expose(Data&& data, Access access = Access::read_write, Exposure exposure = Exposure::served) {
+    return open_window(std::forward<Data>(data), detail::allowed_access<Data>(access), exposure);
   }
 
-  /// Ends when the bytes are in the peer's window, from `offset` on. The peer must poll meanwhile.
+  /// Ends when the bytes are in the peer's window, from `offset` on. The peer must poll meanwhile, unless the
+  /// window is direct.
   Request write(WindowToken window, std::uint64_t offset, const detail::Source& source,
                 Priority priority = Priority::bulk);
 
@@ -71,7 +72,7 @@ class Channel {
   Request write(WindowToken window, const PieceList& list, const Notice& notice,
                 Priority priority = Priority::bulk);
 
-  /// Fills the destination from the peer's window, from `offset` on. The peer must poll meanwhile.
+  /// Fills the destination from the peer's window, from `offset` on, under the same condition.
   Request read(WindowToken window, std::uint64_t offset, const detail::Destination& destination,
                Priority priority = Priority::bulk);
 
@@ -121,7 +122,7 @@ class Channel {
   /// `notice` may be null.
   Request start_list(detail::Op::Kind kind, WindowToken window, const PieceList& list, const Notice* notice,
                      Priority priority);
-  Window open_window(const detail::Source& memory, Access access);
+  Window open_window(const detail::Source& memory, Access access, Exposure exposure);
 
   detail::ImplPtr<detail::ChannelImpl> impl_;
 };

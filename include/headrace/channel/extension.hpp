@@ -100,10 +100,11 @@ PieceList list_at(const Source& memory, std::uint64_t offset);
 WindowToken make_token(std::uint64_t size);
 
 /// These do as `expose`, under a token that the same memory may have on other nodes too.
-Window expose_as(AnyNode& node, const Source& memory, Access access, WindowToken token);
-Window expose_as(Channel& channel, const Source& memory, Access access, WindowToken token);
+Window expose_as(AnyNode& node, const Source& memory, Access access, Exposure exposure, WindowToken token);
+Window expose_as(Channel& channel, const Source& memory, Access access, Exposure exposure, WindowToken token);
 
-/// Refuses new reads and writes, and tells whether any is still running. If none is, `revoke` does not wait.
+/// Refuses new reads and writes, and tells whether any may still be running. If none can, `revoke` does not
+/// wait.
 bool close_window(Window& window) noexcept;
 
 /// Null unless the node is traced. The node flushes it before each sleep, and at least every 100 ms of

@@ -63,8 +63,8 @@ class AnyNode {
 
   /// Does as `Channel::expose`, for the peers of all this node's channels, present and future.
   template <std::convertible_to<detail::Source> Data = std::initializer_list<Slice>>
-  Window expose(Data&& data, Access access = Access::read_write) {
-    return open_window(std::forward<Data>(data), detail::allowed_access<Data>(access));
+  Window expose(Data&& data, Access access = Access::read_write, Exposure exposure = Exposure::served) {
+    return open_window(std::forward<Data>(data), detail::allowed_access<Data>(access), exposure);
   }
 
   /// Makes progress without blocking, for about a millisecond at most. True if anything happened.
@@ -101,7 +101,7 @@ class AnyNode {
   AnyNode(const Options& options, Openers openers) : impl_{start(options, openers)} {}
   static detail::NodeRef start(const Options& options, Openers openers);
   void shut_down() noexcept;
-  Window open_window(const detail::Source& memory, Access access);
+  Window open_window(const detail::Source& memory, Access access, Exposure exposure);
 
   detail::NodeRef impl_;
   std::size_t last_found_ = 0;

@@ -19,6 +19,15 @@ class Window;
 /// What the peer may do to a window.
 enum class Access : std::uint8_t { read = 1, write = 2, read_write = 3 };
 
+/// Says who carries out the peer's reads and writes of a window.
+enum class Exposure : std::uint8_t {
+  /// The owner's node does, while it polls. It checks each request, and gives the peer no key that can write.
+  served,
+  /// An RDMA NIC does, even while the owner computes. Where none can, the window is served, and `stats` says
+  /// why.
+  direct,
+};
+
 namespace detail {
 
 /// Memory that is read-only here can only be read by a peer.
@@ -61,7 +70,7 @@ class WindowToken {
   std::uint64_t size_ = 0;
 };
 
-/// Memory that the peer may read or write while this end polls. It keeps its buffer alive, and belongs to its
+/// Memory that the peer may read or write. It keeps its buffer alive, and belongs to its
 /// node's thread. Destroying or replacing it revokes it.
 class [[nodiscard]] Window {
  public:
@@ -83,7 +92,7 @@ class [[nodiscard]] Window {
   [[nodiscard]] WindowToken token() const noexcept { return token_; }
 
   /// After this, nothing touches the memory. Transfers in progress get `Options::cancel_grace` to
-  /// finish, and then their channels abort.
+  /// finish, and then their channels abort. A direct window may wait that long for a peer that does not poll.
   void revoke() noexcept;
 
  private:

@@ -48,8 +48,8 @@ class EngineChannel {
 
   /// Takes a slice or a list of slices. The window is open on every thread when this returns.
   template <std::convertible_to<detail::Source> Data = std::initializer_list<Slice>>
-  EngineWindow expose(Data&& data, Access access = Access::read_write) {
-    return open_window(std::forward<Data>(data), detail::allowed_access<Data>(access));
+  EngineWindow expose(Data&& data, Access access = Access::read_write, Exposure exposure = Exposure::served) {
+    return open_window(std::forward<Data>(data), detail::allowed_access<Data>(access), exposure);
   }
 
   EngineRequest write(WindowToken window, std::uint64_t offset, const detail::Source& source,
@@ -80,7 +80,7 @@ class EngineChannel {
 
   explicit EngineChannel(std::shared_ptr<detail::EngineChannelImpl> impl) noexcept : impl_{std::move(impl)} {}
 
-  EngineWindow open_window(const detail::Source& memory, Access access);
+  EngineWindow open_window(const detail::Source& memory, Access access, Exposure exposure);
   void destroy() noexcept;
 
   std::shared_ptr<detail::EngineChannelImpl> impl_;

@@ -61,8 +61,8 @@ class AnyEngine {
 
   /// Opens a slice or a list of slices to all of the engine's channels, present and future.
   template <std::convertible_to<detail::Source> Data = std::initializer_list<Slice>>
-  EngineWindow expose(Data&& data, Access access = Access::read_write) {
-    return open_window(std::forward<Data>(data), detail::allowed_access<Data>(access));
+  EngineWindow expose(Data&& data, Access access = Access::read_write, Exposure exposure = Exposure::served) {
+    return open_window(std::forward<Data>(data), detail::allowed_access<Data>(access), exposure);
   }
 
  private:
@@ -71,7 +71,7 @@ class AnyEngine {
   static std::shared_ptr<detail::EngineImpl> start(const NodeMaker& make_node, const Options& options,
                                                    const EngineOptions& engine_options);
   void shut_down() noexcept;
-  EngineWindow open_window(const detail::Source& memory, Access access);
+  EngineWindow open_window(const detail::Source& memory, Access access, Exposure exposure);
 
   std::shared_ptr<detail::EngineImpl> impl_;
 };

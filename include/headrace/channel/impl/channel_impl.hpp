@@ -77,6 +77,8 @@ class ChannelImpl final : private SinkFactory {
     }
     add_rail_stats(parts_.rails, stats);
     parts_.gpu.add_to(stats);
+    parts_.grants.add_to(stats);
+    parts_.direct.add_to(stats);
     return stats;
   }
 
@@ -143,16 +145,31 @@ class ChannelImpl final : private SinkFactory {
     if (!has_ended()) parts_.windows.add(window);
   }
 
-  /// Returns with every transfer in the window settled, on whichever of the node's channels it runs.
-  static void revoke(NodeImpl& node, WindowImpl& window) {
-    window.close();
-    if (window.running_user() == nullptr) return;
-    node.wait_out_grace(*window.users.back(), [&] { return window.running_user() == nullptr; });
-    while (const Op* const user = window.running_user())
-      user->channel->abort({Errc::aborted, "a window was revoked during a transfer"});
+  void make_direct(WindowImpl& window) {
+    if (!has_ended()) parts_.grants.add(window);
   }
 
-  void set_flow(const Flow& flow) { parts_.pacer.set_flow(flow); }
+  /// Lets no new transfer begin in the window.
+  static void close_window(WindowImpl& window) {
+    window.close();
+    window.grants.for_each([](DirectGrant& grant) { grant.channel.end(grant); });
+  }
+
+  /// Returns with every transfer in the window settled, on whichever of the node's channels it runs.
+  static void revoke(NodeImpl& node, WindowImpl& window) {
+    close_window(window);
+    const Instant closed_at = window.grants.empty() ? Instant{} : node.timers().now();
+    if (window.running_user() != nullptr)
+      node.wait_out_grace(*window.users.back(), [&] { return window.running_user() == nullptr; });
+    while (const Op* const user = window.running_user())
+      user->channel->abort({Errc::aborted, "a window was revoked during a transfer"});
+    if (!window.grants.empty()) DirectGrants::await_answers(node, window, closed_at);
+  }
+
+  void set_flow(const Flow& flow) {
+    parts_.pacer.set_flow(flow);
+    parts_.grants.review_all();
+  }
 
   // channel/extension.hpp describes the rest.
 
@@ -271,11 +288,12 @@ class ChannelImpl final : private SinkFactory {
 
   void send_shutdown_frames() {
     Shutdown& shutdown = parts_.shutdown;
+    parts_.direct.reports.send_now();
     // This goes unprompted, so that the peer's close ends even if this end stops polling after its last
     // message.
     const bool has_every_message =
         parts_.transfers.receiving() == 0 && !parts_.receiver.holds_announcements();
-    if (shutdown.peer() == Shutdown::Peer::closing_received && has_every_message) {
+    if (shutdown.peer() == Shutdown::Peer::closing_received && has_every_message && !parts_.direct.busy()) {
       shutdown.on_drained_sent();
       parts_.rails.post(frame_header(FrameType::drained, 0));
     }
@@ -299,7 +317,10 @@ class ChannelImpl final : private SinkFactory {
     if (has_ended()) return;
     if (parts_.failures->violation()) return on_failure(parts_.failures->violation(), false);
     if (parts_.gpu.fault()) return on_failure(parts_.gpu.fault(), false);
+    if (const Lane* const lane = parts_.direct.lane_cut_short()) return abort(lane->failure());
     parts_.control_plane->progress();
+    parts_.direct.review_rails();
+    parts_.grants.review_rails();
     if (phase_ == Phase::handshaking && parts_.control_plane->started()) start();
     if (phase_ == Phase::running && parts_.failures->healthy()) parts_.monitor->probe_new_lanes();
     parts_.rails.request_acks_once_drained();
@@ -312,6 +333,7 @@ class ChannelImpl final : private SinkFactory {
     peers_features_ = parts_.control_plane->peers_features();
     parts_.pacer.start();
     parts_.sender.start(parts_.control_plane->peers_terms());
+    parts_.grants.start();
     waiters_.for_each([&](Op& op) {
       if (op.kind == Op::Kind::ready) node().end(op, success);
     });
@@ -376,6 +398,7 @@ class ChannelImpl final : private SinkFactory {
   /// Closes the rails and the sockets, and lets go of all that refers to the node's poller.
   void close_transport() {
     parts_.rails.close();
+    parts_.grants.stop();
     parts_.ipc.reset();
     last_fallbacks_ = parts_.control_plane->fallbacks();
     parts_.failures.reset();

@@ -7,6 +7,7 @@
 
 #include "headrace/channel/impl/failure_detector.hpp"
 #include "headrace/channel/protocol/cuda_ipc.hpp"
+#include "headrace/channel/protocol/direct_grants.hpp"
 #include "headrace/channel/protocol/receiver.hpp"
 #include "headrace/channel/protocol/windows.hpp"
 #include "headrace/channel/rails/pacer.hpp"
@@ -38,10 +39,13 @@ struct ChannelParts {
   RailSet rails{{node, tasks, gpu, Callback<const Chunk&>::to<&ChannelParts::on_chunk_sent>(this),
                  Callback<const Chunk&>::to<&ChannelParts::on_chunk_uploaded>(this)}};
   Transfers transfers{node, tasks, rails, gpu, role, Callback<Op&>::to<&ChannelParts::on_notice_due>(this)};
-  Sender sender{node, tasks, rails, transfers};
+  Pacer pacer{node, rails};
+  DirectTransfers direct{
+      node, tasks, rails, transfers, gpu, pacer, Callback<Op&>::to<&ChannelParts::on_handed_back>(this)};
+  Sender sender{node, tasks, rails, transfers, direct};
   Receiver receiver{node, tasks, rails, transfers};
   Windows windows;
-  Pacer pacer{node, rails};
+  DirectGrants grants{node, rails, pacer, gpu};
 
   // The rest refer to the node's poller. They go when the channel ends, since a handle may outlive its node.
   std::optional<RailMonitor> monitor{std::in_place, node, tasks, rails};
@@ -63,6 +67,8 @@ struct ChannelParts {
   }
 
   void on_notice_due(Op& op) { sender.send_notice(op); }
+
+  void on_handed_back(Op& op) { sender.resubmit(op); }
 
   void on_chunk_uploaded(const Chunk& chunk) { transfers.on_placed(*chunk.op, chunk.length); }
 };

@@ -21,6 +21,7 @@ class RailSink {
   void on_up() { lane_.on_up(); }
   void on_down(Failure why) { lane_.fail(std::move(why)); }
   void on_released() { lane_.on_released(); }
+  void on_batch_done(DirectBatch& batch) { channel_.direct.on_batch_done(batch); }
   void on_writable() { channel_.tasks.request_transmit("a rail has room"); }
   bool peer_has_polled() { return channel_.control_plane->ping(lane_.address_index); }
   [[nodiscard]] bool can_replace_rail() const noexcept { return channel_.rails.striped(); }
@@ -32,8 +33,8 @@ class RailSink {
   }
 
   bool on_frame(FrameHeader header, ConstBytes body) {
-    if (direct_ && type_of(header) == FrameType::message && channel_.receiver.try_deliver(header.word, body))
-        [[likely]] {
+    if (fast_path_ && type_of(header) == FrameType::message &&
+        channel_.receiver.try_deliver(header.word, body)) [[likely]] {
       lane_.count_frame_received(body.size());
       return true;
     }
@@ -70,7 +71,7 @@ class RailSink {
   // Each of the private calls that gives a `bool` gives false to leave the frame on its rail.
 
   [[gnu::noinline, gnu::cold]] bool reject(const char* what) {
-    direct_ = false;
+    fast_path_ = false;
     channel_.failures->on_violation(what);
     return false;
   }
@@ -98,7 +99,7 @@ class RailSink {
     }
     if (lane_.extra()) return reject("a frame on an extra connection");
     if (channel_.rails.striped()) return on_numbered_frame(header, body);
-    direct_ = channel_.shutdown.peer() == Shutdown::Peer::open && !channel_.node.tracer();
+    fast_path_ = channel_.shutdown.peer() == Shutdown::Peer::open && !channel_.node.tracer();
     return deliver(header, body);
   }
 
@@ -181,6 +182,12 @@ class RailSink {
       case FrameType::destination: channel_.rails.steering().on_destination({header.word}); return true;
       case FrameType::pace: return on_pace(header.word, body);
       case FrameType::control: return channel_.control_plane->on_control_frame(header.word, body);
+      case FrameType::direct_keys: return channel_.direct.windows.on_keys(header.word, body);
+      case FrameType::direct_withdraw: return channel_.direct.on_withdraw(header.word);
+      case FrameType::direct_withdrawn: return channel_.grants.on_withdrawn(header.word);
+      case FrameType::direct_written: channel_.grants.on_written(header.word); return true;
+      case FrameType::direct_report: return channel_.grants.on_report(body);
+      case FrameType::direct_counted: return channel_.direct.reports.on_counted();
       case FrameType::ipc_offer:
         return find_ipc_transfer(header.word) != nullptr && channel_.require_ipc().on_frame(header, body);
       // The other frames of IPC follow an offer, one way or the other.
@@ -203,12 +210,14 @@ class RailSink {
   bool on_pace(std::uint64_t limit, ConstBytes body) {
     const auto boost = body_as<std::uint64_t>(body);
     if (!boost) return false;
+    const bool was_shaping = channel_.pacer.shapes_traffic();
     channel_.pacer.on_pace(limit, *boost);
+    if (channel_.pacer.shapes_traffic() != was_shaping) channel_.grants.review_all();
     return true;
   }
 
   void on_closing() {
-    direct_ = false;
+    fast_path_ = false;
     channel_.shutdown.on_closing_received();
     if (channel_.ipc) channel_.ipc->stop_caching();
     channel_.sender.on_peer_closing();
@@ -233,7 +242,7 @@ class RailSink {
   Lane& lane_;
   /// This caches that a message may go straight to the receiver: the channel runs untraced on this one rail,
   /// and has no cause to refuse messages. Every such cause arrives through this sink, which then clears it.
-  bool direct_ = false;
+  bool fast_path_ = false;
 };
 
 static_assert(Sink<RailSink>);

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/seam/direct.hpp"
 #include "headrace/seam/rail.hpp"
 
 // Transports deliver into the channel by static calls. Calls the other way go through these two
@@ -26,6 +27,7 @@ class AnyRail {
   virtual DeviceRoute device_route(const Piece& on_device, bool as_source) = 0;
   virtual bool export_region(Region& region) = 0;
   virtual BlockRef import_region(std::uint64_t region) = 0;
+  virtual DirectPort* direct_port() noexcept = 0;
   virtual void adopt_socket(Fd socket) = 0;
   virtual std::string answer() = 0;
   virtual void take_answer(const std::string& answer) = 0;
@@ -94,6 +96,11 @@ class RailOf final : public AnyRail {
   BlockRef import_region([[maybe_unused]] std::uint64_t region) override {
     if constexpr (SharedMemoryRail<R>) return rail_->import_region(region);
     return {};
+  }
+
+  DirectPort* direct_port() noexcept override {
+    if constexpr (DirectRail<R>) return rail_->direct_port();
+    return nullptr;
   }
 
   void adopt_socket([[maybe_unused]] Fd socket) override {

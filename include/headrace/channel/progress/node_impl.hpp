@@ -28,6 +28,7 @@
 namespace headrace::detail {
 
 class ControlPlane;
+class DirectGrants;
 
 /// Holds work that the node runs later, outside any transport's callback.
 struct Task : Hook<> {
@@ -72,6 +73,9 @@ class NodeImpl : public NodeOps {
   Instant next_connection_trial;
   /// These are open to the peers of all the node's channels.
   IdMap<WindowImpl> windows;
+  /// The direct ones among those are here too. Each running channel gives its peer the keys to them.
+  List<WindowImpl> direct_windows;
+  List<DirectGrants> direct_grants;
 
   [[nodiscard]] Poller& poller() noexcept { return *poller_; }
   [[nodiscard]] Timers& timers() noexcept { return poller_->timers(); }

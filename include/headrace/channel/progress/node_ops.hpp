@@ -39,6 +39,7 @@ class NodeOps : public NodeBase {
     op.needs_flush = false;
     op.priority = Priority::bulk;
     op.ipc = Op::IpcState::none;
+    op.path = Op::Path::undecided;
     op.failed_piece = 0;
     op.id = 0;
     op.started = 0;

@@ -56,6 +56,9 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
     sending,
   };
 
+  /// Tells who carries out a read or a write.
+  enum class Path : std::uint8_t { undecided, served, direct };
+
   // A small receive touches only the first two cache lines, which end inside `memory`.
   ChannelImpl* channel = nullptr;
   /// It is set only while the op runs and its request is in a completion queue.
@@ -81,6 +84,7 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   Priority priority = Priority::bulk;
   IpcState ipc = IpcState::none;
   NoticeState notice = NoticeState::none;
+  Path path = Path::undecided;
   /// A NIC has been told to write to the op's device memory.
   bool needs_flush = false;
   /// This counts its chunks on rails that have closed and are still draining.
@@ -90,7 +94,8 @@ struct alignas(cache_line) Op : Hook<Queued>, Hook<Tracked> {
   /// These count the bytes that rails have been given or have claimed, and the bytes that they are done with.
   std::uint64_t started = 0;
   std::uint64_t finished = 0;
-  /// A matched receive keeps its message's place in the order of arrival.
+  /// A matched receive keeps its message's place in the order of arrival. A flush counts the messages that it
+  /// follows.
   std::uint64_t message = 0;
   std::uint64_t window = 0;
   std::uint64_t window_offset = 0;

@@ -21,9 +21,13 @@ inline bool is_legal(const Op& op, Op::State next) noexcept {
     case granted: return next == moving || next == ended;
     case moving:
       // A receive waits again when its message is withdrawn, and a refused IPC offer falls back to chunks.
-      // A write waits again as the send of its notice.
-      if (next == waiting)
-        return (op.kind == Op::Kind::recv || op.notice == Op::NoticeState::sending) && op.started == 0;
+      // A write waits again as the send of its notice, and a direct transfer that is given up waits to be
+      // served.
+      if (next == waiting) {
+        const bool may_wait =
+            op.kind == Op::Kind::recv || op.notice == Op::NoticeState::sending || op.path == Op::Path::direct;
+        return may_wait && op.started == 0;
+      }
       if (next == granted) return op.ipc == Op::IpcState::offered;
       return next == draining || next == ended;
     case draining: return next == ended;

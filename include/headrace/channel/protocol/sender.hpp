@@ -7,6 +7,7 @@
 #include <span>
 #include <system_error>
 
+#include "headrace/channel/protocol/direct_transfers.hpp"
 #include "headrace/channel/protocol/transfers.hpp"
 #include "headrace/channel/wire/control.hpp"
 #include "headrace/seam/work_budget.hpp"
@@ -18,8 +19,9 @@ namespace headrace::detail {
 /// ahead of it in frames, and a write's notice follows it as a message.
 class Sender {
  public:
-  Sender(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, Transfers& transfers) noexcept
-      : node_{node}, tasks_{tasks}, rails_{rails}, transfers_{transfers} {}
+  Sender(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, Transfers& transfers,
+         DirectTransfers& direct) noexcept
+      : node_{node}, tasks_{tasks}, rails_{rails}, transfers_{transfers}, direct_{direct} {}
 
   void start(const Terms& peers_terms) noexcept {
     terms_ = peers_terms;
@@ -28,9 +30,9 @@ class Sender {
 
   void wait_at_max_announcements() noexcept { waits_at_max_announcements_ = true; }
 
-  /// Tells whether some request has yet to send its first frame, or its notice.
+  /// Tells whether some request has yet to send its first frame or its notice, or may have to.
   [[nodiscard]] bool has_backlog() const noexcept {
-    return !backlog_.empty() || !notices_.empty() || transfers_.pending_notices() != 0;
+    return !backlog_.empty() || !notices_.empty() || transfers_.pending_notices() != 0 || direct_.busy();
   }
   /// Tells whether a list has failed because the peer is of a release without them.
   [[nodiscard]] bool peer_lacked_lists() const noexcept { return peer_lacked_lists_; }
@@ -63,12 +65,17 @@ class Sender {
       budget.spend(cost_of_next_frame(op));
       if (!send_next_frame(op)) break;
     }
+    if (direct_.in_use()) direct_.progress();
     // A flush goes when all that it follows has ended.
-    for (Op* op = unfinished_.front(); op != nullptr && is_flush(*op); op = unfinished_.front()) {
-      rails_.post(frame_header(FrameType::flush, transfers_.next_id()));
-      op->Hook<Tracked>::unlink();
-      transfers_.add_ours(*op, Op::State::announced);
-    }
+    for (Op* op = unfinished_.front(); op != nullptr && is_flush(*op); op = unfinished_.front())
+      start_flush(*op);
+  }
+
+  /// Takes back a read or a write that cannot be direct after all. It keeps its place before flushes.
+  void resubmit(Op& op) noexcept {
+    if (!peer_receives_) return fail(op, Errc::closed);
+    backlog_.push_back(op);
+    tasks_.request_transmit("a direct transfer must be served");
   }
 
   /// Turns a write whose bytes are in place into the send of its notice. It keeps its place before flushes.
@@ -122,7 +129,8 @@ class Sender {
     if (op == nullptr) return true;
     if (code != Errc{}) return on_refused(*op, code, body_as<std::uint64_t>(body).value_or(0));
     if (!is_flush(*op)) return on_written(*op);
-    transfers_.end(*op, lost_any_ ? make_error_code(Errc::closed) : success);
+    messages_flushed_ = op->message;
+    end_flush(*op);
     return true;
   }
 
@@ -161,6 +169,7 @@ class Sender {
       if (written || (all_arrived && posted)) return transfers_.end(op, success);
       fail(op, error);
     };
+    direct_.end_all([&](Op& op) { fail(op, error); });
     // The flushes that went out are older than all that is unfinished.
     for (Op* const op : transfers_.all()) {
       if (is_flush(*op)) end(*op);
@@ -192,6 +201,19 @@ class Sender {
     if (op.is_scattered()) return first_frame_cost + next_ranges(op).size_bytes();
     return first_frame_cost + (op.size <= rails_.eager_limit() ? op.size : 0);
   }
+
+  /// A write is at the peer once it has ended, so only messages need the peer's word. The owner of a direct
+  /// window may not be polling, and is asked only for their sake.
+  void start_flush(Op& op) {
+    if (direct_.in_use() && messages_flushed_ == transfers_.messages_sent) return end_flush(op);
+    direct_.reports.send_now();
+    rails_.post(frame_header(FrameType::flush, transfers_.next_id()));
+    op.message = transfers_.messages_sent;
+    op.Hook<Tracked>::unlink();
+    transfers_.add_ours(op, Op::State::announced);
+  }
+
+  void end_flush(Op& op) noexcept { transfers_.end(op, lost_any_ ? make_error_code(Errc::closed) : success); }
 
   /// A write's own notice is never long enough to be split, since the engine sends those itself.
   bool split(Op& op, unsigned parts) {
@@ -263,6 +285,7 @@ class Sender {
 
   /// It gives false when the op must wait, and so must all behind it.
   bool send_next_frame(Op& op) {
+    if (op.kind != Op::Kind::send && direct_.take(op)) return true;
     if (op.priority == Priority::urgent) rails_.on_urgent();
     if (op.kind == Op::Kind::send && is_eager(op.size)) {
       const auto body = pack(op, {});
@@ -358,6 +381,7 @@ class Sender {
   ChannelTasks& tasks_;
   RailSet& rails_;
   Transfers& transfers_;
+  DirectTransfers& direct_;
   /// This holds the ops whose first frame is yet to go, in order.
   List<Op, Queued> backlog_;
   /// This holds the notices that are due, which go ahead of the backlog.
@@ -366,6 +390,8 @@ class Sender {
   List<Op, Tracked> unfinished_;
   std::uint64_t credit_ = 0;
   std::uint64_t messages_posted_ = 0;
+  /// A flush has shown that this many are at the peer.
+  std::uint64_t messages_flushed_ = 0;
   Terms terms_;
   bool waits_at_max_announcements_ = node_.options.wait_at_max_announcements;
   bool polled_for_credit_ = false;

@@ -9,39 +9,9 @@
 
 #include "headrace/channel/protocol/incoming_list.hpp"
 #include "headrace/channel/protocol/transfers.hpp"
+#include "headrace/channel/protocol/window_impl.hpp"
 
 namespace headrace::detail {
-
-/// Describes memory that is open to one channel's peer, or to all of a node's. Its `Window` owns it.
-struct WindowImpl {
-  /// It is random, so that a token of another channel, or of an earlier process, finds nothing.
-  std::uint64_t key = 0;
-  Segments memory;
-  bool readable = false;
-  bool writable = false;
-  /// Peers find the window in this table, of a channel or of the node. It is null once access has ended.
-  IdMap<WindowImpl>* table = nullptr;
-  /// This holds the ops that are serving reads and writes.
-  List<Op, Tracked> users;
-
-  void open_in(IdMap<WindowImpl>& windows) {
-    windows.insert(key, this);
-    table = &windows;
-  }
-
-  /// New reads and writes find the window stale. Those in progress go on.
-  void close() noexcept {
-    if (table != nullptr) table->erase(key);
-    table = nullptr;
-  }
-
-  /// It is null if the outcome of every read and write is known.
-  [[nodiscard]] Op* running_user() const noexcept {
-    Op* user = users.front();
-    while (user != nullptr && user->settled()) user = users.next(*user);
-    return user;
-  }
-};
 
 /// Serves the peer's reads and writes.
 class Windows {

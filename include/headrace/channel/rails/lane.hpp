@@ -352,11 +352,21 @@ class Lane {
     stager_.progress_uploads(context_.on_uploaded);
   }
 
-  /// Counts payload that went from GPU to GPU beside the rail.
+  /// Counts payload that went in no frame or chunk: from GPU to GPU, or by direct access.
   void count_ipc(std::uint64_t bytes, Direction direction) noexcept {
     std::uint64_t& counter =
         direction == Direction::send ? counters_.chunk_bytes_sent : counters_.chunk_bytes_received;
     counter += bytes;
+  }
+
+  /// It is null unless the rail is in service, and has direct access.
+  [[nodiscard]] DirectPort* direct_port() const noexcept {
+    return healthy() ? rail_->direct_port() : nullptr;
+  }
+
+  /// A rail that has failed keeps a window open until it is closed itself, so this reaches that one too.
+  void close_window(std::uint64_t key) noexcept {
+    if (rail_) rail_->direct_port()->close(key);
   }
 
   bool export_region(Region& region) { return rail_->export_region(region); }

@@ -30,6 +30,11 @@ class Pacer {
     if (member_.linked()) apply();
   }
 
+  /// Tells whether either end has asked for something that needs this end to pace each chunk.
+  [[nodiscard]] bool shapes_traffic() const noexcept {
+    return flow_.weight != 1 || flow_.max_receive_rate != 0 || rails_.rate_limited();
+  }
+
   void on_sent(std::size_t bytes) { count(member_.sent, bytes); }
   void on_received(std::size_t bytes) { count(member_.received, bytes); }
 

@@ -85,6 +85,22 @@ enum class FrameType : std::uint8_t {
   /// Gives the `NicCosts` of the destinations of all later grants and reads, as the word. Only a peer that
   /// names `feature::nics` gets it.
   destination,
+
+  // The rest are about direct windows, and so go only to a peer whose rail has direct access. The word of the
+  // first four is the window's key.
+
+  /// Gives the NIC's keys to a window. The body is `DirectKeys` and then `RemoteSegment`s.
+  direct_keys = 40,
+  /// Takes all the keys to a window back.
+  direct_withdraw,
+  /// Answers that, once no transfer uses them.
+  direct_withdrawn,
+  /// Asks the owner to flush its GPU, since a notice follows.
+  direct_written,
+  /// Carries a `DirectReport`.
+  direct_report,
+  /// Answers a report that asks for it.
+  direct_counted,
 };
 
 /// Tells whether a frame is about the rail that it comes on.

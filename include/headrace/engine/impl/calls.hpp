@@ -60,8 +60,9 @@ inline EngineRequest post_list(const std::shared_ptr<EngineChannelImpl>& channel
 
 inline EngineWindow open_engine_window(std::shared_ptr<EngineImpl> engine,
                                        std::shared_ptr<ChannelGroup> group, const Source& memory,
-                                       Access access) {
-  const auto impl = make_impl<EngineWindowImpl>(std::move(engine), std::move(group), memory, access);
+                                       Access access, Exposure exposure) {
+  const auto impl =
+      make_impl<EngineWindowImpl>(std::move(engine), std::move(group), memory, access, exposure);
   auto window = Internals::make<EngineWindow>(impl, impl->token());
   impl->open();
   return window;
@@ -165,8 +166,9 @@ HEADRACE_CALL std::vector<ChannelStats> EngineChannel::stats_by_thread() const {
   return detail::usable(impl_) != nullptr ? impl_->stats_by_thread() : std::vector<ChannelStats>{};
 }
 
-HEADRACE_CALL EngineWindow EngineChannel::open_window(const detail::Source& memory, Access access) {
-  return detail::open_engine_window(detail::require(impl_).engine(), impl_, memory, access);
+HEADRACE_CALL EngineWindow EngineChannel::open_window(const detail::Source& memory, Access access,
+                                                      Exposure exposure) {
+  return detail::open_engine_window(detail::require(impl_).engine(), impl_, memory, access, exposure);
 }
 
 HEADRACE_CALL void EngineChannel::destroy() noexcept {
@@ -247,9 +249,10 @@ HEADRACE_CALL std::vector<TransportReport> AnyEngine::report() const {
   return reports;
 }
 
-HEADRACE_CALL EngineWindow AnyEngine::open_window(const detail::Source& memory, Access access) {
+HEADRACE_CALL EngineWindow AnyEngine::open_window(const detail::Source& memory, Access access,
+                                                  Exposure exposure) {
   detail::require(impl_);
-  return detail::open_engine_window(impl_, nullptr, memory, access);
+  return detail::open_engine_window(impl_, nullptr, memory, access, exposure);
 }
 
 }  // namespace headrace

@@ -12,12 +12,15 @@ namespace headrace::detail {
 struct WindowPlan {
   std::vector<Slice> slices;
   Access access = Access::read;
+  Exposure exposure = Exposure::served;
   WindowToken token;
 };
 
 /// Holds an engine's window as one thread has opened it.
 struct WindowShare : Hook<> {
-  void open_on(Channel& channel) { window = expose_as(channel, plan->slices, plan->access, plan->token); }
+  void open_on(Channel& channel) {
+    window = expose_as(channel, plan->slices, plan->access, plan->exposure, plan->token);
+  }
 
   const WindowPlan* plan = nullptr;
   Window window;

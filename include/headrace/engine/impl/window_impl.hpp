@@ -16,10 +16,10 @@ class EngineWindowImpl {
  public:
   /// With no group, the window is open to all channels.
   EngineWindowImpl(std::shared_ptr<EngineImpl> engine, std::shared_ptr<ChannelGroup> group,
-                   const Source& memory, Access access)
+                   const Source& memory, Access access, Exposure exposure)
       : engine_{std::move(engine)}, group_{std::move(group)} {
     memory.copy_to(memory_);
-    plan_ = {slices_of(memory_), access, make_token(memory_.size())};
+    plan_ = {slices_of(memory_), access, exposure, make_token(memory_.size())};
   }
 
   const ForkDetector fork_detector;
@@ -34,7 +34,7 @@ class EngineWindowImpl {
       share.plan = &plan_;
       thread.call([&] {
         if (group_) return group_->member(index).expose(share);
-        share.window = expose_as(thread.node(), plan_.slices, plan_.access, plan_.token);
+        share.window = expose_as(thread.node(), plan_.slices, plan_.access, plan_.exposure, plan_.token);
       });
     }
   }
