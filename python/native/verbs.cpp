@@ -49,6 +49,11 @@ void* find_verbs_call(const char* name) {
 
 // clang-format off
 extern "C" {
+HEADRACE_FORWARD(ssize_t, _ibv_query_gid_table,
+    (ibv_context* context, ibv_gid_entry* entries, std::size_t max_entries, std::uint32_t flags,
+     std::size_t entry_size),
+    (context, entries, max_entries, flags, entry_size))
+HEADRACE_FORWARD(void, ibv_ack_async_event, (ibv_async_event* event), (event))
 HEADRACE_FORWARD(void, ibv_ack_cq_events, (ibv_cq* cq, unsigned int nevents), (cq, nevents))
 HEADRACE_FORWARD(ibv_pd*, ibv_alloc_pd, (ibv_context* context), (context))
 HEADRACE_FORWARD(int, ibv_close_device, (ibv_context* context), (context))
@@ -62,17 +67,22 @@ HEADRACE_FORWARD(int, ibv_dereg_mr, (ibv_mr* mr), (mr))
 HEADRACE_FORWARD(int, ibv_destroy_comp_channel, (ibv_comp_channel* channel), (channel))
 HEADRACE_FORWARD(int, ibv_destroy_cq, (ibv_cq* cq), (cq))
 HEADRACE_FORWARD(int, ibv_destroy_qp, (ibv_qp* qp), (qp))
+HEADRACE_FORWARD(const char*, ibv_event_type_str, (ibv_event_type event), (event))
 HEADRACE_FORWARD(int, ibv_fork_init, (), ())
 HEADRACE_FORWARD(void, ibv_free_device_list, (ibv_device** list), (list))
+HEADRACE_FORWARD(int, ibv_get_async_event, (ibv_context* context, ibv_async_event* event), (context, event))
 HEADRACE_FORWARD(int, ibv_get_cq_event, (ibv_comp_channel* channel, ibv_cq** cq, void** cq_context),
     (channel, cq, cq_context))
 HEADRACE_FORWARD(ibv_device**, ibv_get_device_list, (int* num_devices), (num_devices))
 HEADRACE_FORWARD(const char*, ibv_get_device_name, (ibv_device* device), (device))
+HEADRACE_FORWARD(int, ibv_get_pkey_index, (ibv_context* context, std::uint8_t port_num, __be16 pkey),
+    (context, port_num, pkey))
 HEADRACE_FORWARD(ibv_fork_status, ibv_is_fork_initialized, (), ())
 HEADRACE_FORWARD(int, ibv_modify_qp, (ibv_qp* qp, ibv_qp_attr* attr, int attr_mask), (qp, attr, attr_mask))
 HEADRACE_FORWARD(ibv_context*, ibv_open_device, (ibv_device* device), (device))
 HEADRACE_FORWARD(int, ibv_query_device, (ibv_context* context, ibv_device_attr* device_attr),
     (context, device_attr))
+HEADRACE_FORWARD(int, ibv_query_ece, (ibv_qp* qp, ibv_ece* ece), (qp, ece))
 HEADRACE_FORWARD(int, ibv_query_port,
     (ibv_context* context, std::uint8_t port_num, _compat_ibv_port_attr* port_attr),
     (context, port_num, port_attr))
@@ -82,6 +92,7 @@ HEADRACE_FORWARD(ibv_mr*, ibv_reg_dmabuf_mr,
 HEADRACE_FORWARD(ibv_mr*, ibv_reg_mr_iova2,
     (ibv_pd* pd, void* addr, std::size_t length, std::uint64_t iova, unsigned int access),
     (pd, addr, length, iova, access))
+HEADRACE_FORWARD(int, ibv_set_ece, (ibv_qp* qp, ibv_ece* ece), (qp, ece))
 HEADRACE_FORWARD(const char*, ibv_wc_status_str, (ibv_wc_status status), (status))
 HEADRACE_FORWARD(int, rdma_accept, (rdma_cm_id* id, rdma_conn_param* conn_param), (id, conn_param))
 HEADRACE_FORWARD(int, rdma_ack_cm_event, (rdma_cm_event* event), (event))
@@ -93,14 +104,10 @@ HEADRACE_FORWARD(int, rdma_create_id,
     (channel, id, context, ps))
 HEADRACE_FORWARD(void, rdma_destroy_event_channel, (rdma_event_channel* channel), (channel))
 HEADRACE_FORWARD(int, rdma_destroy_id, (rdma_cm_id* id), (id))
-HEADRACE_FORWARD(int, rdma_establish, (rdma_cm_id* id), (id))
 HEADRACE_FORWARD(const char*, rdma_event_str, (rdma_cm_event_type event), (event))
 HEADRACE_FORWARD(int, rdma_get_cm_event, (rdma_event_channel* channel, rdma_cm_event** event),
     (channel, event))
-HEADRACE_FORWARD(int, rdma_init_qp_attr, (rdma_cm_id* id, ibv_qp_attr* qp_attr, int* qp_attr_mask),
-    (id, qp_attr, qp_attr_mask))
 HEADRACE_FORWARD(int, rdma_listen, (rdma_cm_id* id, int backlog), (id, backlog))
-HEADRACE_FORWARD(int, rdma_notify, (rdma_cm_id* id, ibv_event_type event), (id, event))
 HEADRACE_FORWARD(int, rdma_reject, (rdma_cm_id* id, const void* private_data, std::uint8_t private_data_len),
     (id, private_data, private_data_len))
 HEADRACE_FORWARD(int, rdma_resolve_addr,

@@ -9,8 +9,10 @@ struct Rdma;
 
 template <>
 struct detail::Backend<Rdma> {
-  static constexpr Capabilities capabilities{
-      .name = "rdma", .eager_limit = rdma::eager_limit, .offload = true};
+  static constexpr Capabilities capabilities{.name = "rdma",
+                                             .eager_limit = rdma::eager_limit,
+                                             .offload = true,
+                                             .version = rdma::wire_format_version};
 
   template <class Sink>
   using Driver = rdma::Driver<Sink>;

@@ -1,275 +1,221 @@
 #pragma once
 
-#include <ifaddrs.h>
-#include <net/if.h>
-
 #include <algorithm>
-#include <array>
 #include <bit>
-#include <chrono>
+#include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <memory>
-#include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "headrace/core/assert.hpp"
-#include "headrace/seam/rail.hpp"
-#include "headrace/transport/rdma/cm_events.hpp"
-#include "headrace/transport/rdma/device.hpp"
+#include "headrace/transport/rdma/iwarp_connector.hpp"
 
 namespace headrace::detail::rdma {
 
-/// A rail gives this to its connector once it has made its queue pair.
-struct LocalEnd {
+/// Names a queue pair that a rail wants joined to one of the peer's.
+struct QpEnd {
   ibv_qp* qp = nullptr;
-  PrivateData private_data;
+  QpRole role = QpRole::control;
+  QpRole peer_role = QpRole::control;
+  /// These `ibv_access_flags` say what the peer may do through it.
+  unsigned remote_access = 0;
 };
 
-/// Connects one rail's queue pair through rdma_cm, so that the route picks the device and the GID. It first
-/// calls `Owner::create_queue_pair`, which also posts the receives. Then it calls `on_connected` or `fail`,
-/// and in the end `on_disconnected`.
-template <class Owner>
+/// Holds what the two ends of a rail have agreed.
+struct Agreement {
+  std::size_t peer_receives = 0;
+  /// A queue pair has at most this many READs on the wire.
+  std::size_t max_reads = 0;
+  std::size_t max_message = 0;
+  /// These are ready to send. The peer had no partner for the others.
+  std::vector<const ibv_qp*> joined;
+  /// This end sends the first packet, since the peer was ready before it.
+  bool sends_first = false;
+
+  [[nodiscard]] bool has_joined(const ibv_qp* qp) const noexcept {
+    return std::ranges::find(joined, qp) != joined.end();
+  }
+};
+
+/// Joins a rail's queue pairs to the peer's. The acceptor's offer and the dialler's answer carry all that it
+/// needs. On iWARP, rdma_cm joins the first queue pair, and there are no others. Every call may throw.
 class Connector {
  public:
-  Connector(Owner& owner, CmEvents& events, DeviceTable& devices, const Options& options,
-            const Secret& secret)
-      : owner_{owner}, events_{events}, devices_{devices}, options_{options}, secret_{secret} {}
+  /// Moves the queue pairs to INIT, so that the rail can post its `receives`. The first is the control queue
+  /// pair. `on_connected` may be called from within `dial` or `take_answer`. Only iWARP calls `on_ended`.
+  Connector(CmEvents& cm_events, const Options& options, Port port, std::vector<QpEnd> ends,
+            std::size_t receives, const Secret& secret, Callback<const Agreement&> on_connected,
+            Callback<Failure> on_ended)
+      : options_{options.rdma}, port_{std::move(port)}, ends_{std::move(ends)}, on_connected_{on_connected} {
+    own_.header.port = port_.address;
+    own_.header.max_message = port_.attributes.max_msg_sz;
+    own_.header.receives = static_cast<std::uint16_t>(receives);
+    own_.header.reads = static_cast<std::uint8_t>(std::min(port_.device->limits().max_qp_rd_atom, 16));
+    for (const QpEnd& end : ends_) {
+      move_to_init(end);
+      const auto first_psn = static_cast<std::uint32_t>(make_secret()[0] & psn_mask);
+      own_.queue_pairs.push_back({end.qp->qp_num, first_psn, 0, end.role, end.peer_role});
+    }
+    if (!port_.device->iwarp()) return;
+    HEADRACE_ASSERT(ends_.size() == 1, "a rail on iWARP has one queue pair");
+    iwarp_ =
+        std::make_unique<IwarpConnector>(cm_events, options, port_, *ends_[0].qp, secret,
+                                         Callback<const Handshake&>::to<&Connector::finish>(this), on_ended);
+  }
+  Connector(const Connector&) = delete;
+  Connector& operator=(const Connector&) = delete;
 
-  /// Listens where the set-up socket arrived, and returns the address.
-  std::string offer(const SocketAddress& local) {
-    listener_ = local.loopback() ? bind_any_address() : bind(local);
-    if (!listener_) throw Error{Errc::no_transport, "no RDMA device has the address " + local.host()};
-    set_traffic_class(*listener_);
-    if (::rdma_listen(listener_.get(), 4) != 0) throw system_failure("rdma_cm cannot listen");
-    enter(State::listening);
-    return SocketAddress{::rdma_get_local_addr(listener_.get())}.text();
+  std::string offer() {
+    // On iWARP the dialler must send first. Elsewhere the acceptor is the last to be ready.
+    sends_first_ = !iwarp_;
+    if (iwarp_) {
+      own_.header.port.tcp_port = iwarp_->listen(own_);
+    } else {
+      query_ece();
+    }
+    return own_.encode();
   }
 
-  void dial(const RailParams& params) {
-    Endpoint offered = parse_endpoint(params.offer);
-    SocketAddress local = params.local;
-    SocketAddress remote = params.remote.with_port(offered.port);
-    if (params.remote.loopback()) {
-      // The offer is followed only to an address of this very host, so it is made the source as well.
-      if (!offered.numeric() || offered.host.find_first_not_of("0123456789abcdef.:") != std::string::npos)
-        throw Error{Errc::bad_address};
-      remote = resolve(offered).front();
-      local = remote;
-    }
-    id_ = bind(local);
-    if (!id_) throw Error{Errc::no_transport, "no RDMA device has the address " + local.host()};
-    set_traffic_class(*id_);
-    if (::rdma_resolve_addr(id_.get(), nullptr, const_cast<sockaddr*>(remote.get()), resolve_timeout_ms()) !=
-        0) {
-      const int error = errno;
-      throw system_failure("no RDMA route to " + remote.host(), error);
-    }
-    enter(State::resolving);
+  void dial(const Handshake& offer, const RailParams& params) {
+    sends_first_ = iwarp_ != nullptr;
+    // An offer leads a TCP connection only to the set-up socket's peer, or to this very host.
+    if (iwarp_) return iwarp_->dial(own_, offer, params.remote.loopback() ? port_.ip : params.remote);
+    query_ece();
+    join(offer);
+    // The device has now cut the options down to those that both ends have.
+    query_ece();
   }
 
-  /// Moves the queue pair to the state, with the path that rdma_cm found.
-  void modify_qp(ibv_qp& qp, ibv_qp_state state, std::uint8_t initiator_depth = 0) const {
+  [[nodiscard]] std::string answer() const { return iwarp_ ? std::string{} : own_.encode(); }
+
+  void take_answer(const std::string& text) {
+    const Handshake answer = Handshake::decode(text);
+    if (iwarp_ || answer.header.port.protocol != port_.address.protocol)
+      throw Error{Errc::protocol_violation, "the peer's answer does not fit the offer"};
+    join(answer);
+  }
+
+ private:
+  static constexpr std::uint32_t psn_mask = 0xffffff;
+
+  static void modify(ibv_qp& qp, ibv_qp_attr& attributes, int mask, const std::string& doing) {
+    if (const int error = ::ibv_modify_qp(&qp, &attributes, IBV_QP_STATE | mask))
+      throw system_failure(doing, error);
+  }
+
+  [[nodiscard]] std::uint8_t max_reads(const Handshake& peer) const noexcept {
+    return static_cast<std::uint8_t>(
+        std::min<int>(port_.device->limits().max_qp_init_rd_atom, peer.header.reads));
+  }
+
+  /// Most devices have no enhanced connection establishment, and connect without it.
+  void query_ece() noexcept {
+    for (std::size_t index = 0; index < ends_.size(); ++index) {
+      ibv_ece ece{};
+      if (::ibv_query_ece(ends_[index].qp, &ece) != 0) return;
+      own_.header.ece_vendor = ece.vendor_id;
+      own_.queue_pairs[index].ece_options = ece.options;
+    }
+  }
+
+  void set_ece(ibv_qp& qp, const Handshake& peer, const QpDescription& partner) const {
+    if (own_.header.ece_vendor == 0 || own_.header.ece_vendor != peer.header.ece_vendor) return;
+    ibv_ece ece{peer.header.ece_vendor, partner.ece_options, 0};
+    const int error = ::ibv_set_ece(&qp, &ece);
+    if (error != 0 && error != EOPNOTSUPP) throw system_failure("cannot set the peer's ECE options", error);
+  }
+
+  void join(const Handshake& peer) {
+    for (std::size_t index = 0; index < ends_.size(); ++index) {
+      const QpDescription* const partner = peer.partner_of(own_, index);
+      if (partner == nullptr) continue;
+      ibv_qp& qp = *ends_[index].qp;
+      set_ece(qp, peer, *partner);
+      move_to_rtr(qp, peer.header.port, *partner);
+      move_to_rts(qp, own_.queue_pairs[index], max_reads(peer));
+    }
+    finish(peer);
+  }
+
+  void finish(const Handshake& peer) {
+    Agreement agreement{peer.header.receives,
+                        max_reads(peer),
+                        std::min(own_.header.max_message, peer.header.max_message),
+                        {},
+                        sends_first_};
+    for (std::size_t index = 0; index < ends_.size(); ++index) {
+      if (peer.partner_of(own_, index) != nullptr) agreement.joined.push_back(ends_[index].qp);
+    }
+    on_connected_(agreement);
+  }
+
+  void move_to_init(const QpEnd& end) const {
     ibv_qp_attr attributes{};
-    attributes.qp_state = state;
-    int mask = 0;
-    if (::rdma_init_qp_attr(id_.get(), &attributes, &mask) != 0) throw system_failure("rdma_cm has no path");
-    if (mask == 0) return;
-    // A peer may read what is bound for it, and never write.
-    if (!device_->iwarp()) attributes.qp_access_flags = IBV_ACCESS_REMOTE_READ;
-    attributes.max_dest_rd_atomic = max_responder_resources();
-    attributes.max_rd_atomic = initiator_depth;
-    attributes.retry_cnt = options_.rdma.retries;
+    attributes.qp_state = IBV_QPS_INIT;
+    attributes.pkey_index = port_.pkey_index;
+    attributes.port_num = port_.number;
+    attributes.qp_access_flags = end.remote_access;
+    const int partition = port_.device->iwarp() ? 0 : IBV_QP_PKEY_INDEX;
+    modify(*end.qp, attributes, partition | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "cannot set up a queue pair");
+  }
+
+  [[nodiscard]] ibv_ah_attr path_to(const PortAddress& peer) const noexcept {
+    ibv_ah_attr path{};
+    path.port_num = port_.number;
+    const bool infiniband = port_.address.protocol == Protocol::infiniband;
+    path.dlid = infiniband ? peer.lid : 0;
+    // On Ethernet the service level is the priority, which switches take from the top bits of the DSCP.
+    path.sl =
+        static_cast<std::uint8_t>(infiniband ? options_.traffic_class & 15 : options_.traffic_class >> 5);
+    path.is_global = port_.address.needs_grh != 0 || peer.needs_grh != 0;
+    std::ranges::copy(peer.gid, path.grh.dgid.raw);
+    path.grh.sgid_index = port_.gid_index;
+    path.grh.hop_limit = 64;
+    path.grh.traffic_class = infiniband ? 0 : options_.traffic_class;
+    return path;
+  }
+
+  /// On RoCE the kernel looks up the next hop in this call.
+  void move_to_rtr(ibv_qp& qp, const PortAddress& peer, const QpDescription& partner) const {
+    ibv_qp_attr attributes{};
+    attributes.qp_state = IBV_QPS_RTR;
+    attributes.ah_attr = path_to(peer);
+    attributes.path_mtu = static_cast<ibv_mtu>(std::min(port_.address.mtu, peer.mtu));
+    attributes.dest_qp_num = partner.number & psn_mask;
+    attributes.rq_psn = partner.first_psn & psn_mask;
+    attributes.max_dest_rd_atomic = own_.header.reads;
+    attributes.min_rnr_timer = 12;
+    modify(qp, attributes,
+           IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
+               IBV_QP_MIN_RNR_TIMER,
+           "no RDMA route from " + port_.name() + " to " + describe(peer));
+  }
+
+  void move_to_rts(ibv_qp& qp, const QpDescription& own, std::uint8_t reads) const {
+    ibv_qp_attr attributes{};
+    attributes.qp_state = IBV_QPS_RTS;
+    attributes.sq_psn = own.first_psn;
+    attributes.max_rd_atomic = reads;
+    attributes.retry_cnt = options_.retries;
     // Credits see to it that a receive is always posted. Waiting for one would only hide a fault.
     attributes.rnr_retry = 0;
     // The device counts in powers of two of 4.096 microseconds.
-    const auto units = static_cast<std::uint64_t>((options_.rdma.ack_timeout.count() - 1) / 4096);
+    const auto units = static_cast<std::uint64_t>((options_.ack_timeout.count() - 1) / 4096);
     attributes.timeout = static_cast<std::uint8_t>(std::clamp(64 - std::countl_zero(units), 1, 31));
-    if (const int error = ::ibv_modify_qp(&qp, &attributes, mask))
-      throw system_failure("cannot set up the queue pair", error);
+    modify(qp, attributes,
+           IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT,
+           "cannot start a queue pair");
   }
 
-  /// Tells rdma_cm that a packet has come, since the dialler's first may overtake the end of the handshake.
-  void notify_established() noexcept { ::rdma_notify(id_.get(), IBV_EVENT_COMM_EST); }
-
-  /// Describes the port and the GID that the route chose.
-  [[nodiscard]] const std::string& route() const noexcept { return route_; }
-
- private:
-  /// An acceptor goes from `idle` through `listening` to `paired`. A dialler goes from `idle` through
-  /// `resolving` and `requested` to `paired`.
-  enum class State : std::uint8_t { idle, listening, resolving, requested, paired };
-
-  void enter(State next) noexcept {
-    HEADRACE_ASSERT((state_ == State::idle && (next == State::listening || next == State::resolving)) ||
-                        (state_ == State::resolving && next == State::requested) ||
-                        ((state_ == State::listening || state_ == State::requested) && next == State::paired),
-                    "a connector either listens or dials, and takes one peer");
-    state_ = next;
-  }
-
-  [[nodiscard]] int resolve_timeout_ms() const noexcept {
-    const auto limit = std::chrono::duration_cast<std::chrono::milliseconds>(options_.handshake_timeout / 2);
-    return static_cast<int>(std::clamp<std::int64_t>(limit.count(), 1, 5000));
-  }
-
-  /// Returns null unless the address belongs to an RDMA device.
-  CmId bind(const SocketAddress& local) {
-    CmId id = events_.create_id(&on_event_);
-    const SocketAddress address = local.with_port(0);
-    if (::rdma_bind_addr(id.get(), const_cast<sockaddr*>(address.get())) != 0 || id->verbs == nullptr)
-      return nullptr;
-    device_ = devices_.device_for(*id);
-    return id;
-  }
-
-  /// No RDMA device serves loopback. Two ends that met there are on one host, so any address will do.
-  CmId bind_any_address() {
-    ifaddrs* first = nullptr;
-    if (::getifaddrs(&first) != 0) throw system_failure("cannot list this host's addresses");
-    const std::unique_ptr<ifaddrs, Deleter<&::freeifaddrs>> list{first};
-    std::string reason = "no RDMA device has an IP address";
-    for (const ifaddrs* at = first; at != nullptr; at = at->ifa_next) {
-      const SocketAddress address = at->ifa_addr != nullptr ? SocketAddress{at->ifa_addr} : SocketAddress{};
-      if (!address || address.loopback() || (at->ifa_flags & IFF_UP) == 0) continue;
-      // An address with a scope is link-local.
-      if (address.host().find('%') != std::string::npos) continue;
-      try {
-        if (CmId id = bind(address)) return id;
-      } catch (const Error& error) {
-        reason = error.what();
-      }
-    }
-    throw Error{Errc::no_transport, reason};
-  }
-
-  void set_traffic_class(rdma_cm_id& id) const {
-    std::uint8_t value = options_.rdma.traffic_class;
-    if (value != 0 && ::rdma_set_option(&id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &value, sizeof value) != 0) {
-      throw system_failure("cannot set the traffic class");
-    }
-  }
-
-  void on_event(const CmEvent& event) {
-    try {
-      handle_event(event);
-    } catch (const Error& error) {
-      owner_.fail(Failure{error});
-    }
-  }
-
-  void handle_event(const CmEvent& event) {
-    switch (event.type) {
-      case RDMA_CM_EVENT_ADDR_RESOLVED:
-        if (::rdma_resolve_route(id_.get(), resolve_timeout_ms()) != 0)
-          throw system_failure("cannot resolve the RDMA route");
-        return;
-      case RDMA_CM_EVENT_ROUTE_RESOLVED: return connect();
-      case RDMA_CM_EVENT_CONNECT_REQUEST: return accept(event);
-      case RDMA_CM_EVENT_CONNECT_RESPONSE:
-      case RDMA_CM_EVENT_ESTABLISHED:
-        if (state_ == State::requested) on_reply(event);
-        return;
-      case RDMA_CM_EVENT_DISCONNECTED: return owner_.on_disconnected();
-      case RDMA_CM_EVENT_TIMEWAIT_EXIT:
-      case RDMA_CM_EVENT_ADDR_CHANGE: return;
-      default:
-        throw Error{system_code(ENETUNREACH), std::string{"rdma_cm reports "} + ::rdma_event_str(event.type) +
-                                                  " (status " + std::to_string(event.status) + ")"};
-    }
-  }
-
-  void create_queue_pair() {
-    device_ = devices_.device_for(*id_);
-    local_ = owner_.create_queue_pair(device_, device_->active_port(id_->port_num));
-    local_.private_data.secret = secret_;
-    std::array<char, INET6_ADDRSTRLEN> gid{};
-    ::inet_ntop(AF_INET6, &id_->route.addr.addr.ibaddr.sgid, gid.data(), gid.size());
-    route_ = device_->name() + " port " + std::to_string(id_->port_num) + ", GID " + gid.data();
-  }
-
-  [[nodiscard]] rdma_conn_param conn_param(std::uint8_t responder_resources,
-                                           std::uint8_t initiator_depth) const noexcept {
-    rdma_conn_param params{};
-    params.private_data = &local_.private_data;
-    params.private_data_len = sizeof(PrivateData);
-    params.responder_resources = responder_resources;
-    params.initiator_depth = initiator_depth;
-    params.retry_count = options_.rdma.retries;
-    params.qp_num = local_.qp->qp_num;
-    return params;
-  }
-
-  [[nodiscard]] std::uint8_t max_responder_resources() const noexcept {
-    return static_cast<std::uint8_t>(local_.private_data.reads);
-  }
-
-  [[nodiscard]] std::uint8_t initiator_depth_for(int peer_responder_resources) const noexcept {
-    return static_cast<std::uint8_t>(
-        std::min({device_->limits().max_qp_init_rd_atom, peer_responder_resources, 16}));
-  }
-
-  void connect() {
-    create_queue_pair();
-    rdma_conn_param request = conn_param(max_responder_resources(), initiator_depth_for(16));
-    if (::rdma_connect(id_.get(), &request) != 0) throw system_failure("rdma_cm cannot connect");
-    enter(State::requested);
-  }
-
-  [[nodiscard]] bool is_valid_peer(const std::optional<PrivateData>& private_data) const noexcept {
-    return private_data && same_secret(private_data->secret, secret_) && private_data->reads > 0 &&
-           private_data->receives >= 8 && private_data->max_message >= 8 * kib;
-  }
-
-  void accept(const CmEvent& event) {
-    CmId requester{event.id};
-    if (state_ != State::listening || !is_valid_peer(event.private_data)) {
-      ::rdma_reject(requester.get(), nullptr, 0);
-      return;
-    }
-    enter(State::paired);
-    id_ = std::move(requester);
-    listener_.reset();
-    create_queue_pair();
-    const std::uint8_t initiator_depth = initiator_depth_for(event.private_data->reads);
-    move_to_rts(initiator_depth);
-    rdma_conn_param reply =
-        conn_param(std::min(max_responder_resources(), event.responder_resources), initiator_depth);
-    if (::rdma_accept(id_.get(), &reply) != 0) throw system_failure("rdma_cm cannot accept");
-    owner_.on_connected(*event.private_data, initiator_depth, false);
-  }
-
-  void on_reply(const CmEvent& event) {
-    enter(State::paired);
-    if (!is_valid_peer(event.private_data))
-      throw Error{Errc::protocol_violation, "a stranger answered the RDMA connection"};
-    const std::uint8_t initiator_depth = initiator_depth_for(event.private_data->reads);
-    // iWARP's CM moves the queue pair itself.
-    if (event.type == RDMA_CM_EVENT_CONNECT_RESPONSE) {
-      move_to_rts(initiator_depth);
-      if (::rdma_establish(id_.get()) != 0) throw system_failure("rdma_cm cannot establish the connection");
-    }
-    owner_.on_connected(*event.private_data, initiator_depth, true);
-  }
-
-  void move_to_rts(std::uint8_t initiator_depth) {
-    // INIT is set again, since the partition may be known only now.
-    for (const ibv_qp_state state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS})
-      modify_qp(*local_.qp, state, initiator_depth);
-  }
-
-  Owner& owner_;
-  CmEvents& events_;
-  DeviceTable& devices_;
-  const Options& options_;
-  Secret secret_;
-  Callback<const CmEvent&> on_event_ = Callback<const CmEvent&>::template to<&Connector::on_event>(this);
-  std::shared_ptr<Device> device_;
-  LocalEnd local_;
-  std::string route_;
-  State state_ = State::idle;
-  CmId listener_;
-  CmId id_;
+  const RdmaOptions& options_;
+  Port port_;
+  std::vector<QpEnd> ends_;
+  Callback<const Agreement&> on_connected_;
+  Handshake own_;
+  bool sends_first_ = false;
+  std::unique_ptr<IwarpConnector> iwarp_;
 };
 
 }  // namespace headrace::detail::rdma

@@ -3,32 +3,34 @@
 #include <memory>
 #include <string>
 
+#include "headrace/transport/rdma/port_chooser.hpp"
 #include "headrace/transport/rdma/rail.hpp"
 
 namespace headrace::detail::rdma {
 
-/// Owns a node's devices and its rdma_cm channel, and polls its rails.
+/// Owns a node's devices, and polls its rails.
 template <class Sink>
 class Driver {
  public:
   using Rail = rdma::Rail<Sink>;
-  static_assert(DeviceRail<Rail> && LingeringRail<Rail>);
+  static_assert(AnsweringRail<Rail> && DeviceRail<Rail> && GatheringRail<Rail> && LingeringRail<Rail>);
 
   explicit Driver(DriverContext context)
       : options_{context.options},
-        devices_{context.poller},
+        devices_{context.poller, options_.rdma},
         cm_events_{context.poller},
         poll_set_{context.poller} {}
 
   std::unique_ptr<Rail> offer(Sink& sink, const RailParams& params, std::string& offer) {
-    auto rail = std::make_unique<Rail>(*this, sink, params.secret);
-    offer = rail->connector().offer(params.local);
+    auto rail = std::make_unique<Rail>(*this, sink, ports_.choose(params, nullptr), params.secret);
+    offer = rail->connector().offer();
     return rail;
   }
 
   std::unique_ptr<Rail> dial(Sink& sink, const RailParams& params) {
-    auto rail = std::make_unique<Rail>(*this, sink, params.secret);
-    rail->connector().dial(params);
+    const Handshake offer = Handshake::decode(params.offer);
+    auto rail = std::make_unique<Rail>(*this, sink, ports_.choose(params, &offer.header.port), params.secret);
+    rail->connector().dial(offer, params);
     return rail;
   }
 
@@ -62,6 +64,7 @@ class Driver {
   const Options& options_;
   DeviceTable devices_;
   CmEvents cm_events_;
+  PortChooser ports_{devices_, cm_events_};
   PollSet<Rail> poll_set_;
   List<Rail, InDoorbellList> doorbell_list_;
 };

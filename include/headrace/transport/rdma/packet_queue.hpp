@@ -3,43 +3,30 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 
 #include "headrace/core/assert.hpp"
 #include "headrace/seam/packing.hpp"
 #include "headrace/seam/rail.hpp"
 #include "headrace/transport/rdma/protection_domain.hpp"
-#include "headrace/transport/rdma/send_queue.hpp"
+#include "headrace/transport/rdma/queue_pair.hpp"
+#include "headrace/transport/rdma/records.hpp"
 
-// A packet is one SEND, which holds a `PacketHeader` and then records. A record has a 32-bit length, 16 bytes
-// of `FrameHeader` or `ChunkHeader`, and a body. The length's top bit marks a chunk, whose body is a
-// `ReadDescriptor`.
 namespace headrace::detail::rdma {
 
-inline constexpr std::size_t eager_limit = 4 * kib;
-inline constexpr std::size_t slot_size = eager_limit + 128;
-
 inline constexpr std::size_t max_slots = 64;
-
-struct PacketHeader {
-  /// The sender has posted this many receives again.
-  std::uint16_t credits = 0;
-  /// This is 1 if the sender has finished reading the oldest chunk that it was told of.
-  std::uint16_t released = 0;
-};
 
 /// Owns a rail's packet buffers in both directions, and its credits. A packet is sent only against a receive
 /// that the peer is known to have posted. The records of a burst share packets.
 class PacketQueue {
  public:
-  PacketQueue(const ProtectionDomain& domain, ibv_qp* qp, SendQueue& send_queue, std::size_t slots,
-              std::size_t inline_limit)
-      : memory_{Mapping::anonymous(round_up(2 * slots * slot_size, page_size()))},
+  /// The send queue must keep room for `slots` SENDs.
+  PacketQueue(const ProtectionDomain& domain, QueuePair& control, std::size_t slots)
+      : memory_{map_for_nic(2 * slots * slot_size)},
         mr_{domain.register_memory(memory_.bytes(), IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING)},
-        qp_{qp},
-        send_queue_{send_queue},
+        qp_{control.get()},
+        send_queue_{control.sends()},
         slots_{slots},
-        inline_limit_{inline_limit},
+        inline_limit_{control.max_inline()},
         receives_to_post_{slots} {}
 
   void start(std::size_t peer_receives) noexcept {
@@ -47,54 +34,46 @@ class PacketQueue {
     credits_ = peer_receives;
   }
 
-  /// Makes sure that the open packet has room for a record with this body, or returns false. It leaves a slot
-  /// of the send queue free for a bind.
-  bool make_room(std::size_t body_size) {
-    if (has_open_packet() && open_size_ + frame_prefix + body_size > slot_size) send_packet();
-    if (has_open_packet()) return send_queue_.room() > 1;
-    return open_packet(1 + peer_receives_ / 4);
+  /// Makes sure that the open packet has room for records of this size in all, or returns false.
+  bool make_room(std::size_t size) {
+    if (has_open_packet() && open_size_ + size > slot_size) send_packet();
+    return has_open_packet() || open_packet(1 + peer_receives_ / 4);
   }
 
+  /// Returns the record's body, for the caller to fill.
   template <WireValue Header>
-  void add_record(std::uint32_t flags, const Header& header, ConstBytes body) noexcept {
-    HEADRACE_ASSERT(has_open_packet() && open_size_ + frame_prefix + body.size() <= slot_size,
+  std::byte* add_record(std::uint32_t flags, const Header& header, std::size_t body_size) noexcept {
+    HEADRACE_ASSERT(has_open_packet() && open_size_ + frame_prefix + body_size <= slot_size,
                     "a record is added only to an open packet that has room for it");
-    std::byte* const record = send_slot() + open_size_;
-    store(record, static_cast<std::uint32_t>(body.size()) | flags);
+    std::byte* const record = slot(send_slot_) + open_size_;
+    store(record, static_cast<std::uint32_t>(body_size) | flags);
     store(record + 4, header);
-    copy_bytes(record + frame_prefix, body.data(), body.size());
-    open_size_ += frame_prefix + body.size();
+    open_size_ += frame_prefix + body_size;
+    return record + frame_prefix;
   }
 
-  /// Tells the peer that its oldest chunk has been read, and invalidates the window that it came through.
-  /// Returns false if no packet can be sent now.
-  bool send_release(std::optional<std::uint32_t> window_key) {
-    if (!has_open_packet() && !open_packet(1)) return false;
-    send_packet(true, window_key);
-    return true;
-  }
+  /// The next packet tells the peer that its oldest chunk has been read.
+  void add_release() noexcept { ++owed_.released; }
 
-  /// Ends the open packet. With `even_if_empty`, or with credit to return, it sends one that has no records.
-  void flush(bool even_if_empty = false) {
-    const bool must_send = owes_credit() || even_if_empty;
-    if (open_size_ == sizeof(PacketHeader) && !must_send) {
-      // It was opened for a chunk that could not be posted after all.
-      open_size_ = 0;
-      ++credits_;
-      return;
-    }
-    if (!has_open_packet() && must_send) open_packet(0);
+  /// Sends the open packet. With releases or credit to return, it sends one even if that has no records.
+  void flush() {
+    if (!has_open_packet() && owed_.credits != 0) open_packet(0);
+    if (!has_open_packet() && owed_.released != 0) open_packet(1);
     if (has_open_packet()) send_packet();
   }
 
-  void on_send_complete() noexcept {
-    HEADRACE_ASSERT(sends_in_flight_ != 0, "each SEND completes once");
-    --sends_in_flight_;
+  /// Sends the last packet, if it can.
+  void close() {
+    owed_.closing = 1;
+    if (has_open_packet() || open_packet(0)) send_packet();
   }
 
-  [[nodiscard]] bool has_sends_in_flight() const noexcept { return sends_in_flight_ != 0; }
-  [[nodiscard]] bool has_unsent_records() const noexcept { return open_size_ > sizeof(PacketHeader); }
-  [[nodiscard]] bool owes_credit() const noexcept { return credits_owed_ != 0; }
+  [[nodiscard]] bool has_sends_in_flight() const noexcept {
+    return !send_queue_.has_completed(last_send_end_);
+  }
+  [[nodiscard]] bool has_packet_to_send() const noexcept {
+    return has_open_packet() || owed_.credits != 0 || owed_.released != 0;
+  }
 
   /// Returns false if the peer returns more credit than it had.
   bool add_credits(std::size_t count) noexcept {
@@ -112,7 +91,7 @@ class PacketQueue {
   int on_packet_consumed() noexcept {
     ++receives_to_post_;
     if (receives_to_post_ < slots_ / 4) return 0;
-    credits_owed_ += receives_to_post_;
+    owed_.credits = static_cast<std::uint8_t>(owed_.credits + receives_to_post_);
     return post_receives();
   }
 
@@ -122,12 +101,11 @@ class PacketQueue {
     std::array<ibv_recv_wr, max_slots> requests;
     std::array<ibv_sge, max_slots> entries;
     for (std::size_t index = 0; index < receives_to_post_; ++index) {
-      const std::size_t number = (receives_posted_ + index) % slots_;
       ibv_recv_wr* const next = index + 1 < receives_to_post_ ? &requests[index + 1] : nullptr;
-      entries[index] = {reinterpret_cast<std::uintptr_t>(slot(slots_ + number)), slot_size, mr_->lkey};
-      requests[index] = {number | receive_id_flag, next, &entries[index], 1};
+      entries[index] = {reinterpret_cast<std::uintptr_t>(slot(slots_ + receive_slot_)), slot_size, mr_->lkey};
+      requests[index] = {receive_slot_ | receive_id_flag, next, &entries[index], 1};
+      receive_slot_ = slot_after(receive_slot_);
     }
-    receives_posted_ += receives_to_post_;
     receives_to_post_ = 0;
     ibv_recv_wr* bad_request = nullptr;
     return ::ibv_post_recv(qp_, requests.data(), &bad_request);
@@ -138,34 +116,34 @@ class PacketQueue {
   [[nodiscard]] std::byte* slot(std::size_t index) const noexcept {
     return memory_.data() + index * slot_size;
   }
-  [[nodiscard]] std::byte* send_slot() const noexcept { return slot(packets_sent_ % slots_); }
+  [[nodiscard]] std::size_t slot_after(std::size_t index) const noexcept {
+    return index + 1 == slots_ ? 0 : index + 1;
+  }
   [[nodiscard]] bool has_open_packet() const noexcept { return open_size_ != 0; }
 
   /// Fails unless `reserved` credits would be left. The last credit is kept for returning credit, or both
   /// ends could run out and wait for each other. A quarter more is kept for releases, so that a send does not
   /// have to wait for a receiver that has its message and has stopped polling.
   bool open_packet(std::size_t reserved) noexcept {
-    if (credits_ <= reserved || sends_in_flight_ == slots_ || send_queue_.room() < 2) return false;
+    if (credits_ <= reserved || !send_queue_.has_completed(slot_free_after_[send_slot_])) return false;
     --credits_;
     open_size_ = sizeof(PacketHeader);
     return true;
   }
 
   /// Adds the open packet to the send queue.
-  void send_packet(bool released = false, std::optional<std::uint32_t> window_key = {}) {
-    HEADRACE_ASSERT(has_open_packet() && sends_in_flight_ < slots_,
-                    "a packet holds a credit and a free slot");
-    store(send_slot(), PacketHeader{static_cast<std::uint16_t>(credits_owed_), released});
-    credits_owed_ = 0;
-    ibv_send_wr& request = send_queue_.add(window_key ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND, {},
-                                           {send_slot(), open_size_}, mr_->lkey);
-    request.invalidate_rkey = window_key.value_or(0);
+  void send_packet() {
+    HEADRACE_ASSERT(has_open_packet(), "a packet holds a credit and a free slot");
+    store(slot(send_slot_), owed_);
+    owed_ = {};
+    ibv_send_wr& request = send_queue_.add(IBV_WR_SEND, {slot(send_slot_), open_size_}, mr_->lkey);
     if (open_size_ <= inline_limit_) request.send_flags = IBV_SEND_INLINE;
     open_size_ = 0;
-    ++packets_sent_;
-    ++sends_in_flight_;
+    last_send_end_ = send_queue_.added();
+    slot_free_after_[send_slot_] = last_send_end_;
+    send_slot_ = slot_after(send_slot_);
     // Some are signalled, so that a long burst frees its slots as it goes.
-    if (packets_sent_ % 16 == 0) request.send_flags |= IBV_SEND_SIGNALED;
+    if (send_slot_ % 16 == 0) request.send_flags |= IBV_SEND_SIGNALED;
   }
 
   Mapping memory_;
@@ -176,13 +154,16 @@ class PacketQueue {
   std::size_t inline_limit_;
   /// The open packet holds this many bytes. It is zero when none is open.
   std::size_t open_size_ = 0;
-  std::uint64_t packets_sent_ = 0;
-  std::size_t sends_in_flight_ = 0;
+  /// The next packet's header says this.
+  PacketHeader owed_;
+  std::size_t send_slot_ = 0;
+  std::size_t receive_slot_ = 0;
   std::size_t credits_ = 0;
   std::size_t peer_receives_ = 0;
-  std::uint64_t receives_posted_ = 0;
   std::size_t receives_to_post_;
-  std::size_t credits_owed_ = 0;
+  /// These count the send queue's requests, up to the last SEND and up to each slot's.
+  std::uint64_t last_send_end_ = 0;
+  std::array<std::uint64_t, max_slots> slot_free_after_{};
 };
 
 }  // namespace headrace::detail::rdma

@@ -1,57 +1,44 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
-#include <memory>
-#include <utility>
+#include <cstdint>
 
 #include "headrace/transport/rdma/device.hpp"
-#include "headrace/transport/rdma/packet_queue.hpp"
-#include "headrace/transport/rdma/read_initiator.hpp"
+#include "headrace/transport/rdma/send_queue.hpp"
 
 namespace headrace::detail::rdma {
 
-/// Owns all that a rail holds on its device.
-struct QueuePair {
-  /// `on_cq_event` must outlive the queue pair. It may throw.
-  QueuePair(std::shared_ptr<Device> owner, Callback<>* on_cq_event)
-      : device{std::move(owner)},
-        depth{static_cast<std::uint32_t>(
-            std::min({device->limits().max_qp_wr, device->limits().max_cqe / 2, 256}))},
-        // An error flushes every request, signalled or not, and the completion queue must hold them all.
-        cq{device->create_cq(depth + slots, on_cq_event)},
-        qp{create_qp()} {}
+/// Owns one reliable connected queue pair, and what waits to be posted to it.
+class QueuePair {
+ public:
+  /// `index` is that of `SendQueue`. It may throw.
+  QueuePair(const Device& device, const ProtectionDomain& domain, ibv_cq* cq, std::size_t index,
+            const ibv_qp_cap& wanted)
+      : capacity_{wanted},
+        qp_{create(domain, cq)},
+        sends_{get(), index, wanted.max_send_wr, device.soft_roce()} {}
 
-  QueuePair(const QueuePair&) = delete;
-  QueuePair& operator=(const QueuePair&) = delete;
+  [[nodiscard]] ibv_qp* get() const noexcept { return qp_.get(); }
+  [[nodiscard]] std::size_t max_inline() const noexcept { return capacity_.max_inline_data; }
+  SendQueue& sends() noexcept { return sends_; }
 
-  /// The NIC is stopped before any memory is freed.
-  ~QueuePair() {
+  /// After this, the NIC touches no memory for it.
+  void stop() noexcept {
     ibv_qp_attr stopped{};
     stopped.qp_state = IBV_QPS_ERR;
-    ::ibv_modify_qp(qp.get(), &stopped, IBV_QP_STATE);
-    source.close();
-    qp.reset();
+    ::ibv_modify_qp(get(), &stopped, IBV_QP_STATE);
   }
 
-  std::shared_ptr<Device> device;
-  std::shared_ptr<ProtectionDomain> domain = device->domain_for_rail();
-  std::uint32_t depth;
-  std::uint32_t slots = std::min<std::uint32_t>(max_slots, depth / 2);
-  ibv_qp_cap capacity{depth, slots, 1, 1, 0};
-  Cq cq;
-  Qp qp;
-  SendQueue send_queue{qp.get(), depth, device->soft_roce()};
-  PacketQueue packets{*domain, qp.get(), send_queue, slots, capacity.max_inline_data};
-  ReadSource source{*domain, send_queue, device->has_windows()};
-  ReadInitiator initiator{*domain, send_queue, device->soft_roce()};
-
  private:
-  Qp create_qp() {
-    Qp created = Device::create_qp(*domain, cq.get(), capacity);
+  Qp create(const ProtectionDomain& domain, ibv_cq* cq) {
+    Qp created = Device::create_qp(domain, cq, capacity_);
     if (!created) throw pinning_failure("cannot create a queue pair of", 128 * kib);
     return created;
   }
+
+  ibv_qp_cap capacity_;
+  Qp qp_;
+  SendQueue sends_;
 };
 
 }  // namespace headrace::detail::rdma

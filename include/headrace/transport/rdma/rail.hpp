@@ -4,18 +4,17 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 
 #include "headrace/core/assert.hpp"
 #include "headrace/seam/poll_set.hpp"
-#include "headrace/transport/rdma/connector.hpp"
-#include "headrace/transport/rdma/queue_pair.hpp"
+#include "headrace/transport/rdma/connection.hpp"
 
 namespace headrace::detail::rdma {
 
@@ -24,156 +23,147 @@ class Driver;
 
 struct InDoorbellList;
 
-/// One reliable connection. Frames go in packets. For a chunk, a packet tells the receiver where to READ it
-/// from, and the receiver's NIC puts it in place.
+/// Joins one port to one of the peer's. Frames go in packets. For a chunk, a packet tells the receiver where
+/// to READ it from, and the receiver's NIC puts it in place. Each end's first record is the rail's secret,
+/// and the rail is up once that has come.
 template <class Sink>
 class Rail : public PollSetEntry, public Hook<InDoorbellList> {
  public:
-  Rail(Driver<Sink>& driver, Sink& sink, const Secret& secret)
+  /// It may throw.
+  Rail(Driver<Sink>& driver, Sink& sink, Port port, const Secret& secret)
       : driver_{driver},
         sink_{sink},
-        connector_{*this, driver.cm_events_, driver.devices_, driver.options_, secret} {
+        port_{std::move(port)},
+        secret_{secret},
+        connection_{port_.device, driver.options_.rdma, listener_},
+        connector_{driver.cm_events_,
+                   driver.options_,
+                   port_,
+                   connection_.ends(),
+                   connection_.receives(),
+                   secret,
+                   Callback<const Agreement&>::to<&Rail::on_connected>(this),
+                   Callback<Failure>::to<&Rail::on_stopped>(this)} {
+    if (const int error = packets().post_receives()) throw system_failure("cannot post receives", error);
+    port_.device->add_listener(listener_);
     driver_.poll_set_.on_rail_created();
   }
   Rail(const Rail&) = delete;
   Rail& operator=(const Rail&) = delete;
 
   ~Rail() {
-    if (state_ == State::open) linger();
-    pair_.reset();
+    if (state_ == State::open || state_ == State::abandoned) close();
     driver_.poll_set_.on_rail_destroyed();
   }
 
-  Connector<Rail>& connector() noexcept { return connector_; }
+  Connector& connector() noexcept { return connector_; }
+  [[nodiscard]] std::string answer() const { return connector_.answer(); }
+  void take_answer(const std::string& answer) { connector_.take_answer(answer); }
 
   /// After this, the destructor does not wait for what was sent.
   void abandon() noexcept {
-    if (!is_down()) enter(State::down);
+    if (!is_down()) enter(state_ == State::open ? State::abandoned : State::down);
   }
 
   bool post(FrameHeader header, ConstBytes body) {
-    if (!make_room(body.size())) return false;
-    pair_->packets.add_record(0, header, body);
+    if (is_down()) return false;
+    driver_.schedule_doorbell(*this);
+    if (!packets().make_room(frame_prefix + body.size())) {
+      post_refused_ = true;
+      return false;
+    }
+    copy_bytes(packets().add_record(0, header, body.size()), body.data(), body.size());
     return true;
   }
 
-  std::size_t post(ChunkHeader header, Piece source) {
-    std::optional<ReadDescriptor> descriptor;
-    if (make_room(sizeof(ReadDescriptor))) fail_on_throw([&] { descriptor = pair_->source.expose(source); });
-    if (!descriptor) {
-      post_refused_ = true;
-      return 0;
-    }
-    pair_->packets.add_record(chunk_flag, header, bytes_of(*descriptor));
-    return descriptor->length;
+  std::size_t post(ChunkHeader header, Piece piece) {
+    if (is_down()) return 0;
+    driver_.schedule_doorbell(*this);
+    std::size_t length = 0;
+    fail_on_throw([&] { length = source().add_chunk(header, piece); });
+    post_refused_ |= length == 0;
+    return length;
+  }
+
+  std::size_t extend_chunk(const Piece& piece) {
+    std::size_t length = 0;
+    fail_on_throw([&] { length = source().extend_chunk(piece); });
+    return length;
   }
 
   DeviceRoute device_route(const Piece& on_device, bool as_source) {
     if (!driver_.options_.gpu.direct_rdma) return {GpuRoute::staged, "Options::gpu.direct_rdma is off"};
-    // Some NICs put so short a READ in the completion queue, for the CPU to copy.
-    if (on_device.size <= 64) return {GpuRoute::staged, "a NIC leaves pieces of up to 64 bytes to the CPU"};
+    if (on_device.size <= max_read_in_completion)
+      return {GpuRoute::staged, "a NIC leaves pieces of up to 64 bytes to the CPU"};
     Region& region = *on_device.region();
-    if (as_source) return pair_->source.device_route(region);
-    return pair_->domain->device_route(region);
+    return as_source ? connection_.domain().source_route(region) : connection_.domain().device_route(region);
   }
 
-  [[nodiscard]] RailReport report() const {
-    RailReport report{connector_.route(), 0, 0, {}};
-    if (!pair_) return report;
-    const bool windows = pair_->device->has_windows();
-    report.detail += windows ? ", memory windows" : ", own protection domain";
-    if (!windows) {
-      report.fallbacks.push_back(
-          {"rdma memory windows",
-           pair_->device->name() +
-               " has none, so each chunk's source is registered for as long as it is lent"});
-    }
-    for (const StagingBuffer* const staging : {&pair_->source.staging(), &pair_->initiator.staging()}) {
-      report.bytes_staged += staging->total_bytes();
-      if (staging->total_bytes() != 0)
-        report.fallbacks.push_back({"rdma zero copy", "payload was staged: " + staging->reason});
-    }
-    report.bytes_copied = report.bytes_staged;
-    return report;
-  }
+  [[nodiscard]] RailReport report() const { return connection_.report(port_.description()); }
 
   bool poll() {
-    if (!pair_ || is_down()) return false;
+    if (is_down()) return false;
     // This is read before the queue, since what arrived before the peer left is still to be delivered.
-    const bool was_disconnected = qp_state_ == QpState::disconnected;
+    const bool was_stopped = qp_state_ == QpState::stopped;
     bool worked = poll_cq();
+    if (worked) progress_chunks();
     if (!received_.empty()) {
       worked = true;
       deliver_packets();
     }
     if (!worked) {
-      if (qp_state_ == QpState::error) {
-        fail(qp_error_);
-      } else if (was_disconnected) {
-        fail({Errc::peer_lost, "the connection was closed"});
-      }
+      if (qp_state_ == QpState::error || (was_stopped && !source().is_releasing())) fail(why_stopped_);
       return is_down();
     }
     if (post_refused_) {
       post_refused_ = false;
       sink_.on_writable();
     }
-    if (pair_->initiator.has_work() || pair_->packets.owes_credit() || pair_->send_queue.has_unposted())
-      driver_.schedule_doorbell(*this);
+    if (connection_.has_work()) driver_.schedule_doorbell(*this);
     return true;
   }
 
   /// A notification is one-shot, and misses what came before it. So this asks for one, and then polls again.
   bool arm() {
-    if (!pair_ || is_down()) return true;
-    if (!cq_armed_) ::ibv_req_notify_cq(pair_->cq.get(), 0);
+    if (is_down()) return true;
+    if (!cq_armed_) ::ibv_req_notify_cq(connection_.cq(), 0);
     cq_armed_ = true;
     return !poll();
   }
 
   void ring_doorbell() {
     if (is_down() || qp_state_ == QpState::error) return;
-    fail_on_throw([&] { pair_->initiator.issue_reads(); });
-    release_placed();
-    if (!pair_->initiator.read_deferred() || pair_->packets.has_unsent_records()) pair_->packets.flush();
-    fail_on_error(pair_->send_queue.post(), "cannot post to the send queue");
+    fail_on_throw([&] { connection_.ring_doorbell(); });
   }
 
  private:
-  friend Connector<Rail>;
+  /// The sink has been told this much. It hears nothing more once the rail is `abandoned`.
+  enum class State : std::uint8_t { connecting, open, abandoned, down };
 
-  /// The sink has been told this much.
-  enum class State : std::uint8_t { connecting, open, down };
-
-  /// This much is known of the queue pair. Once it has stopped, the rail still delivers what came before, and
-  /// only then goes down.
-  enum class QpState : std::uint8_t { working, disconnected, error };
+  /// This much is known of the queue pairs. Once the peer or the device has stopped them, the rail still
+  /// delivers what came before, and only then goes down. No completion counts after one that is an `error`.
+  enum class QpState : std::uint8_t { working, stopped, error };
 
   void enter(State next) noexcept {
     HEADRACE_ASSERT(next > state_, "an RDMA rail opens at most once, and goes down once");
     state_ = next;
   }
 
-  void enter(QpState next) noexcept {
-    HEADRACE_ASSERT(next > qp_state_, "a queue pair that has stopped never works again");
-    qp_state_ = next;
+  /// The first reason is the one that counts.
+  void enter(QpState next, Failure why) noexcept {
+    if (qp_state_ == QpState::working) why_stopped_ = std::move(why);
+    qp_state_ = std::max(qp_state_, next);
   }
 
-  [[nodiscard]] bool is_down() const noexcept { return state_ == State::down; }
-
-  void open() {
-    enter(State::open);
-    sink_.on_up();
-  }
+  [[nodiscard]] bool is_down() const noexcept { return state_ >= State::abandoned; }
+  PacketQueue& packets() noexcept { return connection_.packets(); }
+  ReadSource& source() noexcept { return connection_.source(); }
+  ReadInitiator& initiator() noexcept { return connection_.initiator(); }
 
   void fail(Failure failure) {
     if (is_down()) return;
     enter(State::down);
     sink_.on_down(std::move(failure));
-  }
-
-  void fail_on_error(int error, const char* doing) {
-    if (error != 0) fail(Failure{system_failure(doing, error)});
   }
 
   template <class Step>
@@ -185,30 +175,35 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     }
   }
 
-  LocalEnd create_queue_pair(std::shared_ptr<Device> device, const ibv_port_attr& port) {
-    pair_ = std::make_unique<QueuePair>(std::move(device), &on_cq_event_);
-    max_message_ = port.max_msg_sz;
-    connector_.modify_qp(*pair_->qp, IBV_QPS_INIT);
-    if (const int error = pair_->packets.post_receives()) throw system_failure("cannot post receives", error);
-    const int reads = std::min(pair_->device->limits().max_qp_rd_atom, 16);
-    return {pair_->qp.get(),
-            {{}, max_message_, static_cast<std::uint16_t>(pair_->slots), static_cast<std::uint16_t>(reads)}};
+  void on_connected(const Agreement& agreement) {
+    connection_.start(agreement);
+    sends_first_ = agreement.sends_first;
+    driver_.poll_set_.activate(*this);
+    if (sends_first_) send_secret();
   }
 
-  /// The dialler sends first, as iWARP demands, and that packet tells the acceptor that the rail works.
-  void on_connected(const PrivateData& peer, std::size_t max_reads, bool is_dialler) {
-    pair_->packets.start(peer.receives);
-    pair_->initiator.start(max_reads, std::min(max_message_, peer.max_message));
-    driver_.poll_set_.activate(*this);
-    if (!is_dialler) return;
-    pair_->packets.flush(true);
+  void send_secret() {
+    post(std::bit_cast<FrameHeader>(secret_), {});
     ring_doorbell();
-    if (!is_down()) open();
   }
 
-  void on_disconnected() {
-    if (qp_state_ == QpState::working) enter(QpState::disconnected);
+  void on_secret(const Secret& shown) {
+    if (!same_secret(shown, secret_)) return fail({Errc::protocol_violation, "a stranger answered on RDMA"});
+    if (!sends_first_) send_secret();
+    if (is_down()) return;
+    enter(State::open);
+    sink_.on_up();
+  }
+
+  void on_stopped(Failure why) {
+    enter(QpState::stopped, std::move(why));
     driver_.poll_set_.activate(*this);
+  }
+
+  /// A rail that the channel cannot replace is left to the NIC's retries, which may outlast the outage.
+  void on_port_down(std::uint8_t number) {
+    if (number != port_.number || is_down() || port_.device->port(number).state == IBV_PORT_ACTIVE) return;
+    if (state_ == State::connecting || sink_.can_replace_rail()) fail(port_failure());
   }
 
   void on_cq_event() {
@@ -216,77 +211,60 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     driver_.poll_set_.activate(*this);
   }
 
-  void release_placed() {
-    pair_->initiator.release_placed(
-        [&](std::optional<std::uint32_t> window_key) { return pair_->packets.send_release(window_key); });
-  }
-
-  /// Returns whether a record with this body can be added now. If not, `on_writable` will follow.
-  bool make_room(std::size_t body_size) {
-    if (is_down()) return false;
-    driver_.schedule_doorbell(*this);
-    // While a READ is deferred, records and credit wait too, or steady packets would defer it for ever.
-    const bool room = !pair_->initiator.read_deferred() && pair_->packets.make_room(body_size);
-    post_refused_ |= !room;
-    return room;
-  }
+  [[nodiscard]] Failure port_failure() const { return {Errc::host_lost, port_.name() + " is down"}; }
 
   /// Returns whether there were completions.
   bool poll_cq() {
     std::array<ibv_wc, 32> completions;
-    const int count = ::ibv_poll_cq(pair_->cq.get(), completions.size(), completions.data());
+    const int count = ::ibv_poll_cq(connection_.cq(), completions.size(), completions.data());
     if (count < 0) fail({Errc::peer_lost, "the completion queue failed"});
-    for (int index = 0; index < count && qp_state_ != QpState::error; ++index)
-      on_completion(completions[static_cast<std::size_t>(index)]);
+    for (int index = 0; index < count && qp_state_ != QpState::error; ++index) {
+      const ibv_wc& completion = completions[static_cast<std::size_t>(index)];
+      if (completion.status != IBV_WC_SUCCESS) {
+        on_error(completion.status);
+      } else if ((completion.wr_id & receive_id_flag) != 0) {
+        on_receive(completion);
+      } else {
+        connection_.on_send_completion(completion.wr_id);
+      }
+    }
     return count > 0;
   }
 
-  static Failure failure_of(ibv_wc_status status) {
-    if (status == IBV_WC_RETRY_EXC_ERR) return {Errc::host_lost, "the peer's NIC did not answer"};
-    // A flush comes first only when no request was at fault.
-    if (status == IBV_WC_WR_FLUSH_ERR)
-      return {Errc::peer_lost, "the NIC stopped the queue pair; the kernel's log may say why"};
-    return {Errc::peer_lost, ::ibv_wc_status_str(status)};
-  }
-
-  void on_completion(const ibv_wc& completion) {
-    if (completion.status != IBV_WC_SUCCESS) {
-      qp_error_ = failure_of(completion.status);
-      enter(QpState::error);
-    } else if ((completion.wr_id & receive_id_flag) != 0) {
-      if (!is_down()) on_receive(completion);
-    } else {
-      pair_->send_queue.retire(completion.wr_id, [&](const WorkContext& context) { on_retired(context); });
+  [[gnu::noinline, gnu::cold]] void on_error(ibv_wc_status status) {
+    Failure why{Errc::peer_lost, ::ibv_wc_status_str(status)};
+    if (status == IBV_WC_RETRY_EXC_ERR) {
+      const bool port_is_up = port_.device->port(port_.number).state == IBV_PORT_ACTIVE;
+      why = port_is_up ? Failure{Errc::host_lost, "the peer's NIC did not answer"} : port_failure();
+    } else if (status == IBV_WC_WR_FLUSH_ERR) {
+      // A flush comes first only when no request was at fault, and then an event may tell the cause.
+      port_.device->read_async_events();
+      why.reason = "the NIC stopped the queue pair; the kernel's log may say why";
     }
-  }
-
-  void on_retired(const WorkContext& context) {
-    if (context.kind == WorkContext::Kind::send) pair_->packets.on_send_complete();
-    if (context.kind != WorkContext::Kind::read || is_down()) return;
-    const bool placed = pair_->initiator.on_read_complete(context);
-    if (placed) sink_.on_placed();
+    enter(QpState::error, std::move(why));
   }
 
   /// Acts on the packet's header, and queues its records.
   void on_receive(const ibv_wc& completion) {
-    const ConstBytes packet = pair_->packets.received_packet(completion.wr_id, completion.byte_len);
+    const ConstBytes packet = packets().received_packet(completion.wr_id, completion.byte_len);
     if (completion.opcode != IBV_WC_RECV || packet.size() < sizeof(PacketHeader))
       return fail(protocol_error("a malformed packet"));
     const auto header = load<PacketHeader>(packet.data());
-    if (!pair_->packets.add_credits(header.credits))
-      return fail(protocol_error("credit that it did not have"));
-    if (state_ == State::connecting) {
-      connector_.notify_established();
-      open();
-    }
-    if (header.released != 0) {
-      // Soft-RoCE passes on the kernel's bit for this, which here has a meaning that does not apply to RC.
-      const bool invalidated = (completion.wc_flags & (IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK)) != 0;
-      if (!pair_->source.release(invalidated ? std::optional{completion.invalidated_rkey} : std::nullopt))
-        return fail(protocol_error("a release without closing its window"));
-      sink_.on_released();
-    }
+    if (!packets().add_credits(header.credits)) return fail(protocol_error("credit that it did not have"));
+    if (!source().on_returned(header.released)) return fail(protocol_error("a release of no chunk"));
+    if (header.closing != 0) enter(QpState::stopped, {Errc::peer_lost, "the connection was closed"});
     received_.push(packet.subspan(sizeof header));
+  }
+
+  void progress_chunks() {
+    if (is_down()) return;
+    initiator().finish_reads([&] {
+      packets().add_release();
+      sink_.on_placed();
+    });
+    source().release([&] { sink_.on_released(); });
+    // This takes new credit before the sink's frames can, or steady frames would keep chunks waiting.
+    source().announce(packets());
   }
 
   void deliver_packets() {
@@ -297,8 +275,8 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
         continue;
       }
       received_.pop();
-      if (qp_state_ != QpState::error)
-        fail_on_error(pair_->packets.on_packet_consumed(), "cannot post receives");
+      const int error = qp_state_ == QpState::working ? packets().on_packet_consumed() : 0;
+      if (error != 0) fail(Failure{system_failure("cannot post receives", error)});
     }
   }
 
@@ -307,62 +285,77 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     const std::uint32_t length_and_flags =
         records.size() >= frame_prefix ? load<std::uint32_t>(records.data()) : ~0U;
     const std::size_t size = frame_prefix + (length_and_flags & ~chunk_flag);
-    const bool is_chunk = (length_and_flags & chunk_flag) != 0;
-    if (size > records.size() ||
-        (is_chunk && (size != frame_prefix + sizeof(ReadDescriptor) || pair_->initiator.full()))) {
-      fail(protocol_error("a malformed record"));
-      return false;
-    }
+    if (size > records.size()) return reject_record();
     const ConstBytes body = records.subspan(frame_prefix, size - frame_prefix);
-    // A chunk is skipped if the queue pair has stopped. Waiting for room to stage it would keep the rail from
-    // going down.
-    if (is_chunk && qp_state_ == QpState::working) {
-      const auto descriptor = load<ReadDescriptor>(body.data());
-      const ChunkTarget target = sink_.claim(load<ChunkHeader>(&records[4]), descriptor.length);
-      if (!target) return false;
-      pair_->initiator.add(descriptor, target);
-    } else if (!is_chunk && !sink_.on_frame(load<FrameHeader>(&records[4]), body)) {
+    if (state_ == State::connecting) [[unlikely]] {
+      on_secret(load<Secret>(&records[4]));
+    } else if ((length_and_flags & chunk_flag) != 0) {
+      if (!claim_chunk(load<ChunkHeader>(&records[4]), body)) return false;
+    } else if (!sink_.on_frame(load<FrameHeader>(&records[4]), body)) {
       return false;
     }
     records = records.subspan(size);
     return true;
   }
 
-  /// Unlike closing a socket, destroying a queue pair drops what it has yet to send, so this waits for that.
-  /// The peer's NIC acknowledges by itself, so the wait is short unless the link is dead.
-  void linger() noexcept {
+  bool claim_chunk(ChunkHeader header, ConstBytes body) {
+    // It is skipped if it cannot be read. Waiting for room to stage it would keep the rail from going down.
+    if (qp_state_ != QpState::working) return true;
+    const std::optional<std::size_t> length = initiator().length_of(body);
+    if (!length) return reject_record();
+    const ChunkTarget target = sink_.claim(header, *length);
+    if (target) initiator().add(body, *length, target);
+    return static_cast<bool>(target);
+  }
+
+  bool reject_record() {
+    fail(protocol_error("a malformed record"));
+    return false;
+  }
+
+  /// Unlike closing a socket, destroying a queue pair drops what it has yet to send, and tells the peer
+  /// nothing. The peer's NIC acknowledges by itself, so the waits are short unless the link is dead.
+  void close() noexcept {
+    const bool lingers = state_ == State::open;
     enter(State::down);
-    if (qp_state_ == QpState::error) return;
-    release_placed();
-    if (pair_->packets.has_unsent_records()) pair_->packets.flush();
-    if (pair_->send_queue.post() != 0) return;
-    // The limit allows for one retransmission, unless that would take too long.
-    const Duration limit = std::clamp<Duration>(
-        2 * std::min<Duration>(driver_.options_.rdma.ack_timeout, std::chrono::seconds{1}),
-        std::chrono::milliseconds{200}, std::chrono::milliseconds{500});
+    if (qp_state_ != QpState::working) return;
+    if (lingers) {
+      packets().flush();
+      // The limit allows for one retransmission, unless that would take too long.
+      const Duration timeout = std::min<Duration>(driver_.options_.rdma.ack_timeout, std::chrono::seconds{1});
+      await_sends(
+          std::clamp<Duration>(2 * timeout, std::chrono::milliseconds{200}, std::chrono::milliseconds{500}));
+    }
+    // The peer may have gone already, so this packet gets only the time to leave. If it is lost, the peer
+    // learns from the set-up socket.
+    packets().close();
+    await_sends(std::chrono::milliseconds{1});
+  }
+
+  void await_sends(Duration limit) noexcept {
+    if (qp_state_ != QpState::working || connection_.post_packets() != 0) return;
     const auto deadline = std::chrono::steady_clock::now() + limit;
-    while (pair_->packets.has_sends_in_flight() && qp_state_ == QpState::working &&
+    while (packets().has_sends_in_flight() && qp_state_ == QpState::working &&
            std::chrono::steady_clock::now() < deadline) {
-      if (poll_cq()) {
-        pair_->send_queue.post();
-      } else {
-        ::sched_yield();
-      }
+      if (!poll_cq()) ::sched_yield();
     }
   }
 
   Driver<Sink>& driver_;
   Sink& sink_;
-  Callback<> on_cq_event_ = Callback<>::to<&Rail::on_cq_event>(this);
-  Connector<Rail> connector_;
-  std::unique_ptr<QueuePair> pair_;
+  Port port_;
+  Secret secret_;
+  DeviceListener listener_{Callback<>::to<&Rail::on_cq_event>(this),
+                           Callback<Failure>::to<&Rail::on_stopped>(this),
+                           Callback<std::uint8_t>::to<&Rail::on_port_down>(this)};
+  Connection connection_;
+  Connector connector_;
   /// These are the packets that have arrived, less the records that were delivered.
   Fifo<ConstBytes> received_;
-  std::uint32_t max_message_ = 0;
-  /// This says why the queue pair is in `QpState::error`.
-  Failure qp_error_;
+  Failure why_stopped_;
   State state_ = State::connecting;
   QpState qp_state_ = QpState::working;
+  bool sends_first_ = false;
   bool cq_armed_ = false;
   /// The sink is owed a call of `on_writable`.
   bool post_refused_ = false;

@@ -3,167 +3,240 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <optional>
-#include <string>
-#include <utility>
 #include <vector>
 
 #include "headrace/core/assert.hpp"
+#include "headrace/core/fifo.hpp"
 #include "headrace/seam/rail.hpp"
-#include "headrace/transport/rdma/send_queue.hpp"
-#include "headrace/transport/rdma/staging_buffer.hpp"
+#include "headrace/transport/rdma/packet_queue.hpp"
+#include "headrace/transport/rdma/range_opener.hpp"
 
 namespace headrace::detail::rdma {
 
-inline constexpr std::size_t max_exposed_chunks = 16;
-
-/// Tells the peer where to READ one chunk from.
-struct ReadDescriptor {
-  std::uint64_t address = 0;
-  std::uint32_t rkey = 0;
-  std::uint32_t length : 31 = 0;
-  /// The key is a memory window's, which the reader invalidates when it is done.
-  std::uint32_t is_window : 1 = 0;
-};
-
-/// Exposes a rail's outgoing chunks to the peer's READs. The peer can read exactly a chunk's bytes, and only
-/// until the chunk is released. That is done through a memory window, or else through a registration of just
-/// that range in the rail's own protection domain. `device_route` describes the one exception.
+/// Lends a rail's outgoing chunks to the peer's READs. Loans take the data queue pairs in turn. Each chunk
+/// passes these stages, in the order that the chunks were posted:
+///
+///     open       it is in the newest loan, which may still grow
+///     sealed     its loan is complete
+///     bound      the binds of its windows are in the send queue, since a window belongs to one queue pair
+///     announced  those have completed, and a packet has told the peer
+///     returned   the peer has read it
+///     closing    the invalidations of its windows are in the send queue
+///     released   those have completed, and its keys open nothing
+///
+/// This end invalidates its own windows, since not every peer's driver has SEND with invalidate.
 class ReadSource {
  public:
-  ReadSource(ProtectionDomain& domain, SendQueue& send_queue, bool use_windows)
-      : domain_{domain}, send_queue_{send_queue}, staging_{use_windows ? &domain : nullptr} {
-    if (!use_windows) return;
-    for (Slot& slot : slots_) {
-      slot.window.reset(::ibv_alloc_mw(domain.pd(), IBV_MW_TYPE_2));
-      if (!slot.window) throw system_failure("cannot allocate a memory window");
-      slot.rkey = slot.window->rkey;
+  /// It may throw.
+  ReadSource(ProtectionDomain& domain, Lending lending) : opener_{domain, lending} {}
+
+  /// `read_only_domain` is that of the queue pair for read-only memory, if one was joined.
+  void start(const std::vector<SendQueue*>& queues, const ProtectionDomain* read_only_domain) {
+    queues_ = queues;
+    max_ranges_ = std::min(max_ranges_in_loan, queues.front()->depth() / 4);
+    opener_.set_read_only_domain(read_only_domain);
+  }
+
+  [[nodiscard]] const StagingBuffer& staging() const noexcept { return opener_.staging(); }
+  [[nodiscard]] bool has_chunks() const noexcept { return !chunks_.empty(); }
+  /// Tells whether a chunk that the peer has read is yet to be released.
+  [[nodiscard]] bool is_releasing() const noexcept { return released_ != returned_; }
+
+  /// Takes a prefix of the source as a new chunk, and returns its length. Zero means that it must wait. It
+  /// may throw.
+  std::size_t add_chunk(ChunkHeader header, const Piece& source) {
+    const Bytes bytes{source.data, std::min(source.size, max_chunk)};
+    const Plan plan = opener_.plan(source);
+    // Chunks share a loan only as loans run short, since all of a loan waits for its last byte.
+    const bool shares = fits_open_loan(plan, bytes.size()) && open_.bytes + bytes.size() <= loans_ * 32 * kib;
+    if (!shares && !seal()) return 0;
+    const std::optional<Range> range = opener_.open(plan, bytes, nullptr);
+    if (!range) return 0;
+    if (open_.ranges == 0) open_.queue = is_read_only(plan) && !range->staged ? queues_.size() : take_turn();
+    chunks_.push({.header = header, .first_range = ranges_closed_ + ranges_.size(), .queue = open_.queue});
+    return add_range(*range);
+  }
+
+  /// Adds a prefix of the source to the chunk that was just added, and returns its length. It may throw.
+  std::size_t extend_chunk(const Piece& source) {
+    if (open_.ranges == 0 || open_.bytes + source.size > max_chunk) return 0;
+    const Plan plan = opener_.plan(source);
+    if (!fits_open_loan(plan, source.size)) return 0;
+    const std::optional<Range> range = opener_.open(plan, {source.data, source.size}, &ranges_.back());
+    return range ? add_range(*range) : 0;
+  }
+
+  /// Ends the open loan if it can, and adds as many invalidations and binds as the send queues take.
+  void add_requests() {
+    seal();
+    while (closing_ != returned_ && add_window_requests(chunk_at(closing_), IBV_WR_LOCAL_INV)) ++closing_;
+    while (bound_ != sealed_ && add_window_requests(chunk_at(bound_), IBV_WR_BIND_MW)) ++bound_;
+  }
+
+  /// Tells the peer of the loans that it can now read.
+  void announce(PacketQueue& packets) {
+    std::size_t size = 0;
+    for (std::uint64_t next = announced_; next != bound_ && has_no_requests(chunk_at(next));) {
+      const Chunk& chunk = chunk_at(next);
+      ++next;
+      size += frame_prefix + body_size(chunk);
+      if (!chunk.ends_loan) continue;
+      if (!packets.make_room(size)) return;
+      for (; announced_ != next; ++announced_) add_record(packets, chunk_at(announced_));
+      size = 0;
     }
   }
 
-  [[nodiscard]] const StagingBuffer& staging() const noexcept { return staging_; }
-
-  /// Device memory that can have no window is exposed whole, until it or the rail goes. Pinning GPU pages for
-  /// each chunk would cost more than staging.
-  DeviceRoute device_route(Region& region) {
-    const DeviceRoute local = domain_.device_route(region);
-    if (local.route == GpuRoute::staged || (local.route == GpuRoute::peer_memory && slots_[0].window))
-      return local;
-    // This is tried only once, since a route's reason must last as long as the region.
-    const Registration<Mr>& whole = whole_regions_.obtain(region, [&] {
-      auto created = std::make_unique<Registration<Mr>>();
-      created->ensure([&] { return domain_.register_device(region, local.route, remote_read); });
-      return created;
-    });
-    return whole.handle ? local : DeviceRoute{GpuRoute::staged, whole.reason};
-  }
-
-  /// Exposes a prefix of the source, or returns nothing if that must wait. The send queue must have room for
-  /// a bind. It may throw.
-  std::optional<ReadDescriptor> expose(const Piece& source) {
-    if (exposed_ - released_ == slots_.size()) return std::nullopt;
-    Slot& slot = slots_[exposed_ % slots_.size()];
-    HEADRACE_ASSERT(!slot.range, "a slot is used again only after its registration has gone");
-    Bytes bytes{source.data, std::min(source.size, max_chunk)};
-    slot.staged_bytes = 0;
-    slot.uses_window = slot.window != nullptr;
-    if (const auto* const whole =
-            source.device() != nullptr ? whole_regions_.find(*source.region()) : nullptr) {
-      slot.uses_window = false;
-      return commit(bytes, whole->handle->rkey, false);
-    }
-    ibv_mr* mr = nullptr;
-    if (slot.window || source.region() == nullptr) {
-      mr = domain_.find_mr(source, staging_.reason);
-    } else if (register_range(slot, bytes)) {
-      mr = slot.range.get();
-    } else if (exposed_ != released_) {
-      // Each chunk that is released frees some of the memlock limit.
-      return std::nullopt;
-    }
-    if (mr == nullptr) {
-      bytes = staging_.allocate(bytes.size());
-      if (bytes.empty()) return std::nullopt;
-      if (!slot.window && !register_staged(slot, bytes)) return std::nullopt;
-      slot.staged_bytes = bytes.size();
-      copy_bytes(bytes.data(), source.data, bytes.size());
-      mr = staging_.mr();
-    }
-    if (slot.window) bind_window(slot, mr, bytes);
-    return commit(bytes, slot.rkey, slot.uses_window);
-  }
-
-  /// Releases the oldest chunk. Returns false if there is none, or if the NIC has not invalidated its window.
-  bool release(std::optional<std::uint32_t> invalidated_key) noexcept {
-    Slot& slot = slots_[released_ % slots_.size()];
-    if (released_ == exposed_ || (slot.uses_window && invalidated_key != slot.rkey)) return false;
-    slot.range.reset();
-    staging_.free_oldest(slot.staged_bytes);
-    ++released_;
+  /// The peer has read its oldest chunks. Returns false if it was not told of so many.
+  bool on_returned(std::size_t count) noexcept {
+    if (count > announced_ - returned_) return false;
+    returned_ += count;
     return true;
   }
 
-  /// A queue pair cannot be destroyed while windows are bound to it, so this must come first.
-  void close() noexcept { slots_.clear(); }
+  /// Calls `on_released` for each chunk that the peer can no longer read.
+  template <class OnReleased>
+  void release(OnReleased on_released) {
+    while (released_ != returned_) {
+      const Chunk chunk = chunks_.front();
+      if (chunk.windows != 0 && (released_ == closing_ || !has_no_requests(chunk))) return;
+      for (std::size_t count = 0; count < chunk.ranges; ++count) opener_.close(ranges_.pop());
+      ranges_closed_ += chunk.ranges;
+      if (chunk.ends_loan) --loans_;
+      chunks_.pop();
+      ++released_;
+      closing_ = std::max(closing_, released_);
+      on_released();
+    }
+  }
+
+  /// This must come before the queue pairs are destroyed.
+  void close() noexcept { opener_.close_all(); }
 
  private:
-  static constexpr unsigned remote_read = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING;
+  using Plan = RangeOpener::Plan;
+  using Range = RangeOpener::Range;
 
-  /// Holds what one exposed chunk needs.
-  struct Slot {
-    Mw window;
-    Mr range;
-    std::uint32_t rkey = 0;
-    std::size_t staged_bytes = 0;
-    bool uses_window = false;
+  struct Chunk {
+    ChunkHeader header;
+    std::uint64_t first_range = 0;
+    std::size_t queue = 0;
+    /// Its binds or invalidations are over once its queue has completed this many requests.
+    std::uint64_t requests_end = 0;
+    std::uint16_t ranges = 0;
+    std::uint16_t windows = 0;
+    bool ends_loan = false;
   };
 
-  ReadDescriptor commit(Bytes bytes, std::uint32_t rkey, bool is_window) noexcept {
-    ++exposed_;
-    return {reinterpret_cast<std::uintptr_t>(bytes.data()), rkey,
-            static_cast<std::uint32_t>(bytes.size()) & 0x7fffffffU, is_window};
+  struct OpenLoan {
+    std::size_t queue = 0;
+    std::size_t ranges = 0;
+    std::size_t bytes = 0;
+    std::size_t staged_bytes = 0;
+  };
+
+  static bool is_read_only(const Plan& plan) noexcept {
+    return plan.method == Plan::Method::read_only_registration;
   }
 
-  void bind_window(Slot& slot, ibv_mr* mr, Bytes bytes) {
-    // A bind names the window by the key that it last had, and verbs leaves it to the caller to keep that.
-    slot.window->rkey = slot.rkey;
-    slot.rkey = ::ibv_inc_rkey(slot.rkey);
-    const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
-    ibv_send_wr& request = send_queue_.add(IBV_WR_BIND_MW, {.kind = WorkContext::Kind::bind, .staged = {}});
-    request.bind_mw = {slot.window.get(), slot.rkey, {mr, address, bytes.size(), IBV_ACCESS_REMOTE_READ}};
+  static std::size_t body_size(const Chunk& chunk) noexcept {
+    return sizeof(ChunkRoute) + chunk.ranges * sizeof(RemoteRange);
   }
 
-  bool register_range(Slot& slot, Bytes bytes) {
-    try {
-      slot.range = domain_.register_memory(bytes, remote_read);
-      slot.rkey = slot.range->rkey;
-    } catch (const Error& error) {
-      staging_.reason = error.what();
+  Chunk& chunk_at(std::uint64_t number) noexcept { return chunks_[number - released_]; }
+  Range& range_of(const Chunk& chunk, std::size_t index) noexcept {
+    return ranges_[chunk.first_range + index - ranges_closed_];
+  }
+
+  [[nodiscard]] bool has_no_requests(const Chunk& chunk) const noexcept {
+    return chunk.windows == 0 || queues_[chunk.queue]->has_completed(chunk.requests_end);
+  }
+
+  std::size_t take_turn() noexcept {
+    turn_ = turn_ + 1 < queues_.size() ? turn_ + 1 : 0;
+    return turn_;
+  }
+
+  [[nodiscard]] bool fits_open_loan(const Plan& plan, std::size_t size) const noexcept {
+    if (open_.ranges == 0 || open_.ranges == max_ranges_) return false;
+    if (is_read_only(plan) != (open_.queue == queues_.size())) return false;
+    // Several loans must fit the staging buffer, or the copying and the READs would take turns.
+    return plan.method != Plan::Method::staging || open_.staged_bytes + size <= StagingBuffer::max_allocation;
+  }
+
+  std::size_t add_range(const Range& range) {
+    const std::uint32_t length = range.remote.length;
+    open_.bytes += length;
+    if (range.staged) open_.staged_bytes += length;
+    if (range.continues_previous) {
+      ranges_.back().remote.length += length;
+      return length;
     }
-    return slot.range != nullptr;
+    ranges_.push(range);
+    ++open_.ranges;
+    ++chunks_.back().ranges;
+    if (range.window != nullptr) ++chunks_.back().windows;
+    return length;
   }
 
-  /// Shortens the range until it fits the memlock limit, unless an earlier chunk will soon make room.
-  bool register_staged(Slot& slot, Bytes& bytes) {
-    while (!register_range(slot, bytes)) {
-      if (exposed_ != released_) {
-        staging_.free_newest(bytes.size());
-        return false;
+  /// Returns whether no loan is open afterwards.
+  bool seal() noexcept {
+    if (open_.ranges == 0) return true;
+    if (loans_ == max_loans) return false;
+    chunks_.back().ends_loan = true;
+    sealed_ = released_ + chunks_.size();
+    ++loans_;
+    open_ = {};
+    return true;
+  }
+
+  /// Returns false if the send queue lacks room.
+  bool add_window_requests(Chunk& chunk, ibv_wr_opcode opcode) {
+    if (chunk.windows == 0) return true;
+    SendQueue& queue = *queues_[chunk.queue];
+    if (queue.room() < chunk.windows) return false;
+    chunk.requests_end = queue.added() + chunk.windows;
+    for (std::size_t index = 0; index < chunk.ranges; ++index) {
+      const Range& range = range_of(chunk, index);
+      if (range.window == nullptr) continue;
+      ibv_send_wr& request = queue.add(opcode);
+      const RemoteRange& remote = range.remote;
+      if (opcode == IBV_WR_BIND_MW) {
+        request.bind_mw = {
+            range.window, remote.key, {range.mr, remote.address, remote.length, IBV_ACCESS_REMOTE_READ}};
+      } else {
+        request.invalidate_rkey = remote.key;
       }
-      if (bytes.size() <= 2 * kib) throw Error{Errc::memlock_limit, staging_.reason};
-      staging_.free_newest(bytes.size() - bytes.size() / 2);
-      bytes = bytes.first(bytes.size() / 2);
+      // Otherwise the news would wait for the READs behind it.
+      if (chunk.ends_loan && queue.added() == chunk.requests_end) request.send_flags = IBV_SEND_SIGNALED;
     }
     return true;
   }
 
-  ProtectionDomain& domain_;
-  SendQueue& send_queue_;
-  StagingBuffer staging_;
-  std::vector<Slot> slots_{max_exposed_chunks};
-  RegionCache<Registration<Mr>> whole_regions_;
-  std::uint64_t exposed_ = 0;
+  void add_record(PacketQueue& packets, const Chunk& chunk) noexcept {
+    std::byte* const body = packets.add_record(chunk_flag, chunk.header, body_size(chunk));
+    store(body, ChunkRoute{static_cast<std::uint16_t>(chunk.queue), chunk.ends_loan});
+    for (std::size_t index = 0; index < chunk.ranges; ++index)
+      store(body + sizeof(ChunkRoute) + index * sizeof(RemoteRange), range_of(chunk, index).remote);
+  }
+
+  RangeOpener opener_;
+  std::vector<SendQueue*> queues_;
+  std::size_t max_ranges_ = 0;
+  std::size_t turn_ = 0;
+  OpenLoan open_;
+  /// This counts the sealed loans that are not released.
+  std::size_t loans_ = 0;
+  Fifo<Chunk> chunks_;
+  Fifo<Range> ranges_;
+  std::uint64_t ranges_closed_ = 0;
+  /// Each counts the chunks that have reached that stage.
+  std::uint64_t sealed_ = 0;
+  std::uint64_t bound_ = 0;
+  std::uint64_t announced_ = 0;
+  std::uint64_t returned_ = 0;
+  std::uint64_t closing_ = 0;
   std::uint64_t released_ = 0;
 };
 

@@ -30,6 +30,9 @@ class StagingBuffer {
     return mapping_.bytes().subspan(offset, size);
   }
 
+  /// No allocation is larger.
+  static constexpr std::size_t max_allocation = 128 * kib;
+
   /// Undoes the end of the latest `allocate`.
   void free_newest(std::size_t size) noexcept {
     HEADRACE_ASSERT(size <= allocated_ - freed_, "only allocated space is freed");
@@ -52,13 +55,13 @@ class StagingBuffer {
   static constexpr std::size_t initial_size = 16 * kib;
 
   void resize(std::size_t size) {
-    Mapping mapping = Mapping::anonymous(round_up(size, page_size()));
+    Mapping mapping = map_for_nic(size);
     if (domain_ != nullptr) mr_ = domain_->register_memory(mapping.bytes());
     mapping_ = std::move(mapping);
   }
 
   void grow() {
-    for (std::size_t size = 512 * kib; size > mapping_.bytes().size(); size /= 2) {
+    for (std::size_t size = 4 * max_allocation; size > mapping_.bytes().size(); size /= 2) {
       try {
         resize(size);
       } catch (const Error&) {  // NOLINT(bugprone-empty-catch): less will do
