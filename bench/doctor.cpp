@@ -11,7 +11,7 @@ namespace bench::doctor {
 namespace {
 
 bool run() {
-  return examine_host({"shm", "tcp", "rdma", "dpdk"},
+  return examine_host({"shm", "tcp", "rdma", "fabric", "dpdk"},
                       [](const std::string& transport, const hr::Options& options) {
                         Settings settings;
                         settings.transport = transport;

@@ -21,7 +21,7 @@ namespace {
 constexpr std::size_t trial_size = pattern_piece;
 
 void say(std::string_view subject, std::string_view verdict, std::string_view words) {
-  std::cout << std::left << std::setw(13) << subject << std::setw(6) << verdict << words << '\n'
+  std::cout << std::left << std::setw(15) << subject << std::setw(6) << verdict << words << '\n'
             << std::flush;
 }
 
@@ -119,16 +119,17 @@ void say_hugepages() {
 
 bool examine_host(const std::vector<std::string>& transports, MakeNode make) {
   std::string usable;
-  bool rdma = false;
+  std::vector<std::string> offloading;
   for (const std::string& name : transports) {
     if (!examine(name, [&] { try_transport(make, name); })) continue;
     if (usable.empty()) usable = name;
-    rdma |= name == "rdma";
+    if (name == "rdma" || name == "fabric") offloading.push_back(name);
   }
   if (!usable.empty()) {
     examine("pinned", [&] { try_pinning(make, usable); });
-    if (examine("gpu", [&] { try_gpu(make, usable); }) && rdma)
-      examine("gpu on rdma", [&] { try_gpu(make, "rdma"); });
+    if (examine("gpu", [&] { try_gpu(make, usable); })) {
+      for (const std::string& name : offloading) examine("gpu on " + name, [&] { try_gpu(make, name); });
+    }
   }
   say_limits();
   if (std::ranges::find(transports, "dpdk") != transports.end()) say_hugepages();

@@ -8,6 +8,9 @@
 #ifdef HEADRACE_TOOLS_RDMA
 #include <headrace/transport/rdma.hpp>
 #endif
+#ifdef HEADRACE_WITH_FABRIC
+#include <headrace/transport/fabric.hpp>
+#endif
 #ifdef HEADRACE_TOOLS_DPDK
 #include <headrace/transport/dpdk.hpp>
 #endif
@@ -47,10 +50,17 @@ hr::AnyNode make_node(const Settings& settings) {
   if (name == "auto") return hr::Node<hr::Shm, hr::Tcp>{settings.options};
   if (name == "rdma" || name == "rdma+tcp") fail_not_built(name, "libibverbs-dev and librdmacm-dev");
 #endif
+#ifdef HEADRACE_WITH_FABRIC
+  if (name == "fabric") return hr::Node<hr::Fabric>{settings.options};
+  if (name == "fabric+tcp") return hr::Node<hr::Fabric, hr::Tcp>{settings.options};
+#else
+  if (name == "fabric" || name == "fabric+tcp") fail_not_built(name, "libfabric-dev");
+#endif
   if (name == "dpdk") return make_dpdk_node<>(settings);
   if (name == "dpdk+tcp") return make_dpdk_node<hr::Tcp>(settings);
-  throw std::invalid_argument("--transport " + name +
-                              " is unknown; use tcp, shm, rdma, rdma+tcp, dpdk, dpdk+tcp or auto");
+  throw std::invalid_argument(
+      "--transport " + name +
+      " is unknown; use tcp, shm, rdma, rdma+tcp, fabric, fabric+tcp, dpdk, dpdk+tcp or auto");
 }
 
 Host make_host(const Settings& settings) {

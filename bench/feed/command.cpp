@@ -26,7 +26,8 @@ std::optional<Command> parse_command(int argc, char** argv) {
       ->transform(any_case)
       ->check(
           CLI::IsMember({"rate", "dedup", "faults", "tail", "epochs", "fan-in", "fan-out"}).description(""));
-  app.add_option("--transport", command.transport, "tcp, shm, rdma, rdma+tcp, or auto (the default)")
+  app.add_option("--transport", command.transport,
+                 "tcp, shm, rdma, rdma+tcp, fabric, fabric+tcp, or auto (the default)")
       ->type_name("T")
       ->transform(any_case);
   app.add_option("--memory", command.memory, "Where batches land (host)")

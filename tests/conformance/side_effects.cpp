@@ -84,7 +84,8 @@ TEST_CASE("nothing is printed") {
 }
 
 TEST_CASE("no descriptor would survive an exec") {
-  if (backend().has_runtime) return;  // its drivers open their own, out of the library's reach
+  // Their drivers open their own, out of the library's reach.
+  if (backend().has_runtime || backend().has_providers) return;
   const std::vector<int> inherited = open_descriptors();
   Link link{backend()};
   const hr::Buffer source = filled(link.tx_node, large, 1);

@@ -107,7 +107,7 @@ TEST_CASE("a large payload between buffers keeps to the copy budget") {
   const hr::ChannelStats rx = link.rx.stats();
   CHECK(tx.bytes_staged < load / 16);
   CHECK(rx.bytes_staged < load / 16);
-  const std::uint64_t offloaded = sent_on(tx, "rdma");
+  const std::uint64_t offloaded = sent_on(tx, chosen.offloading);
   CHECK(times_load(tx.bytes_copied + offloaded * chosen.copies.at_sender) == chosen.copies.at_sender);
   // Beside a virtual DPDK driver, Tcp makes one copy fewer.
   const std::uint64_t spared =

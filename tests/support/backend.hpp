@@ -40,10 +40,12 @@ struct Backend {
   std::string listen = "127.0.0.1:0";
   std::vector<std::string> rails;     // the transport of each rail of a channel
   std::string detail;                 // a word that the first transport's report has
+  std::string offloading = "rdma";    // the transport whose payload a NIC places
   hr::Memory memory = buffer_memory;  // of the buffers that the suite allocates
   Copies copies;
   bool stages_raw_spans = false;      // large payloads outside a node's buffers go through the library's
   bool has_runtime = false;           // DPDK's EAL, which has a thread, and descriptors that survive an exec
+  bool has_providers = false;         // libfabric's, which call malloc, and whose sockets survive an exec
   bool polls_when_idle = false;       // no interrupt tells of a packet, so the node's descriptor ticks
   bool loses_full_frames = false;     // and they are resent only while their sender polls
   int slowdown = 1;                   // stretches every time limit, for emulated machines
