@@ -33,6 +33,7 @@ int main(int argc, char** argv) {
   std::cout
       << "Tries each transport, pinned memory and the first GPU within this process, and says how to mend\n"
          "what fails. DPDK is tried on memif; throughput --dpdk-device tries a NIC.\n"
+         "It ends with a drawing of the NUMA nodes, PCI switches, NICs and GPUs.\n"
          "The exit status is 1 if no transport works.\n";
   return EXIT_SUCCESS;
 }

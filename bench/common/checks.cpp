@@ -9,10 +9,12 @@
 #include <functional>
 #include <iomanip>
 #include <iostream>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "gpu.hpp"
+#include "host_map.hpp"
 #include "pattern.hpp"
 
 namespace bench::doctor {
@@ -25,8 +27,9 @@ void say(std::string_view subject, std::string_view verdict, std::string_view wo
             << std::flush;
 }
 
-hr::AnyNode node_of(MakeNode make, const std::string& transport) {
+hr::AnyNode node_of(MakeNode make, const std::string& transport, const std::string& rdma_device = {}) {
   hr::Options options;
+  options.rdma.devices = rdma_device;
   options.handshake_timeout = std::chrono::seconds{4};
   return make(transport, options);
 }
@@ -72,8 +75,9 @@ void say_fallbacks(const hr::ChannelStats& stats) {
   for (const hr::Fallback& fallback : stats.fallbacks) say("", "but", fallback.what + ": " + fallback.reason);
 }
 
-void try_transport(MakeNode make, const std::string& name) {
+void try_transport(MakeNode make, const std::string& name, HostMap& map) {
   hr::AnyNode node = node_of(make, name);
+  map.add_nics_of(node);
   const hr::ChannelStats stats = send_round(node, hr::Memory::host);
   say(name, "yes", node.report().at(0).detail);
   say_fallbacks(stats);
@@ -84,8 +88,8 @@ void try_pinning(MakeNode make, const std::string& transport) {
   say("pinned", "yes", "256 MiB can be locked");
 }
 
-void try_gpu(MakeNode make, const std::string& transport) {
-  hr::AnyNode node = node_of(make, transport);
+void try_gpu(MakeNode make, const std::string& transport, const std::string& rdma_device = {}) {
+  hr::AnyNode node = node_of(make, transport, rdma_device);
   const hr::ChannelStats stats = send_round(node, open_gpu(node, 0));
   const hr::GpuRouteStats& route = stats.gpu_routes.at(0);
   say("gpu on " + transport, "yes",
@@ -115,24 +119,35 @@ void say_hugepages() {
                  : "only DPDK on a NIC needs them: `sysctl vm.nr_hugepages=256`");
 }
 
+void say_topology(const HostMap& map) {
+  say("topology", "yes", "from " + map.source());
+  for (const std::string& line : map.lines()) say("", "", line);
+}
+
 }  // namespace
 
 bool examine_host(const std::vector<std::string>& transports, MakeNode make) {
+  std::optional<HostMap> map;
+  // No node can be made with a topology file that is unusable.
+  if (!examine("topology", [&] { map.emplace(); })) return false;
   std::string usable;
   std::vector<std::string> offloading;
   for (const std::string& name : transports) {
-    if (!examine(name, [&] { try_transport(make, name); })) continue;
+    if (!examine(name, [&] { try_transport(make, name, *map); })) continue;
     if (usable.empty()) usable = name;
     if (name == "rdma" || name == "fabric") offloading.push_back(name);
   }
+  map->add_gpus();
   if (!usable.empty()) {
     examine("pinned", [&] { try_pinning(make, usable); });
     if (examine("gpu", [&] { try_gpu(make, usable); })) {
-      for (const std::string& name : offloading) examine("gpu on " + name, [&] { try_gpu(make, name); });
+      for (const std::string& name : offloading)
+        examine("gpu on " + name, [&] { try_gpu(make, name, map->nic_of_first_gpu("rdma")); });
     }
   }
   say_limits();
   if (std::ranges::find(transports, "dpdk") != transports.end()) say_hugepages();
+  say_topology(*map);
   return !usable.empty();
 }
 

@@ -49,6 +49,8 @@ struct CableSpec {
   Duration cpu_per_chunk{};  // of each end's core, for its system calls
 };
 
+inline constexpr CableSpec nic_cable{.lends = true};
+
 // Ways for a rail to break its contract, to show that the checks notice.
 enum class Flaw : std::uint8_t { none, late_write, lost_bytes, early_release, no_release, repeated_frame };
 
@@ -204,6 +206,12 @@ struct Network {
     cable.wires = &wires[spec.wire != 0 ? spec.wire : -static_cast<int>(cables.size())];
     cable.set_rate(spec.rate);
     return cable;
+  }
+
+  // Finds or adds the cable between a NIC of the dialler and one of the acceptor.
+  Cable& cable_between(std::size_t at_dialler, std::size_t at_acceptor) {
+    const std::string name = "nic" + std::to_string(at_dialler) + " to nic" + std::to_string(at_acceptor);
+    return cables.contains(name) ? cables.at(name) : add_cable(name, nic_cable);
   }
 
   // One end learns of it at once, and the other up to `lag` later.

@@ -6,13 +6,15 @@ namespace test::sim {
 
 using hr::detail::Piece;
 
-Rail::Rail(Machine& machine, hr::detail::RailSink& sink, Connection& connection, std::size_t side)
+Rail::Rail(Machine& machine, hr::detail::RailSink& sink, Connection& connection, std::size_t side,
+           std::string nic)
     : machine_{machine},
       network_{*machine.network},
       sink_{sink},
       connection_{connection},
       spec_{connection.cable->spec},
       side_{side},
+      nic_{std::move(nic)},
       out_{connection.pipes.at(side)},
       in_{connection.pipes.at(1 - side)} {
   machine_.rails.push_back(this);

@@ -17,6 +17,8 @@ struct Machine {
   Duration cpu_used{};
   Duration host_timeout{};
   std::vector<Rail*> rails;
+  // These belong to the offload transport. A dialled address leads to the first.
+  std::vector<hr::detail::Nic> nics;
 
   // A driver's constructor takes no argument of the test's, so it finds its machine here.
   static inline Machine* being_built = nullptr;
@@ -24,14 +26,18 @@ struct Machine {
 
 class Rail {
  public:
-  Rail(Machine& machine, hr::detail::RailSink& sink, Connection& connection, std::size_t side);
+  Rail(Machine& machine, hr::detail::RailSink& sink, Connection& connection, std::size_t side,
+       std::string nic);
   Rail(const Rail&) = delete;
   Rail& operator=(const Rail&) = delete;
   ~Rail();
 
   bool post(hr::detail::FrameHeader head, hr::detail::ConstBytes body);
   std::size_t post(hr::detail::ChunkHeader place, hr::detail::Piece source);
-  [[nodiscard]] static hr::detail::RailReport report() { return {"simulated", 0, 0, {}}; }
+  [[nodiscard]] hr::detail::RailReport report() const {
+    return {nic_.empty() ? "simulated" : nic_, 0, 0, {}};
+  }
+  [[nodiscard]] std::string_view nic() const { return nic_; }
   [[nodiscard]] std::optional<hr::detail::PathSample> sample_path() const;
 
   [[nodiscard]] bool offload() const { return sink_.lane().capabilities.offload; }
@@ -67,6 +73,7 @@ class Rail {
   Connection& connection_;
   const CableSpec& spec_;
   std::size_t side_;
+  std::string nic_;
   Pipe& out_;
   Pipe& in_;
   std::deque<Packet> frames_;
@@ -95,24 +102,33 @@ struct Transport : hr::detail::TransportName {
       Network& network = *machine_.network;
       offer = std::to_string(network.connections.size());
       Connection& connection = network.connections.emplace_back();
-      connection.cable = &network.cables.at(plan.local.host() + std::string{capabilities.name});
+      const auto& chosen = sink.lane().chosen_nics;
+      connection.cable = chosen ? &network.cable_between(chosen->peers, chosen->own)
+                                : &network.cables.at(plan.local.host() + std::string{capabilities.name});
       connection.extra = sink.lane().extra();
       if (connection.cable->broken || (connection.extra && connection.cable->refuses_extra_connections))
         connection.fails_at.fill(machine_.now + 1ms);
-      return std::make_unique<Rail>(machine_, sink, connection, acceptor);
+      return std::make_unique<Rail>(machine_, sink, connection, acceptor, nic_for(plan));
     }
 
     std::unique_ptr<Rail> dial(Sink& sink, const hr::detail::RailParams& plan) {
       Connection& connection = machine_.network->connections.at(std::stoul(plan.offer));
-      return std::make_unique<Rail>(machine_, sink, connection, dialler);
+      return std::make_unique<Rail>(machine_, sink, connection, dialler, nic_for(plan));
     }
 
     void flush() { for_own_rails(&Rail::transmit); }
     bool poll() { return for_own_rails(&Rail::poll); }
     static bool arm() { return false; }  // nothing would move the clock while it slept
     [[nodiscard]] static std::string describe() { return "simulated"; }
+    [[nodiscard]] std::vector<hr::detail::Nic> nics() const {
+      return offload ? machine_.nics : std::vector<hr::detail::Nic>{};
+    }
 
    private:
+    [[nodiscard]] std::string nic_for(const hr::detail::RailParams& plan) const {
+      return plan.nic.empty() && !nics().empty() ? nics().front().name : plan.nic;
+    }
+
     bool for_own_rails(bool (Rail::*work)()) {
       bool worked = false;
       for (Rail* const rail : machine_.rails) {

@@ -32,13 +32,14 @@ void Pair::reset_sockets() const {
 // Thousands of worlds on one loopback address would use up its ports.
 World::World(std::uint64_t seed) : network{seed}, subnet_{"127.0." + std::to_string(seed % 250) + "."} {}
 
-Host& World::add_host(hr::Options options, Transports transports) {
+Host& World::add_host(hr::Options options, Transports transports, std::vector<hr::detail::Nic> nics) {
   options.cancel_grace = 0s;  // the clock stands still in a blocking call
   options.local_address = subnet_ + "250";
   Host& host = hosts_.emplace_back();
   host.machine.network = &network;
   host.machine.now = now_;
   host.machine.host_timeout = options.host_timeout;
+  host.machine.nics = std::move(nics);
   host.transports = transports;
   Machine::being_built = &host.machine;
   host.node = transports == Transports::cpu ? make_node<hr::Node<Cpu>>(options)

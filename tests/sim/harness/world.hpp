@@ -69,7 +69,8 @@ class World {
 
   [[nodiscard]] Instant now() const { return now_; }
 
-  Host& add_host(hr::Options options = {}, Transports transports = Transports::cpu);
+  Host& add_host(hr::Options options = {}, Transports transports = Transports::cpu,
+                 std::vector<hr::detail::Nic> nics = {});
 
   // Opens a channel with a rail on each cable. With two transports, each address takes two cables.
   Pair& connect(Host& from, Host& to, const Cables& cables, LastRail last = LastRail::sound);
