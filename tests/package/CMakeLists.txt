@@ -19,6 +19,17 @@ target_link_libraries(header_only PRIVATE header_options)
 
 include(EveryHeader.cmake)
 
+# For the toolchains of tests/toolchains: every header and back end in one file, and a run that needs no device.
+if(HEADRACE_PREFIX)
+  foreach(program brief brief_optimised)
+    add_executable(${program} EXCLUDE_FROM_ALL header_only.cpp)
+    target_include_directories(${program} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+    target_link_libraries(${program} PRIVATE header_options)
+    add_test(NAME ${program} COMMAND ${program} --no-devices)
+  endforeach()
+  target_compile_options(brief_optimised PRIVATE -O2)
+endif()
+
 set(scenarios install find_package add_subdirectory fetch_content without_liburing separate separate_by_hand)
 if(headrace_cuda_FOUND AND headrace_dlpack_FOUND)
   list(APPEND scenarios cuda_and_dlpack)

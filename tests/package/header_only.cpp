@@ -1,6 +1,7 @@
 // Succeeds if the feed works with a key on each transport, with the headers alone.
 #include <cstdlib>
 #include <iostream>
+#include <string_view>
 
 #include <headrace/transport/shm.hpp>
 #include <headrace/transport/tcp.hpp>
@@ -18,9 +19,10 @@ void require_feed(const std::string& name, const std::string& host = "127.0.0.1"
 
 }  // namespace
 
-int main() try {
+int main(int argc, char** argv) try {
   require_feed<headrace::Shm>("Shm");
   require_feed<headrace::Tcp>("Tcp");
+  if (argc > 1 && std::string_view{argv[1]} == "--no-devices") return 0;
 #ifdef HEADRACE_WITH_RDMA
   const char* const device_address = secure_getenv("HEADRACE_RDMA_TO");
   require_feed<headrace::Rdma>("Rdma", device_address != nullptr ? device_address : "127.0.0.1");

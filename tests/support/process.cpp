@@ -1,5 +1,8 @@
 #include "support/process.hpp"
 
+// A later file of the unity build needs this, and before glibc 2.36 it cannot follow the kernel's headers.
+#include <sys/mount.h>
+
 #include <linux/filter.h>
 #include <linux/io_uring.h>
 #include <linux/seccomp.h>

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -15,6 +14,13 @@
 #include "headrace/core/time.hpp"
 
 namespace headrace::detail {
+
+// These stand in for <linux/futex.h>. A liburing that was configured on older kernel headers, as
+// conda-forge's is, defines one of that header's types itself.
+inline constexpr int futex_private = 128;
+inline constexpr int futex_wake_private = 1 | futex_private;
+inline constexpr int futex_wait_bitset_private = 9 | futex_private;
+inline constexpr std::uint32_t futex_bitset_match_any = 0xffff'ffff;
 
 inline timespec to_timespec(Duration length) noexcept {
   return {length.count() / 1'000'000'000, length.count() % 1'000'000'000};
@@ -47,7 +53,7 @@ class Event {
     return state_.exchange(State::set, std::memory_order_acq_rel) == State::awaited;
   }
 
-  void wake() noexcept { ::syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, INT_MAX); }
+  void wake() noexcept { ::syscall(SYS_futex, &state_, futex_wake_private, INT_MAX); }
 
   /// Gives false if the deadline came first.
   bool wait(Instant deadline = never) noexcept {
@@ -56,8 +62,8 @@ class Event {
       if (deadline != never && std::chrono::steady_clock::now() >= deadline) return false;
       State seen = State::unset;
       state_.compare_exchange_strong(seen, State::awaited, std::memory_order_relaxed);
-      ::syscall(SYS_futex, &state_, FUTEX_WAIT_BITSET_PRIVATE, static_cast<std::uint32_t>(State::awaited),
-                deadline != never ? &limit : nullptr, nullptr, FUTEX_BITSET_MATCH_ANY);
+      ::syscall(SYS_futex, &state_, futex_wait_bitset_private, static_cast<std::uint32_t>(State::awaited),
+                deadline != never ? &limit : nullptr, nullptr, futex_bitset_match_any);
     }
     return true;
   }
