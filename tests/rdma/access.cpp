@@ -3,6 +3,8 @@
 #include <memory>
 
 #include "rdma/harness/exchange.hpp"
+#include "rdma/harness/read_only.hpp"
+#include "rdma/harness/site.hpp"
 #include "rdma/harness/spy.hpp"
 #include "support/catch.hpp"
 
@@ -94,6 +96,16 @@ TEST_CASE("during a transfer its key opens that range, for reading, to that peer
     remote.address += (lax ? 2 : 1) * Lending::size;
     CHECK(try_key(remote, IBV_WR_RDMA_READ, std::span{lending.seen}.first(1)) == Answer::refused);
   }
+  SECTION("a wrong key stops the lender's rail, which names the cause") {
+    RemoteRead remote = lending.begin_send();
+    remote.key ^= 0x80;
+    CHECK(try_key(remote, IBV_WR_RDMA_READ, lending.seen) == Answer::refused);
+    // Soft-RoCE raises no event for this.
+    if (!in_guest()) {
+      CHECK(lending.requests[0].wait(patience()).error == hr::Errc::peer_lost);
+      CHECK(contains(link.tx.stats().reason, "access violation"));
+    }
+  }
   SECTION("it cannot be written") {
     CHECK(try_key(lending.begin_send(), IBV_WR_RDMA_WRITE, lending.seen) == Answer::refused);
     CHECK(matches(lending.meant.bytes(), 2));
@@ -108,6 +120,40 @@ TEST_CASE("during a transfer its key opens that range, for reading, to that peer
     CHECK(try_key(remote, IBV_WR_RDMA_READ, lending.seen) == Answer::refused);
     CHECK(all_zero(lending.seen));
   }
+}
+
+TEST_CASE("a key to read-only memory opens that range to that peer, and only during the transfer") {
+  Lending lending{true};
+  Link& link = lending.link;
+  const ReadOnlyMemory memory{3 * Lending::size, 3};
+  hr::Buffer adopted = link.tx_node.adopt(memory.bytes());
+  lending.meant = adopted.slice(0, Lending::size);
+  RemoteRead remote = lending.begin_send();
+
+  SECTION("the range can be read") {
+    CHECK(try_key(remote, IBV_WR_RDMA_READ, lending.seen) == Answer::allowed);
+    CHECK(matches(lending.seen, 3));
+  }
+  SECTION("the next byte cannot") {
+    remote.address += Lending::size;
+    CHECK(try_key(remote, IBV_WR_RDMA_READ, std::span{lending.seen}.first(1)) == Answer::refused);
+  }
+  SECTION("nor can the range, afterwards") {
+    REQUIRE(link.finish_all(lending.requests) == success);
+    CHECK(try_key(remote, IBV_WR_RDMA_READ, lending.seen) == Answer::refused);
+  }
+  SECTION("another channel cannot use the key") {
+    ibv_qp* const other = remote.qp;
+    REQUIRE(link.finish_all(lending.requests) == success);
+    const hr::Channel other_tx = std::exchange(link.tx, link.tx_node.connect(link.listener.address()));
+    const hr::Channel other_rx = std::exchange(link.rx, link.accept());
+    remote = lending.begin_send();
+    REQUIRE(std::exchange(remote.qp, other) != other);
+    CHECK(try_key(remote, IBV_WR_RDMA_READ, lending.seen) == Answer::refused);
+  }
+  // The memory must outlive all that uses it.
+  destroy(link.tx);
+  lending.requests = {};
 }
 
 TEST_CASE("a key opens nothing once its transfer has ended", "[short]") {

@@ -38,6 +38,39 @@ TEST_CASE("dma-buf is the first choice, with no copy and no second registration 
   });
 }
 
+TEST_CASE("a source by dma-buf is registered once for all channels", "[gpu]") {
+  const bool trusted = GENERATE(false, true);
+  CAPTURE(trusted);
+  check_with_driver([&] {
+    Backend chosen = backend();
+    chosen.options.rdma.trusted_peers = trusted;
+    const Spy spy;
+    Link link{chosen};
+    hr::Buffer source = link.tx_node.allocate(large / 8, gpu);
+    hr::Buffer destination = link.rx_node.allocate(large / 8, gpu);
+    pass(link, source, destination, 1);
+    const std::size_t registrations = spy.dma_buf_registrations;
+    const bool shares_domain = !fallback_about(link.tx.stats(), "memory windows");
+    link.tx = link.tx_node.connect(link.listener.address());
+    link.rx = link.accept();
+    pass(link, source, destination, 2);
+    EXPECT(spy.dma_buf_registrations == (shares_domain ? 1 : 2) * registrations);
+  });
+}
+
+TEST_CASE("the short ends of a gathered chunk's ranges are not left to the CPU", "[gpu]") {
+  check_with_driver([] {
+    const Spy spy;
+    Link link{backend()};
+    hr::Buffer source = filled(link.tx_node, 64 * kib, 1);
+    hr::Buffer destination = link.rx_node.allocate(32 * kib, gpu);
+    // The last READ, which ends the chunk, is of one byte.
+    pass_pieces(link, {source.slice(0, 32 * kib - 41), source.slice(40 * kib, 40), source.slice(48 * kib, 1)},
+                {destination});
+    EXPECT(spy.cpu_touches == 0 && spy.bytes_read_to_gpu == destination.size());
+  });
+}
+
 TEST_CASE("without dma-buf in the GPU or the NIC, peer memory serves, and stats say why", "[gpu]") {
   const bool in_gpu = GENERATE(false, true);
   CAPTURE(in_gpu);

@@ -9,6 +9,7 @@ namespace {
 TEST_CASE("a device's limits are kept", "[short]") {
   Limits limits{.scatter_entries = 1};
   SECTION("one scatter entry") {}
+  SECTION("no SEND with invalidate") { limits.remote_invalidation = false; }
   SECTION("a small largest message") { limits.message_size = 8 * kib + 1; }
   SECTION("short queues, and one read at a time") {
     limits.work_requests = 32;

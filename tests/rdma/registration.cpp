@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 
 #include "rdma/harness/exchange.hpp"
+#include "rdma/harness/read_only.hpp"
 #include "rdma/harness/site.hpp"
 #include "rdma/harness/spy.hpp"
 #include "support/catch.hpp"
@@ -40,6 +41,50 @@ TEST_CASE("buffers and adopted memory are registered once, and never copied", "[
   CHECK(spy.registered.size() - before == 2 + (windows ? 0 : spy.opened_to_peers.size()));
   CHECK(link.tx.stats().bytes_copied == 0);
   CHECK(link.rx.stats().bytes_copied == 0);
+}
+
+TEST_CASE("for trusted peers nothing is registered or bound in steady state, on any channel", "[short]") {
+  const bool windows = GENERATE(true, false);
+  CAPTURE(windows);
+  Backend chosen = backend();
+  chosen.options.rdma.trusted_peers = true;
+  const Spy spy{{.memory_windows = windows}};
+  Link link{chosen};
+  hr::Buffer source = link.tx_node.allocate(large / 4);
+  hr::Buffer destination = link.rx_node.allocate(source.size());
+  pass_buffer(link, source, destination, 1);
+
+  const hr::Channel first_tx = std::exchange(link.tx, link.tx_node.connect(link.listener.address()));
+  const hr::Channel first_rx = std::exchange(link.rx, link.accept());
+  REQUIRE(link.carries(large / 4));
+  const std::size_t before = spy.registered.size();
+  for (std::uint64_t seed = 2; seed < 5; ++seed) {
+    pass_buffer(link, source, destination, seed);
+    pass_pieces(link, pieces_of(source, 4 * kib, 8 * kib), pieces_of(destination, 8 * kib, 16 * kib));
+    CHECK(link.carries(large / 4));
+  }
+  CHECK(spy.registered.size() == before);
+  CHECK(spy.binds == 0);
+  CHECK(contains(link.tx.stats().rails.at(0).detail, "trusted peers"));
+  CHECK_FALSE(fallback_about(link.tx.stats(), "memory windows"));
+}
+
+TEST_CASE("read-only memory is sent without staging, alone or in a list with other memory") {
+  const bool windows = GENERATE(true, false);
+  const bool trusted = GENERATE(false, true);
+  CAPTURE(windows, trusted);
+  const ReadOnlyMemory memory{large + 4 * kib, 1};
+  Backend chosen = backend();
+  chosen.options.rdma.trusted_peers = trusted;
+  const Spy spy{{.memory_windows = windows}};
+  Link link{chosen};
+  hr::Buffer source = link.tx_node.adopt(memory.bytes());
+  hr::Buffer writable = filled(link.tx_node, 8 * kib, 2);
+  hr::Buffer destination = link.rx_node.allocate(source.size());
+  pass_pieces(link, {source}, {destination});
+  pass_pieces(link, {source.slice(1, 8 * kib), writable, source.slice(16 * kib, 8 * kib)},
+              {destination.slice(0, 24 * kib)});
+  CHECK(link.tx.stats().bytes_staged == 0);
 }
 
 TEST_CASE("a pool is registered once for all its leases") {

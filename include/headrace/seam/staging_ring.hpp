@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -12,6 +14,18 @@
 #include "headrace/memory/mapping.hpp"
 
 namespace headrace::detail {
+
+/// Maps memory that a rail registers for itself. Linux copies pinned private pages at each fork, unless the
+/// child is to get zeros. MADV_DONTFORK would leave the child a hole, whose next user a destructor could
+/// unmap.
+inline Mapping map_for_nic(std::size_t size) {
+  Mapping mapping = Mapping::anonymous(round_up(size, page_size()));
+  ::madvise(mapping.data(), mapping.bytes().size(), MADV_WIPEONFORK);
+  return mapping;
+}
+
+/// No allocation from a `StagingRing` is larger.
+inline constexpr std::size_t max_staged_piece = 128 * kib;
 
 /// Payload passes through this ring when its own memory cannot be registered. Space is freed in the order
 /// that it was allocated. It is often a full memlock limit that makes the ring needed, so a little is
@@ -59,13 +73,13 @@ class StagingRing {
   static constexpr std::size_t initial_size = 16 * kib;
 
   void resize(std::size_t size) {
-    Mapping mapping = Mapping::anonymous(round_up(size, page_size()));
+    Mapping mapping = map_for_nic(size);
     if (register_memory_) mr_ = register_memory_(mapping.bytes());
     mapping_ = std::move(mapping);
   }
 
   void grow() {
-    for (std::size_t size = 512 * kib; size > mapping_.bytes().size(); size /= 2) {
+    for (std::size_t size = 4 * max_staged_piece; size > mapping_.bytes().size(); size /= 2) {
       try {
         resize(size);
       } catch (const Error&) {  // NOLINT(bugprone-empty-catch): less will do

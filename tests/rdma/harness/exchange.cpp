@@ -43,6 +43,28 @@ void pass_buffer(Link& link, hr::Buffer& source, hr::Buffer& destination, std::u
   EXPECT(matches(destination, seed));
 }
 
+std::vector<hr::Slice> pieces_of(hr::Buffer& buffer, std::size_t size, std::size_t stride) {
+  std::vector<hr::Slice> pieces;
+  for (std::size_t offset = 0; offset + size <= buffer.size(); offset += stride)
+    pieces.push_back(buffer.slice(offset, size));
+  return pieces;
+}
+
+void pass_pieces(Link& link, const std::vector<hr::Slice>& sources,
+                 const std::vector<hr::Slice>& destinations) {
+  const auto joined = [](const std::vector<hr::Slice>& pieces) {
+    Bytes all;
+    for (const hr::Slice& piece : pieces) {
+      const Bytes part = copy_of(piece);
+      all.insert(all.end(), part.begin(), part.end());
+    }
+    return all;
+  };
+  std::array requests{link.tx.send(tag, sources), link.rx.recv(tag, destinations)};
+  EXPECT_CODE(link.finish_all(requests), success);
+  EXPECT(joined(sources) == joined(destinations));
+}
+
 void exchange_everything(Link& link, std::size_t size) {
   Burst there{link.tx_node, link.tx, link.rx_node, link.rx};
   Burst back{link.rx_node, link.rx, link.tx_node, link.tx};
@@ -64,10 +86,17 @@ void exchange_everything(Link& link, std::size_t size) {
 }
 
 void poll_until_lent(Link& link, const Spy& spy) {
+  std::size_t packets = 0;
   repeat_until([&] {
     link.rx_node.poll();
+    packets = spy.packets;
     link.tx_node.poll();
     return !spy.opened_to_peers.empty();
+  });
+  // A chunk is announced once its window is bound.
+  repeat_until([&] {
+    link.tx_node.poll();
+    return spy.packets != packets;
   });
 }
 

@@ -42,24 +42,54 @@ bool within_limits(const ibv_send_wr& request, const Limits& limits) {
   std::uint64_t size = 0;
   for (int index = 0; index < request.num_sge; ++index) size += request.sg_list[index].length;
   return request.num_sge <= limits.scatter_entries && size <= limits.message_size &&
-         (request.opcode != IBV_WR_BIND_MW || limits.memory_windows);
+         (request.opcode != IBV_WR_BIND_MW || limits.memory_windows) &&
+         (request.opcode != IBV_WR_SEND_WITH_INV || limits.remote_invalidation);
 }
 
-// mlx5 has the CPU copy what is sent inline, and the answer to a READ that fits in a completion.
+// mlx5 has the CPU copy what is sent inline, and the answer to a READ that fits in its completion.
 void watch_gpu_use(const ibv_send_wr& request) {
   constexpr std::size_t scattered_by_cpu = 64;
   const bool read = request.opcode == IBV_WR_RDMA_READ;
   for (const ibv_sge& entry : std::span{request.sg_list, static_cast<std::size_t>(request.num_sge)}) {
     if (device_alias(entry.addr, entry.length) == nullptr) continue;
     if (read) active_spy->bytes_read_to_gpu += entry.length;
-    const bool by_cpu = read ? entry.length <= scattered_by_cpu : (request.send_flags & IBV_SEND_INLINE) != 0;
+    const bool in_completion =
+        entry.length <= scattered_by_cpu && (request.send_flags & IBV_SEND_SIGNALED) != 0;
+    const bool by_cpu = read ? in_completion : (request.send_flags & IBV_SEND_INLINE) != 0;
     if (by_cpu) ++active_spy->cpu_touches;
   }
+}
+
+void watch_read(ibv_qp* qp, const ibv_send_wr& request, Slots& slots) {
+  if (!active_spy->first_read)
+    active_spy->first_read = RemoteRead{qp, request.wr.rdma.remote_addr, request.wr.rdma.rkey};
+  active_spy->bytes_read[qp] += request.sg_list->length;
+  if (!active_spy->limits.whole_reads && request.sg_list->length > smallest_mtu) {
+    request.sg_list->length /= 2;
+    slots.cut_read = std::min(slots.cut_read, request.wr_id);
+  }
+}
+
+void watch_packet(const ibv_send_wr& request) {
+  ++active_spy->packets;
+  if (active_spy->on_packet && request.num_sge != 0)
+    active_spy->on_packet({reinterpret_cast<std::byte*>(request.sg_list->addr), request.sg_list->length});
+}
+
+void watch_windows(const ibv_send_wr& request) {
+  if (request.opcode == IBV_WR_LOCAL_INV) --active_spy->open_windows;
+  if (request.opcode != IBV_WR_BIND_MW) return;
+  const ibv_mw_bind_info& range = request.bind_mw.bind_info;
+  active_spy->opened_to_peers.emplace_back(reinterpret_cast<const std::byte*>(range.addr), range.length);
+  ++active_spy->binds;
+  ++active_spy->open_windows;
+  active_spy->most_open_windows = std::max(active_spy->most_open_windows, active_spy->open_windows);
 }
 
 int spy_on_post_send(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** refused) {
   Slots& slots = send_queues.at({qp->context, qp->qp_num});
   ++active_spy->doorbells;
+  if (first->opcode == IBV_WR_RDMA_READ && !slots.taken.empty()) ++active_spy->refills;
   for (const ibv_send_wr* request = first; request != nullptr; request = request->next) {
     ++active_spy->requests;
     if ((request->send_flags & IBV_SEND_SIGNALED) != 0) ++active_spy->signalled;
@@ -70,22 +100,15 @@ int spy_on_post_send(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** refused) {
       return EINVAL;
     }
     watch_gpu_use(*request);
-    if (request->opcode == IBV_WR_RDMA_READ) {
-      if (!active_spy->first_read)
-        active_spy->first_read = RemoteRead{qp, request->wr.rdma.remote_addr, request->wr.rdma.rkey};
-      if (!active_spy->limits.whole_reads && request->sg_list->length > smallest_mtu) {
-        request->sg_list->length /= 2;
-        slots.cut_read = std::min(slots.cut_read, request->wr_id);
-      }
-    } else if (request->opcode == IBV_WR_BIND_MW) {
-      const ibv_mw_bind_info& range = request->bind_mw.bind_info;
-      active_spy->opened_to_peers.emplace_back(reinterpret_cast<const std::byte*>(range.addr), range.length);
-    }
+    if (request->opcode == IBV_WR_RDMA_READ && request->num_sge != 0) watch_read(qp, *request, slots);
+    if (request->opcode == IBV_WR_SEND) watch_packet(*request);
+    watch_windows(*request);
   }
   return providers.at(qp->context).post_send(qp, first, refused);
 }
 
 int spy_on_poll_cq(ibv_cq* cq, int room, ibv_wc* completions) {
+  room = std::min(room, active_spy->limits.completions_per_poll);
   const int count = providers.at(cq->context).poll_cq(cq, room, completions);
   for (ibv_wc& completion : std::span{completions, static_cast<std::size_t>(std::max(count, 0))}) {
     if (completion.status != IBV_WC_SUCCESS || (completion.opcode & IBV_WC_RECV) != 0) continue;

@@ -6,7 +6,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <limits>
+#include <map>
 #include <optional>
 #include <span>
 #include <vector>
@@ -19,6 +21,8 @@ struct Limits {
   int reads_in_flight = std::numeric_limits<int>::max();
   std::uint32_t message_size = std::numeric_limits<std::uint32_t>::max();
   bool memory_windows = true;
+  bool remote_invalidation = true;
+  int completions_per_poll = std::numeric_limits<int>::max();
   bool reliable_connections = true;
   bool ports_up = true;
   // Otherwise a READ of several packets stops halfway and succeeds, and all that follows it is flushed.
@@ -47,6 +51,7 @@ struct Spy {
   [[nodiscard]] std::size_t registrations_touching(std::span<const std::byte> memory) const;
 
   Limits limits;
+  std::function<void(std::span<std::byte>)> on_packet;  // it may change one before that is sent
   std::size_t devices_opened = 0;
   std::size_t excesses = 0;  // work requests that were refused for passing a limit
   std::vector<std::span<const std::byte>> registered;
@@ -55,6 +60,12 @@ struct Spy {
   std::size_t doorbells = 0;
   std::size_t requests = 0;
   std::size_t signalled = 0;
+  std::size_t packets = 0;
+  std::size_t binds = 0;
+  std::size_t open_windows = 0;
+  std::size_t most_open_windows = 0;
+  std::map<const ibv_qp*, std::size_t> bytes_read;
+  std::size_t refills = 0;  // doorbells that added READs behind others whose completion had not been polled
   std::size_t strictly_ordered = 0;  // registrations
 
   std::size_t dma_buf_registrations = 0;

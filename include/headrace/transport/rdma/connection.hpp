@@ -111,7 +111,7 @@ class Connection {
                                       " has none, so each chunk's source is registered for as long "
                                       "as it is lent; see Options::rdma.trusted_peers"});
     }
-    for (const StagingBuffer* const staging : {&source_.staging(), &initiator_.staging()}) {
+    for (const StagingRing<Mr>* const staging : {&source_.staging(), &initiator_.staging()}) {
       report.bytes_staged += staging->total_bytes();
       if (staging->total_bytes() != 0)
         report.fallbacks.push_back({"rdma zero copy", "payload was staged: " + staging->reason});

@@ -7,6 +7,7 @@
 #include "headrace/core/assert.hpp"
 #include "headrace/seam/packing.hpp"
 #include "headrace/seam/rail.hpp"
+#include "headrace/seam/staging_ring.hpp"
 #include "headrace/transport/rdma/protection_domain.hpp"
 #include "headrace/transport/rdma/queue_pair.hpp"
 #include "headrace/transport/rdma/records.hpp"

@@ -12,21 +12,13 @@
 #include "headrace/memory/region_cache.hpp"
 #include "headrace/memory/registration.hpp"
 #include "headrace/seam/rail.hpp"
+#include "headrace/seam/staging_ring.hpp"
 #include "headrace/transport/rdma/handles.hpp"
 
 namespace headrace::detail::rdma {
 
 /// A device that lacks relaxed ordering ignores that flag.
 inline constexpr unsigned remote_read = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING;
-
-/// Maps memory that a rail registers for itself. Linux copies pinned private pages at each fork, unless the
-/// child is to get zeros. MADV_DONTFORK would leave the child a hole, whose next user a destructor could
-/// unmap.
-inline Mapping map_for_nic(std::size_t size) {
-  Mapping mapping = Mapping::anonymous(round_up(size, page_size()));
-  ::madvise(mapping.data(), mapping.bytes().size(), MADV_WIPEONFORK);
-  return mapping;
-}
 
 /// Owns a protection domain and the regions registered in it. Each region is registered once, at its first
 /// use.
@@ -51,6 +43,11 @@ class ProtectionDomain {
   }
 
   [[nodiscard]] Mr register_memory(Bytes bytes) const { return register_memory(bytes, access_); }
+
+  /// Makes a staging ring that is registered here. It may throw.
+  [[nodiscard]] StagingRing<Mr> create_staging() const {
+    return StagingRing<Mr>{[this](Bytes bytes) { return register_memory(bytes); }};
+  }
 
   /// Returns the registration that covers the piece. If there is none, it sets `why_not` and returns null.
   ibv_mr* find_mr(const Piece& piece, std::string& why_not) {

@@ -8,7 +8,6 @@
 
 #include "headrace/transport/rdma/device.hpp"
 #include "headrace/transport/rdma/records.hpp"
-#include "headrace/transport/rdma/staging_buffer.hpp"
 #include "headrace/transport/rdma/window_pool.hpp"
 
 namespace headrace::detail::rdma {
@@ -41,13 +40,13 @@ class RangeOpener {
   RangeOpener(ProtectionDomain& domain, Lending lending)
       : domain_{domain},
         lending_{lending},
-        staging_{lending == Lending::ranges ? nullptr : &domain},
+        staging_{lending == Lending::ranges ? StagingRing<Mr>{nullptr} : domain.create_staging()},
         windows_{domain, lending == Lending::windows ? max_loans + 1 : 0} {}
 
   /// Without such a domain, read-only memory that would need a window is staged.
   void set_read_only_domain(const ProtectionDomain* domain) noexcept { read_only_domain_ = domain; }
 
-  [[nodiscard]] const StagingBuffer& staging() const noexcept { return staging_; }
+  [[nodiscard]] const StagingRing<Mr>& staging() const noexcept { return staging_; }
 
   /// It may register the piece's region, and may throw.
   Plan plan(const Piece& source) {
@@ -130,7 +129,7 @@ class RangeOpener {
     if (space.empty()) return std::nullopt;
     std::optional<Range> range = lending_ == Lending::ranges
                                      ? register_staged(space)
-                                     : open_within(plan_within(staging_.mr()), space, previous);
+                                     : open_within(plan_within(staging_.mr().get()), space, previous);
     const std::size_t taken = range ? range->remote.length : 0;
     staging_.free_newest(space.size() - taken);
     if (!range) return std::nullopt;
@@ -151,7 +150,7 @@ class RangeOpener {
   ProtectionDomain& domain_;
   const ProtectionDomain* read_only_domain_ = nullptr;
   Lending lending_;
-  StagingBuffer staging_;
+  StagingRing<Mr> staging_;
   WindowPool windows_;
   /// These belong to the open ranges that have no `mr`.
   std::deque<Mr> registrations_;

@@ -9,9 +9,9 @@
 
 #include "headrace/core/fifo.hpp"
 #include "headrace/seam/rail.hpp"
+#include "headrace/transport/rdma/protection_domain.hpp"
 #include "headrace/transport/rdma/records.hpp"
 #include "headrace/transport/rdma/send_queue.hpp"
-#include "headrace/transport/rdma/staging_buffer.hpp"
 
 namespace headrace::detail::rdma {
 
@@ -24,7 +24,7 @@ inline constexpr std::size_t max_read_in_completion = 64;
 class ReadInitiator {
  public:
   ReadInitiator(ProtectionDomain& domain, bool soft_roce)
-      : domain_{domain}, staging_{&domain}, soft_roce_{soft_roce} {}
+      : domain_{domain}, staging_{domain.create_staging()}, soft_roce_{soft_roce} {}
 
   /// Each queue gets at most `max_reads` at once, and keeps half its room for other requests.
   void start(const std::vector<SendQueue*>& queues, std::size_t max_reads, std::size_t max_message) {
@@ -33,7 +33,7 @@ class ReadInitiator {
     max_message_ = max_message;
   }
 
-  [[nodiscard]] const StagingBuffer& staging() const noexcept { return staging_; }
+  [[nodiscard]] const StagingRing<Mr>& staging() const noexcept { return staging_; }
   [[nodiscard]] bool has_chunks() const noexcept { return unplaced_ != 0; }
 
   /// Returns the length of the chunk that a record's body describes. It gives nothing if that is malformed,
@@ -118,7 +118,7 @@ class ReadInitiator {
     return load<RemoteRange>(&body[sizeof(ChunkRoute) + index * sizeof(RemoteRange)]);
   }
 
-  /// Returns false if it must wait for room in the staging buffer.
+  /// Returns false if it must wait for room in the staging ring.
   bool issue_read(Queue& queue) {
     Chunk& chunk = chunks_.front();
     Piece piece = chunk.target.at(chunk.requested, ranges_.front().length);
@@ -132,7 +132,7 @@ class ReadInitiator {
       if (local.empty()) return false;
       read.staged = local;
       read.destination = piece.data;
-      mr = staging_.mr();
+      mr = staging_.mr().get();
     }
     chunk.requested += local.size();
     if (chunk.requested == chunk.length) read.chunks_placed = finish_issuing_chunk();
@@ -190,7 +190,7 @@ class ReadInitiator {
   }
 
   ProtectionDomain& domain_;
-  StagingBuffer staging_;
+  StagingRing<Mr> staging_;
   bool soft_roce_;
   std::size_t max_message_ = 0;
   std::vector<Queue> queues_;

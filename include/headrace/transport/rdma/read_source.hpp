@@ -38,7 +38,7 @@ class ReadSource {
     opener_.set_read_only_domain(read_only_domain);
   }
 
-  [[nodiscard]] const StagingBuffer& staging() const noexcept { return opener_.staging(); }
+  [[nodiscard]] const StagingRing<Mr>& staging() const noexcept { return opener_.staging(); }
   [[nodiscard]] bool has_chunks() const noexcept { return !chunks_.empty(); }
   /// Tells whether a chunk that the peer has read is yet to be released.
   [[nodiscard]] bool is_releasing() const noexcept { return released_ != returned_; }
@@ -161,8 +161,8 @@ class ReadSource {
   [[nodiscard]] bool fits_open_loan(const Plan& plan, std::size_t size) const noexcept {
     if (open_.ranges == 0 || open_.ranges == max_ranges_) return false;
     if (is_read_only(plan) != (open_.queue == queues_.size())) return false;
-    // Several loans must fit the staging buffer, or the copying and the READs would take turns.
-    return plan.method != Plan::Method::staging || open_.staged_bytes + size <= StagingBuffer::max_allocation;
+    // Several loans must fit the staging ring, or the copying and the READs would take turns.
+    return plan.method != Plan::Method::staging || open_.staged_bytes + size <= max_staged_piece;
   }
 
   std::size_t add_range(const Range& range) {
