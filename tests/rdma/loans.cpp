@@ -104,8 +104,8 @@ TEST_CASE("the number of data queue pairs is checked") {
 
 TEST_CASE("a packet with a wrong loan or release ends the channel, and nothing is read") {
   using namespace hr::detail::rdma;
-  constexpr std::size_t body = sizeof(PacketHeader) + 20;
-  constexpr std::size_t length = body + sizeof(ChunkRoute) + offsetof(RemoteRange, length);
+  static constexpr std::size_t body = sizeof(PacketHeader) + 20;
+  static constexpr std::size_t length = body + sizeof(ChunkRoute) + offsetof(RemoteRange, length);
   // Each is a byte of the packet that announces a chunk of 64 KiB, and its new value.
   using Change = std::pair<std::size_t, std::uint8_t>;
   const Change change =

@@ -207,9 +207,8 @@ ibv_mr* __wrap_ibv_reg_mr_iova2(ibv_pd* pd, void* start, std::size_t size, std::
     if ((access & IBV_ACCESS_REMOTE_READ) != 0) active_spy->opened_to_peers.push_back(memory);
   }
   std::byte* const alias = device_alias(reinterpret_cast<std::uintptr_t>(start), size);
-  if (alias == nullptr || !present_limits().peer_memory) {
-    return __real_ibv_reg_mr_iova2(pd, start, size, iova, access);
-  }
+  if (alias == nullptr) return __real_ibv_reg_mr_iova2(pd, start, size, iova, access);
+  if (!present_limits().peer_memory) return refuse_registration(EFAULT);
   if (active_spy != nullptr) ++active_spy->peer_registrations;
   return __real_ibv_reg_mr_iova2(pd, alias, size, iova, access);
 }

@@ -86,6 +86,7 @@ class Connector {
     join(offer);
     // The device has now cut the options down to those that both ends have.
     query_ece();
+    finish(offer);
   }
 
   [[nodiscard]] std::string answer() const { return iwarp_ ? std::string{} : own_.encode(); }
@@ -95,6 +96,7 @@ class Connector {
     if (iwarp_ || answer.header.port.protocol != port_.address.protocol)
       throw Error{Errc::protocol_violation, "the peer's answer does not fit the offer"};
     join(answer);
+    finish(answer);
   }
 
  private:
@@ -136,9 +138,9 @@ class Connector {
       move_to_rtr(qp, peer.header.port, *partner);
       move_to_rts(qp, own_.queue_pairs[index], max_reads(peer));
     }
-    finish(peer);
   }
 
+  /// The rail may then destroy the queue pairs that were not joined.
   void finish(const Handshake& peer) {
     Agreement agreement{peer.header.receives,
                         max_reads(peer),
