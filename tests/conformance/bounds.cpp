@@ -31,7 +31,7 @@ TEST_CASE("an unread tag makes its senders wait, and blocks nothing else") {
   CHECK(link.carries(small));
   CHECK(link.carries(large));
   hr::Buffer memory = allocate(link.rx_node, small);
-  hr::Window window = link.rx.expose(memory);
+  hr::Window window = link.expose(memory);
   CHECK(link.finish(link.tx.write(window.token(), 0, std::span{sources[0]})).error == success);
 
   Bytes destination(small);
@@ -191,7 +191,7 @@ TEST_CASE("the steady state allocates nothing") {
   hr::Buffer echo = allocate(link.tx_node, size);
   hr::Buffer destination = allocate(link.rx_node, size);
   hr::Pool pool{allocate(link.rx_node, large)};
-  hr::Window window = link.rx.expose(destination);
+  hr::Window window = link.expose(destination);
   const hr::WindowToken token = window.token();
   std::uint64_t next_tag = 0;
 

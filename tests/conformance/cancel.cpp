@@ -91,7 +91,7 @@ TEST_CASE("a receive that had just matched a cancelled send delivers nothing of 
 TEST_CASE("a flush and an unstarted write cancel at once") {
   Link link{endless_grace()};
   hr::Buffer target = allocate(link.rx_node, large);
-  hr::Window window = link.rx.expose(target);
+  hr::Window window = link.expose(target);
   const hr::Buffer source = filled(link.tx_node, large, 1);
   hr::Request write = link.tx.write(window.token(), 0, source);
   CHECK(link.tx.flush().cancel().error == hr::Errc::cancelled);

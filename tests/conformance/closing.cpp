@@ -28,7 +28,7 @@ TEST_CASE("flush covers earlier writes", "[brief]") {
   const std::size_t size = GENERATE(as<std::size_t>{}, small, 8 * large);
   Link link{backend()};
   hr::Buffer target = allocate(link.rx_node, size);
-  hr::Window window = link.rx.expose(target);
+  hr::Window window = link.expose(target);
   const Bytes source = pattern(size, 1);
   hr::Request write = link.tx.write(window.token(), 0, std::span{source});
   CHECK(link.finish(link.tx.flush()).error == success);

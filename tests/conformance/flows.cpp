@@ -32,7 +32,7 @@ TEST_CASE("an urgent transfer overtakes bulk") {
   const hr::Buffer source = filled(link.tx_node, large / 8, 2);
   hr::Buffer destination = allocate(link.rx_node, source.size());
   const hr::Window source_window = link.tx.expose(source);
-  const hr::Window destination_window = link.rx.expose(destination);
+  const hr::Window destination_window = link.expose(destination);
   // At this rate the bulk outlasts the test's patience.
   link.tx.set_flow({.max_send_rate = mib});
   std::array slow{link.tx.send(tag, load), link.rx.recv(tag, landing)};

@@ -26,7 +26,7 @@ TEST_CASE("everything may be destroyed in any order, with transfers under way", 
     hr::Buffer source = allocate(link.tx_node, 4 * large);
     hr::Buffer exposed = allocate(link.rx_node, 4 * large);
     hr::Pool pool{allocate(link.rx_node, 4 * large)};
-    hr::Window window = link.rx.expose(exposed);
+    hr::Window window = link.expose(exposed);
     hr::Channel dialling = link.tx_node.connect(link.listener.address());
     hr::Request send = link.tx.send(tag, source);
     hr::Request write = link.tx.write(window.token(), 0, source);
@@ -82,7 +82,7 @@ TEST_CASE("moving a handle does not disturb what it owns") {
 TEST_CASE("calls on an empty handle give invalid_handle") {
   Link link{backend()};
   hr::Buffer buffer = allocate(link.tx_node, small);
-  hr::Window window = link.rx.expose(buffer);
+  hr::Window window = link.expose(buffer);
   const hr::WindowToken token = window.token();
   hr::Request request = link.tx.recv(tag, buffer);
   CHECK(static_cast<bool>(request));

@@ -26,7 +26,7 @@ struct BlockTables {
         remote{filled(link.rx_node, (count + 1) * size, 2)},
         local_blocks{shuffled_blocks(count + 1, 1)},
         remote_blocks{shuffled_blocks(count + 1, 2)},
-        window{link.rx.expose(remote)} {
+        window{link.expose(remote)} {
     local_blocks.pop_back();
     remote_blocks.pop_back();
     list = hr::PieceList::blocks(local, local_blocks, remote_blocks, size);
@@ -80,7 +80,7 @@ TEST_CASE("a list moves each piece to its place, as often as it is used", "[brie
 TEST_CASE("pieces may have any size, and lie in any memory") {
   Link link{backend()};
   hr::Buffer remote = allocate(link.rx_node, 2 * large);
-  const hr::Window window = link.rx.expose(remote);
+  const hr::Window window = link.expose(remote);
   const hr::Buffer buffer = filled(link.tx_node, large, 1);
   Bytes raw(small);
   fill(raw, 2);
@@ -123,8 +123,8 @@ TEST_CASE("a write of one range may carry a notice, and one that is refused send
   Link link{backend()};
   hr::Buffer remote = allocate(link.rx_node, size + 1);
   const hr::Buffer local = filled(link.tx_node, size, 1);
-  const hr::Window window = link.rx.expose(remote);
-  const hr::Window closed = link.rx.expose(remote, hr::Access::read);
+  const hr::Window window = link.expose(remote);
+  const hr::Window closed = link.expose(remote, hr::Access::read);
   CHECK(link.finish(link.tx.write(closed.token(), 0, local, {other_tag})).error == hr::Errc::access_denied);
   CHECK(link.finish(link.tx.write(window.token(), 2, local, {other_tag})).error == hr::Errc::out_of_range);
   CHECK(link.finish(link.tx.write(window.token(), 1, local, {tag})).size == size);
@@ -149,7 +149,7 @@ TEST_CASE("a bad list fails with the index of the piece, before any byte moves")
   Link link{backend()};
   hr::Buffer remote = allocate(link.rx_node, 4 * small);
   hr::Buffer local = filled(link.tx_node, 4 * small, 1);
-  hr::Window window = link.rx.expose(remote);
+  hr::Window window = link.expose(remote);
   hr::WindowToken token = window.token();
   std::vector<std::int64_t> local_blocks{3, 0, 2, 1};
   std::vector<std::int64_t> remote_blocks{1, 3, 0, 2};
@@ -185,7 +185,7 @@ TEST_CASE("a bad list fails with the index of the piece, before any byte moves")
 TEST_CASE("a list refuses offsets that wrap, reads into read-only memory, and tables that do not pair") {
   Link link{backend()};
   hr::Buffer remote = allocate(link.rx_node, 2 * small);
-  const hr::Window window = link.rx.expose(remote);
+  const hr::Window window = link.expose(remote);
   hr::Buffer local = filled(link.tx_node, small, 1);
   const hr::Result wrapped = link.finish(link.tx.write(window.token(), {{local, 0}, {local, 0 - small}}));
   CHECK(wrapped.error == hr::Errc::out_of_range);
@@ -218,7 +218,7 @@ TEST_CASE("a window may be a list of slices, which it addresses end to end") {
   Link link{backend()};
   hr::Buffer first = allocate(link.rx_node, size);
   hr::Buffer second = allocate(link.rx_node, size);
-  const hr::Window window = link.rx.expose({second.slice(3), first.slice(0, 0), first, second.slice(0, 3)});
+  const hr::Window window = link.expose({second.slice(3), first.slice(0, 0), first, second.slice(0, 3)});
   CHECK(window.token().size() == 2 * size);
   const hr::Buffer source = filled(link.tx_node, 2 * size, 1);
   CHECK(link.finish(link.tx.write(window.token(), 0, source)).error == success);
@@ -292,7 +292,7 @@ TEST_CASE("work past max_announcements waits its turn, by option") {
   constexpr std::size_t count = 20;
   Link link{waiting_at(2)};
   hr::Buffer remote = allocate(link.rx_node, count * small);
-  const hr::Window window = link.rx.expose(remote);
+  const hr::Window window = link.expose(remote);
   const hr::Buffer source = filled(link.tx_node, count * small, 1);
   std::vector<hr::Request> requests;
   for (std::size_t index = 0; index < count; ++index) {

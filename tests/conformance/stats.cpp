@@ -50,7 +50,7 @@ TEST_CASE("stats count messages and payload, and the rails add up") {
   Link link{backend()};
   for (const std::size_t size : {std::size_t{0}, small, large}) REQUIRE(link.carries(size));
   hr::Buffer memory = allocate(link.rx_node, large);
-  hr::Window window = link.rx.expose(memory);
+  hr::Window window = link.expose(memory);
   hr::Buffer local = allocate(link.tx_node, large);
   EXPECT_OK(link.finish(link.tx.write(window.token(), 0, local.slice(0, 100))));
   EXPECT_OK(link.finish(link.tx.write(window.token(), 0, local)));
@@ -87,7 +87,7 @@ TEST_CASE("a large payload between buffers keeps to the copy budget") {
   const hr::Buffer source = filled(link.tx_node, load, 1);
   hr::Buffer destination = allocate(link.rx_node, load);
   hr::Pool pool{allocate(link.rx_node, load)};
-  hr::Window window = link.rx.expose(destination);
+  hr::Window window = link.expose(destination);
   hr::Window source_window = link.tx.expose(source);
   std::vector<hr::Request> requests;
   SECTION("a receive") {

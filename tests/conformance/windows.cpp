@@ -14,7 +14,7 @@ TEST_CASE("write and read reach exactly the range they name", "[brief]") {
   Link link{backend()};
   hr::Buffer memory = allocate(link.rx_node, size + 200);
   const hr::Slice exposed = memory.slice(50, size + 100);
-  hr::Window window = link.rx.expose(raw ? Foreign{link.rx_node, exposed}.slice() : exposed);
+  hr::Window window = link.expose(raw ? Foreign{link.rx_node, exposed}.slice() : exposed);
   const hr::WindowToken token = hr::WindowToken::from_bytes(window.token().to_bytes());
   CHECK(token.size() == size + 100);
 
@@ -37,7 +37,7 @@ TEST_CASE("write and read take lists") {
   const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
   hr::Buffer memory = allocate(link.rx_node, size);
-  hr::Window window = link.rx.expose(memory);
+  hr::Window window = link.expose(memory);
   const hr::Buffer source = filled(link.tx_node, size, 1);
   CHECK(link.finish(link.tx.write(window.token(), 0, {source.slice(0, 7), source.slice(7)})).error ==
         success);
@@ -52,7 +52,7 @@ TEST_CASE("a range past the end is refused whole, and the channel lives on") {
   const std::size_t size = GENERATE(as<std::size_t>{}, small, large);
   Link link{backend()};
   hr::Buffer memory = allocate(link.rx_node, 3 * size);
-  hr::Window window = link.rx.expose(memory.slice(size, size));
+  hr::Window window = link.expose(memory.slice(size, size));
   hr::Buffer local = filled(link.tx_node, size, 1);
   // The last two wrap around to a range that would fit.
   for (const std::uint64_t offset :
@@ -69,7 +69,7 @@ TEST_CASE("a range past the end is refused whole, and the channel lives on") {
 TEST_CASE("a damaged token reaches nothing outside its window") {
   Link link{backend()};
   hr::Buffer memory = allocate(link.rx_node, 3 * small);
-  hr::Window window = link.rx.expose(memory.slice(small, small));
+  hr::Window window = link.expose(memory.slice(small, small));
   hr::Buffer local = filled(link.tx_node, small + 1, 1);
   for (std::size_t index = 0; index < hr::WindowToken::Bytes{}.size(); ++index) {
     hr::WindowToken::Bytes bytes = window.token().to_bytes();
@@ -95,14 +95,14 @@ TEST_CASE("a window allows only the access it was given") {
   hr::Buffer local = filled(link.tx_node, size, 2);
   SECTION("read") {
     const bool by_constness = GENERATE(false, true);
-    hr::Window window = by_constness ? link.rx.expose(hr::ConstSlice{Foreign{link.rx_node, memory}.slice()})
-                                     : link.rx.expose(memory, hr::Access::read);
+    hr::Window window = by_constness ? link.expose(hr::ConstSlice{Foreign{link.rx_node, memory}.slice()})
+                                     : link.expose(memory, hr::Access::read);
     CHECK(link.finish(link.tx.write(window.token(), 0, local)).error == hr::Errc::access_denied);
     CHECK(link.finish(link.tx.read(window.token(), 0, local)).error == success);
     CHECK(matches(local, 1));
   }
   SECTION("write") {
-    hr::Window window = link.rx.expose(memory, hr::Access::write);
+    hr::Window window = link.expose(memory, hr::Access::write);
     CHECK(link.finish(link.tx.read(window.token(), 0, local)).error == hr::Errc::access_denied);
     CHECK(link.finish(link.tx.write(window.token(), 0, local)).error == success);
     CHECK(matches(memory, 2));
@@ -114,7 +114,7 @@ TEST_CASE("a token is stale once revoked, and on any other channel") {
   Link link{backend()};
   hr::Buffer memory = allocate(link.rx_node, size);
   hr::Buffer local = filled(link.tx_node, size, 1);
-  hr::Window window = link.rx.expose(memory);
+  hr::Window window = link.expose(memory);
   const hr::WindowToken token = window.token();
   SECTION("revoked") { window.revoke(); }
   SECTION("destroyed") { destroy(window); }
@@ -123,7 +123,7 @@ TEST_CASE("a token is stale once revoked, and on any other channel") {
     link.rx = link.accept();
   }
   // A newer window on the same memory, perhaps in the same slot, does not revive the token.
-  const hr::Window newer = link.rx.expose(memory);
+  const hr::Window newer = link.expose(memory);
   CHECK(link.finish(link.tx.write(token, 0, local)).error == hr::Errc::stale_window);
   CHECK(link.finish(link.tx.read(token, 0, local)).error == hr::Errc::stale_window);
   CHECK(all_zero(memory));
@@ -133,7 +133,7 @@ TEST_CASE("a token is stale once revoked, and on any other channel") {
 
 TEST_CASE("a window keeps its buffer alive") {
   Link link{backend()};
-  hr::Window window = link.rx.expose(filled(link.rx_node, large, 1).slice(0));
+  hr::Window window = link.expose(filled(link.rx_node, large, 1).slice(0));
   Bytes copy(large);
   CHECK(link.finish(link.tx.read(window.token(), 0, std::span{copy})).error == success);
   CHECK(matches(copy, 1));
@@ -147,7 +147,7 @@ TEST_CASE("after revoke a begun transfer neither writes nor reveals the memory",
   hr::Buffer memory = allocate(link.rx_node, bulk);
   Bytes local(bulk);
   fill(writing ? hr::Slice{local} : memory.slice(0), 1);
-  hr::Window window = link.rx.expose(memory);
+  hr::Window window = link.expose(memory);
   hr::Request request = writing ? link.tx.write(window.token(), 0, std::span{local})
                                 : link.tx.read(window.token(), 0, std::span{local});
   link.poll_until([&] { return touched(writing ? memory.slice(0) : hr::Slice{local}); });

@@ -14,6 +14,9 @@ namespace test {
 inline constexpr hr::Tag tag{1};
 inline constexpr hr::Tag other_tag{2};
 
+// How `Link::expose` opens its windows. Set once, before the first test.
+inline hr::Exposure suite_exposure = hr::Exposure::served;
+
 // Something between the two nodes that needs polling too, such as a relay.
 class Route {
  public:
@@ -46,6 +49,16 @@ struct Link {
 
   // The first error among the requests, once all have ended.
   std::error_code finish_all(std::span<hr::Request> requests);
+
+  // Opens a window on `rx`. A test hands the token over in memory, ahead of the keys that a message would
+  // follow, so this waits for those.
+  template <class Data = std::initializer_list<hr::Slice>>
+  hr::Window expose(Data&& data, hr::Access access = hr::Access::read_write,
+                    hr::Exposure exposure = suite_exposure) {
+    hr::Window window = rx.expose(std::forward<Data>(data), access, exposure);
+    if (exposure == hr::Exposure::direct) EXPECT_OK(finish(rx.flush()));
+    return window;
+  }
 
   // Polls until the listener has a peer.
   hr::Channel accept();

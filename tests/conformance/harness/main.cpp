@@ -2,7 +2,7 @@
 #include <iostream>
 
 #include "cuda/harness/optional.hpp"
-#include "support/backend.hpp"
+#include "support/link.hpp"
 #include "support/runner.hpp"
 #include "support/time.hpp"
 
@@ -15,7 +15,8 @@ int skipped(const std::string& reason) {
 
 }  // namespace
 
-// With HEADRACE_TEST_MEMORY=cuda, the suite's buffers are the first GPU's.
+// With HEADRACE_TEST_MEMORY=cuda, the suite's buffers are the first GPU's. With
+// HEADRACE_TEST_EXPOSURE=direct, its windows are direct.
 int main(int argc, char** argv) {
   if (const char* const memory = secure_getenv("HEADRACE_TEST_MEMORY")) {
     if (std::string_view{memory} != "cuda") {
@@ -23,6 +24,13 @@ int main(int argc, char** argv) {
       return EXIT_FAILURE;
     }
     if (const std::string missing = test::use_cuda_buffers(); !missing.empty()) return skipped(missing);
+  }
+  if (const char* const exposure = secure_getenv("HEADRACE_TEST_EXPOSURE")) {
+    if (std::string_view{exposure} != "direct") {
+      std::cerr << "HEADRACE_TEST_EXPOSURE must be direct, or not be set\n";
+      return EXIT_FAILURE;
+    }
+    test::suite_exposure = hr::Exposure::direct;
   }
   // The stand-in's copies cost the CPU as much again as the transport's.
   if (test::on_stand_in()) {

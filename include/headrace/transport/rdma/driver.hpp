@@ -13,7 +13,8 @@ template <class Sink>
 class Driver {
  public:
   using Rail = rdma::Rail<Sink>;
-  static_assert(AnsweringRail<Rail> && DeviceRail<Rail> && GatheringRail<Rail> && LingeringRail<Rail>);
+  static_assert(AnsweringRail<Rail> && DeviceRail<Rail> && DirectRail<Rail> && GatheringRail<Rail> &&
+                LingeringRail<Rail>);
 
   explicit Driver(DriverContext context)
       : options_{context.options},

@@ -66,6 +66,13 @@ using Context = HandleWithFd<ibv_context, &::ibv_close_device, &ibv_context::cmd
 using CompletionChannel = HandleWithFd<ibv_comp_channel, &::ibv_destroy_comp_channel, &ibv_comp_channel::fd>;
 using EventChannel = HandleWithFd<rdma_event_channel, &::rdma_destroy_event_channel, &rdma_event_channel::fd>;
 
+/// After this, the NIC touches no memory for the queue pair.
+inline void stop_qp(ibv_qp& qp) noexcept {
+  ibv_qp_attr stopped{};
+  stopped.qp_state = IBV_QPS_ERR;
+  ::ibv_modify_qp(&qp, &stopped, IBV_QP_STATE);
+}
+
 /// Makes the error for a call that pins `size` bytes, and so fails when the memlock limit is short.
 inline Error pinning_failure(const std::string& doing, std::size_t size, int error = errno) {
   if (error == ENOMEM || error == EPERM) return memlock_error(doing, size, process_bytes("VmPin:"));

@@ -22,12 +22,7 @@ class QueuePair {
   [[nodiscard]] std::size_t max_inline() const noexcept { return capacity_.max_inline_data; }
   SendQueue& sends() noexcept { return sends_; }
 
-  /// After this, the NIC touches no memory for it.
-  void stop() noexcept {
-    ibv_qp_attr stopped{};
-    stopped.qp_state = IBV_QPS_ERR;
-    ::ibv_modify_qp(get(), &stopped, IBV_QP_STATE);
-  }
+  void stop() noexcept { stop_qp(*qp_); }
 
  private:
   Qp create(const ProtectionDomain& domain, ibv_cq* cq) {

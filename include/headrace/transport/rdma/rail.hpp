@@ -8,13 +8,16 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "headrace/core/assert.hpp"
 #include "headrace/seam/poll_set.hpp"
 #include "headrace/transport/rdma/connection.hpp"
+#include "headrace/transport/rdma/direct_access.hpp"
 
 namespace headrace::detail::rdma {
 
@@ -36,10 +39,11 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
         port_{std::move(port)},
         secret_{secret},
         connection_{port_.device, driver.options_.rdma, listener_},
+        direct_{make_direct_access()},
         connector_{driver.cm_events_,
                    driver.options_,
                    port_,
-                   connection_.ends(),
+                   ends(),
                    connection_.receives(),
                    secret,
                    Callback<const Agreement&>::to<&Rail::on_connected>(this),
@@ -99,7 +103,13 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     return as_source ? connection_.domain().source_route(region) : connection_.domain().device_route(region);
   }
 
-  [[nodiscard]] RailReport report() const { return connection_.report(port_.description()); }
+  DirectPort* direct_port() noexcept { return has_direct_port_ ? direct_.get() : nullptr; }
+
+  [[nodiscard]] RailReport report() const {
+    RailReport report = connection_.report(port_.description());
+    if (direct_) direct_->add_to(report);
+    return report;
+  }
 
   bool poll() {
     if (is_down()) return false;
@@ -107,6 +117,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     const bool was_stopped = qp_state_ == QpState::stopped;
     bool worked = poll_cq();
     if (worked) progress_chunks();
+    if (awaits_direct_completions()) worked |= poll_direct();
     if (!received_.empty()) {
       worked = true;
       deliver_packets();
@@ -128,6 +139,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     if (is_down()) return true;
     if (!cq_armed_) ::ibv_req_notify_cq(connection_.cq(), 0);
     cq_armed_ = true;
+    if (awaits_direct_completions()) direct_->arm();
     return !poll();
   }
 
@@ -175,10 +187,39 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     }
   }
 
+  /// On iWARP each queue pair would need a connection of its own from rdma_cm.
+  std::unique_ptr<DirectAccess> make_direct_access() {
+    if (port_.device->iwarp()) return nullptr;
+    return std::make_unique<DirectAccess>(port_.device, connection_.domain(),
+                                          driver_.options_.rdma.data_queue_pairs,
+                                          Callback<>::to<&Rail::activate>(this));
+  }
+
+  [[nodiscard]] std::vector<QpEnd> ends() const {
+    std::vector<QpEnd> listed = connection_.ends();
+    if (direct_) direct_->list_ends(listed);
+    return listed;
+  }
+
+  void activate() noexcept { driver_.poll_set_.activate(*this); }
+
+  [[nodiscard]] bool awaits_direct_completions() const noexcept {
+    return direct_ && direct_->awaits_completions();
+  }
+
+  [[gnu::noinline]] bool poll_direct() {
+    if (is_down()) return false;
+    const bool worked = direct_->poll([&](DirectBatch& batch) { sink_.on_batch_done(batch); },
+                                      [&](ibv_wc_status status) { return failure_of(status); });
+    if (direct_->failure()) on_stopped(direct_->failure());
+    return worked;
+  }
+
   void on_connected(const Agreement& agreement) {
     connection_.start(agreement);
+    has_direct_port_ = direct_ && direct_->start(agreement);
     sends_first_ = agreement.sends_first;
-    driver_.poll_set_.activate(*this);
+    activate();
     if (sends_first_) send_secret();
   }
 
@@ -197,7 +238,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
 
   void on_stopped(Failure why) {
     enter(QpState::stopped, std::move(why));
-    driver_.poll_set_.activate(*this);
+    activate();
   }
 
   /// A rail that the channel cannot replace is left to the NIC's retries, which may outlast the outage.
@@ -208,7 +249,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
 
   void on_cq_event() {
     cq_armed_ = false;
-    driver_.poll_set_.activate(*this);
+    activate();
   }
 
   [[nodiscard]] Failure port_failure() const { return {Errc::host_lost, port_.name() + " is down"}; }
@@ -221,7 +262,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     for (int index = 0; index < count && qp_state_ != QpState::error; ++index) {
       const ibv_wc& completion = completions[static_cast<std::size_t>(index)];
       if (completion.status != IBV_WC_SUCCESS) {
-        on_error(completion.status);
+        enter(QpState::error, failure_of(completion.status));
       } else if ((completion.wr_id & receive_id_flag) != 0) {
         on_receive(completion);
       } else {
@@ -231,7 +272,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     return count > 0;
   }
 
-  [[gnu::noinline, gnu::cold]] void on_error(ibv_wc_status status) {
+  [[gnu::noinline, gnu::cold]] Failure failure_of(ibv_wc_status status) {
     Failure why{Errc::peer_lost, ::ibv_wc_status_str(status)};
     if (status == IBV_WC_RETRY_EXC_ERR) {
       const bool port_is_up = port_.device->port(port_.number).state == IBV_PORT_ACTIVE;
@@ -241,7 +282,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
       port_.device->read_async_events();
       why.reason = "the NIC stopped the queue pair; the kernel's log may say why";
     }
-    enter(QpState::error, std::move(why));
+    return why;
   }
 
   /// Acts on the packet's header, and queues its records.
@@ -349,6 +390,8 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
                            Callback<Failure>::to<&Rail::on_stopped>(this),
                            Callback<std::uint8_t>::to<&Rail::on_port_down>(this)};
   Connection connection_;
+  /// It is null on iWARP.
+  std::unique_ptr<DirectAccess> direct_;
   Connector connector_;
   /// These are the packets that have arrived, less the records that were delivered.
   Fifo<ConstBytes> received_;
@@ -356,6 +399,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
   State state_ = State::connecting;
   QpState qp_state_ = QpState::working;
   bool sends_first_ = false;
+  bool has_direct_port_ = false;
   bool cq_armed_ = false;
   /// The sink is owed a call of `on_writable`.
   bool post_refused_ = false;

@@ -1,0 +1,365 @@
+// Direct exposures: what they do with no help from the owner, and how they end. The conformance suite holds
+// them to the contracts of every window, with HEADRACE_TEST_EXPOSURE=direct.
+#include <headrace/engine.hpp>
+#include <headrace/transport/rdma.hpp>
+#include <numeric>
+#include <random>
+
+#include "rdma/harness/site.hpp"
+#include "rdma/harness/spy.hpp"
+#include "support/catch.hpp"
+#include "support/hub.hpp"
+#include "verbs/control.hpp"
+
+namespace test {
+namespace {
+
+constexpr hr::Access both_ways = hr::Access::read_write;
+constexpr hr::Exposure by_nic = hr::Exposure::direct;
+
+// Waits as an initiator does whose peer never polls.
+std::error_code finish_alone(hr::Request request) { return request.wait(patience()).error; }
+
+// Pairs the blocks of two buffers of this size, each with the one at the same place, in a shuffled order.
+hr::PieceList shuffled_list(hr::Slice local, std::size_t block_size) {
+  std::vector<int> blocks(local.size() / block_size);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  std::shuffle(blocks.begin(), blocks.end(), std::mt19937_64{block_size});
+  return hr::PieceList::blocks(local, blocks, blocks, block_size);
+}
+
+Backend with_grace(Millis grace) {
+  Backend chosen = backend();
+  chosen.options.cancel_grace = grace;
+  return chosen;
+}
+
+std::string why_not_direct(const hr::Channel& channel) {
+  return fallback_about(channel.stats(), "direct").value_or("");
+}
+
+TEST_CASE("direct reads and writes finish while the owner is stopped", "[short]") {
+  constexpr std::size_t size = 2 * large;
+  const bool of_node = GENERATE(false, true);
+  CAPTURE(of_node);
+  Hub hub{backend()};
+  Peer owner = hub.spawn([&](Remote& remote) {
+    hr::Buffer memory = filled(remote.node, size, 1);
+    hr::Window window = of_node ? remote.node.expose(memory, both_ways, by_nic)
+                                : remote.channel.expose(memory, both_ways, by_nic);
+    remote.share(window);
+    remote.parent.hear();
+    EXPECT(matches(memory, 3));
+    EXPECT_OK(remote.channel.recv(other_tag, hr::Slice{}).wait(patience()));
+    EXPECT(remote.channel.stats().bytes_received == 2 * size);
+    EXPECT(remote.channel.stats().bytes_sent == 2 * size + hr::WindowToken::Bytes{}.size());
+  });
+  const hr::WindowToken token = owner.token();
+  owner.process.freeze();
+
+  hr::Buffer local = hub.node.allocate(size);
+  const hr::PieceList list = shuffled_list(local, 16 * kib);
+  CHECK(finish_alone(owner.channel.read(token, list)) == success);
+  CHECK(matches(local, 1));
+  fill(local, 2);
+  CHECK(finish_alone(owner.channel.write(token, 0, local)) == success);
+  CHECK(finish_alone(owner.channel.flush()) == success);
+  zero(local);
+  CHECK(finish_alone(owner.channel.read(token, 0, local)) == success);
+  CHECK(matches(local, 2));
+  CHECK(finish_alone(owner.channel.write(token, 1, local)) == hr::Errc::out_of_range);
+  fill(local, 3);
+  CHECK(finish_alone(owner.channel.write(token, list, {other_tag})) == success);
+  CHECK(owner.channel.stats().bytes_copied == hr::WindowToken::Bytes{}.size());
+  CHECK(why_not_direct(owner.channel).empty());
+
+  owner.process.thaw();
+  owner.process.line().say();
+  owner.process.join(hub.node);
+}
+
+TEST_CASE("a direct write has landed when it ends") {
+  Link link{backend()};
+  hr::Buffer memory = link.rx_node.allocate(small);
+  const hr::Window window = link.expose(memory, both_ways, by_nic);
+  hr::Buffer source = link.tx_node.allocate(small);
+  for (std::uint64_t seed = 1; seed < 20; ++seed) {
+    fill(source, seed);
+    REQUIRE(finish_alone(link.tx.write(window.token(), 0, source)) == success);
+    REQUIRE(matches(memory, seed));
+  }
+}
+
+TEST_CASE("raw spans are staged at the initiator, and still need no owner") {
+  Link link{backend()};
+  Bytes memory(large + 3);
+  const hr::Window window = link.expose(std::span{memory}, both_ways, by_nic);
+  Bytes local = pattern(memory.size(), 1);
+  CHECK(finish_alone(link.tx.write(window.token(), 0, std::span{local})) == success);
+  CHECK(matches(memory, 1));
+  fill(memory, 2);
+  CHECK(finish_alone(link.tx.read(window.token(), 0, std::span{local})) == success);
+  CHECK(matches(local, 2));
+  CHECK(link.tx.stats().bytes_staged == 2 * memory.size());
+  CHECK(contains(fallback_about(link.tx.stats(), "zero copy").value_or(""), "raw span"));
+}
+
+TEST_CASE("a direct window of many slices opens exactly those, on a NIC with short queues") {
+  constexpr std::size_t slices = 400;  // more than one frame of keys
+  constexpr std::size_t slice_size = 100;
+  const Spy spy{{.work_requests = 32, .message_size = 8 * kib}};
+  Link link{backend()};
+  hr::Buffer memory = link.rx_node.allocate(2 * slices * slice_size + 20 * kib);
+  std::vector<hr::Slice> exposed;
+  for (std::size_t index = 0; index < slices; ++index)
+    exposed.push_back(memory.slice(2 * index * slice_size, slice_size));
+  exposed.push_back(memory.slice(2 * slices * slice_size));
+  const hr::Window window = link.expose(exposed, both_ways, by_nic);
+  REQUIRE(spy.opened_to_peers.size() == exposed.size());
+  CHECK(std::ranges::equal(spy.opened_to_peers, exposed, [](auto opened, const hr::Slice& slice) {
+    return opened.data() == slice.bytes().data() && opened.size() == slice.size();
+  }));
+
+  const hr::Buffer source = filled(link.tx_node, window.token().size(), 1);
+  hr::Buffer copy = link.tx_node.allocate(source.size());
+  CHECK(finish_alone(link.tx.write(window.token(), 0, source)) == success);
+  CHECK(finish_alone(link.tx.read(window.token(), 0, copy)) == success);
+  CHECK(matches(copy, 1));
+  CHECK(all_zero(memory.slice(slice_size, slice_size)));
+  CHECK(spy.excesses == 0);
+}
+
+TEST_CASE("a direct list goes in chains, over every initiator queue pair", "[soft]") {
+  constexpr std::size_t pieces = 1024;
+  soft_verbs::Control& nic = *soft_verbs::control();
+  Link link{backend()};
+  hr::Buffer memory = link.rx_node.allocate(pieces * 4 * kib);
+  const hr::Window window = link.expose(memory, both_ways, by_nic);
+  hr::Buffer source = filled(link.tx_node, memory.size(), 1);
+  const hr::PieceList list = shuffled_list(source, 4 * kib);
+  REQUIRE(finish_alone(link.tx.write(window.token(), list)) == success);
+  const soft_verbs::Counters before = nic.counters();
+  REQUIRE(finish_alone(link.tx.write(window.token(), list)) == success);
+  CHECK(nic.counters().registrations == before.registrations);
+  CHECK(nic.counters().doorbells - before.doorbells < pieces / 32);
+  const auto has_share = [&](const auto& pair) { return pair.writes > pieces / 2; };
+  CHECK(std::ranges::count_if(nic.queue_pairs(), has_share) == 2);
+  CHECK(matches(memory, 1));
+}
+
+TEST_CASE("a peer that was idle while a direct window was revoked finds it stale, and keeps its others") {
+  Link link{with_grace(20ms)};
+  hr::Buffer memory = link.rx_node.allocate(large);
+  hr::Buffer other_memory = link.rx_node.allocate(large);
+  hr::Window window = link.expose(memory, both_ways, by_nic);
+  const hr::Window other = link.expose(other_memory, both_ways, by_nic);
+  const hr::WindowToken token = window.token();
+  // These use up the rail's credit, so that the withdrawal's frame cannot leave.
+  const std::size_t messages = GENERATE(as<std::size_t>{}, 0U, 100U);
+  const Bytes note(3 * kib);
+  std::vector<hr::Request> sends;
+  for (std::size_t count = 0; count < messages; ++count) sends.push_back(link.rx.send(other_tag, note));
+  window.revoke();
+
+  const hr::Buffer source = filled(link.tx_node, large, 1);
+  hr::Request write = link.tx.write(token, 0, source);
+  CHECK(write.wait(a_moment()).error == hr::Errc::timed_out);
+  CHECK(link.finish(write).error == hr::Errc::stale_window);
+  CHECK(all_zero(memory));
+  CHECK(finish_alone(link.tx.write(other.token(), 0, source)) == success);
+  CHECK(link.finish_all(sends) == success);
+  CHECK(link.carries());
+}
+
+TEST_CASE("direct windows that are revoked against a stopped peer share one grace") {
+  const Millis grace = scaled(300ms);
+  Hub hub{with_grace(grace)};
+  Peer peer = hub.spawn_idle();
+  hr::Buffer memory = hub.node.allocate(small);
+  std::vector<hr::Window> windows(40);  // more than can be signalled
+  for (hr::Window& window : windows) window = peer.channel.expose(memory, both_ways, by_nic);
+  REQUIRE(finish_alone(peer.channel.flush()) == success);
+  peer.process.freeze();
+  const Stopwatch watch;
+  windows.clear();
+  CHECK(watch.elapsed() >= grace);
+  CHECK(watch.elapsed() < 20 * grace);
+  peer.process.thaw();
+  CHECK(finish_alone(peer.channel.flush()) == success);
+}
+
+TEST_CASE("revoking a direct window waits for a transfer that has begun, and no longer") {
+  Hub hub{with_grace(2 * patience())};
+  Peer peer = hub.spawn([](Remote& remote) {
+    hr::WindowToken::Bytes token;
+    EXPECT_OK(remote.channel.recv(tag, token).wait(patience()));
+    const Bytes source = pattern(4 * large, 1);
+    EXPECT_OK(remote.channel.write(hr::WindowToken::from_bytes(token), 0, source).wait(patience()));
+    remote.serve();
+  });
+  hr::Buffer memory = hub.node.allocate(4 * large);
+  hr::Window window = peer.channel.expose(memory, both_ways, by_nic);
+  REQUIRE(finish_alone(peer.channel.send(tag, window.token().to_bytes())) == success);
+  hub.poll_until_touched(memory);
+  const Stopwatch watch;
+  window.revoke();
+  CHECK(watch.elapsed() < patience());
+  CHECK(matches(memory, 1));
+  CHECK(peer.channel.stats().bytes_received == memory.size());
+  peer.process.line().say();
+  peer.process.join(hub.node);
+}
+
+TEST_CASE("a direct transfer that outlasts a revoked window's grace aborts the channel") {
+  Backend chosen = GENERATE(false, true) ? rdma_tcp_backend() : backend();
+  chosen.options.cancel_grace = 20ms;
+  Link link{chosen};
+  hr::Buffer memory = link.rx_node.allocate(4 * large);
+  hr::Window window = link.expose(memory, both_ways, by_nic);
+  // A raw source moves only while the initiator polls.
+  const Bytes source = pattern(memory.size(), 1);
+  hr::Request write = link.tx.write(window.token(), 0, source);
+  link.poll_until([&] { return touched(memory); });
+  window.revoke();
+  fill(memory, 2);
+  CHECK(link.finish(write).error == hr::Errc::aborted);
+  CHECK(contains(link.tx.stats().reason, "revoked"));
+  link.poll_until([&] { return link.rx.stats().state == hr::ChannelState::failed; });
+  CHECK(matches(memory, 2));
+}
+
+TEST_CASE("a direct transfer is cancelled without the owner", "[soft]") {
+  soft_verbs::Control& nics = *soft_verbs::control();
+  nics.use_nics("mlx5,name=held_nic");
+  Link link{with_grace(20ms)};
+  nics.use_nics("");
+  hr::Buffer memory = filled(link.rx_node, 16 * large, 1);
+  const hr::Window window = link.expose(memory, both_ways, by_nic);
+  hr::Buffer destination = link.tx_node.allocate(memory.size());
+  const hr::Buffer source = link.tx_node.allocate(small);
+  nics.set_link("held_nic", soft_verbs::Link::held);
+  hr::Request read = link.tx.read(window.token(), 0, destination);
+  hr::Request write = link.tx.write(window.token(), 0, source);
+  link.tx_node.poll();
+
+  CHECK(write.cancel().error == hr::Errc::cancelled);
+  CHECK(link.tx.stats().state == hr::ChannelState::open);
+  CHECK(read.cancel().error == hr::Errc::cancelled);
+  CHECK(link.tx.stats().error == hr::Errc::aborted);
+  nics.set_link("held_nic", soft_verbs::Link::up);
+  link.settle();
+  CHECK(all_zero(destination));
+  CHECK(matches(memory, 1));
+}
+
+TEST_CASE("a direct write whose rail fails is served once the owner has closed that rail", "[soft]") {
+  soft_verbs::Control& nics = *soft_verbs::control();
+  nics.use_nics("mlx5,name=failing_nic");
+  Backend chosen = rdma_tcp_backend();
+  chosen.options.rdma.ack_timeout = 5ms;
+  Link link{chosen};
+  hr::Buffer memory = link.rx_node.allocate(2 * large);
+  const hr::Window window = link.expose(memory, both_ways, by_nic);
+  hr::Buffer source = filled(link.tx_node, memory.size(), 1);
+  nics.set_link("failing_nic", soft_verbs::Link::silent);
+  hr::Request write = link.tx.write(window.token(), shuffled_list(source, 16 * kib), {tag});
+  repeat_until([&] { return write.test() || link.tx.stats().rails.at(0).failovers != 0; });
+  CHECK(write.wait(a_moment()).error == hr::Errc::timed_out);
+
+  CHECK(link.finish(link.rx.recv(tag, hr::Slice{})).error == success);
+  CHECK(matches(memory, 1));
+  CHECK(link.finish(write).error == success);
+  CHECK(contains(why_not_direct(link.tx), "a rail failed"));
+
+  // The token outlives the rail, and the new one gets keys.
+  nics.set_link("failing_nic", soft_verbs::Link::up);
+  link.poll_until([&] { return link.rx.stats().rails.at(0).state == hr::RailState::active; });
+  CHECK(link.finish(link.rx.flush()).error == success);
+  fill(source, 2);
+  CHECK(finish_alone(link.tx.write(window.token(), 0, source)) == success);
+  CHECK(matches(memory, 2));
+  nics.use_nics("");
+}
+
+TEST_CASE("a direct window is served while either end shapes the channel's traffic") {
+  Link link{backend()};
+  hr::Buffer memory = link.rx_node.allocate(small);
+  const hr::Window window = link.expose(memory, both_ways, by_nic);
+  hr::Channel& shaper = GENERATE(false, true) ? link.tx : link.rx;
+  shaper.set_flow(
+      GENERATE(hr::Flow{.max_send_rate = mib}, hr::Flow{.max_receive_rate = mib}, hr::Flow{.weight = 2}));
+  link.settle();
+  hr::Buffer local = filled(link.tx_node, small, 1);
+  hr::Request write = link.tx.write(window.token(), 0, local);
+  CHECK(write.wait(a_moment()).error == hr::Errc::timed_out);
+  CHECK(link.finish(write).error == success);
+  CHECK(contains(why_not_direct(link.tx) + why_not_direct(link.rx), "rate limit"));
+
+  shaper.set_flow({});
+  link.settle();
+  CHECK(finish_alone(link.tx.read(window.token(), 0, local)) == success);
+  CHECK(matches(local, 1));
+}
+
+TEST_CASE("a write-only direct window is served, and stats say why") {
+  const Spy spy;
+  Link link{backend()};
+  hr::Buffer memory = link.rx_node.allocate(small);
+  const hr::Window window = link.expose(memory, hr::Access::write, by_nic);
+  CHECK(spy.opened_to_peers.empty());
+  CHECK(link.finish(link.tx.write(window.token(), 0, filled(link.tx_node, small, 1))).error == success);
+  CHECK(matches(memory, 1));
+  CHECK(contains(why_not_direct(link.rx), "write-only"));
+}
+
+TEST_CASE("a flush behind a message waits for the owner, though a direct write does not") {
+  Link link{backend()};
+  hr::Buffer memory = link.rx_node.allocate(small);
+  const hr::Window window = link.expose(memory, both_ways, by_nic);
+  CHECK(finish_alone(link.tx.write(window.token(), 0, link.tx_node.allocate(small), {tag})) == success);
+  hr::Request flush = link.tx.flush();
+  CHECK(flush.wait(a_moment()).error == hr::Errc::timed_out);
+  CHECK(link.finish(flush).error == success);
+  CHECK(finish_alone(link.tx.flush()) == success);
+}
+
+TEST_CASE("the owner's close waits for a direct write that has begun") {
+  Link link{backend()};
+  hr::Buffer memory = link.rx_node.allocate(4 * large);
+  const hr::Window window = link.expose(memory, both_ways, by_nic);
+  const Bytes source = pattern(memory.size(), 1);
+  hr::Request write = link.tx.write(window.token(), 0, source);
+  link.tx_node.poll();
+  CHECK(link.finish(link.rx.close()).error == success);
+  CHECK(matches(memory, 1));
+  CHECK(link.finish(write).error == success);
+}
+
+TEST_CASE("an engine's direct window takes lists from another engine, and is revoked") {
+  const Backend chosen = backend();
+  hr::Engine<hr::Rdma> owner{chosen.options, {.threads = 2}};
+  hr::Engine<hr::Rdma> initiator{chosen.options, {.threads = 2}};
+  hr::EngineListener listener = owner.listen(chosen.listen);
+  hr::EngineChannel channel = initiator.connect(listener.address());
+  hr::EngineChannel accepted = listener.accept();
+  REQUIRE(channel.ready().wait(patience()).error == success);
+  hr::Buffer memory = owner.allocate(4 * large);
+  hr::EngineWindow window = owner.expose(memory, both_ways, by_nic);
+  const hr::WindowToken token = window.token();
+  REQUIRE(accepted.flush().wait(patience()).error == success);
+
+  hr::Buffer local = initiator.allocate(memory.size());
+  fill(local, 1);
+  const hr::PieceList list = shuffled_list(local, 16 * kib);
+  CHECK(channel.write(token, list, {tag}).wait(patience()).error == success);
+  CHECK(accepted.recv(tag, hr::Slice{}).wait(patience()).error == success);
+  CHECK(matches(memory, 1));
+  CHECK_FALSE(fallback_about(accepted.stats(), "direct"));
+  CHECK_FALSE(fallback_about(channel.stats(), "direct"));
+  window.revoke();
+  CHECK(channel.read(token, list).wait(patience()).error == hr::Errc::stale_window);
+  CHECK(channel.close().wait(patience()).error == success);
+}
+
+}  // namespace
+}  // namespace test
