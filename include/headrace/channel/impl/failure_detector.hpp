@@ -61,12 +61,26 @@ class FailureDetector {
     const bool awaits_bye = !disconnect && shutdown_.peer() == Shutdown::Peer::drained_sent &&
                             broken_lane()->failure().code == Errc::peer_lost;
     quiet_since_round_ = node_.round_number();
-    drain_timer_.set_in(awaits_bye ? node_.options.host_timeout : drain_time);
+    drain_timer_.set_in(awaits_bye ? node_.options.host_timeout : drain_time());
   }
 
  private:
-  /// The rails have this long to deliver what the peer sent before it went.
-  static constexpr Duration drain_time = std::chrono::milliseconds{250};
+  /// The rails have this long to deliver what the peer sent before it went. A NIC, unlike a kernel, sends
+  /// nothing more for a process that has died.
+  [[nodiscard]] Duration drain_time() const noexcept {
+    const auto& disconnect = control_plane_.disconnect();
+    const bool has_died = disconnect && !disconnect->messages_arrived;
+    const bool only_nics = std::ranges::all_of(
+        rails_.lanes(), [](const auto& lane) { return !lane->healthy() || lane->capabilities.offload; });
+    return std::chrono::milliseconds{has_died && only_nics ? 10 : 250};
+  }
+
+  /// Such a rail would wait, as it closes, for a peer that it does not know to have gone.
+  void abandon_unaware_rails() noexcept {
+    for (const auto& lane : rails_.lanes()) {
+      if (!lane->capabilities.detects_peer_loss) lane->abandon();
+    }
+  }
 
   /// Finds a lane that has failed, and whose work no other could take over. Any failure says more than
   /// `peer_lost`.
@@ -97,7 +111,7 @@ class FailureDetector {
     } else if (node_.has_read_all_since(quiet_since_round_)) {
       return end_channel();
     }
-    drain_timer_.set_in(drain_time);
+    drain_timer_.set_in(drain_time());
   }
 
   /// The peer's own word says more than a rail that ended with it, or that it could do without.
@@ -109,6 +123,7 @@ class FailureDetector {
   }
 
   void end_channel() {
+    if (control_plane_.disconnect()) abandon_unaware_rails();
     // The close had all that it needs, and waited only for the peer's sake.
     if (shutdown_.local() >= Shutdown::Local::drained && transfers_.empty())
       return on_end_({Errc::closed, "the channel was closed"}, true);
