@@ -8,6 +8,7 @@
 #include "support/catch.hpp"
 #include "support/hub.hpp"
 #include "support/process.hpp"
+#include "verbs/control.hpp"
 
 namespace test {
 namespace {
@@ -184,7 +185,9 @@ TEST_CASE("without memory windows, a raw span is exposed in pieces that fit the 
     limit_locked_memory(8 * mib);
     const Spy spy{{.memory_windows = false}};
     Link link{backend()};
-    const rlimit tight{.rlim_cur = status_bytes("VmPin") + 24 * kib, .rlim_max = 8 * mib};
+    soft_verbs::Control* const soft = soft_verbs::control();
+    const std::size_t pinned = soft != nullptr ? soft->counters().pinned_bytes : status_bytes("VmPin");
+    const rlimit tight{.rlim_cur = pinned + 24 * kib, .rlim_max = 8 * mib};
     checked(::setrlimit(RLIMIT_MEMLOCK, &tight), "setrlimit");
     EXPECT(link.carries(256 * kib));
   });
