@@ -69,6 +69,11 @@ _headrace_backend(dpdk HEADER rte_ethdev.h HINTS ${_headrace_dpdk_INCLUDE_DIRS} 
                   LIBRARIES rte_ethdev rte_mbuf rte_mempool rte_ring rte_eal PACKAGE "libdpdk-dev and pkg-config")
 if(headrace_dpdk_FOUND)
   set_property(TARGET headrace::dpdk APPEND PROPERTY INTERFACE_INCLUDE_DIRECTORIES ${_headrace_dpdk_INCLUDE_DIRS})
+  # The log left the EAL's library in DPDK 23.11. Only one that lies beside this EAL belongs to it.
+  string(REGEX REPLACE "rte_eal([^/]*)$" "rte_log\\1" _headrace_dpdk_log "${HEADRACE_RTE_EAL_LIBRARY}")
+  if(EXISTS "${_headrace_dpdk_log}")
+    set_property(TARGET headrace::dpdk APPEND PROPERTY INTERFACE_LINK_LIBRARIES "${_headrace_dpdk_log}")
+  endif()
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set_property(TARGET headrace::dpdk PROPERTY INTERFACE_COMPILE_OPTIONS -mssse3)
   endif()

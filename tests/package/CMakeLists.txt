@@ -30,7 +30,8 @@ if(HEADRACE_PREFIX)
   target_compile_options(brief_optimised PRIVATE -O2)
 endif()
 
-set(scenarios install find_package add_subdirectory fetch_content without_liburing separate separate_by_hand)
+set(scenarios install find_package add_subdirectory fetch_content without_liburing separate separate_by_hand
+              dpdk_with_log_library)
 if(headrace_cuda_FOUND AND headrace_dlpack_FOUND)
   list(APPEND scenarios cuda_and_dlpack)
 endif()

@@ -219,6 +219,22 @@ elseif(SCENARIO STREQUAL "separate_by_hand")
   execute_process(COMMAND sh -ec "${lines}" WORKING_DIRECTORY ${user} COMMAND_ERROR_IS_FATAL ANY)
   run(${user}/loader)
 
+elseif(SCENARIO STREQUAL "dpdk_with_log_library")
+  # These stand for the libraries of DPDK 23.11 or later, in which only librte_log has the log.
+  set(dpdk ${WORK_DIR}/dpdk)
+  file(WRITE ${dpdk}/include/rte_ethdev.h "extern \"C\" int rte_openlog_stream(void*);\n")
+  file(WRITE ${dpdk}/lib/log.cpp "extern \"C\" int rte_openlog_stream(void*) { return 0; }\n")
+  foreach(name IN ITEMS log eal ethdev mbuf mempool ring)
+    file(TOUCH ${dpdk}/lib/${name}.cpp)
+    run(${COMPILER} -shared -fPIC ${dpdk}/lib/${name}.cpp -o ${dpdk}/lib/librte_${name}.so)
+  endforeach()
+  install_headrace("${only_boost}")
+  file(WRITE ${user}/obtain.cmake "find_package(headrace 0.1 REQUIRED COMPONENTS dpdk)")
+  file(WRITE ${user}/link.cmake "target_link_libraries(loader PRIVATE headrace::dpdk)")
+  run(${CMAKE_COMMAND} -S ${user} -B ${user}/build -DPROGRAM=dpdk_log.cpp -DCMAKE_PREFIX_PATH=${dpdk}
+      -Dheadrace_ROOT=${prefix} -DCMAKE_DISABLE_FIND_PACKAGE_PkgConfig=ON)
+  build_and_run_user()
+
 elseif(SCENARIO STREQUAL "cuda_and_dlpack")
   install_headrace("${only_boost}")
   get_filename_component(toolkit ${CUDA_INCLUDE_DIR} DIRECTORY)
