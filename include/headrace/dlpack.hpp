@@ -125,7 +125,8 @@ template <detail::ManagedTensor Managed = DLManagedTensor>
                      made->extents.data(),
                      strides,
                      0};
-  if constexpr (requires { made->version; }) made->version = {1, 0};
+  // The codes of the 8-bit floats came with DLPack 1.1, which changed no layout.
+  if constexpr (requires { made->version; }) made->version = {1, 1};
   made->deleter = [](Managed* self) { delete static_cast<detail::ExportedTensor<Managed>*>(self); };
   return made.release();
 }

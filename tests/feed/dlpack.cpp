@@ -36,6 +36,20 @@ TEST_CASE("each type has its DLPack code, and a tensor is exported in place") {
   CHECK(exported(batch["none"])->dl_tensor.shape[0] == 0);
 }
 
+// This has the members of DLManagedTensorVersioned, which older headers lack.
+struct VersionedTensor {
+  std::array<std::uint32_t, 2> version;
+  void (*deleter)(VersionedTensor*);
+  DLTensor dl_tensor;
+};
+
+TEST_CASE("a versioned export names the version of DLPack that has the 8-bit floats") {
+  const std::array<std::int64_t, 1> shape{0};
+  auto* const managed = hr::to_dlpack<VersionedTensor>({}, {10, 8, 1}, shape);
+  CHECK(managed->version == std::array<std::uint32_t, 2>{1, 1});
+  managed->deleter(managed);
+}
+
 TEST_CASE("an exported tensor keeps its batch's memory, past the loader too") {
   FOR_EACH_SETTING;
   const Crew crew{setting, serving(20), one_epoch_of(numbered(lendable))};
