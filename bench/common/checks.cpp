@@ -7,6 +7,7 @@
 #include <chrono>
 #include <fstream>
 #include <functional>
+#include <headrace/transport/dpdk/host_checks.hpp>
 #include <iomanip>
 #include <iostream>
 #include <optional>
@@ -116,7 +117,7 @@ void say_hugepages() {
   std::ifstream{"/proc/sys/vm/nr_hugepages"} >> pages;
   say("hugepages", pages != 0 ? "yes" : "no",
       pages != 0 ? std::to_string(pages) + " reserved"
-                 : "only DPDK on a NIC needs them: `sysctl vm.nr_hugepages=256`");
+                 : "only DPDK on a NIC needs them: " + hr::detail::dpdk::hugepage_remedy());
 }
 
 void say_topology(const HostMap& map) {
