@@ -5,7 +5,7 @@ endif()
 
 # Further arguments are those of `run`.
 function(headrace_add_dpdk_test name)
-  add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run ${ARGN})
+  add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/run ${ARGN})
   set_tests_properties(${name} PROPERTIES LABELS dpdk TIMEOUT 120 SKIP_RETURN_CODE 77
                                           FAIL_REGULAR_EXPRESSION "No test cases matched")
 endfunction()
@@ -84,6 +84,8 @@ target_link_libraries(dpdk_tests PRIVATE dpdk_harness)
 add_subdirectory(module)
 list(FILTER sources EXCLUDE REGEX "/pci\\.cpp$")
 headrace_add_dpdk_topics(dpdk_tests dpdk ${sources})
+
+add_subdirectory(drivers)
 
 if(HEADRACE_RDMA_TESTS STREQUAL "all")
   headrace_add_dpdk_test(dpdk.pci --guest $<TARGET_FILE:dpdk_tests> [guest])

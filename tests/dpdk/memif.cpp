@@ -1,5 +1,6 @@
 // What is particular to memif: a port for each rail, and rings that are shared with a peer who may die.
 #include <csignal>
+#include <future>
 
 #include "dpdk/harness/backends.hpp"
 #include "dpdk/harness/refusal.hpp"
@@ -27,6 +28,19 @@ std::error_code stream_both_ways(hr::AnyNode& node, hr::Channel& channel,
     return static_cast<bool>(error);
   });
   return error;
+}
+
+// Each thread lives until the last has had its turn, so DPDK gives each a cache of its own.
+void carry_on_threads(Link& link, int threads) {
+  EXPECT(link.carries(large));
+  if (threads > 1) std::async(std::launch::async, [&] { carry_on_threads(link, threads - 1); }).get();
+}
+
+TEST_CASE("a node that many threads take turns with never runs out of mbufs") {
+  check_in_child([] {
+    Link link{dpdk_backend()};
+    carry_on_threads(link, 16);
+  });
 }
 
 TEST_CASE("peers that are killed in mid-stream never take the survivor with them") {

@@ -48,8 +48,13 @@ struct PacketEnd {
     return true;
   }
 
-  bool send_from_chunk(in::ConstBytes header, in::ConstBytes payload, std::uint64_t /*chunk*/) {
-    return send(header, payload);
+  std::size_t send(const packet::PacketRun& run) {
+    std::array<std::byte, packet::PacketRun::headers_size> headers{};
+    for (std::size_t index = 0; index < run.count; ++index) {
+      run.write_headers(headers.data(), index);
+      if (!send(headers, run.payload(index))) return index;
+    }
+    return run.count;
   }
 
   CheckingSink sink;

@@ -46,16 +46,31 @@ class Pacer {
  public:
   [[nodiscard]] Instant due() const noexcept { return due_; }
 
-  /// Records that `packets` have gone, of a window that is to be spread over `rtt`.
+  /// Returns how many full packets may go now, of a window that is to be spread over `rtt`.
+  [[nodiscard]] double allowance(Instant now, double window, Duration rtt) const noexcept {
+    if (now < due_) return 0;
+    const double gap = gap_ns(window, rtt);
+    return 1 + static_cast<double>((now - start(now, window, gap)).count()) / gap;
+  }
+
+  /// Records that `packets` have gone.
   void on_sent(Instant now, double packets, double window, Duration rtt) noexcept {
-    // A gap is limited, since it cannot be shortened once it is set.
-    constexpr double max_gap_ns = 50e6;
-    const double gap_ns = std::min(static_cast<double>(rtt.count()) / window, max_gap_ns);
-    const Duration burst{static_cast<Duration::rep>(gap_ns * std::min(window / 2, 32.0))};
-    due_ = std::max(due_, now - burst) + Duration{static_cast<Duration::rep>(gap_ns * packets)};
+    const double gap = gap_ns(window, rtt);
+    due_ = start(now, window, gap) + Duration{static_cast<Duration::rep>(gap * packets)};
   }
 
  private:
+  /// A gap is limited, since it cannot be shortened once it is set.
+  static double gap_ns(double window, Duration rtt) noexcept {
+    constexpr double max_gap_ns = 50e6;
+    return std::min(static_cast<double>(rtt.count()) / window, max_gap_ns);
+  }
+
+  /// Returns the time from which the next packets are spaced.
+  [[nodiscard]] Instant start(Instant now, double window, double gap) const noexcept {
+    return std::max(due_, now - Duration{static_cast<Duration::rep>(gap * std::min(window / 2, 32.0))});
+  }
+
   Instant due_ = Instant::min();
 };
 

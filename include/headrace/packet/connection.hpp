@@ -63,13 +63,11 @@ class Connection {
 
   /// Ignores what is not a packet of this connection. The packet may have waited for this poll for as long as
   /// `poll_delay`.
-  void on_packet(Instant now, ConstBytes packet, Duration poll_delay = {}) {
+  [[gnu::always_inline]] void on_packet(Instant now, ConstBytes packet, Duration poll_delay = {}) {
     if (is_down() || packet.size() < sizeof(Header)) return;
-    const auto header = load<Header>(packet.data());
-    if (header.connection != params_.local_id) return;
+    if (load<std::uint64_t>(packet.data()) != params_.local_id) return;
     poll_delay_ = poll_delay;
-    if (!process_packet(now, header, packet.subspan(sizeof header)))
-      fail(protocol_error("an invalid packet"));
+    if (!continue_run(now, packet)) on_any_packet(now, packet);
   }
 
   /// Passes on the frames that have arrived.
@@ -95,7 +93,11 @@ class Connection {
     if (now >= sent_.loss_due()) detect_losses(now);
     std::size_t count = 0;
     resume_at_ = never;
-    while (count < budget && send_data(now, output)) ++count;
+    while (count < budget) {
+      const std::size_t sent = send_data(now, output, budget - count);
+      if (sent == 0) break;
+      count += sent;
+    }
     if (count == budget) resume_at_ = now;
     if (now >= probe_due()) send_probe(now, output);
     if (now >= ack_due_) send_ack(now, output);
@@ -112,10 +114,10 @@ class Connection {
   void reset(Instant now, Output& output) {
     if (is_down()) return;
     enter(State::down);
-    for (auto next = tx_.peek(); next && next->kind == Kind::stream && sent_.has_room(); next = tx_.peek()) {
-      if (!tx_.send(output, make_header(now, sent_.next_sequence()), *next)) break;
-      tx_.advance(*next);
-      sent_.on_first_send(now, *next);
+    for (auto next = tx_.peek(); next && next->kind == Kind::stream && sent_.room() != 0; next = tx_.peek()) {
+      if (tx_.send(output, make_header(now, sent_.next_sequence()), *next, 1) == 0) break;
+      tx_.advance(*next, 1);
+      sent_.on_first_send(now, *next, 1);
     }
     send_control(now, output, Kind::reset);
   }
@@ -156,6 +158,28 @@ class Connection {
     return static_cast<double>(bytes) / static_cast<double>(tx_.max_chunk_payload());
   }
 
+  /// This is header prediction. It takes a packet that says the same of this end's packets as the last one
+  /// did, and holds the next bytes of a chunk. It returns false for any other, and has then changed nothing.
+  [[gnu::always_inline]] bool continue_run(Instant now, ConstBytes packet) noexcept {
+    const auto count_at = [&](std::size_t offset) { return load<std::uint32_t>(&packet[offset]); };
+    if (load<Kind>(&packet[offsetof(Header, kind)]) != Kind::chunk ||
+        packet[offsetof(Header, blocked_chunk)] != std::byte{0} || last_header_.blocked_chunk != 0 ||
+        count_at(offsetof(Header, acked)) != last_header_.acked ||
+        count_at(offsetof(Header, echo)) != last_header_.echo ||
+        count_at(offsetof(Header, consumed)) != last_header_.consumed ||
+        !rx_.try_append(count_at(offsetof(Header, sequence)), packet.subspan(sizeof(Header))))
+      return false;
+    on_answered();
+    on_eliciting_received(now, count_at(offsetof(Header, stamp)), true);
+    return true;
+  }
+
+  [[gnu::noinline]] void on_any_packet(Instant now, ConstBytes packet) {
+    last_header_ = load<Header>(packet.data());
+    if (!process_packet(now, last_header_, packet.subspan(sizeof(Header))))
+      fail(protocol_error("an invalid packet"));
+  }
+
   /// Returns false if the packet breaks the protocol.
   bool process_packet(Instant now, const Header& header, ConstBytes body) {
     if (header.kind < Kind::stream || header.kind > Kind::reset) return false;
@@ -168,16 +192,26 @@ class Connection {
 
     using Result = typename Depacketizer<Sink>::Result;
     const Result result = header.kind == Kind::probe ? Result::ack_now : rx_.on_data(header, body);
-    if (static_cast<std::int32_t>(header.stamp - echo_) > 0) {
-      echo_ = header.stamp;
+    on_eliciting_received(now, header.stamp, result == Result::in_order);
+    needs_bitmap_ |= result == Result::dropped || header.kind == Kind::probe;
+    return result != Result::invalid;
+  }
+
+  /// Records a packet that this end must acknowledge.
+  void on_eliciting_received(Instant now, std::uint32_t stamp, bool in_order) noexcept {
+    if (static_cast<std::int32_t>(stamp - echo_) > 0) {
+      echo_ = stamp;
       echo_received_at_ = now;
       echo_poll_delay_ = poll_delay_;
     }
-    if (result == Result::in_order) ++packets_to_ack_;
-    const bool ack_now = result != Result::in_order || packets_to_ack_ >= 8;
+    if (in_order) ++packets_to_ack_;
+    const bool ack_now = !in_order || packets_to_ack_ >= 8;
     ack_due_ = std::min(ack_due_, ack_now ? now : now + max_ack_delay);
-    needs_bitmap_ |= result == Result::dropped || header.kind == Kind::probe;
-    return result != Result::invalid;
+  }
+
+  void on_answered() noexcept {
+    unanswered_since_ = never;
+    unanswered_probes_ = 0;
   }
 
   /// Handles what any packet says about this end's own packets. Returns false if that is impossible.
@@ -191,8 +225,7 @@ class Connection {
       sink_.on_released();
     });
     if (!acked) return false;
-    unanswered_since_ = never;
-    unanswered_probes_ = 0;
+    on_answered();
     if (header.blocked_chunk != 0) peer_blocked_at_ = now;
     tx_.on_blocked_chunk(header.blocked_chunk);
     if (acked->bytes != 0) {
@@ -253,41 +286,54 @@ class Connection {
     return std::nullopt;
   }
 
-  /// Sends one packet of data, or returns false if none can go now.
-  template <PacketOutput Output>
-  bool send_data(Instant now, Output& output) {
-    const std::optional<std::uint64_t> lost = next_retransmission();
-    if (!lost && !sent_.has_room()) return false;
-    const std::optional<Payload> payload = lost ? sent_.payload(*lost) : tx_.peek();
-    if (!payload) return false;
+  /// Returns how many packets like this one congestion control lets go now.
+  std::size_t allowance(Instant now, const Payload& payload) noexcept {
     const double window = congestion_.window();
     const std::size_t in_flight = sent_.bytes_in_flight();
     // A few frames go at once, since their sender may not poll again soon.
     const bool few_frames =
-        payload->kind == Kind::stream && window >= 1 && in_packets(in_flight) < initial_window;
+        payload.kind == Kind::stream && window >= 1 && in_packets(in_flight) < initial_window;
     const bool paced = now < pacer_.due() && !few_frames;
-    if (paced || (in_flight != 0 && in_packets(in_flight + payload->length / 2) > window)) {
+    const double unused = window - in_packets(in_flight + payload.length / 2);
+    if (paced || (in_flight != 0 && unused < 0)) {
       window_limited_at_ = now;
       if (paced) resume_at_ = pacer_.due();
-      return false;
+      return 0;
     }
-    if (!tx_.send(output, make_header(now, lost.value_or(sent_.next_sequence())), *payload)) {
+    if (payload.length != tx_.max_chunk_payload()) return 1;
+    const double by_pace = pacer_.allowance(now, window * congestion_.pacing_gain(), sent_.rtt().smoothed());
+    return static_cast<std::size_t>(std::max(std::min(1 + unused, by_pace), 1.0));
+  }
+
+  /// Sends a lost packet, or a run of up to `limit` new ones. Returns how many it sent.
+  template <PacketOutput Output>
+  std::size_t send_data(Instant now, Output& output, std::size_t limit) {
+    const std::optional<std::uint64_t> lost = next_retransmission();
+    if (!lost && sent_.room() == 0) return 0;
+    const std::optional<Payload> payload = lost ? sent_.payload(*lost) : tx_.peek();
+    if (!payload) return 0;
+    const std::size_t ready = lost ? 1 : std::min({limit, sent_.room(), tx_.longest_run(*payload)});
+    const std::size_t allowed = std::min(ready, allowance(now, *payload));
+    if (allowed == 0) return 0;
+    const std::size_t count =
+        tx_.send(output, make_header(now, lost.value_or(sent_.next_sequence())), *payload, allowed);
+    if (count == 0) {
       resume_at_ = now + max_ack_delay;
-      return false;
+      return 0;
     }
     if (lost) {
-      sent_.on_send(now, *lost);
+      sent_.on_resend(now, *lost);
       ++counters_.packets_resent;
     } else {
-      tx_.advance(*payload);
-      sent_.on_first_send(now, *payload);
+      tx_.advance(*payload, count);
+      sent_.on_first_send(now, *payload, count);
     }
-    ++counters_.packets_sent;
-    pacer_.on_sent(now, in_packets(payload->length), window * congestion_.pacing_gain(),
+    counters_.packets_sent += count;
+    pacer_.on_sent(now, in_packets(count * payload->length), congestion_.window() * congestion_.pacing_gain(),
                    sent_.rtt().smoothed());
     on_eliciting_sent(now);
     if (!rx_.has_gaps() && !needs_bitmap_) on_ack_sent();
-    return true;
+    return count;
   }
 
   /// A probe that the output refuses backs off too. Otherwise a full output would keep its owner spinning.
@@ -368,6 +414,8 @@ class Connection {
 
   // These members serve the receiving direction.
   Depacketizer<Sink> rx_;
+  /// This is the last packet that was processed in full.
+  Header last_header_;
   std::uint32_t echo_ = 0;
   Instant echo_received_at_ = never;
   Duration echo_poll_delay_{};

@@ -117,37 +117,64 @@ inline void write_datagram_headers(Bytes frame, const UdpEndpoint& from, const U
   store(ip.data(), header);
 }
 
+/// Points into a received frame. Each field is read where it lies, since a copy of the whole header would go
+/// through the stack, and wait there behind the stores of the last packet's payload.
 struct Datagram {
-  IpUdpHeader header;
-  ConstBytes payload;
+  template <class T>
+  [[nodiscard]] T field(std::size_t offset) const noexcept {
+    return load<T>(headers + offset);
+  }
+
+  [[nodiscard]] std::uint32_t from_ip() const noexcept {
+    return field<std::uint32_t>(offsetof(IpUdpHeader, from_ip));
+  }
+  [[nodiscard]] std::uint32_t to_ip() const noexcept {
+    return field<std::uint32_t>(offsetof(IpUdpHeader, to_ip));
+  }
+  [[nodiscard]] std::uint16_t from_port() const noexcept {
+    return field<std::uint16_t>(offsetof(IpUdpHeader, from_port));
+  }
+  [[nodiscard]] std::uint16_t to_port() const noexcept {
+    return field<std::uint16_t>(offsetof(IpUdpHeader, to_port));
+  }
+  [[nodiscard]] bool has_udp_checksum() const noexcept {
+    return field<std::uint16_t>(offsetof(IpUdpHeader, udp_checksum)) != 0;
+  }
 
   [[nodiscard]] bool checksums_ok() const noexcept {
-    const ConstBytes headers = bytes_of(header);
-    return checksum(headers.first(ip_size)) == 0 &&
-           checksum(payload, add_to_sum(pseudo_header_sum(header), headers.subspan(ip_size))) == 0;
+    const std::uint64_t pseudo_sum = pseudo_header_sum(load<IpUdpHeader>(headers));
+    return checksum({headers, ip_size}) == 0 &&
+           checksum(payload, add_to_sum(pseudo_sum, {headers + ip_size, udp_size})) == 0;
   }
+
+  /// An `IpUdpHeader` lies here.
+  const std::byte* headers = nullptr;
+  ConstBytes payload;
 };
 
 /// Returns nothing unless the frame is a whole datagram. Its checksums are left to the caller.
-inline std::optional<Datagram> read_datagram(ConstBytes frame) noexcept {
-  if (frame.size() < datagram_overhead || load<EthernetHeader>(frame.data()).type != htons(ipv4_type))
+[[gnu::always_inline]] inline std::optional<Datagram> read_datagram(ConstBytes frame) noexcept {
+  if (frame.size() < datagram_overhead ||
+      load<std::uint16_t>(&frame[offsetof(EthernetHeader, type)]) != htons(ipv4_type))
     return std::nullopt;
   const ConstBytes ip = frame.subspan(sizeof(EthernetHeader));
-  const auto header = load<IpUdpHeader>(ip.data());
+  const auto byte_at = [&](std::size_t offset) { return load<std::uint8_t>(&ip[offset]); };
+  const auto number_at = [&](std::size_t offset) { return ntohs(load<std::uint16_t>(&ip[offset])); };
   // Ethernet pads a short frame.
-  const std::size_t length = ntohs(header.length);
-  if (header.version_and_length != 0x45 || header.protocol != IPPROTO_UDP ||
-      (ntohs(header.fragment) & 0x3fff) != 0 || length < sizeof header || length > ip.size() ||
-      ntohs(header.udp_length) != length - ip_size) {
+  const std::size_t length = number_at(offsetof(IpUdpHeader, length));
+  if (byte_at(offsetof(IpUdpHeader, version_and_length)) != 0x45 ||
+      byte_at(offsetof(IpUdpHeader, protocol)) != IPPROTO_UDP ||
+      (number_at(offsetof(IpUdpHeader, fragment)) & 0x3fff) != 0 || length < sizeof(IpUdpHeader) ||
+      length > ip.size() || number_at(offsetof(IpUdpHeader, udp_length)) != length - ip_size) {
     return std::nullopt;
   }
-  return Datagram{header, ip.subspan(sizeof header, length - sizeof header)};
+  return Datagram{ip.data(), ip.subspan(sizeof(IpUdpHeader), length - sizeof(IpUdpHeader))};
 }
 
 /// Returns the payload if the frame is a whole and undamaged datagram for this endpoint.
 inline std::optional<ConstBytes> verified_payload(ConstBytes frame, const UdpEndpoint& local) noexcept {
   const auto datagram = read_datagram(frame);
-  if (!datagram || datagram->header.to_ip != local.ip || datagram->header.to_port != local.port ||
+  if (!datagram || datagram->to_ip() != local.ip || datagram->to_port() != local.port ||
       !datagram->checksums_ok())
     return std::nullopt;
   return datagram->payload;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <optional>
 
@@ -51,6 +52,27 @@ class Depacketizer {
     for (std::size_t index = 0; index < count; ++index)
       words[index] = arrived_[(acked_ / 64 + index) % arrived_.size()];
     return std::as_bytes(std::span{words}.first(count));
+  }
+
+  /// Places the body of a chunk's packet if it is the next in order and leaves a claimed chunk unfinished, as
+  /// most do. Such a packet needs no record. Otherwise this returns false, and `on_data` must have the
+  /// packet.
+  [[gnu::always_inline]] bool try_append(std::uint32_t sequence, ConstBytes body) noexcept {
+    if (sequence != static_cast<std::uint32_t>(acked_) || has_gaps() || claimed_.empty() ||
+        body.size() <= sizeof(ChunkFragment))
+      return false;
+    const auto field = [&](std::size_t offset) { return load<std::uint32_t>(&body[offset]); };
+    const ConstBytes bytes = body.subspan(sizeof(ChunkFragment));
+    const ClaimedChunk& chunk = claimed_.front();
+    if (field(offsetof(ChunkFragment, number)) != static_cast<std::uint32_t>(placed_) ||
+        field(offsetof(ChunkFragment, length)) != chunk.length ||
+        field(offsetof(ChunkFragment, fragment_offset)) != filled_ || bytes.size() >= chunk.length - filled_)
+      return false;
+    fill(chunk, filled_, bytes);
+    filled_ += bytes.size();
+    ++acked_;
+    end_ = acked_;
+    return true;
   }
 
   Result on_data(const Header& header, ConstBytes body) {
@@ -147,14 +169,18 @@ class Depacketizer {
     const ClaimedChunk& chunk = claimed_[index];
     if (fragment.fragment_offset > chunk.length || bytes.size() > chunk.length - fragment.fragment_offset)
       return Result::invalid;
-    for (std::size_t done = 0; done < bytes.size();) {
-      const Piece piece = chunk.target.at(fragment.fragment_offset + done, bytes.size() - done);
-      copy_bytes(piece.data, &bytes[done], piece.size);
-      done += piece.size;
-    }
-    bytes_placed_ += bytes.size();
+    fill(chunk, fragment.fragment_offset, bytes);
     placement = {{fragment.fragment_offset, static_cast<std::uint32_t>(bytes.size())}, fragment.number};
     return Result::in_order;
+  }
+
+  [[gnu::flatten]] void fill(const ClaimedChunk& chunk, std::size_t offset, ConstBytes bytes) noexcept {
+    bytes_placed_ += bytes.size();
+    for (std::size_t done = 0; done < bytes.size();) {
+      const Piece piece = chunk.target.at(offset + done, bytes.size() - done);
+      std::memcpy(piece.data, &bytes[done], piece.size);
+      done += piece.size;
+    }
   }
 
   bool claim(const ChunkFragment& fragment) {

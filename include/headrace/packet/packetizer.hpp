@@ -71,43 +71,52 @@ class Packetizer {
     return Payload{next_chunk_offset_, next_chunk_, static_cast<std::uint32_t>(length), Kind::chunk};
   }
 
-  /// Records that what `peek` returned has been sent.
-  void advance(const Payload& payload) noexcept {
+  /// Returns how many packets can go as one run, if the first is what `peek` returned.
+  [[nodiscard]] std::size_t longest_run(const Payload& first) noexcept {
+    if (first.kind == Kind::stream) return 1;
+    return (chunk(first.number).source.size - first.position) / first.length;
+  }
+
+  /// Records that a run of `count` packets has been sent, of which `peek` returned the first.
+  void advance(const Payload& payload, std::size_t count) noexcept {
     if (payload.kind == Kind::stream) {
-      HEADRACE_ASSERT(payload.position == stream_sent_ && stream_sent_ + payload.length <= written_,
-                      "the stream is sent in order");
+      HEADRACE_ASSERT(
+          count == 1 && payload.position == stream_sent_ && stream_sent_ + payload.length <= written_,
+          "the stream is sent in order");
       stream_sent_ += payload.length;
       ++stream_packets_;
       return;
     }
     HEADRACE_ASSERT(payload.number == next_chunk_ && payload.position == next_chunk_offset_,
                     "chunks are sent in order");
-    next_chunk_offset_ += payload.length;
+    next_chunk_offset_ += count * payload.length;
     if (next_chunk_offset_ != chunk(next_chunk_).source.size) return;
     ++next_chunk_;
     next_chunk_offset_ = 0;
   }
 
+  /// Sends a run of `count` packets, of which these two describe the first. Returns how many were taken.
   template <PacketOutput Output>
-  bool send(Output& output, Header header, const Payload& payload) {
-    std::array<std::byte, sizeof(Header) + sizeof(ChunkFragment)> headers;
+  std::size_t send(Output& output, Header header, const Payload& payload, std::size_t count) {
     header.kind = payload.kind;
-    store(headers.data(), header);
     if (payload.kind == Kind::stream) {
+      std::array<std::byte, sizeof(Header) + sizeof(StreamFragment)> headers;
+      store(headers.data(), header);
       store(&headers[sizeof header], StreamFragment{static_cast<std::uint32_t>(payload.position),
                                                     static_cast<std::uint32_t>(payload.number)});
-      return output.send(ConstBytes{headers}.first(sizeof header + sizeof(StreamFragment)),
-                         {&stream_[payload.position % stream_window], payload.length});
+      return output.send(headers, {&stream_[payload.position % stream_window], payload.length}) ? 1 : 0;
     }
     const Chunk& whole = chunk(payload.number);
-    store(&headers[sizeof header],
-          ChunkFragment{.transfer = whole.header.transfer,
-                        .offset = whole.header.offset,
-                        .length = static_cast<std::uint32_t>(whole.source.size),
-                        .number = static_cast<std::uint32_t>(payload.number),
-                        .fragment_offset = static_cast<std::uint32_t>(payload.position)});
-    return output.send_from_chunk(headers, {whole.source.data + payload.position, payload.length},
-                                  payload.number);
+    return output.send(
+        PacketRun{.header = header,
+                  .fragment = {.transfer = whole.header.transfer,
+                               .offset = whole.header.offset,
+                               .length = static_cast<std::uint32_t>(whole.source.size),
+                               .number = static_cast<std::uint32_t>(payload.number),
+                               .fragment_offset = static_cast<std::uint32_t>(payload.position)},
+                  .first_payload = {whole.source.data + payload.position, payload.length},
+                  .count = count,
+                  .chunk = payload.number});
   }
 
   /// Records that this packet and all before it have arrived. Returns true if that ends a chunk.

@@ -30,8 +30,8 @@ struct Payload {
 class SentPackets {
  public:
   [[nodiscard]] bool empty() const noexcept { return acked_ == next_sequence_; }
-  /// Returns whether the window has a sequence number for a new packet.
-  [[nodiscard]] bool has_room() const noexcept { return next_sequence_ - acked_ < window_packets - 64; }
+  /// Returns for how many new packets the window has sequence numbers.
+  [[nodiscard]] std::size_t room() const noexcept { return window_packets - 64 - (next_sequence_ - acked_); }
   [[nodiscard]] std::uint64_t next_sequence() const noexcept { return next_sequence_; }
   /// Returns the size of the payload that is believed to be on the path.
   [[nodiscard]] std::size_t bytes_in_flight() const noexcept { return bytes_in_flight_; }
@@ -59,18 +59,28 @@ class SentPackets {
   /// Each transmission with `next_stamp` is followed by one of these three calls. This one is for a probe.
   void take_stamp(Instant now) noexcept {
     ++last_stamp_;
-    stamp_times_[last_stamp_ % stamp_times_.size()] = now;
+    stamp_times_[last_stamp_ % kept_stamps] = now;
   }
 
-  void on_first_send(Instant now, const Payload& payload) {
-    HEADRACE_ASSERT(has_room() && record(next_sequence_).state == State::acked,
-                    "a new packet takes a free record");
-    record(next_sequence_).payload = payload;
-    on_send(now, next_sequence_);
-    ++next_sequence_;
+  /// Records a run of `count` new packets, each of which has taken a stamp.
+  void on_first_send(Instant now, const Payload& first, std::size_t count) {
+    for (std::size_t index = 0; index < count; ++index) {
+      HEADRACE_ASSERT(room() != 0 && record(next_sequence_).state == State::acked,
+                      "a new packet takes a free record");
+      take_stamp(now);
+      // The record is written whole and not read, since it has left the cache since its last use.
+      record(next_sequence_) = {
+          {first.position + index * first.length, first.number, first.length, first.kind},
+          last_stamp_,
+          now,
+          State::in_flight};
+      transmissions_.push({next_sequence_, last_stamp_});
+      ++next_sequence_;
+    }
+    bytes_in_flight_ += count * first.length;
   }
 
-  void on_send(Instant now, std::uint64_t sequence) {
+  void on_resend(Instant now, std::uint64_t sequence) {
     Record& sent = record(sequence);
 
     take_stamp(now);
@@ -115,9 +125,9 @@ class SentPackets {
       }
     }
     if (echo > static_cast<std::int64_t>(sampled_stamp_) &&
-        last_stamp_ - static_cast<std::uint64_t>(echo) < stamp_times_.size()) {
+        last_stamp_ - static_cast<std::uint64_t>(echo) < kept_stamps) {
       sampled_stamp_ = static_cast<std::uint64_t>(echo);
-      const Duration elapsed = now - stamp_times_[sampled_stamp_ % stamp_times_.size()];
+      const Duration elapsed = now - stamp_times_[sampled_stamp_ % kept_stamps];
       latest_rtt_ = elapsed - std::min<Duration>(std::chrono::microseconds{header.echo_age}, elapsed);
       // If an end went long without polling, the sample says nothing about the path.
       if (host_delay < std::max<Duration>(latest_rtt_ / 2, std::chrono::microseconds{200}))
@@ -151,6 +161,8 @@ class SentPackets {
   }
 
  private:
+  static constexpr std::size_t kept_stamps = 2 * window_packets;
+
   enum class State : std::uint8_t { in_flight, lost, acked };
 
   struct Record {
@@ -199,7 +211,7 @@ class SentPackets {
   Fifo<Transmission> transmissions_;
   Fifo<std::uint64_t> lost_;
   /// This holds the time at which each recent stamp was sent.
-  std::vector<Instant> stamp_times_ = std::vector<Instant>(2 * window_packets);
+  std::vector<Instant> stamp_times_ = std::vector<Instant>(kept_stamps);
   std::uint64_t last_stamp_ = 0;
   /// These are the latest stamp that has given a sample, and the latest that a bitmap has accounted for.
   std::uint64_t sampled_stamp_ = 0;

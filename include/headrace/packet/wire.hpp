@@ -102,14 +102,43 @@ constexpr std::int64_t widen(std::uint32_t low, std::uint64_t near) noexcept {
   return static_cast<std::int64_t>(near) + static_cast<std::int32_t>(low - static_cast<std::uint32_t>(near));
 }
 
-/// A connection sends its packets to such an output. Both calls return false for back-pressure.
+/// Describes consecutive packets of one chunk, which are of one length. They differ only in their sequence
+/// numbers, stamps and offsets, so most of the work of sending is done once for all of them.
+struct PacketRun {
+  static constexpr std::size_t headers_size = sizeof(Header) + sizeof(ChunkFragment);
+
+  [[nodiscard]] ConstBytes payload(std::size_t index) const noexcept {
+    return {first_payload.data() + index * first_payload.size(), first_payload.size()};
+  }
+
+  /// The fields are changed in place, since a copy of a struct that was just changed waits for all earlier
+  /// stores.
+  void write_headers(std::byte* to, std::size_t index) const noexcept {
+    const auto step = static_cast<std::uint32_t>(index);
+    store(to, header);
+    store(to + offsetof(Header, sequence), header.sequence + step);
+    store(to + offsetof(Header, stamp), header.stamp + step);
+    store(to + sizeof header, fragment);
+    store(to + sizeof header + offsetof(ChunkFragment, fragment_offset),
+          fragment.fragment_offset + step * static_cast<std::uint32_t>(first_payload.size()));
+  }
+
+  /// These three are the first packet's.
+  Header header;
+  ChunkFragment fragment;
+  ConstBytes first_payload;
+  std::size_t count = 0;
+  std::uint64_t chunk = 0;
+};
+
+/// A connection sends its packets to such an output.
 template <class Output>
-concept PacketOutput = requires(Output output, ConstBytes header, ConstBytes payload, std::uint64_t chunk) {
-  // The output has finished with both spans when this returns.
+concept PacketOutput = requires(Output output, ConstBytes header, ConstBytes payload, const PacketRun& run) {
+  // It returns false for back-pressure. The output has finished with both spans when this returns.
   { output.send(header, payload) } -> std::same_as<bool>;
-  // The payload is part of the chunk with this number. An output that goes on reading it must hold back the
-  // chunk's release.
-  { output.send_from_chunk(header, payload, chunk) } -> std::same_as<bool>;
+  // It returns how many of the first packets it took. An output that goes on reading their payload must hold
+  // back the chunk's release.
+  { output.send(run) } -> std::same_as<std::size_t>;
 };
 
 }  // namespace headrace::detail::packet

@@ -26,8 +26,13 @@ struct End {
   bool send(detail::ConstBytes header, detail::ConstBytes payload) {
     return fabric.send(host, peer, header, payload);
   }
-  bool send_from_chunk(detail::ConstBytes header, detail::ConstBytes payload, std::uint64_t /*chunk*/) {
-    return send(header, payload);
+  std::size_t send(const packet::PacketRun& run) {
+    std::array<std::byte, packet::PacketRun::headers_size> headers{};
+    for (std::size_t index = 0; index < run.count; ++index) {
+      run.write_headers(headers.data(), index);
+      if (!send(headers, run.payload(index))) return index;
+    }
+    return run.count;
   }
 
   // The connection delivers through the functions from here on.

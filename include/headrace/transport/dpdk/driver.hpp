@@ -50,12 +50,14 @@ class Driver {
   }
 
   void flush() {
-    if (!rails_.active.empty()) progress(rails_.timers.now());
+    if (rails_.active.empty()) return;
+    follow_thread();
+    progress(rails_.timers.now());
   }
 
   bool poll() {
     if (rails_.by_id.empty() && !port_share_) return false;
-    Eal::register_thread();
+    follow_thread();
     const Instant now = rails_.timers.now();
     const bool received = receive(now);
     const bool progressed = progress(now);
@@ -90,23 +92,52 @@ class Driver {
     return NetworkPath{std::make_unique<MemifLink>(poller_, secret, mtu != 0 ? mtu : 9000, offered...)};
   }
 
+  /// A node may pass from thread to thread, and a few of them would otherwise keep a link's whole pool.
+  void follow_thread() noexcept {
+    if (::rte_lcore_id() == lcore_ && lcore_ != LCORE_ID_ANY) return;
+    Eal::register_thread();
+    rails_.on_memif.for_each([&](Rail& rail) { rail.path().memif()->flush_cache(lcore_); });
+    lcore_ = ::rte_lcore_id();
+  }
+
+  /// A backlog is taken in several bursts, since each poll costs an acknowledgement at both ends.
   bool receive(Instant now) {
+    constexpr int max_bursts = 4;
+    constexpr std::size_t max_bytes = 192 * kib;
+    bool worked = false;
+    received_bytes_ = 0;
+    for (int burst = 0; burst < max_bursts && received_bytes_ < max_bytes; ++burst) {
+      worked |= receive_burst(now);
+      if (backlog_ == 0) break;
+    }
+    if (received_bytes_ != 0) last_traffic_ = now;
+    return worked;
+  }
+
+  bool receive_burst(Instant now) {
     // What has queued up since the last poll may have waited for all of that time.
     poll_delay_ = std::max(poll_delay_, now - last_poll_);
     last_poll_ = now;
     bool worked = false;
-    const auto deliver = [&](const packet::Datagram& datagram) {
+    // Most packets are for the same rail as the one before, and no rail is destroyed meanwhile.
+    Rail* rail = nullptr;
+    std::uint64_t rail_id = 0;
+    const auto deliver = [&](const packet::Datagram& datagram) __attribute__((always_inline)) {
       if (datagram.payload.size() < sizeof(packet::Hello)) return;
-      Rail* const rail = rails_.by_id.find(load<std::uint64_t>(datagram.payload.data()));
+      const auto id = load<std::uint64_t>(datagram.payload.data());
+      if (rail == nullptr || id != rail_id) rail = rails_.by_id.find(id);
+      rail_id = id;
       if (rail == nullptr) return;
       worked |= rail->on_datagram(now, datagram, poll_delay_);
-      last_traffic_ = now;
+      received_bytes_ += datagram.payload.size();
     };
     std::size_t largest_burst = port_share_ ? port_share_->receive(now, deliver) : 0;
-    rails_.on_memif.for_each([&](Rail& rail) {
-      MemifLink& link = *rail.path().memif();
+    // A rail must act on its last packets before it hears that no more will come.
+    const bool all_acted_on = received_bytes_ == 0;
+    rails_.on_memif.for_each([&](Rail& owner) {
+      MemifLink& link = *owner.path().memif();
       const std::size_t count = link.receive(deliver);
-      if (count == 0 && link.failure()) rail.on_link_drained();
+      if (count == 0 && all_acted_on && link.failure()) owner.on_link_drained();
       largest_burst = std::max(largest_burst, count);
     });
     backlog_ += largest_burst;
@@ -131,12 +162,16 @@ class Driver {
   Poller& poller_;
   std::optional<PortShare> port_share_;
   RailTable<Rail> rails_;
+  /// This names the thread that last used the driver.
+  unsigned lcore_ = LCORE_ID_ANY;
   Instant last_poll_;
   Instant last_traffic_;
   /// A packet that is received now may have waited this long for a poll.
   Duration poll_delay_{};
   /// This counts the packets received in full bursts since the queue was last seen to be drained.
   std::size_t backlog_ = 0;
+  /// The rails have been given this much in the present poll.
+  std::size_t received_bytes_ = 0;
 };
 
 }  // namespace headrace::detail::dpdk

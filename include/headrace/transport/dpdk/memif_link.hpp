@@ -44,6 +44,7 @@ class MemifLink {
 
   [[nodiscard]] const Address& address() const noexcept { return address_; }
   [[nodiscard]] TxQueue& tx_queue() noexcept { return port_.tx_queue(); }
+  void flush_cache(unsigned lcore) noexcept { port_.flush_cache(lcore); }
   /// This is set once the peer has gone, in any state. What the peer sent can still be received.
   [[nodiscard]] const Failure& failure() const noexcept { return failure_; }
 
@@ -60,7 +61,8 @@ class MemifLink {
     if (!poll_link()) return 0;
     std::array<rte_mbuf*, max_burst> mbufs;
     const std::uint16_t count = ::rte_eth_rx_burst(port_.port().id, 0, mbufs.data(), burst_size_);
-    for (const rte_mbuf* const mbuf : std::span{mbufs}.first(count)) {
+    prefetch_headers(std::span{mbufs}.first(count));
+    for (rte_mbuf* const mbuf : std::span{mbufs}.first(count)) {
       if (const auto datagram = packet::read_datagram(frame_of(*mbuf))) deliver(*datagram);
     }
     if (count != 0) ::rte_pktmbuf_free_bulk(mbufs.data(), count);

@@ -51,6 +51,12 @@ class MemifPort {
   [[nodiscard]] TxQueue& tx_queue() noexcept { return *tx_queue_; }
   [[nodiscard]] const Fd& control() const noexcept { return control_; }
 
+  /// Takes back the mbufs that a thread has kept for itself. That thread must not be using the port.
+  void flush_cache(unsigned lcore) noexcept {
+    if (rte_mempool_cache* const cache = ::rte_mempool_default_cache(pool_, lcore))
+      ::rte_mempool_cache_flush(cache, pool_);
+  }
+
  private:
   /// All memif ports share this, under the EAL's lock.
   struct Shared {
@@ -92,7 +98,8 @@ class MemifPort {
     const std::string role_arguments =
         std::string{server ? ",role=server" : ",role=client"} + ",socket=" + local_name(socket);
     const std::size_t slot_size = round_up(mtu + sizeof(packet::EthernetHeader), cache_line);
-    pool_ = create_pool(name, 511, mtu);
+    // A smaller cache would overflow with each burst, and all of the pool would then pass through the CPU's.
+    pool_ = create_pool(name, 511, 6 * max_burst, mtu, SOCKET_ID_ANY);
     Eal::run_on_event_thread([&] {
       // The driver leaks its listening socket when the last server goes, so one that is never started stays.
       if (server && !shared.has_idle_server) probe("net_memif_hr0" + role_arguments + ",id=0");

@@ -52,8 +52,8 @@ class NetworkPath {
     if (ip == route_.from.ip) route_.peer_rx_ring = share_->nic().rx_ring(udp_port);
   }
 
-  [[nodiscard]] bool comes_from_peer(const packet::IpUdpHeader& header) const noexcept {
-    return header.from_ip == route_.to.ip && header.from_port == route_.to.port;
+  [[nodiscard]] bool comes_from_peer(const packet::Datagram& datagram) const noexcept {
+    return datagram.from_ip() == route_.to.ip && datagram.from_port() == route_.to.port;
   }
 
   /// Returns whether frames can be sent. With `send_arp`, it asks the next hop for its address even if that
@@ -81,6 +81,7 @@ class NetworkPath {
   /// Returns the likely reason why the peer has not answered.
   [[nodiscard]] std::string diagnose() {
     if (memif_) return "the memif link did not answer";
+    if (ResetWatch::is_due(port())) return ResetWatch::explain(port());
     if (!port().link_is_up()) return "the link of " + port().name + " is down";
     if (!resolve(false))
       return packet::ip_text(next_hop_) + " does not answer ARP on " + port().name +

@@ -15,6 +15,7 @@
 
 #include "headrace/core/assert.hpp"
 #include "headrace/packet/subnet.hpp"
+#include "headrace/transport/dpdk/reset_watch.hpp"
 #include "headrace/transport/dpdk/tx_queue.hpp"
 
 namespace headrace::detail::dpdk {
@@ -33,9 +34,12 @@ class Nic {
     const std::size_t mtu = options.mtu != 0 ? options.mtu : 1500;
     std::shared_ptr<Nic> nic = by_name[device.name].lock();
     if (!nic) {
-      nic = std::make_shared<Nic>(probe(device), mtu, subnet, options);
+      const std::uint16_t id = probe(device);
+      ResetWatch::prepare(id);
+      nic = std::make_shared<Nic>(id, mtu, subnet, options);
       by_name[device.name] = nic;
     }
+    if (ResetWatch::is_due(nic->port)) throw Error{system_code(ENETRESET), ResetWatch::explain(nic->port)};
     if (nic->subnet != subnet || nic->port.mtu != mtu || nic->first_udp_port_ != options.udp_port ||
         nic->slots_.size() != options.nodes) {
       throw Error{Errc::bad_option, "another node has " + device.name + " open with other Options::dpdk"};
@@ -45,10 +49,9 @@ class Nic {
 
   Nic(std::uint16_t id, std::size_t mtu, const packet::Subnet& port_subnet, const DpdkOptions& options)
       : port{id, mtu}, subnet{port_subnet}, first_udp_port_{options.udp_port}, slots_(options.nodes) {
-    const std::size_t max_mtu = std::min<std::size_t>(port.info.max_mtu, port.info.max_rx_pktlen - 18);
-    if (mtu > max_mtu) {
+    if (mtu > port.max_mtu()) {
       throw Error{Errc::bad_option, "Options::dpdk.mtu is " + std::to_string(mtu) + ", and " + port.name +
-                                        " takes at most " + std::to_string(max_mtu)};
+                                        " takes at most " + std::to_string(port.max_mtu())};
     }
     // The tap driver lists its queues' descriptors in one message, and overruns its stack if they do not fit.
     const unsigned max_queues = port.driver == "net_tap" ? RTE_MP_MAX_FD_NUM / 2 : port.info.max_rx_queues;
@@ -69,7 +72,9 @@ class Nic {
       if (!slot.rx_ring) throw Eal::failure("cannot create a ring", rte_errno);
     }
     Eal::clear_log();
-    port.start(existing != nullptr ? existing : create_pool(pool, mbufs, mtu), queues, mtu);
+    const int socket = ::rte_eth_dev_socket_id(id);
+    port.start(existing != nullptr ? existing : create_pool(pool, mbufs, 2 * max_burst, mtu, socket), queues,
+               mtu);
     create_flow_rules();
   }
 

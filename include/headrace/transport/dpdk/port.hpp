@@ -5,10 +5,12 @@
 #include <rte_mbuf.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "headrace/packet/datagram.hpp"
@@ -32,17 +34,32 @@ inline void require_success(int status, const std::string& doing) {
   if (status < 0) throw Eal::failure(doing, -status);
 }
 
+/// Returns the port that has this name, or else the first port of the device that has it. Drivers such as
+/// mana, mlx4 and idpf do not name a port after its device.
 inline std::optional<std::uint16_t> find_port(const std::string& name) noexcept {
   std::uint16_t id = 0;
-  return ::rte_eth_dev_get_port_by_name(name.c_str(), &id) == 0 ? std::optional{id} : std::nullopt;
+  if (::rte_eth_dev_get_port_by_name(name.c_str(), &id) == 0) return id;
+  for (id = ::rte_eth_find_next(0); id < RTE_MAX_ETHPORTS; id = ::rte_eth_find_next(id + 1)) {
+    rte_eth_dev_info info{};
+    // A representor shares its device with the port that leads to the wire.
+    if (::rte_eth_dev_info_get(id, &info) == 0 && name == ::rte_dev_name(info.device) &&
+        (*info.dev_flags & RTE_ETH_DEV_REPRESENTOR) == 0)
+      return id;
+  }
+  return std::nullopt;
 }
 
-/// Creates a pool in which each mbuf holds a whole frame. Throws on failure.
-inline rte_mempool* create_pool(const std::string& name, unsigned count, std::size_t mtu) {
+/// Creates a pool in which each mbuf holds a whole frame, on NUMA node `socket` if that has room. Each
+/// thread keeps about `cached` mbufs for itself. Throws on failure.
+inline rte_mempool* create_pool(const std::string& name, unsigned count, unsigned cached, std::size_t mtu,
+                                int socket) {
   const auto data_room =
       static_cast<std::uint16_t>(RTE_PKTMBUF_HEADROOM + round_up(std::max<std::size_t>(mtu + 64, 2048), kib));
-  rte_mempool* const pool =
-      ::rte_pktmbuf_pool_create(name.c_str(), count, 2 * max_burst, 0, data_room, SOCKET_ID_ANY);
+  const auto create_on = [&](int where) {
+    return ::rte_pktmbuf_pool_create(name.c_str(), count, cached, 0, data_room, where);
+  };
+  rte_mempool* pool = create_on(socket);
+  if (pool == nullptr && socket != SOCKET_ID_ANY) pool = create_on(SOCKET_ID_ANY);
   if (pool != nullptr) return pool;
   if (rte_errno == EINVAL)
     throw Error{Errc::no_transport, "DPDK's drivers are missing; install the package dpdk"};
@@ -50,8 +67,20 @@ inline rte_mempool* create_pool(const std::string& name, unsigned count, std::si
                                        " for packets; reserve more hugepages, or lower Options::dpdk.nodes"};
 }
 
-inline ConstBytes frame_of(const rte_mbuf& mbuf) noexcept {
+/// Returns a received frame, or nothing if it is longer than the MTU allows. Some drivers chain mbufs though
+/// the first has room for the frame, as gve does beyond 4 KiB, and those are joined.
+inline ConstBytes frame_of(rte_mbuf& mbuf) noexcept {
+  if (::rte_pktmbuf_linearize(&mbuf) != 0) return {};
   return {static_cast<const std::byte*>(mbuf.buf_addr) + mbuf.data_off, mbuf.data_len};
+}
+
+/// Fetches the headers of a burst's frames all at once, where reading them in turn would wait for each.
+inline void prefetch_headers(std::span<rte_mbuf* const> mbufs) noexcept {
+  for (const rte_mbuf* const mbuf : mbufs) {
+    const std::byte* const frame = static_cast<const std::byte*>(mbuf->buf_addr) + mbuf->data_off;
+    __builtin_prefetch(frame);
+    __builtin_prefetch(frame + cache_line);
+  }
 }
 
 /// Describes an Ethernet device and what its driver can do.
@@ -69,8 +98,15 @@ struct Port {
         driver == "net_af_packet" || driver == "net_af_xdp" || driver == "net_memif" || driver == "net_tap";
     if (!supports(RTE_ETH_TX_OFFLOAD_MULTI_SEGS) || info.tx_desc_lim.nb_mtu_seg_max == 1) return;
     if (driver == "net_af_packet") external_memory = ExternalMemory::copied;
-    if (DeviceName{name}.pci && ::rte_eal_iova_mode() == RTE_IOVA_VA)
+    // mlx5 registers memory through verbs, and so reads virtual addresses even with no IOMMU.
+    if (driver.starts_with("mlx5") || (DeviceName{name}.pci && ::rte_eal_iova_mode() == RTE_IOVA_VA))
       external_memory = ExternalMemory::dma_mapped;
+  }
+
+  /// Drivers differ in what they count in a frame besides the MTU, so one that states its limit is believed.
+  [[nodiscard]] std::size_t max_mtu() const noexcept {
+    if (info.max_mtu != UINT16_MAX && info.max_rx_pktlen > info.max_mtu) return info.max_mtu;
+    return std::min<std::size_t>(info.max_mtu, info.max_rx_pktlen - RTE_ETHER_HDR_LEN - RTE_ETHER_CRC_LEN);
   }
 
   /// Starts the port, and tells the driver that its MTU is `declared_mtu`. Throws on failure.
@@ -99,10 +135,19 @@ struct Port {
       require_success(::rte_eth_tx_queue_setup(id, queue, tx_descriptors, socket, nullptr),
                       "cannot set up " + name);
     }
+    if (DeviceName{name}.pci) set_device_mtu();
     require_success(::rte_eth_dev_start(id), "cannot start " + name);
     rte_ether_addr address{};
     ::rte_eth_macaddr_get(id, &address);
     std::memcpy(mac.data(), &address, mac.size());
+  }
+
+  /// Drivers such as ena, gve and mana tell the device of its MTU only in this call.
+  void set_device_mtu() const {
+    const int status = ::rte_eth_dev_set_mtu(id, static_cast<std::uint16_t>(mtu));
+    // A device takes standard frames as it is, and mana and mlx4 refuse the call to an ordinary user.
+    if (status == -ENOTSUP || (status == -EPERM && mtu <= RTE_ETHER_MTU)) return;
+    require_success(status, "cannot give " + name + " an MTU of " + std::to_string(mtu));
   }
 
   [[nodiscard]] bool link_is_up() const noexcept {
@@ -115,7 +160,7 @@ struct Port {
     const std::uint64_t status = mbuf.ol_flags & RTE_MBUF_F_RX_L4_CKSUM_MASK;
     // A NIC passes a datagram that has no checksum, which ours always have.
     const bool checked = (status == RTE_MBUF_F_RX_L4_CKSUM_GOOD || status == RTE_MBUF_F_RX_L4_CKSUM_NONE) &&
-                         datagram.header.udp_checksum != 0;
+                         datagram.has_udp_checksum();
     return checksums == packet::ChecksumMode::none || checked || datagram.checksums_ok();
   }
 

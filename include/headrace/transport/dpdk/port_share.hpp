@@ -61,6 +61,7 @@ class PortShare {
     Burst mbufs;
     std::size_t largest_burst = 0;
     const auto dispatch_burst = [&](std::size_t count) {
+      prefetch_headers(std::span{mbufs}.first(count));
       for (rte_mbuf* const mbuf : std::span{mbufs}.first(count)) dispatch(*mbuf, deliver);
       largest_burst = std::max(largest_burst, count);
     };
@@ -96,12 +97,11 @@ class PortShare {
   void dispatch(rte_mbuf& mbuf, Deliver& deliver) {
     const ConstBytes frame = frame_of(mbuf);
     if (const auto datagram = packet::read_datagram(frame)) {
-      const packet::IpUdpHeader& header = datagram->header;
-      const bool for_this_ip = header.to_ip == endpoint_.ip;
-      if (for_this_ip && header.to_port == endpoint_.port) {
+      const bool for_this_ip = datagram->to_ip() == endpoint_.ip;
+      if (for_this_ip && datagram->to_port() == endpoint_.port) {
         if (port().checksum_ok(mbuf, *datagram)) deliver(*datagram);
       } else if (for_this_ip) {
-        rte_ring* const other_node = nic_->rx_ring(header.to_port);
+        rte_ring* const other_node = nic_->rx_ring(datagram->to_port());
         if (other_node != nullptr && ::rte_ring_mp_enqueue(other_node, &mbuf) == 0) return;
       }
     } else if (const auto message = packet::read_arp(frame)) {

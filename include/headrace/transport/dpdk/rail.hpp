@@ -99,7 +99,8 @@ class Rail : public Hook<InActiveList>, public Hook<InMemifList> {
   }
 
   /// Handles a datagram that has this rail's id. Returns true if it was more than an acknowledgement.
-  bool on_datagram(Instant now, const packet::Datagram& datagram, Duration poll_delay) {
+  [[gnu::always_inline]] bool on_datagram(Instant now, const packet::Datagram& datagram,
+                                          Duration poll_delay) {
     if (is_down()) return false;
     schedule();
     if (datagram.payload.size() == sizeof(packet::Hello)) {
@@ -107,10 +108,10 @@ class Rail : public Hook<InActiveList>, public Hook<InMemifList> {
       return true;
     }
     if (state_ != State::open || datagram.payload.size() < sizeof(packet::Header) ||
-        !path_.comes_from_peer(datagram.header))
+        !path_.comes_from_peer(datagram))
       return false;
     connection_->on_packet(now, datagram.payload, poll_delay);
-    return load<packet::Header>(datagram.payload.data()).kind <= packet::Kind::chunk;
+    return load<packet::Kind>(&datagram.payload[offsetof(packet::Header, kind)]) <= packet::Kind::chunk;
   }
 
   /// The driver calls this when nothing more will come on the rail's memif link.
@@ -141,12 +142,12 @@ class Rail : public Hook<InActiveList>, public Hook<InMemifList> {
     return path_.tx_queue().send(path_.route(), header, payload);
   }
 
-  bool send_from_chunk(ConstBytes header, ConstBytes payload, std::uint64_t chunk) {
-    MbufRefCount* const refs = mbuf_refs_.count_of(chunk);
-    if (!path_.tx_queue().send(path_.route(), header, payload, refs)) return false;
-    bytes_sent_ += payload.size();
-    if (refs == nullptr) bytes_staged_ += payload.size();
-    return true;
+  std::size_t send(const packet::PacketRun& run) {
+    MbufRefCount* const refs = mbuf_refs_.count_of(run.chunk);
+    const std::size_t count = path_.tx_queue().send(path_.route(), run, refs);
+    bytes_sent_ += count * run.first_payload.size();
+    if (refs == nullptr) bytes_staged_ += count * run.first_payload.size();
+    return count;
   }
 
   // The connection delivers through the functions from here on.
@@ -187,14 +188,14 @@ class Rail : public Hook<InActiveList>, public Hook<InMemifList> {
     if (!Hook<InActiveList>::linked()) rails_.active.push_back(*this);
   }
 
-  void on_hello(const packet::Datagram& datagram) {
+  [[gnu::noinline]] void on_hello(packet::Datagram datagram) {
     // An acceptor answers every hello, since its earlier answer may have been lost.
     hello_due_ = !is_dialler_;
     if (state_ != State::connecting) return;
     const auto hello = load<packet::Hello>(datagram.payload.data());
     if (hello.packet_size < packet::min_packet_size) return on_down(protocol_error("too small an MTU"));
     try {
-      if (!is_dialler_) path_.set_destination(datagram.header.from_ip, datagram.header.from_port);
+      if (!is_dialler_) path_.set_destination(datagram.from_ip(), datagram.from_port());
     } catch (const Error& error) {
       return on_down(Failure{error});
     }

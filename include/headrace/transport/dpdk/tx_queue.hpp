@@ -7,11 +7,14 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <mutex>
 #include <new>
+#include <span>
 
 #include "headrace/core/assert.hpp"
 #include "headrace/packet/arp.hpp"
+#include "headrace/packet/wire.hpp"
 #include "headrace/transport/dpdk/port.hpp"
 
 namespace headrace::detail::dpdk {
@@ -51,30 +54,41 @@ class TxQueue {
 
   [[nodiscard]] const Port& port() const noexcept { return port_; }
 
-  /// Returns false for back-pressure. With `refs` the payload is not copied, and `refs` counts its mbuf until
-  /// the driver frees that.
-  bool send(const Route& route, ConstBytes header, ConstBytes payload,
-            MbufRefCount* refs = nullptr) noexcept {
-    const std::size_t size =
-        packet::datagram_overhead + header.size() + (refs != nullptr ? 0 : payload.size());
+  /// Returns false for back-pressure.
+  bool send(const Route& route, ConstBytes header, ConstBytes payload) noexcept {
+    const std::size_t size = packet::datagram_overhead + header.size() + payload.size();
     rte_mbuf* const mbuf = route.peer_rx_ring != nullptr || make_room() ? allocate(size) : nullptr;
     if (mbuf == nullptr) return false;
     const Bytes frame{data_of(*mbuf), size};
     copy_bytes(&frame[packet::datagram_overhead], header.data(), header.size());
-    if (refs == nullptr) {
-      copy_bytes(frame.data() + size - payload.size(), payload.data(), payload.size());
-      payload = {};
-    } else if (!attach_payload(*mbuf, payload, *refs)) {
-      ::rte_pktmbuf_free(mbuf);
-      return false;
+    copy_bytes(frame.data() + size - payload.size(), payload.data(), payload.size());
+    write_datagram_headers({&mbuf, 1}, route);
+    return submit(*mbuf, route);
+  }
+
+  /// Returns how many of the run's packets it took. With `refs` the payload is not copied, and `refs` counts
+  /// its mbufs until the driver frees them.
+  std::size_t send(const Route& route, const packet::PacketRun& run, MbufRefCount* refs) noexcept {
+    const std::size_t mbufs_each = refs != nullptr ? 2 : 1;
+    std::array<rte_mbuf*, std::size_t{2} * max_burst> mbufs;
+    std::size_t sent = 0;
+    while (sent < run.count && (route.peer_rx_ring != nullptr || make_room())) {
+      // A peer's ring may refuse a packet, so those are built one at a time.
+      const std::size_t room = route.peer_rx_ring != nullptr ? 1 : max_burst - pending_count_;
+      const std::size_t count = std::min(run.count - sent, room);
+      if (!take_raw(std::span{mbufs}.first(count * mbufs_each))) break;
+      for (std::size_t index = 0; index < count; ++index) {
+        write_packet(*mbufs[index], run, sent + index, refs == nullptr);
+        if (refs != nullptr)
+          attach_payload(*mbufs[index], *mbufs[count + index], run.payload(sent + index), *refs);
+      }
+      write_datagram_headers(std::span{mbufs}.first(count), route);
+      for (rte_mbuf* const mbuf : std::span{mbufs}.first(count)) {
+        if (!submit(*mbuf, route)) return sent;
+        ++sent;
+      }
     }
-    if (route.peer_rx_ring != nullptr) return loop_back(*mbuf, frame, route);
-    packet::write_datagram_headers(frame, route.from, route.to, port_.checksums, payload);
-    if (port_.checksums == packet::ChecksumMode::udp_by_nic ||
-        port_.checksums == packet::ChecksumMode::all_by_nic)
-      request_checksum_offload(*mbuf);
-    push(*mbuf);
-    return true;
+    return sent;
   }
 
   /// The message is dropped if there is no room for it.
@@ -141,30 +155,68 @@ class TxQueue {
     return pending_count_ < max_burst;
   }
 
+  static void set_length(rte_mbuf& mbuf, std::size_t size) noexcept {
+    mbuf.data_len = static_cast<std::uint16_t>(size);
+    mbuf.pkt_len = static_cast<std::uint32_t>(size);
+  }
+
   [[nodiscard]] rte_mbuf* allocate(std::size_t size) const noexcept {
     rte_mbuf* const mbuf = ::rte_pktmbuf_alloc(port_.pool);
-    if (mbuf == nullptr) return nullptr;
-    mbuf->data_len = static_cast<std::uint16_t>(size);
-    mbuf->pkt_len = mbuf->data_len;
+    if (mbuf != nullptr) set_length(*mbuf, size);
     return mbuf;
   }
 
-  bool attach_payload(rte_mbuf& first, ConstBytes payload, MbufRefCount& refs) const noexcept {
-    rte_mbuf* const second = ::rte_pktmbuf_alloc(port_.pool);
-    if (second == nullptr) return false;
+  /// Takes all of the mbufs or none. As for a driver, each is a lone segment, and its other fields are stale.
+  [[nodiscard]] bool take_raw(std::span<rte_mbuf*> mbufs) const noexcept {
+    return ::rte_mempool_get_bulk(port_.pool, reinterpret_cast<void**>(mbufs.data()),
+                                  static_cast<unsigned>(mbufs.size())) == 0;
+  }
+
+  /// Writes one of the run's packets into a raw mbuf, behind the room for its datagram's headers.
+  static void write_packet(rte_mbuf& mbuf, const packet::PacketRun& run, std::size_t index,
+                           bool with_payload) noexcept {
+    constexpr std::size_t headers_size = packet::datagram_overhead + packet::PacketRun::headers_size;
+    const ConstBytes payload = with_payload ? run.payload(index) : ConstBytes{};
+    mbuf.data_off = RTE_PKTMBUF_HEADROOM;
+    mbuf.ol_flags = 0;
+    mbuf.packet_type = 0;
+    mbuf.tx_offload = 0;
+    set_length(mbuf, headers_size + payload.size());
+    std::byte* const frame = data_of(mbuf);
+    run.write_headers(frame + packet::datagram_overhead, index);
+    if (with_payload) std::memcpy(frame + headers_size, payload.data(), payload.size());
+  }
+
+  /// The datagrams are of one length, so their headers differ only if they hold a checksum of the payload.
+  void write_datagram_headers(std::span<rte_mbuf* const> mbufs, const Route& route) const noexcept {
+    const packet::ChecksumMode checksums = checksums_on(route);
+    const std::byte* const first = data_of(*mbufs.front());
+    for (rte_mbuf* const mbuf : mbufs) {
+      if (mbuf != mbufs.front() && checksums != packet::ChecksumMode::software) {
+        std::memcpy(data_of(*mbuf), first, packet::datagram_overhead);
+        continue;
+      }
+      const ConstBytes rest =
+          mbuf->next != nullptr ? ConstBytes{data_of(*mbuf->next), mbuf->next->data_len} : ConstBytes{};
+      packet::write_datagram_headers({data_of(*mbuf), mbuf->data_len}, route.from, route.to, checksums, rest);
+    }
+  }
+
+  /// `second` is a raw mbuf.
+  static void attach_payload(rte_mbuf& first, rte_mbuf& second, ConstBytes payload,
+                             MbufRefCount& refs) noexcept {
     const auto size = static_cast<std::uint16_t>(payload.size());
     // The shared info lives in the room that the mbuf no longer needs for data.
     auto* const shared_info =
-        new (second->buf_addr) rte_mbuf_ext_shared_info{&MbufRefCount::on_freed, &refs, 1};
+        new (second.buf_addr) rte_mbuf_ext_shared_info{&MbufRefCount::on_freed, &refs, 1};
     ++refs.attached;
-    ::rte_pktmbuf_attach_extbuf(second, const_cast<std::byte*>(payload.data()),
+    second.ol_flags = 0;
+    ::rte_pktmbuf_attach_extbuf(&second, const_cast<std::byte*>(payload.data()),
                                 reinterpret_cast<std::uintptr_t>(payload.data()), size, shared_info);
-    second->data_len = size;
-    second->pkt_len = size;
-    first.next = second;
+    set_length(second, size);
+    first.next = &second;
     first.nb_segs = 2;
     first.pkt_len += size;
-    return true;
   }
 
   void request_checksum_offload(rte_mbuf& mbuf) const noexcept {
@@ -177,10 +229,24 @@ class TxQueue {
     ::rte_eth_tx_prepare(port_.id, queue_, &one, 1);
   }
 
-  static bool loop_back(rte_mbuf& mbuf, Bytes frame, const Route& route) noexcept {
-    packet::write_datagram_headers(frame, route.from, route.to);
+  /// A receiver on this port believes the mbuf's flag, but only of a datagram that has a checksum.
+  [[nodiscard]] packet::ChecksumMode checksums_on(const Route& route) const noexcept {
+    return route.peer_rx_ring != nullptr ? packet::ChecksumMode::software : port_.checksums;
+  }
+
+  /// Takes over the mbuf, which holds a whole datagram. Returns false for back-pressure.
+  bool submit(rte_mbuf& mbuf, const Route& route) noexcept {
+    if (route.peer_rx_ring != nullptr) return loop_back(mbuf, *route.peer_rx_ring);
+    if (port_.checksums == packet::ChecksumMode::udp_by_nic ||
+        port_.checksums == packet::ChecksumMode::all_by_nic)
+      request_checksum_offload(mbuf);
+    push(mbuf);
+    return true;
+  }
+
+  static bool loop_back(rte_mbuf& mbuf, rte_ring& ring) noexcept {
     mbuf.ol_flags |= RTE_MBUF_F_RX_L4_CKSUM_GOOD;
-    if (::rte_ring_mp_enqueue(route.peer_rx_ring, &mbuf) == 0) return true;
+    if (::rte_ring_mp_enqueue(&ring, &mbuf) == 0) return true;
     ::rte_pktmbuf_free(&mbuf);
     return false;
   }
