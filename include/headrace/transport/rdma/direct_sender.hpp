@@ -14,7 +14,6 @@
 #include "headrace/seam/direct.hpp"
 #include "headrace/transport/rdma/device.hpp"
 #include "headrace/transport/rdma/read_initiator.hpp"
-#include "headrace/transport/rdma/staging_buffer.hpp"
 
 namespace headrace::detail::rdma {
 
@@ -41,7 +40,7 @@ class DirectSender {
 
   [[nodiscard]] bool idle() const noexcept { return chains_.empty(); }
   [[nodiscard]] std::uint64_t bytes_in_flight() const noexcept { return bytes_in_flight_; }
-  [[nodiscard]] const std::optional<StagingBuffer>& staging() const noexcept { return staging_; }
+  [[nodiscard]] const std::optional<StagingRing<Mr>>& staging() const noexcept { return staging_; }
   /// Gives the error number of the first post that failed, or zero.
   [[nodiscard]] int error() const noexcept { return error_; }
 
@@ -169,7 +168,7 @@ class DirectSender {
 
   /// Gives the staging memory for a prefix of the piece, or none if that must wait. It may throw.
   ConstBytes stage(DirectVerb verb, const Piece& piece, Chain& chain) {
-    if (!staging_) staging_.emplace(&domain_);
+    if (!staging_) staging_.emplace(domain_.create_staging());
     if (chain.staged_bytes == 0) staging_->reason = why_staged_;
     const Bytes staged = staging_->allocate(piece.size);
     if (staged.empty()) return {};
@@ -226,7 +225,7 @@ class DirectSender {
   // The rest are made at their first use, since most rails never post anything here.
   Mapping flush_page_;
   Mr flush_mr_;
-  std::optional<StagingBuffer> staging_;
+  std::optional<StagingRing<Mr>> staging_;
   Fifo<StagedRead> staged_reads_;
   std::string why_staged_;
   std::string refusal_;
