@@ -7,7 +7,7 @@
 namespace bench {
 namespace {
 
-constexpr std::uint64_t own_version = 2;
+constexpr std::uint64_t own_version = 3;
 constexpr std::size_t first_greeting_size = offsetof(Greeting, version);
 
 std::array<char, 16> padded(const std::string& tool) {
@@ -33,16 +33,18 @@ std::string versions_text(std::uint64_t connectors, std::uint64_t listeners) {
 }  // namespace
 
 void greet(Link& link, const std::string& tool, const Settings& settings) {
-  const Greeting greeting{padded(tool), settings.sizes.size(), settings.idle_channels, own_version,
-                          settings.shape};
+  // It names the oldest version that can serve the run.
+  const bool direct = settings.shape.direct != 0;
+  const Greeting greeting{padded(tool), settings.sizes.size(), settings.idle_channels,
+                          direct ? own_version : 2, settings.shape};
   if (settings.shape == Shape{}) {
     link.check(link.send(value_tag, std::as_bytes(std::span{&greeting, 1}).first(first_greeting_size)));
     return;
   }
   link.send_value(greeting);
-  if (const std::uint64_t version = listeners_version(link); version < own_version) {
-    throw std::runtime_error(versions_text(own_version, version) +
-                             ", which has no --op or --piece; run this release at both ends");
+  if (const std::uint64_t version = listeners_version(link); version < greeting.version) {
+    throw std::runtime_error(versions_text(own_version, version) + ", which has no " +
+                             (direct ? "--direct" : "--op or --piece") + "; run this release at both ends");
   }
 }
 
@@ -60,6 +62,8 @@ Greeting take_greeting(Link& link, const std::string& tool, const Settings& sett
     throw std::runtime_error("the same --op is needed at the connecting end");
   if (own.piece != 0 && own.piece != greeting.shape.piece)
     throw std::runtime_error("the same --piece is needed at the connecting end");
+  if (own.direct > greeting.shape.direct)
+    throw std::runtime_error("--direct is needed at the connecting end too");
   return greeting;
 }
 

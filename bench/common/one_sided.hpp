@@ -38,6 +38,12 @@ inline std::size_t agree_on_slot_count(Link& link, const Slots& slots) {
   return std::min<std::size_t>(slots.count(), link.receive_value<std::uint64_t>());
 }
 
+/// A direct write ends with a short read behind it, so its window must allow both.
+inline hr::Access access_for(const Shape& shape) {
+  if (shape.operation == Operation::read) return hr::Access::read;
+  return shape.direct != 0 ? hr::Access::read_write : hr::Access::write;
+}
+
 /// The listening end.
 template <class Channel>
 class WindowOwner final : public Traffic {
@@ -47,8 +53,8 @@ class WindowOwner final : public Traffic {
         channel_{&setup.link.channel<Channel>()},
         operation_{setup.shape.operation},
         slots_{one_sided_slots(setup)},
-        window_{channel_->expose(slots_.buffer(),
-                                 operation_ == Operation::write ? hr::Access::write : hr::Access::read)} {}
+        window_{channel_->expose(slots_.buffer(), access_for(setup.shape),
+                                 setup.shape.direct != 0 ? hr::Exposure::direct : hr::Exposure::served)} {}
 
   void introduce() override {
     link_->send_value(window_.token().to_bytes());

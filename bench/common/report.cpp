@@ -54,7 +54,8 @@ std::string json_line(const Settings& settings, const Row& row) {
   out << std::setprecision(9) << std::boolalpha;
   out << R"({"transport": )" << json_string(settings.transport) << R"(, "size": )" << row.size;
   out << R"(, "op": )" << json_string(operation_names.at(static_cast<std::size_t>(settings.shape.operation)))
-      << R"(, "piece": )" << settings.shape.piece << R"(, "threads": )" << settings.threads;
+      << R"(, "piece": )" << settings.shape.piece << R"(, "direct": )" << (settings.shape.direct != 0)
+      << R"(, "threads": )" << settings.threads;
   for (const Figure& figure : row.figures) {
     out << ", " << json_string(figure.key) << ": ";
     // A cost per byte has no value for empty messages.

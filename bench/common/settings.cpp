@@ -127,6 +127,7 @@ struct ScheduleFlags {
 struct ShapeFlags {
   std::string operation = "send";
   std::optional<std::string> piece;
+  bool direct = false;
 
   void add_to(CLI::App& app) {
     app.add_option("--op", operation,
@@ -137,12 +138,15 @@ struct ShapeFlags {
            "--piece", [this](const std::string& typed) { piece = typed; },
            "Cut each message into pieces of this size, shuffled in the memory of both ends")
         ->type_name("SIZE");
+    app.add_flag("--direct", direct, "The listener's window is a direct exposure, which an RDMA NIC serves");
   }
 
   Shape shape(const Settings& settings) const {
     const auto* const named = std::ranges::find(operation_names, operation);
     require(named != operation_names.end(), "--op takes send, write or read");
-    Shape chosen{.operation = static_cast<Operation>(named - operation_names.begin())};
+    Shape chosen{.operation = static_cast<Operation>(named - operation_names.begin()),
+                 .direct = direct ? 1U : 0U};
+    require(!direct || chosen.operation != Operation::send, "--direct needs --op write or --op read");
     if (!piece) return chosen;
     chosen.piece = size_of("--piece", *piece);
     require(chosen.piece != 0, "--piece takes a size of 1 byte or more");

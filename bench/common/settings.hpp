@@ -17,7 +17,7 @@ struct Identity {
   std::string name;
   std::string summary;
   std::string default_sizes;
-  /// Whether it takes --progress, --op, --piece and --threads.
+  /// Whether it takes --progress, --op, --piece, --direct and --threads.
   bool has_stream_flags = false;
   /// If there are any, the connecting end must name one.
   std::vector<std::string> cases{};
@@ -27,11 +27,13 @@ struct Identity {
 enum class MemoryKind : std::uint64_t { host, pinned, cuda };
 
 /// It crosses the wire.
-enum class Operation : std::uint64_t { send, write, read };
+enum class Operation : std::uint32_t { send, write, read };
 
 /// How each message of a run is moved. It crosses the wire.
 struct Shape {
   Operation operation = Operation::send;
+  /// Whether the listener's window is a direct exposure. In version 2 these bytes are zero.
+  std::uint32_t direct = 0;
   /// The size of its shuffled pieces. Zero leaves it whole.
   std::uint64_t piece = 0;
 

@@ -33,6 +33,14 @@ class WithDevice(ToolTest):
                 self.assertEqual(large["rails"][0]["bytes"], large["messages"] * MIB)
                 self.assertEqual(large["bytes_copied"], 0)
 
+    def test_direct_lists_are_verified_and_never_copied(self) -> None:
+        for op in ("write", "read"):
+            with self.subTest(op=op):
+                command = "throughput --transport rdma"
+                row, = self.across(command, f"{command} --op {op} --direct --piece 16K --size 1M")
+                self.assertEqual((row["direct"], row["verified"], row["bytes_copied"]), (True, True, 0))
+                self.assertGreater(row["messages"], 0)
+
     def test_auto_takes_both_rails_when_the_peer_has_no_shm(self) -> None:
         row, = self.across("pingpong --transport rdma+tcp", "pingpong --transport auto --size 1M")
         self.assertEqual(transports(row), ["rdma", "tcp"])

@@ -172,7 +172,7 @@ class Operations(ToolTest):
                 self.assertEqual(self.succeeds(listener), "")
 
     def test_the_connecting_end_sets_the_operation(self) -> None:
-        for op, at_listener in (("write", ""), ("read", "--op read --piece 3")):
+        for op, at_listener in (("write", ""), ("read", "--op read --piece 3"), ("write --direct", "")):
             listener, address = self.listen(f"throughput {at_listener}")
             self.carried(f"--connect {address} --op {op} --piece 3 --verify", [100, 5000])
             self.assertEqual(self.succeeds(listener), "")
@@ -198,6 +198,7 @@ class Operations(ToolTest):
     def test_bad_values(self) -> None:
         causes = {
             "--op put": "--op takes send, write or read",
+            "--direct": "--direct needs --op write or --op read",
             "--piece 0": "--piece takes a size of 1 byte or more",
             "--piece -4K": "--piece",
             "--piece small": "--piece.*small",

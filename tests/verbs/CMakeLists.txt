@@ -25,6 +25,10 @@ add_executable(soft_verbs launcher.cpp)
 target_link_libraries(soft_verbs PRIVATE soft_verbs_network)
 add_dependencies(soft_verbs soft_verbs_library)
 
+if(NOT HEADRACE_BUILD_TESTS)
+  return()
+endif()
+
 add_executable(verbs_tests rules.cpp)
 target_link_libraries(verbs_tests PRIVATE test_support headrace::rdma)
 add_dependencies(verbs_tests soft_verbs)

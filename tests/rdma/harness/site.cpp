@@ -1,5 +1,6 @@
 #include "rdma/harness/site.hpp"
 
+#include <atomic>
 #include <cstdlib>
 #include <fstream>
 #include <headrace/transport/rdma.hpp>
@@ -11,8 +12,22 @@
 namespace test {
 namespace {
 
+// On the software NICs' profile `mixed`, nodes get the two NICs in turn. A forked peer gets the one after its
+// parent's.
+template <class Node>
+hr::AnyNode make_site_node(const hr::Options& options) {
+  static std::atomic<unsigned> made{0};
+  const char* const nics = secure_getenv("HEADRACE_VERBS");
+  hr::Options own = options;
+  if (nics != nullptr && std::string_view{nics} == "mixed" && own.rdma.devices.empty())
+    own.rdma.devices = made++ % 2 == 0 ? "mlx5_0" : "bnxt_re1";
+  return Node{own};
+}
+
 Backend survey() {
-  Backend backend = Backend::of<hr::Node<hr::Rdma>>();
+  Backend backend;
+  backend.factory = &make_site_node<hr::Node<hr::Rdma>>;
+  backend.options.rdma.trusted_peers = secure_getenv("HEADRACE_TEST_TRUSTED_PEERS") != nullptr;
   backend.rails = {"rdma"};
   backend.stages_raw_spans = true;
   if (const char* const from = secure_getenv("HEADRACE_RDMA_FROM")) backend.options.local_address = from;
@@ -41,7 +56,7 @@ Backend rdma_backend() {
 
 Backend rdma_tcp_backend() {
   Backend backend = rdma_backend();
-  backend.factory = &make_node<hr::Node<hr::Rdma, hr::Tcp>>;
+  backend.factory = &make_site_node<hr::Node<hr::Rdma, hr::Tcp>>;
   backend.rails = {"rdma", "tcp"};
   backend.options.key = some_key();
   // The ends have different addresses, so a trial could open connections while a test counts allocations or

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdlib>
 #include <deque>
 #include <map>
 #include <utility>
@@ -26,6 +27,7 @@ struct Slots {
 };
 
 constexpr std::uint32_t smallest_mtu = 256;
+constexpr std::uint32_t mellanox = 0x02c9;
 
 Spy* active_spy = nullptr;
 std::map<ibv_context*, Provider> providers;
@@ -184,6 +186,8 @@ ibv_context* __wrap_ibv_open_device(ibv_device* device) {
 
 int __wrap_ibv_query_device(ibv_context* context, ibv_device_attr* device) {
   const int error = __real_ibv_query_device(context, device);
+  // The library then takes Soft-RoCE for hardware, and leaves out what works around its retransmission.
+  if (secure_getenv("HEADRACE_TEST_AS_HARDWARE") != nullptr) device->vendor_id = mellanox;
   if (active_spy != nullptr) impose(active_spy->limits, *device);
   return error;
 }
