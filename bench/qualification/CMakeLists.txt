@@ -42,4 +42,7 @@ if(HEADRACE_BUILD_TESTS)
     set_property(TEST qualify_test.${class} APPEND PROPERTY ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR}/bench
                  BUILD_DIR=${PROJECT_BINARY_DIR})
   endforeach()
+  add_test(NAME cuda.real_gpu COMMAND Python3::Interpreter -B ${PROJECT_SOURCE_DIR}/bench/qualify.py --only gpu
+                                      --programs ${PROJECT_BINARY_DIR}/qualify --report gpu-report.json)
+  set_tests_properties(cuda.real_gpu PROPERTIES LABELS cuda TIMEOUT 900 SKIP_RETURN_CODE 77)
 endif()

@@ -45,10 +45,3 @@ if(HEADRACE_PTXAS)
 else()
   headrace_add_unbuilt_test(ptx "there is no ptxas to check the kernel with")
 endif()
-
-# The machine that has the GPU may have neither the sources nor liburing.
-configure_file(run run COPYONLY)
-file(GLOB spare_libraries ${HEADRACE_URING_LIBRARY}.*)
-file(COPY ${spare_libraries} DESTINATION spare-libraries)
-add_test(NAME cuda.real_gpu COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run ${PROJECT_BINARY_DIR})
-set_tests_properties(cuda.real_gpu PROPERTIES LABELS cuda TIMEOUT 900 SKIP_RETURN_CODE 77)
