@@ -88,10 +88,13 @@ class Engine:
         self._require_open()
         return memoryview(self._native.allocate(as_count("nbytes", nbytes, 63)))
 
-    def expose(self, memory: Any, access: Access = "read_write") -> Window:
-        """Opens memory, or a list of it end to end, to the peers of all channels, present and future."""
+    def expose(self, memory: Any, access: Access = "read_write", *, direct: bool = False) -> Window:
+        """Opens memory, or a list of it end to end, to the peers of all channels, present and future.
+
+        With `direct`, an RDMA NIC carries out the peers' reads and writes, with no CPU at this end.
+        """
         self._require_open()
-        return Window(self, self, memory, access)
+        return Window(self, self, memory, access, direct)
 
     def report(self) -> list[TransportReport]:
         """Says for each transport how it runs here, or why it cannot."""

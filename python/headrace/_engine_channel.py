@@ -4,7 +4,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _native
-from ._arguments import as_choice, as_count, wrong_type
+from ._arguments import as_choice, as_count, as_flag, wrong_type
 from ._engine_lists import PieceList
 from ._engine_memory import as_memory, wait_for_streams
 from ._engine_receive import Posted, Receive, Unclaimed
@@ -24,14 +24,15 @@ _PEERS_WRITE = 'peers could write to it; expose it with access="read"'
 class Window:
     """Memory that peers may read or write, from `expose`. Keep it: dropping it revokes it."""
 
-    def __init__(self, owner: Engine | Channel, engine: Engine, memory: Any, access: Access) -> None:
+    def __init__(self, owner: Engine | Channel, engine: Engine, memory: Any, access: Access,
+                 direct: bool) -> None:
         as_choice("access", access, "read", "write", "read_write")
         exposed = as_memory("memory", memory, if_read_only=None if access == "read" else _PEERS_WRITE)
         wait_for_streams(exposed)
         self._owner = owner
         self._engine = engine
         self._nbytes = exposed.size()
-        self._native = owner._native.expose(exposed, access)
+        self._native = owner._native.expose(exposed, access, as_flag("direct", direct))
         self._token = self._native.token()
         self._resize_guard = ResizeGuard(memory)
 
@@ -102,10 +103,10 @@ class Channel:
         earlier = self._unclaimed.claim(tag, destination)
         return Receive(self, earlier or Posted(tag, destination, self._native.recv(tag, destination)))
 
-    def expose(self, memory: Any, access: Access = "read_write") -> Window:
-        """Opens memory to this channel's peer alone."""
+    def expose(self, memory: Any, access: Access = "read_write", *, direct: bool = False) -> Window:
+        """Opens memory to this channel's peer alone. `direct` is as for `Engine.expose`."""
         self._engine._require_open()
-        return Window(self, self._engine, memory, access)
+        return Window(self, self._engine, memory, access, direct)
 
     def write(self, token: bytes, data: Any, offset: int = 0,
               notice: tuple[int, Any] | None = None) -> Request:

@@ -140,9 +140,10 @@ class Engine {
         engine_.use([&](hr::AnyEngine& engine) { return engine.allocate(size); }));
   }
 
-  std::unique_ptr<Window> expose(const MemoryRef& memory, std::string_view access) {
-    hr::EngineWindow window = engine_.use(
-        [&](hr::AnyEngine& engine) { return engine.expose(memory->slices(), access_named(access)); });
+  std::unique_ptr<Window> expose(const MemoryRef& memory, std::string_view access, bool direct) {
+    hr::EngineWindow window = engine_.use([&](hr::AnyEngine& engine) {
+      return engine.expose(memory->slices(), access_named(access), exposure_for(direct));
+    });
     return std::make_unique<Window>(std::move(window), memory);
   }
 

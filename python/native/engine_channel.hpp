@@ -23,6 +23,10 @@ inline hr::Access access_named(std::string_view name) noexcept {
   return name == "write" ? hr::Access::write : hr::Access::read_write;
 }
 
+inline hr::Exposure exposure_for(bool direct) noexcept {
+  return direct ? hr::Exposure::direct : hr::Exposure::served;
+}
+
 inline hr::WindowToken token_in(std::string_view bytes) {
   return hr::WindowToken::from_bytes(std::as_bytes(std::span{bytes}));
 }
@@ -110,9 +114,9 @@ class Channel {
     return std::make_unique<Request>(std::move(request), pieces.memory);
   }
 
-  std::unique_ptr<Window> expose(const MemoryRef& memory, std::string_view access) {
-    hr::EngineWindow window =
-        without_gil([&] { return channel_.expose(memory->slices(), access_named(access)); });
+  std::unique_ptr<Window> expose(const MemoryRef& memory, std::string_view access, bool direct) {
+    hr::EngineWindow window = without_gil(
+        [&] { return channel_.expose(memory->slices(), access_named(access), exposure_for(direct)); });
     return std::make_unique<Window>(std::move(window), memory);
   }
 

@@ -91,7 +91,8 @@ TEST_CASE("a receive that had just matched a cancelled send delivers nothing of 
 TEST_CASE("a flush and an unstarted write cancel at once") {
   Link link{endless_grace()};
   hr::Buffer target = allocate(link.rx_node, large);
-  hr::Window window = link.expose(target);
+  // A direct window would wait the endless grace for a peer that this thread does not poll.
+  hr::Window window = link.rx.expose(target);
   const hr::Buffer source = filled(link.tx_node, large, 1);
   hr::Request write = link.tx.write(window.token(), 0, source);
   CHECK(link.tx.flush().cancel().error == hr::Errc::cancelled);

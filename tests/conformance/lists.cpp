@@ -205,11 +205,13 @@ TEST_CASE("a list that is cancelled while its ranges go leaves the next one whol
   BlockTables tables{link, 20, small};
   Bytes bytes(2);
   const std::vector<int> zeros(200'000);
-  hr::Request first = link.tx.write(tables.window.token(), hr::PieceList::blocks(bytes, zeros, zeros, 1));
+  // Only a list that is served has ranges that go ahead.
+  const hr::Window served = link.rx.expose(tables.remote);
+  hr::Request first = link.tx.write(served.token(), hr::PieceList::blocks(bytes, zeros, zeros, 1));
   link.tx_node.poll();
   CHECK(first.cancel().error == hr::Errc::cancelled);
   const Bytes written = tables.expected(true);
-  CHECK(link.finish(link.tx.write(tables.window.token(), tables.list)).error == success);
+  CHECK(link.finish(link.tx.write(served.token(), tables.list)).error == success);
   CHECK((copy_of(tables.remote) == written));
 }
 

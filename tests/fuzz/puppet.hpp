@@ -17,7 +17,11 @@ class PuppetRail {
   // Sees each frame that a rail takes.
   static inline std::function<void(in::FrameHeader, in::ConstBytes)> on_posted;
 
-  explicit PuppetRail(in::RailSink& of_lane) : sink{of_lane} {
+  // While this is set, new rails have direct access.
+  static inline std::function<std::shared_ptr<in::DirectPort>(in::RailSink&)> make_port;
+
+  explicit PuppetRail(in::RailSink& of_lane)
+      : sink{of_lane}, port_{make_port ? make_port(of_lane) : nullptr} {
     all.push_back(this);
     sink.on_up();
   }
@@ -37,6 +41,7 @@ class PuppetRail {
     return sources_.emplace_back(source.data, std::min<std::size_t>(source.size, 4096)).size();
   }
 
+  in::DirectPort* direct_port() { return port_.get(); }
   static in::RailReport report() { return {}; }
 
   bool deliver(in::FrameHeader head, in::ConstBytes body) {
@@ -79,6 +84,7 @@ class PuppetRail {
   in::RailSink& sink;
 
  private:
+  std::shared_ptr<in::DirectPort> port_;
   std::deque<in::ConstBytes> sources_;
   std::deque<std::vector<in::Piece>> claims_;
   bool full_ = false;

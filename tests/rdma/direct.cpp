@@ -232,7 +232,6 @@ TEST_CASE("a direct transfer is cancelled without the owner", "[soft]") {
   soft_verbs::Control& nics = *soft_verbs::control();
   nics.use_nics("mlx5,name=held_nic");
   Link link{with_grace(20ms)};
-  nics.use_nics("");
   hr::Buffer memory = filled(link.rx_node, 16 * large, 1);
   const hr::Window window = link.expose(memory, both_ways, by_nic);
   hr::Buffer destination = link.tx_node.allocate(memory.size());
@@ -250,6 +249,7 @@ TEST_CASE("a direct transfer is cancelled without the owner", "[soft]") {
   link.settle();
   CHECK(all_zero(destination));
   CHECK(matches(memory, 1));
+  nics.use_nics("");
 }
 
 TEST_CASE("a direct write whose rail fails is served once the owner has closed that rail", "[soft]") {

@@ -38,6 +38,17 @@ class ListsTest(EngineCase):
             self.assertEqual((error.piece, str(error)[-8:]), (None, "10 bytes"))
         self.failure(a.read(window.token, into), "stale_window")
 
+    def test_a_direct_window_is_served_where_there_is_no_rdma_and_stats_say_why(self):
+        a, b = self.pair(transports=["tcp"])
+        for owner in (b, self.far):
+            memory = bytearray(4)
+            with owner.expose(memory, direct=True) as window:
+                a.write(window.token, b"abcd").wait(LIMIT_S)
+                self.assertEqual(memory, b"abcd")
+                self.assertIn("needs an Rdma rail", str(b.stats().fallbacks))
+        with self.assertRaisesRegex(TypeError, "direct must be True or False"):
+            b.expose(memory, direct="yes")
+
     def test_index_arrays_are_of_any_integer_type_and_stride(self):
         a, b = self.pair()
         memory = bytearray(6)

@@ -142,7 +142,7 @@ class DirectAccess final : public DirectPort {
         failure_ = {Errc::aborted, "a window was revoked during a transfer"};
       } else if (completion.status != IBV_WC_SUCCESS) {
         failure_ = describe(completion.status);
-      } else if (DirectBatch* const batch = senders_[completion.wr_id].on_completion()) {
+      } else if (DirectBatch* const batch = senders_[completion.wr_id >> queue_id_shift].on_completion()) {
         on_done(*batch);
       }
     }

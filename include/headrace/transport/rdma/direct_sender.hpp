@@ -28,7 +28,8 @@ class DirectSender {
   /// A queue pair keeps this many slots free for signals of withdrawals.
   static constexpr std::size_t max_signals = 8;
 
-  /// The completions carry `index` as their id. The queue pair must be destroyed before this is.
+  /// The ids of its completions hold `index`, as those of a `SendQueue` do. The queue pair must be destroyed
+  /// before this is.
   DirectSender(ProtectionDomain& domain, ibv_qp& qp, std::size_t index, std::size_t depth,
                std::size_t max_message, bool soft_roce) noexcept
       : domain_{domain},
@@ -205,7 +206,8 @@ class DirectSender {
 
   void ring_doorbell(const Chain& chain, ibv_send_wr& first, ibv_send_wr& last) {
     chains_.push(chain);
-    last.wr_id = index_;
+    ++chains_posted_;
+    last.wr_id = index_ << queue_id_shift | chains_posted_;
     last.send_flags = IBV_SEND_SIGNALED;
     ibv_send_wr* bad_request = nullptr;
     if (error_ == 0) error_ = ::ibv_post_send(&qp_, &first, &bad_request);
@@ -218,6 +220,7 @@ class DirectSender {
   std::size_t max_message_;
   bool soft_roce_;
   Fifo<Chain> chains_;
+  std::uint64_t chains_posted_ = 0;
   std::size_t slots_used_ = 0;
   std::size_t signals_ = 0;
   std::uint64_t bytes_in_flight_ = 0;
