@@ -157,8 +157,8 @@ class DirectPlay {
   }
 
   void give_keys(PuppetRail& rail, std::uint64_t window) {
-    std::string body = wire_text(in::DirectKeys{input_.number(), input_.number(), input_.byte(),
-                                                static_cast<in::DirectWrites>(input_.byte())});
+    std::string body = wire_text(in::DirectKeys{
+        input_.number(), input_.number(), {}, input_.byte(), static_cast<in::DirectWrites>(input_.byte())});
     for (int count = input_.byte() % 5; count > 0; --count)
       body += wire_text(in::RemoteSegment{input_.number(), 0, input_.byte(), 0});
     deliver(rail, in::FrameType::direct_keys, window, body);

@@ -167,33 +167,25 @@ class DirectGrants : public Hook<> {
   void review(DirectGrant& grant) {
     if (!linked() || grant.state != DirectGrant::State::granted || grant.window.memory.size() == 0) return;
     const char* const reason = reason_to_serve(grant.window);
-    if (reason == nullptr) return open_nearest(grant);
+    if (reason == nullptr) return open_on_all_rails(grant);
     grant.why_served = reason;
     if (!grant.rails.empty()) withdraw(grant);
   }
 
-  /// Each rail costs a registration, so only the nearest of those that can reach the memory get one.
-  void open_nearest(DirectGrant& grant) {
-    const Affinity affinity{node_.nics.costs_to(grant.window.memory.first()), {}};
-    const auto distance = [&](const Lane* lane) { return lane->schedule.cost(affinity); };
-    std::vector<Lane*> lanes;
-    for (const auto& lane : rails_.lanes()) {
-      if (lane->direct_port() != nullptr) lanes.push_back(lane.get());
-    }
-    std::ranges::sort(lanes, {}, distance);
+  /// A rail that is far from the window may be the only one that reaches the peer's GPU, so each gets keys.
+  void open_on_all_rails(DirectGrant& grant) {
     grant.why_served = "it needs an Rdma rail on InfiniBand or RoCE, to a peer that has direct exposures";
-    const Lane* nearest = nullptr;
-    for (Lane* const lane : lanes) {
-      if (nearest != nullptr && distance(lane) != distance(nearest)) break;
-      const bool is_open = std::ranges::count(grant.rails, lane->setup.serial) != 0 || open(grant, *lane);
-      if (is_open) nearest = lane;
+    bool any_open = false;
+    for (const auto& lane : rails_.lanes()) {
+      if (lane->direct_port() == nullptr) continue;
+      any_open |= std::ranges::count(grant.rails, lane->setup.serial) != 0 || open(grant, *lane);
     }
-    if (nearest != nullptr) grant.why_served.clear();
+    if (any_open) grant.why_served.clear();
   }
 
   bool open(DirectGrant& grant, Lane& lane) {
     const WindowImpl& window = grant.window;
-    DirectKeys keys{window.memory.size(), 0, lane.setup.serial,
+    DirectKeys keys{window.memory.size(), 0, node_.nics.costs_to(window.memory.first()), lane.setup.serial,
                     window.writable ? DirectWrites::all : DirectWrites::none};
     std::vector<RemoteSegment> segments;
     std::vector<const Device*> devices{nullptr};

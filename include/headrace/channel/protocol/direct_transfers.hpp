@@ -224,9 +224,9 @@ class DirectTransfers {
     if (job.batches == 0) finish(job);
   }
 
-  /// Takes the least busy of the rails that are nearest to the job's next piece.
+  /// Takes the least busy of the rails that are nearest to the job's next piece, at both ends.
   [[nodiscard]] Choice choose(const Job& job) const {
-    const Affinity affinity{node_.nics.costs_to(job.cursor.next_local()), {}};
+    const Affinity affinity{node_.nics.costs_to(job.cursor.next_local()), job.window->costs};
     const auto rank = [&](Lane& lane) {
       return std::pair{lane.schedule.cost(affinity), lane.direct_port()->bytes_in_flight()};
     };

@@ -25,6 +25,7 @@ struct DirectWindow {
 
   std::uint64_t key = 0;
   std::uint64_t size = 0;
+  NicCosts costs;
   DirectWrites writes = DirectWrites::none;
   State state = State::granted;
   std::vector<RailKeys> rails;
@@ -72,7 +73,8 @@ class DirectWindows {
     if (windows_.size() >= max_windows || segments_ >= max_segments) return true;
     if (header.first_offset != 0 && !windows_.contains(key)) return true;
     DirectWindow& window =
-        windows_.try_emplace(key, DirectWindow{key, header.window_size, header.writes, {}, {}}).first->second;
+        windows_.try_emplace(key, DirectWindow{key, header.window_size, header.costs, header.writes, {}, {}})
+            .first->second;
     if (window.size != header.window_size || window.state != DirectWindow::State::granted) return false;
     DirectWindow::RailKeys& keys = keys_for(window, header.rail);
     // If an earlier frame was left out, the keys stay incomplete.

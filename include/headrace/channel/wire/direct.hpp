@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "headrace/schedule/nic_costs.hpp"
+
 // These are the bodies of the frames about direct windows.
 namespace headrace::detail {
 
@@ -20,6 +22,8 @@ struct DirectKeys {
   std::uint64_t window_size;
   /// The first of the segments starts here in the window.
   std::uint64_t first_offset;
+  /// This ranks the owner's NICs for the window.
+  NicCosts costs;
   /// The keys are good only on the rail with this serial.
   std::uint32_t rail;
   DirectWrites writes;
