@@ -30,7 +30,7 @@ endforeach()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 if(NOT headrace_cuda_FOUND)
-  list(FILTER sources EXCLUDE REGEX "/gpu.cpp$")
+  list(FILTER sources EXCLUDE REGEX "gpu.cpp$")
 endif()
 add_executable(rdma_tests ${sources} harness/exchange.cpp harness/veth.cpp ../backends/rdma.cpp)
 target_link_libraries(rdma_tests PRIVATE backend_harness rdma_site)

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "headrace/transport/rdma/port_chooser.hpp"
 #include "headrace/transport/rdma/rail.hpp"
@@ -14,7 +15,7 @@ class Driver {
  public:
   using Rail = rdma::Rail<Sink>;
   static_assert(AnsweringRail<Rail> && DeviceRail<Rail> && DirectRail<Rail> && GatheringRail<Rail> &&
-                LingeringRail<Rail>);
+                LingeringRail<Rail> && NicRail<Rail>);
 
   explicit Driver(DriverContext context)
       : options_{context.options},
@@ -54,6 +55,7 @@ class Driver {
   }
 
   [[nodiscard]] std::string describe() const { return devices_.summary(); }
+  [[nodiscard]] std::vector<Nic> nics() const { return ports_.nics(); }
 
  private:
   friend Rail;

@@ -46,6 +46,8 @@ inline std::string describe(const PortAddress& address) {
 struct Port {
   std::shared_ptr<Device> device;
   std::uint8_t number = 1;
+  /// The channel knows the port by this name. It is the device's, with the number if that has several ports.
+  std::string nic;
   std::uint8_t gid_index = 0;
   std::uint16_t pkey_index = 0;
   /// The port was like this when it was found.
@@ -81,6 +83,7 @@ struct Port {
   static Port of_number(std::shared_ptr<Device> device, std::uint8_t number) {
     Port port;
     port.attributes = device->port(number);
+    port.nic = device->name() + (device->limits().phys_port_cnt > 1 ? ":" + std::to_string(number) : "");
     port.device = std::move(device);
     port.number = number;
     port.address.lid = port.attributes.lid;

@@ -18,13 +18,13 @@
 #include "headrace/seam/rail.hpp"
 #include "headrace/transport/rdma/cm_events.hpp"
 #include "headrace/transport/rdma/device_table.hpp"
-#include "headrace/transport/rdma/port.hpp"
+#include "headrace/transport/rdma/nic.hpp"
 
 namespace headrace::detail::rdma {
 
 /// Chooses the device, the port and the GID of each rail. The acceptor chooses first, and the dialler chooses
-/// a port that can be joined to that one. Each prefers the port that has its set-up socket's address, so
-/// that the route to the peer decides.
+/// a port that can be joined to that one. Unless the channel names a NIC, each prefers the port that has its
+/// set-up socket's address, so that the route to the peer decides.
 class PortChooser {
  public:
   /// Both must outlive this.
@@ -33,11 +33,23 @@ class PortChooser {
 
   /// `peer` is the acceptor's choice, or null at the acceptor. Throws if there is no port to use.
   Port choose(const RailParams& params, const PortAddress* peer) {
+    if (!params.nic.empty() && !devices_.filter().names_any() && !can_pin_for_another_nic()) {
+      throw Error{Errc::memlock_limit,
+                  "a further rail would pass half of the memlock limit; raise `ulimit -l`, or name the "
+                  "devices to use"};
+    }
     std::vector<Candidate> candidates = survey(params.local);
     std::erase_if(candidates, [&](const Candidate& candidate) {
-      const bool usable = candidate.on_route || candidate.port.active();
-      return !usable || (peer != nullptr && !can_join(candidate.port.address, *peer));
+      const Port& port = candidate.port;
+      if (!is_allowed(port) || (!params.nic.empty() && port.nic != params.nic)) return true;
+      const bool usable = candidate.on_route || port.active();
+      return !usable || (peer != nullptr && !can_join(port.address, *peer));
     });
+    if (candidates.empty() && !params.nic.empty()) {
+      throw Error{
+          Errc::no_transport,
+          params.nic + (peer != nullptr ? " is down, or cannot reach " + describe(*peer) : " is down")};
+    }
     if (candidates.empty() && peer != nullptr)
       throw Error{Errc::no_transport,
                   "no active RDMA port can reach the peer's, which is " + describe(*peer)};
@@ -49,6 +61,29 @@ class PortChooser {
     if (!best.active())
       throw Error{system_code(ENETDOWN), "the route leads to " + best.name() + ", which is down"};
     return best;
+  }
+
+  /// Lists the active ports. iWARP is left out, since it keeps to the route. So is a RoCE port with no
+  /// address but its link's, which is cabled and not configured, unless the user has named it.
+  [[nodiscard]] std::vector<Nic> nics() const {
+    std::vector<Candidate> candidates;
+    for (const std::shared_ptr<Device>& device : devices_.open()) {
+      if (!device->iwarp()) add_gids(candidates, device, {});
+    }
+    std::ranges::stable_sort(candidates, {},
+                             [](const Candidate& candidate) { return rank_of(candidate, nullptr); });
+    const bool named = devices_.filter().names_any();
+    const Interfaces interfaces = list_interfaces();
+    std::vector<Nic> nics;
+    for (const Candidate& candidate : candidates) {
+      const Port& port = candidate.port;
+      const bool configured =
+          port.address.protocol == Protocol::infiniband || !is_link_local(port.address.gid);
+      const bool listed = std::ranges::find(nics, port.nic, &Nic::name) != nics.end();
+      if (!listed && port.active() && is_allowed(port) && (configured || named))
+        nics.push_back(nic_of(port, interfaces.get(), named));
+    }
+    return nics;
   }
 
  private:
@@ -82,10 +117,20 @@ class PortChooser {
             is_link_local(own.gid), !is_ipv4(own.gid), candidate.interface};
   }
 
-  std::vector<Candidate> survey(const SocketAddress& local) {
+  [[nodiscard]] bool is_allowed(const Port& port) const noexcept {
+    return devices_.filter().allows(port.device->name(), port.number);
+  }
+
+  /// It is null if they cannot be listed.
+  static Interfaces list_interfaces() noexcept {
     ifaddrs* first = nullptr;
-    if (::getifaddrs(&first) != 0) throw system_failure("cannot list this host's addresses");
-    const Interfaces interfaces{first};
+    return Interfaces{::getifaddrs(&first) == 0 ? first : nullptr};
+  }
+
+  std::vector<Candidate> survey(const SocketAddress& local) {
+    const Interfaces interfaces = list_interfaces();
+    if (!interfaces) throw system_failure("cannot list this host's addresses");
+    const ifaddrs* const first = interfaces.get();
     std::vector<Candidate> found;
     for (const std::shared_ptr<Device>& device : devices_.refresh()) {
       if (device->iwarp()) {
@@ -105,7 +150,7 @@ class PortChooser {
       if (entry.gid_type == IBV_GID_TYPE_IB && entry.gid_index != 0) continue;
       const Port port = Port::of_gid(device, entry);
       const bool on_route =
-          port.address.protocol != Protocol::infiniband && port.address.gid == gid_of(local);
+          local && port.address.protocol != Protocol::infiniband && port.address.gid == gid_of(local);
       found.push_back({port, on_route, entry.ndev_ifindex});
     }
   }
@@ -147,6 +192,7 @@ class PortChooser {
   }
 
   /// An IPoIB link's address ends with its port's GUID, and its broadcast address holds its partition key.
+  /// The host's other ports take that partition too, if they are in it.
   static void follow_ipoib(std::vector<Candidate>& found, const ifaddrs& link) {
     const auto bytes_at = [](const sockaddr* address, std::size_t offset) {
       return reinterpret_cast<const std::byte*>(address) + offsetof(sockaddr_ll, sll_addr) + offset;
@@ -154,8 +200,7 @@ class PortChooser {
     for (Candidate& candidate : found) {
       Port& port = candidate.port;
       if (port.address.protocol != Protocol::infiniband) continue;
-      if (std::memcmp(&port.address.gid[8], bytes_at(link.ifa_addr, 12), 8) != 0) continue;
-      candidate.on_route = true;
+      candidate.on_route = std::memcmp(&port.address.gid[8], bytes_at(link.ifa_addr, 12), 8) == 0;
       const auto key = load<std::uint16_t>(bytes_at(link.ifa_broadaddr, 8));
       const int index = ::ibv_get_pkey_index(port.device->context(), port.number, key);
       port.pkey_index = static_cast<std::uint16_t>(std::max(index, 0));

@@ -11,6 +11,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -103,6 +104,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     return as_source ? connection_.domain().source_route(region) : connection_.domain().device_route(region);
   }
 
+  [[nodiscard]] std::string_view nic() const noexcept { return port_.nic; }
   DirectPort* direct_port() noexcept { return has_direct_port_ ? direct_.get() : nullptr; }
 
   [[nodiscard]] RailReport report() const {
