@@ -79,6 +79,11 @@ add_executable(limits limits.cpp)
 target_compile_features(limits PRIVATE cxx_std_20)
 target_link_libraries(limits PRIVATE headrace_warnings)
 
+if(headrace_dpdk_FOUND)
+  add_executable(memif_forwarder memif_forwarder.cpp)
+  target_link_libraries(memif_forwarder PRIVATE headrace::dpdk headrace_warnings)
+endif()
+
 find_library(HEADRACE_ZMQ_LIBRARY zmq)
 if(HEADRACE_ZMQ_LIBRARY)
   add_executable(zeromq_stream EXCLUDE_FROM_ALL zeromq_stream.cpp)

@@ -18,19 +18,41 @@ from command_line import add_cases, parse_flags
 from harness import add_run_flags, machine, print_head, usable_cores
 from hosts import Event, bridge_counts, change, enter_rig, headrace, on_bridge
 from peers import MIB, Figures, Rig, RunFailed, output
-from rows import Row, Rows, limit_row, print_rows, ratio_row, spread
+from rows import Row, Rows, limit_row, print_rows, ratio_row, spread, take_turns
 
 CONTROLLERS = ("swift", "cubic")
 ETHERNET_HEADER = 14
+BURSTS = (8, 16, 32, 64)
+
+
+def forwarder_rate(rig: Rig, mtu: int, burst: int, seconds: float) -> float:
+    slot = (mtu + ETHERNET_HEADER + 63) // 64 * 64
+    ring = 1 << (MIB // slot).bit_length()  # as a rail has
+    figures = json.loads(output([rig.programs / "memif_forwarder", MIB, mtu, ring, burst, seconds,
+                                 rig.server_cpu, rig.client_cpu]))
+    return float(figures["gbit_per_s"])
+
+
+def memif_rate(rig: Rig, mtu: int) -> float:
+    return rig.headrace("throughput", "dpdk", MIB, "--dpdk-mtu", mtu)["gbit_per_s"]
 
 
 def bandwidth(mtu: int, rig: Rig, pairs: int) -> Rows:
+    # Each burst is judged by its best turn, since the cores share a cache in some turns only.
+    probes = take_turns(3, *(partial(forwarder_rate, rig, mtu, burst, testpmd.PROBE_S) for burst in BURSTS))
+    _, burst = max(zip(map(max, probes), BURSTS))
+    row = ratio_row(pairs, f"memif, MTU {mtu}, 1 MiB: goodput against a bare forwarder's", 0.8,
+                    partial(memif_rate, rig, mtu), partial(forwarder_rate, rig, mtu, burst, rig.seconds))
+    yield replace(row, measured=f"{row.measured} (burst {burst})")
+
+
+def beside_testpmd(mtu: int, rig: Rig, pairs: int) -> Rows:
     frame = mtu + ETHERNET_HEADER
     setting = testpmd.best_setting(rig, frame)
-    row = ratio_row(pairs, f"memif, MTU {mtu}, 1 MiB: goodput against testpmd's whole frames", 0.6,
-                    lambda: rig.headrace("throughput", "dpdk", MIB, "--dpdk-mtu", mtu)["gbit_per_s"],
-                    lambda: testpmd.rate(rig, frame, setting, rig.seconds))
-    yield replace(row, measured=f"{row.measured} ({setting})")
+    row = ratio_row(pairs, f"memif, MTU {mtu}, 1 MiB: goodput against testpmd's whole frames", 0,
+                    partial(memif_rate, rig, mtu), partial(testpmd.rate, rig, frame, setting, rig.seconds))
+    # It has no target, since testpmd neither reads a source nor fills a destination.
+    yield Row(row.case, f"{row.measured} ({setting})", "", None)
 
 
 def latency(rig: Rig, pairs: int) -> Rows:
@@ -109,6 +131,7 @@ def idle(rig: Rig, pairs: int) -> Rows:
 
 CASES: dict[str, Callable[[Rig, int], Rows]] = {
     "bandwidth-1500": partial(bandwidth, 1500), "bandwidth-9000": partial(bandwidth, 9000),
+    "testpmd-1500": partial(beside_testpmd, 1500), "testpmd-9000": partial(beside_testpmd, 9000),
     "latency": latency, "loss": loss, "incast": incast, "cut": cut, "idle": idle}
 
 

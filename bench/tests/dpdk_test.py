@@ -45,6 +45,14 @@ class Memif(ToolTest):
                                  "--verify --size 1M")
         self.assertEqual([rail["transport"] for rail in row["rails"]], ["dpdk", "tcp"])
 
+    def test_the_forwarder_fills_its_destination(self) -> None:
+        cpus = sorted(os.sched_getaffinity(0))
+        arguments = f"70001 1500 64 8 0.05 {cpus[0]} {cpus[-1]}".split()
+        done = subprocess.run([PROGRAMS / "memif_forwarder", *arguments], timeout=LIMIT_S, text=True,
+                              capture_output=True)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertGreater(json.loads(done.stdout)["gbit_per_s"], 0)
+
     def test_a_missing_device_fails_in_one_line(self) -> None:
         self.fails(self.start("pingpong --transport dpdk --listen 127.0.0.1:0 --dpdk-device net_absent0 "
                               "--dpdk-address 192.0.2.1/24"), "net_absent0")
