@@ -36,7 +36,7 @@ Backend survey() {
     backend.options.trust_network = true;
   }
   if (in_guest()) {
-    backend.detail = "rxe";
+    if (const char* const driver = secure_getenv("HEADRACE_GUEST_DRIVER")) backend.detail = driver;
     backend.slowdown = 2;
     backend.bulk = 8 * mib;
     backend.shrink *= 10;
