@@ -187,6 +187,7 @@ TEST_CASE("random traffic arrives whole while the rails between NICs break and h
     Pair& pair = world.open();
     Traffic traffic{world, pair, random, 500ms, false};
     std::vector<Cable*> cables;
+    cables.reserve(world.network.cables.size());
     for (auto& [name, cable] : world.network.cables) cables.push_back(&cable);
     const auto run_to = [&](Instant end) {
       while (world.now() < end && !traffic.over())

@@ -20,14 +20,12 @@ namespace headrace::detail {
 class PciDrawing {
  public:
   /// The first `numa_nodes` are drawn even if they have no device.
-  explicit PciDrawing(std::size_t numa_nodes) {
+  explicit PciDrawing(std::size_t numa_nodes) : has_one_node_{numa_nodes == 1} {
     for (std::size_t node = 0; node < numa_nodes; ++node) root_.child("NUMA node " + std::to_string(node));
   }
 
   void add(const PciPlace& place, const std::string& name, const std::string& remark = {}) {
-    Branch* branch = &root_.child(place.numa_node ? "NUMA node " + std::to_string(*place.numa_node)
-                                  : place.known() ? "no NUMA node"
-                                                  : "no PCI place");
+    Branch* branch = &root_.child(top_label_of(place));
     // A topology file has no host bridges.
     if (place.known() && !is_pci_address(place.host_bridge))
       branch = &branch->child("host bridge " + place.host_bridge);
@@ -75,6 +73,14 @@ class PciDrawing {
     }
   };
 
+  /// The firmware of a host with one node often gives its devices none.
+  [[nodiscard]] std::string top_label_of(const PciPlace& place) const {
+    if (!place.known()) return "no PCI place";
+    if (!place.numa_node && !has_one_node_) return "no NUMA node";
+    return "NUMA node " + std::to_string(place.numa_node.value_or(0));
+  }
+
+  bool has_one_node_;
   Branch root_;
 };
 

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -35,7 +36,7 @@ class NicTable {
       placed.push_back({std::move(nic), transport, std::move(place)});
     }
     // Names follow the order in which the kernel happened to probe, and so may differ between like hosts.
-    std::ranges::stable_sort(placed, {}, [](const PlacedNic& nic) { return nic.place.address; });
+    std::ranges::sort(placed, {}, [](const PlacedNic& nic) { return std::tie(nic.place.address, nic.name); });
     placed.resize(std::min(placed.size(), max_nics - nics_.size()));
     for (PlacedNic& nic : placed) {
       listed_.push_back({std::string{transport}, nic.link});
