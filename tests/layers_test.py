@@ -46,8 +46,8 @@ NARROWED = [
      {"channel/connect/target.hpp", "channel/progress/message_splitter.hpp", "channel/wire/hello.hpp"}),
     ("feed", set[str](), r"channel/(.+/|calls)", set[str]()),
     # The model of the topology and the choice of NICs do no I/O.
-    ("topology/(place|choice|pairing|nccl_file)", set[str](), r"topology/(host|numa_node|nic_table)|core/fd",
-     set[str]()),
+    ("topology/(place|choice|pairing|nccl_file|drawing)", set[str](),
+     r"topology/(host|numa_node|nic_table)|core/fd", set[str]()),
     # The policies of the loader and of the weights do no I/O.
     ("feed/plan/|weights/", set[str](), r"channel/|headrace\.hpp|core/(fd|poller|socket|timer)", set[str]()),
 ]
