@@ -6,10 +6,10 @@
 #include <random>
 
 #include "rdma/harness/site.hpp"
+#include "rdma/harness/soft_nics.hpp"
 #include "rdma/harness/spy.hpp"
 #include "support/catch.hpp"
 #include "support/hub.hpp"
-#include "verbs/control.hpp"
 
 namespace test {
 namespace {
@@ -229,8 +229,8 @@ TEST_CASE("a direct transfer that outlasts a revoked window's grace aborts the c
 }
 
 TEST_CASE("a direct transfer is cancelled without the owner", "[soft]") {
+  const SoftNics soft{"mlx5,name=held_nic"};
   soft_verbs::Control& nics = *soft_verbs::control();
-  nics.use_nics("mlx5,name=held_nic");
   Link link{with_grace(20ms)};
   hr::Buffer memory = filled(link.rx_node, 16 * large, 1);
   const hr::Window window = link.expose(memory, both_ways, by_nic);
@@ -249,12 +249,11 @@ TEST_CASE("a direct transfer is cancelled without the owner", "[soft]") {
   link.settle();
   CHECK(all_zero(destination));
   CHECK(matches(memory, 1));
-  nics.use_nics("");
 }
 
 TEST_CASE("a direct write whose rail fails is served once the owner has closed that rail", "[soft]") {
+  const SoftNics soft{"mlx5,name=failing_nic"};
   soft_verbs::Control& nics = *soft_verbs::control();
-  nics.use_nics("mlx5,name=failing_nic");
   Backend chosen = rdma_tcp_backend();
   chosen.options.rdma.ack_timeout = 5ms;
   Link link{chosen};
@@ -278,7 +277,43 @@ TEST_CASE("a direct write whose rail fails is served once the owner has closed t
   fill(source, 2);
   CHECK(finish_alone(link.tx.write(window.token(), 0, source)) == success);
   CHECK(matches(memory, 2));
-  nics.use_nics("");
+}
+
+TEST_CASE("direct lists share several NICs, and lose no byte while those fail and return", "[soft]") {
+  const SoftNics soft{"mlx5 mlx5 mlx5"};
+  soft_verbs::Control& nics = *soft_verbs::control();
+  Backend chosen = backend();
+  chosen.options.rdma.devices = "mlx5_0,mlx5_1,mlx5_2";
+  chosen.options.rdma.ack_timeout = 5ms;
+  Link link{chosen};
+  const auto await_all_rails = [&] {
+    const auto is_active = [](const hr::RailStats& rail) { return rail.state == hr::RailState::active; };
+    link.poll_until([&] { return std::ranges::count_if(link.rx.stats().rails, is_active) == 3; });
+    EXPECT_OK(link.finish(link.rx.flush()));
+  };
+  hr::Buffer memory = link.rx_node.allocate(4 * large);
+  const hr::Window window = link.expose(memory, both_ways, by_nic);
+  hr::Buffer local = filled(link.tx_node, memory.size(), 1);
+  const hr::PieceList list = shuffled_list(local, 8 * kib);
+  await_all_rails();
+  REQUIRE(finish_alone(link.tx.write(window.token(), list)) == success);
+  for (const hr::RailStats& rail : link.tx.stats().rails) CHECK(rail.bytes_sent >= large);
+
+  for (std::uint64_t round = 2; round < 8; ++round) {
+    const bool writes = round % 2 == 0;
+    const std::string failing = "mlx5_" + std::to_string(round % 3);
+    CAPTURE(writes, failing);
+    fill(writes ? local : memory, round);
+    hr::Request request = writes ? link.tx.write(window.token(), list) : link.tx.read(window.token(), list);
+    link.tx_node.poll();
+    nics.set_link(failing, round < 5 ? soft_verbs::Link::silent : soft_verbs::Link::down);
+    REQUIRE(link.finish(request).error == success);
+    REQUIRE(matches(writes ? memory : local, round));
+    fill(writes ? memory : local, 100);
+    nics.set_link(failing, soft_verbs::Link::up);
+    await_all_rails();
+    REQUIRE(matches(writes ? memory : local, 100));
+  }
 }
 
 TEST_CASE("a direct window is served while either end shapes the channel's traffic") {
