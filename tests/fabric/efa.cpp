@@ -1,4 +1,6 @@
 // What Fabric does with a NIC, on the shim.
+#include <set>
+
 #include "fabric/harness/site.hpp"
 #include "support/catch.hpp"
 #include "support/link.hpp"
@@ -29,9 +31,10 @@ class ShimSettings {
   shim::Control before_;
 };
 
-Backend on_every_device() {
+// Within one host, a channel has several rails only on devices that are named.
+Backend on_devices(const std::string& names) {
   Backend chosen = backend();
-  chosen.options.fabric = {};
+  chosen.options.fabric = {.devices = names};
   return chosen;
 }
 
@@ -75,7 +78,7 @@ bool burst_keeps_its_order(Link& link) {
 TEST_CASE("efa-direct is preferred, and efa serves without it", "[fabric]") {
   const ShimSettings shim;
   shim->has_direct_fabric = GENERATE(true, false);
-  Link link{on_every_device()};
+  Link link{on_devices("")};
   CHECK(link.tx.stats().rails.at(0).detail ==
         (shim->has_direct_fabric ? "efa-direct on shim0-rdm" : "efa on shim0-rdm"));
   CHECK(BufferedMessage(link, 3 * large).crosses());
@@ -127,22 +130,24 @@ TEST_CASE("a buffer that cannot be registered is staged, with the reason", "[fab
   }
 }
 
-TEST_CASE("a channel has a rail on each device, or on those that are named", "[fabric]") {
+TEST_CASE("a node lists every device, and a channel has a rail on each that is named", "[fabric]") {
   const ShimSettings shim;
   shim->devices = 4;
-  Backend chosen = on_every_device();
-  const bool named = GENERATE(false, true);
-  if (named) chosen.options.fabric.devices = "shim1-rdm, shim3-rdm";
-  Link link{chosen};
-  link.poll_until([&] { return link.tx.stats().rails.size() == (named ? 2 : 4); });
+  CHECK(
+      contains(on_devices("").node().report().front().detail, "shim0-rdm, shim1-rdm, shim2-rdm, shim3-rdm"));
+  CHECK(contains(thrown_by([] { return on_devices("shim7-rdm").node(); }).text,
+                 "has only shim0-rdm, shim1-rdm"));
+
+  Link link{on_devices("shim1-rdm, shim2-rdm,shim3-rdm")};
+  link.poll_until([&] { return link.tx.stats().rails.size() == 3; });
   CHECK(BufferedMessage(link, bulk).crosses());
+  std::set<std::string> details;
   for (const hr::RailStats& rail : link.tx.stats().rails) {
     CHECK(rail.bytes_sent != 0);
-    if (named) CHECK((contains(rail.detail, "shim1") || contains(rail.detail, "shim3")));
+    details.insert(rail.detail.substr(0, rail.detail.find("-rdm")));
   }
-
-  chosen.options.fabric.devices = "shim7-rdm";
-  CHECK(contains(thrown_by([&] { return chosen.node(); }).text, "has only shim0-rdm, shim1-rdm"));
+  CHECK(details ==
+        std::set<std::string>{"efa-direct on shim1", "efa-direct on shim2", "efa-direct on shim3"});
 }
 
 TEST_CASE("a transfer goes on over the other rail when a device fails", "[fabric]") {
@@ -151,7 +156,7 @@ TEST_CASE("a transfer goes on over the other rail when a device fails", "[fabric
   const bool silently = GENERATE(false, true);
   CAPTURE(other_is_tcp, silently);
   shim->devices = other_is_tcp ? 1 : 2;
-  Link link{other_is_tcp ? beside_tcp(on_every_device()) : on_every_device()};
+  Link link{other_is_tcp ? beside_tcp(on_devices("")) : on_devices("shim0-rdm,shim1-rdm")};
   link.poll_until([&] { return link.tx.stats().rails.size() == 2; });
   BufferedMessage message{link, bulk};
   message.start();

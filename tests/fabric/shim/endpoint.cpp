@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "fabric/shim/shim.hpp"
+#include "headrace/transport/fabric/tcp_sockets.hpp"
 
 namespace shim {
 namespace {
@@ -46,6 +47,7 @@ struct AddressVector : fid_av {
   fid_av* real = nullptr;
   fi_addr_t real_peer = FI_ADDR_NOTAVAIL;
   std::uint64_t peer = 0;
+  sockaddr_storage peers_socket{};
 };
 
 struct Endpoint;
@@ -100,6 +102,7 @@ int insert_address(fid_av* handle, const void* bytes, std::size_t count, fi_addr
   std::memcpy(static_cast<void*>(&address), bytes, sizeof address);
   demand(count == 1 && av.peer == 0 && address.mark == Address{}.mark, "one whole address is inserted");
   av.peer = address.serial;
+  std::memcpy(&av.peers_socket, &address.socket, sizeof address.socket);
   *result = peer_handle;
   return ::fi_av_insert(av.real, &address.socket, 1, &av.real_peer, 0, nullptr);
 }
@@ -267,15 +270,30 @@ ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, std::uint64_t /*flags
   return 1;
 }
 
+// The real provider has the faults that `TcpSockets` describes.
 int close_endpoint(fid* handle) {
-  {
-    const std::lock_guard lock{mutex()};
-    const auto& endpoint = own<Endpoint>(handle);
-    endpoints().erase(endpoint.serial);
-    for (const Posted& posted : endpoint.slots) {
-      if (posted.registration != nullptr) --posted.registration->users;
-    }
+  using headrace::detail::SocketAddress;
+  std::unique_lock lock{mutex()};
+  auto& endpoint = own<Endpoint>(handle);
+  sockaddr_storage own_socket{};
+  std::size_t size = sizeof own_socket;
+  ::fi_getname(&endpoint.real->fid, &own_socket, &size);
+  const headrace::detail::fabric::TcpSockets sockets{
+      SocketAddress{reinterpret_cast<sockaddr*>(&own_socket)},
+      SocketAddress{reinterpret_cast<sockaddr*>(&endpoint.av->peers_socket)}};
+  const auto is_started_read = [&](const Posted& posted) {
+    return posted.kind == Posted::Kind::read && std::ranges::count(endpoint.unstarted, &posted) == 0 &&
+           std::ranges::count(endpoint.finished, &posted) == 0;
+  };
+  if (std::ranges::any_of(endpoint.slots, is_started_read)) sockets.shut_down();
+  for (int turn = 0; turn < 10000 && std::ranges::any_of(endpoint.slots, is_started_read); ++turn)
+    collect(endpoint);
+
+  endpoints().erase(endpoint.serial);
+  for (const Posted& posted : endpoint.slots) {
+    if (posted.registration != nullptr) --posted.registration->users;
   }
+  lock.unlock();
   return close_child<Endpoint>(handle);
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
-#include <algorithm>
+#include <sched.h>
+
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -74,6 +76,23 @@ class Connection {
     receives.post();
   }
 
+  /// Polls until all packets have gone, and returns false if they did not in time. It drops all other
+  /// completions, so the connection must be about to close. It may throw.
+  bool finish_sends(Duration limit) {
+    const auto deadline = std::chrono::steady_clock::now() + limit;
+    bool failed = false;
+    const auto take = [&](const Completion& completion) {
+      failed |= completion.error != 0;
+      if (!failed && completion.operation->kind == Operation::Kind::send)
+        sends.on_sent(completion.operation->slot);
+    };
+    for (sends.flush(); sends.has_in_flight() || sends.has_unsent(); sends.flush()) {
+      if (failed || std::chrono::steady_clock::now() >= deadline) return false;
+      if (!endpoint.poll(take)) ::sched_yield();
+    }
+    return !failed;
+  }
+
   const std::shared_ptr<Domain> domain;
   Endpoint endpoint;
   ReceiveQueue receives;
@@ -95,9 +114,7 @@ class Connection {
 
   /// Only the port is the peer's to choose, so that it cannot have this end connect to another host.
   [[nodiscard]] std::string on_peers_host(const std::string& address) const {
-    sockaddr_in6 named{};
-    std::memcpy(&named, address.data(), std::min(address.size(), sizeof named));
-    const SocketAddress parsed{reinterpret_cast<const sockaddr*>(&named)};
+    const SocketAddress parsed = socket_address_in(address);
     if (!parsed || parsed.port() == 0)
       throw Error{Errc::protocol_violation, "the peer's address is malformed"};
     const SocketAddress target = remote_.with_port(parsed.port());

@@ -7,16 +7,19 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
 
 #include "headrace/transport/fabric/domain.hpp"
 #include "headrace/transport/fabric/shm_name.hpp"
+#include "headrace/transport/fabric/tcp_sockets.hpp"
 
 #if HEADRACE_FABRIC_SINCE(1, 18)
 #include <rdma/fi_ext.h>
@@ -49,6 +52,13 @@ struct RemoteRange {
   std::uint64_t length = 0;
 };
 
+/// Reads the address of an endpoint whose provider uses IP. The result is empty for any other.
+inline SocketAddress socket_address_in(const std::string& address) noexcept {
+  sockaddr_in6 named{};
+  std::memcpy(&named, address.data(), std::min(address.size(), sizeof named));
+  return SocketAddress{reinterpret_cast<const sockaddr*>(&named)};
+}
+
 /// A reliable datagram endpoint that has one peer. Each rail has its own, because only closing an endpoint
 /// stops its work. Operations start and complete in any order. Calls that are not `noexcept` may throw.
 class Endpoint {
@@ -71,6 +81,9 @@ class Endpoint {
   /// After this, the provider touches no memory of this end's by itself.
   void close() noexcept {
     if (!objects_) return;
+    std::optional<TcpSockets> sockets;
+    if (has_faulty_close()) sockets.emplace(socket_address_in(address_), socket_address_in(peers_address_));
+    if (sockets && reads_in_flight_ != 0) fail_reads(*sockets);
     objects_.reset();
     if (domain_.medium() == Medium::shared_memory) ShmPairs::instance().leave(rail_);
   }
@@ -95,6 +108,7 @@ class Endpoint {
     }
     const int count = ::fi_av_insert(objects_->av.get(), address.data(), 1, &peer_, 0, nullptr);
     domain_.library().check(count == 0 ? -FI_EADDRNOTAVAIL : count, "cannot use the peer's address");
+    peers_address_ = address;
   }
 
   /// The peer has mapped a shared-memory endpoint by now, so a process that is killed need not leave its
@@ -116,28 +130,29 @@ class Endpoint {
         "cannot post a receive");
   }
 
-  bool read(Bytes to, void* descriptor, const RemoteRange& from, Operation& operation) const {
-    return accepted(
+  bool read(Bytes to, void* descriptor, const RemoteRange& from, Operation& operation) {
+    const bool posted = accepted(
         ::fi_read(endpoint_, to.data(), to.size(), descriptor, peer_, from.address, from.key, &operation),
         "cannot read");
+    if (posted) ++reads_in_flight_;
+    return posted;
   }
 
   /// Lets the provider work, and passes some completions to `take`. Returns whether there were any.
   template <class Take>
-  bool poll(Take take) const {
+  bool poll(Take take) {
     std::array<fi_cq_msg_entry, 32> entries;
     const ssize_t count = ::fi_cq_read(cq_, entries.data(), entries.size());
     if (count == -FI_EAGAIN) return false;
     if (count == -FI_EAVAIL) {
       fi_cq_err_entry failed{};
       if (!accepted(::fi_cq_readerr(cq_, &failed, 0), "cannot read an error")) return false;
-      take(Completion{static_cast<const Operation*>(failed.op_context), 0,
-                      failed.err != 0 ? failed.err : FI_EIO});
+      take(retire(failed.op_context, 0, failed.err != 0 ? failed.err : FI_EIO));
       return true;
     }
     domain_.library().check(count, "cannot read the completion queue");
     for (const fi_cq_msg_entry& entry : std::span{entries}.first(static_cast<std::size_t>(count)))
-      take(Completion{static_cast<const Operation*>(entry.op_context), entry.len, 0});
+      take(retire(entry.op_context, entry.len, 0));
     return count != 0;
   }
 
@@ -160,6 +175,31 @@ class Endpoint {
     if (status == -FI_EAGAIN) return false;
     domain_.library().check(status, doing);
     return true;
+  }
+
+  Completion retire(void* context, std::size_t length, int error) noexcept {
+    const auto* const operation = static_cast<const Operation*>(context);
+    if (operation != nullptr && operation->kind == Operation::Kind::read) --reads_in_flight_;
+    return {operation, length, error};
+  }
+
+  [[nodiscard]] bool has_faulty_close() const noexcept {
+    return domain_.library().release() < FI_VERSION(1, 18) &&
+           std::strcmp(domain_.info()->fabric_attr->prov_name, "tcp;ofi_rxm") == 0;
+  }
+
+  void fail_reads(const TcpSockets& sockets) noexcept {
+    sockets.shut_down();
+    // The provider reads what the socket holds, and then finds its end. That needs nothing of the peer.
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds{1};
+    try {
+      // A poll follows each look at the clock, in case this thread has been kept from running.
+      for (bool may_go_on = true; reads_in_flight_ != 0 && may_go_on;) {
+        const bool in_time = std::chrono::steady_clock::now() < deadline;
+        may_go_on = poll([](const Completion&) {}) || in_time;
+      }
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): nothing more can be done
+    }
   }
 
   void open_queues() {
@@ -254,6 +294,8 @@ class Endpoint {
   fi_addr_t peer_ = FI_ADDR_NOTAVAIL;
   int descriptor_ = -1;
   std::string address_;
+  std::string peers_address_;
+  std::size_t reads_in_flight_ = 0;
   const char* why_no_gpu_ = nullptr;
   const char* why_reads_copy_ = nullptr;
   bool may_be_bypassed_ = false;

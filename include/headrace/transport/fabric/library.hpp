@@ -53,6 +53,8 @@ class Library {
     return std::min<std::uint32_t>(release_, FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION));
   }
 
+  [[nodiscard]] std::uint32_t release() const noexcept { return release_; }
+
   [[nodiscard]] std::string name() const {
     return "libfabric " + std::to_string(FI_MAJOR(release_)) + "." + std::to_string(FI_MINOR(release_));
   }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <sched.h>
 #include <sys/epoll.h>
 
 #include <chrono>
@@ -33,7 +32,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
       : driver_{driver}, sink_{sink}, connection_{driver.provider_, std::move(domain), params, end} {
     if (end == End::dialler) {
       connection_.meet(params.offer);
-      send_probe();
+      send_first_probe();
       driver_.poll_set_.activate(*this);
     }
     driver_.on_rail_created();
@@ -54,6 +53,8 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
   /// Until this, the accepting end does not poll, so it never hears from an address that it has not inserted.
   void take_answer(const std::string& answer) {
     connection_.meet(answer);
+    // Within one process, the `shm` provider of libfabric 2.6 crashes an end that the peer has not dialled.
+    if (connection_.domain->medium() == Medium::shared_memory) send_first_probe();
     driver_.poll_set_.activate(*this);
   }
 
@@ -210,6 +211,12 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     driver_.schedule_doorbell(*this);
   }
 
+  /// The first attempt to send makes the provider dial. It may throw.
+  void send_first_probe() {
+    send_probe();
+    connection_.sends.flush();
+  }
+
   /// Returns whether there were any.
   bool poll_completions() {
     try {
@@ -348,26 +355,14 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
       fail({Errc::host_lost, "the peer polls, and yet does not answer on " + report().detail});
   }
 
-  /// Closing an endpoint drops what it has yet to send, so this waits a little for that.
+  /// Closing an endpoint drops what it has yet to send, so this waits a little for that. The goodbye only
+  /// spares the peer the time that its channel gives a rail to drain.
   void linger() noexcept {
-    const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds{200};
-    bool failed = false;
-    const auto take = [&](const Completion& completion) {
-      failed |= completion.error != 0;
-      if (!failed && completion.operation->kind == Operation::Kind::send)
-        connection_.sends.on_sent(completion.operation->slot);
-    };
     try {
-      connection_.sends.flush();
-      // A goodbye alone is not worth waiting for a provider that has lost its connection.
-      const bool had_unsent = connection_.sends.has_unsent();
-      if (connection_.sends.open(SendQueue::Reserve::for_credit)) connection_.sends.seal(PacketKind::goodbye);
-      do {
-        connection_.sends.flush();
-        if (!connection_.endpoint.poll(take)) ::sched_yield();
-      } while (!failed &&
-               (connection_.sends.has_in_flight() || (had_unsent && connection_.sends.has_unsent())) &&
-               std::chrono::steady_clock::now() < deadline);
+      if (!connection_.finish_sends(std::chrono::milliseconds{200})) return;
+      if (!connection_.sends.open(SendQueue::Reserve::for_credit)) return;
+      connection_.sends.seal(PacketKind::goodbye);
+      connection_.finish_sends(std::chrono::milliseconds{2});
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the peer learns of the end by the set-up socket
     }
   }

@@ -19,7 +19,7 @@ class ReadInitiator {
  public:
   static constexpr std::uint32_t max_reads = 128;
 
-  ReadInitiator(Domain& domain, const Endpoint& endpoint)
+  ReadInitiator(Domain& domain, Endpoint& endpoint)
       : domain_{domain}, endpoint_{endpoint}, staging_{make_staging(domain, Access::destination)} {
     for (std::uint32_t slot = 0; slot < max_reads; ++slot)
       reads_[slot].operation = {.kind = Operation::Kind::read, .slot = slot};
@@ -158,7 +158,7 @@ class ReadInitiator {
   }
 
   Domain& domain_;
-  const Endpoint& endpoint_;
+  Endpoint& endpoint_;
   Staging staging_;
   /// Of these, the first `issued_` need no more reads, the first `filled_` have all their bytes, the first
   /// `marked_` have had a read of the mark issued after that, and the first `ready_` count as placed.
