@@ -25,7 +25,8 @@ else()
   set(flags "")
   if(HEADRACE_BUILD_TESTS)
     set(flags -include ${CMAKE_CURRENT_SOURCE_DIR}/tests/public_headers.hpp
-              -DWITH_RDMA=$<BOOL:${headrace_rdma_FOUND}> -DWITH_DLPACK=$<BOOL:${headrace_dlpack_FOUND}>)
+              -DWITH_RDMA=$<BOOL:${headrace_rdma_FOUND}> -DWITH_FABRIC=$<BOOL:${headrace_fabric_FOUND}>
+              -DWITH_DLPACK=$<BOOL:${headrace_dlpack_FOUND}>)
   endif()
   # It uses the headers alone, to show that nvcc accepts them.
   headrace_add_nvcc_object(cuda_kernel.o cuda_kernel.cu ${flags})

@@ -41,7 +41,8 @@ endfunction()
 function(headrace_add_nvcc_object object source)
   set(includes -I${PROJECT_SOURCE_DIR}/include)
   get_target_property(boost Boost::headers INTERFACE_INCLUDE_DIRECTORIES)
-  foreach(directory IN LISTS boost HEADRACE_TCP_INCLUDE_DIR HEADRACE_RDMA_INCLUDE_DIR HEADRACE_DLPACK_INCLUDE_DIR)
+  foreach(directory IN LISTS boost HEADRACE_TCP_INCLUDE_DIR HEADRACE_RDMA_INCLUDE_DIR HEADRACE_FABRIC_INCLUDE_DIR
+                             HEADRACE_DLPACK_INCLUDE_DIR)
     # Naming one of the compiler's own directories would break its #include_next.
     if(directory AND NOT directory IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
       list(APPEND includes -isystem ${directory})

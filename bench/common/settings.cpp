@@ -159,6 +159,24 @@ struct ShapeFlags {
   }
 };
 
+void add_fabric_flags(CLI::App& app, hr::FabricOptions& options) {
+  app.add_option("--fabric-provider", options.provider,
+                 "As in efa, efa-direct, tcp or shm; by default EFA, or else tcp")
+      ->type_name("NAME")
+      ->group("libfabric");
+  app.add_option("--fabric-devices", options.devices, "The only domains to use, as fi_info names them")
+      ->type_name("NAME[,NAME]")
+      ->group("libfabric");
+}
+
+void check_fabric_flags(const CLI::App& app, const Settings& settings) {
+  for (const CLI::Option* flag : app.get_options()) {
+    require(
+        flag->get_group() != "libfabric" || flag->count() == 0 || settings.transport.starts_with("fabric"),
+        flag->get_name() + " goes with --transport fabric or fabric+tcp");
+  }
+}
+
 /// The flags for `Options::dpdk`. The library checks the values.
 struct DpdkFlags {
   std::string congestion = "swift";
@@ -226,7 +244,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   if (!tool.cases.empty())
     app.add_option("CASE", case_name, "What to measure")->type_name("")->transform(any_case);
   app.add_option("--transport", settings.transport,
-                 "tcp, shm, rdma, rdma+tcp, dpdk, dpdk+tcp,\n"
+                 "tcp, shm, rdma, rdma+tcp, fabric, fabric+tcp, dpdk, dpdk+tcp,\n"
                  "or auto (the default): shm if it works, else rdma+tcp")
       ->type_name("T")
       ->transform(any_case);
@@ -289,6 +307,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   auto* key =
       app.add_option("--key-file", key_file, "Admit only an end with the key in this file")->type_name("F");
   app.add_flag("--json", settings.json, "One JSON object a line per size, in place of the table");
+  add_fabric_flags(app, settings.options.fabric);
   dpdk.add_to(app, settings.options.dpdk);
   if (tool.has_stream_flags) {
     app.add_option("--progress", settings.progress_seconds,
@@ -319,8 +338,8 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
   // On one host `auto` would take shared memory, and the flag would do nothing.
   const bool both_ends = listen->count() + connect->count() == 0;
   if (count > 1 && both_ends && settings.transport == "auto") settings.transport = "tcp";
-  require(count <= 1 ||
-              (settings.transport != "shm" && settings.transport != "rdma" && settings.transport != "dpdk"),
+  require(count <= 1 || (settings.transport != "shm" && settings.transport != "rdma" &&
+                         settings.transport != "fabric" && settings.transport != "dpdk"),
           "--connections goes with a --transport that has tcp");
   require(settings.idle_channels <= 4096, "--idle-channels takes 0 to 4096");
   const double every = settings.progress_seconds;
@@ -340,6 +359,7 @@ std::optional<Settings> parse_settings(const Identity& tool, int argc, char** ar
       settings.progress_seconds = std::stod(usual_progress_s);
   }
   settings.options.schedule = schedule.options();
+  check_fabric_flags(app, settings);
   dpdk.apply(app, settings);
   for (const std::string& item : items_of(sizes)) settings.sizes.push_back(size_of("--size", item));
   settings.working_set = size_of("--working-set", working_set);

@@ -26,8 +26,8 @@ class Doctor(unittest.TestCase):
         self.assertEqual(status, 0)
         for subject in ("shm", "tcp"):
             self.assertRegex(out, rf"(?m)^{subject} +yes +\w")
-        for subject in ("rdma", "dpdk", "pinned", "gpu( on shm)?", "cores", "descriptors", "hugepages",
-                        "topology"):
+        for subject in ("rdma", "fabric", "dpdk", "pinned", "gpu( on shm)?", "cores", "descriptors",
+                        "hugepages", "topology"):
             self.assertRegex(out, rf"(?m)^{subject} +(yes|no|few) +\S")
 
     def test_a_tight_host_gets_remedies(self) -> None:

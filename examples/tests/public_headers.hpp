@@ -9,6 +9,9 @@
 #if WITH_RDMA
 #include <headrace/transport/rdma.hpp>
 #endif
+#if WITH_FABRIC
+#include <headrace/transport/fabric.hpp>
+#endif
 #if WITH_DLPACK
 #include <headrace/dlpack.hpp>
 #endif
@@ -18,6 +21,9 @@ inline void instantiate_templates() {
   headrace::Node<headrace::Shm, headrace::Tcp> node;
 #if WITH_RDMA
   const headrace::Node<headrace::Rdma> rdma;
+#endif
+#if WITH_FABRIC
+  const headrace::Node<headrace::Fabric> fabric;
 #endif
 #if WITH_DLPACK
   headrace::Buffer buffer = node.allocate(1);

@@ -9,7 +9,7 @@ DESCRIPTION = ("Tries each transport, pinned memory and the first GPU within thi
 
 def say(subject: str, works: bool, words: str) -> None:
     # The columns are those of the native checks, which write to the same descriptor.
-    print(f"{subject:<13}{'yes' if works else 'no':<6}{words}", flush=True)
+    print(f"{subject:<15}{'yes' if works else 'no':<6}{words}", flush=True)
 
 
 def say_built(subject: str, built: bool, headers: str) -> None:
@@ -29,6 +29,7 @@ def say_torch() -> None:
 def run() -> int:
     say("headrace", True, f"{_native.version}, on Python {platform.python_version()}")
     say_built("rdma build", _native.has_rdma, "libibverbs-dev and librdmacm-dev")
+    say_built("fabric build", _native.has_fabric, "libfabric-dev")
     say_built("cuda build", _native.has_cuda, "the headers of CUDA 11.7 or later")
     say_torch()
     return 0 if _native.examine_host() else 1

@@ -35,7 +35,7 @@ class Engine:
 
     Args:
         threads: How many progress threads it has. A large transfer spreads over them.
-        transports: Some of "shm", "tcp" and "rdma". None is all that the host has.
+        transports: Some of "shm", "tcp", "rdma" and "fabric". None is all that the host has but "fabric".
         cpus: The CPUs on which the progress threads run.
         near: The name of a NIC, on whose CPUs the progress threads run.
         connections: TCP connections to each address of a peer. None adds them while they add speed.
@@ -45,13 +45,14 @@ class Engine:
         host_timeout: A channel fails once its peer's host has been silent for this many seconds.
         cancel_grace: Seconds that `cancel` and `revoke` let a begun transfer run before its channel aborts.
         reconnect: Lets a channel with one connection replace it and go on.
+        fabric_provider: The provider of libfabric's that "fabric" uses. None is EFA, or else "tcp".
     """
 
     def __init__(self, threads: int = 1, *, transports: Iterable[str] | None = None,
                  cpus: Iterable[int] | None = None, near: str | None = None, connections: int | None = None,
                  key_file: str | os.PathLike[str] | None = None, trust_network: bool = False,
                  handshake_timeout: float = 10, host_timeout: float = 10, cancel_grace: float = 0.2,
-                 reconnect: bool = False) -> None:
+                 reconnect: bool = False, fabric_provider: str | None = None) -> None:
         if cpus is not None and not isinstance(cpus, Iterable):
             raise wrong_type("cpus", "a list of integers", cpus)
         self._forked = False
@@ -66,7 +67,8 @@ class Engine:
             0 if connections is None else as_count("connections", connections, 32),
             as_optional_path("key_file", key_file), as_flag("trust_network", trust_network),
             as_seconds("handshake_timeout", handshake_timeout), as_seconds("host_timeout", host_timeout),
-            as_seconds("cancel_grace", cancel_grace), as_flag("reconnect", reconnect))
+            as_seconds("cancel_grace", cancel_grace), as_flag("reconnect", reconnect),
+            b"" if fabric_provider is None else as_text("fabric_provider", fabric_provider))
         self._completions = Completions()
         _engines.add(self)
 
@@ -240,7 +242,7 @@ def _wait_for_all(requests: list[_native.EngineRequest], timeout: float | None) 
 def _as_transports(names: Iterable[str] | None) -> list[str]:
     if names is None:
         return ["shm", "tcp", "rdma"] if _native.has_rdma else ["shm", "tcp"]
-    chosen = [as_choice("each of transports", name.decode(errors="replace"), "shm", "tcp", "rdma")
+    chosen = [as_choice("each of transports", name.decode(errors="replace"), "shm", "tcp", "rdma", "fabric")
               for name in as_texts("transports", names)]
     if not chosen:
         raise ValueError("transports must name at least one, or be None")

@@ -2,6 +2,7 @@ from typing import Any
 
 has_cuda: bool
 has_rdma: bool
+has_fabric: bool
 version: str
 
 
@@ -215,7 +216,7 @@ class EngineListener:
 class Engine:
     def __init__(self, transports: list[str], threads: int, cpus: list[int], near: bytes, connections: int,
                  key_file: bytes | None, trust_network: bool, handshake_timeout: float, host_timeout: float,
-                 cancel_grace: float, reconnect: bool, /) -> None: ...
+                 cancel_grace: float, reconnect: bool, fabric_provider: bytes, /) -> None: ...
 
     def listen(self, addresses: bytes, /) -> EngineListener: ...
     def connect(self, addresses: bytes, /) -> EngineChannel: ...

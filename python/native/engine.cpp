@@ -167,7 +167,7 @@ std::unique_ptr<Engine> make_engine(const std::vector<std::string>& transports, 
                                     const std::vector<int>& cpus, const std::string& near,
                                     std::uint32_t connections, const std::optional<std::string>& key_file,
                                     bool trust_network, double handshake_timeout, double host_timeout,
-                                    double cancel_grace, bool reconnect) {
+                                    double cancel_grace, bool reconnect, const std::string& fabric_provider) {
   return std::make_unique<Engine>(without_gil([&] {
     const hr::Options options{.key = key_in(key_file),
                               .trust_network = trust_network,
@@ -176,7 +176,8 @@ std::unique_ptr<Engine> make_engine(const std::vector<std::string>& transports, 
                               .cancel_grace = as_timeout(cancel_grace).duration(),
                               .tcp = {.connections = connections},
                               .reconnect = reconnect,
-                              .wait_at_max_announcements = true};
+                              .wait_at_max_announcements = true,
+                              .fabric = {.provider = fabric_provider}};
     return hr::AnyEngine{[&](const hr::Options& own) { return make_node_with(transports, own); },
                          options,
                          {.threads = threads, .cpus = cpus, .near = near}};

@@ -8,6 +8,9 @@
 #ifdef HEADRACE_WITH_RDMA
 #include "headrace/transport/rdma.hpp"
 #endif
+#ifdef HEADRACE_WITH_FABRIC
+#include "headrace/transport/fabric.hpp"
+#endif
 
 namespace binding {
 
@@ -27,31 +30,55 @@ headrace::AnyNode make_node(Reach reach, headrace::Options options) {
   return headrace::Node<headrace::Shm>{options};
 }
 
-headrace::AnyNode make_node_of(const std::string& transport, const headrace::Options& options) {
-  if (transport == "shm") return headrace::Node<headrace::Shm>{options};
-  if (transport == "tcp") return headrace::Node<headrace::Tcp>{options};
-#ifdef HEADRACE_WITH_RDMA
-  if (transport == "rdma") return headrace::Node<headrace::Rdma>{options};
-#endif
-  throw headrace::Error{headrace::Errc::no_transport, transport + " is not in this build"};
-}
+namespace {
+
+template <class Transport>
+struct Named {
+  const char* name;
+};
+
+/// Makes a node of `Chosen` and those of the further transports that are in `names`.
+template <class... Chosen>
+struct NodeChoice {
+  using Names = std::vector<std::string>;
+
+  static headrace::AnyNode make(const Names& /*names*/, [[maybe_unused]] const headrace::Options& options) {
+    if constexpr (sizeof...(Chosen) == 0) {
+      throw headrace::Error{headrace::Errc::no_transport, "no transport is named"};
+    } else {
+      return headrace::Node<Chosen...>{options};
+    }
+  }
+
+  template <class Next, class... Rest>
+  static headrace::AnyNode make(const Names& names, const headrace::Options& options, Named<Next> next,
+                                Named<Rest>... rest) {
+    return std::ranges::count(names, next.name) != 0
+               ? NodeChoice<Chosen..., Next>::make(names, options, rest...)
+               : make(names, options, rest...);
+  }
+};
+
+}  // namespace
 
 headrace::AnyNode make_node_with(const std::vector<std::string>& transports,
                                  const headrace::Options& options) {
-  using headrace::Shm;
-  using headrace::Tcp;
-  const auto has = [&](const char* name) { return std::ranges::count(transports, name) != 0; };
-  if (has("rdma")) {
-#ifdef HEADRACE_WITH_RDMA
-    using headrace::Rdma;
-    if (has("shm") && has("tcp")) return headrace::Node<Shm, Rdma, Tcp>{options};
-    if (has("shm")) return headrace::Node<Shm, Rdma>{options};
-    if (has("tcp")) return headrace::Node<Rdma, Tcp>{options};
-#endif
-    return make_node_of("rdma", options);
+  for (const std::string& name : transports) {
+    if ((name == "rdma" && !has_rdma) || (name == "fabric" && !has_fabric))
+      throw headrace::Error{headrace::Errc::no_transport, name + " is not in this build"};
   }
-  if (has("shm") && has("tcp")) return headrace::Node<Shm, Tcp>{options};
-  return make_node_of(transports.at(0), options);
+  return NodeChoice<>::make(transports, options, Named<headrace::Shm>{"shm"},
+#ifdef HEADRACE_WITH_RDMA
+                            Named<headrace::Rdma>{"rdma"},
+#endif
+#ifdef HEADRACE_WITH_FABRIC
+                            Named<headrace::Fabric>{"fabric"},
+#endif
+                            Named<headrace::Tcp>{"tcp"});
+}
+
+headrace::AnyNode make_node_of(const std::string& transport, const headrace::Options& options) {
+  return make_node_with({transport}, options);
 }
 
 headrace::Pool make_message_pool() {

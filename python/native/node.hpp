@@ -12,6 +12,18 @@
 
 namespace binding {
 
+#ifdef HEADRACE_WITH_RDMA
+inline constexpr bool has_rdma = true;
+#else
+inline constexpr bool has_rdma = false;
+#endif
+
+#ifdef HEADRACE_WITH_FABRIC
+inline constexpr bool has_fabric = true;
+#else
+inline constexpr bool has_fabric = false;
+#endif
+
 /// The node of headrace_feed.
 using Node = headrace::Node<headrace::Shm, headrace::Tcp>;
 
@@ -22,10 +34,11 @@ enum class Reach : std::uint8_t { host, network };
 /// also TCP, and RDMA where the host has it.
 [[nodiscard]] headrace::AnyNode make_node(Reach reach, headrace::Options options);
 
-/// Makes a node that has only "shm", "tcp" or "rdma". Throws to say why the host or the build lacks it.
+/// Makes a node that has only "shm", "tcp", "rdma" or "fabric". Throws to say why the host or the build lacks
+/// it.
 [[nodiscard]] headrace::AnyNode make_node_of(const std::string& transport, const headrace::Options& options);
 
-/// Makes a node that has one or more of those three. It throws only if the build lacks one, or the host all.
+/// Makes a node that has one or more of those four. It throws only if the build lacks one, or the host all.
 [[nodiscard]] headrace::AnyNode make_node_with(const std::vector<std::string>& transports,
                                                const headrace::Options& options);
 

@@ -33,7 +33,7 @@ class Contents(PackageCase):
     def test_the_module_needs_no_optional_library(self):
         needed = re.findall(r"NEEDED.*\[(.*)\]", self.run_command("readelf", "-d", _native.__file__))
         self.assertIn("libc.so.6", needed)
-        self.assertEqual([name for name in needed if re.search("torch|c10|cuda|verbs|rdma", name)], [])
+        self.assertEqual([name for name in needed if re.search("torch|c10|cuda|verbs|rdma|fabric", name)], [])
 
     def test_the_module_exports_no_verbs_and_no_liburing(self):
         symbols = self.run_command("nm", "-D", "--defined-only", _native.__file__)
@@ -68,7 +68,8 @@ class Command(PackageCase):
         self.assertRegex(out, r"(?m)^torch +yes +2\.\d+")
         for subject in ("headrace", "shm", "tcp"):
             self.assertRegex(out, rf"(?m)^{subject} +yes +\w")
-        for subject in ("rdma build", "cuda build", "rdma", "pinned", "gpu( on shm)?", "cores"):
+        for subject in ("rdma build", "fabric build", "cuda build", "rdma", "fabric", "pinned",
+                        "gpu( on shm)?", "cores"):
             self.assertRegex(out, rf"(?m)^{subject} +(yes|no|few) +\S")
 
     def test_the_doctor_works_without_torch(self):
