@@ -1,4 +1,4 @@
-// How the drivers of real NICs differ from those of software devices.
+// How the drivers of real NICs, and newer releases of DPDK, differ from what the other tests run on.
 #include <headrace/transport/dpdk/network_path.hpp>
 
 #include "dpdk/drivers/stand_in.hpp"
@@ -121,6 +121,16 @@ TEST_CASE("a NIC that asks for a reset says so, and gets it when it is next open
     open_port(options);
     open_port(options);
     EXPECT(stand_in_nic().calls == Calls{"reset", "reset", "mtu 1500", "start", "mtu 1500", "start"});
+  });
+}
+
+TEST_CASE("a memif port's arguments are short enough for DPDK 24.11, whatever its key") {
+  check_in_child([] {
+    StandInNic::start();
+    for (const auto role : {dpdk::MemifPort::Role::server, dpdk::MemifPort::Role::client}) {
+      const dpdk::MemifPort port{role, {.secret = UINT64_MAX, .id = UINT64_MAX}, 16000};
+      EXPECT(port.control());
+    }
   });
 }
 

@@ -4,16 +4,19 @@
 #include <rte_ethdev.h>
 #include <sched.h>
 
+#include <cstring>
 #include <headrace/transport/dpdk/eal.hpp>
 
 // With --wrap=NAME, the linker sends calls of NAME to __wrap_NAME, and those of __real_NAME to NAME.
 namespace test::wrapped {
 
+decltype(rte_dev_probe) real_probe asm("__real_rte_dev_probe");
 decltype(rte_eth_dev_info_get) real_info_get asm("__real_rte_eth_dev_info_get");
 decltype(rte_eth_dev_start) real_start asm("__real_rte_eth_dev_start");
 decltype(rte_pktmbuf_pool_create) real_pool_create asm("__real_rte_pktmbuf_pool_create");
 
 const char* device_name(const rte_device* device) asm("__wrap_rte_dev_name");
+int probe(const char* device) asm("__wrap_rte_dev_probe");
 rte_iova_mode iova_mode() asm("__wrap_rte_eal_iova_mode");
 int info_get(std::uint16_t port, rte_eth_dev_info* info) asm("__wrap_rte_eth_dev_info_get");
 int socket_id(std::uint16_t port) asm("__wrap_rte_eth_dev_socket_id");
@@ -34,6 +37,9 @@ void* reset_argument = nullptr;
 
 // The port keeps its own name, as those of mana and idpf do.
 const char* device_name(const rte_device* /*device*/) { return StandInNic::address; }
+
+// DPDK 24.11 has this limit, and 22.11 has none.
+int probe(const char* device) { return std::strlen(device) >= 128 ? -E2BIG : real_probe(device); }
 
 rte_iova_mode iova_mode() { return stand_in_nic().has_iommu ? RTE_IOVA_VA : RTE_IOVA_PA; }
 

@@ -58,11 +58,15 @@ class MemifPort {
   }
 
  private:
+  /// Newer releases of DPDK take at most 127 characters for a device, which leaves this name eleven digits.
+  /// It need only be unique, since anyone on the host can list it.
+  static Secret make_socket_name() { return {make_secret()[0] % 100'000'000'000, 0}; }
+
   /// All memif ports share this, under the EAL's lock.
   struct Shared {
     static constexpr const char* process_key = "dpdk::MemifPort 1";
 
-    Secret server_socket = make_secret();
+    Secret server_socket = make_socket_name();
     bool has_idle_server = false;
     /// This makes each device's name unique.
     std::uint64_t ports_created = 0;
@@ -91,7 +95,7 @@ class MemifPort {
   void open(Role role, const MemifKey& key, std::size_t mtu) {
     auto& shared = eal_wide<Shared>();
     const bool server = role == Role::server;
-    const Secret socket = server ? shared.server_socket : make_secret();
+    const Secret socket = server ? shared.server_socket : make_socket_name();
     const Fd listener = server ? Fd{} : listen_locally(socket);
     ++shared.ports_created;
     const std::string name = "net_memif_hr" + std::to_string(shared.ports_created);
