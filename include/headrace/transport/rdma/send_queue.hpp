@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -22,12 +23,12 @@ class SendQueue {
   /// `index` tells its completions from those of the other queues that share its completion queue.
   SendQueue(ibv_qp* qp, std::size_t index, std::size_t depth, bool soft_roce)
       : qp_{qp}, id_base_{std::uint64_t{index} << queue_id_shift}, depth_{depth}, soft_roce_{soft_roce} {
-    unposted_.reserve(depth);
+    requests_.reserve(depth);
   }
 
   [[nodiscard]] std::size_t depth() const noexcept { return depth_; }
   [[nodiscard]] std::size_t room() const noexcept { return depth_ - (added_ - completed_); }
-  [[nodiscard]] bool has_unposted() const noexcept { return !unposted_.empty(); }
+  [[nodiscard]] bool has_unposted() const noexcept { return unposted_ != 0; }
   /// Counts the requests so far. `has_completed` later tells whether those are over.
   [[nodiscard]] std::uint64_t added() const noexcept { return added_; }
   [[nodiscard]] bool has_completed(std::uint64_t count) const noexcept { return completed_ >= count; }
@@ -35,11 +36,14 @@ class SendQueue {
   /// The caller fills in what the opcode needs.
   ibv_send_wr& add(ibv_wr_opcode opcode, ConstBytes local = {}, std::uint32_t lkey = 0) {
     HEADRACE_ASSERT(room() != 0, "a work request is added only while the send queue has room");
-    Request& added = unposted_.emplace_back();
+    if (unposted_ == requests_.size()) requests_.emplace_back();
+    Request& added = requests_[unposted_];
+    ++unposted_;
     added.entry = {reinterpret_cast<std::uintptr_t>(local.data()), static_cast<std::uint32_t>(local.size()),
                    lkey};
     added.request.wr_id = id_base_ | added_;
     added.request.opcode = opcode;
+    added.request.send_flags = 0;
     added.request.num_sge = local.empty() ? 0 : 1;
     ++added_;
     return added.request;
@@ -47,17 +51,18 @@ class SendQueue {
 
   /// Posts what was added as one chain, whose end is always signalled. Returns an error number, or zero.
   int post() noexcept {
-    const std::size_t count = soft_roce_ ? count_safe_on_soft_roce() : unposted_.size();
+    const std::size_t count = soft_roce_ ? count_safe_on_soft_roce() : unposted_;
     if (count == 0) return 0;
     for (std::size_t index = 0; index < count; ++index) {
-      ibv_send_wr& request = unposted_[index].request;
-      request.sg_list = &unposted_[index].entry;
-      request.next = index + 1 < count ? &unposted_[index + 1].request : nullptr;
+      ibv_send_wr& request = requests_[index].request;
+      request.sg_list = &requests_[index].entry;
+      request.next = index + 1 < count ? &requests_[index + 1].request : nullptr;
     }
-    unposted_[count - 1].request.send_flags |= IBV_SEND_SIGNALED;
+    requests_[count - 1].request.send_flags |= IBV_SEND_SIGNALED;
     ibv_send_wr* bad_request = nullptr;
-    const int error = ::ibv_post_send(qp_, &unposted_[0].request, &bad_request);
-    unposted_.erase(unposted_.begin(), unposted_.begin() + static_cast<std::ptrdiff_t>(count));
+    const int error = ::ibv_post_send(qp_, &requests_[0].request, &bad_request);
+    unposted_ -= count;
+    std::copy(requests_.data() + count, requests_.data() + count + unposted_, requests_.data());
     return error;
   }
 
@@ -74,8 +79,8 @@ class SendQueue {
   /// them. So there they wait until nothing ahead of them can be lost.
   std::size_t count_safe_on_soft_roce() noexcept {
     std::size_t count = 0;
-    for (; count < unposted_.size(); ++count) {
-      const ibv_send_wr& request = unposted_[count].request;
+    for (; count < unposted_; ++count) {
+      const ibv_send_wr& request = requests_[count].request;
       const bool local = request.opcode == IBV_WR_BIND_MW || request.opcode == IBV_WR_LOCAL_INV;
       if (local && !has_completed(last_remote_end_)) break;
       if (!local) last_remote_end_ = request.wr_id - id_base_ + 1;
@@ -87,7 +92,9 @@ class SendQueue {
   std::uint64_t id_base_;
   std::size_t depth_;
   bool soft_roce_;
-  std::vector<Request> unposted_;
+  /// The first `unposted_` are in use. The rest are not cleared, which would cost more than filling one in.
+  std::vector<Request> requests_;
+  std::size_t unposted_ = 0;
   std::uint64_t added_ = 0;
   std::uint64_t completed_ = 0;
   /// This counts the requests up to the last posted one that goes on the wire.
