@@ -94,7 +94,10 @@ class Connection {
     packets_.flush();
     for (const Pair& pair : std::span{pairs_}.first(has_chunks ? pairs_.size() : 1)) {
       if (!pair.queue_pair || !pair.queue_pair->sends().has_unposted()) continue;
-      if (const int error = pair.queue_pair->sends().post())
+      // A completion costs a poll, and may wake the node.
+      const bool awaited =
+          pair.end.role != QpRole::control || data_pairs_ == 0 || packets_.has_sends_in_flight();
+      if (const int error = pair.queue_pair->sends().post(awaited))
         throw system_failure("cannot post to the send queue", error);
     }
   }

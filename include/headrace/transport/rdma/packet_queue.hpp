@@ -50,6 +50,7 @@ class PacketQueue {
     store(record, static_cast<std::uint32_t>(body_size) | flags);
     store(record + 4, header);
     open_size_ += frame_prefix + body_size;
+    open_has_frame_ |= (flags & chunk_flag) == 0;
     return record + frame_prefix;
   }
 
@@ -69,6 +70,7 @@ class PacketQueue {
     if (has_open_packet() || open_packet(0)) send_packet();
   }
 
+  /// This counts only the packets that a closing rail waits for. Credit and loans are of no use after it.
   [[nodiscard]] bool has_sends_in_flight() const noexcept {
     return !send_queue_.has_completed(last_send_end_);
   }
@@ -136,12 +138,14 @@ class PacketQueue {
   void send_packet() {
     HEADRACE_ASSERT(has_open_packet(), "a packet holds a credit and a free slot");
     store(slot(send_slot_), owed_);
+    const bool awaited = open_has_frame_ || owed_.released != 0 || owed_.closing != 0;
     owed_ = {};
+    open_has_frame_ = false;
     ibv_send_wr& request = send_queue_.add(IBV_WR_SEND, {slot(send_slot_), open_size_}, mr_->lkey);
     if (open_size_ <= inline_limit_) request.send_flags = IBV_SEND_INLINE;
     open_size_ = 0;
-    last_send_end_ = send_queue_.added();
-    slot_free_after_[send_slot_] = last_send_end_;
+    if (awaited) last_send_end_ = send_queue_.added();
+    slot_free_after_[send_slot_] = send_queue_.added();
     send_slot_ = slot_after(send_slot_);
     // Some are signalled, so that a long burst frees its slots as it goes.
     if (send_slot_ % 16 == 0) request.send_flags |= IBV_SEND_SIGNALED;
@@ -155,6 +159,7 @@ class PacketQueue {
   std::size_t inline_limit_;
   /// The open packet holds this many bytes. It is zero when none is open.
   std::size_t open_size_ = 0;
+  bool open_has_frame_ = false;
   /// The next packet's header says this.
   PacketHeader owed_;
   std::size_t send_slot_ = 0;
@@ -162,7 +167,7 @@ class PacketQueue {
   std::size_t credits_ = 0;
   std::size_t peer_receives_ = 0;
   std::size_t receives_to_post_;
-  /// These count the send queue's requests, up to the last SEND and up to each slot's.
+  /// These count the send queue's requests, up to the last awaited SEND and up to each slot's.
   std::uint64_t last_send_end_ = 0;
   std::array<std::uint64_t, max_slots> slot_free_after_{};
 };

@@ -49,8 +49,8 @@ class SendQueue {
     return added.request;
   }
 
-  /// Posts what was added as one chain, whose end is always signalled. Returns an error number, or zero.
-  int post() noexcept {
+  /// Posts what was added as one chain. Returns an error number, or zero.
+  int post(bool signal_end = true) noexcept {
     const std::size_t count = soft_roce_ ? count_safe_on_soft_roce() : unposted_;
     if (count == 0) return 0;
     for (std::size_t index = 0; index < count; ++index) {
@@ -58,7 +58,7 @@ class SendQueue {
       request.sg_list = &requests_[index].entry;
       request.next = index + 1 < count ? &requests_[index + 1].request : nullptr;
     }
-    requests_[count - 1].request.send_flags |= IBV_SEND_SIGNALED;
+    if (signal_end) requests_[count - 1].request.send_flags |= IBV_SEND_SIGNALED;
     ibv_send_wr* bad_request = nullptr;
     const int error = ::ibv_post_send(qp_, &requests_[0].request, &bad_request);
     unposted_ -= count;
