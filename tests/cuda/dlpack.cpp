@@ -1,5 +1,6 @@
 // Tensors in and out with no copy, and layouts that a run of bytes cannot hold.
 #include <headrace/dlpack.hpp>
+#include <list>
 
 #include "cuda/harness/backends.hpp"
 #include "cuda/harness/cases.hpp"
@@ -47,6 +48,42 @@ hr::Memory each_tensor_memory() {
 DLDeviceType type_of(hr::Memory memory) {
   if (memory.cuda_device()) return kDLCUDA;
   return memory.is_pinned() ? kDLCUDAHost : kDLCPU;
+}
+
+TEST_CASE("tensors of one block share a mapping, and the last is deleted only once the peer has closed it") {
+  check_with_driver([] {
+    constexpr std::size_t count = 4;
+    constexpr std::size_t size = 256 * kib;
+    Hub hub{shm_backend()};
+    Peer peer = spawn_with_driver(hub, [](Remote& remote) {
+      const DeviceMemory block{count * size};
+      std::list<Tensor> tensors;
+      for (std::size_t seed = 0; seed < count; ++seed) {
+        Tensor& tensor = tensors.emplace_back(&block.span()[seed * size], kDLCUDA, Extents{size / 4});
+        hr::Buffer source = hr::from_dlpack(&tensor.managed);
+        fill(source, seed);
+        EXPECT_OK(remote.channel.send(tag, source).wait(patience()));
+      }
+      EXPECT(tensors.front().deletions == 1 && tensors.back().deletions == 0);
+      repeat_until([&] {
+        remote.node.poll(1ms);
+        return tensors.back().deletions == 1;
+      });
+      remote.parent.say("deleted");
+    });
+    hr::Buffer destination = hub.node.allocate(count * size, gpu);
+    std::vector<hr::Request> receives;
+    for (std::size_t seed = 0; seed < count; ++seed)
+      receives.push_back(peer.channel.recv(tag, destination.slice(seed * size, size)));
+    for (hr::Request& receive : receives) EXPECT_OK(receive.wait(patience()));
+    peer.process.line().hear(hub.node);
+    for (std::size_t seed = 0; seed < count; ++seed)
+      EXPECT(matches(destination.slice(seed * size, size), seed));
+    EXPECT(use_of(peer.channel, hr::GpuRoute::ipc).received == count * size);
+    // The look for freed buffers that comes every 100 ms may fall between two tensors.
+    EXPECT(!on_stand_in() || (counters().ipc_opens < count && counters().imports == 0));
+    peer.process.join();
+  });
 }
 
 TEST_CASE("a tensor at an offset is sent in place, and deleted once its request has ended") {

@@ -1,4 +1,5 @@
 // From device to device between two processes of one host. Each peer is forked before CUDA's first use.
+#include <numeric>
 #include <thread>
 
 #include "cuda/harness/backends.hpp"
@@ -108,18 +109,17 @@ TEST_CASE("a slice of another allocator's block goes by IPC, and is closed when 
   });
 }
 
-TEST_CASE("a host destination, a list and a small adopted tensor are staged") {
+TEST_CASE("a host destination, a list with host memory and a small adopted tensor are staged") {
   check_with_driver([] {
     constexpr std::size_t little = 256 * kib;
     Hub hub{shm_backend()};
     Peer peer = spawn_with_driver(hub, [](Remote& remote) {
       hr::Buffer source = remote.node.allocate(tensor_size, gpu);
       send_pattern(remote.channel, source, 1);
-      // Two slices of one buffer that follow each other would count as one.
-      const Foreign rest{remote.node, source.slice(large)};
-      EXPECT_OK(remote.channel.send(tag, {source.slice(0, large), rest.slice()}).wait(patience()));
+      Bytes rest = copy_of(source.slice(large));
+      EXPECT_OK(remote.channel.send(tag, {source.slice(0, large), hr::Slice{rest}}).wait(patience()));
       send_pattern(remote.channel, Foreign{remote.node, source.slice(0, little)}.slice(), 2);
-      EXPECT(use_of(remote.channel, hr::GpuRoute::staged).sent == 2 * tensor_size + little);
+      EXPECT(use_of(remote.channel, hr::GpuRoute::staged).sent == tensor_size + large + little);
       remote.serve();
     });
     Bytes host(tensor_size);
@@ -128,6 +128,98 @@ TEST_CASE("a host destination, a list and a small adopted tensor are staged") {
     receive_pattern(peer.channel, device, 1);
     receive_pattern(peer.channel, device.slice(0, little), 2);
     EXPECT(use_of(peer.channel, hr::GpuRoute::ipc).received == 0);
+    dismiss(hub, peer);
+  });
+}
+
+TEST_CASE("a list goes by IPC from several allocations, whose mappings are kept unless they are adopted") {
+  const bool adopted = GENERATE(false, true);
+  CAPTURE(adopted);
+  check_with_driver([&] {
+    // The ranges take several frames, and the copies several batches.
+    constexpr std::size_t count = 2048;
+    constexpr std::size_t size = 2 * kib;
+    Hub hub{shm_backend()};
+    Peer peer = spawn_with_driver(hub, [&](Remote& remote) {
+      const std::array blocks{DeviceMemory{count * size / 2}, DeviceMemory{count * size / 2}};
+      std::vector<hr::Buffer> layers;
+      for (const DeviceMemory& block : blocks) {
+        layers.push_back(adopted ? remote.node.adopt(block.span(), gpu)
+                                 : remote.node.allocate(block.span().size(), gpu));
+        fill(layers.back(), layers.size());
+      }
+      hr::Window window = remote.channel.expose(layers);
+      remote.share(window);
+      remote.serve();
+    });
+    const hr::WindowToken token = peer.token();
+    hr::Buffer destination = hub.node.allocate(count * size, gpu);
+    std::vector<std::size_t> backwards(count);
+    std::iota(backwards.rbegin(), backwards.rend(), 0);
+    const hr::PieceList list = hr::PieceList::blocks(destination, backwards, backwards, size);
+    for (int round = 0; round < 2; ++round) {
+      zero(destination);
+      if (on_stand_in()) counters().copy_calls = 0;
+      EXPECT_OK(peer.channel.read(token, list).wait(patience()));
+      EXPECT(!on_stand_in() || (counters().copy_calls <= 8 && counters().imports == (adopted ? 0 : 2)));
+      EXPECT(matches(destination.slice(0, count * size / 2), 1) &&
+             matches(destination.slice(count * size / 2), 2));
+    }
+    EXPECT(use_of(peer.channel, hr::GpuRoute::ipc).received == 2 * count * size);
+    EXPECT(!on_stand_in() || counters().ipc_opens == (adopted ? 4 : 2));
+    dismiss(hub, peer);
+  });
+}
+
+TEST_CASE("virtual memory goes by IPC where it can be shared, and is mapped anew once it is replaced") {
+  const bool shareable = GENERATE(true, false);
+  CAPTURE(shareable);
+  check_with_driver([&] {
+    constexpr std::size_t offset = 12'345;
+    Hub hub{shm_backend()};
+    Peer peer = spawn_with_driver(hub, [&](Remote& remote) {
+      const VirtualMemory segment{3, shareable};
+      hr::Buffer tensor = remote.node.adopt(segment.span().subspan(offset, tensor_size), gpu);
+      for (std::uint64_t seed = 0; seed < 3; ++seed) {
+        if (seed == 2) segment.replace();
+        send_pattern(remote.channel, tensor, seed);
+      }
+      if (!shareable)
+        EXPECT_WORDS(fallback_about(remote.channel.stats(), "cuda ipc").value_or(""), "descriptor");
+      remote.parent.hear();
+      destroy(tensor);
+      remote.serve();
+      EXPECT(!on_stand_in() || !shareable || counters().virtual_handles == 0);
+    });
+    hr::Buffer destination = hub.node.allocate(tensor_size, gpu);
+    for (std::uint64_t seed = 0; seed < 3; ++seed) receive_pattern(peer.channel, destination, seed);
+    const hr::GpuRoute route = shareable ? hr::GpuRoute::ipc : hr::GpuRoute::staged;
+    EXPECT(use_of(peer.channel, route).received == 3 * tensor_size);
+    // The tensor lies in two mappings.
+    EXPECT(!on_stand_in() || counters().descriptor_imports == (shareable ? 4 : 0));
+    peer.process.line().say();
+    repeat_until([&] {
+      hub.node.poll(1ms);
+      return !on_stand_in() || counters().reservations == 0;
+    });
+    dismiss(hub, peer);
+  });
+}
+
+TEST_CASE("virtual memory that is mapped for one GPU is staged once for another, and then mapped",
+          "[stand-in]") {
+  check_with_driver([] {
+    Hub hub{shm_backend()};
+    Peer peer = spawn_with_driver(hub, [](Remote& remote) {
+      const VirtualMemory segment{2, true};
+      hr::Buffer tensor = remote.node.adopt(segment.span().first(tensor_size), gpu);
+      for (std::uint64_t seed = 0; seed < 3; ++seed) send_pattern(remote.channel, tensor, seed);
+      remote.serve();
+    });
+    for (std::uint64_t seed = 0; seed < 3; ++seed)
+      receive_pattern(peer.channel, hub.node.allocate(tensor_size, hr::Memory::cuda(seed != 0)).slice(0),
+                      seed);
+    EXPECT(use_of(peer.channel, hr::GpuRoute::ipc).received == 2 * tensor_size);
     dismiss(hub, peer);
   });
 }

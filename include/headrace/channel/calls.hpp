@@ -247,6 +247,12 @@ HEADRACE_CALL Request Channel::read(WindowToken window, const PieceList& list, P
   return start_list(detail::Op::Kind::read, window, list, nullptr, priority);
 }
 
+HEADRACE_CALL void Channel::follow(CUstream_st* stream) {
+  HEADRACE_ASSERT_EXCLUSIVE(impl_.node().base());
+  static_cast<void>(impl_.node().require());
+  impl_.get()->follow(detail::require_device_runtime().mark(stream, nullptr));
+}
+
 HEADRACE_CALL Request Channel::flush() {
   return request_for(start<&detail::ChannelImpl::flush>(detail::Op::Kind::flush, [](detail::Op&) {}));
 }

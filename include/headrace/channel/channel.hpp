@@ -79,6 +79,11 @@ class Channel {
   /// The same, for each piece of a list. A bad piece fails the request before any byte moves.
   Request read(WindowToken window, const PieceList& list, Priority priority = Priority::bulk);
 
+  /// Holds back the sends, writes and reads that are posted from now on, until the work now in the CUDA
+  /// stream has ended. It returns at once. Throws `Errc::no_gpu`, `Errc::invalid_handle`, or
+  /// `Errc::gpu_failure`, as for a stream that is being captured.
+  void follow(CUstream_st* stream);
+
   /// Ends when all earlier sends and writes are at the peer.
   Request flush();
 

@@ -17,6 +17,48 @@ namespace headrace::detail::cuda {
 inline CUdeviceptr address(const void* pointer) noexcept { return reinterpret_cast<std::uintptr_t>(pointer); }
 inline std::byte* pointer(CUdeviceptr address) noexcept { return reinterpret_cast<std::byte*>(address); }
 
+/// Tells whether a call's result means that its context will run no more work.
+inline bool is_fatal(CUresult result) noexcept {
+  // Older headers have no names for CONTAINED, TENSOR_MEMORY_LEAK and MPS_CLIENT_TERMINATED.
+  const int number = result;
+  if (number == 226 || number == 721 || number == 810) return true;
+  switch (result) {
+    case CUDA_ERROR_NOT_INITIALIZED:
+    case CUDA_ERROR_DEINITIALIZED:
+    case CUDA_ERROR_INVALID_CONTEXT:
+    case CUDA_ERROR_INVALID_HANDLE:
+    case CUDA_ERROR_CONTEXT_IS_DESTROYED:
+    case CUDA_ERROR_ECC_UNCORRECTABLE:
+    case CUDA_ERROR_NVLINK_UNCORRECTABLE:
+    case CUDA_ERROR_ILLEGAL_ADDRESS:
+    case CUDA_ERROR_LAUNCH_TIMEOUT:
+    case CUDA_ERROR_ASSERT:
+    case CUDA_ERROR_HARDWARE_STACK_ERROR:
+    case CUDA_ERROR_ILLEGAL_INSTRUCTION:
+    case CUDA_ERROR_MISALIGNED_ADDRESS:
+    case CUDA_ERROR_INVALID_ADDRESS_SPACE:
+    case CUDA_ERROR_INVALID_PC:
+    case CUDA_ERROR_LAUNCH_FAILED:
+    case CUDA_ERROR_EXTERNAL_DEVICE:
+    case CUDA_ERROR_UNKNOWN: return true;
+    default: return false;
+  }
+}
+
+/// This is `CUmemcpyAttributes_v1`, which headers before 12.8 lack. It has a source read in stream order.
+struct BatchAttributes {
+  int source_order = 1;
+  CUmemLocation source_hint{};
+  CUmemLocation destination_hint{};
+  unsigned flags = 0;
+};
+
+#if CUDA_VERSION >= 12080
+static_assert(sizeof(BatchAttributes) == sizeof(CUmemcpyAttributes_v1) &&
+              offsetof(BatchAttributes, flags) == offsetof(CUmemcpyAttributes_v1, flags) &&
+              BatchAttributes{}.source_order == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM);
+#endif
+
 /// Holds the driver's entry points. Each is fetched in the version of the prototype that is named here, since
 /// a plain name gives the oldest one and a later version may take other arguments. The library is never
 /// unloaded.
@@ -64,6 +106,11 @@ class Driver {
   PFN_cuMemFree_v3020 free;
   PFN_cuMemsetD8Async_v3020 set_async;
   PFN_cuMemcpyAsync_v4000 copy_async;
+  PFN_cuMemcpy2DAsync_v3020 copy_2d_async;
+  /// This is null on drivers before 12.8. It is that version's prototype: 13.0's has no `failed_index`.
+  CUresult (*copy_batch_async)(CUdeviceptr* to, CUdeviceptr* from, std::size_t* sizes, std::size_t count,
+                               BatchAttributes* attributes, std::size_t* first_copy_of_attributes,
+                               std::size_t attribute_count, std::size_t* failed_index, CUstream stream);
   PFN_cuMemHostRegister_v6050 host_register;
   PFN_cuMemHostUnregister_v4000 host_unregister;
   PFN_cuMemGetAddressRange_v3020 address_range;
@@ -73,6 +120,7 @@ class Driver {
   PFN_cuStreamDestroy_v4000 stream_destroy;
   PFN_cuStreamSynchronize_v2000 stream_wait;
   PFN_cuStreamGetCtx_v9020 stream_context;
+  PFN_cuStreamIsCapturing_v10000 stream_capture_status;
   PFN_cuEventCreate_v2000 event_create;
   PFN_cuEventDestroy_v4000 event_destroy;
   PFN_cuEventRecord_v2000 event_record;
@@ -81,6 +129,15 @@ class Driver {
   PFN_cuIpcGetMemHandle_v4010 ipc_export;
   PFN_cuIpcOpenMemHandle_v11000 ipc_open;
   PFN_cuIpcCloseMemHandle_v4010 ipc_close;
+  PFN_cuMemRetainAllocationHandle_v11000 virtual_retain;
+  PFN_cuMemRelease_v10020 virtual_release;
+  PFN_cuMemExportToShareableHandle_v10020 virtual_export;
+  PFN_cuMemImportFromShareableHandle_v10020 virtual_import;
+  PFN_cuMemAddressReserve_v10020 address_reserve;
+  PFN_cuMemAddressFree_v10020 address_free;
+  PFN_cuMemMap_v10020 virtual_map;
+  PFN_cuMemUnmap_v10020 virtual_unmap;
+  PFN_cuMemSetAccess_v10020 set_access;
   PFN_cuFlushGPUDirectRDMAWrites_v11030 flush_writes;
   /// This is null on drivers before 11.7.
   PFN_cuMemGetHandleForAddressRange_v11070 export_range;
@@ -110,6 +167,7 @@ class Driver {
     require(free, "cuMemFree", 3020);
     require(set_async, "cuMemsetD8Async", 3020);
     require(copy_async, "cuMemcpyAsync", 4000);
+    require(copy_2d_async, "cuMemcpy2DAsync", 3020);
     require(host_register, "cuMemHostRegister", 6050);
     require(host_unregister, "cuMemHostUnregister", 4000);
     require(address_range, "cuMemGetAddressRange", 3020);
@@ -119,6 +177,7 @@ class Driver {
     require(stream_destroy, "cuStreamDestroy", 4000);
     require(stream_wait, "cuStreamSynchronize", 2000);
     require(stream_context, "cuStreamGetCtx", 9020);
+    require(stream_capture_status, "cuStreamIsCapturing", 10000);
     require(event_create, "cuEventCreate", 2000);
     require(event_destroy, "cuEventDestroy", 4000);
     require(event_record, "cuEventRecord", 2000);
@@ -127,8 +186,18 @@ class Driver {
     require(ipc_export, "cuIpcGetMemHandle", 4010);
     require(ipc_open, "cuIpcOpenMemHandle", 11000);
     require(ipc_close, "cuIpcCloseMemHandle", 4010);
+    require(virtual_retain, "cuMemRetainAllocationHandle", 11000);
+    require(virtual_release, "cuMemRelease", 10020);
+    require(virtual_export, "cuMemExportToShareableHandle", 10020);
+    require(virtual_import, "cuMemImportFromShareableHandle", 10020);
+    require(address_reserve, "cuMemAddressReserve", 10020);
+    require(address_free, "cuMemAddressFree", 10020);
+    require(virtual_map, "cuMemMap", 10020);
+    require(virtual_unmap, "cuMemUnmap", 10020);
+    require(set_access, "cuMemSetAccess", 10020);
     require(flush_writes, "cuFlushGPUDirectRDMAWrites", 11030);
     require(exchange_capture_mode, "cuThreadExchangeStreamCaptureMode", 10010);
+    fetch(copy_batch_async, "cuMemcpyBatchAsync", 12080);
     fetch(context_record, "cuCtxRecordEvent", 12050);
     fetch(export_range, "cuMemGetHandleForAddressRange", 11070);
   }

@@ -30,7 +30,7 @@ inline KeepAlive register_host(const Context& context, Bytes bytes) {
 
 class Gpu final : public Device {
  public:
-  explicit Gpu(const Context& context) : context_{context}, sync_stream_{context} {
+  explicit Gpu(const Context& context) : context_{context} {
     context_.run("cannot query a CUDA context",
                  [&](const Driver& cu) { return cu.context_device(&device_); });
     needs_flush_ = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
@@ -57,17 +57,11 @@ class Gpu final : public Device {
         shared_from_this(),
         {pointer(start), size},
         release_on_drop(context_, pointer(start), [start](const Driver& cu) { return cu.free(start); })};
-    // Zeroing has a stream of its own, or other threads' small messages would wait behind it.
     Stream stream{context_};
     context_.run(doing.c_str(),
                  [&](const Driver& cu) { return cu.set_async(start, 0, size, stream.handle()); });
     stream.wait();
     return memory;
-  }
-
-  void copy_now(std::byte* to, const std::byte* from, std::size_t size) override {
-    sync_stream_.copy(to, from, size);
-    sync_stream_.wait();
   }
 
   std::unique_ptr<CopyStream> open_stream() override { return std::make_unique<Stream>(context_); }
@@ -110,14 +104,31 @@ class Gpu final : public Device {
     });
   }
 
-  /// A handle names a whole allocation, of which the memory may be a slice.
-  IpcExport export_ipc(Bytes bytes) override {
-    constexpr const char* doing = "the memory has no IPC handle, as growable segments have none";
-    const Bytes whole = allocation_of(bytes.data(), doing);
-    if (bytes.data() + bytes.size() > whole.data() + whole.size()) throw Error{Errc::gpu_failure, doing};
+  /// In virtual memory, the driver's address range is that of one mapping. Its handle serves as the id, since
+  /// no other memory gets that while it is retained.
+  DeviceAllocation find_allocation(const std::byte* inside) override {
+    constexpr const char* doing = "cannot find the memory's CUDA allocation";
+    const Bytes whole = allocation_of(inside, doing);
+    CUmemGenericAllocationHandle handle = 0;
+    const auto retain = [&](const Driver& cu) { return cu.virtual_retain(&handle, whole.data()); };
+    if (context_.try_run(retain) == CUDA_SUCCESS) {
+      return {whole, handle, release_on_drop(context_, whole.data(), [handle](const Driver& cu) {
+                return cu.virtual_release(handle);
+              })};
+    }
+    unsigned long long id = 0;
+    CUpointer_attribute which = CU_POINTER_ATTRIBUTE_BUFFER_ID;
+    void* value = &id;
+    context_.run(doing,
+                 [&](const Driver& cu) { return cu.pointer_attributes(1, &which, &value, address(inside)); });
+    return {whole, id, {}};
+  }
+
+  IpcHandle export_ipc(const DeviceAllocation& allocation) override {
     CUipcMemHandle handle{};
-    context_.run(doing, [&](const Driver& cu) { return cu.ipc_export(&handle, address(whole.data())); });
-    return {std::bit_cast<IpcHandle>(handle), whole.data()};
+    context_.run("the memory has no IPC handle",
+                 [&](const Driver& cu) { return cu.ipc_export(&handle, address(allocation.bytes.data())); });
+    return std::bit_cast<IpcHandle>(handle);
   }
 
   DeviceMemory import_ipc(const IpcHandle& handle) override {
@@ -131,6 +142,47 @@ class Gpu final : public Device {
         release_on_drop(context_, pointer(start), [start](const Driver& cu) { return cu.ipc_close(start); });
     const Bytes whole = allocation_of(pointer(start), doing);
     return {shared_from_this(), {pointer(start), whole.data() + whole.size()}, std::move(open)};
+  }
+
+  Fd export_descriptor(const DeviceAllocation& allocation) override {
+    CUresult result = CUDA_SUCCESS;
+    Fd file = Fd::open([&] {
+      int number = -1;
+      result = context_.try_run([&](const Driver& cu) {
+        return cu.virtual_export(&number, allocation.id, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+      });
+      return result == CUDA_SUCCESS ? number : -1;
+    });
+    context_.driver().check(result, "the virtual memory cannot be shared by a file descriptor");
+    return file;
+  }
+
+  DeviceMemory import_descriptor(const Fd& file, std::size_t size) override {
+    constexpr const char* doing = "cannot map a peer's virtual memory, which needs a GPU within reach";
+    CUdeviceptr start = 0;
+    context_.run(doing, [&](const Driver& cu) { return cu.address_reserve(&start, size, 0, 0, 0); });
+    KeepAlive reservation = release_on_drop(context_, pointer(start),
+                                            [=](const Driver& cu) { return cu.address_free(start, size); });
+    context_.run(doing, [&](const Driver& cu) {
+      CUmemGenericAllocationHandle handle = 0;
+      void* const number = pointer(static_cast<CUdeviceptr>(file.get()));
+      const CUresult imported = cu.virtual_import(&handle, number, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+      if (imported != CUDA_SUCCESS) return imported;
+      const CUresult mapped = cu.virtual_map(start, size, 0, handle, 0);
+      // The mapping keeps the memory.
+      cu.virtual_release(handle);
+      return mapped;
+    });
+    KeepAlive mapping = release_on_drop(context_, pointer(start),
+                                        [start, size, reserved = std::move(reservation)](const Driver& cu) {
+                                          return cu.virtual_unmap(start, size);
+                                        });
+    CUmemAccessDesc access{};
+    access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    access.location.id = device_;
+    access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    context_.run(doing, [&](const Driver& cu) { return cu.set_access(start, size, &access, 1); });
+    return {shared_from_this(), {pointer(start), size}, std::move(mapping)};
   }
 
  private:
@@ -148,8 +200,6 @@ class Gpu final : public Device {
   }
 
   Context context_;
-  /// All threads share this stream for short copies, and none marks it.
-  Stream sync_stream_;
   CUdevice device_ = 0;
   bool needs_flush_ = false;
 };

@@ -90,22 +90,22 @@ class Runtime final : public DeviceRuntime, public PinningRuntime {
 
   void record(std::unique_ptr<Fence>& fence, CUstream stream, Device* home) override {
     State& state = start(0);
-    CUcontext handle = nullptr;
     // The default stream is that of the current context; with none, of the buffer's own.
-    const CUresult found = state.driver->stream_context(stream, &handle);
-    const bool is_default = stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
-    if (found != CUDA_SUCCESS && is_default && home != nullptr) {
-      handle = static_cast<Gpu*>(home)->context().handle();
-    } else {
-      state.driver->check(found, "cannot find the stream's CUDA context");
-    }
-    const Context context{*state.driver, handle};
-    if (!fence || static_cast<Event&>(*fence).context() != handle) {
+    const Context context =
+        context_of(*state.driver, stream, has_current_context(*state.driver) ? nullptr : home);
+    if (fence && static_cast<EventFence&>(*fence).context() == context.handle())
+      return static_cast<EventFence&>(*fence).record(stream);
+    {
       const std::lock_guard lock{state.mutex};
       register_pending(state, context);
-      fence = std::make_unique<Event>(context);
     }
-    static_cast<Event&>(*fence).record(stream);
+    auto recorded = std::make_unique<EventFence>(context);
+    recorded->record(stream);
+    fence = std::move(recorded);
+  }
+
+  std::unique_ptr<StreamMark> mark(CUstream stream, Device* owner) override {
+    return std::make_unique<EventMark>(context_of(*start(0).driver, stream, owner), stream);
   }
 
   KeepAlive pin_now(Bytes bytes) override {
@@ -219,6 +219,22 @@ class Runtime final : public DeviceRuntime, public PinningRuntime {
     State& state = start(device);
     const std::lock_guard lock{state.mutex};
     return primary(state, device);
+  }
+
+  static bool has_current_context(const Driver& cu) noexcept {
+    CUcontext context = nullptr;
+    return cu.context_current(&context) == CUDA_SUCCESS && context != nullptr;
+  }
+
+  /// A default stream is that of `owner`, unless that is null.
+  static Context context_of(const Driver& cu, CUstream stream, Device* owner) {
+    const bool is_default = stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+    if (is_default && owner != nullptr) return static_cast<Gpu*>(owner)->context();
+    // Of the questions about a stream, only this one is promised to leave its capture whole.
+    if (is_captured(cu, stream)) throw StreamIsCaptured{};
+    CUcontext handle = nullptr;
+    cu.check(cu.stream_context(stream, &handle), "cannot find the stream's CUDA context");
+    return {cu, handle};
   }
 
   // The rest are called with the mutex held.

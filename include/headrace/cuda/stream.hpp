@@ -1,22 +1,14 @@
 #pragma once
 
-#include <algorithm>
-#include <cstddef>
-#include <forward_list>
+#include <span>
+#include <string_view>
 #include <vector>
 
 #include "headrace/core/fifo.hpp"
-#include "headrace/cuda/context.hpp"
-#include "headrace/memory/device.hpp"
+#include "headrace/cuda/copy_batcher.hpp"
+#include "headrace/cuda/event.hpp"
 
 namespace headrace::detail::cuda {
-
-inline CUevent make_event(const Context& context) {
-  CUevent event = nullptr;
-  context.run("cannot create a CUDA event",
-              [&](const Driver& cu) { return cu.event_create(&event, CU_EVENT_DISABLE_TIMING); });
-  return event;
-}
 
 /// Owns a stream of the library's, which neither waits for the default stream nor holds it up.
 class Stream final : public CopyStream {
@@ -40,20 +32,17 @@ class Stream final : public CopyStream {
 
   [[nodiscard]] CUstream handle() const noexcept { return handle_; }
 
-  void copy(std::byte* to, const std::byte* from, std::size_t size) override {
-    context_.run("cannot copy CUDA memory",
-                 [&](const Driver& cu) { return cu.copy_async(address(to), address(from), size, handle_); });
-  }
-
-  void mark() override {
+  void start_batch(std::span<const Copy> copies) override {
     if (free_events_.empty()) make_events();
-    context_.run("cannot record a CUDA event",
-                 [&](const Driver& cu) { return cu.event_record(free_events_.back(), handle_); });
+    context_.run("cannot copy CUDA memory", [&](const Driver& cu) {
+      const CUresult queued = batcher_.queue(copies, handle_);
+      return queued == CUDA_SUCCESS ? cu.event_record(free_events_.back(), handle_) : queued;
+    });
     marks_.push(free_events_.back());
     free_events_.pop_back();
   }
 
-  bool take_mark() override {
+  bool take_batch() override {
     const CUresult result =
         context_.try_run([&](const Driver& cu) { return cu.event_query(marks_.front()); });
     if (result == CUDA_ERROR_NOT_READY) return false;
@@ -66,6 +55,8 @@ class Stream final : public CopyStream {
     context_.run(copy_failed, [&](const Driver& cu) { return cu.stream_wait(handle_); });
   }
 
+  [[nodiscard]] std::string_view why_unbatched() const noexcept override { return batcher_.why_unbatched(); }
+
  private:
   static constexpr const char* copy_failed = "a copy of CUDA memory failed";
 
@@ -77,65 +68,10 @@ class Stream final : public CopyStream {
 
   Context context_;
   CUstream handle_ = nullptr;
+  CopyBatcher batcher_{context_.driver()};
+  /// Each running batch has an event behind it.
   Fifo<CUevent> marks_;
   std::vector<CUevent> free_events_;
-};
-
-/// This fence can be recorded again and again within one context.
-class Event final : public Fence {
- public:
-  explicit Event(const Context& context) : context_{context}, handle_{make_event(context)} {}
-
-  Event(const Event&) = delete;
-  Event& operator=(const Event&) = delete;
-
-  ~Event() override {
-    context_.try_run([&](const Driver& cu) {
-      if (pending_) cu.event_wait(handle_);
-      return cu.event_destroy(handle_);
-    });
-  }
-
-  [[nodiscard]] CUcontext context() const noexcept { return context_.handle(); }
-
-  void record(CUstream stream) {
-    context_.run("cannot record a CUDA event",
-                 [&](const Driver& cu) { return cu.event_record(handle_, stream); });
-    pending_ = true;
-  }
-
-  /// Records the work of all the context's streams. The driver must have `context_record`.
-  void record_context() {
-    context_.run("cannot record a CUDA context's work",
-                 [&](const Driver& cu) { return cu.context_record(context_.handle(), handle_); });
-    pending_ = true;
-  }
-
-  /// After an error, the context runs nothing more.
-  bool passed() noexcept override {
-    const auto query = [&](const Driver& cu) { return cu.event_query(handle_); };
-    pending_ = pending_ && context_.try_run(query) == CUDA_ERROR_NOT_READY;
-    return !pending_;
-  }
-
- private:
-  Context context_;
-  CUevent handle_;
-  bool pending_ = false;
-};
-
-/// This fence passes when several contexts have each ended the work that they had.
-class ContextsFence final : public Fence {
- public:
-  void add(const Context& context) {
-    const auto is_its = [&](const Event& event) { return event.context() == context.handle(); };
-    if (std::ranges::none_of(events_, is_its)) events_.emplace_front(context).record_context();
-  }
-
-  bool passed() noexcept override { return std::ranges::all_of(events_, &Event::passed); }
-
- private:
-  std::forward_list<Event> events_;
 };
 
 }  // namespace headrace::detail::cuda

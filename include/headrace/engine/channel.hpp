@@ -63,6 +63,9 @@ class EngineChannel {
                      Priority priority = Priority::bulk);
   EngineRequest read(WindowToken window, const PieceList& list, Priority priority = Priority::bulk);
 
+  /// It holds back what any thread posts from now on, but for receives.
+  void follow(CUstream_st* stream);
+
   EngineRequest flush();
   EngineRequest close();
 
@@ -86,4 +89,10 @@ class EngineChannel {
   std::shared_ptr<detail::EngineChannelImpl> impl_;
 };
 
+namespace detail {
+
+/// Does as `EngineChannel::follow`, where a default stream is that of `owner` unless that is null.
+void follow(EngineChannel& channel, CUstream_st* stream, Device* owner);
+
+}  // namespace detail
 }  // namespace headrace

@@ -2,15 +2,19 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
+#include <string_view>
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/core/error.hpp"
 #include "headrace/core/fd.hpp"
 #include "headrace/core/process.hpp"
+#include "headrace/core/time.hpp"
 
 /// Both `CUstream` and `cudaStream_t` point to this.
 struct CUstream_st;  // NOLINT(readability-identifier-naming)
@@ -23,17 +27,27 @@ namespace headrace::detail {
 /// Keeps something alive until its last copy goes, on any thread.
 using KeepAlive = std::shared_ptr<void>;
 
-/// Runs copies in order, asynchronously. One thread at a time may use it. The destructor waits for them.
+/// Describes a copy, each side of which is host or device memory.
+struct Copy {
+  std::byte* to = nullptr;
+  const std::byte* from = nullptr;
+  std::size_t size = 0;
+  /// Each side lies in the same allocation as in the copy before, so that one call may serve both.
+  bool same_allocations = false;
+};
+
+/// Runs batches of copies in order, asynchronously. One thread at a time may use it. The destructor waits for
+/// them.
 class CopyStream {
  public:
   virtual ~CopyStream() = default;
-  /// Each side is host or device memory.
-  virtual void copy(std::byte* to, const std::byte* from, std::size_t size) = 0;
-  /// Puts a mark behind the copies so far.
-  virtual void mark() = 0;
-  /// Takes the oldest mark, if the stream has passed it.
-  virtual bool take_mark() = 0;
+  /// Starts the copies, which may run in any order.
+  virtual void start_batch(std::span<const Copy> copies) = 0;
+  /// Takes the oldest batch, if it has ended.
+  virtual bool take_batch() = 0;
   virtual void wait() = 0;
+  /// Says why a batch may take a driver call for each copy. It is empty if none does.
+  [[nodiscard]] virtual std::string_view why_unbatched() const noexcept = 0;
 };
 
 /// Marks a point in a stream of the caller's. The destructor waits for it.
@@ -41,6 +55,28 @@ class Fence {
  public:
   virtual ~Fence() = default;
   [[nodiscard]] virtual bool passed() noexcept = 0;
+};
+
+/// Marks a point in a stream of the caller's, for requests to follow. The destructor does not wait. One
+/// thread at a time may use it.
+class StreamMark {
+ public:
+  /// A GPU wakes nobody, so a mark is asked this often.
+  static constexpr Duration poll_interval = std::chrono::microseconds{20};
+
+  virtual ~StreamMark() = default;
+  [[nodiscard]] virtual bool is_pending() noexcept = 0;
+  /// Says why the stream's work did not end well, once the mark is no longer pending.
+  [[nodiscard]] virtual Failure failure() const = 0;
+};
+
+/// This is thrown for a stream that is being captured into a graph, and leaves the capture whole.
+class StreamIsCaptured : public Error {
+ public:
+  StreamIsCaptured()
+      : Error{
+            Errc::gpu_failure,
+            "cannot wait for a CUDA stream while it is being captured into a graph; end the capture first"} {}
 };
 
 struct DmaBuf {
@@ -52,9 +88,14 @@ struct DmaBuf {
 /// Names a whole allocation to the other processes of a host.
 using IpcHandle = std::array<std::byte, 64>;
 
-struct IpcExport {
-  IpcHandle handle{};
-  const std::byte* base = nullptr;
+/// Describes what the driver shares as one: an allocation, or one mapping of virtual memory.
+struct DeviceAllocation {
+  Bytes bytes;
+  /// Other memory that comes to lie at this address has another id, for as long as this object lives.
+  std::uint64_t id = 0;
+  /// Only virtual memory has this. It is shared by a descriptor, and its owner may free it while a peer still
+  /// maps it.
+  KeepAlive virtual_memory;
 };
 
 class Device;
@@ -71,8 +112,6 @@ class Device : public std::enable_shared_from_this<Device> {
  public:
   virtual ~Device() = default;
 
-  /// Returns when the bytes are there. It waits for no stream of the caller's.
-  virtual void copy_now(std::byte* to, const std::byte* from, std::size_t size) = 0;
   virtual std::unique_ptr<CopyStream> open_stream() = 0;
   /// Lets the copy engines reach host memory by themselves.
   virtual KeepAlive register_host(Bytes bytes) = 0;
@@ -85,8 +124,12 @@ class Device : public std::enable_shared_from_this<Device> {
   /// Makes what NICs have finished writing visible to the GPU.
   virtual void flush_nic_writes() = 0;
 
-  virtual IpcExport export_ipc(Bytes bytes) = 0;
+  virtual DeviceAllocation find_allocation(const std::byte* inside) = 0;
+  /// The first two share an ordinary allocation, and the other two virtual memory.
+  virtual IpcHandle export_ipc(const DeviceAllocation& allocation) = 0;
   virtual DeviceMemory import_ipc(const IpcHandle& handle) = 0;
+  virtual Fd export_descriptor(const DeviceAllocation& allocation) = 0;
+  virtual DeviceMemory import_descriptor(const Fd& file, std::size_t size) = 0;
 };
 
 /// Stands for the GPU driver. Any thread may use it.
@@ -103,6 +146,9 @@ class DeviceRuntime {
   virtual KeepAlive pin(Bytes bytes) = 0;
   /// Moves `fence`, which may be empty, behind the stream's present work. `home` may be null.
   virtual void record(std::unique_ptr<Fence>& fence, CUstream_st* stream, Device* home) = 0;
+  /// Marks the stream's present work. A default stream is that of `owner`, or if that is null, of the current
+  /// context.
+  virtual std::unique_ptr<StreamMark> mark(CUstream_st* stream, Device* owner) = 0;
 
  protected:
   ~DeviceRuntime() = default;
@@ -126,7 +172,7 @@ class PinningRuntime {
   /// Says whether the process has a context, and a driver that can `record_all`.
   virtual bool can_record_all() = 0;
   /// Gives a fence behind the present work of all streams, or none unless it `can_record_all`. It throws if a
-  /// stream is being captured, and the driver then spoils that capture.
+  /// stream is being captured. The driver then spoils that capture, if the stream is a non-blocking one.
   virtual std::unique_ptr<Fence> record_all() = 0;
 
  protected:

@@ -114,8 +114,8 @@ class Region {
   [[nodiscard]] Memory memory() const noexcept { return memory_; }
   /// Returns null for host memory.
   [[nodiscard]] Device* device() const noexcept { return device_.get(); }
-  /// Keeps device memory that the library allocated, past the region if need be.
-  [[nodiscard]] const KeepAlive& allocation() const noexcept { return allocation_; }
+  /// Keeps device memory past the region, if need be. It is empty for adopted memory that has no owner here.
+  [[nodiscard]] const KeepAlive& allocation() const noexcept { return allocation_ ? allocation_ : owner_; }
   [[nodiscard]] bool shared() const noexcept { return file_ && !fork_detector_.forked(); }
   /// If the region is `shared`, this memfd holds it from offset 0.
   [[nodiscard]] const Fd& file() const noexcept { return file_; }

@@ -201,6 +201,11 @@ concept SharedMemoryRail = Rail<R> && requires(R rail, Region& region, std::uint
   { rail.export_region(region) } -> std::same_as<bool>;
   // The result is empty if the peer has freed the region.
   { rail.import_region(region_id) } -> std::same_as<BlockRef>;
+  // This lets the peer take a copy of the descriptor, from the next frame on. It returns false for
+  // back-pressure.
+  { rail.send_descriptor(std::uint64_t{}, Fd{}) } -> std::same_as<bool>;
+  // The result is empty if none has come under this key.
+  { rail.take_descriptor(std::uint64_t{}) } -> std::same_as<Fd>;
 };
 
 /// The rail's accepting end runs on a TCP connection that came to the node's listener.

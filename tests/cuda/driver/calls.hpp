@@ -10,6 +10,15 @@
 using PFN_cuCtxRecordEvent_v12050 = CUresult (*)(CUcontext, CUevent);
 #endif
 
+#if CUDA_VERSION < 12080
+struct CUmemcpyAttributes_v1 {
+  int srcAccessOrder;
+};
+using PFN_cuMemcpyBatchAsync_v12080 = CUresult (*)(CUdeviceptr*, CUdeviceptr*, size_t*, size_t,
+                                                   CUmemcpyAttributes_v1*, size_t*, size_t, size_t*,
+                                                   CUstream);
+#endif
+
 // The name here, the base name, the symbol's suffix, the prototype's version, and the version of the next
 // prototype, if there is one.
 #define STAND_IN_CALLS(CALL)                                                   \
@@ -43,12 +52,18 @@ using PFN_cuCtxRecordEvent_v12050 = CUresult (*)(CUcontext, CUevent);
   CALL(pointer_set_attribute, cuPointerSetAttribute, "", 6000, 0)              \
   CALL(memset_async, cuMemsetD8Async, "", 3020, 0)                             \
   CALL(memcpy_async, cuMemcpyAsync, "", 4000, 0)                               \
+  CALL(memcpy_2d_async, cuMemcpy2DAsync, "_v2", 3020, 0)                       \
+  CALL(memcpy_batch_async, cuMemcpyBatchAsync, "", 12080, 13000)               \
   CALL(memcpy_to_device, cuMemcpyHtoD, "_v2", 3020, 0)                         \
   CALL(memcpy_to_host, cuMemcpyDtoH, "_v2", 3020, 0)                           \
   CALL(stream_create, cuStreamCreate, "", 2000, 0)                             \
   CALL(stream_destroy, cuStreamDestroy, "_v2", 4000, 0)                        \
   CALL(stream_synchronize, cuStreamSynchronize, "", 2000, 0)                   \
   CALL(stream_get_ctx, cuStreamGetCtx, "", 9020, 12050)                        \
+  CALL(begin_capture, cuStreamBeginCapture, "_v2", 10010, 0)                   \
+  CALL(end_capture, cuStreamEndCapture, "", 10000, 0)                          \
+  CALL(is_capturing, cuStreamIsCapturing, "", 10000, 0)                        \
+  CALL(graph_destroy, cuGraphDestroy, "", 10000, 0)                            \
   CALL(event_create, cuEventCreate, "", 2000, 0)                               \
   CALL(event_destroy, cuEventDestroy, "_v2", 4000, 0)                          \
   CALL(event_record, cuEventRecord, "", 2000, 0)                               \
@@ -59,6 +74,17 @@ using PFN_cuCtxRecordEvent_v12050 = CUresult (*)(CUcontext, CUevent);
   CALL(ipc_get_handle, cuIpcGetMemHandle, "", 4010, 0)                         \
   CALL(ipc_open_handle, cuIpcOpenMemHandle, "_v2", 11000, 0)                   \
   CALL(ipc_close_handle, cuIpcCloseMemHandle, "", 4010, 0)                     \
+  CALL(get_granularity, cuMemGetAllocationGranularity, "", 10020, 0)           \
+  CALL(address_reserve, cuMemAddressReserve, "", 10020, 0)                     \
+  CALL(address_free, cuMemAddressFree, "", 10020, 0)                           \
+  CALL(mem_create, cuMemCreate, "", 10020, 0)                                  \
+  CALL(mem_release, cuMemRelease, "", 10020, 0)                                \
+  CALL(mem_map, cuMemMap, "", 10020, 0)                                        \
+  CALL(mem_unmap, cuMemUnmap, "", 10020, 0)                                    \
+  CALL(mem_set_access, cuMemSetAccess, "", 10020, 0)                           \
+  CALL(mem_retain, cuMemRetainAllocationHandle, "", 11000, 0)                  \
+  CALL(mem_export, cuMemExportToShareableHandle, "", 10020, 0)                 \
+  CALL(mem_import, cuMemImportFromShareableHandle, "", 10020, 0)               \
   CALL(module_load_data, cuModuleLoadData, "", 2000, 0)                        \
   CALL(module_unload, cuModuleUnload, "", 2000, 0)                             \
   CALL(module_get_function, cuModuleGetFunction, "", 2000, 0)                  \

@@ -4,7 +4,6 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
-#include <utility>
 
 #include "cuda/driver/entry.hpp"
 
@@ -23,7 +22,6 @@ struct ContextStack {
 };
 
 thread_local ContextStack stack;
-thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 std::size_t bit_of(CUdevice device) { return std::size_t{1} << static_cast<unsigned>(device); }
 
@@ -59,16 +57,6 @@ int attribute_value(CUdevice_attribute attribute, CUdevice device) {
 bool forked() { return the<Machine>().forked; }
 bool initialised() { return the<Machine>().devices > 0; }
 CUcontext current_context() { return stack.depth > 0 ? stack.entries.at(stack.depth - 1) : nullptr; }
-
-void check_capture() {
-  if (control().capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
-    misuse(CUDA_SUCCESS, "a call that spoils a capture");
-}
-
-CUresult exchange_capture_mode(CUstreamCaptureMode* mode) {
-  std::swap(*mode, capture_mode);
-  return CUDA_SUCCESS;
-}
 
 CUresult init(unsigned flags) {
   if (forked()) return CUDA_ERROR_NOT_INITIALIZED;

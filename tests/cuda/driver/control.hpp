@@ -19,7 +19,8 @@ struct Abilities {
   bool ipc_export = true;
   bool ipc_import = true;
   bool needs_flush = false;        // a NIC's writes are unordered until cuFlushGPUDirectRDMAWrites
-  bool growable_segments = false;  // new memory is like PyTorch's: mapped in segments, with no legacy IPC
+  bool growable_segments = false;  // cuMemAlloc's memory is mapped in segments, and cannot be shared
+  bool batch_copies = true;        // if not, the driver has the call and refuses it
   std::size_t largest_allocation = std::size_t{8} << 30U;
 };
 
@@ -30,6 +31,8 @@ struct Counters {
   std::size_t contexts = 0;  // one bit for each device
   std::size_t allocations = 0;
   std::size_t imports = 0;
+  std::size_t virtual_handles = 0;
+  std::size_t reservations = 0;
   std::size_t registered_bytes = 0;
   std::size_t streams = 0;
   std::size_t events = 0;
@@ -39,6 +42,10 @@ struct Counters {
   std::size_t initialisations = 0;
   std::size_t registrations = 0;
   std::size_t ipc_opens = 0;
+  std::size_t descriptor_imports = 0;
+  std::size_t copy_calls = 0;  // asynchronous ones, each of which may have many copies
+  std::size_t event_records = 0;
+  std::size_t blocking_waits = 0;  // for a stream or an event
   std::size_t flushes = 0;
   std::size_t pageable_bytes = 0;  // copied to or from host memory that was not registered
   std::size_t stalls_waited_out = 0;
@@ -61,8 +68,12 @@ struct Control {
   // While set, no query finds a copy done. A call that blocks still does.
   bool copies_held = false;
 
-  // While set, some stream is being captured in the global mode. It may change while the driver is in use.
+  // While set, some non-blocking stream is being captured in the global mode. It may change while the driver
+  // is in use.
   std::atomic<bool> capturing{false};
+
+  // While set, cuEventQuery gives it, and the context is sound.
+  CUresult query_error = CUDA_SUCCESS;
 
   // Once set, every call that needs a context gives it, and no work runs.
   CUresult sticky_error = CUDA_SUCCESS;

@@ -39,6 +39,7 @@ bool is_default(CUstream handle) {
 }  // namespace
 
 void Stream::queue(Work work) {
+  if (capture) return;
   for (Stream& other : the<Streams>()) {
     if (blocking && other.blocking && other.context == context && other.is_default != is_default)
       other.finish();
@@ -123,6 +124,8 @@ Stream* find_stream(CUstream handle) {
   return nullptr;
 }
 
+Streams& all_streams() { return the<Streams>(); }
+
 std::vector<Stream*> streams_of(CUcontext context) {
   std::vector<Stream*> found;
   for (Stream& stream : the<Streams>()) {
@@ -171,8 +174,9 @@ CUresult stream_destroy(CUstream handle) {
 }
 
 CUresult stream_synchronize(CUstream handle) {
-  return in_context([&] {
+  return outside_capture([&] {
     return on_stream(handle, [](Stream& stream) {
+      ++counters().blocking_waits;
       stream.finish();
       return CUDA_SUCCESS;
     });
@@ -191,6 +195,7 @@ CUresult stream_get_ctx(CUstream handle, CUcontext* context) {
 
 CUresult ctx_synchronize() {
   return in_context([] {
+    if (conflicts_with_capture(current_context())) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     finish_context(current_context());
     return CUDA_SUCCESS;
   });

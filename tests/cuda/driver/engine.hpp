@@ -4,7 +4,10 @@
 
 #include <chrono>
 #include <cstdint>
+#include <list>
+#include <optional>
 #include <span>
+#include <thread>
 #include <vector>
 
 #include "cuda/driver/entry.hpp"
@@ -25,6 +28,12 @@ struct Work {
 
 class Stream {
  public:
+  struct Capture {
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+    std::thread::id thread;
+    bool spoiled = false;
+  };
+
   Stream(CUcontext owner, bool blocks) : context{owner}, blocking{blocks} { queue_.reserve(usual_depth); }
 
   void queue(Work work);
@@ -53,6 +62,7 @@ class Stream {
   bool blocking;  // takes turns with its context's default stream
   bool is_default = false;
   bool destroyed = false;
+  std::optional<Capture> capture;  // work that is queued meanwhile does not run
 
  private:
   static constexpr std::size_t usual_depth = 256;
@@ -74,6 +84,7 @@ CUresult on_stream(CUstream handle, Body body) {
   return stream != nullptr ? body(*stream) : misuse(CUDA_ERROR_INVALID_HANDLE, "no such stream");
 }
 
+std::list<Stream>& all_streams();
 std::vector<Stream*> streams_of(CUcontext context);
 void finish_context(CUcontext context);
 

@@ -34,8 +34,11 @@ bool forked();
 bool initialised();
 CUcontext current_context();
 
-// For the calls that a capture forbids, unless their thread is in the relaxed mode.
-void check_capture();
+// These two tell whether a call conflicts with a capture, which is then spoiled. The first is for the calls
+// that the driver counts as unsafe, which depends on the thread's mode. The other is for those that wait for
+// a whole context.
+bool is_unsafe_in_capture();
+bool conflicts_with_capture(CUcontext context);
 
 template <class Body>
 CUresult when_initialised(Body body) {
@@ -56,6 +59,12 @@ CUresult in_context(Body body) {
   return when_healthy([&] {
     return current_context() != nullptr ? body() : misuse(CUDA_ERROR_INVALID_CONTEXT, "no current context");
   });
+}
+
+// For a call that is unsafe during a capture.
+template <class Body>
+CUresult outside_capture(Body body) {
+  return in_context([&] { return is_unsafe_in_capture() ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : body(); });
 }
 
 }  // namespace stand_in

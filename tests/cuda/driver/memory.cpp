@@ -78,7 +78,7 @@ const Registration* registration_touching(CUdeviceptr address, std::size_t size)
 }
 
 CUresult mem_alloc(CUdeviceptr* address, std::size_t size) {
-  return in_context([&] {
+  return outside_capture([&] {
     if (size == 0) return misuse(CUDA_ERROR_INVALID_VALUE, "an allocation of no bytes");
     if (size > abilities().largest_allocation) return CUDA_ERROR_OUT_OF_MEMORY;
     const Allocation wanted{.file = ::memfd_create("device memory", MFD_CLOEXEC),
@@ -99,7 +99,7 @@ CUresult mem_alloc(CUdeviceptr* address, std::size_t size) {
 }
 
 CUresult mem_free(CUdeviceptr address) {
-  return in_context([&] {
+  return outside_capture([&] {
     const Allocation* const allocation = allocation_around(address);
     if (allocation == nullptr || allocation->base() != address || allocation->opens > 0) {
       return misuse(CUDA_ERROR_INVALID_VALUE, "a free of what cuMemAlloc did not give");
@@ -119,9 +119,8 @@ CUresult mem_free(CUdeviceptr address) {
 }
 
 CUresult host_register(void* start, std::size_t size, unsigned flags) {
-  return in_context([&] {
+  return outside_capture([&] {
     const auto address = reinterpret_cast<CUdeviceptr>(start);
-    check_capture();
     if (!abilities().host_registration) return CUDA_ERROR_NOT_SUPPORTED;
     if (size == 0 || start == nullptr || allocation_around(address) != nullptr) {
       return misuse(CUDA_ERROR_INVALID_VALUE, "a registration of what is not host memory");
@@ -136,7 +135,7 @@ CUresult host_register(void* start, std::size_t size, unsigned flags) {
 }
 
 CUresult host_unregister(void* start) {
-  return in_context([&] {
+  return outside_capture([&] {
     const auto found = the<Registrations>().find(reinterpret_cast<CUdeviceptr>(start));
     if (found == the<Registrations>().end()) {
       return misuse(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED, "unregistering what is not registered");

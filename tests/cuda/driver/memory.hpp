@@ -46,6 +46,24 @@ void unmap(const Allocation& allocation);
 Allocation* allocation_around(CUdeviceptr address);
 Allocation* allocation_with_id(ino_t id, CUcontext context);
 
+// One mapping of virtual memory.
+struct VirtualMapping {
+  CUdeviceptr start = 0;
+  std::size_t size = 0;
+  CUmemGenericAllocationHandle handle = 0;
+  CUdevice device = 0;
+  unsigned accessible = 0;  // one bit for each device
+};
+
+// The mapping that has `address`, or null.
+const VirtualMapping* mapping_around(CUdeviceptr address);
+
+// Tells whether `address` has been reserved for virtual memory, mapped or not.
+bool is_reserved(CUdeviceptr address);
+
+// Where the current context's copy engine finds this virtual memory; null unless it may access all of it.
+std::byte* virtual_alias(CUdeviceptr address, std::size_t size);
+
 struct Registration {
   CUdeviceptr start = 0;
   std::size_t size = 0;

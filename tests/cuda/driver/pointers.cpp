@@ -41,6 +41,11 @@ Facts facts_about(CUdeviceptr address) {
       facts.mapped = {found->base() + offset, std::min(segment_size, found->size - offset)};
       facts.id += index;
     }
+  } else if (const VirtualMapping* const mapping = mapping_around(address)) {
+    facts.type = CU_MEMORYTYPE_DEVICE;
+    facts.ordinal = mapping->device;
+    facts.reserved = facts.mapped = {mapping->start, mapping->size};
+    facts.id = mapping->handle;
   } else if (const Registration* const host = registration_touching(address, 1)) {
     facts.type = CU_MEMORYTYPE_HOST;
     facts.context = host->context;

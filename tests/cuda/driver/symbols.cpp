@@ -37,6 +37,8 @@ constexpr std::array error_texts{
     STAND_IN_ERROR(CUDA_ERROR_ILLEGAL_ADDRESS, "an illegal memory access was encountered"),
     STAND_IN_ERROR(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED, "the memory range is already mapped"),
     STAND_IN_ERROR(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED, "the memory range is not registered"),
+    STAND_IN_ERROR(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "operation not permitted when stream is capturing"),
+    STAND_IN_ERROR(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "operation failed due to an error during capture"),
     STAND_IN_ERROR(CUDA_ERROR_NOT_SUPPORTED, "operation not supported"),
 };
 #undef STAND_IN_ERROR

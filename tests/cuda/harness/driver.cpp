@@ -109,9 +109,26 @@ DeviceMemory::~DeviceMemory() {
   DRIVER(cuMemFree)(address_);
 }
 
-Stream::Stream() {
+VirtualMemory::VirtualMemory(std::size_t mappings, bool shareable) : mappings_{mappings} {
   const InContext context{0};
-  EXPECT_CU(DRIVER(cuStreamCreate)(&stream_, CU_STREAM_NON_BLOCKING));
+  properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  if (shareable) properties_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  EXPECT_CU(
+      DRIVER(cuMemGetAllocationGranularity)(&mapping_size_, &properties_, CU_MEM_ALLOC_GRANULARITY_MINIMUM));
+  EXPECT_CU(DRIVER(cuMemAddressReserve)(&address_, span().size(), 0, 0, 0));
+  map();
+}
+
+VirtualMemory::~VirtualMemory() {
+  const InContext context{0};
+  unmap();
+  DRIVER(cuMemAddressFree)(address_, span().size());
+}
+
+Stream::Stream(unsigned flags) {
+  const InContext context{0};
+  EXPECT_CU(DRIVER(cuStreamCreate)(&stream_, flags));
 }
 
 Stream::~Stream() {
@@ -120,6 +137,40 @@ Stream::~Stream() {
 }
 
 // NOLINTEND(bugprone-exception-escape)
+
+void VirtualMemory::replace() const {
+  const InContext context{0};
+  unmap();
+  map();
+}
+
+void VirtualMemory::map() const {
+  for (std::size_t index = 0; index < mappings_; ++index) {
+    CUmemGenericAllocationHandle handle = 0;
+    EXPECT_CU(DRIVER(cuMemCreate)(&handle, mapping_size_, &properties_, 0));
+    EXPECT_CU(DRIVER(cuMemMap)(address_ + index * mapping_size_, mapping_size_, 0, handle, 0));
+    EXPECT_CU(DRIVER(cuMemRelease)(handle));
+  }
+  const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  EXPECT_CU(DRIVER(cuMemSetAccess)(address_, span().size(), &access, 1));
+}
+
+void VirtualMemory::unmap() const {
+  for (std::size_t index = 0; index < mappings_; ++index)
+    DRIVER(cuMemUnmap)(address_ + index * mapping_size_, mapping_size_);
+}
+
+void Stream::begin_capture() const {
+  const InContext context{0};
+  EXPECT_CU(DRIVER(cuStreamBeginCapture)(stream_, CU_STREAM_CAPTURE_MODE_GLOBAL));
+}
+
+void Stream::end_capture() const {
+  const InContext context{0};
+  CUgraph graph = nullptr;
+  EXPECT_CU(DRIVER(cuStreamEndCapture)(stream_, &graph));
+  EXPECT_CU(DRIVER(cuGraphDestroy)(graph));
+}
 
 void Stream::copy(void* to, const void* from, std::size_t size) const {
   const InContext context{0};

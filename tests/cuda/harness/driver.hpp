@@ -58,10 +58,36 @@ class DeviceMemory {
   std::size_t size_;
 };
 
+// Virtual memory of the first device, in several mappings, as PyTorch's expandable segments are.
+class VirtualMemory {
+ public:
+  // With `shareable`, it can be exported as file descriptors.
+  VirtualMemory(std::size_t mappings, bool shareable);
+  VirtualMemory(const VirtualMemory&) = delete;
+  VirtualMemory& operator=(const VirtualMemory&) = delete;
+  ~VirtualMemory();
+
+  [[nodiscard]] std::span<std::byte> span() const {
+    return {reinterpret_cast<std::byte*>(address_), mappings_ * mapping_size_};
+  }
+
+  // Frees the memory, and puts new memory at the same addresses.
+  void replace() const;
+
+ private:
+  void map() const;
+  void unmap() const;
+
+  CUmemAllocationProp properties_{};
+  CUdeviceptr address_ = 0;
+  std::size_t mappings_;
+  std::size_t mapping_size_ = 0;
+};
+
 // A consumer's stream, on the first device.
 class Stream {
  public:
-  Stream();
+  explicit Stream(unsigned flags = CU_STREAM_NON_BLOCKING);
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
   ~Stream();
@@ -70,6 +96,10 @@ class Stream {
 
   void copy(void* to, const void* from, std::size_t size) const;
   void finish() const;
+
+  // The capture is in the global mode, and its end fails the test if anything has spoiled it.
+  void begin_capture() const;
+  void end_capture() const;
 
   // A slow kernel, on the stand-in.
   void stall() const;

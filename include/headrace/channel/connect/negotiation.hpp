@@ -47,6 +47,10 @@ class Negotiation {
     }
     append_item(names, feature::resume);
     append_item(names, feature::lists);
+    const auto shares_memory = [](const TransportSlot& slot) {
+      return slot.driver && slot.capabilities.maps_buffers;
+    };
+    if (std::ranges::any_of(transports_, shares_memory)) append_item(names, feature::ipc_lists);
     if (options_.reconnect) append_item(names, feature::reconnect);
     append_item(names, std::string{feature::connections} + std::to_string(options_.tcp.connections));
     if (local) append_item(names, std::string{feature::address} + local.text());
@@ -63,6 +67,7 @@ class Negotiation {
     for (const std::string_view name : offered) {
       peer_resumes_ |= name == feature::resume;
       peers_terms_.takes_lists |= name == feature::lists;
+      peers_terms_.takes_ipc_lists |= name == feature::ipc_lists;
       peer_reconnects_ |= name == feature::reconnect;
       if (name.starts_with(feature::address))
         translated_ = name.substr(feature::address.size()) != remote.text();

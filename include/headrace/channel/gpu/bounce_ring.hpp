@@ -12,12 +12,15 @@
 namespace headrace::detail {
 
 /// Holds a fixed ring of host memory that both a rail and the copy engines can reach, and cuts it into a slot
-/// for each chunk. Slots come back in the order that they were taken. Each rail has its own, so that a peer
-/// which stops cannot hold up another's.
+/// for each chunk or frame. Slots come back in the order that they were taken. Each rail has its own, so that
+/// a peer which stops cannot hold up another's.
 class BounceRing {
  public:
   /// This has room for one chunk on the wire, one in the copy engine, and one on either side of those.
-  static constexpr std::size_t capacity = 4 * max_chunk;
+  static constexpr std::size_t capacity_for_chunks = 4 * max_chunk;
+  static constexpr std::size_t capacity_for_frames = 512 * kib;
+  /// Copies of this many bytes are worth an event of their own, which lets the next stage start on them.
+  static constexpr std::size_t batch_bytes = 256 * kib;
 
   struct Slot {
     std::uint64_t offset = 0;
@@ -26,7 +29,7 @@ class BounceRing {
   };
 
   /// With `shareable`, a peer on the same host can read a slot in place. It throws if there is no memory.
-  BounceRing(Device& device, bool shareable, GpuAccess& gpu) {
+  BounceRing(Device& device, std::size_t capacity, bool shareable, GpuAccess& gpu) {
     const BlockRef block = whole_block(Region::allocate(capacity, Memory::host, shareable));
     memory_.assign({block.get()->bytes.data(), capacity, block.get()});
     try {
@@ -38,8 +41,13 @@ class BounceRing {
 
   [[nodiscard]] const Segments& memory() const noexcept { return memory_; }
 
+  [[nodiscard]] Bytes bytes_of(const Slot& slot, std::size_t size) const noexcept {
+    return {memory_.at(slot.offset, size).data, size};
+  }
+
   /// Gives nothing while there is no room.
   std::optional<Slot> acquire(std::size_t size) noexcept {
+    const std::size_t capacity = memory_.size();
     if (used_ == 0) next_ = 0;
     const std::size_t length = round_up(size, cache_line);
     const std::size_t skipped = next_ + length > capacity ? capacity - next_ : 0;
@@ -59,7 +67,7 @@ class BounceRing {
   /// Frees the newest slots, whose costs have this sum.
   void untake(std::size_t cost) noexcept {
     used_ -= cost;
-    next_ = (next_ + capacity - cost) % capacity;
+    next_ = (next_ + memory_.size() - cost) % memory_.size();
   }
 
  private:

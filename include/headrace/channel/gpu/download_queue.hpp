@@ -1,13 +1,12 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
 #include "headrace/channel/gpu/bounce_ring.hpp"
+#include "headrace/channel/gpu/copy_queue.hpp"
 #include "headrace/channel/progress/op.hpp"
 #include "headrace/core/fifo.hpp"
-#include "headrace/memory/copy_queue.hpp"
 
 namespace headrace::detail {
 
@@ -15,18 +14,19 @@ namespace headrace::detail {
 /// sent. The destructor waits for the copies.
 class DownloadQueue {
  public:
-  DownloadQueue(Device& device, bool shareable, GpuAccess& gpu) : ring_{device, shareable, gpu} {}
+  DownloadQueue(Device& device, bool shareable, GpuAccess& gpu)
+      : ring_{device, BounceRing::capacity_for_chunks, shareable, gpu},
+        copies_{gpu, BounceRing::batch_bytes} {}
 
   [[nodiscard]] bool copying() const noexcept { return ready_ < downloads_.size(); }
 
-  /// Starts on a prefix of the chunk, and gives its length. Zero is back-pressure. It may throw.
-  std::size_t start(Chunk chunk, Piece source) {
-    chunk.length = source.size = std::min(chunk.length, max_chunk);
+  /// Starts on a chunk of at most `max_chunk`. It gives false for back-pressure, and may throw.
+  bool start(const Chunk& chunk) {
     const auto slot = ring_.acquire(chunk.length);
-    if (!slot) return 0;
-    copies_.gather(source, ring_.memory().at(slot->offset, chunk.length).data);
+    if (!slot) return false;
+    copies_.gather(chunk.op->memory, chunk.offset, ring_.bytes_of(*slot, chunk.length));
     downloads_.push({chunk, *slot});
-    return chunk.length;
+    return true;
   }
 
   /// Offers what has reached its slot to `post`, which gives how much it took. `posted` is how many chunks

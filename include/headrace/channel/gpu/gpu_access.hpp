@@ -5,14 +5,26 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "headrace/channel/progress/channel_tasks.hpp"
-#include "headrace/memory/copy_queue.hpp"
+#include "headrace/memory/segments.hpp"
 
 namespace headrace::detail {
 
 enum class Direction : std::uint8_t { send, receive };
+
+/// Gives the device of the first piece that is on one. There must be such a piece.
+inline Device& first_device_of(const Segments& memory) noexcept {
+  Device* device = nullptr;
+  memory.all_of(0, memory.size(), [&](const Piece& piece) {
+    device = piece.device();
+    return device == nullptr;
+  });
+  HEADRACE_ASSERT(device != nullptr, "some of the memory is on a device");
+  return *device;
+}
 
 /// Makes a channel's calls to the GPU. It keeps the first failure, which ends the channel, and counts the
 /// bytes that took each route. The calls that give a `bool` give false once a GPU has failed.
@@ -31,20 +43,14 @@ class GpuAccess {
     try {
       if (!fault_) calls();
     } catch (const Error& error) {
-      fault_ = {Errc::gpu_failure, error.what()};
-      tasks_.request_control("a GPU failed");
+      fail({Errc::gpu_failure, error.what()});
     }
     return !fault_;
   }
 
-  /// Copies the payload of a frame to memory that is partly or wholly on a device, and waits.
-  [[gnu::noinline]] bool scatter(const Segments& to, ConstBytes from) {
-    count_framed(to, from.size(), Direction::receive);
-    return guard([&] { scatter_now(to, from); });
-  }
-
-  bool gather(const Segments& from, std::byte* to) {
-    return guard([&] { gather_now(from, to); });
+  void fail(Failure why) noexcept {
+    if (!fault_) fault_ = std::move(why);
+    tasks_.request_control("a GPU failed");
   }
 
   /// Makes what a NIC placed in this memory visible to the GPUs.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -50,16 +51,28 @@ class DeviceStager {
       gpu_.record_fallback("gpu direct", route.reason);
   }
 
-  /// Starts to copy a prefix of the chunk to host memory, and gives its length. Zero is back-pressure.
-  std::size_t start_download(const Chunk& chunk, const Piece& source) {
-    std::size_t length = 0;
+  /// Starts to copy a prefix of the range to host memory, and gives its length. Zero is back-pressure. The
+  /// range starts with device memory that takes the staged `route`, and the prefix has all the pieces that go
+  /// on to take it, so that they share one chunk.
+  template <class RouteOf>
+  std::size_t start_download(const Chunk& range, const DeviceRoute& route, RouteOf route_of) {
+    const Segments& memory = range.op->memory;
+    Chunk chunk{range.op, range.offset, 0};
+    memory.all_of(range.offset, std::min(range.length, max_chunk), [&](const Piece& piece) {
+      if (piece.device() == nullptr) return false;
+      const DeviceRoute own = chunk.length == 0 ? route : route_of(piece);
+      if (own.route != route.route || own.reason != route.reason) return false;
+      chunk.length += piece.size;
+      return true;
+    });
+    bool started = false;
     gpu_.mark_in_use();
     gpu_.guard([&] {
-      if (!downloads_)
-        downloads_ = std::make_unique<DownloadQueue>(*source.device(), capabilities_.maps_buffers, gpu_);
-      length = downloads_->start(chunk, source);
+      Device& device = *memory.at(range.offset, 1).device();
+      if (!downloads_) downloads_ = std::make_unique<DownloadQueue>(device, capabilities_.maps_buffers, gpu_);
+      started = downloads_->start(chunk);
     });
-    return length;
+    return started ? chunk.length : 0;
   }
 
   /// Does as `DownloadQueue::post_ready`, and tells whether any copy is still running. It may throw.

@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include "headrace/channel/gpu/bounce_ring.hpp"
+#include "headrace/channel/gpu/copy_queue.hpp"
 #include "headrace/channel/progress/op.hpp"
 #include "headrace/core/fifo.hpp"
-#include "headrace/memory/copy_queue.hpp"
 
 namespace headrace::detail {
 
@@ -14,7 +14,8 @@ namespace headrace::detail {
 /// fills later ones. The destructor waits for the copies.
 class UploadQueue {
  public:
-  UploadQueue(Device& device, GpuAccess& gpu) : ring_{device, false, gpu} {}
+  UploadQueue(Device& device, GpuAccess& gpu)
+      : ring_{device, BounceRing::capacity_for_chunks, false, gpu}, copies_{gpu, BounceRing::batch_bytes} {}
 
   [[nodiscard]] bool copying() const noexcept { return !uploads_.empty(); }
 
@@ -29,8 +30,7 @@ class UploadQueue {
   /// Starts to upload this chunk, which the rail has placed in the oldest claimed slot. It may throw.
   void upload(const Chunk& chunk) {
     const BounceRing::Slot slot = unfilled_.pop();
-    copies_.scatter(chunk.op->memory, chunk.offset,
-                    {ring_.memory().at(slot.offset, chunk.length).data, chunk.length});
+    copies_.scatter(chunk.op->memory, chunk.offset, ring_.bytes_of(slot, chunk.length));
     uploads_.push({chunk, slot});
   }
 

@@ -166,6 +166,10 @@ class ChannelImpl final : private SinkFactory {
     if (!window.grants.empty()) DirectGrants::await_answers(node, window, closed_at);
   }
 
+  void follow(std::unique_ptr<StreamMark> mark) {
+    if (!has_ended() && !parts_.shutdown.has_begun()) parts_.sender.follow(std::move(mark));
+  }
+
   void set_flow(const Flow& flow) {
     parts_.pacer.set_flow(flow);
     parts_.grants.review_all();
@@ -281,6 +285,7 @@ class ChannelImpl final : private SinkFactory {
     bool copying = false;
     parts_.gpu.guard([&] {
       for (const auto& lane : parts_.rails.lanes()) copying |= lane->progress_staging();
+      copying |= parts_.transfers.uploads.progress();
       if (parts_.ipc) copying |= parts_.ipc->progress();
     });
     if (copying) parts_.tasks.request_transmit("a GPU is copying");
@@ -392,6 +397,7 @@ class ChannelImpl final : private SinkFactory {
         for (const auto& lane : parts_.rails.lanes()) lane->finish_uploads();
       });
     }
+    parts_.transfers.uploads.finish();
     if (parts_.ipc) parts_.ipc->close_imports();
   }
 

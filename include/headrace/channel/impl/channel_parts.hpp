@@ -42,7 +42,7 @@ struct ChannelParts {
   Pacer pacer{node, rails};
   DirectTransfers direct{
       node, tasks, rails, transfers, gpu, pacer, Callback<Op&>::to<&ChannelParts::on_handed_back>(this)};
-  Sender sender{node, tasks, rails, transfers, direct};
+  Sender sender{node, tasks, rails, transfers, gpu, direct};
   Receiver receiver{node, tasks, rails, transfers};
   Windows windows;
   DirectGrants grants{node, rails, pacer, gpu};
@@ -55,7 +55,8 @@ struct ChannelParts {
   std::unique_ptr<CudaIpc> ipc;
 
   CudaIpc& require_ipc() {
-    if (!ipc) ipc = std::make_unique<CudaIpc>(node, tasks, rails, transfers, gpu);
+    if (!ipc)
+      ipc = std::make_unique<CudaIpc>(node, tasks, rails, transfers, gpu, control_plane->peers_terms());
     if (shutdown.has_begun()) ipc->stop_caching();
     return *ipc;
   }

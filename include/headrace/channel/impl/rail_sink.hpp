@@ -128,6 +128,7 @@ class RailSink {
   }
 
   bool deliver(FrameHeader header, ConstBytes body) {
+    if (channel_.transfers.uploads.is_full()) return false;
     if (type_of(header) != FrameType::message) return on_protocol_frame(header, body);
     if (body.size() > UnexpectedPool::max_payload || channel_.shutdown.peer() != Shutdown::Peer::open)
       return reject("a message that it must not");
@@ -189,6 +190,8 @@ class RailSink {
       case FrameType::direct_report: return channel_.grants.on_report(body);
       case FrameType::direct_counted: return channel_.direct.reports.on_counted();
       case FrameType::ipc_offer:
+      case FrameType::ipc_allocation:
+      case FrameType::ipc_ranges:
         return find_ipc_transfer(header.word) != nullptr && channel_.require_ipc().on_frame(header, body);
       // The other frames of IPC follow an offer, one way or the other.
       default: return channel_.ipc && channel_.ipc->on_frame(header, body);

@@ -27,6 +27,8 @@ class AnyRail {
   virtual DeviceRoute device_route(const Piece& on_device, bool as_source) = 0;
   virtual bool export_region(Region& region) = 0;
   virtual BlockRef import_region(std::uint64_t region) = 0;
+  virtual bool send_descriptor(std::uint64_t key, const Fd& file) = 0;
+  virtual Fd take_descriptor(std::uint64_t key) = 0;
   virtual DirectPort* direct_port() noexcept = 0;
   virtual void adopt_socket(Fd socket) = 0;
   virtual std::string answer() = 0;
@@ -101,6 +103,16 @@ class RailOf final : public AnyRail {
   DirectPort* direct_port() noexcept override {
     if constexpr (DirectRail<R>) return rail_->direct_port();
     return nullptr;
+  }
+
+  bool send_descriptor([[maybe_unused]] std::uint64_t key, [[maybe_unused]] const Fd& file) override {
+    if constexpr (SharedMemoryRail<R>) return rail_->send_descriptor(key, file);
+    return false;
+  }
+
+  Fd take_descriptor([[maybe_unused]] std::uint64_t key) override {
+    if constexpr (SharedMemoryRail<R>) return rail_->take_descriptor(key);
+    return {};
   }
 
   void adopt_socket([[maybe_unused]] Fd socket) override {

@@ -1,200 +1,237 @@
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <map>
-#include <memory>
+#include <deque>
+#include <limits>
+#include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
+#include "headrace/channel/gpu/copy_queue.hpp"
+#include "headrace/channel/protocol/ipc_exports.hpp"
+#include "headrace/channel/protocol/ipc_imports.hpp"
 #include "headrace/channel/protocol/transfers.hpp"
 #include "headrace/core/text.hpp"
-#include "headrace/memory/copy_queue.hpp"
-#include "headrace/memory/region_cache.hpp"
 
 namespace headrace::detail {
 
-/// Runs transfers from GPU to GPU between processes that share memory. The sender offers a handle in place of
-/// chunks, and the receiver's GPU copies. The copy counts only once the sender has confirmed that its request
-/// still stood, since a sender that gave up may have reused the source. The destructor waits for the copies.
+/// Runs transfers from GPU to GPU between processes that share memory. The sender offers ranges of its
+/// allocations in place of chunks, and the receiver's GPU copies. The copy counts only once the sender has
+/// confirmed that its request still stood, since a sender that gave up may have reused the source. The
+/// destructor waits for the copies.
 class CudaIpc {
  public:
-  CudaIpc(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, Transfers& transfers, GpuAccess& gpu)
-      : node_{node}, tasks_{tasks}, rails_{rails}, transfers_{transfers}, gpu_{gpu} {}
+  CudaIpc(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, Transfers& transfers, GpuAccess& gpu,
+          const Terms& peers_terms)
+      : node_{node},
+        tasks_{tasks},
+        rails_{rails},
+        transfers_{transfers},
+        gpu_{gpu},
+        exports_{node, rails, peers_terms.takes_ipc_lists} {}
 
   /// Takes a granted op out of the queue for chunks, if its source can be offered.
   void offer(Op& op) {
-    const Piece source = op.memory.at(0, op.size);
-    const Export* const shared = export_source(source, op.size);
-    if (shared == nullptr) return;
-    const IpcOffer offer{shared->exported.handle,
-                         static_cast<std::uint64_t>(source.data - shared->exported.base),
-                         shared->allocation ? source.region()->id() : 0};
+    if (op.size <= max_short_payload) return;
+    if (!node_.options.gpu.ipc) return fall_back(ipc_is_off);
+    if (rails_.rate_limited()) return fall_back("the channel has a rate limit");
+    if (const auto refusal = exports_.offer(op)) return fall_back(*refusal);
     op.Hook<Queued>::unlink();
     node_.enter(op, Op::State::moving);
     op.started = op.size;
     op.ipc = Op::IpcState::offered;
-    rails_.post(frame_header(FrameType::ipc_offer, op.id), bytes_of(offer));
   }
 
   /// It gives false for an invalid frame.
   bool on_frame(FrameHeader header, ConstBytes body) {
     switch (type_of(header)) {
-      case FrameType::ipc_offer: {
-        const auto offer = body_as<IpcOffer>(body);
-        return offer && on_offer(transfers_.find(header.word), *offer);
-      }
+      case FrameType::ipc_offer: return on_offer(find_unstarted(header.word), body);
+      case FrameType::ipc_allocation: return on_allocation(find_unstarted(header.word), body);
+      case FrameType::ipc_ranges: return on_ranges(find_unstarted(header.word), body);
       case FrameType::ipc_refused: return on_refused(find_in_state(header.word, Op::IpcState::offered), body);
       case FrameType::ipc_copied: return on_copied(find_in_state(header.word, Op::IpcState::offered));
       case FrameType::ipc_confirmed: return on_confirmed(find_in_state(header.word, Op::IpcState::copied));
       case FrameType::ipc_forget:
-        imports_.erase(imports_.lower_bound({header.word, nullptr}), end_of_imports(header.word));
+        imports_.forget(header.word);
         rails_.post(frame_header(FrameType::ipc_forgotten, header.word));
         return true;
-      case FrameType::ipc_forgotten: {
-        const std::size_t erased = forgetting_.erase(header.word);
-        return erased != 0;
-      }
+      case FrameType::ipc_forgotten: return exports_.on_forgotten(header.word);
       default: return false;
     }
   }
 
   /// Call this when the channel starts to close, after which the peer may free its memory without a word.
   void stop_caching() noexcept {
-    imports_.clear();
+    if (!closing_) imports_.clear();
     closing_ = true;
   }
 
-  /// Answers the offers whose copies have ended. It tells whether any is still running, and may throw.
+  /// Starts copies, and answers the offers whose copies have ended. It tells whether any is left, and may
+  /// throw.
   bool progress() {
-    while (!running_.empty() && copies_.take()) {
-      Op& op = *running_.front().op;
-      running_.front().mapping.reset();
-      running_.pop();
+    start_copies();
+    while (!jobs_.empty()) {
+      Job& job = jobs_.front();
+      for (; job.running != 0 && copies_.take(); --job.running) --running_;
+      if (job.running != 0 || started_jobs_ == 0) break;
+      Op& op = *job.op;
+      jobs_.pop_front();
+      --started_jobs_;
       op.ipc = Op::IpcState::copied;
       rails_.post(frame_header(FrameType::ipc_copied, op.id));
     }
-    return !running_.empty();
+    return !jobs_.empty();
   }
 
   /// Call this before this end says that it has finished, since the peer may then free what it has shared.
   void close_imports() {
-    if (!running_.empty()) gpu_.guard([&] { copies_.wait(); });
-    for (std::size_t index = 0; index < running_.size(); ++index) running_[index].mapping.reset();
+    if (running_ != 0 && !gpu_.guard([&] { copies_.wait(); })) return imports_.clear();
+    jobs_.clear();
+    started_jobs_ = 0;
+    running_ = 0;
     imports_.clear();
   }
 
  private:
-  /// Opening a handle takes about as long as staging this much.
-  static constexpr std::size_t least_adopted_size = 1 * mib;
-  static constexpr std::size_t max_imports = 4096;
   static constexpr std::size_t max_reason = 512;
+  /// A long list starts a part at a time, so that a round stays short and the driver's queue never blocks.
+  static constexpr std::size_t copies_per_pass = 256;
+  static constexpr std::size_t max_running = 2 * copies_per_pass;
+  static constexpr std::string_view ipc_is_off = "Options::gpu.ipc is off";
+  static constexpr std::string_view mixed_destination = "the destination is not all on one device";
 
-  struct Export {
-    IpcExport exported;
-    /// An importer must close before the owner frees. Adopted memory cannot be held like this, so the peer
-    /// closes it after each transfer.
-    KeepAlive allocation;
-    std::string refusal;
+  struct Source {
+    ConstBytes bytes;
+    const void* allocation = nullptr;
   };
 
-  struct Copy {
+  /// Holds an offer that was taken.
+  struct Job {
     Op* op = nullptr;
-    KeepAlive mapping;
+    std::vector<Source> sources;
+    std::set<KeepAlive> mappings;
+    /// The copies of this many sources, and of this many bytes, have been queued.
+    std::size_t next_source = 0;
+    std::uint64_t queued_bytes = 0;
+    std::size_t running = 0;
   };
 
-  struct Watched {};
-  using Imports = std::map<std::pair<std::uint64_t, const Device*>, DeviceMemory>;
+  /// Holds the ranges of an offer while its frames arrive.
+  struct Incoming {
+    std::uint64_t transfer = 0;
+    std::vector<IpcRange> ranges;
+    std::uint64_t bytes = 0;
+  };
 
   [[nodiscard]] Op* find_in_state(std::uint64_t id, Op::IpcState state) const noexcept {
     Op* const op = transfers_.find(id);
     return op != nullptr && op->ipc == state ? op : nullptr;
   }
 
-  Imports::iterator end_of_imports(std::uint64_t region) {
-    auto at = imports_.lower_bound({region, nullptr});
-    while (at != imports_.end() && at->first.first == region) ++at;
-    return at;
+  /// It gives null unless the peer may offer the transfer's payload.
+  [[nodiscard]] Op* find_unstarted(std::uint64_t id) const noexcept {
+    Op* const op = transfers_.find(id);
+    if (op == nullptr || !op->receives() || op->started != 0 || op->size == 0) return nullptr;
+    return op->memory.on_device() && rails_.shares_memory() ? op : nullptr;
   }
 
-  std::nullptr_t fall_back(std::string_view reason) {
-    gpu_.record_fallback("cuda ipc", reason);
-    return nullptr;
+  void fall_back(std::string_view reason) { gpu_.record_fallback("cuda ipc", reason); }
+
+  bool on_offer(Op* op, ConstBytes body) {
+    const auto offer = body_as<IpcOffer>(body);
+    if (op == nullptr || !offer) return false;
+    imports_.add_handle(offer->key, offer->handle);
+    const IpcRange range{offer->key, offer->offset, op->size};
+    const bool valid = take_offer(*op, {&range, 1});
+    if (offer->key == 0) imports_.forget(0);
+    return valid;
   }
 
-  const Export* export_source(const Piece& source, std::uint64_t size) {
-    if (!node_.options.gpu.ipc) return fall_back("Options::gpu.ipc is off");
-    if (rails_.rate_limited()) return fall_back("the channel has a rate limit");
-    if (source.size != size) return fall_back("the source is a list");
-    Region& region = *source.region();
-    if (!region.allocation() && size < least_adopted_size)
-      return fall_back("adopted memory goes by IPC from 1 MiB on");
-    const auto [at, added] = exports_.try_emplace(region.id());
-    Export& shared = at->second;
-    if (added) {
-      watched_.insert(region, std::make_unique<Watched>());
-      if (!sweep_.running() || watched_.has_released()) sweep();
-      try {
-        shared.exported = source.device()->export_ipc(region.bytes());
-        shared.allocation = region.allocation();
-      } catch (const Error& error) {
-        shared.refusal = error.what();
-      }
-    }
-    return shared.refusal.empty() ? &shared : fall_back(shared.refusal);
-  }
-
-  /// Looks for exported buffers that were freed. That happens on any thread, and wakes nobody.
-  void sweep() {
-    watched_.sweep([&](std::uint64_t region) {
-      KeepAlive allocation = std::move(exports_.extract(region).mapped().allocation);
-      if (allocation) {
-        forgetting_.emplace(region, std::move(allocation));
-        rails_.post(frame_header(FrameType::ipc_forget, region));
-      }
-      return true;
-    });
-    if (!exports_.empty()) sweep_.set_in(std::chrono::milliseconds{100});
-  }
-
-  bool on_offer(Op* op, const IpcOffer& offer) {
-    if (op == nullptr || !op->receives() || op->started != 0 || op->size == 0 || !op->memory.on_device())
-      return false;
-    DeviceMemory mapping;
-    try {
-      mapping = import_source(*op, offer);
-    } catch (const Error& error) {
-      const std::string_view reason = std::string_view{error.what()}.substr(0, max_reason);
-      fall_back(reason);
-      rails_.post(frame_header(FrameType::ipc_refused, op->id), std::as_bytes(std::span{reason}));
+  bool on_allocation(const Op* op, ConstBytes body) {
+    const auto allocation = body_as<IpcAllocation>(body);
+    if (op == nullptr || !allocation) return false;
+    if (allocation->virtual_size == 0) {
+      imports_.add_handle(allocation->key, allocation->handle);
       return true;
     }
-    if (offer.offset > mapping.bytes.size() || op->size > mapping.bytes.size() - offer.offset) return false;
-    op->started = op->size;
-    op->ipc = Op::IpcState::copying;
-    running_.push({op, std::move(mapping.owner)});
-    gpu_.mark_in_use();
-    gpu_.guard([&] { copies_.scatter(op->memory, 0, mapping.bytes.subspan(offer.offset, op->size)); });
-    tasks_.request_transmit("a GPU is copying");
+    const Fd file = rails_.primary()->take_descriptor(allocation->key);
+    if (node_.options.gpu.ipc)
+      imports_.add_descriptor(allocation->key, file, allocation->virtual_size, first_device_of(op->memory));
     return true;
   }
 
-  /// It throws to say why the source cannot be mapped.
-  DeviceMemory import_source(const Op& op, const IpcOffer& offer) {
-    if (!node_.options.gpu.ipc) throw Error{Errc::bad_option, "Options::gpu.ipc is off"};
-    Device* const device = op.memory.at(0, 1).device();
-    const auto same = [&](const Piece& piece) { return piece.device() == device; };
-    if (device == nullptr || !op.memory.all_of(0, op.size, same))
+  bool on_ranges(Op* op, ConstBytes body) {
+    if (op == nullptr || body.empty() || body.size() % sizeof(IpcRange) != 0) return false;
+    if (!incoming_.ranges.empty() && (incoming_.transfer != op->id || incoming_.bytes >= op->size))
+      return false;
+    incoming_.transfer = op->id;
+    for (std::size_t at = 0; at < body.size(); at += sizeof(IpcRange)) {
+      const auto range = load_once<IpcRange>(&body[at]);
+      if (range.size == 0 || range.size > op->size - incoming_.bytes ||
+          incoming_.ranges.size() == max_ipc_ranges)
+        return false;
+      incoming_.ranges.push_back(range);
+      incoming_.bytes += range.size;
+    }
+    return incoming_.bytes != op->size || take_offer(*op, std::exchange(incoming_, {}).ranges);
+  }
+
+  /// The sizes of the ranges add up to the op's. It gives false if one passes the end of its allocation.
+  bool take_offer(Op& op, std::span<const IpcRange> ranges) {
+    Job job;
+    job.op = &op;
+    try {
+      Device& device = require_one_device(op);
+      for (const IpcRange& range : ranges) {
+        const DeviceMemory& mapping = imports_.map(range.key, device);
+        if (!ListRange{range.offset, range.size}.fits(mapping.bytes.size())) return false;
+        job.sources.push_back({mapping.bytes.subspan(range.offset, range.size), mapping.bytes.data()});
+        job.mappings.insert(mapping.owner);
+      }
+      jobs_.push_back(std::move(job));
+      op.started = op.size;
+      op.ipc = Op::IpcState::copying;
+      gpu_.mark_in_use();
+      tasks_.request_transmit("a GPU is copying");
+    } catch (const Error& error) {
+      refuse(op, std::string_view{error.what()}.substr(0, max_reason));
+    }
+    if (closing_) imports_.clear();
+    return true;
+  }
+
+  /// It throws to say why this end takes no offer for the op.
+  [[nodiscard]] Device& require_one_device(const Op& op) const {
+    if (!node_.options.gpu.ipc) throw Error{Errc::bad_option, std::string{ipc_is_off}};
+    Device& device = first_device_of(op.memory);
+    if (!op.memory.all_of(0, op.size, [&](const Piece& piece) { return piece.device() == &device; }))
       throw Error{Errc::wrong_memory, std::string{mixed_destination}};
-    if (const auto known = imports_.find({offer.region, device}); known != imports_.end())
-      return known->second;
-    if (imports_.size() >= max_imports)
-      throw Error{Errc::bad_size, "too many buffers are mapped; use a Pool"};
-    DeviceMemory mapping = device->import_ipc(offer.handle);
-    if (offer.region != 0 && !closing_) imports_[{offer.region, device}] = mapping;
-    return mapping;
+    return device;
+  }
+
+  void refuse(const Op& op, std::string_view reason) {
+    fall_back(reason);
+    rails_.post(frame_header(FrameType::ipc_refused, op.id), std::as_bytes(std::span{reason}));
+  }
+
+  void start_copies() {
+    if (running_ + copies_per_pass > max_running) return;
+    for (std::size_t count = 0; count < copies_per_pass && started_jobs_ < jobs_.size(); ++count) {
+      Job& job = jobs_[started_jobs_];
+      Source& source = job.sources[job.next_source];
+      const std::size_t size = job.op->memory.at(job.queued_bytes, source.bytes.size()).size;
+      ++job.running;
+      ++running_;
+      copies_.scatter(job.op->memory, job.queued_bytes, source.bytes.first(size), source.allocation);
+      job.queued_bytes += size;
+      source.bytes = source.bytes.subspan(size);
+      if (source.bytes.empty()) ++job.next_source;
+      if (job.next_source == job.sources.size()) ++started_jobs_;
+    }
   }
 
   bool on_refused(Op* op, ConstBytes body) {
@@ -202,8 +239,12 @@ class CudaIpc {
     const std::string_view text{reinterpret_cast<const char*>(body.data()), body.size()};
     const std::string reason = "at the peer: " + printable(text);
     fall_back(reason);
-    // Any other refusal would come again for the same source.
-    if (text != mixed_destination) exports_.at(op->memory.at(0, 1).region()->id()).refusal = reason;
+    // Any other refusal than these two would come again for the same source.
+    if (text == IpcImports::unknown_allocation) {
+      exports_.on_unknown(*op);
+    } else if (text != mixed_destination) {
+      exports_.on_refused(*op, reason);
+    }
     op->started = 0;
     node_.enter(*op, Op::State::granted);
     op->ipc = Op::IpcState::none;
@@ -232,23 +273,21 @@ class CudaIpc {
     gpu_.count({GpuRoute::ipc, "both buffers are on the GPUs of one host"}, op.size, direction);
   }
 
-  static constexpr std::string_view mixed_destination = "the destination is not all on one device";
-
   NodeImpl& node_;
   ChannelTasks& tasks_;
   RailSet& rails_;
   Transfers& transfers_;
   GpuAccess& gpu_;
-  std::map<std::uint64_t, Export> exports_;
-  /// This keeps each freed allocation until the peer has unmapped it.
-  std::map<std::uint64_t, KeepAlive> forgetting_;
-  RegionCache<Watched> watched_;
-  Timer sweep_{node_.timers(), Callback<>::to<&CudaIpc::sweep>(this)};
-  Imports imports_;
+  IpcExports exports_;
+  IpcImports imports_;
+  Incoming incoming_;
   bool closing_ = false;
-  Fifo<Copy> running_;
+  /// The oldest comes first. All the copies of the first `started_jobs_` have been queued.
+  std::deque<Job> jobs_;
+  std::size_t started_jobs_ = 0;
+  std::size_t running_ = 0;
   /// It comes last and so is destroyed first, which waits for the copies before any mapping is closed.
-  CopyQueue copies_;
+  CopyQueue copies_{gpu_, std::numeric_limits<std::size_t>::max()};
 };
 
 }  // namespace headrace::detail

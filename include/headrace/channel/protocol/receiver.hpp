@@ -268,8 +268,13 @@ class Receiver {
   }
 
   void deliver(Op& op, ConstBytes payload, std::uint64_t number) {
-    const bool copied = transfers_.copy_in(op.memory, payload);
-    node_.end(op, copied ? success : make_error_code(Errc::gpu_failure));
+    if (op.memory.on_device() && !payload.empty()) [[unlikely]] {
+      node_.enter(op, Op::State::moving);
+      transfers_.upload(op, payload);
+    } else {
+      op.memory.scatter(payload);
+      node_.end(op, success);
+    }
     last_matched_ = std::max(last_matched_, number);
     release_credit(credit_cost(payload.size()));
   }

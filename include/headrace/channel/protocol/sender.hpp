@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
+#include <memory>
 #include <span>
 #include <system_error>
+#include <utility>
 
+#include "headrace/channel/gpu/frame_downloads.hpp"
+#include "headrace/channel/gpu/stream_gates.hpp"
 #include "headrace/channel/protocol/direct_transfers.hpp"
 #include "headrace/channel/protocol/transfers.hpp"
 #include "headrace/channel/wire/control.hpp"
@@ -19,9 +22,9 @@ namespace headrace::detail {
 /// ahead of it in frames, and a write's notice follows it as a message.
 class Sender {
  public:
-  Sender(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, Transfers& transfers,
+  Sender(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, Transfers& transfers, GpuAccess& gpu,
          DirectTransfers& direct) noexcept
-      : node_{node}, tasks_{tasks}, rails_{rails}, transfers_{transfers}, direct_{direct} {}
+      : node_{node}, tasks_{tasks}, rails_{rails}, transfers_{transfers}, direct_{direct}, gpu_{gpu} {}
 
   void start(const Terms& peers_terms) noexcept {
     terms_ = peers_terms;
@@ -54,6 +57,13 @@ class Sender {
     tasks_.request_transmit("a request was posted");
   }
 
+  /// Holds back the requests that are submitted from now on, until the mark is reached.
+  void follow(std::unique_ptr<StreamMark> mark) {
+    if (!peer_receives_) return;
+    if (!gates_) gates_ = std::make_unique<StreamGates>(node_, tasks_, gpu_);
+    gates_->add(std::move(mark), backlog_);
+  }
+
   /// Call this only after `start`.
   void send_backlog() {
     for (WorkBudget budget; !notices_.empty() || !backlog_.empty();) {
@@ -63,7 +73,9 @@ class Sender {
       }
       Op& op = *(notices_.empty() ? backlog_ : notices_).front();
       budget.spend(cost_of_next_frame(op));
-      if (!send_next_frame(op)) break;
+      const bool is_gate = gates_ && gates_->first() == &op;
+      const bool has_moved_on = is_gate ? gates_->open_first() : send_next_frame(op);
+      if (!has_moved_on) break;
     }
     if (direct_.in_use()) direct_.progress();
     // A flush goes when all that it follows has ended.
@@ -109,6 +121,7 @@ class Sender {
       rails_.post(frame_header(FrameType::withdraw, op.id));
       if (op.kind == Op::Kind::send) --messages_posted_;
     }
+    downloads_.release(op);
     transfers_.end(op, Errc::cancelled);
   }
 
@@ -149,6 +162,7 @@ class Sender {
     peer_receives_ = false;
     // A peer that is closing returns no credit, so this shuts `try_send` at no cost to that path.
     credit_ = 0;
+    gates_.reset();
     notices_.for_each([&](Op& op) { fail(op, Errc::closed); });
     backlog_.for_each([&](Op& op) { fail(op, Errc::closed); });
     unfinished_.for_each([&](Op& op) {
@@ -160,6 +174,8 @@ class Sender {
 
   /// Call this once the rails are closed. With `all_arrived`, the peer said that it has every posted message.
   void end_all(std::error_code error, bool all_arrived) {
+    gates_.reset();
+    downloads_.close();
     const auto end = [&](Op& op) {
       const bool posted =
           is_flush(op) ? !lost_any_ : op.kind == Op::Kind::send && op.state != Op::State::waiting;
@@ -244,6 +260,7 @@ class Sender {
     const bool carried_data = op.kind == Op::Kind::send || op.kind == Op::Kind::write;
     // A write that the window refused is no loss of the channel's.
     lost_any_ |= carried_data && !is_window_refusal(error);
+    downloads_.release(op);
     transfers_.end(op, error);
   }
 
@@ -265,16 +282,27 @@ class Sender {
     return send_eagerly(tag, bytes, priority);
   }
 
-  /// Gives the op's payload as one run of host memory, behind `prefix`. It gives nothing if a GPU has failed.
-  std::optional<ConstBytes> pack(const Op& op, ConstBytes prefix) {
+  /// Tells whether the op's first frame must wait for a GPU to copy its payload. It is the first in its list.
+  bool awaits_download(const Op& op) {
+    if (!FrameDownloads::is_needed(op, rails_.eager_limit())) return false;
+    return !downloads_.fetch(backlog_, gates_ ? gates_->first() : nullptr, rails_.eager_limit());
+  }
+
+  /// Gives the op's payload as one run of host memory, behind `prefix`.
+  ConstBytes pack(const Op& op, ConstBytes prefix) {
     if (op.size == 0) return prefix;
     const Piece first = op.memory.at(0, op.size);
-    if (prefix.empty() && first.size == op.size && !op.memory.on_device())
-      return ConstBytes{first.data, op.size};
+    const ConstBytes start =
+        op.memory.on_device() ? downloads_.payload_of(op) : ConstBytes{first.data, first.size};
+    if (prefix.empty() && start.size() == op.size) return start;
     std::byte* const run = scratch_.reserve(prefix.size() + op.size);
     copy_bytes(run, prefix.data(), prefix.size());
-    if (!transfers_.copy_out(op.memory, run + prefix.size())) return std::nullopt;
-    return ConstBytes{run, prefix.size() + op.size};
+    if (start.size() == op.size) {
+      copy_bytes(run + prefix.size(), start.data(), op.size);
+    } else {
+      op.memory.gather(run + prefix.size());
+    }
+    return {run, prefix.size() + op.size};
   }
 
   /// Counts a payload once its frame has gone, however often a full rail had it packed.
@@ -285,12 +313,16 @@ class Sender {
 
   /// It gives false when the op must wait, and so must all behind it.
   bool send_next_frame(Op& op) {
-    if (op.kind != Op::Kind::send && direct_.take(op)) return true;
+    if (op.kind != Op::Kind::send && direct_.take(op)) {
+      downloads_.release(op);
+      return true;
+    }
+    if (awaits_download(op)) return false;
     if (op.priority == Priority::urgent) rails_.on_urgent();
     if (op.kind == Op::Kind::send && is_eager(op.size)) {
-      const auto body = pack(op, {});
-      if (!body || !send_eagerly(op.tag, *body, op.priority)) return false;
-      count_packed(op, *body);
+      const ConstBytes body = pack(op, {});
+      if (!send_eagerly(op.tag, body, op.priority)) return false;
+      count_packed(op, body);
       node_.end(op, success);
       return true;
     }
@@ -357,9 +389,9 @@ class Sender {
     const WindowRange range{op.window, op.window_offset, op.size};
     if (op.size > rails_.eager_limit()) return ask_to_write(op, FrameType::write, bytes_of(range));
     const FrameHeader header = frame_header(FrameType::write_inline, transfers_.next_id());
-    const auto body = pack(op, bytes_of(range));
-    if (!body || !rails_.try_post(header, *body, op.size, op.priority)) return false;
-    count_packed(op, *body);
+    const ConstBytes body = pack(op, bytes_of(range));
+    if (!rails_.try_post(header, body, op.size, op.priority)) return false;
+    count_packed(op, body);
     on_first_frame_sent(op, Op::State::moving);
     op.awaits_done = true;
     return true;
@@ -382,7 +414,7 @@ class Sender {
   RailSet& rails_;
   Transfers& transfers_;
   DirectTransfers& direct_;
-  /// This holds the ops whose first frame is yet to go, in order.
+  /// This holds the ops whose first frame is yet to go, in order, and the gates between them.
   List<Op, Queued> backlog_;
   /// This holds the notices that are due, which go ahead of the backlog.
   List<Op, Queued> notices_;
@@ -400,6 +432,10 @@ class Sender {
   bool peer_lacked_lists_ = false;
   bool told_stopped_receiving_ = false;
   ByteQueue scratch_;
+  GpuAccess& gpu_;
+  FrameDownloads downloads_{tasks_, gpu_};
+  /// It is null until a stream is followed, and goes with the channel, since it refers to the node's poller.
+  std::unique_ptr<StreamGates> gates_;
 };
 
 }  // namespace headrace::detail

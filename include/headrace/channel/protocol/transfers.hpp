@@ -6,6 +6,7 @@
 #include <system_error>
 #include <vector>
 
+#include "headrace/channel/gpu/frame_uploads.hpp"
 #include "headrace/channel/progress/message_splitter.hpp"
 #include "headrace/channel/rails/rail_set.hpp"
 #include "headrace/channel/wire/frames.hpp"
@@ -21,7 +22,9 @@ class Transfers {
   /// `on_notice_due` gets a write whose bytes are in place, in place of ending it.
   Transfers(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, GpuAccess& gpu, Role role,
             Callback<Op&> on_notice_due) noexcept
-      : node_{node},
+      : uploads{tasks, gpu, Callback<Op&>::to<&Transfers::on_uploaded>(this),
+                Callback<Op&>::to<&Transfers::on_upload_failed>(this)},
+        node_{node},
         tasks_{tasks},
         rails_{rails},
         gpu_{gpu},
@@ -35,6 +38,7 @@ class Transfers {
   std::uint64_t bytes_staged = 0;
   /// It is null unless this is the main channel of an engine with several threads.
   MessageSplitter* splitter = nullptr;
+  FrameUploads uploads;
 
   [[nodiscard]] bool empty() const noexcept { return ops_.empty(); }
   [[nodiscard]] Op* find(std::uint64_t id) const noexcept { return ops_.find(id); }
@@ -94,21 +98,12 @@ class Transfers {
     node_.end(op, error);
   }
 
-  // These two copy payload that goes in a frame. If a GPU fails they give false, and the channel is about to
-  // end.
-
-  bool copy_in(const Segments& to, ConstBytes from) {
-    if (to.on_device()) [[unlikely]] {
-      return gpu_.scatter(to, from);
-    }
-    to.scatter(from);
-    return true;
-  }
-
-  bool copy_out(const Segments& from, std::byte* to) {
-    if (from.on_device()) return gpu_.gather(from, to);
-    from.gather(to);
-    return true;
+  /// Fills a moving op's device memory from a frame, and then ends the op. A receive of an eager message has
+  /// no transfer; any other op has claimed its whole range.
+  [[gnu::noinline]] void upload(Op& op, ConstBytes payload) {
+    gpu_.count_framed(op.memory, payload.size(), Direction::receive);
+    bytes_staged += payload.size();
+    uploads.add(op, payload);
   }
 
   /// Records that all of the op's payload has gone in a frame.
@@ -119,12 +114,13 @@ class Transfers {
   /// Starts the payload of a granted send or write, or of a read that is being served.
   void send_payload(Op& op) {
     node_.enter(op, Op::State::granted);
-    if (op.size > max_short_payload) return rails_.queue_payload(op);
+    // A chunk waits for a GPU without holding up the frames behind it.
+    if (op.size > max_short_payload || (op.size != 0 && op.memory.on_device()))
+      return rails_.queue_payload(op);
     node_.enter(op, Op::State::moving);
     std::array<std::byte, max_short_payload> bytes;
-    if (!copy_out(op.memory, bytes.data())) return;
+    op.memory.gather(bytes.data());
     rails_.post(frame_header(FrameType::payload, op.id), {bytes.data(), op.size}, op.size);
-    count_framed(op);
     op.started = op.size;
     on_sent(op, op.size);
   }
@@ -170,11 +166,26 @@ class Transfers {
     if (known == nullptr || known->size != body.size()) return false;
     Op* const op = claim({id, 0}, body.size());
     if (op == nullptr) return false;
-    if (copy_in(op->memory, body)) on_placed(*op, body.size());
+    if (op->memory.on_device() && !body.empty()) {
+      upload(*op, body);
+    } else {
+      op->memory.scatter(body);
+      on_placed(*op, body.size());
+    }
     return true;
   }
 
  private:
+  void on_uploaded(Op& op) {
+    if (op.id != 0) return on_placed(op, op.size);
+    node_.end(op, success);
+  }
+
+  /// An op with a transfer ends with the channel's others.
+  void on_upload_failed(Op& op) noexcept {
+    if (op.id == 0) node_.end(op, Errc::gpu_failure);
+  }
+
   static void add_finished(Op& op, std::size_t length) noexcept {
     op.finished += length;
     HEADRACE_ASSERT(op.state == Op::State::moving, "only a moving op has payload on a rail");

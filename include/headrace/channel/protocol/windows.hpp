@@ -110,11 +110,27 @@ class Windows {
     rails_.post(frame_header(FrameType::done, id, fault.code), piece != 0 ? bytes_of(piece) : ConstBytes{});
   }
 
-  void write_inline(std::uint64_t id, const WindowImpl& window, ListRange range, ConstBytes payload) {
+  void write_inline(std::uint64_t id, WindowImpl& window, ListRange range, ConstBytes payload) {
     window.memory.append_to(inline_target_, range.offset, range.size);
-    const bool copied = transfers_.copy_in(inline_target_, payload);
+    if (inline_target_.on_device()) [[unlikely]] {
+      upload_inline(id, window, payload);
+    } else {
+      inline_target_.scatter(payload);
+      rails_.post(frame_header(FrameType::done, id));
+    }
     inline_target_.clear();
-    if (copied) rails_.post(frame_header(FrameType::done, id));
+  }
+
+  /// A write that outlasts its frame needs an op, for a revocation or a close to wait for.
+  [[gnu::noinline]] void upload_inline(std::uint64_t id, WindowImpl& window, ConstBytes payload) {
+    Op& op = node_.new_op(Op::Kind::serve_write, &channel_);
+    inline_target_.append_to(op.memory, 0, payload.size());
+    op.size = payload.size();
+    op.started = op.size;
+    node_.trace_start(op, peer_);
+    window.users.push_back(op);
+    transfers_.add(op, id, Op::State::moving);
+    transfers_.upload(op, payload);
   }
 
   void serve(Op::Kind kind, FrameHeader header, WindowImpl& window, std::span<const ListRange> ranges) {

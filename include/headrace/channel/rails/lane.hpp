@@ -253,7 +253,7 @@ class Lane {
   /// Takes a prefix of the range as a chunk, and gives its length. Zero is back-pressure.
   std::size_t post_chunk(Op& op, std::uint64_t offset, std::uint64_t limit) {
     const Piece source = op.memory.at(offset, limit);
-    std::size_t length = source.device() != nullptr ? post_from_device({&op, offset, source.size}, source)
+    std::size_t length = source.device() != nullptr ? post_from_device({&op, offset, limit}, source)
                                                     : post_to_rail(op, offset, source);
     while (length != 0 && length < limit && !op.memory.on_device()) {
       const std::size_t added = rail_->extend_chunk(op.memory.at(offset + length, limit - length));
@@ -371,6 +371,8 @@ class Lane {
 
   bool export_region(Region& region) { return rail_->export_region(region); }
   BlockRef import_region(std::uint64_t region) { return rail_->import_region(region); }
+  bool send_descriptor(std::uint64_t key, const Fd& file) { return rail_->send_descriptor(key, file); }
+  Fd take_descriptor(std::uint64_t key) { return rail_->take_descriptor(key); }
 
  private:
   /// These count the present rail's chunks: those that it has released, that the peer has, and that are over.
@@ -414,11 +416,13 @@ class Lane {
     return length;
   }
 
-  [[gnu::noinline]] std::size_t post_from_device(const Chunk& chunk, const Piece& source) {
+  /// `source` is the first piece of the range.
+  [[gnu::noinline]] std::size_t post_from_device(const Chunk& range, const Piece& source) {
     const DeviceRoute route = device_route(source, true);
     const bool staged = route.route == GpuRoute::staged;
-    const std::size_t length =
-        staged ? stager_.start_download(chunk, source) : post_to_rail(*chunk.op, chunk.offset, source);
+    const auto route_of = [&](const Piece& piece) { return device_route(piece, true); };
+    const std::size_t length = staged ? stager_.start_download(range, route, route_of)
+                                      : post_to_rail(*range.op, range.offset, source);
     if (staged && length != 0) context_.tasks.request_transmit("a GPU is copying");
     stager_.count(route, length, Direction::send);
     return length;

@@ -20,6 +20,8 @@ struct Terms {
   std::uint64_t max_announcements = 0;
   /// The end names `feature::lists`.
   bool takes_lists = false;
+  /// The end names `feature::ipc_lists`.
+  bool takes_ipc_lists = false;
 };
 
 /// These join the transports in the text of `terms`. A peer ignores those that it does not know.
@@ -34,6 +36,8 @@ inline constexpr std::string_view address = "+address=";
 inline constexpr std::string_view connections = "+connections=";
 /// This end takes `ranges`, `write_list`, `read_list` and `stopped_receiving`.
 inline constexpr std::string_view lists = "+lists";
+/// This end takes `ipc_allocation` and `ipc_ranges`. Only an end that can share memory names it.
+inline constexpr std::string_view ipc_lists = "+ipc_lists";
 /// This end takes `dial_pair`, `want_pair`, `on_nic` and `destination`. One transport's NICs follow.
 inline constexpr std::string_view nics = "+nics=";
 }  // namespace feature

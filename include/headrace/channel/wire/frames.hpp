@@ -59,9 +59,9 @@ enum class FrameType : std::uint8_t {
   ipc_copied,
   /// Says that the source was still valid when the copy ended, so the copy counts.
   ipc_confirmed,
-  /// Asks the peer to unmap a region. The word is the region's id.
+  /// Asks the peer to unmap an allocation. The word is its key.
   ipc_forget,
-  /// Says that the region is unmapped, and may be freed.
+  /// Says that the allocation is unmapped, and may be freed.
   ipc_forgotten,
 
   // The next two are about the rail that they come on, and have no sequence number.
@@ -81,6 +81,13 @@ enum class FrameType : std::uint8_t {
   read_list,
   /// Says that this end is closing and grants no more sends, though its `closing` waits behind its own.
   stopped_receiving,
+
+  // Only a peer that names `feature::ipc_lists` gets the next two.
+
+  /// Describes an allocation that the transfer's ranges lie in. The body is an `IpcAllocation`.
+  ipc_allocation = 32,
+  /// Carries `IpcRange`s. Once their sizes add up to the transfer's, they do as an `ipc_offer`.
+  ipc_ranges,
 
   /// Gives the `NicCosts` of the destinations of all later grants and reads, as the word. Only a peer that
   /// names `feature::nics` gets it.
@@ -134,9 +141,26 @@ struct WindowList {
 struct IpcOffer {
   IpcHandle handle;
   std::uint64_t offset;
-  /// The mapping may be cached under this id. If it is zero, the mapping must be closed before the answer.
-  std::uint64_t region;
+  /// The mapping may be cached under this key. If it is zero, the mapping must be closed before the answer.
+  std::uint64_t key;
 };
+
+struct IpcAllocation {
+  IpcHandle handle;
+  std::uint64_t key;
+  /// Unless this is zero, the allocation is virtual memory of this size. It then has no handle, and the rail
+  /// has passed its descriptor under the key.
+  std::uint64_t virtual_size;
+};
+
+struct IpcRange {
+  std::uint64_t key;
+  std::uint64_t offset;
+  std::uint64_t size;
+};
+
+/// No transfer has more `IpcRange`s.
+inline constexpr std::size_t max_ipc_ranges = std::size_t{1} << 18;
 
 /// No `payload` frame has a longer body.
 inline constexpr std::size_t max_short_payload = 64;

@@ -139,6 +139,18 @@ HEADRACE_CALL EngineRequest EngineChannel::read(WindowToken window, const PieceL
   return detail::post_list(impl_, detail::Post::Kind::read, window, list, nullptr, priority);
 }
 
+HEADRACE_CALL void detail::follow(EngineChannel& channel, CUstream_st* stream, Device* owner) {
+  const std::shared_ptr<EngineChannelImpl>& impl = Internals::of(channel);
+  EngineImpl& engine = *require(impl).engine();
+  std::unique_ptr<StreamMark> mark = require_device_runtime().mark(stream, owner);
+  // No request holds the op, since dropping that would cancel it.
+  EngineOp& op = engine.ops.acquire(impl, Post::Kind::follow);
+  op.post.mark = std::move(mark);
+  impl->main().thread.post<&EngineOp::start>(op);
+}
+
+HEADRACE_CALL void EngineChannel::follow(CUstream_st* stream) { detail::follow(*this, stream, nullptr); }
+
 HEADRACE_CALL EngineRequest EngineChannel::flush() {
   return detail::post_op(impl_, detail::Post::Kind::flush, [](detail::Post& /*post*/) {});
 }

@@ -119,6 +119,9 @@ class ChannelGroup : public std::enable_shared_from_this<ChannelGroup> {
       destroyed_ = true;
       if (listed_) engine_->groups.remove(secret_);
       main_.destroy();
+      // This ends what was held behind a stream.
+      on_settled();
+      main_.thread.collect();
     });
     if (members_.size() == 1) return;
     for (unsigned index = 1; index < members_.size(); ++index)
@@ -132,7 +135,7 @@ class ChannelGroup : public std::enable_shared_from_this<ChannelGroup> {
       : engine_{std::move(engine)}, main_thread_{main_thread}, main_{add_members()} {}
   ~ChannelGroup() = default;
 
-  /// Each member has joined, or has failed to.
+  /// Each member has joined or has failed to, or the group is being destroyed.
   virtual void on_settled() = 0;
 
  private:

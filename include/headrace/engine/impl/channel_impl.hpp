@@ -72,7 +72,8 @@ class EngineChannelImpl final : public ChannelGroup, private MessageSplitter, pr
   // Beginning.
 
   /// A notice must be on the main channel before a flush or a close is. A close must also know its members.
-  [[nodiscard]] bool must_wait(const EngineOp& op) const noexcept {
+  [[nodiscard]] bool must_wait(const EngineOp& op) noexcept {
+    if (op.post.kind == Kind::follow) return main().is_running() && op.post.mark->is_pending();
     if (op.post.kind == Kind::close) return notices_owed_ != 0 || is_dialling();
     return op.post.kind == Kind::flush && notices_owed_ != 0;
   }
@@ -87,7 +88,19 @@ class EngineChannelImpl final : public ChannelGroup, private MessageSplitter, pr
     while (!held_.empty() && !must_wait(*held_.front())) begin(*held_.pop_front());
   }
 
+  [[nodiscard]] bool awaits_stream() const noexcept {
+    return !held_.empty() && held_.front()->post.kind == Kind::follow;
+  }
+
+  void end_follow(EngineOp& op) {
+    if (main().is_running()) {
+      if (const Failure failure = op.post.mark->failure()) abort(failure.code, failure.reason);
+    }
+    publish(op, success);
+  }
+
   void begin(EngineOp& op) {
+    if (op.post.kind == Kind::follow) return end_follow(op);
     closing_ |= op.post.kind == Kind::close;
     if (op.post.is_one_sided() && is_worth_cutting(op.post)) return cut(op);
     start_on_main(op);
@@ -318,11 +331,13 @@ class EngineChannelImpl final : public ChannelGroup, private MessageSplitter, pr
         withdraw(op);
       }
     }
+    if (awaits_stream()) release_held();
     if (!needs_review()) Review::unlink();
-    return cancelling_.empty() ? never : cancelling_.front()->grace_end;
+    const Instant next_look = awaits_stream() ? now + StreamMark::poll_interval : never;
+    return cancelling_.empty() ? next_look : std::min(next_look, cancelling_.front()->grace_end);
   }
 
-  /// This holds a flush or a close that must wait, and all that was posted after it but receives.
+  /// This holds a flush, a close or a `follow` that must wait, and all that was posted after it but receives.
   List<EngineOp> held_;
   /// This holds the ops at `Stage::awaiting_members`.
   List<EngineOp> awaiting_;

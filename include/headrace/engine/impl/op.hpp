@@ -35,7 +35,7 @@ inline std::vector<Slice> slices_of(const Segments& memory) {
 
 /// Holds what a caller asked for, until a progress thread passes it to a `Channel`.
 struct Post {
-  enum class Kind : std::uint8_t { ready, send, recv, write, read, flush, close };
+  enum class Kind : std::uint8_t { ready, send, recv, write, read, flush, close, follow };
 
   [[nodiscard]] bool is_one_sided() const noexcept { return kind == Kind::write || kind == Kind::read; }
   [[nodiscard]] std::uint64_t size() const noexcept { return list ? list->bytes() : memory.size(); }
@@ -60,6 +60,7 @@ struct Post {
     list.reset();
     pool.reset();
     notice.reset();
+    mark.reset();
   }
 
   Kind kind = Kind::ready;
@@ -74,6 +75,9 @@ struct Post {
   std::optional<Pool> pool;
   /// Only a write of a list has this.
   std::optional<std::vector<std::byte>> notice;
+  /// Only a `follow` has this. It never reaches a `Channel`, since it must hold back the parts of every
+  /// thread.
+  std::unique_ptr<StreamMark> mark;
 
  private:
   Request start_list(Channel& channel) const {
@@ -99,7 +103,7 @@ struct Post {
 /// ended. The main thread lends a part to the thread of the part's member, which gives it back when it ends.
 struct alignas(cache_line) EngineOp final : RequestOwner, Hook<>, Hook<Cancelling> {
   enum class Stage : std::uint8_t {
-    /// It waits behind a flush or a close, or is one that waits to begin.
+    /// It waits behind a flush, a close or a `follow`, or is one that waits to begin.
     held,
     /// It is one request of the main channel.
     whole,

@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <utility>
 
@@ -92,6 +93,20 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
     return BlockRef{region != nullptr ? region->block() : nullptr};
   }
 
+  bool send_descriptor(std::uint64_t key, const Fd& file) {
+    return send_with_fd(connector_.socket(), SocketMessage{SocketMessage::Kind::descriptor, {key, 0}},
+                        file.get());
+  }
+
+  /// The descriptor was sent before any frame that names it was written.
+  Fd take_descriptor(std::uint64_t key) {
+    for (std::size_t count = 0; count < max_exported_regions && !descriptors_.contains(key); ++count) {
+      if (!read_socket()) break;
+    }
+    auto taken = descriptors_.extract(key);
+    return taken ? std::move(taken.mapped()) : Fd{};
+  }
+
   [[nodiscard]] RailReport report() const {
     RailReport report{"sealed memfd", staged_bytes_ + mapped_bytes_, staged_bytes_, {}};
     if (const char* const why = exported_.last_refusal())
@@ -121,6 +136,8 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
   static constexpr std::size_t max_staged_prefix = 32 * kib;
   /// Prefetching more of a record than this slows its writer.
   static constexpr std::size_t max_prefetch = 8 * cache_line;
+  /// A socket holds about this many. Any more that come ahead of their frames are closed.
+  static constexpr std::size_t max_descriptors = 300;
   static constexpr std::size_t bytes_per_poll = 256 * kib;
 
   void enter(State next) noexcept {
@@ -425,6 +442,8 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
       watch_.stop();
     }
     if (input.status != RecvStatus::received) return false;
+    if (input.message.kind == SocketMessage::Kind::descriptor && descriptors_.size() < max_descriptors)
+      descriptors_.insert_or_assign(input.message.words[0], std::move(input.file));
     if (input.message.kind != SocketMessage::Kind::region) return true;
     // The region may replace one that is being copied from.
     placer_.finish();
@@ -460,6 +479,8 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList>, public Hook<InExp
   Watch watch_{driver_.poller_, Callback<std::uint32_t>::to<&Rail::on_socket_readable>(this)};
   ExportedRegions exported_;
   ImportedRegions imported_;
+  /// These wait for `take_descriptor`.
+  std::map<std::uint64_t, Fd> descriptors_;
   ChunkPlacer placer_;
   /// This counts the mapped chunks that are claimed and not yet placed. It is zero between polls.
   std::size_t mapped_unconfirmed_ = 0;

@@ -1,0 +1,279 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "headrace/channel/rails/rail_set.hpp"
+#include "headrace/memory/region_cache.hpp"
+
+namespace headrace::detail {
+
+/// Tells the peer where sources lie in device memory, and keeps track of the allocations that it may have
+/// mapped. An allocation is shared for as long as any region in it is, so the tensors of one block share one
+/// mapping.
+class IpcExports {
+ public:
+  IpcExports(NodeImpl& node, RailSet& rails, bool peer_takes_lists) noexcept
+      : node_{node}, rails_{rails}, peer_takes_lists_{peer_takes_lists} {}
+
+  /// Posts the frames that offer the op's source. If it cannot, it gives the reason.
+  std::optional<std::string> offer(const Op& op) {
+    std::optional<std::string> refusal;
+    try {
+      Plan plan;
+      refusal = make_plan(op, plan);
+      if (!refusal) refusal = post(op, plan);
+    } catch (const Error& error) {
+      refusal = error.what();
+    }
+    // This comes last, so that an allocation passes from a region that was freed to one that is new.
+    if (!sweep_.running() || watched_.has_released()) sweep();
+    return refusal;
+  }
+
+  /// Records that the peer cannot map the op's source.
+  void on_refused(const Op& op, const std::string& reason) {
+    for_each_export(op, [&](Export& shared) { shared.refusal = reason; });
+  }
+
+  /// Records that the peer must be told again of the allocations of the op's source.
+  void on_unknown(const Op& op) {
+    for_each_export(op, [](Export& shared) { shared.state = std::min(shared.state, State::offered); });
+  }
+
+  /// It gives false if the peer was not asked to forget this allocation.
+  bool on_forgotten(std::uint64_t key) {
+    const auto found = forgetting_.find(key);
+    if (found == forgetting_.end()) return false;
+    forgetting_.erase(found);
+    return true;
+  }
+
+ private:
+  /// Opening a handle takes about as long as staging this much.
+  static constexpr std::size_t least_size_for_each_open = 1 * mib;
+  /// With an offer of `max_ipc_ranges`, this stays below what a channel allows its frames to take.
+  static constexpr std::size_t max_backlog = 8 * mib;
+
+  enum class State : std::uint8_t {
+    unshared,
+    /// The peer may have a mapping.
+    offered,
+    /// The peer can also find the allocation by its key alone.
+    described,
+  };
+
+  struct Export {
+    std::shared_ptr<Device> device;
+    DeviceAllocation allocation;
+    std::uint64_t key = 0;
+    /// The peer may keep its mapping between transfers. An importer must close an ordinary allocation before
+    /// its owner frees it, so that takes a region which can keep its memory alive.
+    bool lasting = false;
+    State state = State::unshared;
+    std::size_t regions = 0;
+    std::optional<IpcHandle> handle;
+    std::string refusal;
+  };
+
+  /// This holds an allocation's address and id, and whether its export is lasting.
+  using Identity = std::tuple<const std::byte*, std::uint64_t, bool>;
+
+  /// This outlives its region until the next sweep.
+  struct Holder {
+    KeepAlive memory;
+    std::set<Identity> exports;
+  };
+
+  struct Plan {
+    std::vector<IpcRange> ranges;
+    /// These are found by a region's id, and the address at which they end.
+    std::map<std::pair<std::uint64_t, const std::byte*>, Export*> exports;
+  };
+
+  struct Watched {};
+
+  std::optional<std::string> make_plan(const Op& op, Plan& plan) {
+    for (std::uint64_t done = 0; done < op.size;) {
+      const Piece piece = op.memory.at(done, op.size - done);
+      if (piece.device() == nullptr) return "some of the source is host memory";
+      if (plan.ranges.size() == max_ipc_ranges) return "the source has more than 262,144 pieces";
+      const Export& shared = find_export(piece, plan);
+      if (!shared.refusal.empty()) return shared.refusal;
+      const Bytes whole = shared.allocation.bytes;
+      const auto offset = static_cast<std::uint64_t>(piece.data - whole.data());
+      plan.ranges.push_back({shared.key, offset, std::min<std::uint64_t>(piece.size, whole.size() - offset)});
+      done += plan.ranges.back().size;
+    }
+    std::set<const Export*> opened;
+    for (const auto& [place, shared] : plan.exports) {
+      if (!shared->lasting) opened.insert(shared);
+    }
+    if (op.size < opened.size() * least_size_for_each_open)
+      return "adopted memory goes by IPC from 1 MiB for each allocation";
+    return std::nullopt;
+  }
+
+  /// Each transfer asks the driver again, since an allocator may put other memory at a live tensor's address.
+  Export& find_export(const Piece& piece, Plan& plan) {
+    Region& region = *piece.region();
+    const auto known = plan.exports.upper_bound({region.id(), piece.data});
+    if (known != plan.exports.end() && known->first.first == region.id() &&
+        known->second->allocation.bytes.data() <= piece.data)
+      return *known->second;
+
+    DeviceAllocation allocation = piece.device()->find_allocation(piece.data);
+    const bool lasting = region.allocation() || allocation.virtual_memory;
+    const Identity identity{allocation.bytes.data(), allocation.id, lasting};
+    const auto [at, added] = exports_.try_emplace(identity);
+    Export& shared = at->second;
+    if (added) {
+      ++last_key_;
+      shared.device = piece.device()->shared_from_this();
+      shared.allocation = std::move(allocation);
+      shared.key = last_key_;
+      shared.lasting = lasting;
+    }
+    const bool is_new = holder_of(region).exports.insert(identity).second;
+    if (is_new) ++shared.regions;
+    const Bytes whole = shared.allocation.bytes;
+    plan.exports.emplace(std::pair{region.id(), whole.data() + whole.size()}, &shared);
+    return shared;
+  }
+
+  Holder& holder_of(Region& region) {
+    const auto [at, added] = holders_.try_emplace(region.id());
+    if (added) {
+      at->second.memory = region.allocation();
+      watched_.insert(region, std::make_unique<Watched>());
+    }
+    return at->second;
+  }
+
+  std::optional<std::string> post(const Op& op, const Plan& plan) {
+    Export& first = *plan.exports.begin()->second;
+    if (plan.ranges.size() == 1 && !first.allocation.virtual_memory) {
+      const IpcOffer offer{handle_of(first), plan.ranges.front().offset, first.lasting ? first.key : 0};
+      rails_.post(frame_header(FrameType::ipc_offer, op.id), bytes_of(offer));
+      if (first.lasting) first.state = std::max(first.state, State::offered);
+      return std::nullopt;
+    }
+    if (!peer_takes_lists_)
+      return "the peer's release takes no lists and no virtual memory by IPC; upgrade it";
+    if (rails_.backlog_bytes() > max_backlog) return "the peer has yet to read earlier offers";
+    for (const auto& [place, shared] : plan.exports) {
+      if (shared->state != State::described && !describe(op, *shared))
+        return "the source had more new mappings of virtual memory than can be passed at once";
+    }
+    for (std::span<const IpcRange> left = plan.ranges; !left.empty();) {
+      const auto next = left.first(std::min(left.size(), rails_.eager_limit() / sizeof(IpcRange)));
+      rails_.post(frame_header(FrameType::ipc_ranges, op.id), std::as_bytes(next));
+      left = left.subspan(next.size());
+    }
+    // The peer closes these when its copies have ended, and before it says so.
+    for (const auto& [place, shared] : plan.exports) {
+      if (!shared->lasting) forget(*shared, {});
+    }
+    return std::nullopt;
+  }
+
+  /// It gives false if the rail has no room for another descriptor.
+  bool describe(const Op& op, Export& shared) {
+    IpcAllocation description{{}, shared.key, 0};
+    if (shared.allocation.virtual_memory) {
+      const Fd file =
+          keep_refusal(shared, [&] { return shared.device->export_descriptor(shared.allocation); });
+      if (!rails_.primary()->send_descriptor(shared.key, file)) return false;
+      description.virtual_size = shared.allocation.bytes.size();
+    } else {
+      description.handle = handle_of(shared);
+    }
+    rails_.post(frame_header(FrameType::ipc_allocation, op.id), bytes_of(description));
+    shared.state = State::described;
+    return true;
+  }
+
+  static IpcHandle handle_of(Export& shared) {
+    if (!shared.handle)
+      shared.handle = keep_refusal(shared, [&] { return shared.device->export_ipc(shared.allocation); });
+    return *shared.handle;
+  }
+
+  /// A driver that refuses to export an allocation is not asked again.
+  template <class Call>
+  static std::invoke_result_t<Call> keep_refusal(Export& shared, Call call) {
+    try {
+      return call();
+    } catch (const Error& error) {
+      shared.refusal = error.what();
+      throw;
+    }
+  }
+
+  template <class Visit>
+  void for_each_export(const Op& op, Visit visit) {
+    std::set<std::uint64_t> regions;
+    op.memory.all_of(0, op.size, [&](const Piece& piece) {
+      regions.insert(piece.region()->id());
+      return true;
+    });
+    for (const std::uint64_t region : regions) {
+      for (const Identity& identity : holders_.at(region).exports) visit(exports_.at(identity));
+    }
+  }
+
+  /// Has the peer close its mapping, and keeps `memory` until it has.
+  void forget(Export& shared, const KeepAlive& memory) {
+    if (shared.state == State::unshared) return;
+    shared.state = State::unshared;
+    forgetting_.emplace(shared.key, memory);
+    rails_.post(frame_header(FrameType::ipc_forget, shared.key));
+  }
+
+  /// Looks for regions that were freed. That happens on any thread, and wakes nobody.
+  void sweep() {
+    // A tensor's deleter may free another region, so none may run under the cache's lock.
+    std::vector<std::uint64_t> freed;
+    watched_.sweep([&](std::uint64_t region) {
+      freed.push_back(region);
+      return true;
+    });
+    for (const std::uint64_t region : freed) {
+      const Holder holder = std::move(holders_.extract(region).mapped());
+      for (const Identity& identity : holder.exports) {
+        Export& shared = exports_.at(identity);
+        --shared.regions;
+        if (shared.regions != 0) continue;
+        forget(shared, holder.memory);
+        exports_.erase(identity);
+      }
+    }
+    if (!holders_.empty()) sweep_.set_in(std::chrono::milliseconds{100});
+  }
+
+  NodeImpl& node_;
+  RailSet& rails_;
+  const bool peer_takes_lists_;
+  std::uint64_t last_key_ = 0;
+  std::map<Identity, Export> exports_;
+  /// These are found by a region's id.
+  std::map<std::uint64_t, Holder> holders_;
+  /// This keeps the memory of freed regions, by an allocation's key, until the peer has unmapped it.
+  std::multimap<std::uint64_t, KeepAlive> forgetting_;
+  RegionCache<Watched> watched_;
+  Timer sweep_{node_.timers(), Callback<>::to<&IpcExports::sweep>(this)};
+};
+
+}  // namespace headrace::detail
