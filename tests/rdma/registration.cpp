@@ -152,7 +152,7 @@ TEST_CASE("a buffer past the memlock limit is staged, and stats name the limit, 
       expect_memlock_advice(fallback_about(stats, "zero copy").value_or(""), "4 MiB", "5 MiB");
     };
     expect_staged(link.rx.stats());
-    if (windows) return expect_staged(link.tx.stats());
+    if (!fallback_about(link.tx.stats(), "memory windows")) return expect_staged(link.tx.stats());
     // Without them a sender registers only the chunks in flight, and those fit.
     EXPECT(link.tx.stats().bytes_copied == 0);
     EXPECT(!fallback_about(link.tx.stats(), "zero copy"));

@@ -3,6 +3,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <cstdlib>
+
 #include "verbs/library/objects.hpp"
 
 #ifdef SOFT_VERBS_HAS_GPU
@@ -12,7 +14,11 @@
 namespace soft_verbs {
 namespace {
 
+// It comes from malloc, as a provider's does, since some tests count the program's calls of operator new.
 struct Region : ibv_mr {
+  static void* operator new(std::size_t size) noexcept { return std::malloc(size); }
+  static void operator delete(void* region) noexcept { std::free(region); }
+
   std::size_t pinned_bytes = 0;
 };
 
