@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from . import _native
 from ._arguments import as_choice, as_count, as_flag, wrong_type
 from ._engine_lists import PieceList
-from ._engine_memory import as_memory, wait_for_streams
+from ._engine_memory import as_memory, follow_streams, wait_for_streams
 from ._engine_receive import Posted, Receive, Unclaimed
 from ._engine_request import Request, WindowAccess
 from ._engine_stats import ChannelStats, channel_stats
@@ -85,7 +85,7 @@ class Channel:
         self._engine._require_open()
         tag = as_count("tag", tag)
         source = as_memory("data", data)
-        wait_for_streams(source)
+        follow_streams(self._native, source)
         return Request(self, "send", self._native.send(tag, source))
 
     def recv(self, tag: int | None = None, into: Any = None) -> Request:
@@ -119,11 +119,11 @@ class Channel:
         token, offset = _as_token(token), _as_offset(offset, data)
         message = None if notice is None else _as_notice(notice)
         if isinstance(data, PieceList):
-            wait_for_streams(data._memory)
+            follow_streams(self._native, data._memory)
             posted = self._native.write_list(token, data._native, message)
             return WindowAccess(self, "write", posted, token, data)
         source = as_memory("data", data)
-        wait_for_streams(source)
+        follow_streams(self._native, source)
         return WindowAccess(self, "write", self._native.write(token, offset, source, message), token)
 
     def read(self, token: bytes, into: Any, offset: int = 0) -> Request:
@@ -134,11 +134,11 @@ class Channel:
             item = into._memory.first_read_only()
             if item is not None:
                 raise ValueError(f"item {item} of the PieceList's memory is read-only, and read writes to it")
-            wait_for_streams(into._memory)
+            follow_streams(self._native, into._memory)
             posted = self._native.read_list(token, into._native)
             return WindowAccess(self, "read", posted, token, into)
         destination = as_memory("into", into, if_read_only=_CALL_WRITES)
-        wait_for_streams(destination)
+        follow_streams(self._native, destination)
         return WindowAccess(self, "read", self._native.read(token, offset, destination), token)
 
     def flush(self) -> Request:

@@ -27,20 +27,32 @@ def as_memory(name: str, value: Any, *, if_read_only: str | None = None) -> _nat
     return memory
 
 
-def wait_for_streams(memory: _native.Memory) -> None:
-    """Waits for PyTorch's current stream on each GPU that has some of the memory.
+def follow_streams(channel: _native.EngineChannel, memory: _native.Memory) -> None:
+    """Has the channel's next request follow PyTorch's current stream on each GPU that has some of the memory.
 
     The library copies on streams of its own, which do not wait for the program's.
     """
-    for device in memory.devices():
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.cuda.is_initialized():
-            torch.cuda.current_stream(device).synchronize()
+    for device, stream in _current_streams(memory):
+        channel.follow(memory, device, stream.cuda_stream)
+
+
+def wait_for_streams(memory: _native.Memory) -> None:
+    """Blocks on the same streams, for memory that a peer may touch at a time of its own choosing."""
+    for _, stream in _current_streams(memory):
+        stream.synchronize()
 
 
 def is_tensor(value: object) -> bool:
     # A program that has a tensor has imported torch.
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _current_streams(memory: _native.Memory) -> list[tuple[int, Any]]:
+    devices = memory.devices()
+    torch = sys.modules.get("torch")
+    if not devices or torch is None or not torch.cuda.is_initialized():
+        return []
+    return [(device, torch.cuda.current_stream(device)) for device in devices]
 
 
 def _append(memory: _native.Memory, name: str, value: Any, if_read_only: str | None) -> None:

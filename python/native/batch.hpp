@@ -3,10 +3,12 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <boost/lockfree/stack.hpp>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "errors.hpp"
 #include "headrace/feed/batch.hpp"
@@ -16,6 +18,27 @@ namespace binding {
 
 namespace feed = headrace::feed;
 
+/// Gives up a batch behind a CUDA stream's work, on any thread. A stream that is being captured cannot be
+/// waited for, so its batch is kept until a later call.
+// NOLINTNEXTLINE(bugprone-exception-escape): a destructor calls it, and has no answer to a full heap
+inline void release_after(feed::Batch batch, std::uintptr_t stream) noexcept {
+  using Dropped = std::pair<feed::Batch, std::uintptr_t>;
+  static auto& kept = *new boost::lockfree::stack<Dropped*>{0};
+  std::vector<Dropped*> due{new Dropped{std::move(batch), stream}};
+  kept.consume_all([&](Dropped* dropped) { due.push_back(dropped); });
+  for (Dropped* const dropped : due) {
+    try {
+      dropped->first.release_after(reinterpret_cast<CUstream_st*>(dropped->second));
+    } catch (const headrace::detail::StreamIsCaptured&) {
+      kept.push(dropped);
+      continue;
+    } catch (const headrace::Error&) {  // NOLINT(bugprone-empty-catch)
+      // The stream or its context is gone, as at exit, so there is nothing to wait for.
+    }
+    delete dropped;
+  }
+}
+
 /// Shared by a batch's tensors. The last may go on any thread, with no GIL, or after Python has ended.
 struct SharedBatch {
   explicit SharedBatch(feed::Batch taken) noexcept : batch{std::move(taken)} {}
@@ -23,11 +46,7 @@ struct SharedBatch {
   SharedBatch& operator=(const SharedBatch&) = delete;
 
   ~SharedBatch() {
-    try {
-      if (stream) batch.release_after(reinterpret_cast<CUstream_st*>(*stream));
-    } catch (const headrace::Error&) {  // NOLINT(bugprone-empty-catch)
-      // The stream or its context is gone, as at exit, so there is nothing to wait for.
-    }
+    if (stream) release_after(std::move(batch), *stream);
   }
 
   feed::Batch batch;

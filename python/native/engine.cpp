@@ -239,6 +239,7 @@ void bind_channel(py::module_& module) {
       .def("ready", &Channel::ready)
       .def("flush", &Channel::flush)
       .def("close", &Channel::close)
+      .def("follow", &Channel::follow)
       .def("send", &Channel::send)
       .def("recv", &Channel::recv)
       .def("write", &Channel::write)

@@ -76,6 +76,11 @@ class Channel {
   Posted flush() { return std::make_unique<Request>(channel_.flush()); }
   Posted close() { return std::make_unique<Request>(channel_.close()); }
 
+  /// The stream is one of the memory's GPU `device`, whose default stream is 0 whichever context is current.
+  void follow(const Memory& memory, int device, std::uintptr_t stream) {
+    hr::detail::follow(channel_, reinterpret_cast<CUstream_st*>(stream), &memory.device(device));
+  }
+
   Posted send(std::uint64_t tag, const MemoryRef& source) {
     return post(source, [&](const auto& data) { return channel_.send(hr::Tag{tag}, data); });
   }

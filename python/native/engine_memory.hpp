@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "headrace/dlpack.hpp"
+#include "shared_object.hpp"
 
 namespace binding::engine {
 
@@ -61,7 +62,7 @@ class Allocation {
 };
 
 /// The bytes of some Python objects, end to end. It keeps the objects alive and their sizes fixed, and must
-/// be destroyed with the GIL. The library's buffers own nothing of Python's, so any thread may drop those.
+/// be destroyed with the GIL. Any thread may drop the library's buffers.
 class Memory {
  public:
 #if DLPACK_MAJOR_VERSION >= 1
@@ -73,6 +74,11 @@ class Memory {
   Memory() = default;
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
+
+  ~Memory() {
+    buffers_.clear();
+    SharedObject::drop_released();
+  }
 
   /// Takes an object with a buffer, or a DLPack capsule. Tells whether it is read-only.
   bool append(const py::object& exported) {
@@ -88,7 +94,15 @@ class Memory {
   [[nodiscard]] const std::vector<hr::Slice>& slices() const noexcept { return slices_; }
   [[nodiscard]] std::uint64_t size() const noexcept { return size_; }
   [[nodiscard]] std::optional<std::size_t> first_read_only() const noexcept { return first_read_only_; }
-  [[nodiscard]] const std::set<int>& devices() const noexcept { return devices_; }
+
+  [[nodiscard]] std::set<int> devices() const {
+    std::set<int> indices;
+    for (const auto& [index, device] : devices_) indices.insert(index);
+    return indices;
+  }
+
+  /// Takes one of `devices`.
+  [[nodiscard]] hr::detail::Device& device(int index) const { return *devices_.at(index); }
 
   [[nodiscard]] bool is_same(const Memory& other) const noexcept {
     return std::ranges::equal(slices_, other.slices_, [](const hr::Slice& left, const hr::Slice& right) {
@@ -125,13 +139,13 @@ class Memory {
       if (managed->version.major != 1) throw py::value_error{"its DLPack version is not 1"};
       if ((managed->flags & DLPACK_FLAG_BITMASK_IS_COPIED) != 0)
         throw py::value_error{"its __dlpack__ gave a copy"};
-      append_tensor(managed->dl_tensor);
+      append_tensor(managed->dl_tensor, capsule);
       return (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
     }
 #endif
     const auto* const managed = content_of<DLManagedTensor>(capsule, "dltensor");
     if (managed == nullptr) throw py::value_error{"its __dlpack__ gave no unused DLPack capsule"};
-    append_tensor(managed->dl_tensor);
+    append_tensor(managed->dl_tensor, capsule);
     return false;
   }
 
@@ -141,16 +155,17 @@ class Memory {
     return static_cast<const Managed*>(PyCapsule_GetPointer(capsule.ptr(), name));
   }
 
-  void append_tensor(const DLTensor& tensor) {
-    const std::span<std::byte> bytes = hr::detail::dense_bytes(tensor);
-    const std::optional<int> device = hr::detail::memory_of(tensor.device).cuda_device();
+  /// A CUDA buffer shares the capsule, so that a peer may keep the tensor's allocation mapped between
+  /// transfers.
+  void append_tensor(const DLTensor& tensor, const py::object& capsule) {
+    namespace detail = hr::detail;
+    const std::span<std::byte> bytes = detail::dense_bytes(tensor);
+    const std::optional<int> device = detail::memory_of(tensor.device).cuda_device();
     if (!device || bytes.empty()) return append_host(bytes);
-    auto borrowed = std::make_unique<DLManagedTensor>(
-        DLManagedTensor{tensor, nullptr, [](DLManagedTensor* self) { delete self; }});
-    hr::Buffer buffer = hr::from_dlpack(borrowed.get());
-    [[maybe_unused]] const auto* const owned_by_buffer = borrowed.release();
-    append_whole(std::move(buffer));
-    devices_.insert(*device);
+    auto region = detail::Region::adopt(bytes, hr::Memory::cuda(*device));
+    region->keep(SharedObject::make(capsule));
+    devices_.emplace(*device, region->device());
+    append_whole(detail::Internals::make<hr::Buffer>(detail::whole_block(std::move(region))));
   }
 
   void append_host(std::span<std::byte> bytes) {
@@ -178,7 +193,7 @@ class Memory {
   std::vector<hr::Slice> slices_;
   std::uint64_t size_ = 0;
   std::optional<std::size_t> first_read_only_;
-  std::set<int> devices_;
+  std::map<int, hr::detail::Device*> devices_;
 };
 
 /// The last copy must be dropped with the GIL.

@@ -176,6 +176,26 @@ TEST_CASE("with keep, neither a drop nor the loader's thread spoils a capture", 
   });
 }
 
+TEST_CASE("with keep, a batch that outlives its loader is not freed unfenced during a capture",
+          "[stand-in]") {
+  check_with_driver([&] {
+    const InContext trainers{0};
+    const Stream captured{CU_STREAM_DEFAULT};
+    const Crew crew{on_shm(), lending_writable(10), numbered(lendable)};
+    feed::AnyLoader loader = make_loader(on_shm(), {crew.address()}, keeping_pinned());
+    feed::Epoch epoch = loader.epoch(0);
+    std::array batches{take(epoch), take(epoch)};
+    destroy(loader);
+    const std::size_t registered = counters().registered_bytes;
+    captured.begin_capture();
+    batches[0] = {};
+    captured.end_capture();
+    EXPECT(counters().registered_bytes == registered);
+    batches[1] = {};
+    EXPECT(counters().registered_bytes == 0);
+  });
+}
+
 TEST_CASE("all streams can be waited for only with a context, and a driver for CUDA 12.5", "[stand-in]") {
   const int version = GENERATE(12040, 12050);
   check_with_driver([&] {

@@ -48,8 +48,10 @@ class Event {
   /// capture in the context. Only that of a blocking stream can be found beforehand.
   void record_context() {
     require_not_captured(CU_STREAM_LEGACY);
-    context_.run("cannot record a CUDA context's work",
-                 [&](const Driver& cu) { return cu.context_record(context_.handle(), handle_); });
+    const CUresult result =
+        context_.try_run([&](const Driver& cu) { return cu.context_record(context_.handle(), handle_); });
+    if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) throw StreamIsCaptured{};
+    context_.driver().check(result, "cannot record a CUDA context's work");
   }
 
   [[nodiscard]] CUresult query() const noexcept {

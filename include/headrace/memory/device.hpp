@@ -70,7 +70,7 @@ class StreamMark {
   [[nodiscard]] virtual Failure failure() const = 0;
 };
 
-/// This is thrown for a stream that is being captured into a graph, and leaves the capture whole.
+/// This is thrown for a stream that is being captured into a graph.
 class StreamIsCaptured : public Error {
  public:
   StreamIsCaptured()

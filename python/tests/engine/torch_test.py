@@ -65,18 +65,29 @@ class TorchTest(EngineCase):
             tensor._typed_storage()._resize_(0)
         self.assertEqual(tensor.untyped_storage().resize_(0).nbytes(), 0)
 
-    def test_each_call_waits_for_the_current_stream_of_its_memory(self):
-        a, b = self.pair()
+    def test_recv_and_expose_wait_for_the_current_stream_of_their_memory(self):
+        a, _ = self.pair()
         memory = torch.zeros(4)
-        window, pieces = b.expose(torch.zeros(4)), PieceList(memory, [0], [0], 4)
         with mock.patch.object(_native.Memory, "devices", lambda _: {3}), mock.patch("torch.cuda") as cuda:
-            for call in (lambda: a.send(1, memory), lambda: a.recv(1, memory).cancel(),
-                         lambda: a.expose(memory),
-                         *(lambda data=data, post=post: post(window.token, data).wait(LIMIT_S)
-                           for data in (memory, pieces) for post in (a.write, a.read))):
+            for call in (lambda: a.recv(1, memory).cancel(), lambda: a.expose(memory)):
                 cuda.reset_mock()
                 call()
                 self.assertEqual(cuda.current_stream.mock_calls, mock.call(3).synchronize().call_list())
+
+    def test_send_write_and_read_follow_the_current_stream_of_their_memory(self):
+        a, b = self.pair()
+        memory = torch.zeros(4)
+        window, pieces = b.expose(torch.zeros(4)), PieceList(memory, [0], [0], 4)
+        with mock.patch.object(_native.Memory, "devices", lambda _: {3}), mock.patch("torch.cuda") as cuda, \
+                mock.patch.object(_native.EngineChannel, "follow") as follow:
+            for call in (lambda: a.send(1, memory),
+                         *(lambda data=data, post=post: post(window.token, data).wait(LIMIT_S)
+                           for data in (memory, pieces) for post in (a.write, a.read))):
+                cuda.reset_mock()
+                follow.reset_mock()
+                call()
+                self.assertEqual(cuda.current_stream.mock_calls, [mock.call(3)])
+                follow.assert_called_once_with(mock.ANY, 3, cuda.current_stream.return_value.cuda_stream)
 
     @unittest.skipUnless(torch.cuda.is_available(), "there is no GPU")
     def test_a_cuda_tensor_is_sent_after_the_work_of_the_current_stream(self):

@@ -269,7 +269,7 @@ class CudaIpc {
 
   void count(Op& op, Direction direction) {
     op.ipc = Op::IpcState::none;
-    rails_.primary()->count_ipc(op.size, direction);
+    rails_.primary()->count_unchunked(op.size, direction);
     gpu_.count({GpuRoute::ipc, "both buffers are on the GPUs of one host"}, op.size, direction);
   }
 

@@ -132,8 +132,8 @@ class DirectGrants : public Hook<> {
     const auto report = body_as<DirectReport>(body);
     if (!report) return false;
     if (Lane* const lane = rails_.find(report->rail)) {
-      lane->count_ipc(report->bytes_read, Direction::send);
-      lane->count_ipc(report->bytes_written, Direction::receive);
+      lane->count_unchunked(report->bytes_read, Direction::send);
+      lane->count_unchunked(report->bytes_written, Direction::receive);
     }
     if (report->wants_answer != 0) rails_.post(frame_header(FrameType::direct_counted, 0));
     return true;

@@ -78,7 +78,7 @@ class DirectTransfers {
   void on_batch_done(DirectBatch& done) {
     auto& batch = static_cast<Batch&>(done);
     const DirectVerb verb = verb_of(*batch.job->op);
-    batch.lane->count_ipc(batch.bytes, direction_of(verb));
+    batch.lane->count_unchunked(batch.bytes, direction_of(verb));
     reports.count(batch.rail, verb, batch.bytes);
     retire(batch);
   }

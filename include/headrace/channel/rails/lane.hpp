@@ -353,7 +353,7 @@ class Lane {
   }
 
   /// Counts payload that went in no frame or chunk: from GPU to GPU, or by direct access.
-  void count_ipc(std::uint64_t bytes, Direction direction) noexcept {
+  void count_unchunked(std::uint64_t bytes, Direction direction) noexcept {
     std::uint64_t& counter =
         direction == Direction::send ? counters_.chunk_bytes_sent : counters_.chunk_bytes_received;
     counter += bytes;

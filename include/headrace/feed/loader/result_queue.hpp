@@ -174,13 +174,16 @@ class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
     if (!queue->wake_progress_thread()) queue->destroy_returned();
   }
 
-  /// Gives false if the driver refused.
-  static bool try_fence(StepResult& result) noexcept {
+  enum class Fencing : std::uint8_t { done, stream_is_captured, failed };
+
+  static Fencing try_fence(StepResult& result) noexcept {
     try {
       if (PinningRuntime* const runtime = find_pinning_runtime()) result.fence = runtime->record_all();
-      return true;
+      return Fencing::done;
+    } catch (const StreamIsCaptured&) {
+      return Fencing::stream_is_captured;
     } catch (const std::exception&) {
-      return false;
+      return Fencing::failed;
     }
   }
 
@@ -188,7 +191,7 @@ class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
   /// capture, so its fence is recorded only when the trainer asks for another.
   void fence_dropped() noexcept {
     for (StepResult* result = nullptr; dropped_.pop(result);) {
-      if (!try_fence(*result)) {
+      if (try_fence(*result) != Fencing::done) {
         dropped_.push(result);
         return;
       }
@@ -197,11 +200,16 @@ class ResultQueue : public std::enable_shared_from_this<ResultQueue> {
     }
   }
 
+  /// A stream may still read a batch that a capture kept from being fenced. So it waits for the next call,
+  /// and is never freed if there is none.
   void destroy_returned() noexcept {
-    dropped_.consume_all([](StepResult* result) {
-      try_fence(*result);
+    for (StepResult* result = nullptr; dropped_.pop(result);) {
+      if (try_fence(*result) == Fencing::stream_is_captured) {
+        dropped_.push(result);
+        break;
+      }
       delete result;
-    });
+    }
     returned_.consume_all([](StepResult* result) { delete result; });
   }
 
