@@ -4,6 +4,7 @@
 #include <infiniband/verbs.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <mutex>
 #include <set>
 #include <thread>
@@ -13,7 +14,12 @@ namespace {
 
 template <class Function>
 Function* next_definition(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+  void* symbol = dlsym(RTLD_NEXT, name);
+  // Before glibc 2.36 that is libibverbs's oldest version of the call, which takes other structures.
+  if (Dl_info origin{};
+      dladdr(symbol, &origin) != 0 && std::strstr(origin.dli_fname, "libibverbs") != nullptr)
+    symbol = dlvsym(RTLD_NEXT, name, "IBVERBS_1.1");
+  return reinterpret_cast<Function*>(symbol);
 }
 
 int modify(ibv_qp* pair, ibv_qp_attr* attributes, int mask) {

@@ -33,10 +33,10 @@ def say(text: str) -> None:
 def headline(result: Result) -> str:
     """Gives the figure that says most."""
     if result.outcome != Outcome.PASSED or not result.figures:
-        return result.reason
+        return ""
     first, last = result.figures[0], result.figures[-1]
     if "cases" in first:
-        return f"{first['cases']} cases, of which {first['skipped']} were skipped"
+        return f"{first['cases']} cases"
     if result.step.startswith("failover/"):
         figure = f"stalled for {last['max_stall_ms']:.0f} ms"
     elif last["verified"]:
@@ -83,7 +83,8 @@ class Report:
             raise
         finally:
             self._write()
-            say(f"{result.outcome.value:<10} {result.step:<50} {headline(result)}".rstrip())
+            remarks = "; ".join(filter(None, [headline(result), result.reason]))
+            say(f"{result.outcome.value:<10} {result.step:<50} {remarks}".rstrip())
 
     def finish(self, state: str) -> None:
         self._state = state

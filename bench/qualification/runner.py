@@ -1,5 +1,6 @@
 """Runs steps one after another, each within its own limit and what is left of the budgets."""
 import re
+import sys
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ def judge_program(ending: processes.Ending, result: Result) -> None:
     if totals:
         result.figures = [{"assertions": int(totals[1]), "cases": int(totals[2]), "skipped": len(skips)}]
     if ending.status == NOTHING_RAN and totals:
-        result.outcome, result.reason = Outcome.PASSED, f"cases skipped: {len(skips)}"
+        result.outcome, result.reason = Outcome.PASSED, f"{len(skips)} skipped"
     elif ending.status == NOTHING_RAN:
         result.outcome, result.reason = Outcome.SKIPPED, " ".join(skips).removeprefix("SKIPPED: ")
     elif result.outcome == Outcome.FAILED:
@@ -65,7 +66,8 @@ def judge_program(ending: processes.Ending, result: Result) -> None:
         result.output = skips
     else:
         # A suite has many cases, and the first to fail often explains the rest.
-        result.output = tail_of(ending.output, 400)
+        lines = tail_of(ending.output, sys.maxsize)
+        result.output = lines if len(lines) <= 400 else [*lines[:150], "[lines left out]", *lines[-250:]]
 
 
 @dataclass

@@ -57,7 +57,16 @@ def complaint_about(rows: Sequence[Row], transfer: Transfer) -> str:
         used = {rail["transport"] for rail in row["rails"]}
         if missing := set(transfer.near.route.transport.split("+")) - used:
             return f"it ran without {' or '.join(missing)}: {row['fallbacks']}"
+        if device := transfer.near.route.variables.get("HEADRACE_RDMA_DEVICES"):
+            if others := [rail["detail"] for rail in row["rails"] if device not in rail["detail"]]:
+                return f"it was to run on {device}, and ran on {others[0]}"
     return ""
+
+
+def slow_paths_in(rows: Sequence[Row]) -> str:
+    """They are no finding, but they change what the figures say."""
+    reasons = (f"{each['what']}: {each['reason']}" for row in rows for each in row["fallbacks"])
+    return "; ".join(dict.fromkeys(f"without {reason}" for reason in reasons))
 
 
 def complaint_about_failover(victims: Sequence[Row]) -> str:
@@ -119,7 +128,9 @@ class Dialler:
             if transfer.fault != Fault.NONE:
                 result.reason = result.reason or complaint_about_failover(victims_in(whole.output, relay))
             result.outcome = Outcome.FAILED if result.reason else Outcome.PASSED
-        if result.outcome != Outcome.PASSED:
+        if result.outcome == Outcome.PASSED:
+            result.reason = slow_paths_in(result.figures)
+        else:
             result.output = ["The dialler:", *tail_of(near.output), "The listener:", *tail_of(far.output)]
 
     def _start(self, transfer: Transfer, addresses: Sequence[str]) -> Process:
@@ -128,8 +139,11 @@ class Dialler:
             timing = ["--seconds", f"{max(FAILOVER_S, self.seconds):g}", "--progress", f"{PROGRESS_S}"]
         variables = dict(transfer.near.route.variables)
         if transfer.fault == Fault.QUEUE_PAIRS_FAIL:
-            preloads = [str(self.programs.paths["queue_pair_fault"]), os.environ.get("LD_PRELOAD", "")]
-            variables["LD_PRELOAD"] = " ".join(preloads).strip()
+            # LD_PRELOAD cannot hold a path that has a space, as a bundle's may.
+            link = self.key_file.with_name("queue_pair_fault.so")
+            link.unlink(missing_ok=True)
+            link.symlink_to(self.programs.paths["queue_pair_fault"])
+            variables["LD_PRELOAD"] = f"{link} {os.environ.get('LD_PRELOAD', '')}".strip()
         return Process([str(self.programs.paths[transfer.near.tool]), "--json", *transfer.near.flags(),
                         *transfer.flags, *timing, "--key-file", str(self.key_file),
                         "--connect", ",".join(addresses)], variables)

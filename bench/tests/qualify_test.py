@@ -289,8 +289,8 @@ class Bundle(RunTest):
         for name in ("dirname", "readlink"):
             (tools / name).symlink_to(str(shutil.which(name)))
         (tools / "python3").symlink_to(sys.executable)
-        self.ends(self.start("--only gpu", command=[bundle / "qualify"],
-                             variables={"PATH": str(tools), "LD_LIBRARY_PATH": str(stand_in)}), 0)
+        variables = {"PATH": str(tools), "LD_LIBRARY_PATH": str(stand_in), "CUDA_VISIBLE_DEVICES": "0,1"}
+        self.ends(self.start("--only gpu", command=[bundle / "qualify"], variables=variables), 0)
         step = self.steps()["gpu/shm/verified messages"]
         self.assertIn("gpu 0 (stand-in)", step["ran_on"])
         self.assertTrue(step["figures"][-1]["gpu_routes"])
