@@ -64,9 +64,9 @@ def complaint_about(rows: Sequence[Row], transfer: Transfer) -> str:
 
 
 def slow_paths_in(rows: Sequence[Row]) -> str:
-    """They are no finding, but they change what the figures say."""
-    reasons = (f"{each['what']}: {each['reason']}" for row in rows for each in row["fallbacks"])
-    return "; ".join(dict.fromkeys(f"without {reason}" for reason in reasons))
+    """They are no finding, but they change what the figures say. The rows have the reasons."""
+    names = dict.fromkeys(each["what"] for row in rows for each in row["fallbacks"])
+    return f"not in use: {', '.join(names)}" if names else ""
 
 
 def complaint_about_failover(victims: Sequence[Row]) -> str:
