@@ -12,7 +12,7 @@ add_executable(conformance_fabric ../backends/fabric.cpp harness/site.cpp efa.cp
 target_link_libraries(conformance_fabric PRIVATE backend_harness suite_contracts headrace::fabric headrace::engine)
 add_dependencies(conformance_fabric fabric_shim)
 
-# Otherwise each endpoint of "tcp;ofi_rxm" fills 70 MiB of receive buffers.
+# Otherwise each endpoint of "tcp;ofi_rxm" fills some 50 MiB of receive buffers.
 set(small_endpoints FI_OFI_RXM_MSG_RX_SIZE=128)
 set(shim_folder ${CMAKE_CURRENT_BINARY_DIR}/shim)
 
