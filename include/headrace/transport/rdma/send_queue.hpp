@@ -44,6 +44,8 @@ class SendQueue {
     added.request.wr_id = id_base_ | added_;
     added.request.opcode = opcode;
     added.request.send_flags = 0;
+    // Soft-RoCE refuses a bind that has immediate data, which shares its place with a key to invalidate.
+    added.request.imm_data = 0;
     added.request.num_sge = local.empty() ? 0 : 1;
     ++added_;
     return added.request;
