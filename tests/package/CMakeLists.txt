@@ -28,6 +28,12 @@ if(HEADRACE_PREFIX)
     add_test(NAME ${program} COMMAND ${program} --no-devices)
   endforeach()
   target_compile_options(brief_optimised PRIVATE -O2)
+
+  # Most of that file's time goes on making code, so this only checks it.
+  add_library(headers OBJECT EXCLUDE_FROM_ALL header_only.cpp)
+  target_include_directories(headers PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(headers PRIVATE header_options)
+  target_compile_options(headers PRIVATE -fsyntax-only)
 endif()
 
 set(scenarios install find_package add_subdirectory fetch_content without_liburing separate separate_by_hand
