@@ -73,6 +73,9 @@ class Device {
     return !iwarp_ && (limits_.vendor_id == 0xffffff || limits_.vendor_id == 0);
   }
 
+  /// Soft-iWARP completes a SEND before the READs ahead of it, which `SendQueue` works around.
+  [[nodiscard]] bool soft_iwarp() const noexcept { return iwarp_ && limits_.vendor_id == 0x626d74; }
+
   /// Makes a domain whose registrations have `access`, besides what a READ's destination needs.
   [[nodiscard]] std::shared_ptr<ProtectionDomain> create_domain(unsigned access = 0) const {
     // On iWARP the reply to a READ is a remote write.

@@ -16,7 +16,7 @@ class QueuePair {
             const ibv_qp_cap& wanted)
       : capacity_{wanted},
         qp_{create(domain, cq)},
-        sends_{get(), index, wanted.max_send_wr, device.soft_roce()} {}
+        sends_{get(), index, wanted.max_send_wr, device.soft_roce(), device.soft_iwarp()} {}
 
   [[nodiscard]] ibv_qp* get() const noexcept { return qp_.get(); }
   [[nodiscard]] std::size_t max_inline() const noexcept { return capacity_.max_inline_data; }

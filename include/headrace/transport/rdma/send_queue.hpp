@@ -21,8 +21,12 @@ inline constexpr unsigned queue_id_shift = 56;
 class SendQueue {
  public:
   /// `index` tells its completions from those of the other queues that share its completion queue.
-  SendQueue(ibv_qp* qp, std::size_t index, std::size_t depth, bool soft_roce)
-      : qp_{qp}, id_base_{std::uint64_t{index} << queue_id_shift}, depth_{depth}, soft_roce_{soft_roce} {
+  SendQueue(ibv_qp* qp, std::size_t index, std::size_t depth, bool soft_roce, bool soft_iwarp)
+      : qp_{qp},
+        id_base_{std::uint64_t{index} << queue_id_shift},
+        depth_{depth},
+        soft_roce_{soft_roce},
+        soft_iwarp_{soft_iwarp} {
     requests_.reserve(depth);
   }
 
@@ -61,6 +65,7 @@ class SendQueue {
       request.next = index + 1 < count ? &requests_[index + 1].request : nullptr;
     }
     if (signal_end) requests_[count - 1].request.send_flags |= IBV_SEND_SIGNALED;
+    if (soft_iwarp_) fence_signalled_sends(&requests_[0].request);
     ibv_send_wr* bad_request = nullptr;
     const int error = ::ibv_post_send(qp_, &requests_[0].request, &bad_request);
     unposted_ -= count;
@@ -90,10 +95,20 @@ class SendQueue {
     return count;
   }
 
+  /// Soft-iWARP completes a SEND as soon as it has left. That would pass for the completion of earlier READs,
+  /// whose bytes have not come, so there it waits for them.
+  static void fence_signalled_sends(ibv_send_wr* first) noexcept {
+    for (ibv_send_wr* request = first; request != nullptr; request = request->next) {
+      if (request->opcode != IBV_WR_RDMA_READ && (request->send_flags & IBV_SEND_SIGNALED) != 0)
+        request->send_flags |= IBV_SEND_FENCE;
+    }
+  }
+
   ibv_qp* qp_;
   std::uint64_t id_base_;
   std::size_t depth_;
   bool soft_roce_;
+  bool soft_iwarp_;
   /// The first `unposted_` are in use. The rest are not cleared, which would cost more than filling one in.
   std::vector<Request> requests_;
   std::size_t unposted_ = 0;
