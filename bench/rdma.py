@@ -3,6 +3,8 @@ A second table shows how a channel with Rdma and Tcp splits large messages.
 
 Both dial from the address HEADRACE_RDMA_FROM to HEADRACE_RDMA_TO, which must be this machine's. Without
 those, `./dev bench rdma` runs this in one boot of the guest, whose speeds say nothing about hardware.
+For a port with no IP address, such as InfiniBand without IPoIB, set HEADRACE_RDMA_TO to 127.0.0.1 and
+HEADRACE_RDMA_DEVICES to the device's name. Both ends then use that device.
 The exit status is 1 if a floor is missed.
 """
 import argparse
@@ -17,13 +19,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from command_line import parse_flags
-from duel import BANDWIDTH, HEADINGS, LATENCY, Case, duel
+from command_line import add_cases, parse_flags
+from duel import BANDWIDTH, HEADINGS, LATENCY, Case, Run, duel
 from harness import add_run_flags, print_head, print_row
 from peers import MIB, Figures, Rig, RunFailed, output
 
 TO = os.environ.get("HEADRACE_RDMA_TO", "")
 FROM = os.environ.get("HEADRACE_RDMA_FROM", TO)
+DEVICE = os.environ.get("HEADRACE_RDMA_DEVICES", "") if TO == "127.0.0.1" else ""
+PIECE = 16 << 10
+LIST = 4 * MIB
 EMULATED = "headrace_guest" in Path("/proc/cmdline").read_text()
 
 
@@ -35,7 +40,7 @@ def across_the_link(name: str) -> Iterator[None]:
 
     before = packets() if EMULATED else 0
     yield
-    if EMULATED and packets() - before < 100:
+    if EMULATED and not DEVICE and packets() - before < 100:
         raise RunFailed(f"{name} did not cross the guest's link")
 
 
@@ -50,8 +55,9 @@ def serving(cpu: int, command: Sequence[object]) -> Iterator[subprocess.Popen[st
 
 
 class RdmaRig(Rig):
-    # perftest runs for a count, so it is given as many messages as our last run moved.
+    # perftest runs for a count, so it is given as much as our last run moved.
     messages = 0
+    moved = 0
 
     def headrace(self, tool: str, transport: str, size: int, *flags: object) -> Figures:
         program = [self.programs / tool, "--json", "--transport", transport]
@@ -61,19 +67,24 @@ class RdmaRig(Rig):
             line = server.stdout.readline()
             if not line.startswith("{"):
                 raise RunFailed(line.strip())
-            figures: Figures = json.loads(output([
+            figures: dict[str, Any] = json.loads(output([
                 *program, "--connect", json.loads(line)["listening"], "--bind", FROM, "--size", size,
                 "--seconds", self.seconds, "--cpu", self.client_cpu, *flags]))
+        if "--direct" in flags and any("direct" in one["what"] for one in figures["fallbacks"]):
+            raise RunFailed(f"the window was not direct: {figures['fallbacks']}")
         self.messages = int(figures["messages"])
+        self.moved = self.messages * size
         return figures
 
     def perftest(self, tool: str, size: int, count: int, *flags: str) -> list[str]:
         """Gives the row of results."""
         port = self.new_port()
-        program = [tool, "-R", "-F", "-p", port, "-s", size, "-n", max(count, 5), *flags]
+        program = [tool, *(["-d", DEVICE] if DEVICE else ["-R"]), "-F", "-p", port, "-s", size,
+                   "-n", max(count, 5), *flags]
+        listeners = ["ss", "-ltn"] if DEVICE else ["rdma", "resource", "show", "cm_id"]
         with across_the_link(tool), serving(self.server_cpu, [*program, "--source_ip", TO]) as server:
             deadline = time.monotonic() + 10
-            while not re.search(f"LISTEN.*:{port} ", output(["rdma", "resource", "show", "cm_id"])):
+            while not re.search(f"LISTEN.*:{port} ", output(listeners)):
                 if server.poll() is not None or time.monotonic() > deadline:
                     raise RunFailed(f"{tool} did not start listening")
                 time.sleep(0.05)
@@ -84,9 +95,17 @@ class RdmaRig(Rig):
         return row[0].split()
 
 
-def write_bandwidth(rig: Rig) -> Figures:
-    assert isinstance(rig, RdmaRig)
-    return {"gbit_per_s": float(rig.perftest("ib_write_bw", MIB, rig.messages, "-N")[3]) * MIB * 8e-9}
+def bandwidth(tool: str, size: int) -> dict[str, Run]:
+    def run(rig: Rig) -> Figures:
+        assert isinstance(rig, RdmaRig)
+        return {"gbit_per_s": float(rig.perftest(tool, size, rig.moved // size, "-N")[3]) * MIB * 8e-9}
+    return {tool: run}
+
+
+def direct_list(op: str, target: float | None) -> Case:
+    """perftest moves messages of a piece's size."""
+    return Case("rdma", LIST, BANDWIDTH, bandwidth(f"ib_{op}_bw", PIECE), target,
+                ["--op", op, "--direct", "--piece", PIECE], f"direct {op}s of 16 KiB pieces")
 
 
 def send_latency(rig: Rig) -> Figures:
@@ -95,8 +114,10 @@ def send_latency(rig: Rig) -> Figures:
 
 
 CASES = {
-    "rdma-bandwidth": Case("rdma", MIB, BANDWIDTH, {"ib_write_bw": write_bandwidth}, 0.9),
+    "rdma-bandwidth": Case("rdma", MIB, BANDWIDTH, bandwidth("ib_write_bw", MIB), 0.9),
     "rdma-latency": Case("rdma", 8, LATENCY, {"ib_send_lat": send_latency}, 1.25),
+    "direct-write": direct_list("write", 0.9),
+    "direct-read": direct_list("read", None),
 }
 
 SPLITS: dict[str, list[str]] = {
@@ -120,6 +141,7 @@ def print_splits(rig: Rig) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    add_cases(parser, [*CASES, "splits"])
     add_run_flags(parser)
     arguments = parse_flags(parser)
     cpus = sorted(os.sched_getaffinity(0))
@@ -136,11 +158,13 @@ def main() -> int:
           + (" Soft-RoCE in an emulator: only the ratios mean anything." if EMULATED else ""))
     print_head(*HEADINGS)
     met = []
-    for case in CASES.values():
-        outcome = duel(rig, case, arguments.pairs)
+    chosen = arguments.cases or [*CASES, "splits"]
+    for name in filter(CASES.__contains__, chosen):
+        outcome = duel(rig, CASES[name], arguments.pairs)
         print_row(*outcome.cells())
         met.append(outcome.met())
-    print_splits(rig)
+    if "splits" in chosen:
+        print_splits(rig)
     return 0 if all(met) else 1
 
 
