@@ -215,7 +215,7 @@ TEST_CASE("the steady state allocates nothing") {
     return allocations() - before;
   };
 #ifdef HEADRACE_SANITIZED
-  if (backend().has_providers) return;  // here the counter sees malloc too
+  if (backend().has_providers || backend().registers_chunks) return;  // here the counter sees malloc too
 #endif
   CHECK(run() > 0);  // warming up allocates, which shows that the counter works
   // A rail's queues and staging grow when it is first used, which with several rails may come late, and at

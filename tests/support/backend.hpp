@@ -46,6 +46,7 @@ struct Backend {
   bool stages_raw_spans = false;      // large payloads outside a node's buffers go through the library's
   bool has_runtime = false;           // DPDK's EAL, which has a thread, and descriptors that survive an exec
   bool has_providers = false;         // libfabric's, which call malloc, and whose sockets survive an exec
+  bool registers_chunks = false;      // each one, for which the NIC's driver calls malloc
   bool polls_when_idle = false;       // no interrupt tells of a packet, so the node's descriptor ticks
   bool loses_full_frames = false;     // and they are resent only while their sender polls
   int slowdown = 1;                   // stretches every time limit, for emulated machines

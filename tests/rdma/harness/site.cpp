@@ -30,6 +30,8 @@ Backend survey() {
   backend.options.rdma.trusted_peers = secure_getenv("HEADRACE_TEST_TRUSTED_PEERS") != nullptr;
   backend.rails = {"rdma"};
   backend.stages_raw_spans = true;
+  if (const char* const nics = secure_getenv("HEADRACE_VERBS"))
+    backend.registers_chunks = contains(nics, "no_windows") || contains(nics, "mixed");
   if (const char* const from = secure_getenv("HEADRACE_RDMA_FROM")) backend.options.local_address = from;
   if (const char* const to = secure_getenv("HEADRACE_RDMA_TO")) {
     backend.listen = std::string{to} + ":0";
