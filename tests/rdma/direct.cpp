@@ -4,6 +4,7 @@
 #include <headrace/transport/rdma.hpp>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "rdma/harness/site.hpp"
 #include "rdma/harness/soft_nics.hpp"
@@ -210,6 +211,36 @@ TEST_CASE("revoking a direct window waits for a transfer that has begun, and no 
   peer.process.join(hub.node);
 }
 
+TEST_CASE("an answer that lay unread while the owner computed does not cost a later transfer its grace") {
+  Hub hub{with_grace(scaled(400ms))};
+  Peer peer = hub.spawn([](Remote& remote) {
+    hr::WindowToken::Bytes token;
+    EXPECT_OK(remote.channel.recv(tag, token).wait(patience()));
+    remote.parent.say();
+    remote.parent.hear();
+    const Bytes source = pattern(4 * large, 1);
+    hr::Request write = remote.channel.write(hr::WindowToken::from_bytes(token), 0, source);
+    // A raw source moves only while the initiator polls, and the owner revokes during this pause.
+    while (remote.channel.stats().bytes_staged < large) remote.node.poll();
+    remote.parent.say();
+    std::this_thread::sleep_for(scaled(50ms));
+    EXPECT_OK(write.wait(patience()));
+    remote.serve();
+  });
+  hr::Buffer memory = hub.node.allocate(4 * large);
+  hr::Window earlier = peer.channel.expose(memory, both_ways, by_nic);
+  hr::Window window = peer.channel.expose(memory, both_ways, by_nic);
+  REQUIRE(finish_alone(peer.channel.send(tag, window.token().to_bytes())) == success);
+  peer.process.line().hear();
+  earlier.revoke();
+  peer.process.line().say();
+  peer.process.line().hear();
+  window.revoke();
+  CHECK(matches(memory, 1));
+  peer.process.line().say();
+  peer.process.join(hub.node);
+}
+
 TEST_CASE("a direct transfer that outlasts a revoked window's grace aborts the channel") {
   Backend chosen = GENERATE(false, true) ? rdma_tcp_backend() : backend();
   chosen.options.cancel_grace = 20ms;
@@ -356,6 +387,22 @@ TEST_CASE("a flush behind a message waits for the owner, though a direct write d
   CHECK(flush.wait(a_moment()).error == hr::Errc::timed_out);
   CHECK(link.finish(flush).error == success);
   CHECK(finish_alone(link.tx.flush()) == success);
+}
+
+TEST_CASE("a flush waits for this end's keys to arrive, though this end uses the peer's direct windows") {
+  Link link{backend()};
+  hr::Buffer memory = link.rx_node.allocate(small);
+  const hr::Window window = link.expose(memory, both_ways, by_nic);
+  hr::Buffer local = link.tx_node.allocate(small);
+  REQUIRE(finish_alone(link.tx.read(window.token(), 0, local)) == success);
+
+  fill(local, 1);
+  const hr::Window own = link.tx.expose(local, both_ways, by_nic);
+  hr::Request flush = link.tx.flush();
+  CHECK(flush.wait(a_moment()).error == hr::Errc::timed_out);
+  CHECK(link.finish(flush).error == success);
+  CHECK(finish_alone(link.rx.read(own.token(), 0, memory)) == success);
+  CHECK(matches(memory, 1));
 }
 
 TEST_CASE("the owner's close waits for a direct write that has begun") {

@@ -42,10 +42,10 @@ struct ChannelParts {
   Pacer pacer{node, rails};
   DirectTransfers direct{
       node, tasks, rails, transfers, gpu, pacer, Callback<Op&>::to<&ChannelParts::on_handed_back>(this)};
-  Sender sender{node, tasks, rails, transfers, gpu, direct};
+  DirectGrants grants{node, rails, pacer, gpu};
+  Sender sender{node, tasks, rails, transfers, gpu, direct, grants};
   Receiver receiver{node, tasks, rails, transfers};
   Windows windows;
-  DirectGrants grants{node, rails, pacer, gpu};
 
   // The rest refer to the node's poller. They go when the channel ends, since a handle may outlive its node.
   std::optional<RailMonitor> monitor{std::in_place, node, tasks, rails};

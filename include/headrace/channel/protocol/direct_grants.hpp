@@ -40,6 +40,9 @@ class DirectGrants : public Hook<> {
   DirectGrants(NodeImpl& node, RailSet& rails, const Pacer& pacer, GpuAccess& gpu) noexcept
       : node_{node}, rails_{rails}, pacer_{pacer}, gpu_{gpu} {}
 
+  /// Counts the frames of keys, which a flush must follow.
+  [[nodiscard]] std::uint64_t key_frames_sent() const noexcept { return key_frames_sent_; }
+
   /// Call this when the channel opens.
   void start() {
     node_.direct_windows.for_each([&](WindowImpl& window) { add(window); });
@@ -69,11 +72,17 @@ class DirectGrants : public Hook<> {
   /// owes an earlier answer has started no direct transfer since, so windows that are revoked during one
   /// silence share a grace.
   static void await_answers(NodeImpl& node, WindowImpl& window, Instant closed_at) {
-    Instant start{};
-    window.grants.for_each([&](DirectGrant& grant) { start = std::max(start, grant.channel.silent_since_); });
-    const Instant deadline = after(std::min(start, closed_at), node.options.cancel_grace);
-    const Duration left = std::max(deadline - node.timers().now(), Duration{});
-    node.wait([&](bool) { return window.grants.empty(); }, left, false);
+    const auto grace_left = [&] {
+      Instant start{};
+      window.grants.for_each(
+          [&](DirectGrant& grant) { start = std::max(start, grant.channel.silent_since_); });
+      const Instant deadline = after(std::min(start, closed_at), node.options.cancel_grace);
+      return std::max(deadline - node.timers().now(), Duration{});
+    };
+    // The wait may bring an earlier answer, and the peer may have started a transfer since it gave that.
+    do {
+      node.wait([&](bool) { return window.grants.empty(); }, grace_left(), false);
+    } while (!window.grants.empty() && grace_left() != Duration{});
     window.grants.for_each([](DirectGrant& grant) { grant.channel.release(grant); });
   }
 
@@ -158,7 +167,7 @@ class DirectGrants : public Hook<> {
   }
 
   [[nodiscard]] const char* reason_to_serve(const WindowImpl& window) const noexcept {
-    if (pacer_.shapes_traffic()) return "the channel has a weight or a rate limit, which a NIC cannot apply";
+    if (pacer_.shapes_traffic()) return shaped_traffic_reason;
     if (!window.readable) return "the window is write-only, and a direct write ends with a read behind it";
     if (window.memory.count() > max_direct_segments) return "the window has more than 65,536 slices";
     return nullptr;
@@ -234,6 +243,7 @@ class DirectGrants : public Hook<> {
       body.append(bytes_of(keys));
       body.append(std::as_bytes(segments.first(count)));
       rails_.post(frame_header(FrameType::direct_keys, window), body.content());
+      ++key_frames_sent_;
       keys.first_offset = segments[count - 1].end;
       segments = segments.subspan(count);
     }
@@ -267,6 +277,7 @@ class DirectGrants : public Hook<> {
   /// Each is found by its window's key.
   std::unordered_map<std::uint64_t, DirectGrant> grants_;
   std::pair<std::uint64_t, std::size_t> reviewed_rails_;
+  std::uint64_t key_frames_sent_ = 0;
   /// This count wraps.
   std::uint32_t withdrawals_ = 0;
   std::size_t unanswered_ = 0;

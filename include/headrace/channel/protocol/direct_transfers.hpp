@@ -171,7 +171,7 @@ class DirectTransfers {
   }
 
   [[nodiscard]] const char* reason_to_serve(const Op& op, const DirectWindow& window) const noexcept {
-    if (pacer_.shapes_traffic()) return "the channel has a weight or a rate limit, which a NIC cannot apply";
+    if (pacer_.shapes_traffic()) return shaped_traffic_reason;
     const bool unflushed = op.kind == Op::Kind::write && window.writes == DirectWrites::with_notice &&
                            op.notice == Op::NoticeState::none;
     return unflushed ? "the owner must flush its GPU after a write, so only one with a notice is direct"

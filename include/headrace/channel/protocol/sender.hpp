@@ -10,6 +10,7 @@
 
 #include "headrace/channel/gpu/frame_downloads.hpp"
 #include "headrace/channel/gpu/stream_gates.hpp"
+#include "headrace/channel/protocol/direct_grants.hpp"
 #include "headrace/channel/protocol/direct_transfers.hpp"
 #include "headrace/channel/protocol/transfers.hpp"
 #include "headrace/channel/wire/control.hpp"
@@ -23,8 +24,14 @@ namespace headrace::detail {
 class Sender {
  public:
   Sender(NodeImpl& node, ChannelTasks& tasks, RailSet& rails, Transfers& transfers, GpuAccess& gpu,
-         DirectTransfers& direct) noexcept
-      : node_{node}, tasks_{tasks}, rails_{rails}, transfers_{transfers}, direct_{direct}, gpu_{gpu} {}
+         DirectTransfers& direct, const DirectGrants& grants) noexcept
+      : node_{node},
+        tasks_{tasks},
+        rails_{rails},
+        transfers_{transfers},
+        direct_{direct},
+        grants_{grants},
+        gpu_{gpu} {}
 
   void start(const Terms& peers_terms) noexcept {
     terms_ = peers_terms;
@@ -142,7 +149,7 @@ class Sender {
     if (op == nullptr) return true;
     if (code != Errc{}) return on_refused(*op, code, body_as<std::uint64_t>(body).value_or(0));
     if (!is_flush(*op)) return on_written(*op);
-    messages_flushed_ = op->message;
+    confirmed_ = op->message;
     end_flush(*op);
     return true;
   }
@@ -218,13 +225,17 @@ class Sender {
     return first_frame_cost + (op.size <= rails_.eager_limit() ? op.size : 0);
   }
 
-  /// A write is at the peer once it has ended, so only messages need the peer's word. The owner of a direct
-  /// window may not be polling, and is asked only for their sake.
+  /// A write is at the peer once it has ended, so only messages and keys need the peer's word.
+  [[nodiscard]] std::uint64_t sent_to_confirm() const noexcept {
+    return transfers_.messages_sent + grants_.key_frames_sent();
+  }
+
+  /// The owner of a direct window may not be polling, so it is asked only if there is something to confirm.
   void start_flush(Op& op) {
-    if (direct_.in_use() && messages_flushed_ == transfers_.messages_sent) return end_flush(op);
+    if (direct_.in_use() && confirmed_ == sent_to_confirm()) return end_flush(op);
     direct_.reports.send_now();
     rails_.post(frame_header(FrameType::flush, transfers_.next_id()));
-    op.message = transfers_.messages_sent;
+    op.message = sent_to_confirm();
     op.Hook<Tracked>::unlink();
     transfers_.add_ours(op, Op::State::announced);
   }
@@ -414,6 +425,7 @@ class Sender {
   RailSet& rails_;
   Transfers& transfers_;
   DirectTransfers& direct_;
+  const DirectGrants& grants_;
   /// This holds the ops whose first frame is yet to go, in order, and the gates between them.
   List<Op, Queued> backlog_;
   /// This holds the notices that are due, which go ahead of the backlog.
@@ -422,8 +434,8 @@ class Sender {
   List<Op, Tracked> unfinished_;
   std::uint64_t credit_ = 0;
   std::uint64_t messages_posted_ = 0;
-  /// A flush has shown that this many are at the peer.
-  std::uint64_t messages_flushed_ = 0;
+  /// A flush has shown that this many of `sent_to_confirm` are at the peer.
+  std::uint64_t confirmed_ = 0;
   Terms terms_;
   bool waits_at_max_announcements_ = node_.options.wait_at_max_announcements;
   bool polled_for_credit_ = false;

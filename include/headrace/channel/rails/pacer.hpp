@@ -9,6 +9,9 @@
 
 namespace headrace::detail {
 
+inline constexpr const char* shaped_traffic_reason =
+    "the channel has a weight or a rate limit, which a NIC cannot apply";
+
 /// Applies a channel's `Flow`. What this end wants of the bytes that it receives, it asks of the peer,
 /// since only a sender can pace.
 class Pacer {
