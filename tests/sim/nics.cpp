@@ -124,12 +124,15 @@ TEST_CASE("transfers of different NUMA nodes run side by side, each at the speed
   std::vector<hr::Request> receives;
   std::vector<hr::Request> sends;
   // All those of the first node are queued ahead of the others.
-  for (std::size_t index = 0; index < 32; ++index) {
-    receives.push_back(pair.ends[acceptor].recv(hr::Tag{1}, destinations.at(index / 16)));
-    sends.push_back(pair.ends[dialler].send(hr::Tag{1}, sources.at(index / 16)));
+  const std::size_t count = GENERATE(16U, 256U);
+  CAPTURE(count);
+  const std::size_t size = 64 * mib / count;
+  for (std::size_t index = 0; index < 2 * count; ++index) {
+    receives.push_back(pair.ends[acceptor].recv(hr::Tag{1}, destinations.at(index / count)));
+    sends.push_back(pair.ends[dialler].send(hr::Tag{1}, sources.at(index / count).slice(0, size)));
   }
-  REQUIRE(world.run_until([&] { return receives[15].test() && receives[31].test(); }, 5s));
-  CHECK(32.0 * 4 * mib / hr::detail::in_seconds(world.now() - start) / gbit(4) >= 0.95);
+  REQUIRE(world.run_until([&] { return receives[count - 1].test() && receives.back().test(); }, 5s));
+  CHECK(128.0 * mib / hr::detail::in_seconds(world.now() - start) / gbit(4) >= 0.95);
   world.run_for(100ms);
 }
 

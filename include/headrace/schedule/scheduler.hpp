@@ -120,6 +120,13 @@ class Scheduler {
                        [&](const auto* rail) { return eligible(*rail, now) && has_room(*rail, now); });
   }
 
+  /// Returns whether any chunk of the present affinity could go now.
+  [[nodiscard]] bool has_room_nearby(Instant now) const noexcept {
+    return std::any_of(rails.begin(), rails.end(), [&](const auto* rail) {
+      return !rail->outranked && eligible(*rail, now) && has_room(*rail, now);
+    });
+  }
+
   /// Returns how long bytes have lately waited in a queue, on the rail where that is longest.
   [[nodiscard]] Duration longest_queue() const noexcept {
     Duration longest{};

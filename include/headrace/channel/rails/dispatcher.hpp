@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "headrace/channel/rails/lane.hpp"
+#include "headrace/channel/rails/payload_queue.hpp"
 #include "headrace/channel/rails/steering.hpp"
 
 namespace headrace::detail {
@@ -21,10 +22,10 @@ class Dispatcher {
 
   [[nodiscard]] bool has_resends() const noexcept { return !resends_.empty(); }
 
-  void push(Op& op) noexcept {
+  void push(Op& op, const Affinity& affinity) {
     HEADRACE_ASSERT(op.state == Op::State::granted && op.started == 0,
                     "only a granted op is queued for chunks");
-    queues_[op.priority == Priority::urgent ? urgent : bulk].push_back(op);
+    queues_[op.priority == Priority::urgent ? urgent : bulk].push(op, affinity);
   }
 
   /// Takes a chunk whose rail failed before it arrived.
@@ -33,11 +34,10 @@ class Dispatcher {
 
   /// Gives a lone rail all that it will take.
   void send_all(Lane& lane) {
-    for (List<Op, Queued>& queue : queues_) {
-      while (Op* const op = queue.front()) {
-        if (post_next(lane, *op, op->size - op->started) == 0) return;
-      }
-    }
+    const auto take_turn = [&](Op& op) {
+      return post_next(lane, op, op.size - op.started) != 0 ? step_after_chunk(op) : Step::stop;
+    };
+    if (queues_[urgent].walk(take_turn)) queues_[bulk].walk(take_turn);
   }
 
   /// Sends as the scheduler chooses, and as far as `limit` allows. Lanes and the scheduler's rails are in
@@ -64,10 +64,10 @@ class Dispatcher {
   }
 
  private:
+  using Step = PayloadQueue::Step;
+
   static constexpr std::size_t urgent = 0;
   static constexpr std::size_t bulk = 1;
-  /// A pass looks past no more ops than this, which bounds its time.
-  static constexpr int max_passed_over = 64;
 
   /// Holds the state of one call of `send_scheduled`.
   struct Pass {
@@ -111,19 +111,19 @@ class Dispatcher {
 
   /// A rail too slow for the end of one transfer may still help with a later one. It gives false when all
   /// rails are full.
-  bool send_queue(Pass& pass, List<Op, Queued>& queue) {
-    int passed_over = 0;
-    for (Op* op = queue.front(); op != nullptr && passed_over < max_passed_over;) {
-      if (!pass.open()) return false;
-      Op* const next = queue.next(*op);
-      pass.aim(*op, op->started);
-      const std::size_t sent = pass.send(op->size - op->started, [&](Lane& lane, std::size_t length) {
-        return post_next(lane, *op, length);
-      });
-      passed_over += sent == 0;
-      if (sent == 0 || op->started == op->size) op = next;
-    }
-    return true;
+  bool send_queue(Pass& pass, PayloadQueue& queue) {
+    return queue.walk([&](Op& op) {
+      if (!pass.open()) return Step::stop;
+      pass.aim(op, op.started);
+      const std::size_t sent = pass.send(
+          op.size - op.started, [&](Lane& lane, std::size_t length) { return post_next(lane, op, length); });
+      if (sent != 0) return step_after_chunk(op);
+      return pass.scheduler.has_room_nearby(pass.now) ? Step::pass_over : Step::leave_group;
+    });
+  }
+
+  static Step step_after_chunk(const Op& op) noexcept {
+    return op.started == op.size ? Step::next : Step::again;
   }
 
   std::size_t post_next(Lane& lane, Op& op, std::uint64_t limit) {
@@ -136,7 +136,7 @@ class Dispatcher {
 
   NodeImpl& node_;
   Steering& steering_;
-  std::array<List<Op, Queued>, 2> queues_;
+  std::array<PayloadQueue, 2> queues_;
   Fifo<Chunk> resends_;
 };
 

@@ -231,7 +231,7 @@ class RailSet {
   void queue_payload(Op& op) {
     if (op.priority == Priority::urgent) on_urgent();
     op.peers_costs = steering_.peers_destination();
-    dispatcher_.push(op);
+    dispatcher_.push(op, scheduler_.ranks_rails() ? steering_.affinity_of(op, 0) : Affinity{});
     tasks_.request_transmit("payload is queued");
   }
 

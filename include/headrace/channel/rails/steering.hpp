@@ -38,9 +38,14 @@ class Steering {
   void on_destination(NicCosts costs) noexcept { peers_destination_ = costs; }
   [[nodiscard]] NicCosts peers_destination() const noexcept { return peers_destination_; }
 
+  /// Says where the op's byte at this offset lies at both ends.
+  Affinity affinity_of(const Op& op, std::uint64_t offset) {
+    return {node_.nics.costs_to(op.memory.at(offset, 1)), op.peers_costs};
+  }
+
   /// Prepares the scheduler for the op's chunk at this offset. It gives true if the affinity has changed.
   bool aim(Scheduler& scheduler, const Op& op, std::uint64_t offset) {
-    const Affinity affinity{node_.nics.costs_to(op.memory.at(offset, 1)), op.peers_costs};
+    const Affinity affinity = affinity_of(op, offset);
     if (scheduler.affinity() == affinity) return false;
     const unsigned cost = scheduler.set_affinity(affinity);
     if (cost >= Affinity::staging_cost) add_staged({affinity, cost});
