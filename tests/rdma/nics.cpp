@@ -1,7 +1,5 @@
 // Hosts with several NICs. tests/sim has the choice among their rails.
-#include <linux/capability.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 
 #include "rdma/harness/site.hpp"
 #include "rdma/harness/soft_nics.hpp"
@@ -68,10 +66,7 @@ TEST_CASE("under a tight memlock limit, a channel keeps to the rail of its addre
     const Backend chosen = as_between_hosts();
     const rlimit limit{.rlim_cur = 3584 * kib, .rlim_max = 3584 * kib};
     if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0) throw Unsupported{"the memlock limit is lower already"};
-    // The root of a user namespace has no other user to become, so it gives up its capabilities.
-    __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
-    std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> none{};
-    checked(::syscall(SYS_capset, &header, none.data()), "capset");
+    // This process has CAP_IPC_LOCK only in its own user namespace, which does not lift the limit.
     Link link{chosen};
     EXPECT(link.carries(small) && devices_of(link.tx) == "mlx5_0");
     EXPECT(contains(fallback_about(link.tx.stats(), "rdma on mlx5_1").value_or(""), "ulimit -l"));

@@ -2,6 +2,7 @@
 
 #include <ifaddrs.h>
 #include <linux/capability.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -61,11 +62,19 @@ inline Nic nic_of(const Port& port, const ifaddrs* interfaces, bool named) {
           named};
 }
 
-/// The memlock limit does not bind such a process.
+/// The kernel gives that namespace a fixed inode number.
+inline bool is_in_first_user_namespace() noexcept {
+  constexpr ino_t first_namespace = 0xeffffffd;
+  struct stat status{};
+  return ::stat("/proc/self/ns/user", &status) != 0 || status.st_ino == first_namespace;
+}
+
+/// The memlock limit does not bind such a process. It does bind the root of a rootless container.
 inline bool may_lock_any_memory() noexcept {
   __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
   std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
-  return ::syscall(SYS_capget, &header, sets.data()) == 0 && (sets[0].effective & 1U << CAP_IPC_LOCK) != 0;
+  return ::syscall(SYS_capget, &header, sets.data()) == 0 && (sets[0].effective & 1U << CAP_IPC_LOCK) != 0 &&
+         is_in_first_user_namespace();
 }
 
 /// Rails that nobody asked for leave half of the memlock limit to the program's buffers and other channels.
