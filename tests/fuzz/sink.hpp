@@ -53,6 +53,7 @@ struct CheckingSink {
     require(!sources.empty(), "only a posted chunk is released");
     sources.pop_front();
   }
+  static void on_answer_ready() {}
   static void on_writable() {}
   static bool expects_chunks() { return true; }
   static bool expects_next_chunk() { return false; }

@@ -64,6 +64,13 @@ TEST_CASE("a chunk begun on a rail that never came into service does not count")
   CHECK(fuzz::is_filled(haunted.destination));
 }
 
+TEST_CASE("a new rail may not take the serial of one that is gone") {
+  Haunted haunted{true};
+  haunted.say(FrameType::control, 0, fuzz::note_text({.type = NoteType::fence, .serial = 2}));
+  haunted.say(FrameType::control, 0, fuzz::note_text({.type = NoteType::dial, .serial = 2}, "b"));
+  CHECK(haunted.await_end().error == hr::Errc::protocol_violation);
+}
+
 TEST_CASE("what answers a redial gets nothing into the channel until the peer has vouched for the rail") {
   using hr::detail::Lane;
   fuzz::Understudy peer{true};

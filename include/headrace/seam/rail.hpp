@@ -143,6 +143,8 @@ struct PathSample {
 /// A rail delivers to a sink. The sink may post to the rail from these calls, but never destroys it there.
 template <class S>
 concept Sink = requires(S sink, FrameHeader frame, ConstBytes body, ChunkHeader chunk, std::size_t size) {
+  // A dialling rail that had no `answer` when `dial` returned may have one now.
+  sink.on_answer_ready();
   sink.on_up();
   // After this the rail delivers nothing more.
   sink.on_down(Failure{});
@@ -215,7 +217,8 @@ concept SocketRail = Rail<R> && requires(R rail) { rail.adopt_socket(Fd{}); };
 /// The rail's accepting end needs an answer to its offer. That goes the way that the offer came.
 template <class R>
 concept AnsweringRail = Rail<R> && requires(R rail, const std::string& answer) {
-  // The dialling end is asked once, right after `dial`, for up to 1 KiB. An empty answer is not sent.
+  // The dialling end is asked for up to 1 KiB, after `dial` and `on_answer_ready`. The first answer that is
+  // not empty is sent.
   { rail.answer() } -> std::same_as<std::string>;
   // The accepting end gets at most one answer. It throws `Error` to say why there can be no rail.
   rail.take_answer(answer);

@@ -70,6 +70,8 @@ void apply_setting(Nic& nic, const std::string& setting) {
   } else if (key == "ip") {
     if (::inet_pton(AF_INET, value.c_str(), &nic.ip) != 1)
       throw std::invalid_argument{"'" + value + "' is not an IPv4 address"};
+  } else if (key == "interface") {
+    nic.interface = number_of(value);
   } else if (key == "subnet") {
     nic.subnet = number_of(value);
   } else if (key == "mtu") {
@@ -112,7 +114,7 @@ ibv_gid_entry Nic::gid(std::uint32_t gid_index) const {
   }
   if (roce()) {
     entry.gid_type = gid_index % 2 == 0 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
-    entry.ndev_ifindex = 1;
+    entry.ndev_ifindex = interface;
   }
   return entry;
 }

@@ -50,8 +50,9 @@ struct Nic {
 
   Profile profile;
   std::uint32_t index = 0;
-  std::uint32_t subnet = 0;  // NICs of different subnets do not reach each other
-  std::uint32_t ip = 0;      // in network order
+  std::uint32_t subnet = 0;     // NICs of different subnets do not reach each other
+  std::uint32_t ip = 0;         // in network order
+  std::uint32_t interface = 1;  // the index of the network interface that its RoCE GIDs name
   Link link = Link::up;
   Text<IBV_SYSFS_NAME_MAX> name{};
   Text<16> pci{};

@@ -253,6 +253,10 @@ class RailConnector {
     const std::uint64_t address_index = message.words[0];
     if (role_ != Role::acceptor || slot == nullptr) return false;
     if (address_index >= sockets_.size() || !sockets_[address_index]) return false;
+    // Direct windows know a rail by its serial, so a later rail must not pass for one that is gone. Only in
+    // the handshake may dials overtake each other.
+    if (started_ && message.serial <= last_serial_) return false;
+    last_serial_ = std::max(last_serial_, message.serial);
     Lane* const dialled = message.type == ControlMessage::Type::dial
                               ? dialled_lane(*slot, address_index, message.words[1])
                               : dialled_pair(*slot, message.words[1]);
@@ -290,12 +294,17 @@ class RailConnector {
                         .proof = setup.secret};
       params.preamble.assign(reinterpret_cast<const char*>(&hello), sizeof hello);
       attach(lane, node_.find_transport(lane.capabilities.name)->driver->dial(sinks_.sink_for(lane), params));
-      const std::string answer = lane.answer();
-      if (!answer.empty()) send(lane, {.type = ControlMessage::Type::answer}, answer);
+      send_answer(lane);
     } catch (const Error& error) {
       give_up(lane, error.what());
     }
     return true;
+  }
+
+  void send_answer(Lane& lane) {
+    const std::string answer = lane.answer();
+    lane.setup.answered = !answer.empty();
+    if (lane.setup.answered) send(lane, {.type = ControlMessage::Type::answer}, answer);
   }
 
   bool on_answer(Lane& lane, const std::string& answer) {
@@ -340,6 +349,8 @@ class RailConnector {
       give_up(lane, lane.failure().reason);
     } else if (role_ == Role::dialler && socket_of(lane).state() == ControlSocket::State::ended) {
       give_up(lane, socket_of(lane).failure().reason);
+    } else if (role_ == Role::dialler && lane.has_rail() && !lane.setup.answered) {
+      send_answer(lane);
     } else if (role_ == Role::acceptor && lane.state() == Lane::State::up) {
       lane.setup.acceptor_is_up = true;
       send(lane, {.type = ControlMessage::Type::rail_up});
@@ -396,6 +407,7 @@ class RailConnector {
   const Role role_;
   bool started_ = false;
   bool replaces_last_rail_ = false;
+  /// This is the highest that has been dialled.
   std::uint32_t last_serial_ = 0;
 };
 

@@ -18,6 +18,7 @@ class RailSink {
 
   [[nodiscard]] const Lane& lane() const noexcept { return lane_; }
 
+  void on_answer_ready() { channel_.tasks.request_control("a rail has its answer"); }
   void on_up() { lane_.on_up(); }
   void on_down(Failure why) { lane_.fail(std::move(why)); }
   void on_released() { lane_.on_released(); }

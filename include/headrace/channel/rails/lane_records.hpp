@@ -33,7 +33,7 @@ struct RailSetup {
   Secret secret{};
   /// The acceptor has sent `rail_up`, or the dialler has received it.
   bool acceptor_is_up = false;
-  /// The acceptor has had the answer to its offer.
+  /// The dialler has sent the answer to the offer, or the acceptor has received it.
   bool answered = false;
   /// This is the index of the peer's NIC, once it has said that.
   std::uint8_t peers_nic = 0;

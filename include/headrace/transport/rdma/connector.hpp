@@ -11,6 +11,7 @@
 
 #include "headrace/core/assert.hpp"
 #include "headrace/transport/rdma/iwarp_connector.hpp"
+#include "headrace/transport/rdma/next_hop.hpp"
 
 namespace headrace::detail::rdma {
 
@@ -44,11 +45,17 @@ struct Agreement {
 class Connector {
  public:
   /// Moves the queue pairs to INIT, so that the rail can post its `receives`. The first is the control queue
-  /// pair. `on_connected` may be called from within `dial` or `take_answer`. Only iWARP calls `on_ended`.
-  Connector(CmEvents& cm_events, const Options& options, Port port, std::vector<QpEnd> ends,
+  /// pair. `on_connected` may be called from within `dial` or `take_answer`. `on_ended` gets the faults that
+  /// come after those have returned.
+  Connector(Poller& poller, CmEvents& cm_events, const Options& options, Port port, std::vector<QpEnd> ends,
             std::size_t receives, const Secret& secret, Callback<const Agreement&> on_connected,
             Callback<Failure> on_ended)
-      : options_{options.rdma}, port_{std::move(port)}, ends_{std::move(ends)}, on_connected_{on_connected} {
+      : options_{options.rdma},
+        port_{std::move(port)},
+        ends_{std::move(ends)},
+        on_connected_{on_connected},
+        on_ended_{on_ended},
+        next_hop_{poller, Callback<bool>::to<&Connector::on_lookup_over>(this)} {
     own_.header.port = port_.address;
     own_.header.max_message = port_.attributes.max_msg_sz;
     own_.header.receives = static_cast<std::uint16_t>(receives);
@@ -83,20 +90,17 @@ class Connector {
     // An offer leads a TCP connection only to the set-up socket's peer, or to this very host.
     if (iwarp_) return iwarp_->dial(own_, offer, params.remote.loopback() ? port_.ip : params.remote);
     query_ece();
-    join(offer);
-    // The device has now cut the options down to those that both ends have.
-    query_ece();
-    finish(offer);
+    connect(offer);
   }
 
-  [[nodiscard]] std::string answer() const { return iwarp_ ? std::string{} : own_.encode(); }
+  /// It is empty until the queue pairs are joined, since the acceptor sends as soon as it has this.
+  [[nodiscard]] const std::string& answer() const noexcept { return answer_; }
 
   void take_answer(const std::string& text) {
     const Handshake answer = Handshake::decode(text);
     if (iwarp_ || answer.header.port.protocol != port_.address.protocol)
       throw Error{Errc::protocol_violation, "the peer's answer does not fit the offer"};
-    join(answer);
-    finish(answer);
+    connect(answer);
   }
 
  private:
@@ -129,15 +133,42 @@ class Connector {
     if (error != 0 && error != EOPNOTSUPP) throw system_failure("cannot set the peer's ECE options", error);
   }
 
-  void join(const Handshake& peer) {
+  [[nodiscard]] std::string no_route() const {
+    return "no RDMA route from " + port_.name() + " to " + describe(peer_.header.port);
+  }
+
+  void connect(const Handshake& peer) {
+    peer_ = peer;
+    if (!next_hop_.start(port_, peer_.header.port.gid)) join();
+  }
+
+  void on_lookup_over(bool answered) {
+    if (!answered) {
+      return on_ended_({system_code(EHOSTUNREACH),
+                        no_route() + ": the next hop does not answer ARP or neighbour discovery"});
+    }
+    try {
+      join();
+    } catch (const Error& error) {
+      on_ended_(Failure{error});
+    }
+  }
+
+  void join() {
     for (std::size_t index = 0; index < ends_.size(); ++index) {
-      const QpDescription* const partner = peer.partner_of(own_, index);
+      const QpDescription* const partner = peer_.partner_of(own_, index);
       if (partner == nullptr) continue;
       ibv_qp& qp = *ends_[index].qp;
-      set_ece(qp, peer, *partner);
-      move_to_rtr(qp, peer.header.port, *partner);
-      move_to_rts(qp, own_.queue_pairs[index], max_reads(peer));
+      set_ece(qp, peer_, *partner);
+      move_to_rtr(qp, peer_.header.port, *partner);
+      move_to_rts(qp, own_.queue_pairs[index], max_reads(peer_));
     }
+    if (!sends_first_) {
+      // The device has now cut the options down to those that both ends have.
+      query_ece();
+      answer_ = own_.encode();
+    }
+    finish(peer_);
   }
 
   /// The rail may then destroy the queue pairs that were not joined.
@@ -179,7 +210,7 @@ class Connector {
     return path;
   }
 
-  /// On RoCE the kernel looks up the next hop in this call.
+  /// On RoCE this blocks until the kernel knows the next hop.
   void move_to_rtr(ibv_qp& qp, const PortAddress& peer, const QpDescription& partner) const {
     ibv_qp_attr attributes{};
     attributes.qp_state = IBV_QPS_RTR;
@@ -192,7 +223,7 @@ class Connector {
     modify(qp, attributes,
            IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
                IBV_QP_MIN_RNR_TIMER,
-           "no RDMA route from " + port_.name() + " to " + describe(peer));
+           no_route());
   }
 
   void move_to_rts(ibv_qp& qp, const QpDescription& own, std::uint8_t reads) const {
@@ -215,7 +246,11 @@ class Connector {
   Port port_;
   std::vector<QpEnd> ends_;
   Callback<const Agreement&> on_connected_;
+  Callback<Failure> on_ended_;
+  NextHopLookup next_hop_;
   Handshake own_;
+  Handshake peer_;
+  std::string answer_;
   bool sends_first_ = false;
   std::unique_ptr<IwarpConnector> iwarp_;
 };

@@ -19,6 +19,7 @@ class Driver {
 
   explicit Driver(DriverContext context)
       : options_{context.options},
+        poller_{context.poller},
         devices_{context.poller, options_.rdma},
         cm_events_{context.poller},
         poll_set_{context.poller} {}
@@ -65,6 +66,7 @@ class Driver {
   }
 
   const Options& options_;
+  Poller& poller_;
   DeviceTable devices_;
   CmEvents cm_events_;
   PortChooser ports_{devices_, cm_events_};

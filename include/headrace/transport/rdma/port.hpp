@@ -50,6 +50,8 @@ struct Port {
   std::string nic;
   std::uint8_t gid_index = 0;
   std::uint16_t pkey_index = 0;
+  /// This is the index of its network interface, if it has one.
+  std::uint32_t interface = 0;
   /// The port was like this when it was found.
   ibv_port_attr attributes{};
   PortAddress address;
@@ -59,6 +61,7 @@ struct Port {
   static Port of_gid(std::shared_ptr<Device> device, const ibv_gid_entry& entry) {
     Port port = of_number(std::move(device), static_cast<std::uint8_t>(entry.port_num));
     port.gid_index = static_cast<std::uint8_t>(entry.gid_index);
+    port.interface = entry.ndev_ifindex;
     std::ranges::copy(entry.gid.raw, port.address.gid.begin());
     if (entry.gid_type == IBV_GID_TYPE_ROCE_V1) port.address.protocol = Protocol::roce_v1;
     if (entry.gid_type == IBV_GID_TYPE_ROCE_V2) port.address.protocol = Protocol::roce_v2;
@@ -67,10 +70,12 @@ struct Port {
     return port;
   }
 
-  static Port of_ip(std::shared_ptr<Device> device, std::uint8_t number, const SocketAddress& ip) {
+  static Port of_ip(std::shared_ptr<Device> device, std::uint8_t number, const SocketAddress& ip,
+                    std::uint32_t interface) {
     Port port = of_number(std::move(device), number);
     port.address.gid = gid_of(ip);
     port.address.protocol = Protocol::iwarp;
+    port.interface = interface;
     port.ip = ip;
     return port;
   }

@@ -93,8 +93,6 @@ class PortChooser {
     Port port;
     /// The port has the set-up socket's address.
     bool on_route = false;
-    /// This is the index of its network interface, if it has one.
-    std::uint32_t interface = 0;
   };
 
   static bool can_join(const PortAddress& own, const PortAddress& peer) noexcept {
@@ -114,7 +112,7 @@ class PortChooser {
     const PortAddress& own = candidate.port.address;
     const std::ptrdiff_t likeness = peer != nullptr ? common_bytes(own.gid, peer->gid) : 0;
     return {!candidate.on_route,    -likeness,         own.protocol,
-            is_link_local(own.gid), !is_ipv4(own.gid), candidate.interface};
+            is_link_local(own.gid), !is_ipv4(own.gid), candidate.port.interface};
   }
 
   [[nodiscard]] bool is_allowed(const Port& port) const noexcept {
@@ -151,7 +149,7 @@ class PortChooser {
       const Port port = Port::of_gid(device, entry);
       const bool on_route =
           local && port.address.protocol != Protocol::infiniband && port.address.gid == gid_of(local);
-      found.push_back({port, on_route, entry.ndev_ifindex});
+      found.push_back({port, on_route});
     }
   }
 
@@ -169,7 +167,7 @@ class PortChooser {
         const CmId id = cm_events_.bind(address, nullptr);
         if (!id || device->name() != ::ibv_get_device_name(id->verbs->device)) continue;
         found.push_back(
-            {Port::of_ip(device, id->port_num, address), on_route, ::if_nametoindex(at->ifa_name)});
+            {Port::of_ip(device, id->port_num, address, ::if_nametoindex(at->ifa_name)), on_route});
       } catch (const Error& error) {
         why_no_iwarp_ = error.what();
       }

@@ -41,7 +41,8 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
         secret_{secret},
         connection_{port_.device, driver.options_.rdma, listener_},
         direct_{make_direct_access()},
-        connector_{driver.cm_events_,
+        connector_{driver.poller_,
+                   driver.cm_events_,
                    driver.options_,
                    port_,
                    ends(),
@@ -218,11 +219,13 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
   }
 
   void on_connected(const Agreement& agreement) {
+    if (is_down()) return;
     connection_.start(agreement);
     has_direct_port_ = direct_ && direct_->start(agreement);
     sends_first_ = agreement.sends_first;
     activate();
-    if (sends_first_) send_secret();
+    if (sends_first_) return send_secret();
+    sink_.on_answer_ready();
   }
 
   void send_secret() {
