@@ -58,16 +58,19 @@ TEST_CASE("tensors of one block share a mapping, and the last is deleted only on
     Peer peer = spawn_with_driver(hub, [](Remote& remote) {
       const DeviceMemory block{count * size};
       std::list<Tensor> tensors;
+      hr::Buffer previous;
       for (std::size_t seed = 0; seed < count; ++seed) {
         Tensor& tensor = tensors.emplace_back(&block.span()[seed * size], kDLCUDA, Extents{size / 4});
         hr::Buffer source = hr::from_dlpack(&tensor.managed);
         fill(source, seed);
         EXPECT_OK(remote.channel.send(tag, source).wait(patience()));
+        previous = std::move(source);
       }
+      destroy(previous);
       EXPECT(tensors.front().deletions == 1 && tensors.back().deletions == 0);
       repeat_until([&] {
         remote.node.poll(1ms);
-        return tensors.back().deletions == 1;
+        return std::ranges::all_of(tensors, [](const Tensor& tensor) { return tensor.deletions == 1; });
       });
       remote.parent.say("deleted");
     });
@@ -80,8 +83,7 @@ TEST_CASE("tensors of one block share a mapping, and the last is deleted only on
     for (std::size_t seed = 0; seed < count; ++seed)
       EXPECT(matches(destination.slice(seed * size, size), seed));
     EXPECT(use_of(peer.channel, hr::GpuRoute::ipc).received == count * size);
-    // The look for freed buffers that comes every 100 ms may fall between two tensors.
-    EXPECT(!on_stand_in() || (counters().ipc_opens < count && counters().imports == 0));
+    EXPECT(!on_stand_in() || (counters().ipc_opens == 1 && counters().imports == 0));
     peer.process.join();
   });
 }

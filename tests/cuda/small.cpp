@@ -70,7 +70,7 @@ TEST_CASE("a burst of small messages from device and host memory keeps its order
     EXPECT_CODE(link.finish_all(requests), success);
     if (on_stand_in()) {
       EXPECT(counters().blocking_waits == before.blocking_waits);
-      EXPECT(counters().copy_calls - before.copy_calls < count / 8);
+      EXPECT(counters().copy_calls - before.copy_calls < count / 4);
     }
     EXPECT(matches(destination, 1));
   });

@@ -2,9 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <limits>
-#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -39,7 +37,7 @@ class CudaIpc {
     if (op.size <= max_short_payload) return;
     if (!node_.options.gpu.ipc) return fall_back(ipc_is_off);
     if (rails_.rate_limited()) return fall_back("the channel has a rate limit");
-    if (const auto refusal = exports_.offer(op)) return fall_back(*refusal);
+    if (const std::string_view refusal = exports_.offer(op); !refusal.empty()) return fall_back(refusal);
     op.Hook<Queued>::unlink();
     node_.enter(op, Op::State::moving);
     op.started = op.size;
@@ -79,7 +77,7 @@ class CudaIpc {
       for (; job.running != 0 && copies_.take(); --job.running) --running_;
       if (job.running != 0 || started_jobs_ == 0) break;
       Op& op = *job.op;
-      jobs_.pop_front();
+      close_mappings(jobs_.pop().mappings);
       --started_jobs_;
       op.ipc = Op::IpcState::copied;
       rails_.post(frame_header(FrameType::ipc_copied, op.id));
@@ -90,7 +88,9 @@ class CudaIpc {
   /// Call this before this end says that it has finished, since the peer may then free what it has shared.
   void close_imports() {
     if (running_ != 0 && !gpu_.guard([&] { copies_.wait(); })) return imports_.clear();
+    close_mappings(mappings_.size());
     jobs_.clear();
+    sources_.clear();
     started_jobs_ = 0;
     running_ = 0;
     imports_.clear();
@@ -112,10 +112,7 @@ class CudaIpc {
   /// Holds an offer that was taken.
   struct Job {
     Op* op = nullptr;
-    std::vector<Source> sources;
-    std::set<KeepAlive> mappings;
-    /// The copies of this many sources, and of this many bytes, have been queued.
-    std::size_t next_source = 0;
+    std::size_t mappings = 0;
     std::uint64_t queued_bytes = 0;
     std::size_t running = 0;
   };
@@ -177,31 +174,53 @@ class CudaIpc {
       incoming_.ranges.push_back(range);
       incoming_.bytes += range.size;
     }
-    return incoming_.bytes != op->size || take_offer(*op, std::exchange(incoming_, {}).ranges);
+    if (incoming_.bytes != op->size) return true;
+    const bool valid = take_offer(*op, incoming_.ranges);
+    incoming_.ranges.clear();
+    incoming_.bytes = 0;
+    return valid;
   }
 
   /// The sizes of the ranges add up to the op's. It gives false if one passes the end of its allocation.
   bool take_offer(Op& op, std::span<const IpcRange> ranges) {
-    Job job;
-    job.op = &op;
     try {
       Device& device = require_one_device(op);
       for (const IpcRange& range : ranges) {
-        const DeviceMemory& mapping = imports_.map(range.key, device);
-        if (!ListRange{range.offset, range.size}.fits(mapping.bytes.size())) return false;
-        job.sources.push_back({mapping.bytes.subspan(range.offset, range.size), mapping.bytes.data()});
-        job.mappings.insert(mapping.owner);
+        if (!ListRange{range.offset, range.size}.fits(imports_.map(range.key, device).bytes.size()))
+          return false;
       }
-      jobs_.push_back(std::move(job));
-      op.started = op.size;
-      op.ipc = Op::IpcState::copying;
-      gpu_.mark_in_use();
-      tasks_.request_transmit("a GPU is copying");
+      add_job(op, ranges, device);
     } catch (const Error& error) {
       refuse(op, std::string_view{error.what()}.substr(0, max_reason));
     }
     if (closing_) imports_.clear();
     return true;
+  }
+
+  /// Every range has been mapped and checked.
+  void add_job(Op& op, std::span<const IpcRange> ranges, Device& device) {
+    Job job;
+    job.op = &op;
+    for (const IpcRange& range : ranges) {
+      const DeviceMemory& mapping = imports_.map(range.key, device);
+      sources_.push({mapping.bytes.subspan(range.offset, range.size), mapping.bytes.data()});
+      if (job.mappings != 0 && mappings_.back() == mapping.owner) continue;
+      mappings_.push(mapping.owner);
+      ++job.mappings;
+    }
+    jobs_.push(job);
+    op.started = op.size;
+    op.ipc = Op::IpcState::copying;
+    gpu_.mark_in_use();
+    tasks_.request_transmit("a GPU is copying");
+  }
+
+  /// Lets go of the oldest. A queue's slot would otherwise keep its value.
+  void close_mappings(std::size_t count) noexcept {
+    for (; count != 0; --count) {
+      mappings_.front().reset();
+      mappings_.pop();
+    }
   }
 
   /// It throws to say why this end takes no offer for the op.
@@ -222,15 +241,15 @@ class CudaIpc {
     if (running_ + copies_per_pass > max_running) return;
     for (std::size_t count = 0; count < copies_per_pass && started_jobs_ < jobs_.size(); ++count) {
       Job& job = jobs_[started_jobs_];
-      Source& source = job.sources[job.next_source];
+      Source& source = sources_.front();
       const std::size_t size = job.op->memory.at(job.queued_bytes, source.bytes.size()).size;
       ++job.running;
       ++running_;
       copies_.scatter(job.op->memory, job.queued_bytes, source.bytes.first(size), source.allocation);
       job.queued_bytes += size;
       source.bytes = source.bytes.subspan(size);
-      if (source.bytes.empty()) ++job.next_source;
-      if (job.next_source == job.sources.size()) ++started_jobs_;
+      if (source.bytes.empty()) sources_.pop();
+      if (job.queued_bytes == job.op->size) ++started_jobs_;
     }
   }
 
@@ -283,9 +302,12 @@ class CudaIpc {
   Incoming incoming_;
   bool closing_ = false;
   /// The oldest comes first. All the copies of the first `started_jobs_` have been queued.
-  std::deque<Job> jobs_;
+  Fifo<Job> jobs_;
   std::size_t started_jobs_ = 0;
   std::size_t running_ = 0;
+  /// These hold the jobs' sources that are yet to be queued, and the mappings that the jobs keep open.
+  Fifo<Source> sources_;
+  Fifo<KeepAlive> mappings_;
   /// It comes last and so is destroyed first, which waits for the copies before any mapping is closed.
   CopyQueue copies_{gpu_, std::numeric_limits<std::size_t>::max()};
 };

@@ -10,6 +10,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -28,19 +29,18 @@ class IpcExports {
   IpcExports(NodeImpl& node, RailSet& rails, bool peer_takes_lists) noexcept
       : node_{node}, rails_{rails}, peer_takes_lists_{peer_takes_lists} {}
 
-  /// Posts the frames that offer the op's source. If it cannot, it gives the reason.
-  std::optional<std::string> offer(const Op& op) {
-    std::optional<std::string> refusal;
+  /// Posts the frames that offer the op's source. If it cannot, it gives the reason, which lasts until the
+  /// next call.
+  std::string_view offer(const Op& op) {
     try {
-      Plan plan;
-      refusal = make_plan(op, plan);
-      if (!refusal) refusal = post(op, plan);
+      refusal_ = make_plan(op);
+      if (refusal_.empty()) refusal_ = post(op);
     } catch (const Error& error) {
-      refusal = error.what();
+      refusal_ = error.what();
     }
     // This comes last, so that an allocation passes from a region that was freed to one that is new.
     if (!sweep_.running() || watched_.has_released()) sweep();
-    return refusal;
+    return refusal_;
   }
 
   /// Records that the peer cannot map the op's source.
@@ -84,6 +84,7 @@ class IpcExports {
     bool lasting = false;
     State state = State::unshared;
     std::size_t regions = 0;
+    std::uint64_t last_plan = 0;
     std::optional<IpcHandle> handle;
     std::string refusal;
   };
@@ -97,40 +98,50 @@ class IpcExports {
     std::set<Identity> exports;
   };
 
+  /// This holds a region's id, and the address at which one of its allocations ends.
+  using Place = std::pair<std::uint64_t, const std::byte*>;
+
+  /// Describes the offer that is being made. It is a member only so that its storage is kept.
   struct Plan {
+    std::uint64_t number = 0;
     std::vector<IpcRange> ranges;
-    /// These are found by a region's id, and the address at which they end.
-    std::map<std::pair<std::uint64_t, const std::byte*>, Export*> exports;
+    /// This is sorted by place.
+    std::vector<std::pair<Place, Export*>> exports;
+    /// This counts the allocations that the peer must open for this transfer alone.
+    std::size_t opens = 0;
   };
 
   struct Watched {};
 
-  std::optional<std::string> make_plan(const Op& op, Plan& plan) {
+  /// This and `post` give the reason why they cannot, or else nothing.
+  std::string_view make_plan(const Op& op) {
+    ++plan_.number;
+    plan_.ranges.clear();
+    plan_.exports.clear();
+    plan_.opens = 0;
     for (std::uint64_t done = 0; done < op.size;) {
       const Piece piece = op.memory.at(done, op.size - done);
       if (piece.device() == nullptr) return "some of the source is host memory";
-      if (plan.ranges.size() == max_ipc_ranges) return "the source has more than 262,144 pieces";
-      const Export& shared = find_export(piece, plan);
+      if (plan_.ranges.size() == max_ipc_ranges) return "the source has more than 262,144 pieces";
+      const Export& shared = find_export(piece);
       if (!shared.refusal.empty()) return shared.refusal;
       const Bytes whole = shared.allocation.bytes;
       const auto offset = static_cast<std::uint64_t>(piece.data - whole.data());
-      plan.ranges.push_back({shared.key, offset, std::min<std::uint64_t>(piece.size, whole.size() - offset)});
-      done += plan.ranges.back().size;
+      plan_.ranges.push_back(
+          {shared.key, offset, std::min<std::uint64_t>(piece.size, whole.size() - offset)});
+      done += plan_.ranges.back().size;
     }
-    std::set<const Export*> opened;
-    for (const auto& [place, shared] : plan.exports) {
-      if (!shared->lasting) opened.insert(shared);
-    }
-    if (op.size < opened.size() * least_size_for_each_open)
+    if (op.size < plan_.opens * least_size_for_each_open)
       return "adopted memory goes by IPC from 1 MiB for each allocation";
-    return std::nullopt;
+    return {};
   }
 
   /// Each transfer asks the driver again, since an allocator may put other memory at a live tensor's address.
-  Export& find_export(const Piece& piece, Plan& plan) {
+  Export& find_export(const Piece& piece) {
     Region& region = *piece.region();
-    const auto known = plan.exports.upper_bound({region.id(), piece.data});
-    if (known != plan.exports.end() && known->first.first == region.id() &&
+    const Place place{region.id(), piece.data};
+    const auto known = std::ranges::upper_bound(plan_.exports, place, {}, &std::pair<Place, Export*>::first);
+    if (known != plan_.exports.end() && known->first.first == region.id() &&
         known->second->allocation.bytes.data() <= piece.data)
       return *known->second;
 
@@ -149,7 +160,9 @@ class IpcExports {
     const bool is_new = holder_of(region).exports.insert(identity).second;
     if (is_new) ++shared.regions;
     const Bytes whole = shared.allocation.bytes;
-    plan.exports.emplace(std::pair{region.id(), whole.data() + whole.size()}, &shared);
+    plan_.exports.emplace(known, Place{region.id(), whole.data() + whole.size()}, &shared);
+    if (!lasting && shared.last_plan != plan_.number) ++plan_.opens;
+    shared.last_plan = plan_.number;
     return shared;
   }
 
@@ -162,31 +175,31 @@ class IpcExports {
     return at->second;
   }
 
-  std::optional<std::string> post(const Op& op, const Plan& plan) {
-    Export& first = *plan.exports.begin()->second;
-    if (plan.ranges.size() == 1 && !first.allocation.virtual_memory) {
-      const IpcOffer offer{handle_of(first), plan.ranges.front().offset, first.lasting ? first.key : 0};
+  std::string_view post(const Op& op) {
+    Export& first = *plan_.exports.begin()->second;
+    if (plan_.ranges.size() == 1 && !first.allocation.virtual_memory) {
+      const IpcOffer offer{handle_of(first), plan_.ranges.front().offset, first.lasting ? first.key : 0};
       rails_.post(frame_header(FrameType::ipc_offer, op.id), bytes_of(offer));
       if (first.lasting) first.state = std::max(first.state, State::offered);
-      return std::nullopt;
+      return {};
     }
     if (!peer_takes_lists_)
       return "the peer's release takes no lists and no virtual memory by IPC; upgrade it";
     if (rails_.backlog_bytes() > max_backlog) return "the peer has yet to read earlier offers";
-    for (const auto& [place, shared] : plan.exports) {
+    for (const auto& [place, shared] : plan_.exports) {
       if (shared->state != State::described && !describe(op, *shared))
         return "the source had more new mappings of virtual memory than can be passed at once";
     }
-    for (std::span<const IpcRange> left = plan.ranges; !left.empty();) {
+    for (std::span<const IpcRange> left = plan_.ranges; !left.empty();) {
       const auto next = left.first(std::min(left.size(), rails_.eager_limit() / sizeof(IpcRange)));
       rails_.post(frame_header(FrameType::ipc_ranges, op.id), std::as_bytes(next));
       left = left.subspan(next.size());
     }
     // The peer closes these when its copies have ended, and before it says so.
-    for (const auto& [place, shared] : plan.exports) {
+    for (const auto& [place, shared] : plan_.exports) {
       if (!shared->lasting) forget(*shared, {});
     }
-    return std::nullopt;
+    return {};
   }
 
   /// It gives false if the rail has no room for another descriptor.
@@ -267,6 +280,8 @@ class IpcExports {
   RailSet& rails_;
   const bool peer_takes_lists_;
   std::uint64_t last_key_ = 0;
+  Plan plan_;
+  std::string refusal_;
   std::map<Identity, Export> exports_;
   /// These are found by a region's id.
   std::map<std::uint64_t, Holder> holders_;

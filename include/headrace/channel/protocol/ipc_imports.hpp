@@ -44,7 +44,9 @@ class IpcImports {
     Source& source = found->second;
     if (const auto known = source.mappings.find(&device); known != source.mappings.end())
       return known->second;
-    if (!source.handle) throw Error{Errc::gpu_failure, source.failure};
+    if (!source.handle)
+      throw Error{Errc::gpu_failure,
+                  source.failure.empty() ? std::string{unknown_allocation} : source.failure};
     return source.mappings.emplace(&device, device.import_ipc(*source.handle)).first->second;
   }
 
@@ -59,8 +61,8 @@ class IpcImports {
 
   struct Source {
     std::optional<IpcHandle> handle;
-    /// This says why virtual memory is not mapped for a device.
-    std::string failure{unknown_allocation};
+    /// This says why virtual memory could not be mapped.
+    std::string failure;
     std::map<const Device*, DeviceMemory> mappings;
   };
 
