@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <string>
 #include <tuple>
@@ -70,13 +71,15 @@ class PortChooser {
     for (const std::shared_ptr<Device>& device : devices_.open()) {
       if (!device->iwarp()) add_gids(candidates, device, {});
     }
-    std::ranges::stable_sort(candidates, {},
-                             [](const Candidate& candidate) { return rank_of(candidate, nullptr); });
+    // Equal ranks keep their order. Clang 19 warns of GCC 12's `stable_sort`.
+    std::multimap<decltype(rank_of(candidates[0], nullptr)), const Port*> ranked;
+    for (const Candidate& candidate : candidates)
+      ranked.emplace(rank_of(candidate, nullptr), &candidate.port);
     const bool named = devices_.filter().names_any();
     const Interfaces interfaces = list_interfaces();
     std::vector<Nic> nics;
-    for (const Candidate& candidate : candidates) {
-      const Port& port = candidate.port;
+    for (const auto& entry : ranked) {
+      const Port& port = *entry.second;
       const bool configured =
           port.address.protocol == Protocol::infiniband || !is_link_local(port.address.gid);
       const bool listed = std::ranges::find(nics, port.nic, &Nic::name) != nics.end();
