@@ -2,9 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "headrace/transport/rdma/device.hpp"
 #include "headrace/transport/rdma/records.hpp"
@@ -77,7 +77,7 @@ class RangeOpener {
   /// Closes the oldest range.
   void close(const Range& range) {
     if (range.window != nullptr) windows_.give_back(range.window, range.remote.key);
-    if (range.mr == nullptr) registrations_.pop_front();
+    if (range.mr == nullptr) registrations_.erase(registrations_.begin());
     if (range.staged) staging_.free_oldest(range.remote.length);
     --open_ranges_;
   }
@@ -152,8 +152,8 @@ class RangeOpener {
   Lending lending_;
   StagingRing<Mr> staging_;
   WindowPool windows_;
-  /// These belong to the open ranges that have no `mr`.
-  std::deque<Mr> registrations_;
+  /// These belong to the open ranges that have no `mr`. A deque would keep allocating as they come and go.
+  std::vector<Mr> registrations_;
   std::size_t open_ranges_ = 0;
 };
 
