@@ -61,7 +61,7 @@ Backend survey_fabric() {
   } else {
     backend.copies = {.at_sender = backend.detail == "shm" ? 0U : 1U, .at_receiver = 1};
   }
-  backend.polls_when_idle = nic || backend.detail == "shm";
+  backend.polls_when_idle = true;
   if (shim::Control* const shim = fabric_shim()) {
     shim->device_alias = &device_alias;
     shim->dma_buf_address = &dma_buf_address;

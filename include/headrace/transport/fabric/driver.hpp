@@ -56,7 +56,7 @@ class Driver {
   bool arm() {
     const bool idle = poll_set_.arm();
     flush();
-    if (!rails_wake_node() && rail_count_ != 0) limit_sleep();
+    if (rail_count_ != 0) limit_sleep();
     return idle;
   }
 
@@ -65,22 +65,7 @@ class Driver {
  private:
   friend Rail;
 
-  [[nodiscard]] bool rails_wake_node() const noexcept { return provider_.medium() == Medium::sockets; }
-
-  // The poll set skips idle rails only when it has counted many, which it must not do with those that nothing
-  // would wake.
-
-  void on_rail_created() noexcept {
-    ++rail_count_;
-    if (rails_wake_node()) poll_set_.on_rail_created();
-  }
-
-  void on_rail_destroyed() noexcept {
-    --rail_count_;
-    if (rails_wake_node()) poll_set_.on_rail_destroyed();
-  }
-
-  /// The longer the rails have been quiet, the longer the node sleeps.
+  /// Nothing wakes the node for a completion. The longer the rails have been quiet, the longer it sleeps.
   void limit_sleep() noexcept {
     using std::chrono::microseconds;
     const Instant now = poller_.timers().now();
@@ -110,6 +95,7 @@ class Driver {
   Provider provider_;
   /// The key is a device's name, or the IP address that its endpoints bind to.
   std::map<std::string, std::shared_ptr<Domain>> domains_;
+  /// It is not told the number of rails, since it would then skip idle ones, which nothing would wake.
   PollSet<Rail> poll_set_;
   List<Rail, InDoorbellList> doorbell_list_;
   std::size_t rail_count_ = 0;

@@ -89,8 +89,6 @@ class Endpoint {
   }
 
   [[nodiscard]] const std::string& address() const noexcept { return address_; }
-  /// It is -1 if nothing can wake the node for a completion.
-  [[nodiscard]] int descriptor() const noexcept { return descriptor_; }
   [[nodiscard]] std::size_t max_size() const noexcept { return domain_.info()->ep_attr->max_msg_size; }
   /// It is null if the NIC can reach a GPU's memory.
   [[nodiscard]] const char* why_no_gpu() const noexcept { return why_no_gpu_; }
@@ -156,12 +154,6 @@ class Endpoint {
     return count != 0;
   }
 
-  /// Returns true if there is no work, and the descriptor will be readable for the next.
-  [[nodiscard]] bool arm() const noexcept {
-    fid* queue = &cq_->fid;
-    return ::fi_trywait(domain_.fabric(), &queue, 1) == 0;
-  }
-
  private:
   /// They close in the reverse of this order.
   struct Objects {
@@ -211,17 +203,14 @@ class Endpoint {
     library.check(::fi_av_open(domain_.get(), &av_attributes, &av, nullptr), "cannot open an address vector");
     objects_->av.reset(av);
 
-    // Neither `shm` nor most releases of `efa` have a descriptor to wait on.
-    const bool waits = domain_.medium() == Medium::sockets;
     fi_cq_attr cq_attributes{};
     cq_attributes.size = max_operations;
     cq_attributes.format = FI_CQ_FORMAT_MSG;
-    cq_attributes.wait_obj = waits ? FI_WAIT_FD : FI_WAIT_NONE;
+    // Neither `shm` nor most releases of `efa` have a wait object, and on `tcp` one slows every packet.
+    cq_attributes.wait_obj = FI_WAIT_NONE;
     library.check(::fi_cq_open(domain_.get(), &cq_attributes, &cq_, nullptr),
                   "cannot open a completion queue");
     objects_->cq.reset(cq_);
-    if (waits)
-      library.check(::fi_control(&cq_->fid, FI_GETWAIT, &descriptor_), "cannot wait for completions");
   }
 
   void open_endpoint() {
@@ -292,7 +281,6 @@ class Endpoint {
   fid_ep* endpoint_ = nullptr;
   fid_cq* cq_ = nullptr;
   fi_addr_t peer_ = FI_ADDR_NOTAVAIL;
-  int descriptor_ = -1;
   std::string address_;
   std::string peers_address_;
   std::size_t reads_in_flight_ = 0;

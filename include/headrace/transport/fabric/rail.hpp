@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/epoll.h>
-
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -35,14 +33,14 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
       send_first_probe();
       driver_.poll_set_.activate(*this);
     }
-    driver_.on_rail_created();
+    ++driver_.rail_count_;
   }
   Rail(const Rail&) = delete;
   Rail& operator=(const Rail&) = delete;
 
   ~Rail() {
     if (state_ == State::open) linger();
-    driver_.on_rail_destroyed();
+    --driver_.rail_count_;
   }
 
   [[nodiscard]] std::string_view nic() const noexcept {
@@ -71,7 +69,11 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
 
   std::size_t post(ChunkHeader header, Piece source) {
     std::optional<RemoteRange> range;
-    if (make_room(sizeof(RemoteRange))) fail_on_throw([&] { range = connection_.source.expose(source); });
+    try {
+      if (make_room(sizeof(RemoteRange))) range = connection_.source.expose(source);
+    } catch (const Error& error) {
+      fail(Failure{error});
+    }
     if (!range) {
       post_refused_ = true;
       return 0;
@@ -118,17 +120,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     return worked || state_ == State::down;
   }
 
-  /// The descriptor is watched only during a sleep, since it may stay readable while the node polls.
-  bool arm() {
-    if (state_ == State::down) return true;
-    if (poll()) return false;
-    if (connection_.endpoint.descriptor() < 0) return true;
-    // Nothing tells when a provider will take what it has refused, nor always that a connection has come.
-    if (state_ == State::connecting || is_held_up()) retry_timer_.set_in(std::chrono::milliseconds{1});
-    if (!connection_.endpoint.arm()) return false;
-    fail_on_throw([&] { watch_.set(connection_.endpoint.descriptor(), EPOLLIN); });
-    return state_ != State::down;
-  }
+  bool arm() { return !poll(); }
 
   void ring_doorbell() {
     if (state_ >= State::draining) return;
@@ -158,7 +150,6 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
   void enter(State next) noexcept {
     HEADRACE_ASSERT(next > state_, "a fabric rail never returns to an earlier state");
     state_ = next;
-    if (next == State::down) watch_.stop();
   }
 
   void fail(Failure failure) {
@@ -171,23 +162,6 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     if (state_ >= State::draining) return;
     fault_ = std::move(failure);
     enter(State::draining);
-    driver_.poll_set_.activate(*this);
-  }
-
-  template <class Step>
-  void fail_on_throw(Step step) {
-    try {
-      step();
-    } catch (const Error& error) {
-      fail(Failure{error});
-    }
-  }
-
-  void wake() { driver_.poll_set_.activate(*this); }
-
-  void on_readable(std::uint32_t /*events*/) {
-    watch_.stop();
-    wake();
   }
 
   /// Returns whether a record with this body can be added now. If not, `on_writable` will follow.
@@ -376,8 +350,6 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
   Driver<Sink>& driver_;
   Sink& sink_;
   Connection connection_;
-  Watch watch_{driver_.poller_, Callback<std::uint32_t>::to<&Rail::on_readable>(this)};
-  Timer retry_timer_{driver_.poller_.timers(), Callback<>::to<&Rail::wake>(this), Timer::Kind::check};
   Timer check_timer_{driver_.poller_.timers(), Callback<>::to<&Rail::check_liveness>(this),
                      Timer::Kind::check};
   std::uint64_t checked_progress_ = 0;
