@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from math import ceil
 from pathlib import Path
 from statistics import median
 
@@ -18,17 +19,19 @@ from command_line import add_cases, parse_flags
 from harness import add_run_flags, machine, print_head, usable_cores
 from hosts import Event, bridge_counts, change, enter_rig, headrace, on_bridge
 from peers import MIB, Figures, Rig, RunFailed, output
-from rows import Row, Rows, limit_row, print_rows, ratio_row, spread, take_turns
+from rows import Row, Rows, limit_row, print_rows, ratio_row, row_of_ratios, spread, take_turns
 
 CONTROLLERS = ("swift", "cubic")
 ETHERNET_HEADER = 14
-BURSTS = (8, 16, 32, 64)
+TURNS_IN_A_RUN = 5
 
 
-def forwarder_rate(rig: Rig, mtu: int, burst: int, seconds: float) -> float:
+def forwarder_rate(rig: Rig, mtu: int) -> float:
+    """The ring and the burst are those that a rail sends with."""
     slot = (mtu + ETHERNET_HEADER + 63) // 64 * 64
-    ring = 1 << (MIB // slot).bit_length()  # as a rail has
-    figures = json.loads(output([rig.programs / "memif_forwarder", MIB, mtu, ring, burst, seconds,
+    ring = 1 << (MIB // slot).bit_length()
+    burst = min(32, ceil(MIB / 16 / slot))
+    figures = json.loads(output([rig.programs / "memif_forwarder", MIB, mtu, ring, burst, rig.seconds,
                                  rig.server_cpu, rig.client_cpu]))
     return float(figures["gbit_per_s"])
 
@@ -38,12 +41,15 @@ def memif_rate(rig: Rig, mtu: int) -> float:
 
 
 def bandwidth(mtu: int, rig: Rig, pairs: int) -> Rows:
-    # Each burst is judged by its best turn, since the cores share a cache in some turns only.
-    probes = take_turns(3, *(partial(forwarder_rate, rig, mtu, burst, testpmd.PROBE_S) for burst in BURSTS))
-    _, burst = max(zip(map(max, probes), BURSTS))
-    row = ratio_row(pairs, f"memif, MTU {mtu}, 1 MiB: goodput against a bare forwarder's", 0.8,
-                    partial(memif_rate, rig, mtu), partial(forwarder_rate, rig, mtu, burst, rig.seconds))
-    yield replace(row, measured=f"{row.measured} (burst {burst})")
+    # A virtual machine's cores may share a cache at times only, which changes both rates threefold. So turns
+    # are short and many, and the best and the worst of them are compared too.
+    brief = replace(rig, seconds=rig.seconds / TURNS_IN_A_RUN)
+    ours, theirs = take_turns(pairs * TURNS_IN_A_RUN, partial(memif_rate, brief, mtu),
+                              partial(forwarder_rate, brief, mtu))
+    yield row_of_ratios(f"memif, MTU {mtu}, 1 MiB: goodput against a bare forwarder's", 0.8, ours, theirs)
+    yield row_of_ratios("the same, the best fifth of each side's turns", 0.8, sorted(ours)[-pairs:],
+                        sorted(theirs)[-pairs:])
+    yield row_of_ratios("the same, the worst fifth", 0.8, sorted(ours)[:pairs], sorted(theirs)[:pairs])
 
 
 def beside_testpmd(mtu: int, rig: Rig, pairs: int) -> Rows:

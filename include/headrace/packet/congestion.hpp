@@ -68,7 +68,9 @@ class Pacer {
 
   /// Returns the time from which the next packets are spaced.
   [[nodiscard]] Instant start(Instant now, double window, double gap) const noexcept {
-    return std::max(due_, now - Duration{static_cast<Duration::rep>(gap * std::min(window / 2, 32.0))});
+    // With a large window the sender's core may be the limit, and each poll should then send much.
+    const double burst = std::min(window / 2, std::clamp(window / 8, 32.0, 128.0));
+    return std::max(due_, now - Duration{static_cast<Duration::rep>(gap * burst)});
   }
 
   Instant due_ = Instant::min();

@@ -102,7 +102,7 @@ class Driver {
 
   /// A backlog is taken in several bursts, since each poll costs an acknowledgement at both ends.
   bool receive(Instant now) {
-    constexpr int max_bursts = 4;
+    constexpr int max_bursts = 8;
     constexpr std::size_t max_bytes = 192 * kib;
     bool worked = false;
     received_bytes_ = 0;

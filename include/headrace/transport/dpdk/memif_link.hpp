@@ -61,7 +61,6 @@ class MemifLink {
     if (!poll_link()) return 0;
     std::array<rte_mbuf*, max_burst> mbufs;
     const std::uint16_t count = ::rte_eth_rx_burst(port_.port().id, 0, mbufs.data(), burst_size_);
-    prefetch_headers(std::span{mbufs}.first(count));
     for (rte_mbuf* const mbuf : std::span{mbufs}.first(count)) {
       if (const auto datagram = packet::read_datagram(frame_of(*mbuf))) deliver(*datagram);
     }
@@ -90,7 +89,7 @@ class MemifLink {
       : secret_{secret},
         address_{address},
         // The driver copies a burst, and it should still be in the cache when it is copied again.
-        burst_size_{mtu > 4 * kib ? std::uint16_t{8} : max_burst},
+        burst_size_{mtu > 4 * kib ? std::uint16_t{4} : max_burst},
         port_{role, address.key, mtu},
         listener_watch_{poller, Callback<std::uint32_t>::to<&MemifLink::on_listener_readable>(this)},
         peer_watch_{poller, Callback<std::uint32_t>::to<&MemifLink::on_peer_readable>(this)},

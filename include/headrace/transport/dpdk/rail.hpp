@@ -128,7 +128,7 @@ class Rail : public Hook<InActiveList>, public Hook<InMemifList> {
     if (state_ == State::open) {
       connection_->deliver();
       worked = release_chunks(now);
-      worked |= connection_->transmit(now, *this) != 0;
+      worked |= connection_->transmit(now, *this, packets_per_poll()) != 0;
       if (connection_->unanswered_since() != never) check_liveness(now);
       const bool must_poll = connection_->rx().paused() || mbuf_refs_.awaits_driver();
       deadline_ = must_poll ? now : connection_->deadline();
@@ -181,6 +181,11 @@ class Rail : public Hook<InActiveList>, public Hook<InMemifList> {
   }
 
   [[nodiscard]] bool is_down() const noexcept { return state_ == State::down; }
+
+  /// The limit keeps a round short, whatever the MTU.
+  [[nodiscard]] std::size_t packets_per_poll() const noexcept {
+    return params_.packet_size > 4 * kib ? 64 : 128;
+  }
 
   /// Has `progress` run in the driver's next round, whatever the deadline.
   void schedule() noexcept {
