@@ -86,9 +86,8 @@ template <detail::ManagedTensor Managed>
   }
   auto region = detail::Region::adopt(detail::dense_bytes(tensor->dl_tensor),
                                       detail::memory_of(tensor->dl_tensor.device));
-  region->keep({tensor, [](Managed* self) {
-                  if (self->deleter != nullptr) self->deleter(self);
-                }});
+  // A tensor with no deleter cannot be kept alive, so no peer may keep it mapped.
+  if (tensor->deleter != nullptr) region->keep({tensor, [](Managed* self) { self->deleter(self); }});
   return detail::Internals::make<Buffer>(detail::whole_block(std::move(region)));
 }
 

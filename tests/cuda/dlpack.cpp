@@ -88,6 +88,28 @@ TEST_CASE("tensors of one block share a mapping, and the last is deleted only on
   });
 }
 
+TEST_CASE("a tensor with no deleter is closed when its send ends, since its owner may then free it") {
+  check_with_driver([] {
+    constexpr std::size_t size = 2 * mib;
+    Hub hub{shm_backend()};
+    Peer peer = spawn_with_driver(hub, [](Remote& remote) {
+      const DeviceMemory block{size};
+      Tensor tensor{block.span().data(), kDLCUDA, {size / 4}};
+      tensor.managed.deleter = nullptr;
+      hr::Buffer source = hr::from_dlpack(&tensor.managed);
+      fill(source, 1);
+      EXPECT_OK(remote.channel.send(tag, source).wait(patience()));
+      remote.serve();
+    });
+    hr::Buffer destination = hub.node.allocate(size, gpu);
+    EXPECT_OK(peer.channel.recv(tag, destination).wait(patience()));
+    EXPECT(matches(destination, 1));
+    EXPECT(!on_stand_in() || (counters().ipc_opens == 1 && counters().imports == 0));
+    peer.process.line().say();
+    peer.process.join(hub.node);
+  });
+}
+
 TEST_CASE("a tensor at an offset is sent in place, and deleted once its request has ended") {
   const Backend chosen = each_backend();
   const hr::Memory memory = each_tensor_memory();

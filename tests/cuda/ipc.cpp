@@ -184,6 +184,8 @@ TEST_CASE("virtual memory goes by IPC where it can be shared, and is mapped anew
         if (seed == 2) segment.replace();
         send_pattern(remote.channel, tensor, seed);
       }
+      // The memory that was replaced is no longer held, though the tensor lives.
+      EXPECT(!on_stand_in() || counters().virtual_handles == 2);
       if (!shareable)
         EXPECT_WORDS(fallback_about(remote.channel.stats(), "cuda ipc").value_or(""), "descriptor");
       remote.parent.hear();
@@ -197,6 +199,7 @@ TEST_CASE("virtual memory goes by IPC where it can be shared, and is mapped anew
     EXPECT(use_of(peer.channel, route).received == 3 * tensor_size);
     // The tensor lies in two mappings.
     EXPECT(!on_stand_in() || counters().descriptor_imports == (shareable ? 4 : 0));
+    EXPECT(!on_stand_in() || counters().reservations == (shareable ? 2 : 0));
     peer.process.line().say();
     repeat_until([&] {
       hub.node.poll(1ms);

@@ -157,8 +157,11 @@ class IpcExports {
       shared.key = last_key_;
       shared.lasting = lasting;
     }
-    const bool is_new = holder_of(region).exports.insert(identity).second;
-    if (is_new) ++shared.regions;
+    if (Holder& holder = holder_of(region); !holder.exports.contains(identity)) {
+      release_replaced(holder, shared.allocation.bytes.data());
+      holder.exports.insert(identity);
+      ++shared.regions;
+    }
     const Bytes whole = shared.allocation.bytes;
     plan_.exports.emplace(known, Place{region.id(), whole.data() + whole.size()}, &shared);
     if (!lasting && shared.last_plan != plan_.number) ++plan_.opens;
@@ -173,6 +176,23 @@ class IpcExports {
       watched_.insert(region, std::make_unique<Watched>());
     }
     return at->second;
+  }
+
+  /// Lets go of what used to lie at this address. Both ends would otherwise keep that memory from the GPU for
+  /// as long as the region lives.
+  void release_replaced(Holder& holder, const std::byte* address) {
+    auto at = holder.exports.lower_bound({address, 0, false});
+    for (; at != holder.exports.end() && std::get<0>(*at) == address; at = holder.exports.erase(at))
+      release(*at, holder.memory);
+  }
+
+  /// Records that one region less lies in the allocation. `memory` is that region's.
+  void release(const Identity& identity, const KeepAlive& memory) {
+    Export& shared = exports_.at(identity);
+    --shared.regions;
+    if (shared.regions != 0) return;
+    forget(shared, memory);
+    exports_.erase(identity);
   }
 
   std::string_view post(const Op& op) {
@@ -265,13 +285,7 @@ class IpcExports {
     });
     for (const std::uint64_t region : freed) {
       const Holder holder = std::move(holders_.extract(region).mapped());
-      for (const Identity& identity : holder.exports) {
-        Export& shared = exports_.at(identity);
-        --shared.regions;
-        if (shared.regions != 0) continue;
-        forget(shared, holder.memory);
-        exports_.erase(identity);
-      }
+      for (const Identity& identity : holder.exports) release(identity, holder.memory);
     }
     if (!holders_.empty()) sweep_.set_in(std::chrono::milliseconds{100});
   }
