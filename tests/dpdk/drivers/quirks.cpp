@@ -41,6 +41,9 @@ TEST_CASE("a NIC is told its MTU before it starts, and a refusal that matters is
     stand_in_nic().set_mtu_status = -EPERM;
     open_port(options, 1500);
     expect_mentions(why_not_opened(options, 9000), {StandInNic::address, "MTU of 9000"});
+    // An administrator has raised the MTU of the kernel's interface. Loopback's is 64 KiB.
+    stand_in_nic().interface_index = ::if_nametoindex("lo");
+    open_port(options, 9000);
   });
 }
 

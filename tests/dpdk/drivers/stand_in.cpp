@@ -46,6 +46,7 @@ rte_iova_mode iova_mode() { return stand_in_nic().has_iommu ? RTE_IOVA_VA : RTE_
 int info_get(std::uint16_t port, rte_eth_dev_info* info) {
   const int status = real_info_get(port, info);
   info->driver_name = stand_in_nic().driver;
+  info->if_index = stand_in_nic().interface_index;
   info->max_mtu = stand_in_nic().max_mtu;
   info->max_rx_pktlen = stand_in_nic().max_mtu + stand_in_nic().frame_overhead;
   return status;

@@ -21,6 +21,7 @@ struct StandInNic {
   const char* driver = "net_ena";
   std::uint16_t max_mtu = 9000;
   std::uint32_t frame_overhead = 18;
+  unsigned interface_index = 0;
   int set_mtu_status = 0;
   int reset_status = 0;
   int numa_node = 0;

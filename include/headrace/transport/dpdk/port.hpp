@@ -1,8 +1,11 @@
 #pragma once
 
+#include <net/if.h>
 #include <rte_dev.h>
 #include <rte_ethdev.h>
 #include <rte_mbuf.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -13,6 +16,7 @@
 #include <span>
 #include <string>
 
+#include "headrace/core/fd.hpp"
 #include "headrace/packet/datagram.hpp"
 #include "headrace/transport/dpdk/eal.hpp"
 
@@ -145,9 +149,19 @@ struct Port {
   /// Drivers such as ena, gve and mana tell the device of its MTU only in this call.
   void set_device_mtu() const {
     const int status = ::rte_eth_dev_set_mtu(id, static_cast<std::uint16_t>(mtu));
-    // A device takes standard frames as it is, and mana and mlx4 refuse the call to an ordinary user.
-    if (status == -ENOTSUP || (status == -EPERM && mtu <= RTE_ETHER_MTU)) return;
+    // mlx5, mlx4 and mana refuse the call to an ordinary user, even if the device has that MTU already.
+    if (status == -ENOTSUP || (status == -EPERM && mtu <= kernel_mtu())) return;
     require_success(status, "cannot give " + name + " an MTU of " + std::to_string(mtu));
+  }
+
+  /// Returns the MTU of the device's interface in the kernel, or the standard one if the driver names none.
+  [[nodiscard]] std::size_t kernel_mtu() const {
+    ifreq request{};
+    const Fd socket = Fd::open([] { return ::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0); });
+    if (::if_indextoname(info.if_index, request.ifr_name) == nullptr ||
+        ::ioctl(socket.get(), SIOCGIFMTU, &request) != 0)
+      return RTE_ETHER_MTU;
+    return std::max<std::size_t>(static_cast<std::size_t>(request.ifr_mtu), RTE_ETHER_MTU);
   }
 
   [[nodiscard]] bool link_is_up() const noexcept {
