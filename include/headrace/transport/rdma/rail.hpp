@@ -117,7 +117,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
   bool poll() {
     if (is_down()) return false;
     // This is read before the queue, since what arrived before the peer left is still to be delivered.
-    const bool was_stopped = qp_state_ == QpState::stopped;
+    const QpState before = qp_state_;
     bool worked = poll_cq();
     if (worked) progress_chunks();
     if (awaits_direct_completions()) worked |= poll_direct();
@@ -126,7 +126,9 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
       deliver_packets();
     }
     if (!worked) {
-      if (qp_state_ == QpState::error || (was_stopped && !source().is_releasing())) fail(why_stopped_);
+      const bool drained =
+          before == QpState::faulted || (before == QpState::stopped && !source().is_releasing());
+      if (drained || qp_state_ == QpState::error) fail(why_stopped_);
       return is_down();
     }
     if (post_refused_) {
@@ -157,7 +159,8 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
 
   /// This much is known of the queue pairs. Once the peer or the device has stopped them, the rail still
   /// delivers what came before, and only then goes down. No completion counts after one that is an `error`.
-  enum class QpState : std::uint8_t { working, stopped, error };
+  /// A `faulted` device may complete nothing more, so the rail does not wait for its windows to close.
+  enum class QpState : std::uint8_t { working, stopped, faulted, error };
 
   void enter(State next) noexcept {
     HEADRACE_ASSERT(next > state_, "an RDMA rail opens at most once, and goes down once");
@@ -243,6 +246,11 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
 
   void on_stopped(Failure why) {
     enter(QpState::stopped, std::move(why));
+    activate();
+  }
+
+  void on_device_fault(Failure why) {
+    enter(QpState::faulted, std::move(why));
     activate();
   }
 
@@ -392,7 +400,7 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
   Port port_;
   Secret secret_;
   DeviceListener listener_{Callback<>::to<&Rail::on_cq_event>(this),
-                           Callback<Failure>::to<&Rail::on_stopped>(this),
+                           Callback<Failure>::to<&Rail::on_device_fault>(this),
                            Callback<std::uint8_t>::to<&Rail::on_port_down>(this)};
   Connection connection_;
   /// It is null on iWARP.
