@@ -1,6 +1,7 @@
 // What Fabric does with a NIC, on the shim.
 #include <set>
 
+#include "fabric/harness/rail_pair.hpp"
 #include "fabric/harness/site.hpp"
 #include "support/catch.hpp"
 #include "support/link.hpp"
@@ -182,6 +183,33 @@ TEST_CASE("a lone rail that loses a packet in silence fails after host_timeout",
   CHECK(link.finish(link.tx.recv(tag, std::span{bytes})).error == hr::Errc::host_lost);
   CHECK(watch.elapsed() >= chosen.options.host_timeout);
   CHECK(contains(link.tx.stats().reason, "does not answer on efa-direct"));
+}
+
+TEST_CASE("an error of the efa fabric's own fails the rail", "[fabric]") {
+  const ShimSettings shim;
+  FabricRailPair pair{"efa"};
+  REQUIRE(pair.poll_until([&] { return pair.sinks[0].up && pair.sinks[1].up; }, patience()));
+  shim->faulty_device = 0;
+  const auto reasons = [&] { return pair.sinks[0].failure.reason + pair.sinks[1].failure.reason; };
+  REQUIRE(pair.poll_until([&] { return !reasons().empty(); }, patience()));
+  CHECK(contains(reasons(), "Invalid argument"));
+}
+
+TEST_CASE("two ends that have run out of credit, and of room for chunks, do not wait for each other",
+          "[fabric]") {
+  constexpr std::size_t chunks = 100;
+  Bytes source(NarrowFabricSink::chunk_size);
+  FabricRailPair pair{"efa-direct"};
+  REQUIRE(pair.poll_until([&] { return pair.sinks[0].up && pair.sinks[1].up; }, patience()));
+  for (const auto& rail : pair.rails) {
+    for (std::size_t count = 0; count < chunks; ++count)
+      REQUIRE(rail->post(hr::detail::ChunkHeader{}, {source.data(), source.size(), nullptr}) ==
+              source.size());
+    while (rail->post(hr::detail::FrameHeader{}, std::span{source})) {
+    }
+  }
+  CHECK(pair.poll_until([&] { return pair.sinks[0].released + pair.sinks[1].released == 2 * chunks; },
+                        patience()));
 }
 
 // These are the offsets that docs/wire-format.md gives.

@@ -20,6 +20,8 @@ struct Control {
   int mute_device = -1;
   // The sends of this device complete with an error.
   int broken_device = -1;
+  // The next event queue of this device to be read reports an error, and this is reset.
+  int faulty_device = -1;
   // Each message passes through this before it is sent.
   void (*tamper)(std::byte* message, std::size_t size) = nullptr;
 

@@ -59,12 +59,17 @@ struct CompletionQueue : fid_cq {
   std::size_t size = 0;
 };
 
+struct EventQueue : fid_eq {
+  Endpoint* endpoint = nullptr;
+};
+
 // The lists are reserved, since tests count allocations.
 struct Endpoint : fid_ep {
   Domain* domain = nullptr;
   fid_ep* real = nullptr;
   AddressVector* av = nullptr;
   CompletionQueue* cq = nullptr;
+  EventQueue* eq = nullptr;
   std::uint64_t serial = 0;
   std::vector<Posted> slots;
   std::vector<Posted*> free;
@@ -270,6 +275,20 @@ ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, std::uint64_t /*flags
   return 1;
 }
 
+ssize_t read_event_error(fid_eq* handle, fi_eq_err_entry* entry, std::uint64_t /*flags*/) {
+  const std::lock_guard lock{mutex()};
+  if (own<EventQueue>(handle).endpoint->domain->device != control().faulty_device) return -FI_EAGAIN;
+  control().faulty_device = -1;
+  entry->err = -FI_EINVAL;
+  return sizeof *entry;
+}
+
+int close_eq(fid* handle) {
+  demand(own<EventQueue>(handle).endpoint == nullptr, "an endpoint must close before its event queue");
+  delete &own<EventQueue>(handle);
+  return 0;
+}
+
 // The real provider has the faults that `TcpSockets` describes.
 int close_endpoint(fid* handle) {
   using headrace::detail::SocketAddress;
@@ -290,6 +309,7 @@ int close_endpoint(fid* handle) {
     collect(endpoint);
 
   endpoints().erase(endpoint.serial);
+  if (endpoint.eq != nullptr) endpoint.eq->endpoint = nullptr;
   for (const Posted& posted : endpoint.slots) {
     if (posted.registration != nullptr) --posted.registration->users;
   }
@@ -304,6 +324,11 @@ int bind_to_endpoint(fid* handle, fid* bound, std::uint64_t flags) {
     endpoint.av = &own<AddressVector>(bound);
     return ::fi_ep_bind(endpoint.real, &endpoint.av->real->fid, flags);
   }
+  if (bound->fclass == FI_CLASS_EQ) {
+    endpoint.eq = &own<EventQueue>(bound);
+    endpoint.eq->endpoint = &endpoint;
+    return 0;
+  }
   endpoint.cq = &own<CompletionQueue>(bound);
   endpoint.cq->endpoint = &endpoint;
   endpoint.slots.resize(endpoint.cq->size);
@@ -315,7 +340,10 @@ int bind_to_endpoint(fid* handle, fid* bound, std::uint64_t flags) {
 
 int control_endpoint(fid* handle, int command, void* /*argument*/) {
   const std::lock_guard lock{mutex()};
-  return command == FI_ENABLE ? ::fi_enable(own<Endpoint>(handle).real) : -FI_ENOSYS;
+  const auto& endpoint = own<Endpoint>(handle);
+  demand(endpoint.domain->direct || endpoint.eq != nullptr,
+         "the efa fabric aborts at an error of its own, unless it has an event queue");
+  return command == FI_ENABLE ? ::fi_enable(endpoint.real) : -FI_ENOSYS;
 }
 
 int get_name(fid* handle, void* result, std::size_t* size) {
@@ -349,6 +377,8 @@ struct Calls {
     cq_base.close = &close_child<CompletionQueue>;
     cq.read = &read_completions;
     cq.readerr = &read_error;
+    eq_base.close = &close_eq;
+    eq.readerr = &read_event_error;
     endpoint_base.close = &close_endpoint;
     endpoint_base.bind = &bind_to_endpoint;
     endpoint_base.control = &control_endpoint;
@@ -364,6 +394,8 @@ struct Calls {
   fi_ops_av av{};
   fi_ops cq_base{};
   fi_ops_cq cq{};
+  fi_ops eq_base{};
+  fi_ops_eq eq{};
   fi_ops endpoint_base{};
   fi_ops_ep options{};
   fi_ops_cm names{};
@@ -403,6 +435,14 @@ int open_cq(fid_domain* domain, fi_cq_attr* attributes, fid_cq** cq, void* /*con
   made->size = attributes->size;
   *cq = made;
   return ::fi_cq_open(made->domain->real, attributes, &made->real, nullptr);
+}
+
+int open_eq(fid_fabric* /*fabric*/, fi_eq_attr* /*attributes*/, fid_eq** eq, void* /*context*/) {
+  auto* const made = new EventQueue{};
+  made->fid = {FI_CLASS_EQ, nullptr, &calls().eq_base};
+  made->ops = &calls().eq;
+  *eq = made;
+  return 0;
 }
 
 int open_endpoint(fid_domain* domain, fi_info* /*info*/, fid_ep** endpoint, void* /*context*/) {

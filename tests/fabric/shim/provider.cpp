@@ -54,7 +54,7 @@ fi_info* tcp_on_loopback() {
 fi_info* describe_device(const fi_info& hints, int device, bool direct) {
   fi_info* const info = REAL(fi_dupinfo)(nullptr);
   info->caps = hints.caps;
-  info->mode = direct ? FI_CONTEXT2 : 0;
+  info->mode = direct ? FI_CONTEXT2 | FI_RX_CQ_DATA : 0;
   info->addr_format = FI_ADDR_EFA;
   info->ep_attr->type = FI_EP_RDM;
   info->ep_attr->max_msg_size = control().largest_read;
@@ -203,7 +203,7 @@ int fi_getinfo(std::uint32_t /*version*/, const char* node, const char* /*servic
                const fi_info* hints, fi_info** list) {
   if (node != nullptr || !shim::suits(*hints)) return -FI_ENODATA;
   for (const bool direct : {true, false}) {
-    if (direct && !shim::control().has_direct_fabric) continue;
+    if (direct && (!shim::control().has_direct_fabric || (hints->mode & FI_RX_CQ_DATA) == 0)) continue;
     for (int device = 0; device < shim::control().devices; ++device) {
       *list = shim::describe_device(*hints, device, direct);
       list = &(*list)->next;
@@ -219,6 +219,7 @@ int fi_fabric(fi_fabric_attr* /*attributes*/, fid_fabric** result, void* /*conte
   std::call_once(filled, [] {
     base_calls.close = &shim::close_fabric;
     calls.domain = &shim::open_domain;
+    calls.eq_open = &shim::open_eq;
   });
   auto* const made = new shim::Fabric{};
   made->fid = {FI_CLASS_FABRIC, nullptr, &base_calls};

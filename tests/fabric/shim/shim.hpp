@@ -62,6 +62,7 @@ inline std::uint64_t offset_of(std::uint64_t address, std::uint64_t key) {
 
 int open_av(fid_domain* domain, fi_av_attr* attributes, fid_av** av, void* context);
 int open_cq(fid_domain* domain, fi_cq_attr* attributes, fid_cq** cq, void* context);
+int open_eq(fid_fabric* fabric, fi_eq_attr* attributes, fid_eq** eq, void* context);
 int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** endpoint, void* context);
 
 }  // namespace shim

@@ -10,6 +10,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <optional>
@@ -141,7 +142,7 @@ class Endpoint {
   bool poll(Take take) {
     std::array<fi_cq_msg_entry, 32> entries;
     const ssize_t count = ::fi_cq_read(cq_, entries.data(), entries.size());
-    if (count == -FI_EAGAIN) return false;
+    if (count == -FI_EAGAIN) return eq_ != nullptr && poll_events(take);
     if (count == -FI_EAVAIL) {
       fi_cq_err_entry failed{};
       if (!accepted(::fi_cq_readerr(cq_, &failed, 0), "cannot read an error")) return false;
@@ -160,6 +161,7 @@ class Endpoint {
     std::shared_ptr<Domain> domain;
     Handle<fid_av> av;
     Handle<fid_cq> cq;
+    Handle<fid_eq> eq;
     Handle<fid_ep> endpoint;
   };
 
@@ -173,6 +175,21 @@ class Endpoint {
     const auto* const operation = static_cast<const Operation*>(context);
     if (operation != nullptr && operation->kind == Operation::Kind::read) --reads_in_flight_;
     return {operation, length, error};
+  }
+
+  /// An error of the provider's own is passed on as a completion with no operation.
+  template <class Take>
+  bool poll_events(Take take) {
+    fi_eq_err_entry failed{};
+    if (::fi_eq_readerr(eq_, &failed, 0) <= 0) return false;
+    // The provider gives the number with either sign.
+    take(Completion{nullptr, 0, failed.err != 0 ? std::abs(failed.err) : FI_EIO});
+    return true;
+  }
+
+  [[nodiscard]] bool is_efa_fabric() const noexcept {
+    const fi_fabric_attr& fabric = *domain_.info()->fabric_attr;
+    return std::strcmp(fabric.prov_name, "efa") == 0 && std::strcmp(fabric.name, "efa-direct") != 0;
   }
 
   [[nodiscard]] bool has_faulty_close() const noexcept {
@@ -225,6 +242,7 @@ class Endpoint {
     library.check(::fi_ep_bind(endpoint_, &objects_->av->fid, 0), "cannot bind an address vector");
     library.check(::fi_ep_bind(endpoint_, &cq_->fid, FI_TRANSMIT | FI_RECV),
                   "cannot bind a completion queue");
+    if (is_efa_fabric()) bind_event_queue();
     set_options();
     library.check(::fi_enable(endpoint_), "cannot enable an endpoint");
 
@@ -232,6 +250,17 @@ class Endpoint {
     std::size_t size = address.size();
     library.check(::fi_getname(&endpoint_->fid, address.data(), &size), "cannot get an endpoint's address");
     address_.assign(address.data(), size);
+  }
+
+  /// The `efa` fabric sends packets of its own, which fail when the peer has gone. It aborts the process
+  /// unless it can report that here.
+  void bind_event_queue() {
+    const Library& library = domain_.library();
+    fi_eq_attr attributes{};
+    attributes.wait_obj = FI_WAIT_NONE;
+    library.check(::fi_eq_open(domain_.fabric(), &attributes, &eq_, nullptr), "cannot open an event queue");
+    objects_->eq.reset(eq_);
+    library.check(::fi_ep_bind(endpoint_, &eq_->fid, 0), "cannot bind an event queue");
   }
 
   bool turn_off(int option) const noexcept {
@@ -254,9 +283,7 @@ class Endpoint {
       why_no_gpu_ = "the NIC has no peer-to-peer access to the GPU";
     }
 #endif
-    if (std::strcmp(info.fabric_attr->prov_name, "efa") == 0 &&
-        std::strcmp(info.fabric_attr->name, "efa-direct") != 0)
-      set_efa_options();
+    if (is_efa_fabric()) set_efa_options();
   }
 
   /// The `efa` fabric emulates what its device lacks, and passes local peers to the `shm` provider.
@@ -280,6 +307,8 @@ class Endpoint {
   const Secret rail_;
   fid_ep* endpoint_ = nullptr;
   fid_cq* cq_ = nullptr;
+  /// Only the `efa` fabric has one.
+  fid_eq* eq_ = nullptr;
   fi_addr_t peer_ = FI_ADDR_NOTAVAIL;
   std::string address_;
   std::string peers_address_;

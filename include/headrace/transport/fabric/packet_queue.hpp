@@ -209,7 +209,7 @@ class SendQueue {
     append(body);
   }
 
-  /// A packet must be open.
+  /// The next packet tells the peer that its oldest chunk has been read.
   void add_release() noexcept { ++released_; }
 
   /// Ends the open packet, if there is one.
@@ -229,6 +229,7 @@ class SendQueue {
 
   /// Sends the open packet, and any that the provider refused before. It may throw.
   void flush() {
+    if (released_ != 0) open(Reserve::for_status);
     seal();
     if (receives_.owes_credit() && open(Reserve::for_credit)) seal();
     for (; sent_ != sealed_; ++sent_) {

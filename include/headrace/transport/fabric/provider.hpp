@@ -109,7 +109,7 @@ class Provider {
   [[nodiscard]] Info query(const char* local_host) const {
     const Info hints = copy(nullptr);
     hints->caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_READ | FI_REMOTE_READ | gpu_capability_;
-    hints->mode = FI_CONTEXT | FI_CONTEXT2;
+    hints->mode = FI_CONTEXT | FI_CONTEXT2 | cq_data_mode_;
     hints->ep_attr->type = FI_EP_RDM;
     hints->domain_attr->mr_mode =
         FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR | FI_MR_HMEM;
@@ -139,6 +139,8 @@ class Provider {
 
   bool choose(const std::string& name, bool gpu_allowed) {
     requested_ = name == "efa-direct" ? "efa" : name;
+    // On older devices `efa-direct` has no RMA without this mode, which concerns only completion data.
+    cq_data_mode_ = name == "efa-direct" ? FI_RX_CQ_DATA : 0;
     gpu_capability_ = FI_HMEM;
     if (gpu_allowed && find_device_runtime() != nullptr && take(name) && medium_ == Medium::nic) return true;
     gpu_capability_ = 0;
@@ -204,6 +206,7 @@ class Provider {
   Library library_;
   /// This is the name that libfabric is asked for.
   std::string requested_;
+  std::uint64_t cq_data_mode_ = 0;
   std::uint64_t gpu_capability_ = 0;
   std::string name_;
   Medium medium_ = Medium::sockets;

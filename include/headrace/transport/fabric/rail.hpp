@@ -114,6 +114,9 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     if (worked) take_arrivals();
     worked |= place_chunks();
     worked |= deliver_packets();
+    // The sink has left a record, and may need the room that these chunks hold. If they waited for credit, so
+    // could the peer's, and neither end would consume the packets that return it.
+    while (connection_.receives.records() != nullptr && has_chunk_to_place()) place_chunk();
     if (!worked && state_ == State::draining) fail(fault_);
     if (worked && std::exchange(post_refused_, false)) sink_.on_writable();
     if (worked || is_held_up()) driver_.schedule_doorbell(*this);
@@ -263,17 +266,24 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
     return true;
   }
 
-  /// A chunk is placed only when its release can go, since the caller may never poll again afterwards.
+  /// A chunk waits here until its release can go, since the caller may never poll again afterwards.
   bool place_chunks() {
     bool any = false;
-    while (connection_.initiator.has_ready() && state_ == State::open &&
-           connection_.sends.open(SendQueue::Reserve::for_status)) {
-      connection_.initiator.take_ready();
-      connection_.sends.add_release();
-      sink_.on_placed();
+    while (has_chunk_to_place() && connection_.sends.open(SendQueue::Reserve::for_status)) {
+      place_chunk();
       any = true;
     }
     return any;
+  }
+
+  [[nodiscard]] bool has_chunk_to_place() const noexcept {
+    return connection_.initiator.has_ready() && state_ == State::open;
+  }
+
+  void place_chunk() {
+    connection_.initiator.take_ready();
+    connection_.sends.add_release();
+    sink_.on_placed();
   }
 
   /// Removes the first of the records. Returns false if the sink has left it, or if the rail has failed.
