@@ -75,9 +75,9 @@ TEST_CASE("tensors of one block share a mapping, and the last is deleted only on
       remote.parent.say("deleted");
     });
     hr::Buffer destination = hub.node.allocate(count * size, gpu);
-    std::vector<hr::Request> receives;
+    std::vector<hr::Request> receives(count);
     for (std::size_t seed = 0; seed < count; ++seed)
-      receives.push_back(peer.channel.recv(tag, destination.slice(seed * size, size)));
+      receives.at(seed) = peer.channel.recv(tag, destination.slice(seed * size, size));
     for (hr::Request& receive : receives) EXPECT_OK(receive.wait(patience()));
     peer.process.line().hear(hub.node);
     for (std::size_t seed = 0; seed < count; ++seed)

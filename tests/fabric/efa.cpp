@@ -65,9 +65,9 @@ bool burst_keeps_its_order(Link& link) {
   constexpr std::uint64_t count = 400;
   constexpr std::size_t size = 5 * kib;
   std::vector<Bytes> messages;
-  std::vector<hr::Request> sends;
+  std::vector<hr::Request> sends(count);
   for (std::uint64_t seed = 0; seed < count; ++seed)
-    sends.push_back(link.tx.send(tag, std::span{messages.emplace_back(pattern(size, seed))}));
+    sends.at(seed) = link.tx.send(tag, std::span{messages.emplace_back(pattern(size, seed))});
   Bytes destination(size);
   for (std::uint64_t seed = 0; seed < count; ++seed) {
     if (link.finish(link.rx.recv(tag, std::span{destination})).error || !matches(destination, seed))

@@ -112,6 +112,7 @@ TEST_CASE("a direct window of many slices opens exactly those, on a NIC with sho
   Link link{backend()};
   hr::Buffer memory = link.rx_node.allocate(2 * slices * slice_size + 20 * kib);
   std::vector<hr::Slice> exposed;
+  exposed.reserve(slices + 1);
   for (std::size_t index = 0; index < slices; ++index)
     exposed.push_back(memory.slice(2 * index * slice_size, slice_size));
   exposed.push_back(memory.slice(2 * slices * slice_size));
@@ -158,8 +159,8 @@ TEST_CASE("a peer that was idle while a direct window was revoked finds it stale
   // These use up the rail's credit, so that the withdrawal's frame cannot leave.
   const std::size_t messages = GENERATE(as<std::size_t>{}, 0U, 100U);
   const Bytes note(3 * kib);
-  std::vector<hr::Request> sends;
-  for (std::size_t count = 0; count < messages; ++count) sends.push_back(link.rx.send(other_tag, note));
+  std::vector<hr::Request> sends(messages);
+  for (hr::Request& send : sends) send = link.rx.send(other_tag, note);
   window.revoke();
 
   const hr::Buffer source = filled(link.tx_node, large, 1);

@@ -163,8 +163,7 @@ struct InstalledRuntime {
 };
 
 /// Lets memory pass for a framework's pinned memory, which any stream may read without the library's knowing.
-/// It is apart from `DeviceRuntime` so that modules of earlier releases can go on sharing that. Any thread
-/// may use it, and it never starts the driver or makes a context.
+/// Any thread may use it, and it never starts the driver or makes a context.
 class PinningRuntime {
  public:
   /// Does as `DeviceRuntime::pin`, but throws unless the memory is registered at once.

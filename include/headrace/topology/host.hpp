@@ -102,7 +102,7 @@ class HostTopology {
     place.address = functions.back();
     for (std::size_t index = 1; index + 1 < functions.size(); index += 2)
       place.switches.emplace_back(functions[index]);
-    const std::string folder{path.data(), functions.back().data() + functions.back().size()};
+    const std::string folder{path.substr(0, path.rfind(functions.back()) + functions.back().size())};
     const int node = parse_number<int>(trim(read_file(folder + "/numa_node").value_or(""))).value_or(-1);
     if (node >= 0) place.numa_node = node;
     return place;

@@ -120,7 +120,8 @@ class KernelInterfaces {
     for (const std::string& link : paths_in(folder, prefix)) {
       const std::string upper = link.substr(link.rfind('/') + 1 + prefix.size());
       // Open vSwitch's interface is down while it is in use, and DPDK itself brings a member up.
-      if (up_.contains(name) || up_.contains(upper)) return name + ", which carries the kernel's " + upper;
+      if (up_.contains(name) || up_.contains(upper))
+        return (name + ", which carries the kernel's ").append(upper);
     }
     return {};
   }
@@ -144,7 +145,7 @@ inline void require_unused_by_kernel(const std::string& address, const std::stri
     if (use.empty()) continue;
     throw Error{
         system_code(EBUSY),
-        address + " is " + use +
+        (address + " is ").append(use) +
             ", and DPDK would take its traffic; name a virtual function that the kernel does not use"};
   }
 }
