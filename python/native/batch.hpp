@@ -23,8 +23,10 @@ namespace feed = headrace::feed;
 // NOLINTNEXTLINE(bugprone-exception-escape): a destructor calls it, and has no answer to a full heap
 inline void release_after(feed::Batch batch, std::uintptr_t stream) noexcept {
   using Dropped = std::pair<feed::Batch, std::uintptr_t>;
+  // NOLINTBEGIN(bugprone-unhandled-exception-at-new): for the same reason
   static auto& kept = *new boost::lockfree::stack<Dropped*>{0};
   std::vector<Dropped*> due{new Dropped{std::move(batch), stream}};
+  // NOLINTEND(bugprone-unhandled-exception-at-new)
   kept.consume_all([&](Dropped* dropped) { due.push_back(dropped); });
   for (Dropped* const dropped : due) {
     try {
