@@ -13,6 +13,7 @@
 #include "headrace/channel/protocol/ipc_exports.hpp"
 #include "headrace/channel/protocol/ipc_imports.hpp"
 #include "headrace/channel/protocol/transfers.hpp"
+#include "headrace/channel/wire/control.hpp"
 #include "headrace/core/text.hpp"
 
 namespace headrace::detail {
