@@ -11,6 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -54,7 +55,13 @@ class WindowOwner final : public Traffic {
         operation_{setup.shape.operation},
         slots_{one_sided_slots(setup)},
         window_{channel_->expose(slots_.buffer(), access_for(setup.shape),
-                                 setup.shape.direct != 0 ? hr::Exposure::direct : hr::Exposure::served)} {}
+                                 setup.shape.direct != 0 ? hr::Exposure::direct : hr::Exposure::served)} {
+    // The figures of a served window must not pass for those of a direct one.
+    for (const hr::Fallback& fallback : channel_->stats().fallbacks) {
+      if (fallback.what == "direct exposure")
+        throw std::runtime_error("--direct cannot be had: " + fallback.reason);
+    }
+  }
 
   void introduce() override {
     link_->send_value(window_.token().to_bytes());

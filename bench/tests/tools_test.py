@@ -172,10 +172,15 @@ class Operations(ToolTest):
                 self.assertEqual(self.succeeds(listener), "")
 
     def test_the_connecting_end_sets_the_operation(self) -> None:
-        for op, at_listener in (("write", ""), ("read", "--op read --piece 3"), ("write --direct", "")):
+        for op, at_listener in (("write", ""), ("read", "--op read --piece 3")):
             listener, address = self.listen(f"throughput {at_listener}")
             self.carried(f"--connect {address} --op {op} --piece 3 --verify", [100, 5000])
             self.assertEqual(self.succeeds(listener), "")
+
+    def test_a_window_that_cannot_be_direct_is_not_measured_as_one(self) -> None:
+        listener, address = self.listen("throughput")
+        self.assertEqual(self.start(f"throughput --connect {address} --op write --direct").wait(LIMIT_S), 1)
+        self.fails(listener, "--direct cannot be had: it needs an Rdma rail")
 
     def test_the_listeners_flags_are_not_dropped(self) -> None:
         for flag, value in (("--op", "read"), ("--piece", "8K")):

@@ -377,6 +377,27 @@ TEST_CASE("a write-only direct window is served, and stats say why") {
   CHECK(link.finish(link.tx.write(window.token(), 0, filled(link.tx_node, small, 1))).error == success);
   CHECK(matches(memory, 1));
   CHECK(contains(why_not_direct(link.rx), "write-only"));
+  destroy(link.tx);
+  link.poll_until([&] { return link.rx.stats().state == hr::ChannelState::closed; });
+  CHECK(contains(why_not_direct(link.rx), "write-only"));
+}
+
+TEST_CASE("notices that wait for the owner hold up no direct transfer") {
+  constexpr std::size_t count = 200;  // more than a rail has credit for
+  Link link{backend()};
+  hr::Buffer memory = link.rx_node.allocate(small);
+  const hr::Window window = link.expose(memory, both_ways, by_nic);
+  const hr::Buffer source = filled(link.tx_node, small, 1);
+  hr::Buffer copy = link.tx_node.allocate(small);
+  const Bytes notice(3 * kib);
+  std::vector<hr::Request> writes(count);
+  for (hr::Request& write : writes) {
+    write = link.tx.write(window.token(), 0, source, {tag, notice});
+    REQUIRE(finish_alone(link.tx.read(window.token(), 0, copy)) == success);
+  }
+  CHECK(matches(copy, 1));
+  CHECK_FALSE(writes.back().test());
+  CHECK(link.finish_all(writes) == success);
 }
 
 TEST_CASE("a flush behind a message waits for the owner, though a direct write does not") {

@@ -53,6 +53,7 @@ class DirectGrants : public Hook<> {
   /// Call this once the rails are closed.
   void stop() noexcept {
     unlink();
+    add_reasons(last_reasons_);
     grants_.clear();
   }
 
@@ -112,9 +113,8 @@ class DirectGrants : public Hook<> {
   }
 
   void add_to(ChannelStats& stats) const {
-    for (const auto& [key, grant] : grants_) {
-      if (!grant.why_served.empty()) add_fallback(stats.fallbacks, {"direct exposure", grant.why_served});
-    }
+    add_reasons(stats.fallbacks);
+    for (const Fallback& reason : last_reasons_) add_fallback(stats.fallbacks, reason);
   }
 
   // The next two give false for an invalid frame.
@@ -157,6 +157,12 @@ class DirectGrants : public Hook<> {
   }
 
  private:
+  void add_reasons(std::vector<Fallback>& reasons) const {
+    for (const auto& [key, grant] : grants_) {
+      if (!grant.why_served.empty()) add_fallback(reasons, {"direct exposure", grant.why_served});
+    }
+  }
+
   /// Serials only grow, so the sum and the count together change whenever the rails do.
   [[nodiscard]] std::pair<std::uint64_t, std::size_t> direct_rails() const noexcept {
     std::pair<std::uint64_t, std::size_t> digest;
@@ -278,6 +284,8 @@ class DirectGrants : public Hook<> {
   std::unordered_map<std::uint64_t, DirectGrant> grants_;
   std::pair<std::uint64_t, std::size_t> reviewed_rails_;
   std::uint64_t key_frames_sent_ = 0;
+  /// These outlast the channel, which may have ended because a window was served.
+  std::vector<Fallback> last_reasons_;
   /// This count wraps.
   std::uint32_t withdrawals_ = 0;
   std::size_t unanswered_ = 0;

@@ -80,11 +80,10 @@ class Sender {
       }
       Op& op = *(notices_.empty() ? backlog_ : notices_).front();
       budget.spend(cost_of_next_frame(op));
-      const bool is_gate = gates_ && gates_->first() == &op;
-      const bool has_moved_on = is_gate ? gates_->open_first() : send_next_frame(op);
+      const bool has_moved_on = is_gate(op) ? gates_->open_first() : send_next_frame(op);
       if (!has_moved_on) break;
     }
-    if (direct_.in_use()) direct_.progress();
+    if (direct_.in_use()) progress_direct();
     // A flush goes when all that it follows has ended.
     for (Op* op = unfinished_.front(); op != nullptr && is_flush(*op); op = unfinished_.front())
       start_flush(*op);
@@ -225,6 +224,24 @@ class Sender {
     return first_frame_cost + (op.size <= rails_.eager_limit() ? op.size : 0);
   }
 
+  /// It gives false unless the op is a read or a write that needs no frame.
+  bool pass_to_direct(Op& op) {
+    if ((op.kind != Op::Kind::read && op.kind != Op::Kind::write) || !direct_.take(op)) return false;
+    downloads_.release(op);
+    return true;
+  }
+
+  /// A notice may wait for an owner that does not poll, and must not hold up the direct transfers behind it.
+  void progress_direct() {
+    if (!notices_.empty()) {
+      for (Op* op = backlog_.front(); op != nullptr && !is_gate(*op) && pass_to_direct(*op);)
+        op = backlog_.front();
+    }
+    direct_.progress();
+  }
+
+  [[nodiscard]] bool is_gate(const Op& op) const noexcept { return gates_ && gates_->first() == &op; }
+
   /// A write is at the peer once it has ended, so only messages and keys need the peer's word.
   [[nodiscard]] std::uint64_t sent_to_confirm() const noexcept {
     return transfers_.messages_sent + grants_.key_frames_sent();
@@ -324,10 +341,7 @@ class Sender {
 
   /// It gives false when the op must wait, and so must all behind it.
   bool send_next_frame(Op& op) {
-    if (op.kind != Op::Kind::send && direct_.take(op)) {
-      downloads_.release(op);
-      return true;
-    }
+    if (pass_to_direct(op)) return true;
     if (awaits_download(op)) return false;
     if (op.priority == Priority::urgent) rails_.on_urgent();
     if (op.kind == Op::Kind::send && is_eager(op.size)) {
