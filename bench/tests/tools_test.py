@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 import unittest
+from collections import Counter
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -463,8 +464,11 @@ class Cuda(ToolTest):
     def took(self, row: Row, **routes: str) -> None:
         """All of the payload went by this route at each end named, and none touched a GPU at another."""
         self.assertGreater(row["messages"], 0)
-        self.assertEqual([(route["end"], route["route"], route["bytes"]) for route in row["gpu_routes"]],
-                         [(end, route, row["messages"] * row["size"]) for end, route in routes.items()])
+        # One route may have several reasons, as when small messages run out of credit and are announced.
+        totals: Counter[tuple[str, str]] = Counter()
+        for route in row["gpu_routes"]:
+            totals[route["end"], route["route"]] += route["bytes"]
+        self.assertEqual(dict(totals), dict.fromkeys(routes.items(), row["messages"] * row["size"]))
         self.assertTrue(all(route["reason"] for route in row["gpu_routes"]), row)
 
     def test_verified_by_the_expected_route(self) -> None:

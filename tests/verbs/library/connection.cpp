@@ -45,12 +45,14 @@ struct Site {
 
 Site site;
 
+// The doorbells of many queue pairs can fill the socket, which the program may have set not to block.
 bool send_command(int fd, const Command& command) {
-  ssize_t sent = 0;
-  do {
-    sent = ::send(fd, &command, sizeof command, MSG_NOSIGNAL);
-  } while (sent < 0 && errno == EINTR);
-  return sent > 0;
+  for (;;) {
+    const ssize_t sent = ::send(fd, &command, sizeof command, MSG_NOSIGNAL);
+    if (sent >= 0 || (errno != EINTR && errno != EAGAIN)) return sent > 0;
+    pollfd writable{fd, POLLOUT, 0};
+    ::poll(&writable, 1, -1);
+  }
 }
 
 }  // namespace
