@@ -73,7 +73,7 @@ endif()
 
 if(HEADRACE_RDMA_TESTS STREQUAL "all")
   # The emulator is slow, so what does not depend on the device runs in full only on the software NICs.
-  headrace_add_rdma_test(conformance rdma rdma_as_hardware brief_rdma_tcp brief_direct_rdma)
+  headrace_add_rdma_test(conformance rdma brief_as_hardware brief_rdma_tcp brief_direct_rdma)
   if(TARGET header_only)
     set_target_properties(header_only PROPERTIES EXCLUDE_FROM_ALL OFF)
     add_dependencies(guest_tests header_only)
