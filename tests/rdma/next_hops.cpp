@@ -92,8 +92,9 @@ TEST_CASE("a NIC whose next hop does not answer says so, and joins the channel o
   });
 }
 
-// The software NICs have no routable GID of IPv6.
-TEST_CASE("the next hop to a GID of IPv6 is looked up too") {
+// The software NICs have no routable GID of IPv6, so this uses none. Its tag keeps it out of the guest, which
+// allows no namespaces.
+TEST_CASE("the next hop to a GID of IPv6 is looked up too", "[soft]") {
   namespace rdma = hr::detail::rdma;
   const std::string prefix = GENERATE("2001:db8::", "fe80::");
   check_in_child([&] {
