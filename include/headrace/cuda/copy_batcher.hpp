@@ -70,7 +70,7 @@ class CopyBatcher {
       from_[index] = address(copies[index].from);
       sizes_[index] = copies[index].size;
     }
-    BatchAttributes attributes;
+    BatchAttributes attributes = source_in_stream_order;
     std::size_t first_copy = 0;
     std::size_t failed_index = 0;
     return cu_.copy_batch_async(to_.data(), from_.data(), sizes_.data(), copies.size(), &attributes,

@@ -45,18 +45,18 @@ inline bool is_fatal(CUresult result) noexcept {
   }
 }
 
-/// This is `CUmemcpyAttributes_v1`, which headers before 12.8 lack. It has a source read in stream order.
-struct BatchAttributes {
-  int source_order = 1;
-  CUmemLocation source_hint{};
-  CUmemLocation destination_hint{};
-  unsigned flags = 0;
-};
-
 #if CUDA_VERSION >= 12080
-static_assert(sizeof(BatchAttributes) == sizeof(CUmemcpyAttributes_v1) &&
-              offsetof(BatchAttributes, flags) == offsetof(CUmemcpyAttributes_v1, flags) &&
-              BatchAttributes{}.source_order == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM);
+using BatchAttributes = CUmemcpyAttributes_v1;
+inline constexpr BatchAttributes source_in_stream_order{CU_MEMCPY_SRC_ACCESS_ORDER_STREAM, {}, {}, 0};
+#else
+/// This is `CUmemcpyAttributes_v1`, which these headers lack.
+struct BatchAttributes {
+  int source_order;
+  CUmemLocation source_hint;
+  CUmemLocation destination_hint;
+  unsigned flags;
+};
+inline constexpr BatchAttributes source_in_stream_order{1, {}, {}, 0};
 #endif
 
 /// Holds the driver's entry points. Each is fetched in the version of the prototype that is named here, since

@@ -93,3 +93,7 @@ shim::Control* fabric_shim() {
 bool loading_left_process_alone() { return loading_was_clean(); }
 
 }  // namespace test
+
+// libfabric 1.17's tcp provider leaks the memory of a connection that is half made when its endpoint closes.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming,cert-dcl37-c,cert-dcl51-cpp)
+extern "C" const char* __lsan_default_suppressions() { return "leak:libfabric.so\n"; }
