@@ -4,7 +4,6 @@
 
 #include "cuda/harness/backends.hpp"
 #include "cuda/harness/cases.hpp"
-#include "support/haunted.hpp"
 
 namespace test {
 namespace {
@@ -47,17 +46,6 @@ TEST_CASE("slices go from device to device by IPC, with no CPU copy and one mapp
     EXPECT(peer.channel.stats().bytes_copied == 0);
     EXPECT(!on_stand_in() || counters().ipc_opens == 1);
     dismiss(hub, peer);
-  });
-}
-
-TEST_CASE("a peer that shares no memory loses its channel for an offer of IPC") {
-  check_with_driver([] {
-    Haunted haunted;
-    hr::Buffer destination = haunted.stage.node.allocate(300, gpu);
-    const hr::Request receive = haunted.channel.recv(tag, destination);
-    haunted.say(FrameType::announce, 1, fuzz::wire_text(hr::detail::Announcement{tag.value, 300}));
-    haunted.say(FrameType::ipc_offer, 1, fuzz::wire_text(hr::detail::IpcOffer{}));
-    EXPECT_CODE(haunted.await_end().error, hr::Errc::protocol_violation);
   });
 }
 

@@ -167,8 +167,9 @@ class DirectPlay {
   // The frames that an owner gets name this end's windows, and the rest the peer's.
   void other_frame(PuppetRail& rail, std::uint8_t number) {
     using enum in::FrameType;
-    constexpr std::array types{direct_withdraw, direct_counted, direct_withdrawn, direct_written,
-                               direct_report,   direct_keys,    closing,          drained};
+    constexpr std::array types{direct_withdraw, direct_counted, direct_withdrawn,
+                               direct_written,  direct_report,  direct_keys,
+                               direct_settled,  closing,        drained};
     const in::FrameType type = types.at(number % types.size());
     const std::uint8_t index = input_.byte() % 2;
     const bool own = type == direct_withdrawn || type == direct_written;

@@ -126,4 +126,11 @@ struct Puppet : in::TransportName {
   using Driver = PuppetDriver;
 };
 
+// It is named "a" too, and its peer is taken to be on this host.
+struct LocalPuppet : in::TransportName {
+  static constexpr in::Capabilities capabilities{.name = "a", .eager_limit = 128, .maps_buffers = true};
+  template <class Sink>
+  using Driver = PuppetDriver;
+};
+
 }  // namespace fuzz

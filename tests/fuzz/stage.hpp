@@ -83,7 +83,8 @@ class Understudy {
       : rails_{striped ? 2U : 1U}, features_{std::move(features)} {}
 
   // The node's listener then has a channel to accept.
-  void dial(PuppetStage& stage, hr::Listener& listener) {
+  template <class AnyStage>
+  void dial(AnyStage& stage, hr::Listener& listener) {
     socket = call(listener);
     in::Hello hello;
     hello.secret = {1, 2};
@@ -119,8 +120,8 @@ class Understudy {
  private:
   using Type = in::ControlMessage::Type;
 
-  template <class Done>
-  static void until(PuppetStage& stage, Done done) {
+  template <class AnyStage, class Done>
+  static void until(AnyStage& stage, Done done) {
     for (int round = 0; !done(); ++round) {
       require(round < 1'000'000, "an honest handshake ends");
       stage.poll();

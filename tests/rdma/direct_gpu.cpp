@@ -71,5 +71,44 @@ TEST_CASE("a direct window on a GPU that the NIC may not reach is served, and st
   });
 }
 
+TEST_CASE("direct writes that follow a stream go on while notices wait for the owner", "[gpu]") {
+  check_with_driver([] {
+    Link link{backend()};
+    hr::Buffer memory = link.rx_node.allocate(small);
+    const hr::Window window = link.expose(memory, hr::Access::read_write, hr::Exposure::direct);
+    const hr::Buffer source = filled(link.tx_node, small, 1, gpu);
+    hr::Buffer copy = link.tx_node.allocate(small);
+    const Stream stream;
+    const Bytes notice(3 * kib);
+    std::vector<hr::Request> writes(60);  // more than a rail has credit for
+    for (hr::Request& write : writes) {
+      link.tx.follow(stream.get());
+      write = link.tx.write(window.token(), 0, source, {tag, notice});
+      EXPECT_OK(link.tx.read(window.token(), 0, copy).wait(patience()));
+    }
+    EXPECT(!writes.back().test());
+    EXPECT(link.finish_all(writes) == success);
+  });
+}
+
+TEST_CASE("a direct write that must be served waits for no stream that was followed after it", "[gpu]") {
+  check_with_driver([] {
+    Backend chosen = backend();
+    chosen.options.gpu.direct_rdma = false;
+    Link link{chosen};
+    hr::Buffer memory = link.rx_node.allocate(large);
+    const hr::Window window = link.expose(memory, hr::Access::read_write, hr::Exposure::direct);
+    const hr::Buffer source = filled(link.tx_node, large, 1, gpu);
+    const Stream stream;
+    stream.stall();
+    hr::Request write = link.tx.write(window.token(), 0, source);
+    link.tx.follow(stream.get());
+    EXPECT_OK(link.finish(write));
+    EXPECT(matches(memory, 1));
+    EXPECT_WORDS(fallback_about(link.tx.stats(), "direct access").value_or(""), "direct_rdma");
+    stream.resume();
+  });
+}
+
 }  // namespace
 }  // namespace test

@@ -52,6 +52,31 @@ Backend backend_on(const std::string& devices) {
   return chosen;
 }
 
+TEST_CASE("RoCE packets fit the interface of the GID, whatever the port allows", "[soft]") {
+  using Row = std::pair<int, std::size_t>;
+  const Row row = GENERATE(Row{1500, 1024}, Row{4096, 2048}, Row{4192, 4096});
+  CAPTURE(row.first);
+  check_in_child([&] {
+    enter_network_with_mute_veth();
+    ip({"link", "set", dialling_end.device, "mtu", "9000"});
+    ip({"link", "set", accepting_end.device, "mtu", std::to_string(row.first)});
+    const SoftNics nics{dialling_end.description() + " " + accepting_end.description()};
+    resolve_next_hop(true);
+    resolve_next_hop(false);
+    hr::AnyNode dialler = backend_on(dialling_end.nic).node();
+    hr::AnyNode acceptor = backend_on(accepting_end.nic).node();
+    const hr::Listener listener = acceptor.listen("127.0.0.1:0");
+    hr::Channel channel = dialler.connect(listener.address());
+    hr::Request ready = channel.ready();
+    repeat_until([&] {
+      acceptor.poll();
+      return ready.test();
+    });
+    EXPECT_OK(ready.wait(0s));
+    EXPECT(nics->queue_pairs().front().path_mtu == row.second);
+  });
+}
+
 TEST_CASE("a RoCE rail connects once its next hop is known, and the nodes run meanwhile", "[soft]") {
   const bool dialler_waits = GENERATE(false, true);
   check_in_child([&] {

@@ -120,6 +120,16 @@ TEST_CASE("a port that goes down fails an idle rail at once, if that can be repl
   CHECK((link.tx.stats().rails.at(0).failovers != 0) == reconnect);
 }
 
+TEST_CASE("a device that fails ends its rails at once, with the cause", "[soft]") {
+  const SoftNics nics{"mlx5"};
+  Link link{slow_to_retry(false)};
+  link.settle();
+  hr::Request receive = link.rx.recv(tag, hr::Slice{});
+  nics->set_link("mlx5_0", soft_verbs::Link::fatal);
+  CHECK(link.finish(receive).error == hr::Errc::peer_lost);
+  CHECK(contains(link.rx.stats().reason, "mlx5_0 reports"));
+}
+
 TEST_CASE("a rail that times out names its port, if that is down", "[soft]") {
   const SoftNics nics{"mlx5"};
   Backend chosen = backend();

@@ -8,8 +8,9 @@ namespace test {
 using hr::detail::FrameType;
 
 // An open channel whose peer is played by the test.
-struct Haunted {
-  explicit Haunted(bool striped = false) : peer{striped} {
+template <class Stage>
+struct HauntedOn {
+  explicit HauntedOn(bool striped = false, std::string features = {}) : peer{striped, std::move(features)} {
     peer.dial(stage, listener);
     channel = listener.accept();
   }
@@ -17,7 +18,11 @@ struct Haunted {
   static fuzz::PuppetRail& rail(std::size_t number = 0) { return *fuzz::PuppetRail::all.at(number); }
 
   void say(FrameType type, std::uint64_t word, const std::string& body = {}) {
-    rail().deliver(with_sequence(frame_header(type, word), frames++), std::as_bytes(std::span{body}));
+    say(frame_header(type, word), body);
+  }
+
+  void say(hr::detail::FrameHeader header, const std::string& body = {}) {
+    rail().deliver(with_sequence(header, frames++), std::as_bytes(std::span{body}));
     stage.poll();
   }
 
@@ -44,10 +49,12 @@ struct Haunted {
 
   Bytes destination = Bytes(300);
   fuzz::Understudy peer;
-  fuzz::Understudy::PuppetStage stage;
+  Stage stage;
   hr::Listener listener = stage.node.listen("127.0.0.1:0");
   hr::Channel channel;
   std::uint32_t frames = 0;
 };
+
+using Haunted = HauntedOn<fuzz::Understudy::PuppetStage>;
 
 }  // namespace test

@@ -15,6 +15,7 @@ enum class Link : std::uint8_t {
   down,    // the port says so, and has raised an asynchronous event
   silent,  // the port is active, and no packet gets through
   held,    // work waits without timing out
+  fatal,   // the device has raised IBV_EVENT_DEVICE_FATAL, and no packet gets through
 };
 
 // These count what this process has done, from before its last fork too.
@@ -37,6 +38,7 @@ struct QueuePairCounters {
   std::size_t binds = 0;
   std::size_t bytes = 0;
   std::uint32_t ece_options = 0;  // as `ibv_set_ece` accepted them
+  std::size_t path_mtu = 0;       // in bytes
 };
 
 // Call these while no other thread is in a verbs call. Those that name a NIC throw if there is none.

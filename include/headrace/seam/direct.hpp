@@ -90,7 +90,7 @@ enum class DirectVerb : std::uint8_t { read, write };
 struct DirectBatch {};
 
 /// The owner signals no withdrawal while the initiator has this many to answer.
-inline constexpr std::size_t max_signalled_withdrawals = 16;
+inline constexpr std::size_t max_signalled_withdrawals = 15;
 
 /// Gives one rail's direct access, in both directions. It goes with its rail. After that, nothing touches the
 /// memory that it had opened or that was posted to it.

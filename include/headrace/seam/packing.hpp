@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "headrace/core/bytes.hpp"
 #include "headrace/seam/rail.hpp"
@@ -24,6 +25,25 @@ inline void pack_frame(std::byte* to, FrameHeader header, ConstBytes body) noexc
   std::atomic_signal_fence(std::memory_order_release);
   store(to + 12, header.word);
   copy_bytes(to + frame_prefix, body.data(), body.size());
+}
+
+/// Holds a frame, or word of a chunk, in a packet that the peer no longer changes.
+struct PackedRecord {
+  bool is_chunk = false;
+  const std::byte* header = nullptr;
+  ConstBytes body;
+
+  [[nodiscard]] std::size_t size() const noexcept { return frame_prefix + body.size(); }
+};
+
+/// It gives nothing unless the bytes start with a whole record.
+inline std::optional<PackedRecord> first_record(ConstBytes packed) noexcept {
+  if (packed.size() < frame_prefix) return std::nullopt;
+  const auto length_and_flag = load<std::uint32_t>(packed.data());
+  const std::size_t length = length_and_flag & ~chunk_flag;
+  if (length > packed.size() - frame_prefix) return std::nullopt;
+  return PackedRecord{(length_and_flag & chunk_flag) != 0, packed.data() + 4,
+                      packed.subspan(frame_prefix, length)};
 }
 
 struct UnpackResult {

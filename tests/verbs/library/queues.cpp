@@ -154,6 +154,7 @@ SOFT_VERBS_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attributes, int mas
           .commands.call(command::ModifyQp{qp->handle, *attributes, static_cast<unsigned>(mask)});
   if (reply.error != 0) return errno = reply.error;
   if ((mask & IBV_QP_STATE) != 0) qp->state = attributes->qp_state;
+  if ((mask & IBV_QP_PATH_MTU) != 0) static_cast<Qp*>(qp)->counters.path_mtu = bytes_of(attributes->path_mtu);
   return 0;
 }
 

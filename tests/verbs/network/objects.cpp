@@ -265,10 +265,12 @@ Reply Network::apply(Handle /*from*/, const command::AddNics& add) {
 Reply Network::apply(Handle /*from*/, const command::SetLink& change) {
   Nic& nic = memory_.nics.at(change.nic);
   const bool was_down = std::exchange(nic.link, change.link) == Link::down;
-  if (was_down == (change.link == Link::down)) return {};
+  if (change.link != Link::fatal && was_down == (change.link == Link::down)) return {};
+  const ibv_event_type type = change.link == Link::fatal ? IBV_EVENT_DEVICE_FATAL
+                              : was_down                 ? IBV_EVENT_PORT_ACTIVE
+                                                         : IBV_EVENT_PORT_ERR;
   for (const auto& [handle, connection] : connections_) {
-    if (connection.nic == &nic)
-      send_event(connection.events, {.type = was_down ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR});
+    if (connection.nic == &nic) send_event(connection.events, {.type = type});
   }
   return {};
 }

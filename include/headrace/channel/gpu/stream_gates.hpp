@@ -27,6 +27,12 @@ class StreamGates {
   /// Gives what stands for the first gate in the backlog, or null.
   [[nodiscard]] const Op* first() const noexcept { return gates_.empty() ? nullptr : &gates_.front().place; }
 
+  /// Puts an op that had left the backlog back in, ahead of the gates, which all came after it.
+  void put_back(Op& op, List<Op, Queued>& backlog) noexcept {
+    if (gates_.empty()) return backlog.push_back(op);
+    List<Op, Queued>::insert_before(gates_.front().place, op);
+  }
+
   /// Takes the first gate out of the backlog, if its mark is reached. If not, the transmit pass will run
   /// again.
   bool open_first() {

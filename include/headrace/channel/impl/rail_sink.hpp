@@ -187,6 +187,7 @@ class RailSink {
       case FrameType::direct_keys: return channel_.direct.windows.on_keys(header.word, body);
       case FrameType::direct_withdraw: return channel_.direct.on_withdraw(header.word);
       case FrameType::direct_withdrawn: return channel_.grants.on_withdrawn(header.word);
+      case FrameType::direct_settled: channel_.direct.windows.on_settled(header.word); return true;
       case FrameType::direct_written: channel_.grants.on_written(header.word); return true;
       case FrameType::direct_report: return channel_.grants.on_report(body);
       case FrameType::direct_counted: return channel_.direct.reports.on_counted();

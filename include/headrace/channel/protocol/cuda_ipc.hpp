@@ -139,21 +139,23 @@ class CudaIpc {
 
   void fall_back(std::string_view reason) { gpu_.record_fallback("cuda ipc", reason); }
 
+  static IpcImports::Lifetime lifetime(bool lasting) noexcept {
+    return lasting ? IpcImports::Lifetime::until_forgotten : IpcImports::Lifetime::one_offer;
+  }
+
   bool on_offer(Op* op, ConstBytes body) {
     const auto offer = body_as<IpcOffer>(body);
     if (op == nullptr || !offer) return false;
-    imports_.add_handle(offer->key, offer->handle);
+    imports_.add_handle(offer->key, offer->handle, lifetime(offer->key != 0));
     const IpcRange range{offer->key, offer->offset, op->size};
-    const bool valid = take_offer(*op, {&range, 1});
-    if (offer->key == 0) imports_.forget(0);
-    return valid;
+    return take_offer(*op, {&range, 1});
   }
 
   bool on_allocation(const Op* op, ConstBytes body) {
     const auto allocation = body_as<IpcAllocation>(body);
     if (op == nullptr || !allocation) return false;
     if (allocation->virtual_size == 0) {
-      imports_.add_handle(allocation->key, allocation->handle);
+      imports_.add_handle(allocation->key, allocation->handle, lifetime(allocation->lasting != 0));
       return true;
     }
     const Fd file = rails_.primary()->take_descriptor(allocation->key);
@@ -194,6 +196,7 @@ class CudaIpc {
     } catch (const Error& error) {
       refuse(op, std::string_view{error.what()}.substr(0, max_reason));
     }
+    imports_.end_offer();
     if (closing_) imports_.clear();
     return true;
   }

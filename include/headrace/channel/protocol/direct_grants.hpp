@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -75,8 +76,9 @@ class DirectGrants : public Hook<> {
   static void await_answers(NodeImpl& node, WindowImpl& window, Instant closed_at) {
     const auto grace_left = [&] {
       Instant start{};
-      window.grants.for_each(
-          [&](DirectGrant& grant) { start = std::max(start, grant.channel.silent_since_); });
+      window.grants.for_each([&](DirectGrant& grant) {
+        start = std::max(start, grant.channel.grace_start_.value_or(closed_at));
+      });
       const Instant deadline = after(std::min(start, closed_at), node.options.cancel_grace);
       return std::max(deadline - node.timers().now(), Duration{});
     };
@@ -102,6 +104,7 @@ class DirectGrants : public Hook<> {
   /// Begins to end a grant whose window has closed. It may destroy the grant.
   void end(DirectGrant& grant) {
     if (grant.rails.empty()) return release(grant);
+    if (!grace_start_) grace_start_ = node_.timers().now();
     withdraw(grant);
   }
 
@@ -122,7 +125,8 @@ class DirectGrants : public Hook<> {
   bool on_withdrawn(std::uint64_t window) {
     if (unanswered_ == 0) return false;
     --unanswered_;
-    silent_since_ = node_.timers().now();
+    grace_start_.reset();
+    settle();
     const auto found = grants_.find(window);
     if (found == grants_.end()) return true;
     DirectGrant& grant = found->second;
@@ -259,13 +263,20 @@ class DirectGrants : public Hook<> {
     if (grant.state == DirectGrant::State::withdrawing) return;
     grant.state = DirectGrant::State::withdrawing;
     rails_.post(frame_header(FrameType::direct_withdraw, grant.window.key));
-    ++withdrawals_;
-    if (unanswered_ == 0) silent_since_ = node_.timers().now();
     ++unanswered_;
     if (unanswered_ > max_signalled_withdrawals) return;
+    ++signalled_;
     for (const auto& lane : rails_.lanes()) {
-      if (DirectPort* const port = lane->direct_port()) port->signal_withdrawal(withdrawals_);
+      if (DirectPort* const port = lane->direct_port()) port->signal_withdrawal(signalled_);
     }
+    settle();
+  }
+
+  /// The last signal that the peer has room for stays unsettled, and so covers the withdrawals that get none.
+  void settle() {
+    if (settled_ == signalled_ || unanswered_ >= max_signalled_withdrawals) return;
+    settled_ = signalled_;
+    rails_.post(frame_header(FrameType::direct_settled, settled_));
   }
 
   /// A rail that has failed keeps its registrations until it is closed.
@@ -286,11 +297,12 @@ class DirectGrants : public Hook<> {
   std::uint64_t key_frames_sent_ = 0;
   /// These outlast the channel, which may have ended because a window was served.
   std::vector<Fallback> last_reasons_;
-  /// This count wraps.
-  std::uint32_t withdrawals_ = 0;
+  /// These two number the signals, and wrap.
+  std::uint32_t signalled_ = 0;
+  std::uint32_t settled_ = 0;
   std::size_t unanswered_ = 0;
-  /// While the peer owes an answer, it has given none since then.
-  Instant silent_since_;
+  /// A window was revoked then, and the peer has given no answer since.
+  std::optional<Instant> grace_start_;
 };
 
 }  // namespace headrace::detail

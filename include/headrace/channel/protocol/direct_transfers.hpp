@@ -243,7 +243,7 @@ class DirectTransfers {
     const Choice choice = choose(job);
     if (choice.lane == nullptr) return refuse("no rail that has keys to the window is in service");
     DirectPort& port = *choice.lane->direct_port();
-    // The withdrawal's frame asks for another pass. A transfer that has begun goes on, within the grace.
+    // `direct_settled` asks for another pass. A transfer that has begun goes on, within the grace.
     if (job.op->state == Op::State::waiting && windows.awaits_withdrawal(port)) return Posted::no_room;
     const DirectVerb verb = verb_of(*job.op);
     const Piece first = job.cursor.next(choice.keys).local;

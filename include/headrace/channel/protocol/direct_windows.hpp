@@ -49,7 +49,7 @@ class DirectWindows {
   /// and a NIC that refuses a key ends the connection.
   [[nodiscard]] bool awaits_withdrawal(DirectPort& port) const {
     const auto latest = port.latest_withdrawal();
-    return latest && static_cast<std::int32_t>(*latest - withdrawals_) > 0;
+    return latest && static_cast<std::int32_t>(*latest - settled_) > 0;
   }
 
   /// Call this when a transfer that had begun is over.
@@ -59,6 +59,11 @@ class DirectWindows {
   }
 
   void clear() noexcept { windows_.clear(); }
+
+  void on_settled(std::uint64_t signal) {
+    settled_ = static_cast<std::uint32_t>(signal);
+    tasks_.request_transmit("the withdrawals have come");
+  }
 
   // The next two give false for an invalid frame.
 
@@ -82,8 +87,6 @@ class DirectWindows {
   }
 
   bool on_withdraw(std::uint64_t key) {
-    ++withdrawals_;
-    tasks_.request_transmit("a window was withdrawn");
     const auto found = windows_.find(key);
     if (found == windows_.end()) {
       answer(key);
@@ -142,8 +145,8 @@ class DirectWindows {
   /// The peer chooses the keys, and could make those of a hash table collide.
   std::map<std::uint64_t, DirectWindow> windows_;
   std::size_t segments_ = 0;
-  /// This counts the withdrawals whose frames have come, and wraps.
-  std::uint32_t withdrawals_ = 0;
+  /// This is the latest signal whose withdrawals have all come. It wraps.
+  std::uint32_t settled_ = 0;
 };
 
 }  // namespace headrace::detail

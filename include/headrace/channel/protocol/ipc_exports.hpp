@@ -215,16 +215,12 @@ class IpcExports {
       rails_.post(frame_header(FrameType::ipc_ranges, op.id), std::as_bytes(next));
       left = left.subspan(next.size());
     }
-    // The peer closes these when its copies have ended, and before it says so.
-    for (const auto& [place, shared] : plan_.exports) {
-      if (!shared->lasting) forget(*shared, {});
-    }
     return {};
   }
 
   /// It gives false if the rail has no room for another descriptor.
   bool describe(const Op& op, Export& shared) {
-    IpcAllocation description{{}, shared.key, 0};
+    IpcAllocation description{{}, shared.key, 0, shared.lasting ? 1U : 0U};
     if (shared.allocation.virtual_memory) {
       const Fd file =
           keep_refusal(shared, [&] { return shared.device->export_descriptor(shared.allocation); });
@@ -234,7 +230,7 @@ class IpcExports {
       description.handle = handle_of(shared);
     }
     rails_.post(frame_header(FrameType::ipc_allocation, op.id), bytes_of(description));
-    shared.state = State::described;
+    if (shared.lasting) shared.state = State::described;
     return true;
   }
 

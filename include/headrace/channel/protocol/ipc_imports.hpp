@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -17,9 +18,14 @@ class IpcImports {
   /// With this reason for a refusal, the peer describes its allocations again for the next transfer.
   static constexpr std::string_view unknown_allocation = "an allocation is not known here";
 
+  enum class Lifetime : std::uint8_t { one_offer, until_forgotten };
+
   /// Each device opens the handle when it first needs it.
-  void add_handle(std::uint64_t key, const IpcHandle& handle) {
-    if (Source* const source = add(key)) source->handle = handle;
+  void add_handle(std::uint64_t key, const IpcHandle& handle, Lifetime lifetime) {
+    Source* const source = add(key);
+    if (source == nullptr) return;
+    source->handle = handle;
+    if (lifetime == Lifetime::one_offer) for_one_offer_.insert(key);
   }
 
   /// Virtual memory is mapped at once, since keeping a descriptor for each mapping would use them all up.
@@ -52,8 +58,19 @@ class IpcImports {
 
   // A mapping closes once no copy holds it either.
 
-  void forget(std::uint64_t key) noexcept { sources_.erase(key); }
-  void clear() noexcept { sources_.clear(); }
+  void forget(std::uint64_t key) noexcept {
+    sources_.erase(key);
+    for_one_offer_.erase(key);
+  }
+
+  void end_offer() noexcept {
+    while (!for_one_offer_.empty()) forget(*for_one_offer_.begin());
+  }
+
+  void clear() noexcept {
+    sources_.clear();
+    for_one_offer_.clear();
+  }
 
  private:
   /// PyTorch maps its expandable segments 20 MiB at a time, so this covers 320 GiB of those.
@@ -72,6 +89,7 @@ class IpcImports {
   }
 
   std::map<std::uint64_t, Source> sources_;
+  std::set<std::uint64_t> for_one_offer_;
 };
 
 }  // namespace headrace::detail

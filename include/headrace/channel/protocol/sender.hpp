@@ -8,10 +8,10 @@
 #include <system_error>
 #include <utility>
 
-#include "headrace/channel/gpu/frame_downloads.hpp"
 #include "headrace/channel/gpu/stream_gates.hpp"
 #include "headrace/channel/protocol/direct_grants.hpp"
 #include "headrace/channel/protocol/direct_transfers.hpp"
+#include "headrace/channel/protocol/frame_payloads.hpp"
 #include "headrace/channel/protocol/transfers.hpp"
 #include "headrace/channel/wire/control.hpp"
 #include "headrace/seam/work_budget.hpp"
@@ -92,7 +92,11 @@ class Sender {
   /// Takes back a read or a write that cannot be direct after all. It keeps its place before flushes.
   void resubmit(Op& op) noexcept {
     if (!peer_receives_) return fail(op, Errc::closed);
-    backlog_.push_back(op);
+    if (gates_) {
+      gates_->put_back(op, backlog_);
+    } else {
+      backlog_.push_back(op);
+    }
     tasks_.request_transmit("a direct transfer must be served");
   }
 
@@ -127,7 +131,7 @@ class Sender {
       rails_.post(frame_header(FrameType::withdraw, op.id));
       if (op.kind == Op::Kind::send) --messages_posted_;
     }
-    downloads_.release(op);
+    payloads_.release(op);
     transfers_.end(op, Errc::cancelled);
   }
 
@@ -181,7 +185,7 @@ class Sender {
   /// Call this once the rails are closed. With `all_arrived`, the peer said that it has every posted message.
   void end_all(std::error_code error, bool all_arrived) {
     gates_.reset();
-    downloads_.close();
+    payloads_.close();
     const auto end = [&](Op& op) {
       const bool posted =
           is_flush(op) ? !lost_any_ : op.kind == Op::Kind::send && op.state != Op::State::waiting;
@@ -227,20 +231,23 @@ class Sender {
   /// It gives false unless the op is a read or a write that needs no frame.
   bool pass_to_direct(Op& op) {
     if ((op.kind != Op::Kind::read && op.kind != Op::Kind::write) || !direct_.take(op)) return false;
-    downloads_.release(op);
+    payloads_.release(op);
     return true;
   }
 
   /// A notice may wait for an owner that does not poll, and must not hold up the direct transfers behind it.
   void progress_direct() {
     if (!notices_.empty()) {
-      for (Op* op = backlog_.front(); op != nullptr && !is_gate(*op) && pass_to_direct(*op);)
-        op = backlog_.front();
+      for (Op* op = backlog_.front(); op != nullptr; op = backlog_.front()) {
+        const bool has_moved_on = is_gate(*op) ? gates_->open_first() : pass_to_direct(*op);
+        if (!has_moved_on) break;
+      }
     }
     direct_.progress();
   }
 
-  [[nodiscard]] bool is_gate(const Op& op) const noexcept { return gates_ && gates_->first() == &op; }
+  [[nodiscard]] const Op* first_gate() const noexcept { return gates_ ? gates_->first() : nullptr; }
+  [[nodiscard]] bool is_gate(const Op& op) const noexcept { return first_gate() == &op; }
 
   /// A write is at the peer once it has ended, so only messages and keys need the peer's word.
   [[nodiscard]] std::uint64_t sent_to_confirm() const noexcept {
@@ -288,7 +295,7 @@ class Sender {
     const bool carried_data = op.kind == Op::Kind::send || op.kind == Op::Kind::write;
     // A write that the window refused is no loss of the channel's.
     lost_any_ |= carried_data && !is_window_refusal(error);
-    downloads_.release(op);
+    payloads_.release(op);
     transfers_.end(op, error);
   }
 
@@ -310,44 +317,15 @@ class Sender {
     return send_eagerly(tag, bytes, priority);
   }
 
-  /// Tells whether the op's first frame must wait for a GPU to copy its payload. It is the first in its list.
-  bool awaits_download(const Op& op) {
-    if (!FrameDownloads::is_needed(op, rails_.eager_limit())) return false;
-    return !downloads_.fetch(backlog_, gates_ ? gates_->first() : nullptr, rails_.eager_limit());
-  }
-
-  /// Gives the op's payload as one run of host memory, behind `prefix`.
-  ConstBytes pack(const Op& op, ConstBytes prefix) {
-    if (op.size == 0) return prefix;
-    const Piece first = op.memory.at(0, op.size);
-    const ConstBytes start =
-        op.memory.on_device() ? downloads_.payload_of(op) : ConstBytes{first.data, first.size};
-    if (prefix.empty() && start.size() == op.size) return start;
-    std::byte* const run = scratch_.reserve(prefix.size() + op.size);
-    copy_bytes(run, prefix.data(), prefix.size());
-    if (start.size() == op.size) {
-      copy_bytes(run + prefix.size(), start.data(), op.size);
-    } else {
-      op.memory.gather(run + prefix.size());
-    }
-    return {run, prefix.size() + op.size};
-  }
-
-  /// Counts a payload once its frame has gone, however often a full rail had it packed.
-  void count_packed(const Op& op, ConstBytes body) {
-    if (op.size != 0 && body.data() != op.memory.at(0, op.size).data) transfers_.bytes_staged += op.size;
-    transfers_.count_framed(op);
-  }
-
   /// It gives false when the op must wait, and so must all behind it.
   bool send_next_frame(Op& op) {
     if (pass_to_direct(op)) return true;
-    if (awaits_download(op)) return false;
+    if (!payloads_.is_ready(op, backlog_, first_gate(), rails_.eager_limit())) return false;
     if (op.priority == Priority::urgent) rails_.on_urgent();
     if (op.kind == Op::Kind::send && is_eager(op.size)) {
-      const ConstBytes body = pack(op, {});
+      const ConstBytes body = payloads_.pack(op, {});
       if (!send_eagerly(op.tag, body, op.priority)) return false;
-      count_packed(op, body);
+      payloads_.count(op, body);
       node_.end(op, success);
       return true;
     }
@@ -414,9 +392,9 @@ class Sender {
     const WindowRange range{op.window, op.window_offset, op.size};
     if (op.size > rails_.eager_limit()) return ask_to_write(op, FrameType::write, bytes_of(range));
     const FrameHeader header = frame_header(FrameType::write_inline, transfers_.next_id());
-    const ConstBytes body = pack(op, bytes_of(range));
+    const ConstBytes body = payloads_.pack(op, bytes_of(range));
     if (!rails_.try_post(header, body, op.size, op.priority)) return false;
-    count_packed(op, body);
+    payloads_.count(op, body);
     on_first_frame_sent(op, Op::State::moving);
     op.awaits_done = true;
     return true;
@@ -457,9 +435,8 @@ class Sender {
   bool peer_receives_ = true;
   bool peer_lacked_lists_ = false;
   bool told_stopped_receiving_ = false;
-  ByteQueue scratch_;
   GpuAccess& gpu_;
-  FrameDownloads downloads_{tasks_, gpu_};
+  FramePayloads payloads_{tasks_, transfers_, gpu_};
   /// It is null until a stream is followed, and goes with the channel, since it refers to the node's poller.
   std::unique_ptr<StreamGates> gates_;
 };

@@ -108,6 +108,8 @@ enum class FrameType : std::uint8_t {
   direct_report,
   /// Answers a report that asks for it.
   direct_counted,
+  /// Says that every withdrawal behind the signals so far has been sent. The word is the latest signal.
+  direct_settled,
 };
 
 /// Tells whether a frame is about the rail that it comes on.
@@ -151,6 +153,8 @@ struct IpcAllocation {
   /// Unless this is zero, the allocation is virtual memory of this size. It then has no handle, and the rail
   /// has passed its descriptor under the key.
   std::uint64_t virtual_size;
+  /// If this is zero, the key is for one offer only, and the mapping must be closed before the answer.
+  std::uint64_t lasting;
 };
 
 struct IpcRange {

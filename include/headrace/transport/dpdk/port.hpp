@@ -1,10 +1,8 @@
 #pragma once
 
-#include <net/if.h>
 #include <rte_dev.h>
 #include <rte_ethdev.h>
 #include <rte_mbuf.h>
-#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -17,6 +15,7 @@
 #include <string>
 
 #include "headrace/core/fd.hpp"
+#include "headrace/core/interface.hpp"
 #include "headrace/packet/datagram.hpp"
 #include "headrace/transport/dpdk/eal.hpp"
 
@@ -156,12 +155,7 @@ struct Port {
 
   /// Returns the MTU of the device's interface in the kernel, or the standard one if the driver names none.
   [[nodiscard]] std::size_t kernel_mtu() const {
-    ifreq request{};
-    const Fd socket = Fd::open([] { return ::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0); });
-    if (::if_indextoname(info.if_index, request.ifr_name) == nullptr ||
-        ::ioctl(socket.get(), SIOCGIFMTU, &request) != 0)
-      return RTE_ETHER_MTU;
-    return std::max<std::size_t>(static_cast<std::size_t>(request.ifr_mtu), RTE_ETHER_MTU);
+    return std::max<std::size_t>(interface_mtu(info.if_index).value_or(0), RTE_ETHER_MTU);
   }
 
   [[nodiscard]] bool link_is_up() const noexcept {

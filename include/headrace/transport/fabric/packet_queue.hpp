@@ -80,7 +80,11 @@ class ReceiveQueue {
   [[nodiscard]] std::uint32_t arrived() const noexcept { return arrived_; }
   /// Tells whether the provider has refused a receive, for now.
   [[nodiscard]] bool has_unposted() const noexcept { return !unposted_.empty(); }
-  [[nodiscard]] bool owes_credit() const noexcept { return credits_owed_ != 0; }
+  /// While the peer has plenty, credit waits for a packet that goes anyway. One of its own would delay a
+  /// reply.
+  [[nodiscard]] bool peer_needs_credit() const noexcept {
+    return credits_owed_ != 0 && allowed_ - arrived_ <= packet_slots / 2;
+  }
 
   std::uint16_t take_credits() noexcept {
     allowed_ += credits_owed_;
@@ -231,7 +235,7 @@ class SendQueue {
   void flush() {
     if (released_ != 0) open(Reserve::for_status);
     seal();
-    if (receives_.owes_credit() && open(Reserve::for_credit)) seal();
+    if (receives_.peer_needs_credit() && open(Reserve::for_credit)) seal();
     for (; sent_ != sealed_; ++sent_) {
       const std::uint32_t slot = sent_ % packet_slots;
       if (!endpoint_.send(slots_.bytes(slot).first(sizes_[slot]), slots_.mr(), slots_.operation(slot)))

@@ -288,15 +288,11 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
 
   /// Removes the first of the records. Returns false if the sink has left it, or if the rail has failed.
   bool deliver_record(ConstBytes& records) {
-    const std::uint32_t length_and_flags =
-        records.size() >= frame_prefix ? load<std::uint32_t>(records.data()) : ~0U;
-    const std::size_t size = frame_prefix + (length_and_flags & ~chunk_flag);
-    if (size > records.size()) return refuse_record();
-    const ConstBytes body = records.subspan(frame_prefix, size - frame_prefix);
-    const bool taken = (length_and_flags & chunk_flag) != 0
-                           ? deliver_chunk(load<ChunkHeader>(&records[4]), body)
-                           : sink_.on_frame(load<FrameHeader>(&records[4]), body);
-    if (taken) records = records.subspan(size);
+    const std::optional<PackedRecord> record = first_record(records);
+    if (!record) return refuse_record();
+    const bool taken = record->is_chunk ? deliver_chunk(load<ChunkHeader>(record->header), record->body)
+                                        : sink_.on_frame(load<FrameHeader>(record->header), record->body);
+    if (taken) records = records.subspan(record->size());
     return taken;
   }
 

@@ -169,8 +169,7 @@ class Connection {
   /// Read-only memory can have no window, and a registration in the shared domain would open it to all peers.
   std::shared_ptr<ProtectionDomain> read_only_domain_ =
       device_->lending() == Lending::windows ? device_->create_domain() : nullptr;
-  std::uint32_t depth_ =
-      static_cast<std::uint32_t>(std::min({device_->limits().max_qp_wr, device_->limits().max_cqe / 8, 256}));
+  std::uint32_t depth_ = device_->queue_depth();
   std::uint32_t slots_ = std::min<std::uint32_t>(max_slots, depth_ / 2);
   std::size_t data_pairs_;
   Cq cq_;

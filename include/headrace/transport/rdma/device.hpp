@@ -129,9 +129,38 @@ class Device {
     return cq;
   }
 
-  /// Returns null and sets `errno` on failure. On success, `capacity` is set to what the device gave, which
-  /// may be less inline data than it asked for. The queue pair's events go to the listener of `cq`.
-  static Qp create_qp(const ProtectionDomain& domain, ibv_cq* cq, ibv_qp_cap& capacity) noexcept {
+  /// Gives the depth of a send queue for payload. The completion queue of a rail has room for several.
+  [[nodiscard]] std::uint32_t queue_depth() const noexcept {
+    return static_cast<std::uint32_t>(std::min({limits_.max_qp_wr, limits_.max_cqe / 8, 256}));
+  }
+
+  /// Sets `capacity` to what the device gave, which may be less inline data than it asked for. The queue
+  /// pair's events go to the listener of `cq`. It may throw.
+  static Qp create_qp(const ProtectionDomain& domain, ibv_cq* cq, ibv_qp_cap& capacity) {
+    Qp created = try_create_qp(domain, cq, capacity);
+    if (!created) throw pinning_failure("cannot create a queue pair of", 128 * kib);
+    return created;
+  }
+
+  /// Passes the asynchronous events that have come to their listeners.
+  void read_async_events() {
+    ibv_async_event event{};
+    while (::ibv_get_async_event(context(), &event) == 0) {
+      // Destroying a queue would block on an event that is not acknowledged. No listener destroys one.
+      ::ibv_ack_async_event(&event);
+      on_async_event(event);
+    }
+    // A device that has been removed reports an error for ever.
+    if (errno != EAGAIN && errno != EINTR) async_watch_.stop();
+  }
+
+  static constexpr std::uint32_t max_inline = 220;
+  /// A device with shorter queues is not used.
+  static constexpr int min_work_requests = 32;
+
+ private:
+  /// Returns null and sets `errno` on failure.
+  static Qp try_create_qp(const ProtectionDomain& domain, ibv_cq* cq, ibv_qp_cap& capacity) noexcept {
     // No query tells the inline limit, and asking for too much fails.
     for (const std::uint32_t inline_bytes : {max_inline, 96U, 48U, 0U}) {
       if (inline_bytes > capacity.max_inline_data) continue;
@@ -149,28 +178,11 @@ class Device {
     return nullptr;
   }
 
-  /// Passes the asynchronous events that have come to their listeners.
-  void read_async_events() {
-    ibv_async_event event{};
-    while (::ibv_get_async_event(context(), &event) == 0) {
-      // Destroying a queue would block on an event that is not acknowledged. No listener destroys one.
-      ::ibv_ack_async_event(&event);
-      on_async_event(event);
-    }
-    // A device that has been removed reports an error for ever.
-    if (errno != EAGAIN && errno != EINTR) async_watch_.stop();
-  }
-
-  static constexpr std::uint32_t max_inline = 220;
-
- private:
-  static constexpr int min_work_requests = 32;
-
   void probe_capabilities() {
     auto domain = create_domain(options_.trusted_peers ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_MW_BIND);
     const Cq cq = create_cq(4, nullptr);
     ibv_qp_cap capacity{1, 1, 1, 1, 0};
-    if (!create_qp(*domain, cq.get(), capacity)) {
+    if (!try_create_qp(*domain, cq.get(), capacity)) {
       if (errno == ENOMEM) throw pinning_failure("cannot create a queue pair of", 64 * kib);
       throw system_failure("it has no reliable connected queue pairs");
     }

@@ -36,9 +36,10 @@ class DirectAccess final : public DirectPort {
         work_cq_{device_->create_cq(pairs * depth_, &listener_)},
         signal_cq_{device_->create_cq(signal_receives + pairs, &listener_)} {
     for (std::size_t index = 0; index < pairs; ++index) {
-      initiators_.push_back(create_qp(local_domain_, *work_cq_, {depth_, 1, 1, 1, 0}));
-      targets_.push_back(
-          create_qp(*window_domain_, *signal_cq_, {1, index == 0 ? signal_receives : 1, 1, 1, 0}));
+      ibv_qp_cap initiator{depth_, 1, 1, 1, 0};
+      initiators_.push_back(Device::create_qp(local_domain_, work_cq_.get(), initiator));
+      ibv_qp_cap target{1, index == 0 ? signal_receives : 1, 1, 1, 0};
+      targets_.push_back(Device::create_qp(*window_domain_, signal_cq_.get(), target));
     }
   }
 
@@ -170,14 +171,9 @@ class DirectAccess final : public DirectPort {
 
  private:
   /// The peer takes its signals before it answers a withdrawal. So those that it has yet to take are among
-  /// the ones that are unanswered, or were unacknowledged at its last answer.
-  static constexpr std::uint32_t signal_receives = max_signalled_withdrawals + DirectSender::max_signals;
-
-  static Qp create_qp(const ProtectionDomain& domain, ibv_cq& cq, ibv_qp_cap capacity) {
-    Qp created = Device::create_qp(domain, &cq, capacity);
-    if (!created) throw pinning_failure("cannot create a queue pair of", 32 * kib);
-    return created;
-  }
+  /// the ones that are unanswered, or were unacknowledged or deferred at its last answer.
+  static constexpr std::uint32_t signal_receives = max_signalled_withdrawals + DirectSender::max_signals + 1;
+  static_assert(signal_receives <= Device::min_work_requests);
 
   /// A signal has no payload. Returns an error number, or zero.
   int post_receive() const noexcept {
@@ -204,8 +200,7 @@ class DirectAccess final : public DirectPort {
   std::shared_ptr<ProtectionDomain> window_domain_ = device_->create_domain();
   /// These are the registrations of each open window, by its key.
   std::unordered_map<std::uint64_t, std::vector<Mr>> windows_;
-  std::uint32_t depth_ =
-      static_cast<std::uint32_t>(std::min({device_->limits().max_qp_wr, device_->limits().max_cqe / 8, 256}));
+  std::uint32_t depth_ = device_->queue_depth();
   Cq work_cq_;
   Cq signal_cq_;
   std::vector<Qp> initiators_;

@@ -26,7 +26,7 @@ namespace headrace::detail::rdma {
 class DirectSender {
  public:
   /// A queue pair keeps this many slots free for signals of withdrawals.
-  static constexpr std::size_t max_signals = 8;
+  static constexpr std::size_t max_signals = max_signalled_withdrawals;
 
   /// The ids of its completions hold `index`, as those of a `SendQueue` do. The queue pair must be destroyed
   /// before this is.
@@ -67,9 +67,13 @@ class DirectSender {
     return {};
   }
 
-  /// It does nothing while `max_signals` are unacknowledged.
+  /// While `max_signals` are unacknowledged, the latest number waits for a completion.
   void signal(std::uint32_t number) {
-    if (signals_ == max_signals) return;
+    if (signals_ == max_signals) {
+      deferred_signal_ = number;
+      return;
+    }
+    deferred_signal_.reset();
     ++signals_;
     ibv_send_wr request{};
     request.opcode = IBV_WR_SEND_WITH_IMM;
@@ -78,9 +82,10 @@ class DirectSender {
   }
 
   /// Takes a successful completion. It gives the batch that is over, or null for a signal.
-  DirectBatch* on_completion() noexcept {
+  DirectBatch* on_completion() {
     const Chain chain = chains_.pop();
     if (chain.batch == nullptr) --signals_;
+    if (deferred_signal_) signal(*deferred_signal_);
     slots_used_ -= chain.slots;
     bytes_in_flight_ -= chain.bytes;
     for (std::size_t count = 0; count < chain.staged_reads; ++count) {
@@ -143,7 +148,7 @@ class DirectSender {
       const bool placed_by_cpu = verb == DirectVerb::read && piece.local.size <= max_read_in_completion;
       // The caller finds that such a piece has no route, when it comes first in the next batch.
       if (piece.local.device() != nullptr && (mr == nullptr || placed_by_cpu)) return;
-      piece.local.size = next_length(piece.local.size);
+      piece.local.size = request_length(piece.local.size, std::min(max_message_, max_batch_bytes));
       const ConstBytes local =
           mr != nullptr ? ConstBytes{piece.local.data, piece.local.size} : stage(verb, piece.local, chain);
       if (local.empty()) return;
@@ -159,12 +164,6 @@ class DirectSender {
     // A list may have thousands of raw spans, and the text stays the same.
     if (why_staged_.empty()) why_staged_ = raw_span_reason;
     return nullptr;
-  }
-
-  /// A long piece is cut so that no remainder is so short that the CPU would have to place it.
-  [[nodiscard]] std::size_t next_length(std::size_t size) const noexcept {
-    const std::size_t limit = std::min(max_message_, max_batch_bytes);
-    return size <= limit ? size : std::min(limit, size / 2 + 1);
   }
 
   /// Gives the staging memory for a prefix of the piece, or none if that must wait. It may throw.
@@ -223,6 +222,7 @@ class DirectSender {
   std::uint64_t chains_posted_ = 0;
   std::size_t slots_used_ = 0;
   std::size_t signals_ = 0;
+  std::optional<std::uint32_t> deferred_signal_;
   std::uint64_t bytes_in_flight_ = 0;
   int error_ = 0;
   // The rest are made at their first use, since most rails never post anything here.

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "headrace/core/address.hpp"
+#include "headrace/core/interface.hpp"
 #include "headrace/transport/rdma/device.hpp"
 #include "headrace/transport/rdma/handshake.hpp"
 
@@ -67,6 +68,7 @@ struct Port {
     if (entry.gid_type == IBV_GID_TYPE_ROCE_V2) port.address.protocol = Protocol::roce_v2;
     port.address.needs_grh =
         entry.gid_type != IBV_GID_TYPE_IB || (port.attributes.flags & IBV_QPF_GRH_REQUIRED) != 0;
+    if (entry.gid_type != IBV_GID_TYPE_IB) port.fit_mtu_to_interface();
     return port;
   }
 
@@ -85,6 +87,14 @@ struct Port {
   [[nodiscard]] std::string description() const { return name() + ", GID " + text_of(address.gid); }
 
  private:
+  /// A GID may be on a VLAN whose MTU is less than the port's, and irdma's ports leave no room for headers.
+  void fit_mtu_to_interface() {
+    constexpr std::size_t roce_headers = 96;
+    const auto most = interface_mtu(interface);
+    while (most && address.mtu > IBV_MTU_256 && (std::size_t{128} << address.mtu) + roce_headers > *most)
+      --address.mtu;
+  }
+
   static Port of_number(std::shared_ptr<Device> device, std::uint8_t number) {
     Port port;
     port.attributes = device->port(number);

@@ -15,7 +15,7 @@ class QueuePair {
   QueuePair(const Device& device, const ProtectionDomain& domain, ibv_cq* cq, std::size_t index,
             const ibv_qp_cap& wanted)
       : capacity_{wanted},
-        qp_{create(domain, cq)},
+        qp_{Device::create_qp(domain, cq, capacity_)},
         sends_{get(), index, wanted.max_send_wr, device.soft_roce(), device.soft_iwarp()} {}
 
   [[nodiscard]] ibv_qp* get() const noexcept { return qp_.get(); }
@@ -25,12 +25,6 @@ class QueuePair {
   void stop() noexcept { stop_qp(*qp_); }
 
  private:
-  Qp create(const ProtectionDomain& domain, ibv_cq* cq) {
-    Qp created = Device::create_qp(domain, cq, capacity_);
-    if (!created) throw pinning_failure("cannot create a queue pair of", 128 * kib);
-    return created;
-  }
-
   ibv_qp_cap capacity_;
   Qp qp_;
   SendQueue sends_;

@@ -336,19 +336,16 @@ class Rail : public PollSetEntry, public Hook<InDoorbellList> {
 
   /// Removes the first of the records. Returns false if the sink has left it, or if the rail has failed.
   bool deliver_record(ConstBytes& records) {
-    const std::uint32_t length_and_flags =
-        records.size() >= frame_prefix ? load<std::uint32_t>(records.data()) : ~0U;
-    const std::size_t size = frame_prefix + (length_and_flags & ~chunk_flag);
-    if (size > records.size()) return reject_record();
-    const ConstBytes body = records.subspan(frame_prefix, size - frame_prefix);
+    const std::optional<PackedRecord> record = first_record(records);
+    if (!record) return reject_record();
     if (state_ == State::connecting) [[unlikely]] {
-      on_secret(load<Secret>(&records[4]));
-    } else if ((length_and_flags & chunk_flag) != 0) {
-      if (!claim_chunk(load<ChunkHeader>(&records[4]), body)) return false;
-    } else if (!sink_.on_frame(load<FrameHeader>(&records[4]), body)) {
+      on_secret(load<Secret>(record->header));
+    } else if (record->is_chunk) {
+      if (!claim_chunk(load<ChunkHeader>(record->header), record->body)) return false;
+    } else if (!sink_.on_frame(load<FrameHeader>(record->header), record->body)) {
       return false;
     }
-    records = records.subspan(size);
+    records = records.subspan(record->size());
     return true;
   }
 

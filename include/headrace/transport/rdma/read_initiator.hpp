@@ -15,6 +15,11 @@
 
 namespace headrace::detail::rdma {
 
+/// A piece past the limit is halved, so that no remainder is so short that the CPU would have to place it.
+constexpr std::size_t request_length(std::size_t piece, std::size_t limit) noexcept {
+  return piece <= limit ? piece : std::min(limit, piece / 2 + 1);
+}
+
 /// Some NICs put the reply to so short a READ in its completion, for the CPU to copy.
 inline constexpr std::size_t max_read_in_completion = 64;
 
@@ -122,8 +127,7 @@ class ReadInitiator {
   bool issue_read(Queue& queue) {
     Chunk& chunk = chunks_.front();
     Piece piece = chunk.target.at(chunk.requested, ranges_.front().length);
-    // A long piece is halved, so that no remainder is so short that the CPU would have to place it.
-    if (piece.size > max_message_) piece.size = std::min(max_message_, piece.size / 2 + 1);
+    piece.size = request_length(piece.size, max_message_);
     Read read{.queue = &queue, .staged = {}};
     ConstBytes local{piece.data, piece.size};
     const ibv_mr* mr = domain_.find_mr(piece, staging_.reason);
