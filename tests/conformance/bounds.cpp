@@ -195,6 +195,13 @@ TEST_CASE("the steady state allocates nothing") {
   const hr::WindowToken token = window.token();
   std::uint64_t next_tag = 0;
 
+  // Two polls may be too few for a GPU's copy, and the first unexpected message must not come after the
+  // warm-up.
+  hr::Request first_unexpected = link.tx.send(tag, source);
+  link.settle();
+  EXPECT_OK(link.finish(link.rx.recv(hr::any_tag, pool)));
+  EXPECT_OK(link.finish(first_unexpected));
+
   const auto run = [&, rounds = 300 / backend().shrink] {
     const std::size_t before = allocations();
     for (std::size_t round = 0; round < rounds; ++round) {
