@@ -1,8 +1,3 @@
-option(HEADRACE_TEST_PACKAGE "Test the headers and the CMake package as an outside user would meet them" ON)
-if(NOT HEADRACE_TEST_PACKAGE)
-  return()
-endif()
-
 # These stand for a user of the headers alone, so they have every back end and no assertions.
 add_library(header_options INTERFACE)
 target_link_libraries(header_options INTERFACE headrace::headrace headrace_warnings)
@@ -36,6 +31,13 @@ if(HEADRACE_PREFIX)
   target_compile_options(headers PRIVATE -fsyntax-only)
 endif()
 
+option(HEADRACE_TEST_PACKAGE "Test the headers and the CMake package as an outside user would meet them" ON)
+if(NOT HEADRACE_TEST_PACKAGE)
+  return()
+endif()
+
+include(EachHeader.cmake)
+
 set(scenarios install find_package add_subdirectory fetch_content without_liburing separate separate_by_hand
               dpdk_with_log_library)
 if(headrace_cuda_FOUND AND headrace_dlpack_FOUND)
@@ -48,7 +50,7 @@ foreach(scenario IN LISTS scenarios)
                    -DCOMPILER=${CMAKE_CXX_COMPILER} "-DLAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER}"
                    -DBOOST_DIR=${Boost_DIR} -DCUDA_INCLUDE_DIR=${HEADRACE_CUDA_INCLUDE_DIR}
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/scenarios.cmake)
-  set_tests_properties(package.${scenario} PROPERTIES LABELS package TIMEOUT 600 PROCESSORS 2)
+  set_tests_properties(package.${scenario} PROPERTIES LABELS package TIMEOUT 1800)
 endforeach()
 # The longest tests start first, so that the others fill in beside them.
 set_tests_properties(package.separate package.separate_by_hand PROPERTIES COST 50)

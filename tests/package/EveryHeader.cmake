@@ -1,5 +1,4 @@
-# Each header must compile with nothing before it but what it includes anyway. The targets chains_* check that.
-# The program header_only has them all together, through every_header.hpp.
+# Lists the library's `headers`, and writes every_header.hpp, which includes them all.
 set(include_dir ${PROJECT_SOURCE_DIR}/include)
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${include_dir} ${include_dir}/*.hpp)
 foreach(backend IN LISTS headrace_BACKENDS)
@@ -15,75 +14,3 @@ function(headrace_write_includer file)
 endfunction()
 
 headrace_write_includer(every_header.hpp ${headers})
-
-# below_<header> lists the headers that it includes, directly or through others of the library.
-foreach(header IN LISTS headers)
-  file(STRINGS ${include_dir}/${header} lines REGEX "^#include [<\"]")
-  list(TRANSFORM lines REPLACE "^#include [<\"]([^>\"]+).*" "\\1" OUTPUT_VARIABLE direct_${header})
-endforeach()
-set(unplaced "")
-foreach(header IN LISTS headers)
-  set(below "")
-  set(next ${direct_${header}})
-  while(next)
-    list(POP_FRONT next found)
-    list(APPEND below ${found})
-    list(APPEND next ${direct_${found}})
-    list(REMOVE_ITEM next ${below})
-  endwhile()
-  set(below_${header} ${below})
-  list(LENGTH below count)
-  list(APPEND unplaced ${count}:${header})
-endforeach()
-list(SORT unplaced COMPARE NATURAL ORDER DESCENDING)
-list(TRANSFORM unplaced REPLACE "^.*:" "")
-
-# Checks the headers named, which are sorted from the highest down. One file can check a whole chain of headers,
-# each of which includes the one before it. Templates are instantiated at the end of the file, so a public header
-# is always the last of its chain.
-function(headrace_add_chains target)
-  add_library(${target} OBJECT)
-  target_compile_options(${target} PRIVATE -O0)
-  target_link_libraries(${target} PRIVATE header_options)
-  set(rest ${ARGN})
-  while(rest)
-    list(POP_FRONT rest last)
-    set(chain ${last})
-    foreach(header IN LISTS rest)
-      list(GET chain 0 first)
-      if(header IN_LIST below_${first} AND NOT header MATCHES "^headrace/(transport/)?[^/]+$")
-        list(PREPEND chain ${header})
-      endif()
-    endforeach()
-    list(REMOVE_ITEM rest ${chain})
-    headrace_write_includer(chains/${last}.cpp ${chain})
-    target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/chains/${last}.cpp)
-  endwhile()
-  # That program has every header too, so a definition that lacks `inline` fails its link.
-  target_link_libraries(header_only PRIVATE ${target})
-endfunction()
-
-# Most of a chain's time would go on the same few low headers. So the further arguments are precompiled for the
-# unplaced headers that include all of them anyway.
-function(headrace_add_chains_above name)
-  set(group "")
-  foreach(header IN LISTS unplaced)
-    set(absent ${ARGN})
-    list(REMOVE_ITEM absent ${below_${header}})
-    if(NOT absent)
-      list(APPEND group ${header})
-    endif()
-  endforeach()
-  list(REMOVE_ITEM unplaced ${group})
-  set(unplaced ${unplaced} PARENT_SCOPE)
-  headrace_add_chains(chains_above_${name} ${group})
-  list(TRANSFORM ARGN REPLACE ".+" "<\\0>" OUTPUT_VARIABLE bases)
-  target_precompile_headers(chains_above_${name} PRIVATE ${bases})
-endfunction()
-
-headrace_add_chains_above(node headrace/channel/node.hpp)
-headrace_add_chains_above(seam headrace/seam/rail.hpp)
-headrace_add_chains_above(memory headrace/core/error.hpp chrono memory algorithm)
-headrace_add_chains_above(error headrace/core/error.hpp memory)
-headrace_add_chains_above(chrono chrono)
-headrace_add_chains(chains_at_bottom ${unplaced})
