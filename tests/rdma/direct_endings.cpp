@@ -112,6 +112,9 @@ TEST_CASE("an answer that lay unread while the owner computed does not cost a la
     EXPECT_OK(remote.channel.recv(tag, token).wait(patience()));
     remote.parent.say();
     remote.parent.hear();
+    // The owner receives the first of these, and a round then stops short of the second and of the answer.
+    const std::array messages{remote.channel.send(other_tag, hr::Slice{}),
+                              remote.channel.send(other_tag, hr::Slice{})};
     const Bytes source = pattern(4 * large, 1);
     hr::Request write = remote.channel.write(hr::WindowToken::from_bytes(token), 0, source);
     // A raw source moves only while the initiator polls, and the owner revokes during this pause.
@@ -127,6 +130,7 @@ TEST_CASE("an answer that lay unread while the owner computed does not cost a la
   REQUIRE(finish_alone(peer.channel.send(tag, window.token().to_bytes())) == success);
   peer.process.line().hear();
   earlier.revoke();
+  const hr::Request receive = peer.channel.recv(other_tag, hr::Slice{});
   peer.process.line().say();
   peer.process.line().hear();
   window.revoke();

@@ -142,7 +142,8 @@ class RailConnector {
         return true;
       case ControlMessage::Type::rail_down:
         if (!lane->in_setup()) return false;
-        lane->drop(printable(text));
+        // A lane with no reason would count as untried, and be dialled again at once.
+        lane->drop(text.empty() ? "the peer gave no reason" : printable(text));
         return true;
       case ControlMessage::Type::use:
         if (role_ != Role::acceptor || lane->state() != Lane::State::up) return false;
@@ -193,7 +194,7 @@ class RailConnector {
   }
 
   bool on_peers_nic(Lane& lane, std::uint64_t index) noexcept {
-    if (lane.chosen_nics || index >= max_nics) return false;
+    if (lane.chosen_nics || index >= negotiation_.peers_nics().size()) return false;
     lane.on_peers_nic(static_cast<std::uint8_t>(index));
     return true;
   }

@@ -83,9 +83,12 @@ class DirectGrants : public Hook<> {
       return std::max(deadline - node.timers().now(), Duration{});
     };
     // The wait may bring an earlier answer, and the peer may have started a transfer since it gave that.
-    do {
+    // It may lie behind other frames, so some rounds run even when no grace is left.
+    for (int rounds_left = max_rounds_to_catch_up; !window.grants.empty(); --rounds_left) {
       node.wait([&](bool) { return window.grants.empty(); }, grace_left(), false);
-    } while (!window.grants.empty() && grace_left() != Duration{});
+      const bool may_have_input = rounds_left > 0 && node.poll();
+      if (!may_have_input && grace_left() == Duration{}) break;
+    }
     window.grants.for_each([](DirectGrant& grant) { grant.channel.release(grant); });
   }
 
@@ -161,6 +164,8 @@ class DirectGrants : public Hook<> {
   }
 
  private:
+  static constexpr int max_rounds_to_catch_up = 64;
+
   void add_reasons(std::vector<Fallback>& reasons) const {
     for (const auto& [key, grant] : grants_) {
       if (!grant.why_served.empty()) add_fallback(reasons, {"direct exposure", grant.why_served});

@@ -45,13 +45,16 @@ class DirectTransfers {
   /// Tells whether it has ever taken an op.
   [[nodiscard]] bool in_use() const noexcept { return in_use_; }
 
-  /// Takes a read or a write out of the sender's backlog, if the peer has given keys to its window.
-  bool take(Op& op) {
+  /// Takes a read or a write out of the sender's backlog, if the peer has given keys to its window. It
+  /// calls `on_leaving` before it does that, since an op that the window refuses ends at once.
+  template <class OnLeaving>
+  bool take(Op& op, OnLeaving on_leaving) {
     if (op.path != Op::Path::undecided) return false;
     op.path = Op::Path::served;
     const DirectWindow* const window = windows.find(op.window);
     if (window == nullptr) return false;
     if (const auto fault = check(op, *window)) {
+      on_leaving();
       op.failed_piece = fault->piece;
       transfers_.end(op, fault->code);
       return true;
@@ -60,6 +63,7 @@ class DirectTransfers {
       why_served_ = reason;
       return false;
     }
+    on_leaving();
     op.path = Op::Path::direct;
     op.Hook<Queued>::unlink();
     waiting_[op.priority == Priority::urgent ? urgent : bulk].push_back(op);

@@ -85,6 +85,7 @@ class IpcExports {
     State state = State::unshared;
     std::size_t regions = 0;
     std::uint64_t last_plan = 0;
+    std::uint64_t described_in_plan = 0;
     std::optional<IpcHandle> handle;
     std::string refusal;
   };
@@ -207,7 +208,7 @@ class IpcExports {
       return "the peer's release takes no lists and no virtual memory by IPC; upgrade it";
     if (rails_.backlog_bytes() > max_backlog) return "the peer has yet to read earlier offers";
     for (const auto& [place, shared] : plan_.exports) {
-      if (shared->state != State::described && !describe(op, *shared))
+      if (!is_described(*shared) && !describe(op, *shared))
         return "the source had more new mappings of virtual memory than can be passed at once";
     }
     for (std::span<const IpcRange> left = plan_.ranges; !left.empty();) {
@@ -216,6 +217,10 @@ class IpcExports {
       left = left.subspan(next.size());
     }
     return {};
+  }
+
+  [[nodiscard]] bool is_described(const Export& shared) const noexcept {
+    return shared.state == State::described || shared.described_in_plan == plan_.number;
   }
 
   /// It gives false if the rail has no room for another descriptor.
@@ -230,6 +235,7 @@ class IpcExports {
       description.handle = handle_of(shared);
     }
     rails_.post(frame_header(FrameType::ipc_allocation, op.id), bytes_of(description));
+    shared.described_in_plan = plan_.number;
     if (shared.lasting) shared.state = State::described;
     return true;
   }

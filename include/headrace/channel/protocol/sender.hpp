@@ -230,9 +230,8 @@ class Sender {
 
   /// It gives false unless the op is a read or a write that needs no frame.
   bool pass_to_direct(Op& op) {
-    if ((op.kind != Op::Kind::read && op.kind != Op::Kind::write) || !direct_.take(op)) return false;
-    payloads_.release(op);
-    return true;
+    if (op.kind != Op::Kind::read && op.kind != Op::Kind::write) return false;
+    return direct_.take(op, [&] { payloads_.release(op); });
   }
 
   /// A notice may wait for an owner that does not poll, and must not hold up the direct transfers behind it.

@@ -57,7 +57,11 @@ class Eal {
     if (self.fork_detector.forked()) self.fork_detector = {};
     occupy_standard_descriptors();
     const DeviceName device{options.device};
-    if (device.pci) require_pci_device(device.name);
+    if (device.pci) {
+      require_pci_device(device.name);
+    } else {
+      require_unused_sub_function(device.name);
+    }
     if (self.failure) throw Error{self.failure.code, self.failure.reason};
     if (::rte_lcore_count() == 0) start(options, device);
     if (device.pci && self.started_by_library && options.eal.empty() && ::rte_eal_has_hugepages() == 0) {

@@ -150,6 +150,11 @@ inline void require_unused_by_kernel(const std::string& address, const std::stri
   }
 }
 
+/// A sub-function, such as "mlx5_core.sf.2", is on the auxiliary bus, and is always shared with the kernel.
+inline void require_unused_sub_function(const std::string& name) {
+  if (!name.empty()) require_unused_by_kernel(name, "/sys/bus/auxiliary/devices/" + name);
+}
+
 inline void require_pci_device(const std::string& address) {
   const std::string folder = "/sys/bus/pci/devices/" + address;
   if (::access(folder.c_str(), F_OK) != 0)

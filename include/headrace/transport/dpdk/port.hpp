@@ -138,7 +138,7 @@ struct Port {
       require_success(::rte_eth_tx_queue_setup(id, queue, tx_descriptors, socket, nullptr),
                       "cannot set up " + name);
     }
-    if (DeviceName{name}.pci) set_device_mtu();
+    if (DeviceName{name}.pci || driver.starts_with("mlx5")) set_device_mtu();
     require_success(::rte_eth_dev_start(id), "cannot start " + name);
     rte_ether_addr address{};
     ::rte_eth_macaddr_get(id, &address);
