@@ -86,5 +86,30 @@ TEST_CASE("a peer of a release without lists of IPC is offered single buffers, a
   });
 }
 
+TEST_CASE("adopted memory in a list of IPC is named for one offer only") {
+  check_with_driver([] {
+    const DeviceMemory block{2 * large};
+    LocalHaunted haunted{false, ",+ipc_lists"};
+    std::map<FrameType, std::uint64_t> posted;
+    std::vector<std::uint64_t> lasting;
+    fuzz::PuppetRail::on_posted = [&](hr::detail::FrameHeader head, hr::detail::ConstBytes body) {
+      posted[type_of(head)] = head.word;
+      if (type_of(head) == FrameType::ipc_allocation)
+        lasting.push_back(hr::detail::load<hr::detail::IpcAllocation>(body.data()).lasting);
+    };
+    const hr::Buffer adopted = haunted.stage.node.adopt(block.span(), gpu);
+    const hr::Buffer own = haunted.stage.node.allocate(large, gpu);
+    const hr::Request send = haunted.channel.send(tag, {adopted.slice(0), own.slice(0)});
+    haunted.stage.poll();
+    hr::detail::FrameHeader grant = frame_header(FrameType::grant, posted.at(FrameType::announce));
+    grant.control |= hr::detail::device_flag;
+    haunted.say(grant);
+    fuzz::PuppetRail::on_posted = nullptr;
+
+    EXPECT(lasting.size() == 2 && lasting[0] != lasting[1]);
+    EXPECT(!posted.contains(FrameType::ipc_forget));
+  });
+}
+
 }  // namespace
 }  // namespace test

@@ -1,8 +1,10 @@
 // How lists and small chunks are lent and read.
 #include <algorithm>
+#include <headrace/transport/rdma/direct_sender.hpp>
 #include <headrace/transport/rdma/records.hpp>
 
 #include "rdma/harness/exchange.hpp"
+#include "rdma/harness/soft_nics.hpp"
 #include "rdma/harness/spy.hpp"
 #include "support/catch.hpp"
 
@@ -123,6 +125,39 @@ TEST_CASE("a packet with a wrong loan or release ends the channel, and nothing i
   const hr::Request send = link.tx.send(tag, source);
   CHECK(link.finish(link.rx.recv(tag, destination)).error == hr::Errc::protocol_violation);
   CHECK(all_zero(destination));
+}
+
+TEST_CASE("a NIC that is not Soft-RoCE reads a chunk with one READ", "[soft]") {
+  const SoftNics nics{"mlx5"};
+  Link link{backend()};
+  hr::Buffer source = link.tx_node.allocate(64 * kib);
+  hr::Buffer destination = link.rx_node.allocate(source.size());
+  pass_buffer(link, source, destination, 1);
+  std::size_t reads = 0;
+  for (const auto& qp : nics->queue_pairs()) reads += qp.reads;
+  CHECK(reads == 1);
+}
+
+TEST_CASE("a signal that finds no slot is posted at the next completion", "[soft]") {
+  using namespace hr::detail::rdma;
+  static std::uint32_t latest = 0;
+  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> devices{::ibv_get_device_list(nullptr),
+                                                                     &::ibv_free_device_list};
+  const std::unique_ptr<ibv_context, int (*)(ibv_context*)> device{::ibv_open_device(*devices),
+                                                                   &::ibv_close_device};
+  ProtectionDomain domain{device.get(), 0};
+  ibv_context recorder{};
+  recorder.ops.post_send = [](ibv_qp*, ibv_send_wr* request, ibv_send_wr**) {
+    latest = request->imm_data;
+    return 0;
+  };
+  ibv_qp qp{};
+  qp.context = &recorder;
+  DirectSender sender{domain, qp, 0, 256, large, false};
+  for (std::uint32_t number = 1; number <= DirectSender::max_signals + 2; ++number) sender.signal(number);
+  CHECK(latest == DirectSender::max_signals);
+  sender.on_completion();
+  CHECK(latest == DirectSender::max_signals + 2);
 }
 
 }  // namespace
