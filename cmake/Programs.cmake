@@ -41,8 +41,10 @@ endif()
 find_program(HEADRACE_CCACHE ccache)
 if(HEADRACE_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   # Without the first setting, ccache passes over every file that uses a precompiled header. Without the second,
-  # it runs the preprocessor once more for every file that it does not have.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1 ${HEADRACE_CCACHE})
+  # it runs the preprocessor once more for every file that it does not have. The third gives the compiler's heap huge
+  # pages, which save Clang a tenth of its time.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1
+                                  GLIBC_TUNABLES=glibc.malloc.hugetlb=1 ${HEADRACE_CCACHE})
 endif()
 
 # Shows ccache relative paths for the parts of the library that the Python module links, and for any further targets.

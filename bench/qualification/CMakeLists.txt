@@ -42,6 +42,8 @@ if(HEADRACE_BUILD_TESTS)
     set_property(TEST qualify_test.${class} APPEND PROPERTY ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR}/bench
                  BUILD_DIR=${PROJECT_BINARY_DIR})
   endforeach()
+  # The longest tests start first, so that the others fill in beside them.
+  set_tests_properties(qualify_test.SoftwareNics qualify_test.TwoHosts PROPERTIES COST 30)
   add_test(NAME cuda.real_gpu COMMAND Python3::Interpreter -B ${PROJECT_SOURCE_DIR}/bench/qualify.py --only gpu
                                       --programs ${PROJECT_BINARY_DIR}/qualify --report gpu-report.json)
   set_tests_properties(cuda.real_gpu PROPERTIES LABELS cuda TIMEOUT 900 SKIP_RETURN_CODE 77)

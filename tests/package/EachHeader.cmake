@@ -66,6 +66,7 @@ function(headrace_add_chains_above name)
 endfunction()
 
 headrace_add_chains_above(node headrace/channel/node.hpp)
+headrace_add_chains_above(rails headrace/channel/rails/rail_set.hpp)
 headrace_add_chains_above(seam headrace/seam/rail.hpp)
 headrace_add_chains_above(memory headrace/core/error.hpp chrono memory algorithm)
 headrace_add_chains_above(error headrace/core/error.hpp memory)

@@ -1,4 +1,4 @@
-set(HEADRACE_RDMA_TESTS all CACHE STRING "Which tests to run in the guest, which is slow: all, short or none")
+set(HEADRACE_RDMA_TESTS all CACHE STRING "Which tests to run in the guest, which is slow: all or none")
 
 # Further arguments are suites of `run`. They share one boot of the guest.
 function(headrace_add_rdma_test name)
@@ -77,8 +77,6 @@ if(HEADRACE_RDMA_TESTS STREQUAL "all")
   headrace_add_rdma_test(specifics ${suites} header_only)
   set_target_properties(header_only PROPERTIES EXCLUDE_FROM_ALL OFF)
   add_dependencies(guest_tests conformance_rdma conformance_rdma_tcp rdma_tests header_only)
-elseif(HEADRACE_RDMA_TESTS STREQUAL "short")
-  headrace_add_rdma_test(short short)
 elseif(NOT HEADRACE_RDMA_TESTS STREQUAL "none")
-  message(FATAL_ERROR "HEADRACE_RDMA_TESTS must be all, short or none, not '${HEADRACE_RDMA_TESTS}'")
+  message(FATAL_ERROR "HEADRACE_RDMA_TESTS must be all or none, not '${HEADRACE_RDMA_TESTS}'")
 endif()

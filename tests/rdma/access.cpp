@@ -156,7 +156,7 @@ TEST_CASE("a key to read-only memory opens that range to that peer, and only dur
   lending.requests = {};
 }
 
-TEST_CASE("a key opens nothing once its transfer has ended", "[short]") {
+TEST_CASE("a key opens nothing once its transfer has ended") {
   const bool windows = GENERATE(true, false);
   CAPTURE(windows);
   Lending lending{windows};

@@ -20,7 +20,7 @@ Backend on_loopback() {
   return chosen;
 }
 
-TEST_CASE("ends that meet on loopback use one of the host's RDMA addresses, and stats name it", "[short]") {
+TEST_CASE("ends that meet on loopback use one of the host's RDMA addresses, and stats name it") {
   Link link{on_loopback()};
   CHECK(link.carries(large));
   const std::string route = route_of(link.tx);

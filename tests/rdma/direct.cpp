@@ -12,7 +12,7 @@
 namespace test {
 namespace {
 
-TEST_CASE("direct reads and writes finish while the owner is stopped", "[short]") {
+TEST_CASE("direct reads and writes finish while the owner is stopped") {
   constexpr std::size_t size = 2 * large;
   const bool of_node = GENERATE(false, true);
   CAPTURE(of_node);

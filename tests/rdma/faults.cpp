@@ -114,7 +114,7 @@ TEST_CASE("with reconnect, a cut that outlasts the NIC's retries loses nothing",
   CHECK(link.carries(small));
 }
 
-TEST_CASE("when a sender is killed, each message is whole or fails", "[short]") {
+TEST_CASE("when a sender is killed, each message is whole or fails") {
   constexpr std::uint64_t count = 8;
   Hub hub{backend()};
   // The last message is never sent, so at least that receive fails however the two are scheduled.

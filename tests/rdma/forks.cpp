@@ -17,7 +17,7 @@ bool has_resident_page(std::span<const std::byte> memory) {
   return std::ranges::any_of(pages, [](unsigned char page) { return (page & 1U) != 0; });
 }
 
-TEST_CASE("a forked child gets no page of a rail's packets or staging memory", "[short]") {
+TEST_CASE("a forked child gets no page of a rail's packets or staging memory") {
   Backend chosen = backend();
   chosen.options.rdma.trusted_peers = true;  // so that every registration lasts
   Spy spy;

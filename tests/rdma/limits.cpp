@@ -6,7 +6,7 @@
 namespace test {
 namespace {
 
-TEST_CASE("a device's limits are kept", "[short]") {
+TEST_CASE("a device's limits are kept") {
   Limits limits{.scatter_entries = 1};
   SECTION("one scatter entry") {}
   SECTION("no SEND with invalidate") { limits.remote_invalidation = false; }

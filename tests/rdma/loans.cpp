@@ -11,7 +11,7 @@
 namespace test {
 namespace {
 
-TEST_CASE("small pieces are lent by the hundred, many to a packet, and no byte between them", "[short]") {
+TEST_CASE("small pieces are lent by the hundred, many to a packet, and no byte between them") {
   constexpr std::size_t count = 512;
   constexpr std::size_t piece = 4 * kib;
   Spy spy;
@@ -77,7 +77,7 @@ TEST_CASE("scattered READs are refilled while others are in flight") {
   CHECK(spy.signalled < spy.requests / 3);
 }
 
-TEST_CASE("chunks are spread over as many data queue pairs as both ends have", "[short]") {
+TEST_CASE("chunks are spread over as many data queue pairs as both ends have") {
   const auto [dialler, listener] =
       GENERATE(std::pair<std::uint8_t, std::uint8_t>{2, 2}, std::pair<std::uint8_t, std::uint8_t>{4, 3},
                std::pair<std::uint8_t, std::uint8_t>{1, 4});

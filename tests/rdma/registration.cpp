@@ -19,7 +19,7 @@ void expect_memlock_advice(const std::string& text, const std::string& limit, co
   expect(complete, text.c_str(), __FILE__, __LINE__);
 }
 
-TEST_CASE("buffers and adopted memory are registered once, and never copied", "[short]") {
+TEST_CASE("buffers and adopted memory are registered once, and never copied") {
   constexpr std::size_t size = 256 * kib;
   const bool adopted = GENERATE(false, true);
   CAPTURE(adopted);
@@ -44,7 +44,7 @@ TEST_CASE("buffers and adopted memory are registered once, and never copied", "[
   CHECK(link.rx.stats().bytes_copied == 0);
 }
 
-TEST_CASE("for trusted peers nothing is registered or bound in steady state, on any channel", "[short]") {
+TEST_CASE("for trusted peers nothing is registered or bound in steady state, on any channel") {
   const bool windows = GENERATE(true, false);
   CAPTURE(windows);
   Backend chosen = backend();

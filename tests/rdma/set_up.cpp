@@ -27,7 +27,7 @@ Backend between_two_nics() {
   return chosen;
 }
 
-TEST_CASE("a rail needs no rdma_cm", "[guest][short]") {
+TEST_CASE("a rail needs no rdma_cm", "[guest]") {
   Link link{backend()};
   CHECK(link.carries(large));
   for (const int descriptor : open_descriptors()) {
