@@ -34,6 +34,6 @@ int main(int argc, char** argv) {
       << "Tries each transport, pinned memory and the first GPU within this process, and says how to mend\n"
          "what fails. DPDK is tried on memif; throughput --dpdk-device tries a NIC.\n"
          "It ends with a drawing of the NUMA nodes, PCI switches, NICs and GPUs.\n"
-         "The exit status is 1 if no transport works.\n";
+         "The exit status is 1 if no transport works, or the topology file is unusable.\n";
   return EXIT_SUCCESS;
 }

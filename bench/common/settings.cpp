@@ -161,7 +161,7 @@ struct ShapeFlags {
 
 void add_fabric_flags(CLI::App& app, hr::FabricOptions& options) {
   app.add_option("--fabric-provider", options.provider,
-                 "As in efa, efa-direct, tcp or shm; by default EFA, or else tcp")
+                 "As in efa, efa-direct or tcp; by default EFA, or else tcp")
       ->type_name("NAME")
       ->group("libfabric");
   app.add_option("--fabric-devices", options.devices, "The only domains to use, as fi_info names them")

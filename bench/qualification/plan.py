@@ -119,6 +119,13 @@ def single_routes(route: Route) -> list[Route]:
     return [route_through(device) for device in route.devices] if len(route.devices) > 1 else []
 
 
+def with_all_nics(route: Route) -> Route:
+    """Within one host, a channel has a rail on each NIC only if the dialler names them."""
+    if route.transport != "rdma" or len(route.devices) == 1:
+        return route
+    return replace(route, variables={"HEADRACE_RDMA_DEVICES": ",".join(each.name for each in route.devices)})
+
+
 def beside_tcp(route: Route) -> Route:
     """Gives a route that has a rail to fail over to."""
     if route.transport == "tcp":
@@ -223,12 +230,13 @@ def between(near: Inventory, far: Inventory) -> Steps:
 
     # Hosts of one cluster number their NICs alike, and NICs of one number share a switch.
     singles = [pair for own, other in paths for pair in zip(single_routes(own), single_routes(other))]
-    for path in paths:
+    striped = [(with_all_nics(own), other) for own, other in paths] if near.machine == far.machine else paths
+    for path in striped:
         yield from streams(path)
     yield from map(verified_messages, singles)
     for path in paths:
         yield from failover(path)
-    for path in paths:
+    for path in striped:
         yield from benchmarks(path)
     for path in singles:
         yield transfer("benchmarks", "throughput", path, "--size 16M")
@@ -236,7 +244,7 @@ def between(near: Inventory, far: Inventory) -> Steps:
     if reason := why_absent("gpu", near, far):
         yield Step("gpu/network", reason)
         return
-    for path in paths:
+    for path in striped:
         if adds_to_gpu_part(path[0]):
             yield from gpu_transfers(path, list(zip(near.usable("gpu"), far.usable("gpu"))))
 
@@ -289,4 +297,4 @@ def within(host: Inventory) -> Steps:
             yield Step(f"conformance/{kind}", reason)
     for route, program in suites(host):
         yield Step(f"conformance/{route.name}", program, route.devices, SUITE_LIMIT_S)
-    yield Step("conformance/dpdk", Impossible("its ends would have to share a port; the streams try one"))
+    yield Step("conformance/dpdk", Impossible("its two ends are on one host, and cannot share a port"))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from harness import size_text
 
+from .devices import Nature
 from .outcomes import FINDINGS, Outcome, Result
 
 FORMAT = 1
@@ -90,6 +91,9 @@ class Report:
         self._state = state
         self._write()
         say(f"\nThe run is {state}. Steps: {', '.join(f'{n} {name}' for name, n in self._counts().items())}")
+        labels = dict.fromkeys(label for result in self.results for label in result.ran_on)
+        if stand_ins := [label for label in labels if label.endswith(f"({Nature.STAND_IN.value})")]:
+            say(f"These are not hardware: {', '.join(stand_ins)}")
         for result in self.results:
             if result.outcome in FINDINGS:
                 say(f"  {result.outcome.value} on {result.host}: {result.step}: {result.reason}")

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from . import processes
-from .devices import Nature, least_real
+from .devices import Device, Nature, least_real
 from .outcomes import NOTHING_RAN, Outcome, Result, outcome_of, tail_of
 from .plan import Fault, Impossible, Program, Step, Transfer
 from .report import Report
 from .server import Server
-from .transfers import Dialler
+from .transfers import Dialler, nics_in
 from .wire import PeerLost
 
 # With the time that it takes to start and to stop a step that hangs, this keeps within ten minutes.
@@ -42,6 +42,10 @@ def meaning_of_figures(step: Step, one_machine: bool) -> str:
     if "--verify" in step.action.flags:
         return "slowed by the check of every byte"
     return "speeds within one machine" if one_machine else "speeds between two machines"
+
+
+def labels_of(devices: Iterable[Device]) -> list[str]:
+    return list(dict.fromkeys(device.label() for device in devices))
 
 
 def programs_for(action: Transfer | Program) -> list[str]:
@@ -90,8 +94,7 @@ class Runner:
             raise
 
     def _run(self, step: Step, server: Server, one_machine: bool) -> None:
-        labels = dict.fromkeys(device.label() for device in step.devices)
-        result = Result(step.name, Outcome.STARTED, ran_on=list(labels))
+        result = Result(step.name, Outcome.STARTED, ran_on=labels_of(step.devices))
         began = time.monotonic()
         left_s = self.budget.left_s(step.part(), began)
         limit_s = self.step_limit_s or step.limit_s
@@ -110,6 +113,10 @@ class Runner:
                 result.outcome, result.reason = Outcome.UNFINISHED, "the time was up while it ran"
             if isinstance(step.action, Transfer) and result.figures:
                 result.figures_are = meaning_of_figures(step, one_machine)
+                if one_machine:
+                    used = nics_in(result.figures)
+                    result.ran_on = labels_of(each for each in step.devices
+                                              if each.kind != "rdma" or each.name in used)
 
     def _act(self, action: Transfer | Program, server: Server, deadline: float, result: Result) -> None:
         try:

@@ -57,7 +57,8 @@ def fabric_device(facts: Facts) -> Device:
     # The others have a domain for each interface or NIC, which the dialled address picks.
     del facts["fabric"], facts["domain"]
     nature = Nature.SOFTWARE if provider in SOFTWARE_PROVIDERS else Nature.UNKNOWN
-    return Device("fabric", provider, nature, provider, "" if provider == "tcp" else "it is not tried", facts)
+    problem = "" if provider == "tcp" else "only the providers of NICs, and tcp, are tried"
+    return Device("fabric", provider, nature, provider, problem, facts)
 
 
 def gpu_device(facts: Facts) -> Device:

@@ -47,6 +47,12 @@ def provoke(fault: Fault, dialler: Process, relay: Relay | None, deadline: float
         relay.release()
 
 
+def nics_in(rows: Sequence[Row]) -> set[str]:
+    """Names the dialler's RDMA devices that carried payload."""
+    return {rail["detail"].partition(" ")[0] for row in rows for rail in row["rails"]
+            if rail["transport"] == "rdma" and rail["bytes"]}
+
+
 def complaint_about(rows: Sequence[Row], transfer: Transfer) -> str:
     """A run that ends well may still not have done what the step is for."""
     if not rows:
@@ -57,16 +63,16 @@ def complaint_about(rows: Sequence[Row], transfer: Transfer) -> str:
         used = {rail["transport"] for rail in row["rails"]}
         if missing := set(transfer.near.route.transport.split("+")) - used:
             return f"it ran without {' or '.join(missing)}: {row['fallbacks']}"
-        if device := transfer.near.route.variables.get("HEADRACE_RDMA_DEVICES"):
-            if others := [rail["detail"] for rail in row["rails"] if device not in rail["detail"]]:
-                return f"it was to run on {device}, and ran on {others[0]}"
+        if named := transfer.near.route.variables.get("HEADRACE_RDMA_DEVICES"):
+            if others := nics_in([row]) - set(named.split(",")):
+                return f"it was to run on {named}, and ran on {min(others)}"
     return ""
 
 
 def slow_paths_in(rows: Sequence[Row]) -> str:
     """They are no finding, but they change what the figures say. The rows have the reasons."""
     names = dict.fromkeys(each["what"] for row in rows for each in row["fallbacks"])
-    return f"not in use: {', '.join(names)}" if names else ""
+    return f"some payload went without: {', '.join(names)}" if names else ""
 
 
 def complaint_about_failover(victims: Sequence[Row]) -> str:

@@ -151,14 +151,17 @@ class SoftwareNics(RunTest):
         if not launcher.exists():
             self.skipTest("the software NICs are not built")
         command = (launcher, *QUALIFY, "--programs", BUILD / "qualify")
-        self.ends(self.start("--only streams,failover", command=command,
-                             variables={"HEADRACE_VERBS": "mlx5,name=nic0 mlx5,name=nic1"}), 0)
+        output = self.ends(self.start("--only streams,failover", command=command,
+                                      variables={"HEADRACE_VERBS": "mlx5,name=nic0 mlx5,name=nic1"}), 0)
+        self.assertIn("These are not hardware: rdma nic0 (stand-in), rdma nic1 (stand-in)", output)
         steps = self.steps()
         for name in ("streams/rdma:nic1/messages", "streams/rdma/direct write lists",
                      "failover/rdma+tcp/queue pairs fail", "failover/tcp+tcp/tcp reset"):
             self.assertEqual(steps[name]["outcome"], "passed")
             self.assertIn("no speeds of hardware", steps[name]["figures_are"])
         self.assertEqual(steps["streams/rdma:nic1/messages"]["ran_on"], ["rdma nic1 (stand-in)"])
+        self.assertEqual([len(steps[name]["ran_on"]) for name in
+                          ("streams/rdma/messages", "failover/rdma+tcp/queue pairs fail")], [2, 1])
         self.assertIn("--dpdk-device", steps["streams/dpdk"]["reason"])
 
 
