@@ -131,6 +131,9 @@ class CostRig {
   // The pieces are shuffled at both ends, so that few can be merged.
   void prepare_list() {
     window_ = target_.channel.expose(target_.memory, hr::Access::read_write, case_.exposure);
+    // A first round that overtook the keys would be served, and could be all of the warm-up.
+    target_.requests.push_back(target_.channel.flush());
+    run_to_end();
     const bench::Layout local{bytes_in_round(), piece_size, bench::Side::source};
     const bench::Layout remote{bytes_in_round(), piece_size, bench::Side::destination};
     std::vector<hr::ListPiece> pieces;
