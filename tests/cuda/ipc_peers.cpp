@@ -59,29 +59,44 @@ TEST_CASE("a malformed list of IPC costs its channel, and one of unknown allocat
   });
 }
 
-TEST_CASE("a peer of a release without lists of IPC is offered single buffers, and gets lists as chunks") {
-  const bool earlier = GENERATE(false, true);
-  const bool as_list = GENERATE(false, true);
-  CAPTURE(earlier, as_list);
-  check_with_driver([&] {
-    LocalHaunted haunted{false, earlier ? "" : ",+ipc_lists"};
-    std::map<FrameType, std::uint64_t> posted;
-    fuzz::PuppetRail::on_posted = [&](hr::detail::FrameHeader head, hr::detail::ConstBytes) {
+// A played peer that receives onto a GPU, and records what it is sent.
+struct IpcReceiver {
+  explicit IpcReceiver(std::string features) : haunted{false, std::move(features)} {}
+
+  // Grants the send that has been posted.
+  void grant_to_device() {
+    fuzz::PuppetRail::on_posted = [this](hr::detail::FrameHeader head, hr::detail::ConstBytes body) {
       posted[type_of(head)] = head.word;
+      if (type_of(head) == FrameType::ipc_allocation)
+        lasting.push_back(hr::detail::load<hr::detail::IpcAllocation>(body.data()).lasting);
     };
-    const hr::Buffer first = haunted.stage.node.allocate(large, gpu);
-    const hr::Buffer second = haunted.stage.node.allocate(as_list ? large : 0, gpu);
-    const hr::Request send = haunted.channel.send(tag, {first.slice(0), second.slice(0)});
     haunted.stage.poll();
     hr::detail::FrameHeader grant = frame_header(FrameType::grant, posted.at(FrameType::announce));
     grant.control |= hr::detail::device_flag;
     haunted.say(grant);
     fuzz::PuppetRail::on_posted = nullptr;
+  }
 
-    EXPECT(posted.contains(FrameType::ipc_offer) == !as_list);
-    EXPECT(posted.contains(FrameType::ipc_allocation) == (as_list && !earlier));
-    EXPECT(posted.contains(FrameType::ipc_ranges) == (as_list && !earlier));
-    const std::string reason = fallback_about(haunted.channel.stats(), "cuda ipc").value_or("");
+  LocalHaunted haunted;
+  std::map<FrameType, std::uint64_t> posted;  // the word of the latest frame of each type
+  std::vector<std::uint64_t> lasting;         // of each allocation that was described
+};
+
+TEST_CASE("a peer of a release without lists of IPC is offered single buffers, and gets lists as chunks") {
+  const bool earlier = GENERATE(false, true);
+  const bool as_list = GENERATE(false, true);
+  CAPTURE(earlier, as_list);
+  check_with_driver([&] {
+    IpcReceiver peer{earlier ? "" : ",+ipc_lists"};
+    const hr::Buffer first = peer.haunted.stage.node.allocate(large, gpu);
+    const hr::Buffer second = peer.haunted.stage.node.allocate(as_list ? large : 0, gpu);
+    const hr::Request send = peer.haunted.channel.send(tag, {first.slice(0), second.slice(0)});
+    peer.grant_to_device();
+
+    EXPECT(peer.posted.contains(FrameType::ipc_offer) == !as_list);
+    EXPECT(peer.posted.contains(FrameType::ipc_allocation) == (as_list && !earlier));
+    EXPECT(peer.posted.contains(FrameType::ipc_ranges) == (as_list && !earlier));
+    const std::string reason = fallback_about(peer.haunted.channel.stats(), "cuda ipc").value_or("");
     EXPECT(contains(reason, "upgrade") == (as_list && earlier));
   });
 }
@@ -89,25 +104,14 @@ TEST_CASE("a peer of a release without lists of IPC is offered single buffers, a
 TEST_CASE("adopted memory in a list of IPC is named for one offer only") {
   check_with_driver([] {
     const DeviceMemory block{2 * large};
-    LocalHaunted haunted{false, ",+ipc_lists"};
-    std::map<FrameType, std::uint64_t> posted;
-    std::vector<std::uint64_t> lasting;
-    fuzz::PuppetRail::on_posted = [&](hr::detail::FrameHeader head, hr::detail::ConstBytes body) {
-      posted[type_of(head)] = head.word;
-      if (type_of(head) == FrameType::ipc_allocation)
-        lasting.push_back(hr::detail::load<hr::detail::IpcAllocation>(body.data()).lasting);
-    };
-    const hr::Buffer adopted = haunted.stage.node.adopt(block.span(), gpu);
-    const hr::Buffer own = haunted.stage.node.allocate(large, gpu);
-    const hr::Request send = haunted.channel.send(tag, {adopted.slice(0), own.slice(0)});
-    haunted.stage.poll();
-    hr::detail::FrameHeader grant = frame_header(FrameType::grant, posted.at(FrameType::announce));
-    grant.control |= hr::detail::device_flag;
-    haunted.say(grant);
-    fuzz::PuppetRail::on_posted = nullptr;
+    IpcReceiver peer{",+ipc_lists"};
+    const hr::Buffer adopted = peer.haunted.stage.node.adopt(block.span(), gpu);
+    const hr::Buffer own = peer.haunted.stage.node.allocate(large, gpu);
+    const hr::Request send = peer.haunted.channel.send(tag, {adopted.slice(0), own.slice(0)});
+    peer.grant_to_device();
 
-    EXPECT(lasting.size() == 2 && lasting[0] != lasting[1]);
-    EXPECT(!posted.contains(FrameType::ipc_forget));
+    EXPECT(peer.lasting.size() == 2 && peer.lasting[0] != peer.lasting[1]);
+    EXPECT(!peer.posted.contains(FrameType::ipc_forget));
   });
 }
 
