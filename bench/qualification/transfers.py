@@ -47,10 +47,14 @@ def provoke(fault: Fault, dialler: Process, relay: Relay | None, deadline: float
         relay.release()
 
 
+def nic_of(rail: Row) -> str:
+    return str(rail["detail"]).partition(" ")[0]
+
+
 def nics_in(rows: Sequence[Row]) -> set[str]:
     """Names the dialler's RDMA devices that carried payload."""
-    return {rail["detail"].partition(" ")[0] for row in rows for rail in row["rails"]
-            if rail["transport"] == "rdma" and rail["bytes"]}
+    rails = (rail for row in rows for rail in row["rails"])
+    return {nic_of(rail) for rail in rails if rail["transport"] == "rdma" and rail["bytes"]}
 
 
 def complaint_about(rows: Sequence[Row], transfer: Transfer) -> str:
@@ -64,7 +68,7 @@ def complaint_about(rows: Sequence[Row], transfer: Transfer) -> str:
         if missing := set(transfer.near.route.transport.split("+")) - used:
             return f"it ran without {' or '.join(missing)}: {row['fallbacks']}"
         if named := transfer.near.route.variables.get("HEADRACE_RDMA_DEVICES"):
-            if others := nics_in([row]) - set(named.split(",")):
+            if others := set(map(nic_of, row["rails"])) - set(named.split(",")):
                 return f"it was to run on {named}, and ran on {min(others)}"
     return ""
 

@@ -50,7 +50,7 @@ foreach(scenario IN LISTS scenarios)
                    -DCOMPILER=${CMAKE_CXX_COMPILER} "-DLAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER}"
                    -DBOOST_DIR=${Boost_DIR} -DCUDA_INCLUDE_DIR=${HEADRACE_CUDA_INCLUDE_DIR}
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/scenarios.cmake)
-  set_tests_properties(package.${scenario} PROPERTIES LABELS package TIMEOUT 1800)
+  set_tests_properties(package.${scenario} PROPERTIES LABELS package TIMEOUT 600)
 endforeach()
 # The longest tests start first, so that the others fill in beside them.
 set_tests_properties(package.separate package.separate_by_hand PROPERTIES COST 50)
